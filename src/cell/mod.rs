@@ -1,0 +1,283 @@
+//! The 53-byte cell: its fields, its ATM header check and its AAL3/4 CRC-10.
+//!
+//! | bytes | field |
+//! |---|---|
+//! | 0-4 | ATM UNI [`Header`] with its HEC |
+//! | 5-6 | flow control: 2 bits of [`Kind`], 14 of sequence number |
+//! | 7-10 | handler ID |
+//! | 11-50 | payload |
+//! | 51-52 | 6-bit length indicator, then CRC-10 |
+//!
+//! ```
+//! use amcell::cell::{Cell, Kind, VirtualCircuit};
+//!
+//! let cell = Cell::new(VirtualCircuit::new(1, 100), Kind::Request, 0, 7, b"hello")?;
+//! assert_eq!(cell.as_bytes()[..5], [0x00, 0x10, 0x06, 0x40, 0x4E]);
+//! assert_eq!(cell.payload(), b"hello");
+//! cell.verify()?;
+//! # Ok::<(), amcell::cell::CellError>(())
+//! ```
+
+mod crc10;
+mod header;
+
+use std::fmt;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use crc10::crc10;
+pub(crate) use crc10::{count_bad_crcs, fill_crcs};
+pub use header::{Header, VirtualCircuit, hec};
+
+/// Bytes in a cell.
+pub const CELL_BYTES: usize = 53;
+/// Bytes of a cell that are the user's. A message up to this size is one cell.
+pub const PAYLOAD_BYTES: usize = 40;
+
+pub(crate) const HEADER_BYTES: usize = 5;
+pub(crate) const SEQUENCE_MASK: u16 = (1 << 14) - 1;
+
+const FLOW: usize = 5;
+const HANDLER: usize = 7;
+const PAYLOAD: Range<usize> = 11..51;
+const TRAILER: usize = 51;
+
+/// The length indicator of a full cell whose message goes on in the next one.
+const CONTINUED: u8 = 41;
+
+/// What a cell is for: the top two bits of its flow-control field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// A request, or part of one.
+    Request = 0,
+    /// A reply, or part of one.
+    Reply = 1,
+    /// Stands in for replies: requests were handled without one, or one was refused.
+    Receipt = 2,
+    /// Connection set-up, framing and acknowledgement.
+    Control = 3,
+}
+
+/// Why a cell cannot be made, or is not valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CellError {
+    /// The payload has this many bytes, which is more than [`PAYLOAD_BYTES`].
+    PayloadTooLong(usize),
+    /// The header does not match its HEC.
+    BadHec,
+    /// The 48 bytes after the header do not match their CRC-10.
+    BadCrc,
+}
+
+impl fmt::Display for CellError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PayloadTooLong(bytes) => {
+                write!(f, "a cell holds {PAYLOAD_BYTES} bytes, not {bytes}")
+            }
+            Self::BadHec => f.write_str("the header does not match its HEC"),
+            Self::BadCrc => f.write_str("the contents do not match their CRC-10"),
+        }
+    }
+}
+
+impl std::error::Error for CellError {}
+
+/// One cell, as on the wire. Any 53 bytes are a `Cell`; [`verify`](Self::verify) checks them.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Cell(pub(crate) [u8; CELL_BYTES]);
+
+impl Cell {
+    /// Makes a cell with both checksums. Only the low 14 bits of `sequence` are kept.
+    ///
+    /// # Errors
+    /// [`CellError::PayloadTooLong`] for more than 40 bytes.
+    pub fn new(
+        circuit: VirtualCircuit,
+        kind: Kind,
+        sequence: u16,
+        handler: u32,
+        payload: &[u8],
+    ) -> Result<Self, CellError> {
+        if payload.len() > PAYLOAD_BYTES {
+            return Err(CellError::PayloadTooLong(payload.len()));
+        }
+        let mut cell = Self::zeroed();
+        cell.fill_last(kind, handler, payload);
+        cell.set_sequence(sequence);
+        cell.set_header(Header::new(circuit).to_bytes());
+        cell.seal();
+        Ok(cell)
+    }
+
+    /// Takes 53 bytes as they are.
+    pub const fn from_bytes(bytes: [u8; CELL_BYTES]) -> Self {
+        Self(bytes)
+    }
+
+    /// The 53 bytes.
+    pub const fn as_bytes(&self) -> &[u8; CELL_BYTES] {
+        &self.0
+    }
+
+    /// Checks the HEC, then the CRC-10.
+    ///
+    /// # Errors
+    /// The first check that fails.
+    pub fn verify(&self) -> Result<(), CellError> {
+        if !self.has_valid_hec() {
+            Err(CellError::BadHec)
+        } else if count_bad_crcs(std::slice::from_ref(self)) > 0 {
+            Err(CellError::BadCrc)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Recomputes both checksums from the other fields.
+    pub fn seal(&mut self) {
+        self.0[4] = hec(self.field(0));
+        fill_crcs(std::slice::from_mut(self));
+    }
+
+    /// The ATM header's fields.
+    pub fn header(&self) -> Header {
+        Header::from_bytes(self.field(0))
+    }
+
+    /// What the cell is for.
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        match self.0[FLOW] >> 6 {
+            0 => Kind::Request,
+            1 => Kind::Reply,
+            2 => Kind::Receipt,
+            _ => Kind::Control,
+        }
+    }
+
+    /// The cell's place in its lane, modulo 2<sup>14</sup>.
+    #[inline]
+    pub fn sequence(&self) -> u16 {
+        self.flow() & SEQUENCE_MASK
+    }
+
+    /// The ID of the handler that the message names.
+    #[inline]
+    pub fn handler(&self) -> u32 {
+        u32::from_be_bytes(self.field(HANDLER))
+    }
+
+    /// The 6-bit length indicator: the payload's length, or 41 when the message goes on.
+    #[inline]
+    pub fn length_indicator(&self) -> u8 {
+        self.0[TRAILER] >> 2
+    }
+
+    /// Whether the message goes on in the next cell of the lane.
+    #[inline]
+    pub fn is_continued(&self) -> bool {
+        self.length_indicator() == CONTINUED
+    }
+
+    /// The bytes of the payload that are in use.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        &self.0[PAYLOAD][..usize::from(self.length_indicator()).min(PAYLOAD_BYTES)]
+    }
+
+    /// Kind and sequence number together.
+    #[inline]
+    pub(crate) fn flow(&self) -> u16 {
+        u16::from_be_bytes(self.field(FLOW))
+    }
+
+    /// All 40 bytes of the payload field. A fixed size copies faster than [`Self::payload`].
+    #[inline]
+    pub(crate) fn padded_payload(&self) -> [u8; PAYLOAD_BYTES] {
+        self.field(PAYLOAD.start)
+    }
+
+    /// A control cell whose flow-control field holds `code` and `detail` in place of a sequence.
+    #[inline]
+    pub(crate) fn control(code: u8, detail: u8) -> Self {
+        let mut cell = Self::zeroed();
+        cell.put(FLOW, [(Kind::Control as u8) << 6 | code, detail]);
+        cell.0[TRAILER] = (PAYLOAD_BYTES as u8) << 2;
+        cell
+    }
+
+    /// The arguments of [`Self::control`], if this is a control cell.
+    #[inline]
+    pub(crate) fn control_fields(&self) -> Option<(u8, u8)> {
+        (self.kind() == Kind::Control).then(|| (self.0[FLOW] & 0x3F, self.0[FLOW + 1]))
+    }
+
+    /// Turns a zeroed cell into the last or only cell of a message.
+    #[inline]
+    pub(crate) fn fill_last(&mut self, kind: Kind, handler: u32, payload: &[u8]) {
+        self.0[FLOW] = (kind as u8) << 6;
+        self.put(HANDLER, handler.to_be_bytes());
+        self.0[PAYLOAD][..payload.len()].copy_from_slice(payload);
+        self.0[TRAILER] = (payload.len() as u8) << 2;
+    }
+
+    /// Turns a zeroed cell into one that more of its message will follow.
+    #[inline]
+    pub(crate) fn fill_continued(&mut self, kind: Kind, handler: u32, part: &[u8; PAYLOAD_BYTES]) {
+        self.fill_last(kind, handler, part);
+        self.0[TRAILER] = CONTINUED << 2;
+    }
+
+    #[inline]
+    pub(crate) fn set_sequence(&mut self, sequence: u16) {
+        let kind = u16::from(self.0[FLOW] & 0xC0) << 8;
+        self.put(FLOW, (kind | sequence & SEQUENCE_MASK).to_be_bytes());
+    }
+
+    #[inline]
+    pub(crate) fn header_bytes(&self) -> [u8; HEADER_BYTES] {
+        self.field(0)
+    }
+
+    #[inline]
+    pub(crate) fn set_header(&mut self, header: [u8; HEADER_BYTES]) {
+        self.put(0, header);
+    }
+
+    pub(crate) fn has_valid_hec(&self) -> bool {
+        hec(self.field(0)) == self.0[4]
+    }
+
+    #[inline]
+    pub(crate) fn clear_crc(&mut self) {
+        self.put(TRAILER, [self.0[TRAILER] & 0xFC, 0]);
+    }
+
+    #[inline]
+    pub(crate) fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(&self.0[at..at + N]);
+        bytes
+    }
+
+    #[inline]
+    pub(crate) fn put<const N: usize>(&mut self, at: usize, bytes: [u8; N]) {
+        self.0[at..at + N].copy_from_slice(&bytes);
+    }
+}
+
+impl fmt::Debug for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cell")
+            .field("circuit", &self.header().circuit)
+            .field("kind", &self.kind())
+            .field("sequence", &self.sequence())
+            .field("handler", &self.handler())
+            .field("payload", &self.payload())
+            .finish()
+    }
+}

@@ -1,0 +1,133 @@
+//! Handler IDs, and the arguments that they are typed with.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+/// What a message can carry: one plain-data value ([`Pod`]) or a slice of them, such as `[u8]`.
+///
+/// Values travel as their bytes in memory, so both sides must agree on byte order.
+pub trait Args: sealed::Sealed + 'static {
+    /// How senders pass the arguments and handlers get them: `T` for `T`, `&[T]` for `[T]`.
+    type Value<'a>: Copy;
+
+    #[doc(hidden)]
+    fn as_bytes<'a>(value: &'a Self::Value<'_>) -> &'a [u8];
+
+    /// Calls `then` with the value in `bytes`, unless they have the wrong size.
+    #[doc(hidden)]
+    fn read<R>(bytes: &[u8], then: impl FnOnce(Self::Value<'_>) -> R) -> Option<R>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T: bytemuck::Pod> Sealed for T {}
+    impl<T: bytemuck::Pod> Sealed for [T] {}
+}
+
+impl<T: Pod> Args for T {
+    type Value<'a> = T;
+
+    #[inline]
+    fn as_bytes(value: &T) -> &[u8] {
+        bytemuck::bytes_of(value)
+    }
+
+    #[inline]
+    fn read<R>(bytes: &[u8], then: impl FnOnce(T) -> R) -> Option<R> {
+        bytemuck::try_pod_read_unaligned(bytes).ok().map(then)
+    }
+}
+
+impl<T: Pod> Args for [T] {
+    type Value<'a> = &'a [T];
+
+    #[inline]
+    fn as_bytes<'a>(value: &'a &[T]) -> &'a [u8] {
+        bytemuck::cast_slice(value)
+    }
+
+    #[inline]
+    fn read<R>(bytes: &[u8], then: impl FnOnce(&[T]) -> R) -> Option<R> {
+        if let Ok(values) = bytemuck::try_cast_slice(bytes) {
+            return Some(then(values));
+        }
+        (bytes.len().checked_rem(size_of::<T>())? == 0)
+            .then(|| then(&bytemuck::pod_collect_to_vec(bytes)))
+    }
+}
+
+/// 32-bit FNV-1a. It is part of the wire format, since both sides derive IDs by it.
+const fn hash(name: &str) -> u32 {
+    let (mut hash, mut index) = (0x811C_9DC5_u32, 0);
+    while index < name.len() {
+        hash = (hash ^ name.as_bytes()[index] as u32).wrapping_mul(0x0100_0193);
+        index += 1;
+    }
+    hash
+}
+
+macro_rules! handler_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        pub struct $name<A: ?Sized> {
+            number: u32,
+            name: Option<&'static str>,
+            args: PhantomData<fn(&A)>,
+        }
+
+        impl<A: ?Sized> $name<A> {
+            /// The ID with this number.
+            pub const fn new(number: u32) -> Self {
+                Self { number, name: None, args: PhantomData }
+            }
+
+            /// The ID whose number is a hash of `name`. Binding fails if two handlers' IDs
+            /// collide. Names that start with `amcell.` are the library's.
+            pub const fn named(name: &'static str) -> Self {
+                Self { number: hash(name), name: Some(name), args: PhantomData }
+            }
+
+            /// The number that cells carry.
+            pub const fn number(self) -> u32 {
+                self.number
+            }
+        }
+
+        impl<A: ?Sized> Clone for $name<A> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<A: ?Sized> Copy for $name<A> {}
+
+        impl<A: ?Sized> PartialEq for $name<A> {
+            fn eq(&self, other: &Self) -> bool {
+                self.number == other.number
+            }
+        }
+
+        impl<A: ?Sized> Eq for $name<A> {}
+
+        impl<A: ?Sized> fmt::Debug for $name<A> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self.name {
+                    Some(name) => write!(f, "{}({name:?})", stringify!($name)),
+                    None => write!(f, "{}({})", stringify!($name), self.number),
+                }
+            }
+        }
+    };
+}
+
+handler_id! {
+    /// Names a request handler whose [arguments](Args) are `A`.
+    RequestId
+}
+
+handler_id! {
+    /// Names a reply handler whose [arguments](Args) are `A`. Replies have their own set of IDs.
+    ReplyId
+}

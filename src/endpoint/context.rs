@@ -1,0 +1,283 @@
+//! What handlers can do: all of an endpoint that neither polls nor waits.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
+use std::task::Waker;
+use std::time::Instant;
+
+use super::answers::Answers;
+use super::args::{Args, RequestId};
+use super::error::{Error, Result};
+use super::peers::Peers;
+use super::returned::Returned;
+use super::state::{State, States};
+use crate::peer::Peer;
+use crate::time::{NEVER, Nanos};
+use crate::transport::Clock;
+
+/// Sending stops once unread returned requests take this much memory.
+const MAX_RETURNED_BYTES: usize = 1 << 20;
+
+/// The part of an endpoint that handlers can use: its state, its peers, and [`post`](Self::post).
+///
+/// [`Endpoint`](crate::Endpoint), [`Request`](crate::Request) and [`Reply`](crate::Reply) all
+/// dereference to it, so a function that takes `&mut Context` can be called from anywhere. It
+/// cannot poll or wait, and so neither can a handler:
+///
+/// ```compile_fail,E0599
+/// # use amcell::{Endpoint, RequestId};
+/// Endpoint::builder().on_request(RequestId::<u32>::new(1), |mut request, _| {
+///     request.poll();
+/// });
+/// ```
+pub struct Context {
+    pub(super) states: States,
+    pub(super) peers: Peers,
+    pub(super) answers: Answers,
+    pub(super) clock: Clock,
+    pub(super) alarm: Nanos,
+    pub(super) window_cells: usize,
+    pub(super) post_cells: usize,
+    waker: Waker,
+    returned: Vec<Returned>,
+    returned_bytes: usize,
+}
+
+impl Context {
+    pub(super) fn new(
+        states: States,
+        clock: Clock,
+        waker: Waker,
+        window_cells: usize,
+        post_cells: usize,
+    ) -> Self {
+        Self {
+            states,
+            peers: Peers::default(),
+            answers: Answers::default(),
+            clock,
+            alarm: NEVER,
+            window_cells,
+            post_cells,
+            waker,
+            returned: Vec::new(),
+            returned_bytes: 0,
+        }
+    }
+
+    /// Queues a request without waiting. It is sent when the handler has returned or, outside a
+    /// handler, by the next poll or flush. Requests to one peer keep their order however they
+    /// were made.
+    ///
+    /// # Errors
+    /// [`Error::Full`] if the peer's [post queue](crate::Builder::post_queue_cells) is full, and
+    /// otherwise as for [`Endpoint::request`](crate::Endpoint::request).
+    #[inline]
+    pub fn post<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        args: A::Value<'_>,
+    ) -> Result<()> {
+        let limit_cells = self.window_cells.saturating_add(self.post_cells);
+        self.stage(peer, id.number(), A::as_bytes(&args), limit_cells)
+            .map(drop)
+    }
+
+    #[inline]
+    pub(super) fn stage(
+        &mut self,
+        peer: Peer,
+        handler: u32,
+        bytes: &[u8],
+        limit_cells: usize,
+    ) -> Result<usize> {
+        if self.returned_bytes > MAX_RETURNED_BYTES && self.peers.get(peer).is_some() {
+            return Err(Error::ReturnedUnread);
+        }
+        self.peers.stage(peer, handler, bytes, limit_cells)
+    }
+
+    /// The value behind `key`. Indexing does the same, and panics where this fails.
+    ///
+    /// # Errors
+    /// [`Error::StateUnavailable`] if the key is another endpoint's, or the running handler has
+    /// the value as its argument.
+    #[inline]
+    pub fn state<T: 'static>(&self, key: State<T>) -> Result<&T> {
+        match self.states.get(key) {
+            Some(value) => Ok(value),
+            None => Err(Error::StateUnavailable),
+        }
+    }
+
+    /// The value behind `key`, to change.
+    ///
+    /// # Errors
+    /// As for [`state`](Self::state).
+    #[inline]
+    pub fn state_mut<T: 'static>(&mut self, key: State<T>) -> Result<&mut T> {
+        match self.states.slot(key) {
+            Some(Some(value)) => Ok(value),
+            _ => Err(Error::StateUnavailable),
+        }
+    }
+
+    /// Lends `body` a value and the context together, as a handler has them.
+    ///
+    /// # Errors
+    /// As for [`state`](Self::state).
+    #[inline]
+    pub fn with_state<T: 'static, R>(
+        &mut self,
+        key: State<T>,
+        body: impl FnOnce(&mut T, &mut Self) -> R,
+    ) -> Result<R> {
+        /// Puts the value back even if `body` panics.
+        struct Loan<'a, T: 'static>(&'a mut Context, State<T>, Option<Box<T>>);
+        impl<T> Drop for Loan<'_, T> {
+            #[inline]
+            fn drop(&mut self) {
+                if let (Some(value), Some(slot)) = (self.2.take(), self.0.states.slot(self.1)) {
+                    *slot = Some(value);
+                }
+            }
+        }
+        let value = self.states.slot(key).and_then(Option::take);
+        match &mut Loan(self, key, value) {
+            Loan(context, _, Some(value)) => Ok(body(value, context)),
+            _ => Err(Error::StateUnavailable),
+        }
+    }
+
+    /// The key of the first state of type `T`. With a private type, a layer can find its own
+    /// state from any context.
+    pub fn find_state<T: 'static>(&self) -> Option<State<T>> {
+        self.states.find()
+    }
+
+    /// The peers that are connected.
+    pub fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.peers
+            .iter()
+            .filter(|state| state.is_open)
+            .map(|state| state.peer)
+    }
+
+    /// Succeeds while `peer` is connected, or being connected to.
+    ///
+    /// # Errors
+    /// [`Error::Disconnected`], with the cause.
+    #[inline]
+    pub fn check_peer(&self, peer: Peer) -> Result<()> {
+        if self.peers.get(peer).is_some() {
+            Ok(())
+        } else {
+            Err(self.peers.gone(peer))
+        }
+    }
+
+    /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected).
+    pub fn peer_addr(&self, peer: Peer) -> Option<SocketAddr> {
+        self.peers.get(peer).map(|state| state.address)
+    }
+
+    /// The longest message that can go to `peer`: the lower of the two sides' limits, or 0 if it
+    /// is not connected.
+    #[inline]
+    pub fn max_message_bytes(&self, peer: Peer) -> usize {
+        self.peers
+            .get(peer)
+            .map_or(0, |state| state.max_message_bytes)
+    }
+
+    /// How many requests to `peer` have not yet been handled and had their replies handled.
+    #[inline]
+    pub fn unconfirmed(&self, peer: Peer) -> usize {
+        self.peers.get(peer).map_or(0, |state| state.unconfirmed)
+    }
+
+    /// Whether a request to `peer` would be taken without waiting for its window.
+    #[inline]
+    pub fn has_room(&self, peer: Peer) -> bool {
+        self.peers
+            .get(peer)
+            .is_some_and(|state| state.has_room(self.window_cells))
+    }
+
+    /// The endpoint's time: the real one, or that of its [simulated network](crate::sim).
+    pub fn now(&self) -> Instant {
+        self.clock.to_instant(self.clock.now())
+    }
+
+    /// Has the [`on_wake`](crate::Builder::on_wake) handlers run at `time`, if not before.
+    ///
+    /// Only the earliest time is kept, and any wake-up clears it, so a handler that still needs a
+    /// time sets it again.
+    pub fn wake_at(&mut self, time: Instant) {
+        self.alarm = self.alarm.min(self.clock.to_nanos(time));
+    }
+
+    /// A waker that any thread can use to end the endpoint's sleep. The endpoint then runs its
+    /// [`on_wake`](crate::Builder::on_wake) handlers, and a wait looks at its condition again.
+    pub fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
+    pub(super) fn keep_returned(&mut self, returned: Returned) {
+        self.returned_bytes += size_of::<Returned>() + returned.bytes.len();
+        self.returned.push(returned);
+    }
+
+    /// Hands over the returned requests of one peer, or of all, as an error.
+    #[inline]
+    pub(super) fn report_returned(&mut self, peer: Option<Peer>) -> Result<()> {
+        if self.returned.is_empty() {
+            return Ok(());
+        }
+        let is_wanted = |returned: &mut Returned| peer.is_none_or(|peer| peer == returned.peer);
+        let taken: Vec<_> = self.returned.extract_if(.., is_wanted).collect();
+        self.returned_bytes -= taken
+            .iter()
+            .map(|returned| size_of::<Returned>() + returned.bytes.len())
+            .sum::<usize>();
+        if taken.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Returned(taken))
+        }
+    }
+}
+
+impl<T: 'static> Index<State<T>> for Context {
+    type Output = T;
+
+    #[inline]
+    #[track_caller]
+    fn index(&self, key: State<T>) -> &T {
+        match self.state(key) {
+            Ok(value) => value,
+            Err(error) => panic!("{key:?}: {error}"),
+        }
+    }
+}
+
+impl<T: 'static> IndexMut<State<T>> for Context {
+    #[inline]
+    #[track_caller]
+    fn index_mut(&mut self, key: State<T>) -> &mut T {
+        match self.state_mut(key) {
+            Ok(value) => value,
+            Err(error) => panic!("{key:?}: {error}"),
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("peers", &self.peers().count())
+            .finish_non_exhaustive()
+    }
+}

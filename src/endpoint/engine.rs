@@ -1,0 +1,161 @@
+//! The switchboard joined to a transport: the part of an endpoint that the keeper can run too.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use crate::cell::Cell;
+use crate::switchboard::Switchboard;
+use crate::time::{NEVER, Nanos};
+use crate::transport::{Arrival, Clock, READ_CELLS, Tend, Transport};
+
+/// One poll reads no more than this, and stops at about this many cells.
+const MAX_READS: usize = 64;
+const ENOUGH_CELLS: usize = 1024;
+/// How many such rounds the keeper does at a visit.
+const KEEPER_ROUNDS: usize = 64;
+
+pub(super) struct Engine {
+    pub switchboard: Switchboard,
+    pub transport: Box<dyn Transport>,
+    pub signal: Arc<Signal>,
+    pub clock: Clock,
+    buffer: Vec<Cell>,
+    /// The last read found something, so more is probably waiting.
+    is_behind: bool,
+    /// The program has polled since the keeper last looked.
+    pub was_polled: bool,
+}
+
+impl Engine {
+    pub fn new(switchboard: Switchboard, transport: Box<dyn Transport>) -> Self {
+        Self {
+            signal: Arc::new(Signal {
+                is_raised: false.into(),
+                is_awaited: false.into(),
+                interrupt: transport.waker(),
+            }),
+            clock: transport.clock(),
+            switchboard,
+            transport,
+            buffer: bytemuck::zeroed_vec(READ_CELLS),
+            is_behind: false,
+            was_polled: true,
+        }
+    }
+
+    /// Reads what has arrived and fires timers. Returns whether anything had arrived.
+    #[inline]
+    pub fn take_in(&mut self, now: Nanos) -> io::Result<bool> {
+        // A lone message goes to its handler at once, not after a further read that finds nothing.
+        let drain = self.is_behind;
+        let (mut reads, mut cells) = (0, 0);
+        while reads < MAX_READS && cells < ENOUGH_CELLS {
+            let arrival = self.transport.receive(now, &mut self.buffer)?;
+            self.is_behind = arrival.is_some();
+            match arrival {
+                None => break,
+                Some(Arrival::Cells(route, count)) => {
+                    cells += count;
+                    self.switchboard.on_cells(
+                        now,
+                        route,
+                        &mut self.buffer[..count],
+                        &mut *self.transport,
+                    );
+                }
+                Some(Arrival::Malformed) => self.switchboard.on_malformed(),
+                Some(Arrival::Fault(remote, fault)) => {
+                    self.switchboard.on_fault(now, remote, fault)
+                }
+            }
+            reads += 1;
+            if !drain && self.switchboard.turns() > 0 {
+                break;
+            }
+        }
+        self.switchboard.on_timers(now, &mut *self.transport);
+        Ok(reads > 0)
+    }
+
+    #[inline]
+    pub fn transmit(&mut self, now: Nanos) {
+        self.switchboard.transmit(now, &mut *self.transport);
+    }
+
+    /// Sends what must not wait for a sleep, and returns how long the sleep may be.
+    pub fn prepare_to_sleep(&mut self, deadline: Nanos) -> Option<Duration> {
+        let now = self.clock.now();
+        self.switchboard.hasten_acks(now);
+        self.transmit(now);
+        let until = deadline.min(self.switchboard.next_timer());
+        (until != NEVER).then(|| Duration::from_nanos(until.saturating_sub(now)))
+    }
+}
+
+impl Tend for Mutex<Engine> {
+    fn tend(&self) {
+        // A program that sleeps in the endpoint holds the lock, and needs no help.
+        let Ok(mut engine) = self.try_lock() else {
+            return;
+        };
+        if std::mem::take(&mut engine.was_polled) {
+            return;
+        }
+        for _ in 0..KEEPER_ROUNDS {
+            let now = engine.clock.now();
+            // The program meets any error itself when it next polls.
+            let received = engine.take_in(now).unwrap_or(false);
+            engine.switchboard.hasten_acks(now);
+            engine.transmit(now);
+            if !received && engine.switchboard.next_timer() > now {
+                break;
+            }
+        }
+        if engine.switchboard.turns() > 0 {
+            engine.signal.interrupt_sleep();
+        }
+    }
+}
+
+/// A wake-up flag that costs a system call only when someone is asleep.
+pub(super) struct Signal {
+    is_raised: AtomicBool,
+    is_awaited: AtomicBool,
+    interrupt: Waker,
+}
+
+impl Signal {
+    /// Says that a sleep is about to begin, and returns false if it should not.
+    pub fn may_sleep(&self) -> bool {
+        self.is_awaited.store(true, Ordering::SeqCst);
+        !self.is_raised.load(Ordering::SeqCst)
+    }
+
+    /// Says that we are awake, and returns whether the flag was raised.
+    #[inline]
+    pub fn take(&self) -> bool {
+        self.is_awaited.store(false, Ordering::Relaxed);
+        self.is_raised.load(Ordering::Relaxed) && self.is_raised.swap(false, Ordering::SeqCst)
+    }
+
+    fn interrupt_sleep(&self) {
+        if self.is_awaited.load(Ordering::SeqCst) {
+            self.interrupt.wake_by_ref();
+        }
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.is_raised.swap(true, Ordering::SeqCst) {
+            self.interrupt_sleep();
+        }
+    }
+}

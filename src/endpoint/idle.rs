@@ -1,0 +1,79 @@
+//! What a wait does when a poll has found nothing: spin, yield or sleep.
+
+use crate::time::{MICROSECOND, MILLISECOND, Nanos};
+use crate::transport::Clock;
+
+/// How an endpoint passes the time in a wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Waiting {
+    /// Spins for 300 µs, then sleeps. It gives way when other threads need the core.
+    #[default]
+    SpinThenSleep,
+    /// Never sleeps: the lowest latency after a pause, for a whole core.
+    Spin,
+    /// Never spins: the least CPU, for a wake-up in each message's way.
+    Sleep,
+}
+
+/// Long enough to cover the first probe, which a sleep would round up to a millisecond.
+const SPIN_TIME: Nanos = 300 * MICROSECOND;
+/// While alone on the core, how often to offer it to others.
+const YIELD_INTERVAL: Nanos = 16 * MICROSECOND;
+/// A yield that takes this long has let another thread run.
+const SHARED_YIELD: Nanos = 3 * MICROSECOND;
+/// One that takes this long has met a thread that keeps the core. A sleeper gets it back sooner.
+const HOGGED_YIELD: Nanos = MILLISECOND;
+const MAX_SPIN_BAN: Nanos = 50 * MILLISECOND;
+/// How many quick yields in a row show that the core is ours again.
+const CALM_YIELDS: u32 = 16;
+
+pub(super) struct Idler {
+    waiting: Waiting,
+    /// When the current stretch without work began, and when to yield next in it.
+    stretch: Option<(Nanos, Nanos)>,
+    crowded_yields: u32,
+    no_spin_until: Nanos,
+}
+
+impl Idler {
+    pub fn new(waiting: Waiting) -> Self {
+        Self {
+            waiting,
+            stretch: None,
+            crowded_yields: 0,
+            no_spin_until: 0,
+        }
+    }
+
+    #[inline]
+    pub fn on_work(&mut self) {
+        self.stretch = None;
+    }
+
+    /// Spins once, or returns false if it is time to sleep.
+    #[inline]
+    pub fn spin(&mut self, now: Nanos, clock: &Clock) -> bool {
+        let (since, yield_at) = self.stretch.get_or_insert((now, now + YIELD_INTERVAL));
+        let keeps_spinning = match self.waiting {
+            Waiting::SpinThenSleep => now - *since < SPIN_TIME && now >= self.no_spin_until,
+            Waiting::Spin => true,
+            Waiting::Sleep => false,
+        };
+        if keeps_spinning && (self.crowded_yields > 0 || now >= *yield_at) {
+            std::thread::yield_now();
+            let after = clock.now();
+            *yield_at = after + YIELD_INTERVAL;
+            let away = after - now;
+            self.crowded_yields = if away > SHARED_YIELD {
+                CALM_YIELDS
+            } else {
+                self.crowded_yields.saturating_sub(1)
+            };
+            if away > HOGGED_YIELD {
+                self.no_spin_until = after + (8 * away).min(MAX_SPIN_BAN);
+            }
+        }
+        keeps_spinning
+    }
+}

@@ -1,0 +1,127 @@
+//! The endpoint: handlers, sending, polling and failures.
+
+mod answers;
+mod args;
+mod assembly;
+mod builder;
+mod connect;
+mod context;
+mod dispatch;
+mod engine;
+mod error;
+mod handlers;
+mod idle;
+mod peers;
+mod register;
+mod returned;
+mod send;
+mod state;
+mod wait;
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io};
+
+pub use args::{Args, ReplyId, RequestId};
+pub use builder::Builder;
+pub use context::Context;
+pub use error::{Error, Result};
+pub use handlers::{Event, Reply, Request};
+pub use idle::Waiting;
+pub use returned::{Failure, Outcome, Returned};
+pub use state::State;
+pub use wait::Wait;
+
+use crate::counters::Counters;
+use crate::peer::Peer;
+use crate::transport::lock;
+
+/// One UDP port with its handlers and their state: client and server at once, for any number of
+/// peers.
+///
+/// Handlers run only inside calls that poll or wait. An endpoint dereferences to its [`Context`],
+/// which has what handlers can do too, such as `endpoint[key]`. It can move to another thread.
+///
+/// Dropping it runs no handler. It gives the peers up to a second to receive what was sent, and
+/// tells them that it has gone. [`close_all`](Self::close_all) also confirms that they handled it.
+pub struct Endpoint {
+    engine: Arc<Mutex<engine::Engine>>,
+    dispatcher: dispatch::Dispatcher,
+    idler: idle::Idler,
+    local_addr: SocketAddr,
+    close_timeout: Duration,
+}
+
+impl Endpoint {
+    /// Starts describing an endpoint.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The address that the endpoint is bound to, with its real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// The traffic of all peers, past and present, and of strangers.
+    pub fn counters(&self) -> Counters {
+        Counters {
+            requests_sent: self.peers.requests_sent,
+            ..lock(&self.engine).switchboard.counters()
+        }
+    }
+
+    /// The traffic of one peer, until it disconnects.
+    pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
+        let counters = lock(&self.engine)
+            .switchboard
+            .connection(peer)?
+            .current_counters();
+        Some(Counters {
+            requests_sent: self.peers.get(peer)?.requests_sent,
+            ..counters
+        })
+    }
+}
+
+impl Deref for Endpoint {
+    type Target = Context;
+
+    #[inline]
+    fn deref(&self) -> &Context {
+        &self.dispatcher.context
+    }
+}
+
+impl DerefMut for Endpoint {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Context {
+        &mut self.dispatcher.context
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("local_addr", &self.local_addr)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Resolves to at least one address.
+fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
+    let explain = |error: io::Error| {
+        io::Error::new(
+            error.kind(),
+            format!("cannot resolve the address ({error}); expected HOST:PORT"),
+        )
+    };
+    let addresses: Vec<_> = address.to_socket_addrs().map_err(explain)?.collect();
+    if addresses.is_empty() {
+        Err(explain(io::ErrorKind::NotFound.into()))
+    } else {
+        Ok(addresses)
+    }
+}

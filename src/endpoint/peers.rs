@@ -1,0 +1,204 @@
+//! The dispatcher's own record of each peer, with the requests that wait for the next flush.
+//!
+//! Keeping these apart from the switchboard lets a request be queued without taking its lock.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+
+use super::assembly::Assembly;
+use super::error::{Error, Result};
+use crate::cell::{Cell, Kind};
+use crate::circuit::REQUESTS;
+use crate::circuit::message::push_message;
+use crate::peer::{Cause, Peer};
+use crate::switchboard::Switchboard;
+
+/// How many ended connections are remembered, so that errors can name the cause.
+const REMEMBERED: usize = 1024;
+const SPARE_BUFFERS: usize = 64;
+/// Only one spare buffer may be larger than this.
+const SPARE_CELLS: usize = 8192;
+
+pub(super) struct PeerState {
+    pub peer: Peer,
+    pub address: SocketAddr,
+    pub is_open: bool,
+    pub max_message_bytes: usize,
+    /// Requests whose answers have not been handled, and their cells, staged ones included.
+    pub unconfirmed: usize,
+    pub unconfirmed_cells: usize,
+    pub requests_sent: u64,
+    pub staged: Vec<Cell>,
+    pub assemblies: [Assembly; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Departure {
+    pub peer: Peer,
+    pub cause: Cause,
+    pub had_unconfirmed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    slots: Vec<Option<PeerState>>,
+    departed: VecDeque<Departure>,
+    with_staged: Vec<Peer>,
+    /// Staging buffers are pooled, so an idle peer holds none.
+    spare: Vec<Vec<Cell>>,
+    pub unconfirmed: usize,
+    pub requests_sent: u64,
+}
+
+impl Peers {
+    pub fn ensure(
+        &mut self,
+        peer: Peer,
+        address: SocketAddr,
+        max_message_bytes: usize,
+    ) -> &mut PeerState {
+        if self.slots.len() <= peer.index() {
+            self.slots.resize_with(peer.index() + 1, || None);
+        }
+        self.slots[peer.index()].get_or_insert_with(|| PeerState {
+            peer,
+            address,
+            is_open: false,
+            max_message_bytes,
+            unconfirmed: 0,
+            unconfirmed_cells: 0,
+            requests_sent: 0,
+            staged: Vec::new(),
+            assemblies: Default::default(),
+        })
+    }
+
+    pub fn remove(&mut self, peer: Peer, cause: Cause) -> Option<PeerState> {
+        let state = self
+            .slots
+            .get_mut(peer.index())?
+            .take_if(|state| state.peer == peer)?;
+        self.unconfirmed -= state.unconfirmed;
+        self.departed.truncate(REMEMBERED - 1);
+        self.departed.push_front(Departure {
+            peer,
+            cause,
+            had_unconfirmed: state.unconfirmed > 0,
+        });
+        Some(state)
+    }
+
+    #[inline]
+    pub fn get(&self, peer: Peer) -> Option<&PeerState> {
+        self.slots
+            .get(peer.index())?
+            .as_ref()
+            .filter(|state| state.peer == peer)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, peer: Peer) -> Option<&mut PeerState> {
+        self.slots
+            .get_mut(peer.index())?
+            .as_mut()
+            .filter(|state| state.peer == peer)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
+        self.slots.iter().flatten()
+    }
+
+    /// How a peer that is no longer here left.
+    #[cold]
+    pub fn departure(&self, peer: Peer) -> Departure {
+        let known = self
+            .departed
+            .iter()
+            .find(|departure| departure.peer == peer);
+        known.copied().unwrap_or(Departure {
+            peer,
+            cause: Cause::Unknown,
+            had_unconfirmed: true,
+        })
+    }
+
+    #[cold]
+    pub fn gone(&self, peer: Peer) -> Error {
+        Error::Disconnected {
+            peer,
+            cause: self.departure(peer).cause,
+        }
+    }
+
+    /// Queues a request unless `limit_cells` are unconfirmed, and returns how many are now staged.
+    #[inline]
+    pub fn stage(
+        &mut self,
+        peer: Peer,
+        handler: u32,
+        bytes: &[u8],
+        limit_cells: usize,
+    ) -> Result<usize> {
+        let Some(state) = self
+            .slots
+            .get_mut(peer.index())
+            .and_then(Option::as_mut)
+            .filter(|state| state.peer == peer)
+        else {
+            return Err(self.gone(peer));
+        };
+        if bytes.len() > state.max_message_bytes {
+            return Err(Error::TooLarge {
+                bytes: bytes.len(),
+                limit: state.max_message_bytes,
+            });
+        }
+        if !state.has_room(limit_cells) {
+            return Err(Error::Full);
+        }
+        let before = state.staged.len();
+        if before == 0 {
+            state.staged = self.spare.pop().unwrap_or_default();
+            self.with_staged.push(peer);
+        }
+        push_message(&mut state.staged, Kind::Request, handler, bytes);
+        state.unconfirmed_cells += state.staged.len() - before;
+        state.unconfirmed += 1;
+        state.requests_sent += 1;
+        self.unconfirmed += 1;
+        self.requests_sent += 1;
+        Ok(state.staged.len())
+    }
+
+    #[inline]
+    pub fn has_staged(&self) -> bool {
+        !self.with_staged.is_empty()
+    }
+
+    /// Moves all staged requests into their circuits.
+    #[inline]
+    pub fn hand_over(&mut self, switchboard: &mut Switchboard) {
+        while let Some(peer) = self.with_staged.pop() {
+            let Some(state) = self.get_mut(peer) else {
+                continue;
+            };
+            let mut cells = std::mem::take(&mut state.staged);
+            if let Some(connection) = switchboard.connection_mut(peer) {
+                connection.circuit.sender.lanes[REQUESTS].append(&mut cells);
+                if self.spare.is_empty()
+                    || self.spare.len() < SPARE_BUFFERS && cells.capacity() <= SPARE_CELLS
+                {
+                    self.spare.push(cells);
+                }
+            }
+        }
+    }
+}
+
+impl PeerState {
+    /// A second request is always let in, so that messages longer than the window overlap.
+    #[inline]
+    pub fn has_room(&self, limit_cells: usize) -> bool {
+        self.unconfirmed_cells < limit_cells || self.unconfirmed < 2
+    }
+}

@@ -1,0 +1,119 @@
+//! The three ways to send a request: now, without waiting, and in a batch.
+
+use super::Endpoint;
+use super::args::{Args, RequestId};
+use super::error::{Error, Result};
+use crate::peer::Peer;
+use crate::switchboard::Connection;
+use crate::time::NEVER;
+use crate::transport::lock;
+
+/// A batch goes out by itself once it fills one send call.
+const FULL_BATCH_CELLS: usize = 45 * 26;
+
+impl Endpoint {
+    /// Sends a request, which is on the wire when this returns. While the peer's window is full
+    /// it polls, so handlers may run.
+    ///
+    /// A request that is accepted either runs once or comes back as [`Returned`](crate::Returned).
+    ///
+    /// # Errors
+    /// [`Error::TooLarge`], [`Error::Disconnected`] and [`Error::ReturnedUnread`] all mean that
+    /// the request was not accepted.
+    #[inline]
+    pub fn request<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        args: A::Value<'_>,
+    ) -> Result<()> {
+        self.stage_when_room(peer, id.number(), A::as_bytes(&args))?;
+        self.send_now(peer)
+    }
+
+    /// Sends a request if the peer's window has room, and neither waits nor runs handlers. What
+    /// congestion holds back goes out with later polls.
+    ///
+    /// # Errors
+    /// [`Error::Full`] if there is no room, and otherwise as for [`request`](Self::request).
+    pub fn try_request<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        args: A::Value<'_>,
+    ) -> Result<()> {
+        let window_cells = self.window_cells;
+        self.stage(peer, id.number(), A::as_bytes(&args), window_cells)?;
+        self.flush();
+        Ok(())
+    }
+
+    /// Adds a request to the peer's batch, so that many share a datagram and a system call. The
+    /// next poll, wait or [`flush`](Self::flush) sends the batch, as does its filling up. While
+    /// the peer's window is full this polls, like [`request`](Self::request).
+    ///
+    /// # Errors
+    /// As for [`request`](Self::request).
+    #[inline]
+    pub fn batch<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        args: A::Value<'_>,
+    ) -> Result<()> {
+        if self.stage_when_room(peer, id.number(), A::as_bytes(&args))? >= FULL_BATCH_CELLS {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    /// Sends all batched and posted requests that the windows allow, without waiting.
+    #[inline]
+    pub fn flush(&mut self) {
+        if self.peers.has_staged() {
+            let mut engine = lock(&self.engine);
+            let now = engine.clock.now();
+            self.dispatcher.flush(&mut engine, now);
+        }
+    }
+
+    #[inline]
+    fn stage_when_room(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Result<usize> {
+        let window_cells = self.window_cells;
+        loop {
+            match self.stage(peer, handler, bytes, window_cells) {
+                Err(Error::Full) => self.wait_for_room(peer)?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    #[cold]
+    fn wait_for_room(&mut self, peer: Peer) -> Result<()> {
+        self.wait()
+            .on(peer)
+            .keep_returned()
+            .until(|context| context.has_room(peer))
+    }
+
+    /// Polls until the requests queued so far have left, or have been returned.
+    fn send_now(&mut self, peer: Peer) -> Result<()> {
+        let mut engine = lock(&self.engine);
+        let now = engine.clock.now();
+        self.dispatcher.flush(&mut engine, now);
+        let Some(end) = engine
+            .switchboard
+            .connection(peer)
+            .and_then(Connection::end_of_unsent)
+        else {
+            return Ok(());
+        };
+        drop(engine);
+        self.drive(NEVER, |endpoint| {
+            Ok(lock(&endpoint.engine)
+                .switchboard
+                .connection(peer)
+                .is_none_or(|connection| connection.has_sent(end)))
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! Polling and waiting.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use super::Endpoint;
+use super::context::Context;
+use super::engine::Engine;
+use super::error::{Error, Result};
+use crate::peer::Peer;
+use crate::time::{NEVER, Nanos, nanos};
+use crate::transport::lock;
+
+impl Endpoint {
+    /// Sends what is queued, reads what has arrived and runs its handlers. Returns how many
+    /// requests and replies it handled.
+    ///
+    /// It never blocks. It starts handlers for about a millisecond at most, taking peers in turn,
+    /// so more may be waiting when it returns.
+    ///
+    /// # Errors
+    /// [`Error::Returned`] if requests have come back, and [`Error::Io`] if the socket is broken.
+    #[inline]
+    pub fn poll(&mut self) -> Result<usize> {
+        let step = self.dispatcher.step(&self.engine)?;
+        self.report_returned(None)?;
+        Ok(step.messages)
+    }
+
+    /// Polls, [spinning or sleeping](crate::Waiting) between, until `done` says so. It is asked
+    /// first, and then after every poll. A server can pass `|_| false`.
+    ///
+    /// # Errors
+    /// As for [`poll`](Self::poll), so a request that fails ends the wait for its reply.
+    #[inline]
+    pub fn poll_until(&mut self, done: impl FnMut(&mut Context) -> bool) -> Result<()> {
+        self.wait().until(done)
+    }
+
+    /// Starts a wait that can have a timeout, or depend on one peer.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # fn f(endpoint: &mut amcell::Endpoint, peer: amcell::Peer, pongs: amcell::State<u32>) -> amcell::Result<()> {
+    /// endpoint.wait().on(peer).timeout(Duration::from_secs(1)).until(|cx| cx[pongs] > 0)
+    /// # }
+    /// ```
+    #[inline]
+    pub fn wait(&mut self) -> Wait<'_> {
+        Wait {
+            endpoint: self,
+            peer: None,
+            deadline: NEVER,
+            reports_returned: true,
+        }
+    }
+
+    /// Polls until `peer` has handled every request sent to it, and the replies have been handled
+    /// here. Short for `wait().on(peer).until_handled()`.
+    ///
+    /// # Errors
+    /// As for [`Wait::until_handled`].
+    pub fn wait_handled(&mut self, peer: Peer) -> Result<()> {
+        self.wait().on(peer).until_handled()
+    }
+
+    /// A descriptor for another event loop to watch for reading. See
+    /// [`prepare_to_sleep`](Self::prepare_to_sleep).
+    ///
+    /// # Errors
+    /// [`Error::Io`] if the process is out of descriptors, or the endpoint is simulated.
+    pub fn descriptor(&self) -> Result<OwnedFd> {
+        Ok(lock(&self.engine).transport.descriptor()?)
+    }
+
+    /// Readies the endpoint for another event loop's sleep, and returns how long that may be, or
+    /// `None` for no limit.
+    ///
+    /// Call it last before each sleep. Call [`poll`](Self::poll) when the time is up, which may be
+    /// at once, or when the [`descriptor`](Self::descriptor) is readable.
+    ///
+    /// # Errors
+    /// [`Error::Io`] if the socket is broken.
+    pub fn prepare_to_sleep(&mut self) -> Result<Option<Duration>> {
+        self.flush();
+        let mut engine = lock(&self.engine);
+        // This uses up old readiness, so it must come before the look at the waker's flag.
+        let has_input = engine.transport.wait(Some(Duration::ZERO))?;
+        let timeout = self.longest_sleep(&mut engine, NEVER);
+        Ok(if has_input {
+            Some(Duration::ZERO)
+        } else {
+            timeout
+        })
+    }
+
+    fn longest_sleep(&self, engine: &mut Engine, deadline: Nanos) -> Option<Duration> {
+        let timeout = engine.prepare_to_sleep(deadline.min(self.alarm));
+        let is_idle = engine.signal.may_sleep() && engine.switchboard.turns() == 0;
+        if is_idle {
+            timeout
+        } else {
+            Some(Duration::ZERO)
+        }
+    }
+
+    /// The one loop behind every wait.
+    #[inline]
+    pub(super) fn drive(
+        &mut self,
+        deadline: Nanos,
+        mut done: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        self.flush();
+        if done(self)? {
+            return Ok(());
+        }
+        self.idler.on_work();
+        loop {
+            let step = self.dispatcher.step(&self.engine)?;
+            if done(self)? {
+                return Ok(());
+            } else if step.started_at >= deadline {
+                return Err(Error::TimedOut);
+            } else if step.was_busy || self.peers.has_staged() {
+                self.idler.on_work();
+            } else if !self
+                .idler
+                .spin(step.started_at, &self.dispatcher.context.clock)
+            {
+                let mut engine = lock(&self.engine);
+                let timeout = self.longest_sleep(&mut engine, deadline);
+                engine.transport.wait(timeout)?;
+            }
+        }
+    }
+}
+
+/// A wait being set up, from [`Endpoint::wait`].
+#[derive(Debug)]
+#[must_use = "a wait does nothing before `until`"]
+pub struct Wait<'a> {
+    endpoint: &'a mut Endpoint,
+    peer: Option<Peer>,
+    deadline: Nanos,
+    reports_returned: bool,
+}
+
+impl Wait<'_> {
+    /// Makes the wait fail if `peer` disconnects, and no longer for other peers' returned requests.
+    #[inline]
+    pub fn on(mut self, peer: Peer) -> Self {
+        self.peer = Some(peer);
+        self
+    }
+
+    /// Makes the wait fail with [`Error::TimedOut`] after this long. It polls at least once.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.deadline = self.endpoint.clock.now() + nanos(timeout);
+        self
+    }
+
+    /// Leaves returned requests for a later poll to report. A layer waits like this, so that the
+    /// program's failures do not become its own.
+    #[inline]
+    pub fn keep_returned(mut self) -> Self {
+        self.reports_returned = false;
+        self
+    }
+
+    /// Polls until `done` says so.
+    ///
+    /// # Errors
+    /// [`Error::Returned`], [`Error::Disconnected`] or [`Error::TimedOut`], as set up, and
+    /// [`Error::Io`] if the socket is broken.
+    #[inline]
+    pub fn until(self, mut done: impl FnMut(&mut Context) -> bool) -> Result<()> {
+        let Self {
+            endpoint,
+            peer,
+            deadline,
+            reports_returned,
+        } = self;
+        endpoint.drive(deadline, |endpoint| {
+            if reports_returned {
+                endpoint.report_returned(peer)?;
+            }
+            if done(endpoint) {
+                return Ok(true);
+            }
+            peer.map_or(Ok(()), |peer| endpoint.check_peer(peer))
+                .map(|()| false)
+        })
+    }
+
+    /// Polls until every request, or every request to the chosen peer, has been handled, and the
+    /// replies have been handled here.
+    ///
+    /// # Errors
+    /// As for [`until`](Self::until).
+    pub fn until_handled(self) -> Result<()> {
+        let peer = self.peer;
+        self.until(
+            |context| match peer.map(|peer| (peer, context.peers.get(peer))) {
+                None => context.peers.unconfirmed == 0,
+                Some((_, Some(state))) => state.unconfirmed == 0,
+                Some((peer, None)) => !context.peers.departure(peer).had_unconfirmed,
+            },
+        )
+    }
+}

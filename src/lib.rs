@@ -1,0 +1,53 @@
+//! Active Messages over UDP.
+//!
+//! A message names a handler, and the handler runs when the receiver polls. Requests from one
+//! peer run once each, in the order sent, or come back to their sender as an error.
+//!
+//! ```
+//! use amcell::{Endpoint, ReplyId, RequestId};
+//!
+//! const SQUARE: RequestId<u64> = RequestId::named("square");
+//! const SQUARED: ReplyId<u64> = ReplyId::named("squared");
+//!
+//! let mut builder = Endpoint::builder();
+//! let sum = builder.state(0);
+//! builder.on_request(SQUARE, |request, n| request.reply(SQUARED, n * n));
+//! builder.on_reply_with(SQUARED, sum, |sum, _, square| *sum += square);
+//! let mut endpoint = builder.bind("127.0.0.1:0")?;
+//!
+//! let peer = endpoint.connect(endpoint.local_addr())?;
+//! for n in 1..=3 {
+//!     endpoint.request(peer, SQUARE, n)?;
+//! }
+//! endpoint.wait_handled(peer)?;
+//! assert_eq!(endpoint[sum], 14);
+//! # Ok::<(), amcell::Error>(())
+//! ```
+//!
+//! # A tour
+//!
+//! - [`Builder`] collects state, handlers and settings, and binds an [`Endpoint`], which sends,
+//!   polls and waits. Handlers get a [`Context`], which cannot.
+//! - A request that fails is [`Returned`], and a lost peer is an [`Event`].
+//! - [`sim`] is a seeded faulty network for tests.
+//! - [`cell`] is the 53-byte unit that everything travels in.
+
+pub mod cell;
+mod circuit;
+mod counters;
+mod endpoint;
+mod link;
+mod peer;
+mod route;
+mod switchboard;
+mod time;
+mod transport;
+
+pub use counters::{Counters, Drops};
+pub use endpoint::{
+    Args, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Reply, ReplyId, Request,
+    RequestId, Result, Returned, State, Wait, Waiting,
+};
+pub use link::Key;
+pub use peer::{Cause, Peer};
+pub use transport::sim;

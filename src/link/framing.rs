@@ -1,0 +1,96 @@
+//! How cells are grouped into datagrams, and the headers that they carry.
+
+use crate::cell::{Cell, HEADER_BYTES, Header, VirtualCircuit, count_bad_crcs};
+
+const LINK_CIRCUIT: VirtualCircuit = VirtualCircuit::new(0, 0);
+const DATA_CIRCUIT: VirtualCircuit = VirtualCircuit::new(0, 32);
+
+/// Cells in a datagram on a path with an MTU of 1500, the link cell included.
+pub(crate) const MAX_DATAGRAM_CELLS: usize = 27;
+
+type HeaderBytes = [u8; HEADER_BYTES];
+
+/// Framed (a link cell, then as many cells as fit) or bare (one cell to a datagram).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Framing {
+    pub bare: bool,
+    pub link_header: HeaderBytes,
+    pub data_header: HeaderBytes,
+    incoming_header: HeaderBytes,
+    incoming: VirtualCircuit,
+}
+
+/// What is wrong with a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flaw {
+    /// This many cells fail a checksum.
+    Damaged(usize),
+    Malformed,
+}
+
+impl Framing {
+    pub fn framed() -> Self {
+        let link_header = Header::new(LINK_CIRCUIT).to_bytes();
+        Self {
+            bare: false,
+            link_header,
+            ..Self::bare(DATA_CIRCUIT, DATA_CIRCUIT)
+        }
+    }
+
+    pub fn bare(outgoing: VirtualCircuit, incoming: VirtualCircuit) -> Self {
+        let header = Header::new(outgoing).to_bytes();
+        let incoming_header = Header::new(incoming).to_bytes();
+        Self {
+            bare: true,
+            link_header: header,
+            data_header: header,
+            incoming_header,
+            incoming,
+        }
+    }
+
+    /// Checks the first datagram of `cells`, and returns its length with the verdict.
+    ///
+    /// One read can hold many datagrams end to end. Link cells show where each begins.
+    #[inline]
+    pub fn check_first(&self, cells: &[Cell]) -> (usize, Result<(), Flaw>) {
+        let (length, headers_fit) = if self.bare {
+            (1, self.is_on_bare_circuit(&cells[0]))
+        } else {
+            let is_link = |cell: &Cell| cell.header_bytes() == self.link_header;
+            let rest = &cells[1..];
+            let data = rest
+                .iter()
+                .take_while(|cell| cell.header_bytes() == self.incoming_header);
+            let data = data.count();
+            let strays = rest[data..]
+                .iter()
+                .take_while(|cell| !is_link(cell))
+                .count();
+            (1 + data + strays, is_link(&cells[0]) && strays == 0)
+        };
+        let datagram = &cells[..length];
+        if headers_fit && count_bad_crcs(datagram) == 0 {
+            return (length, Ok(()));
+        }
+        let damaged = datagram
+            .iter()
+            .filter(|cell| cell.verify().is_err())
+            .count();
+        (
+            length,
+            Err(if damaged > 0 {
+                Flaw::Damaged(damaged)
+            } else {
+                Flaw::Malformed
+            }),
+        )
+    }
+
+    /// A switch may mark congestion and loss priority, so those bits are not compared.
+    fn is_on_bare_circuit(&self, cell: &Cell) -> bool {
+        let header = cell.header();
+        cell.has_valid_hec() && header.gfc == 0 && header.circuit == self.incoming && header.pt < 4
+    }
+}

@@ -1,0 +1,165 @@
+//! What a simulated network does to datagrams.
+
+use std::time::Duration;
+
+use crate::time::{Nanos, nanos};
+
+/// The faults of a simulated [`Network`](super::Network). Chances are from 0 to 1, per datagram.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Faults {
+    latency: Duration,
+    loss: f64,
+    burst: (f64, u32),
+    duplication: f64,
+    corruption: f64,
+    reordering: (f64, Duration),
+    stragglers: (f64, Duration),
+    mtu_bytes: usize,
+}
+
+impl Default for Faults {
+    fn default() -> Self {
+        Self::none()
+    }
+}
+
+impl Faults {
+    /// A perfect network with 10 µs of latency each way.
+    pub const fn none() -> Self {
+        Self {
+            latency: Duration::from_micros(10),
+            loss: 0.0,
+            burst: (0.0, 0),
+            duplication: 0.0,
+            corruption: 0.0,
+            reordering: (0.0, Duration::ZERO),
+            stragglers: (0.0, Duration::ZERO),
+            mtu_bytes: usize::MAX,
+        }
+    }
+
+    /// Some of everything: 10% loss, bursts, duplicates, damage, reordering and stragglers.
+    pub const fn hostile() -> Self {
+        Self::none()
+            .loss(0.1)
+            .bursts(0.005, 10)
+            .duplication(0.05)
+            .corruption(0.02)
+            .reordering(0.1, Duration::from_micros(100))
+            .stragglers(0.01, Duration::from_millis(50))
+    }
+
+    /// How long a datagram takes, one way.
+    pub const fn latency(mut self, latency: Duration) -> Self {
+        self.latency = latency;
+        self
+    }
+
+    /// Drops datagrams.
+    pub const fn loss(mut self, chance: f64) -> Self {
+        self.loss = chance;
+        self
+    }
+
+    /// Drops up to `longest` datagrams in a row.
+    pub const fn bursts(mut self, chance: f64, longest: u32) -> Self {
+        self.burst = (chance, longest);
+        self
+    }
+
+    /// Delivers datagrams twice.
+    pub const fn duplication(mut self, chance: f64) -> Self {
+        self.duplication = chance;
+        self
+    }
+
+    /// Flips one bit of a datagram.
+    pub const fn corruption(mut self, chance: f64) -> Self {
+        self.corruption = chance;
+        self
+    }
+
+    /// Delays datagrams by up to `longest`, so that others overtake them.
+    pub const fn reordering(mut self, chance: f64, longest: Duration) -> Self {
+        self.reordering = (chance, longest);
+        self
+    }
+
+    /// Delivers an extra copy of a datagram up to `longest` later.
+    pub const fn stragglers(mut self, chance: f64, longest: Duration) -> Self {
+        self.stragglers = (chance, longest);
+        self
+    }
+
+    /// Silently drops datagrams with more than `bytes` of UDP payload.
+    pub const fn mtu(mut self, bytes: usize) -> Self {
+        self.mtu_bytes = bytes;
+        self
+    }
+}
+
+/// The seeded dice that apply [`Faults`].
+pub(super) struct Weather {
+    pub faults: Faults,
+    pub rng: fastrand::Rng,
+    burst_left: u32,
+}
+
+impl Weather {
+    pub fn new(seed: u64, faults: Faults) -> Self {
+        Self {
+            faults,
+            rng: fastrand::Rng::with_seed(seed),
+            burst_left: 0,
+        }
+    }
+
+    /// Calls `deliver` with each copy of `datagram` that gets through, and its delay.
+    pub fn carry(&mut self, datagram: &[u8], mut deliver: impl FnMut(Nanos, Vec<u8>)) {
+        let Faults {
+            latency,
+            loss,
+            burst,
+            duplication,
+            corruption,
+            reordering,
+            stragglers,
+            mtu_bytes,
+        } = self.faults;
+        if datagram.len() > mtu_bytes {
+            return;
+        }
+        if self.burst_left == 0 && self.happens(burst.0) {
+            self.burst_left = self.rng.u32(..=burst.1);
+        }
+        let lost = self.burst_left > 0 || self.happens(loss);
+        self.burst_left = self.burst_left.saturating_sub(1);
+        let copies = if lost {
+            0
+        } else {
+            1 + usize::from(self.happens(duplication))
+        };
+        // Time must pass, or an endless exchange would never reach a deadline.
+        let latency = nanos(latency).max(1);
+        for _ in 0..copies {
+            let mut bytes = datagram.to_vec();
+            if !bytes.is_empty() && self.happens(corruption) {
+                bytes[self.rng.usize(..datagram.len())] ^= 1 << self.rng.u8(..8);
+            }
+            deliver(latency + self.delay(reordering).unwrap_or(0), bytes);
+        }
+        if let Some(delay) = self.delay(stragglers) {
+            deliver(latency + delay, datagram.to_vec());
+        }
+    }
+
+    fn happens(&mut self, chance: f64) -> bool {
+        chance > 0.0 && self.rng.f64() < chance
+    }
+
+    fn delay(&mut self, (chance, longest): (f64, Duration)) -> Option<Nanos> {
+        self.happens(chance)
+            .then(|| self.rng.u64(..=nanos(longest)))
+    }
+}

@@ -1,0 +1,224 @@
+//! A socket that uses what Linux adds: segmentation offload, source addresses and ICMP reports.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use socket2::SockRef;
+
+use super::socket::{Socket, fault_of, for_family};
+use super::syscalls::{self, Envelope, MAX_BATCH};
+use crate::route::{Fault, Route, canonical};
+use crate::transport::Arrival;
+
+/// How a batch of datagrams is handed to the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Batching {
+    /// As one buffer that the kernel cuts up and, when receiving, joins (GSO and GRO).
+    Offload,
+    /// As a list, with `sendmmsg`.
+    List,
+}
+
+pub(super) struct Linux {
+    socket: UdpSocket,
+    bound: SocketAddr,
+    batching: Batching,
+    /// Set if the socket is connected, and so serves only this route.
+    only: Option<Route>,
+    has_errors: bool,
+}
+
+impl Linux {
+    pub fn new(socket: UdpSocket, mut batching: Batching, only: Option<Route>) -> io::Result<Self> {
+        let bound = socket.local_addr()?;
+        let set = |level, name, value| syscalls::set_option(socket.as_fd(), level, name, value);
+        let wildcard = i32::from(bound.ip().is_unspecified());
+        // A dual-stack socket needs the IPv4 options as well.
+        set(
+            libc::IPPROTO_IP,
+            libc::IP_MTU_DISCOVER,
+            libc::IP_PMTUDISC_DO,
+        )?;
+        set(libc::IPPROTO_IP, libc::IP_RECVERR, 1)?;
+        if bound.is_ipv6() {
+            set(
+                libc::IPPROTO_IPV6,
+                libc::IPV6_MTU_DISCOVER,
+                libc::IPV6_PMTUDISC_DO,
+            )?;
+            set(libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
+            set(libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, wildcard)?;
+        } else {
+            set(libc::IPPROTO_IP, libc::IP_PKTINFO, wildcard)?;
+        }
+        // A kernel with GRO has GSO. One without would ignore a segment size, not refuse it.
+        if batching == Batching::Offload && set(libc::SOL_UDP, libc::UDP_GRO, 1).is_err() {
+            batching = Batching::List;
+        }
+        Ok(Self {
+            socket,
+            bound,
+            batching,
+            only,
+            has_errors: false,
+        })
+    }
+
+    #[inline]
+    fn try_send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> io::Result<()> {
+        if self.only.is_some() && bytes.len() <= segment {
+            return self.socket.send(bytes).map(drop);
+        }
+        let envelope = match self.only {
+            Some(_) => Envelope {
+                to: None,
+                from: None,
+            },
+            None => Envelope {
+                to: Some(for_family(route.remote, self.bound.is_ipv6()).into()),
+                from: route.local,
+            },
+        };
+        let fd = self.socket.as_fd();
+        if bytes.len() <= segment {
+            return syscalls::send(fd, &envelope, bytes, None);
+        }
+        let mut offload_failed = false;
+        if self.batching == Batching::Offload {
+            match syscalls::send(fd, &envelope, bytes, Some(segment as u16)) {
+                Err(error)
+                    if matches!(
+                        error.raw_os_error(),
+                        Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)
+                    ) =>
+                {
+                    offload_failed = error.raw_os_error() == Some(libc::EIO);
+                }
+                outcome => return outcome,
+            }
+        }
+        // A partial send loses its error, which the next call then gives.
+        let mut rest = bytes;
+        while !rest.is_empty() {
+            let sent = syscalls::send_many(fd, &envelope, rest, segment)?.clamp(1, MAX_BATCH);
+            rest = rest.get(sent * segment..).unwrap_or_default();
+        }
+        if offload_failed {
+            log::debug!("segmentation offload does not work here; sending datagrams as lists");
+            self.batching = Batching::List;
+        }
+        Ok(())
+    }
+
+    fn next_error(&mut self) -> Option<Arrival> {
+        loop {
+            let receipt =
+                syscalls::receive(self.socket.as_fd(), &mut [], libc::MSG_ERRQUEUE).ok()?;
+            if let (Some(remote), Some(error)) = (receipt.remote, receipt.error) {
+                return Some(Arrival::Fault(canonical(remote), fault_of(&error)));
+            }
+        }
+    }
+}
+
+impl Socket for Linux {
+    #[inline]
+    fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
+        // An ICMP error fails the next send, whoever that is for. The error queue names the real
+        // peer, so only an error that keeps coming back is about this route.
+        let mut fault = Fault::Dropped;
+        for _ in 0..3 {
+            let Err(error) = self.try_send(route, bytes, segment) else {
+                return Ok(());
+            };
+            self.has_errors = true;
+            fault = fault_of(&error);
+            if fault == Fault::Dropped {
+                break;
+            }
+        }
+        Err(if fault == Fault::PortClosed {
+            Fault::Dropped
+        } else {
+            fault
+        })
+    }
+
+    #[inline]
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
+        if self.has_errors {
+            match self.next_error() {
+                Some(arrival) => return Ok(Some(arrival)),
+                None => self.has_errors = false,
+            }
+        }
+        let fd = self.socket.as_fd();
+        let wildcard = self.bound.ip().is_unspecified();
+        match if wildcard {
+            syscalls::receive(fd, buffer, 0)
+        } else {
+            syscalls::receive_plain(fd, buffer)
+        } {
+            Ok(receipt) => Ok(Some(receipt.remote.map_or(Arrival::Malformed, |remote| {
+                let local = self.only.map_or(receipt.local, |only| only.local);
+                Arrival::of_bytes(
+                    Route {
+                        local,
+                        ..Route::to(remote)
+                    },
+                    receipt.bytes,
+                )
+            }))),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK)) => {
+                Err(error)
+            }
+            // Any other is the echo of an ICMP report, and must not look like an empty socket.
+            Err(_) => {
+                self.has_errors = true;
+                Ok(Some(
+                    self.next_error()
+                        .unwrap_or(Arrival::Fault(self.bound, Fault::Dropped)),
+                ))
+            }
+        }
+    }
+
+    fn raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    fn unsent_bytes(&self) -> usize {
+        syscalls::unsent_bytes(self.socket.as_fd()).unwrap_or(0)
+    }
+
+    fn expect_errors(&mut self) {
+        self.has_errors = true;
+    }
+
+    fn dedicate(&self, route: &Route) -> io::Result<Box<dyn Socket>> {
+        let mut local = canonical(self.bound);
+        match route.local {
+            Some(ip) => local.set_ip(ip),
+            None if local.ip().is_unspecified() => return Err(io::ErrorKind::Unsupported.into()),
+            None => {}
+        }
+        let main = SockRef::from(&self.socket);
+        // The kernel reports twice what was asked for.
+        let socket = super::new_socket(local, main.recv_buffer_size()? / 2)?;
+        // The port is shareable for this one call only, so no other program can join in later.
+        socket.set_reuse_address(true)?;
+        main.set_reuse_address(true)?;
+        let bound = socket.bind(&local.into());
+        main.set_reuse_address(false)?;
+        bound?;
+        socket.set_reuse_address(false)?;
+        socket.connect(&route.remote.into())?;
+        Ok(Box::new(Self::new(
+            socket.into(),
+            self.batching,
+            Some(*route),
+        )?))
+    }
+}
