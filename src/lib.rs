@@ -36,6 +36,7 @@ pub mod cell;
 mod circuit;
 mod counters;
 mod endpoint;
+mod explain;
 mod link;
 mod peer;
 mod route;
@@ -48,6 +49,7 @@ pub use endpoint::{
     Args, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Reply, ReplyId, Request,
     RequestId, Result, Returned, State, Wait, Waiting,
 };
+pub use explain::explain;
 pub use link::Key;
 pub use peer::{Cause, Peer};
 pub use transport::sim;

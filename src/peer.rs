@@ -16,10 +16,7 @@ pub struct Peer {
 impl Peer {
     pub(crate) fn new(slot: usize) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
-        Self {
-            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            slot: slot as u32,
-        }
+        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), slot: slot as u32 }
     }
 
     /// A small number that no other current peer of the endpoint has, for indexing a table.
@@ -74,10 +71,7 @@ impl fmt::Display for Cause {
             Self::Silent => "the peer was silent for the whole peer timeout",
             Self::Restarted => "the peer has restarted, or has given this connection up",
             Self::VersionMismatch { ours, theirs } => {
-                return write!(
-                    f,
-                    "the peer speaks wire format {theirs}, and this side {ours}"
-                );
+                return write!(f, "the peer speaks wire format {theirs}, and this side {ours}");
             }
             Self::KeyRequired => "the peer requires a key, and none was given",
             Self::KeyUnexpected => "a key was given, but the peer has none",

@@ -14,10 +14,7 @@ pub(crate) struct Route {
 
 impl Route {
     pub fn to(remote: SocketAddr) -> Self {
-        Self {
-            remote: canonical(remote),
-            local: None,
-        }
+        Self { remote: canonical(remote), local: None }
     }
 }
 

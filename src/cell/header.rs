@@ -51,12 +51,7 @@ pub struct Header {
 impl Header {
     /// The header of a user cell on `circuit`.
     pub const fn new(circuit: VirtualCircuit) -> Self {
-        Self {
-            gfc: 0,
-            circuit,
-            pt: 0,
-            clp: false,
-        }
+        Self { gfc: 0, circuit, pt: 0, clp: false }
     }
 
     /// Reads a header's first four bytes.

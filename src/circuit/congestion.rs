@@ -54,10 +54,7 @@ impl Congestion {
 
     /// Shrinks the window, once for all the losses of a round trip.
     pub fn on_lost(&mut self, sent_at: Nanos, now: Nanos) {
-        if self
-            .reduced_at
-            .is_none_or(|reduced_at| sent_at >= reduced_at)
-        {
+        if self.reduced_at.is_none_or(|reduced_at| sent_at >= reduced_at) {
             self.reduced_at = Some(now);
             self.window = (self.window * 7 / 10).max(MIN_CELLS);
             self.threshold = self.window;

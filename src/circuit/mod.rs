@@ -81,8 +81,7 @@ impl Circuit {
         };
         // An overtaken status would make cells that have since arrived look lost.
         let current = Some(&status).filter(|_| newest);
-        self.sender
-            .on_acks(now, decode_acks(&status.acks), current, newest);
+        self.sender.on_acks(now, decode_acks(&status.acks), current, newest);
         if newest {
             self.receiver.echo = status.probe.or(self.receiver.echo);
         }
@@ -109,11 +108,8 @@ impl Circuit {
         }
         burst.restart(self.sender.path.cells(now));
         let reports = must_report || self.receiver.has_news();
-        let acks = if reports || !self.bare {
-            self.receiver.take_acks()
-        } else {
-            AckBytes::default()
-        };
+        let acks =
+            if reports || !self.bare { self.receiver.take_acks() } else { AckBytes::default() };
         if reports {
             burst.push_control(self.take_status(now, acks, counters).encode());
         }
@@ -145,13 +141,8 @@ impl Circuit {
             return true;
         };
         let lane = &self.sender.lanes[REQUESTS];
-        let mut ends = lane
-            .queued()
-            .enumerate()
-            .filter(|(_, cell)| !cell.is_continued());
-        let end = ends
-            .nth(last)
-            .map(|(index, _)| lane.front + index as u64 + 1);
+        let mut ends = lane.queued().enumerate().filter(|(_, cell)| !cell.is_continued());
+        let end = ends.nth(last).map(|(index, _)| lane.front + index as u64 + 1);
         drop(ends);
         let Some(end) = end.filter(|&end| end <= lane.next) else {
             return false;
@@ -172,11 +163,7 @@ impl Circuit {
                 let (cell, end) = cells.next()?;
                 bytes.extend_from_slice(cell.payload());
                 if !cell.is_continued() {
-                    return Some(Orphan {
-                        handler: cell.handler(),
-                        bytes,
-                        end,
-                    });
+                    return Some(Orphan { handler: cell.handler(), bytes, end });
                 }
             }
         })
@@ -185,9 +172,6 @@ impl Circuit {
     /// Gives back the memory of a circuit that has been quiet for a while.
     pub fn on_idle(&mut self) {
         self.sender.on_idle();
-        self.receiver
-            .lanes
-            .iter_mut()
-            .for_each(receive::ReceiveLane::trim);
+        self.receiver.lanes.iter_mut().for_each(receive::ReceiveLane::trim);
     }
 }

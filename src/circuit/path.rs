@@ -24,13 +24,7 @@ pub(crate) struct PathSize {
 impl PathSize {
     pub fn new(bare: bool) -> Self {
         let rung = if bare { RUNGS.len() - 1 } else { 0 };
-        Self {
-            rung,
-            strikes: 0,
-            suspect_cells: usize::MAX,
-            struck_at: 0,
-            retry_at: NEVER,
-        }
+        Self { rung, strikes: 0, suspect_cells: usize::MAX, struck_at: 0, retry_at: NEVER }
     }
 
     #[inline]
@@ -76,12 +70,6 @@ impl PathSize {
 
     fn move_to(&mut self, rung: usize, now: Nanos) {
         let retry_at = if rung == 0 { NEVER } else { now + RETRY_AFTER };
-        *self = Self {
-            rung,
-            strikes: 0,
-            suspect_cells: usize::MAX,
-            struck_at: now,
-            retry_at,
-        };
+        *self = Self { rung, strikes: 0, suspect_cells: usize::MAX, struck_at: now, retry_at };
     }
 }

@@ -63,14 +63,9 @@ impl ReceiveLane {
             let old = usize::from(SEQUENCE_MASK) + 1 - offset;
             (offset, cells) = (0, cells.get(old..).unwrap_or_default());
         }
-        let fitting = (self.room() as usize)
-            .saturating_sub(offset)
-            .min(cells.len());
+        let fitting = (self.room() as usize).saturating_sub(offset).min(cells.len());
         let new = self.file_early(self.received + offset as u64, &cells[..fitting]);
-        if self
-            .early
-            .front()
-            .is_some_and(|run| run.start == self.received)
+        if self.early.front().is_some_and(|run| run.start == self.received)
             && let Some(run) = self.early.pop_front()
         {
             self.received = run.end();
@@ -86,13 +81,7 @@ impl ReceiveLane {
         }
         let index = self.early.partition_point(|run| run.end() < start);
         if self.early.get(index).is_none_or(|run| run.start > start) {
-            self.early.insert(
-                index,
-                Run {
-                    start,
-                    cells: Vec::new(),
-                },
-            );
+            self.early.insert(index, Run { start, cells: Vec::new() });
         }
         let mut new = 0;
         loop {
@@ -137,10 +126,7 @@ impl ReceiveLane {
         let held = self.early.back().map_or(0, |run| run.end() - self.received);
         let credit = self.room().min(held + share);
         self.granted = self.received + credit;
-        Ack {
-            received: self.received as u32,
-            credit: credit as u16,
-        }
+        Ack { received: self.received as u32, credit: credit as u16 }
     }
 
     /// Whether the sender has used up over half of the credit that it could have.

@@ -86,11 +86,7 @@ impl Receiver {
     /// Arranges to hand out the credit that handlers have freed, if the sender needs it.
     #[inline]
     pub fn on_consumed(&mut self, now: Nanos) {
-        if self
-            .lanes
-            .iter()
-            .any(|lane| lane.is_short_of_credit(self.share))
-        {
+        if self.lanes.iter().any(|lane| lane.is_short_of_credit(self.share)) {
             self.ack_at = self.ack_at.min(now + PROMPT_ACK_DELAY);
         }
     }
@@ -136,10 +132,5 @@ fn run_length(cells: &[Cell]) -> usize {
     let first = cells[0].flow();
     let before_wrap = usize::from(SEQUENCE_MASK - (first & SEQUENCE_MASK)) + 1;
     let follows = |(index, cell): &(usize, &Cell)| cell.flow() == first + *index as u16;
-    cells
-        .iter()
-        .take(before_wrap)
-        .enumerate()
-        .take_while(follows)
-        .count()
+    cells.iter().take(before_wrap).enumerate().take_while(follows).count()
 }

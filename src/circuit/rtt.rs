@@ -19,11 +19,7 @@ impl RoundTrip {
     #[inline]
     pub fn record(&mut self, sample: Nanos) {
         *self = match self.smoothed {
-            None => Self {
-                smoothed: Some(sample),
-                variation: sample / 2,
-                least: sample,
-            },
+            None => Self { smoothed: Some(sample), variation: sample / 2, least: sample },
             Some(smoothed) => {
                 // One pause of the peer must not slow loss recovery for the next fifty trips.
                 let sample = sample.min(4 * smoothed + MIN_SLACK);

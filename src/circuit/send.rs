@@ -139,30 +139,15 @@ impl SendLane {
                 self.lost.push_front(stop..cells.end);
                 cells.end = stop;
             }
-            let flight = Flight {
-                cells,
-                departure,
-                is_repeat: true,
-            };
+            let flight = Flight { cells, departure, is_repeat: true };
             budget -= flight.length();
             repeats += flight.length();
             self.repeats_below = self.next;
             self.launch(burst, flight);
         }
-        let stop = self
-            .back()
-            .min(self.end)
-            .min(self.granted)
-            .min(self.next + budget as u64);
+        let stop = self.back().min(self.end).min(self.granted).min(self.next + budget as u64);
         if self.next < stop {
-            self.launch(
-                burst,
-                Flight {
-                    cells: self.next..stop,
-                    departure,
-                    is_repeat: false,
-                },
-            );
+            self.launch(burst, Flight { cells: self.next..stop, departure, is_repeat: false });
             self.next = stop;
         }
         repeats
@@ -172,12 +157,7 @@ impl SendLane {
     #[inline]
     pub fn sendable(&self) -> usize {
         let lost: u64 = self.lost.iter().map(|cells| cells.end - cells.start).sum();
-        (lost
-            + self
-                .back()
-                .min(self.end)
-                .min(self.granted)
-                .saturating_sub(self.next)) as usize
+        (lost + self.back().min(self.end).min(self.granted).saturating_sub(self.next)) as usize
     }
 
     #[inline]
@@ -233,8 +213,7 @@ impl SendLane {
                 self.in_flight -= inside.length();
                 landed(&inside);
             }
-            self.flights
-                .extend([before, after].into_iter().filter(|part| part.length() > 0));
+            self.flights.extend([before, after].into_iter().filter(|part| part.length() > 0));
         }
         let mut found = false;
         for _ in 0..self.lost.len() {
@@ -243,8 +222,7 @@ impl SendLane {
             };
             let [before, inside, after] = split(&lost, cells);
             found |= !inside.is_empty();
-            self.lost
-                .extend([before, after].into_iter().filter(|part| !part.is_empty()));
+            self.lost.extend([before, after].into_iter().filter(|part| !part.is_empty()));
         }
         found
     }

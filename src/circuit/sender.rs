@@ -85,11 +85,7 @@ impl Sender {
         self.congestion.is_limiting = sendable >= self.budget();
         let cells = sendable.min(self.budget()).min(burst.room());
         let burst_cells = burst.carried() + cells;
-        let departure = Departure {
-            at: now,
-            probes: self.probes,
-            burst_cells,
-        };
+        let departure = Departure { at: now, probes: self.probes, burst_cells };
         // The lanes take turns to go first, so that neither can starve the other.
         self.first_lane ^= 1;
         for lane in [self.first_lane, self.first_lane ^ 1] {
@@ -149,11 +145,7 @@ impl Sender {
         let (mut cells, mut sample, mut latest) = (0, None, None);
         let mut reordered = false;
         let mut landed = |flight: &Flight| {
-            let Departure {
-                at,
-                probes,
-                burst_cells,
-            } = flight.departure;
+            let Departure { at, probes, burst_cells } = flight.departure;
             cells += flight.length();
             if flight.is_repeat && now - at < self.round_trip.least() / 2 {
                 // Too soon to be the repeat: the first copy was only late.
@@ -161,10 +153,7 @@ impl Sender {
                 return;
             }
             self.path.on_delivered(flight.length(), burst_cells);
-            latest = latest.max(Some(Landing {
-                sent_at: at,
-                cell: flight.cells.start,
-            }));
+            latest = latest.max(Some(Landing { sent_at: at, cell: flight.cells.start }));
             // After a probe, the acknowledgement's age says nothing of the path.
             if !flight.is_repeat && probes == self.probes {
                 sample = Some(now - at);
@@ -205,15 +194,8 @@ impl Sender {
         let horizon = status.horizon(index, lane.received);
         let mut any = false;
         lane.write_off(|flight| {
-            let Departure {
-                at,
-                probes,
-                burst_cells,
-            } = flight.departure;
-            let due = Landing {
-                sent_at: at + self.reorder_allowance,
-                cell: flight.cells.start,
-            };
+            let Departure { at, probes, burst_cells } = flight.departure;
+            let due = Landing { sent_at: at + self.reorder_allowance, cell: flight.cells.start };
             let lost = flight.cells.start < horizon && (probes < echoed || Some(due) < latest);
             if lost {
                 self.congestion.on_lost(at, now);
@@ -229,8 +211,7 @@ impl Sender {
     }
 
     fn widen_echo(&self, echo: u16) -> u64 {
-        self.probes
-            .saturating_sub(u64::from((self.probes as u16).wrapping_sub(echo)))
+        self.probes.saturating_sub(u64::from((self.probes as u16).wrapping_sub(echo)))
     }
 
     fn on_status(&mut self, now: Nanos, status: &Status) {
@@ -239,16 +220,11 @@ impl Sender {
         }
         if let Some(echo) = status.echo {
             if self.widen_echo(echo) == self.probes && self.probed_at != NEVER {
-                self.round_trip
-                    .record(now - std::mem::replace(&mut self.probed_at, NEVER));
+                self.round_trip.record(now - std::mem::replace(&mut self.probed_at, NEVER));
             }
         } else if status.probe.is_some() {
             // A peer that asks is polling. If it still lacks our cells, ask back at once.
-            let oldest = self
-                .lanes
-                .iter()
-                .filter_map(SendLane::oldest_departure)
-                .min();
+            let oldest = self.lanes.iter().filter_map(SendLane::oldest_departure).min();
             self.wants_probe |= oldest.is_some_and(|at| now - at > self.round_trip.least());
         }
     }
@@ -261,12 +237,7 @@ impl Sender {
     /// When to probe. `closing` makes us wait for the peer even with nothing to send.
     #[inline]
     pub fn deadline(&mut self, now: Nanos, closing: bool) -> Nanos {
-        if !closing
-            && self
-                .lanes
-                .iter()
-                .all(|lane| lane.in_flight == 0 && !lane.has_unsent())
-        {
+        if !closing && self.lanes.iter().all(|lane| lane.in_flight == 0 && !lane.has_unsent()) {
             self.on_progress();
             return NEVER;
         }

@@ -105,9 +105,7 @@ impl Status {
         if self.islands[MAX_ISLANDS - 1].length == 0 || reported < MAX_ISLANDS / 2 {
             return u64::MAX;
         }
-        self.islands_of(lane)
-            .last()
-            .map_or(received, |island| island.cells(received).end)
+        self.islands_of(lane).last().map_or(received, |island| island.cells(received).end)
     }
 
     pub fn encode(&self) -> Cell {
@@ -127,10 +125,7 @@ impl Status {
         cell.put(END_AT, end.to_be_bytes());
         for (index, island) in self.islands.iter().enumerate() {
             let at = ISLANDS_AT + 4 * index;
-            cell.put(
-                at,
-                (u16::from(island.lane) << 15 | island.offset).to_be_bytes(),
-            );
+            cell.put(at, (u16::from(island.lane) << 15 | island.offset).to_be_bytes());
             cell.put(at + 2, island.length.to_be_bytes());
         }
         cell
@@ -157,11 +152,7 @@ impl Status {
             islands: std::array::from_fn(|index| {
                 let at = ISLANDS_AT + 4 * index;
                 let lane = (half(at) >> 15) as u8;
-                Island {
-                    lane,
-                    offset: half(at) & 0x7FFF,
-                    length: half(at + 2),
-                }
+                Island { lane, offset: half(at) & 0x7FFF, length: half(at + 2) }
             }),
         })
     }

@@ -34,12 +34,7 @@ pub(super) struct Workshop {
 
 impl Workshop {
     pub fn new(max_message_bytes: usize, max_total_bytes: usize) -> Self {
-        Self {
-            max_message_bytes,
-            max_total_bytes,
-            total_bytes: 0,
-            spare: Vec::new(),
-        }
+        Self { max_message_bytes, max_total_bytes, total_bytes: 0, spare: Vec::new() }
     }
 
     /// Adds `cells` to `assembly` up to the end of a message. Returns how many it took, and the
@@ -64,9 +59,7 @@ impl Workshop {
             } else {
                 self.total_bytes += added;
                 assembly.bytes.reserve(added);
-                assembly
-                    .bytes
-                    .extend(cells[..full].iter().flat_map(Cell::padded_payload));
+                assembly.bytes.extend(cells[..full].iter().flat_map(Cell::padded_payload));
                 assembly.bytes.extend_from_slice(tail);
             }
         }

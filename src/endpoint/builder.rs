@@ -154,9 +154,7 @@ impl Builder {
                 Err(error) => failure = Some(cannot_bind(address, &error)),
             }
         }
-        Err(failure
-            .unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into())
-            .into())
+        Err(failure.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()).into())
     }
 
     /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Others can connect
@@ -166,10 +164,7 @@ impl Builder {
     /// As for [`bind`](Self::bind).
     pub fn bind_any(self) -> Result<Endpoint> {
         self.bind(
-            &[
-                (Ipv6Addr::UNSPECIFIED, 0).into(),
-                SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)),
-            ][..],
+            &[(Ipv6Addr::UNSPECIFIED, 0).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))][..],
         )
     }
 
@@ -184,11 +179,7 @@ impl Builder {
     ) -> Result<Endpoint> {
         self.validate()?;
         let address = resolve(address)?[0];
-        self.assemble(
-            network
-                .bind(address)
-                .map_err(|error| cannot_bind(address, &error))?,
-        )
+        self.assemble(network.bind(address).map_err(|error| cannot_bind(address, &error))?)
     }
 
     fn validate(&self) -> Result<()> {
@@ -196,18 +187,10 @@ impl Builder {
             (!(least..=most).contains(&value))
                 .then(|| format!("{name} is {value}; it must be from {least} to {most}"))
         };
-        let reserved = self
-            .bare
-            .into_iter()
-            .flat_map(<[_; 2]>::from)
-            .find(|circuit| circuit.vci < 32);
+        let reserved =
+            self.bare.into_iter().flat_map(<[_; 2]>::from).find(|circuit| circuit.vci < 32);
         let mistake = (self.mistake.clone())
-            .or(within(
-                "window_cells",
-                self.window_cells,
-                INITIAL_CREDIT as usize,
-                MAX_WINDOW,
-            ))
+            .or(within("window_cells", self.window_cells, INITIAL_CREDIT as usize, MAX_WINDOW))
             .or(within(
                 "max_message_bytes",
                 self.max_message_bytes,
@@ -219,10 +202,7 @@ impl Builder {
                 .map(|circuit| format!("circuit {circuit} is reserved; use a VCI of 32 or more")))
             .or((self.bare.and(self.key.as_ref()))
                 .map(|_| "a bare link has no room for a key's tag; use one or the other".into()))
-            .or((self
-                .peer_timeout
-                .filter(|timeout| *timeout < MIN_PEER_TIMEOUT))
-            .map(|timeout| {
+            .or((self.peer_timeout.filter(|timeout| *timeout < MIN_PEER_TIMEOUT)).map(|timeout| {
                 format!("peer_timeout is {timeout:?}; it must be at least {MIN_PEER_TIMEOUT:?}")
             }));
         mistake.map_or(Ok(()), |message| Err(Error::Config(message)))
@@ -237,9 +217,7 @@ impl Builder {
         }
         let framing = self
             .bare
-            .map_or_else(Framing::framed, |(outgoing, incoming)| {
-                Framing::bare(outgoing, incoming)
-            });
+            .map_or_else(Framing::framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming));
         let gate = Gate::new(framing, self.key, Key::from_bytes(bytemuck::cast(secret)));
         let limits = Limits {
             window_cells: self.window_cells,
@@ -250,14 +228,9 @@ impl Builder {
         let local_addr = transport.local_addr();
         let engine = Engine::new(Switchboard::new(gate, limits), transport);
         let (clock, waker) = (engine.clock.clone(), Arc::clone(&engine.signal).into());
-        let idler = Idler::new(if clock.is_simulated() {
-            Waiting::Sleep
-        } else {
-            self.waiting
-        });
-        let max_reassembly_bytes = self
-            .max_reassembly_bytes
-            .unwrap_or((2 * self.max_message_bytes).max(256 << 20));
+        let idler = Idler::new(self.waiting, &clock);
+        let max_reassembly_bytes =
+            self.max_reassembly_bytes.unwrap_or((2 * self.max_message_bytes).max(256 << 20));
         let dispatcher = Dispatcher {
             context: Context::new(
                 self.states,
@@ -272,13 +245,7 @@ impl Builder {
         let engine = Arc::new(Mutex::new(engine));
         let kept = Arc::downgrade(&engine);
         lock(&engine).transport.keep(kept)?;
-        Ok(Endpoint {
-            engine,
-            dispatcher,
-            idler,
-            local_addr,
-            close_timeout: self.close_timeout,
-        })
+        Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout: self.close_timeout })
     }
 }
 

@@ -44,10 +44,7 @@ impl Endpoint {
         let addresses = resolve(address)?;
         let engine = &mut *lock(&self.engine);
         let mut routes = Vec::new();
-        for route in addresses
-            .iter()
-            .filter_map(|&address| engine.transport.route_to(address))
-        {
+        for route in addresses.iter().filter_map(|&address| engine.transport.route_to(address)) {
             if routes.len() < MAX_CHOICES && !routes.contains(&route) {
                 routes.push(route);
             }
@@ -78,10 +75,7 @@ impl Endpoint {
         let closed = self.close_each(&[peer]);
         self.report_returned(Some(peer))?;
         match self.check_peer(peer) {
-            Err(Error::Disconnected {
-                cause: Cause::Closed,
-                ..
-            }) => closed,
+            Err(Error::Disconnected { cause: Cause::Closed, .. }) => closed,
             lost => lost,
         }
     }
@@ -91,13 +85,8 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Returned`] with any requests that were not confirmed, and [`Error::TimedOut`].
     pub fn close_all(&mut self) -> Result<()> {
-        let closed = self.close_each(
-            &self
-                .peers
-                .iter()
-                .map(|state| state.peer)
-                .collect::<Vec<_>>(),
-        );
+        let closed =
+            self.close_each(&self.peers.iter().map(|state| state.peer).collect::<Vec<_>>());
         self.report_returned(None).and(closed)
     }
 
@@ -111,10 +100,7 @@ impl Endpoint {
         self.with_connections(peers, Connection::begin_close);
         let mut left = peers.to_vec();
         let mut all_gone = |endpoint: &mut Self| {
-            while left
-                .pop_if(|peer| endpoint.peers.get(*peer).is_none())
-                .is_some()
-            {}
+            while left.pop_if(|peer| endpoint.peers.get(*peer).is_none()).is_some() {}
             Ok(left.is_empty())
         };
         let closed = self.drive(self.clock.now() + nanos(self.close_timeout), &mut all_gone);
@@ -146,11 +132,7 @@ impl Endpoint {
             if now >= deadline || engine.switchboard.connections().all(Connection::is_drained) {
                 return Ok(());
             }
-            engine.transport.wait(if received {
-                Some(Duration::ZERO)
-            } else {
-                timeout
-            })?;
+            engine.transport.wait(if received { Some(Duration::ZERO) } else { timeout })?;
         }
     }
 }

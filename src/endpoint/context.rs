@@ -81,8 +81,7 @@ impl Context {
         args: A::Value<'_>,
     ) -> Result<()> {
         let limit_cells = self.window_cells.saturating_add(self.post_cells);
-        self.stage(peer, id.number(), A::as_bytes(&args), limit_cells)
-            .map(drop)
+        self.stage(peer, id.number(), A::as_bytes(&args), limit_cells).map(drop)
     }
 
     #[inline]
@@ -159,10 +158,7 @@ impl Context {
 
     /// The peers that are connected.
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
-        self.peers
-            .iter()
-            .filter(|state| state.is_open)
-            .map(|state| state.peer)
+        self.peers.iter().filter(|state| state.is_open).map(|state| state.peer)
     }
 
     /// Succeeds while `peer` is connected, or being connected to.
@@ -171,11 +167,7 @@ impl Context {
     /// [`Error::Disconnected`], with the cause.
     #[inline]
     pub fn check_peer(&self, peer: Peer) -> Result<()> {
-        if self.peers.get(peer).is_some() {
-            Ok(())
-        } else {
-            Err(self.peers.gone(peer))
-        }
+        if self.peers.get(peer).is_some() { Ok(()) } else { Err(self.peers.gone(peer)) }
     }
 
     /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected).
@@ -187,9 +179,7 @@ impl Context {
     /// is not connected.
     #[inline]
     pub fn max_message_bytes(&self, peer: Peer) -> usize {
-        self.peers
-            .get(peer)
-            .map_or(0, |state| state.max_message_bytes)
+        self.peers.get(peer).map_or(0, |state| state.max_message_bytes)
     }
 
     /// How many requests to `peer` have not yet been handled and had their replies handled.
@@ -201,9 +191,7 @@ impl Context {
     /// Whether a request to `peer` would be taken without waiting for its window.
     #[inline]
     pub fn has_room(&self, peer: Peer) -> bool {
-        self.peers
-            .get(peer)
-            .is_some_and(|state| state.has_room(self.window_cells))
+        self.peers.get(peer).is_some_and(|state| state.has_room(self.window_cells))
     }
 
     /// The endpoint's time: the real one, or that of its [simulated network](crate::sim).
@@ -242,11 +230,7 @@ impl Context {
             .iter()
             .map(|returned| size_of::<Returned>() + returned.bytes.len())
             .sum::<usize>();
-        if taken.is_empty() {
-            Ok(())
-        } else {
-            Err(Error::Returned(taken))
-        }
+        if taken.is_empty() { Ok(()) } else { Err(Error::Returned(taken)) }
     }
 }
 
@@ -276,8 +260,6 @@ impl<T: 'static> IndexMut<State<T>> for Context {
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context")
-            .field("peers", &self.peers().count())
-            .finish_non_exhaustive()
+        f.debug_struct("Context").field("peers", &self.peers().count()).finish_non_exhaustive()
     }
 }

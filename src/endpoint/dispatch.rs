@@ -54,11 +54,8 @@ impl Dispatcher {
         if self.context.peers.has_staged() {
             self.flush(&mut engine, now);
         }
-        let mut step = Step {
-            started_at: now,
-            messages: 0,
-            was_busy: engine.take_in(now)? || is_woken,
-        };
+        let mut step =
+            Step { started_at: now, messages: 0, was_busy: engine.take_in(now)? || is_woken };
 
         let stop_at = now + POLL_TIME;
         for _ in 0..engine.switchboard.turns().min(POLL_TURNS) {
@@ -113,8 +110,7 @@ impl Dispatcher {
             let limit = their_limit.min(self.workshop.max_message_bytes);
             let state = self.context.peers.ensure(turn.peer, address, limit);
             (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
-            self.handlers
-                .announce(&mut self.context, Event::Connected(turn.peer));
+            self.handlers.announce(&mut self.context, Event::Connected(turn.peer));
         }
         let Some(state) = self.context.peers.get_mut(turn.peer) else {
             return Ok(());
@@ -185,11 +181,7 @@ impl Dispatcher {
         {
             let (requests, failure) = if cell.kind() == Kind::Receipt {
                 turn.used[REPLIES] += 1;
-                meaning_of(
-                    Receipt::decode(cell)
-                        .filter(|_| assembly.is_idle())
-                        .ok_or(Violation)?,
-                )
+                meaning_of(Receipt::decode(cell).filter(|_| assembly.is_idle()).ok_or(Violation)?)
             } else if self.context.unconfirmed(turn.peer) == 0 {
                 return Err(Violation);
             } else {
@@ -223,11 +215,8 @@ impl Dispatcher {
         used: &mut usize,
         assembly: &mut Assembly,
     ) -> Option<Result<Result<(), Miss>, Discard>> {
-        let table = if lane == REQUESTS {
-            &mut self.handlers.requests
-        } else {
-            &mut self.handlers.replies
-        };
+        let table =
+            if lane == REQUESTS { &mut self.handlers.requests } else { &mut self.handlers.replies };
         let cell = &cells[*used];
         if !cell.is_continued() && assembly.is_idle() {
             *used += 1;
@@ -264,12 +253,12 @@ impl Dispatcher {
             Ok(Err(Miss::Unknown)) => Some(Failure::UnknownReplyHandler),
             Ok(Err(Miss::WrongSize)) => Some(Failure::WrongReplySize),
             Ok(Err(Miss::Panicked)) => Some(Failure::ReplyHandlerPanicked),
-            Err(Discard::TooLarge) => Some(Failure::ReplyTooLarge {
-                limit: self.workshop.max_message_bytes,
-            }),
-            Err(Discard::Overloaded) => Some(Failure::ReplyTooLarge {
-                limit: self.workshop.max_total_bytes,
-            }),
+            Err(Discard::TooLarge) => {
+                Some(Failure::ReplyTooLarge { limit: self.workshop.max_message_bytes })
+            }
+            Err(Discard::Overloaded) => {
+                Some(Failure::ReplyTooLarge { limit: self.workshop.max_total_bytes })
+            }
         }
     }
 
@@ -283,25 +272,13 @@ impl Dispatcher {
     ) -> Result<(), Violation> {
         let mut engine = lock(shared);
         let now = engine.clock.now();
-        let circuit = &mut engine
-            .switchboard
-            .connection_mut(turn.peer)
-            .ok_or(Violation)?
-            .circuit;
+        let circuit = &mut engine.switchboard.connection_mut(turn.peer).ok_or(Violation)?.circuit;
         let confirmed = circuit.confirm(now, take(&mut turn.confirmed));
-        let Orphan { handler, bytes, .. } = circuit
-            .unconfirmed()
-            .next()
-            .filter(|_| confirmed)
-            .ok_or(Violation)?;
+        let Orphan { handler, bytes, .. } =
+            circuit.unconfirmed().next().filter(|_| confirmed).ok_or(Violation)?;
         drop(engine);
-        let returned = Returned {
-            peer: turn.peer,
-            handler,
-            bytes,
-            failure,
-            outcome: failure.outcome(),
-        };
+        let returned =
+            Returned { peer: turn.peer, handler, bytes, failure, outcome: failure.outcome() };
         self.handlers.give_back(&mut self.context, returned);
         Ok(())
     }
@@ -334,38 +311,20 @@ impl Dispatcher {
     /// Returns a departed peer's unconfirmed requests, and then says that it has gone.
     #[cold]
     fn part_with(&mut self, peer: Peer, cause: Cause, connection: Option<Connection>) {
-        for mut assembly in self
-            .context
-            .peers
-            .remove(peer, cause)
-            .into_iter()
-            .flat_map(|state| state.assemblies)
+        for mut assembly in
+            self.context.peers.remove(peer, cause).into_iter().flat_map(|state| state.assemblies)
         {
             self.workshop.discard(&mut assembly, Discard::Overloaded);
         }
         let Some(connection) = connection else { return };
-        for Orphan {
-            handler,
-            bytes,
-            end,
-        } in connection.circuit.unconfirmed()
-        {
-            let outcome = if connection.cannot_have_run(end) {
-                Outcome::NotRun
-            } else {
-                Outcome::MayHaveRun
-            };
-            let returned = Returned {
-                peer,
-                handler,
-                bytes,
-                failure: Failure::Disconnected(cause),
-                outcome,
-            };
+        for Orphan { handler, bytes, end } in connection.circuit.unconfirmed() {
+            let outcome =
+                if connection.cannot_have_run(end) { Outcome::NotRun } else { Outcome::MayHaveRun };
+            let returned =
+                Returned { peer, handler, bytes, failure: Failure::Disconnected(cause), outcome };
             self.handlers.give_back(&mut self.context, returned);
         }
-        self.handlers
-            .announce(&mut self.context, Event::Disconnected(peer, cause));
+        self.handlers.announce(&mut self.context, Event::Disconnected(peer, cause));
     }
 }
 
@@ -377,13 +336,9 @@ fn meaning_of(receipt: Receipt) -> (usize, Option<Failure>) {
         Receipt::UnknownHandler => Failure::UnknownHandler,
         Receipt::WrongSize => Failure::WrongSize,
         Receipt::Panicked => Failure::Panicked,
-        Receipt::TooLarge(limit) => Failure::TooLarge {
-            limit: limit as usize,
-        },
+        Receipt::TooLarge(limit) => Failure::TooLarge { limit: limit as usize },
         Receipt::Overloaded => Failure::Overloaded,
-        Receipt::ReplyTooLarge(limit) => Failure::ReplyTooLarge {
-            limit: limit as usize,
-        },
+        Receipt::ReplyTooLarge(limit) => Failure::ReplyTooLarge { limit: limit as usize },
     };
     (1, Some(failure))
 }

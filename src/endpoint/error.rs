@@ -86,11 +86,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        if let Self::Io(error) = self {
-            error.source()
-        } else {
-            None
-        }
+        if let Self::Io(error) = self { error.source() } else { None }
     }
 }
 

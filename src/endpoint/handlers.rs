@@ -125,10 +125,9 @@ impl Table {
     pub fn insert(&mut self, id: u32, label: String, handler: Handler) -> Result<(), String> {
         match self.entries.binary_search_by_key(&id, |entry| entry.0) {
             Ok(index) if self.labels[index] == label => Err(format!("{label} has two handlers")),
-            Ok(index) => Err(format!(
-                "{label} and {} have the same number; rename one",
-                self.labels[index]
-            )),
+            Ok(index) => {
+                Err(format!("{label} and {} have the same number; rename one", self.labels[index]))
+            }
             Err(index) => {
                 self.entries.insert(index, (id, handler));
                 self.labels.insert(index, label);
@@ -145,20 +144,14 @@ impl Table {
         peer: Peer,
         bytes: &[u8],
     ) -> Result<(), Miss> {
-        if self
-            .entries
-            .get(self.last_used)
-            .is_none_or(|entry| entry.0 != id)
-        {
+        if self.entries.get(self.last_used).is_none_or(|entry| entry.0 != id) {
             self.last_used = self
                 .entries
                 .binary_search_by_key(&id, |entry| entry.0)
                 .map_err(|_| Miss::Unknown)?;
         }
         let handler = &mut self.entries[self.last_used].1;
-        shielded(|| handler(context, peer, bytes))
-            .ok_or(Miss::Panicked)?
-            .ok_or(Miss::WrongSize)
+        shielded(|| handler(context, peer, bytes)).ok_or(Miss::Panicked)?.ok_or(Miss::WrongSize)
     }
 }
 

@@ -37,13 +37,9 @@ pub(super) struct Idler {
 }
 
 impl Idler {
-    pub fn new(waiting: Waiting) -> Self {
-        Self {
-            waiting,
-            stretch: None,
-            crowded_yields: 0,
-            no_spin_until: 0,
-        }
+    pub fn new(waiting: Waiting, clock: &Clock) -> Self {
+        let waiting = if clock.is_simulated() { Waiting::Sleep } else { waiting };
+        Self { waiting, stretch: None, crowded_yields: 0, no_spin_until: 0 }
     }
 
     #[inline]

@@ -65,6 +65,11 @@ impl Endpoint {
         self.local_addr
     }
 
+    /// Changes whether waits [spin or sleep](Builder::waiting).
+    pub fn set_waiting(&mut self, waiting: Waiting) {
+        self.idler = idle::Idler::new(waiting, &self.clock);
+    }
+
     /// The traffic of all peers, past and present, and of strangers.
     pub fn counters(&self) -> Counters {
         Counters {
@@ -75,14 +80,8 @@ impl Endpoint {
 
     /// The traffic of one peer, until it disconnects.
     pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
-        let counters = lock(&self.engine)
-            .switchboard
-            .connection(peer)?
-            .current_counters();
-        Some(Counters {
-            requests_sent: self.peers.get(peer)?.requests_sent,
-            ..counters
-        })
+        let counters = lock(&self.engine).switchboard.connection(peer)?.current_counters();
+        Some(Counters { requests_sent: self.peers.get(peer)?.requests_sent, ..counters })
     }
 }
 
@@ -104,9 +103,7 @@ impl DerefMut for Endpoint {
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Endpoint")
-            .field("local_addr", &self.local_addr)
-            .finish_non_exhaustive()
+        f.debug_struct("Endpoint").field("local_addr", &self.local_addr).finish_non_exhaustive()
     }
 }
 
@@ -119,9 +116,5 @@ fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
         )
     };
     let addresses: Vec<_> = address.to_socket_addrs().map_err(explain)?.collect();
-    if addresses.is_empty() {
-        Err(explain(io::ErrorKind::NotFound.into()))
-    } else {
-        Ok(addresses)
-    }
+    if addresses.is_empty() { Err(explain(io::ErrorKind::NotFound.into())) } else { Ok(addresses) }
 }

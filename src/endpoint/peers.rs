@@ -74,34 +74,21 @@ impl Peers {
     }
 
     pub fn remove(&mut self, peer: Peer, cause: Cause) -> Option<PeerState> {
-        let state = self
-            .slots
-            .get_mut(peer.index())?
-            .take_if(|state| state.peer == peer)?;
+        let state = self.slots.get_mut(peer.index())?.take_if(|state| state.peer == peer)?;
         self.unconfirmed -= state.unconfirmed;
         self.departed.truncate(REMEMBERED - 1);
-        self.departed.push_front(Departure {
-            peer,
-            cause,
-            had_unconfirmed: state.unconfirmed > 0,
-        });
+        self.departed.push_front(Departure { peer, cause, had_unconfirmed: state.unconfirmed > 0 });
         Some(state)
     }
 
     #[inline]
     pub fn get(&self, peer: Peer) -> Option<&PeerState> {
-        self.slots
-            .get(peer.index())?
-            .as_ref()
-            .filter(|state| state.peer == peer)
+        self.slots.get(peer.index())?.as_ref().filter(|state| state.peer == peer)
     }
 
     #[inline]
     pub fn get_mut(&mut self, peer: Peer) -> Option<&mut PeerState> {
-        self.slots
-            .get_mut(peer.index())?
-            .as_mut()
-            .filter(|state| state.peer == peer)
+        self.slots.get_mut(peer.index())?.as_mut().filter(|state| state.peer == peer)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
@@ -111,23 +98,13 @@ impl Peers {
     /// How a peer that is no longer here left.
     #[cold]
     pub fn departure(&self, peer: Peer) -> Departure {
-        let known = self
-            .departed
-            .iter()
-            .find(|departure| departure.peer == peer);
-        known.copied().unwrap_or(Departure {
-            peer,
-            cause: Cause::Unknown,
-            had_unconfirmed: true,
-        })
+        let known = self.departed.iter().find(|departure| departure.peer == peer);
+        known.copied().unwrap_or(Departure { peer, cause: Cause::Unknown, had_unconfirmed: true })
     }
 
     #[cold]
     pub fn gone(&self, peer: Peer) -> Error {
-        Error::Disconnected {
-            peer,
-            cause: self.departure(peer).cause,
-        }
+        Error::Disconnected { peer, cause: self.departure(peer).cause }
     }
 
     /// Queues a request unless `limit_cells` are unconfirmed, and returns how many are now staged.
@@ -148,10 +125,7 @@ impl Peers {
             return Err(self.gone(peer));
         };
         if bytes.len() > state.max_message_bytes {
-            return Err(Error::TooLarge {
-                bytes: bytes.len(),
-                limit: state.max_message_bytes,
-            });
+            return Err(Error::TooLarge { bytes: bytes.len(), limit: state.max_message_bytes });
         }
         if !state.has_room(limit_cells) {
             return Err(Error::Full);

@@ -47,12 +47,9 @@ impl Builder {
         key: State<S>,
         mut handler: impl FnMut(&mut S, Request<'_>, A::Value<'_>) + Send + 'static,
     ) -> &mut Self {
-        self.check(key)
-            .on_request(id, move |Request { context, peer }, args| {
-                lend(context, key, |state, context| {
-                    handler(state, Request { context, peer }, args)
-                });
-            })
+        self.check(key).on_request(id, move |Request { context, peer }, args| {
+            lend(context, key, |state, context| handler(state, Request { context, peer }, args));
+        })
     }
 
     /// Runs `handler` for each reply to `id`.
@@ -78,12 +75,9 @@ impl Builder {
         key: State<S>,
         mut handler: impl FnMut(&mut S, Reply<'_>, A::Value<'_>) + Send + 'static,
     ) -> &mut Self {
-        self.check(key)
-            .on_reply(id, move |Reply { context, peer }, args| {
-                lend(context, key, |state, context| {
-                    handler(state, Reply { context, peer }, args)
-                });
-            })
+        self.check(key).on_reply(id, move |Reply { context, peer }, args| {
+            lend(context, key, |state, context| handler(state, Reply { context, peer }, args));
+        })
     }
 
     /// Runs `handler` when a peer connects or disconnects. There can be any number of these.
@@ -102,9 +96,7 @@ impl Builder {
         mut handler: impl FnMut(&mut S, &mut Context, Event) + Send + 'static,
     ) -> &mut Self {
         self.check(key).on_event(move |context, event| {
-            lend(context, key, |state, context| {
-                handler(state, context, event)
-            })
+            lend(context, key, |state, context| handler(state, context, event))
         })
     }
 
@@ -127,9 +119,7 @@ impl Builder {
         mut handler: impl FnMut(&mut S, &mut Context, Returned) + Send + 'static,
     ) -> &mut Self {
         self.check(key).on_returned(move |context, returned| {
-            lend(context, key, |state, context| {
-                handler(state, context, returned)
-            })
+            lend(context, key, |state, context| handler(state, context, returned))
         })
     }
 
@@ -149,12 +139,9 @@ impl Builder {
         key: State<S>,
         mut handler: impl FnMut(&mut S, &mut Context, &Returned) -> bool + Send + 'static,
     ) -> &mut Self {
-        self.check(key)
-            .intercept_returned(move |context, returned| {
-                lend(context, key, |state, context| {
-                    handler(state, context, returned)
-                })
-            })
+        self.check(key).intercept_returned(move |context, returned| {
+            lend(context, key, |state, context| handler(state, context, returned))
+        })
     }
 
     /// Runs `handler` in the first poll after the [`waker`](Context::waker) is used or a
@@ -171,8 +158,7 @@ impl Builder {
         key: State<S>,
         mut handler: impl FnMut(&mut S, &mut Context) + Send + 'static,
     ) -> &mut Self {
-        self.check(key)
-            .on_wake(move |context| lend(context, key, &mut handler))
+        self.check(key).on_wake(move |context| lend(context, key, &mut handler))
     }
 
     fn check<S: 'static>(&mut self, key: State<S>) -> &mut Self {
@@ -193,7 +179,5 @@ fn lend<S: 'static, R: Default>(
     key: State<S>,
     body: impl FnOnce(&mut S, &mut Context) -> R,
 ) -> R {
-    context
-        .with_state(key, body)
-        .unwrap_or_else(|_: Error| R::default())
+    context.with_state(key, body).unwrap_or_else(|_: Error| R::default())
 }

@@ -90,10 +90,7 @@ impl Endpoint {
 
     #[cold]
     fn wait_for_room(&mut self, peer: Peer) -> Result<()> {
-        self.wait()
-            .on(peer)
-            .keep_returned()
-            .until(|context| context.has_room(peer))
+        self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))
     }
 
     /// Polls until the requests queued so far have left, or have been returned.
@@ -101,10 +98,7 @@ impl Endpoint {
         let mut engine = lock(&self.engine);
         let now = engine.clock.now();
         self.dispatcher.flush(&mut engine, now);
-        let Some(end) = engine
-            .switchboard
-            .connection(peer)
-            .and_then(Connection::end_of_unsent)
+        let Some(end) = engine.switchboard.connection(peer).and_then(Connection::end_of_unsent)
         else {
             return Ok(());
         };

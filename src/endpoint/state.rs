@@ -45,47 +45,27 @@ pub(super) struct States {
 impl States {
     pub fn new() -> Self {
         static OWNERS: AtomicU64 = AtomicU64::new(0);
-        Self {
-            owner: OWNERS.fetch_add(1, Ordering::Relaxed),
-            entries: Vec::new(),
-        }
+        Self { owner: OWNERS.fetch_add(1, Ordering::Relaxed), entries: Vec::new() }
     }
 
     pub fn add<T: Send + 'static>(&mut self, value: T) -> State<T> {
         self.entries.push(Box::new(Some(Box::new(value))));
-        State {
-            owner: self.owner,
-            index: self.entries.len() - 1,
-            value: PhantomData,
-        }
+        State { owner: self.owner, index: self.entries.len() - 1, value: PhantomData }
     }
 
     pub fn find<T: 'static>(&self) -> Option<State<T>> {
-        let index = self
-            .entries
-            .iter()
-            .position(|entry| entry.is::<Option<Box<T>>>())?;
-        Some(State {
-            owner: self.owner,
-            index,
-            value: PhantomData,
-        })
+        let index = self.entries.iter().position(|entry| entry.is::<Option<Box<T>>>())?;
+        Some(State { owner: self.owner, index, value: PhantomData })
     }
 
     #[inline]
     pub fn get<T: 'static>(&self, key: State<T>) -> Option<&T> {
-        let entry = self
-            .entries
-            .get(key.index)
-            .filter(|_| key.owner == self.owner)?;
+        let entry = self.entries.get(key.index).filter(|_| key.owner == self.owner)?;
         entry.downcast_ref::<Option<Box<T>>>()?.as_deref()
     }
 
     #[inline]
     pub fn slot<T: 'static>(&mut self, key: State<T>) -> Option<&mut Option<Box<T>>> {
-        self.entries
-            .get_mut(key.index)
-            .filter(|_| key.owner == self.owner)?
-            .downcast_mut()
+        self.entries.get_mut(key.index).filter(|_| key.owner == self.owner)?.downcast_mut()
     }
 }

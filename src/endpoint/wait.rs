@@ -47,12 +47,7 @@ impl Endpoint {
     /// ```
     #[inline]
     pub fn wait(&mut self) -> Wait<'_> {
-        Wait {
-            endpoint: self,
-            peer: None,
-            deadline: NEVER,
-            reports_returned: true,
-        }
+        Wait { endpoint: self, peer: None, deadline: NEVER, reports_returned: true }
     }
 
     /// Polls until `peer` has handled every request sent to it, and the replies have been handled
@@ -87,21 +82,13 @@ impl Endpoint {
         // This uses up old readiness, so it must come before the look at the waker's flag.
         let has_input = engine.transport.wait(Some(Duration::ZERO))?;
         let timeout = self.longest_sleep(&mut engine, NEVER);
-        Ok(if has_input {
-            Some(Duration::ZERO)
-        } else {
-            timeout
-        })
+        Ok(if has_input { Some(Duration::ZERO) } else { timeout })
     }
 
     fn longest_sleep(&self, engine: &mut Engine, deadline: Nanos) -> Option<Duration> {
         let timeout = engine.prepare_to_sleep(deadline.min(self.alarm));
         let is_idle = engine.signal.may_sleep() && engine.switchboard.turns() == 0;
-        if is_idle {
-            timeout
-        } else {
-            Some(Duration::ZERO)
-        }
+        if is_idle { timeout } else { Some(Duration::ZERO) }
     }
 
     /// The one loop behind every wait.
@@ -124,10 +111,7 @@ impl Endpoint {
                 return Err(Error::TimedOut);
             } else if step.was_busy || self.peers.has_staged() {
                 self.idler.on_work();
-            } else if !self
-                .idler
-                .spin(step.started_at, &self.dispatcher.context.clock)
-            {
+            } else if !self.idler.spin(step.started_at, &self.dispatcher.context.clock) {
                 let mut engine = lock(&self.engine);
                 let timeout = self.longest_sleep(&mut engine, deadline);
                 engine.transport.wait(timeout)?;
@@ -175,12 +159,7 @@ impl Wait<'_> {
     /// [`Error::Io`] if the socket is broken.
     #[inline]
     pub fn until(self, mut done: impl FnMut(&mut Context) -> bool) -> Result<()> {
-        let Self {
-            endpoint,
-            peer,
-            deadline,
-            reports_returned,
-        } = self;
+        let Self { endpoint, peer, deadline, reports_returned } = self;
         endpoint.drive(deadline, |endpoint| {
             if reports_returned {
                 endpoint.report_returned(peer)?;
@@ -188,8 +167,7 @@ impl Wait<'_> {
             if done(endpoint) {
                 return Ok(true);
             }
-            peer.map_or(Ok(()), |peer| endpoint.check_peer(peer))
-                .map(|()| false)
+            peer.map_or(Ok(()), |peer| endpoint.check_peer(peer)).map(|()| false)
         })
     }
 
@@ -200,12 +178,10 @@ impl Wait<'_> {
     /// As for [`until`](Self::until).
     pub fn until_handled(self) -> Result<()> {
         let peer = self.peer;
-        self.until(
-            |context| match peer.map(|peer| (peer, context.peers.get(peer))) {
-                None => context.peers.unconfirmed == 0,
-                Some((_, Some(state))) => state.unconfirmed == 0,
-                Some((peer, None)) => !context.peers.departure(peer).had_unconfirmed,
-            },
-        )
+        self.until(|context| match peer.map(|peer| (peer, context.peers.get(peer))) {
+            None => context.peers.unconfirmed == 0,
+            Some((_, Some(state))) => state.unconfirmed == 0,
+            Some((peer, None)) => !context.peers.departure(peer).had_unconfirmed,
+        })
     }
 }

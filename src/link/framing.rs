@@ -31,23 +31,13 @@ pub(crate) enum Flaw {
 impl Framing {
     pub fn framed() -> Self {
         let link_header = Header::new(LINK_CIRCUIT).to_bytes();
-        Self {
-            bare: false,
-            link_header,
-            ..Self::bare(DATA_CIRCUIT, DATA_CIRCUIT)
-        }
+        Self { bare: false, link_header, ..Self::bare(DATA_CIRCUIT, DATA_CIRCUIT) }
     }
 
     pub fn bare(outgoing: VirtualCircuit, incoming: VirtualCircuit) -> Self {
         let header = Header::new(outgoing).to_bytes();
         let incoming_header = Header::new(incoming).to_bytes();
-        Self {
-            bare: true,
-            link_header: header,
-            data_header: header,
-            incoming_header,
-            incoming,
-        }
+        Self { bare: true, link_header: header, data_header: header, incoming_header, incoming }
     }
 
     /// Checks the first datagram of `cells`, and returns its length with the verdict.
@@ -60,32 +50,17 @@ impl Framing {
         } else {
             let is_link = |cell: &Cell| cell.header_bytes() == self.link_header;
             let rest = &cells[1..];
-            let data = rest
-                .iter()
-                .take_while(|cell| cell.header_bytes() == self.incoming_header);
+            let data = rest.iter().take_while(|cell| cell.header_bytes() == self.incoming_header);
             let data = data.count();
-            let strays = rest[data..]
-                .iter()
-                .take_while(|cell| !is_link(cell))
-                .count();
+            let strays = rest[data..].iter().take_while(|cell| !is_link(cell)).count();
             (1 + data + strays, is_link(&cells[0]) && strays == 0)
         };
         let datagram = &cells[..length];
         if headers_fit && count_bad_crcs(datagram) == 0 {
             return (length, Ok(()));
         }
-        let damaged = datagram
-            .iter()
-            .filter(|cell| cell.verify().is_err())
-            .count();
-        (
-            length,
-            Err(if damaged > 0 {
-                Flaw::Damaged(damaged)
-            } else {
-                Flaw::Malformed
-            }),
-        )
+        let damaged = datagram.iter().filter(|cell| cell.verify().is_err()).count();
+        (length, Err(if damaged > 0 { Flaw::Damaged(damaged) } else { Flaw::Malformed }))
     }
 
     /// A switch may mark congestion and loss priority, so those bits are not compared.

@@ -19,11 +19,7 @@ pub(crate) struct Gate {
 
 impl Gate {
     pub fn new(framing: Framing, key: Option<Key>, cookie_secret: Key) -> Self {
-        Self {
-            framing,
-            key,
-            cookie_secret,
-        }
+        Self { framing, key, cookie_secret }
     }
 
     /// Makes `setup` ready to send.

@@ -44,9 +44,7 @@ impl Key {
     pub fn load(path: impl AsRef<Path>) -> io::Result<Self> {
         let read = || {
             let mut bytes = Vec::new();
-            std::fs::File::open(&path)?
-                .take(4096)
-                .read_to_end(&mut bytes)?;
+            std::fs::File::open(&path)?.take(4096).read_to_end(&mut bytes)?;
             // Editors and shells on Windows add a byte order mark, or save UTF-16.
             bytes.retain(|byte| !matches!(byte, 0 | 0xEF | 0xBB | 0xBF | 0xFE | 0xFF));
             String::from_utf8_lossy(&bytes).parse()
@@ -77,10 +75,7 @@ impl Key {
 }
 
 fn about_file(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(
-        error.kind(),
-        format!("key file {}: {error}", path.display()),
-    )
+    io::Error::new(error.kind(), format!("key file {}: {error}", path.display()))
 }
 
 impl FromStr for Key {

@@ -52,13 +52,7 @@ impl Link {
             outgoing: direction_key(key, local, remote),
             incoming: direction_key(key, remote, local),
         });
-        Self {
-            remote,
-            local_id: local.id,
-            keys,
-            cells_sent: 0,
-            newest_end: 0,
-        }
+        Self { remote, local_id: local.id, keys, cells_sent: 0, newest_end: 0 }
     }
 
     /// Writes the link cell of each datagram in `burst`, and every checksum.
@@ -71,12 +65,7 @@ impl Link {
         for datagram in burst.cells().chunks_mut(per_datagram) {
             let position = self.cells_sent;
             self.cells_sent += datagram.len() as u64;
-            datagram[0] = Frame {
-                to: self.remote.id,
-                position,
-                acks,
-            }
-            .encode();
+            datagram[0] = Frame { to: self.remote.id, position, acks }.encode();
             datagram[0].set_header(framing.link_header);
             if let Some(keys) = &self.keys {
                 fill_crcs(&mut datagram[1..]);
@@ -97,12 +86,7 @@ impl Link {
         let authentic = if let Some(keys) = &self.keys {
             packet::set_tag(&mut datagram[0], Tag::default());
             datagram[0].clear_crc();
-            tags_match(
-                &claimed,
-                &keys
-                    .incoming
-                    .tag(frame.position, bytemuck::cast_slice(datagram)),
-            )
+            tags_match(&claimed, &keys.incoming.tag(frame.position, bytemuck::cast_slice(datagram)))
         } else {
             claimed == sender_tag(self.remote.id)
         };

@@ -121,11 +121,7 @@ impl Setup {
                 (HELLO, choice, 0, from)
             }
             Self::Challenge { to, cookie, choice } => (CHALLENGE, choice, to, cookie),
-            Self::Join {
-                cookie,
-                offer,
-                choice,
-            } => (JOIN, choice, cookie, offer.id),
+            Self::Join { cookie, offer, choice } => (JOIN, choice, cookie, offer.id),
             Self::Welcome { to, offer } => (WELCOME, 0, to, offer.id),
             Self::Refusal { to, reason, choice } => (REFUSAL, choice, to, reason.code()),
             Self::Reset { id } => (RESET, 0, id, 0),
@@ -149,30 +145,12 @@ impl Setup {
             nonce: word(cell, EXTRA),
             max_message_bytes: u32::from_be_bytes(cell.field(EXTRA + 8)),
         };
-        let refusal = |reason| Self::Refusal {
-            to: first,
-            reason,
-            choice,
-        };
+        let refusal = |reason| Self::Refusal { to: first, reason, choice };
         Some(match (code & 7, version == VERSION) {
-            (HELLO, true) => Self::Hello {
-                from: second,
-                choice,
-            },
-            (HELLO, false) => Self::ForeignHello {
-                from: second,
-                choice,
-            },
-            (CHALLENGE, true) => Self::Challenge {
-                to: first,
-                cookie: second,
-                choice,
-            },
-            (JOIN, true) => Self::Join {
-                cookie: first,
-                offer,
-                choice,
-            },
+            (HELLO, true) => Self::Hello { from: second, choice },
+            (HELLO, false) => Self::ForeignHello { from: second, choice },
+            (CHALLENGE, true) => Self::Challenge { to: first, cookie: second, choice },
+            (JOIN, true) => Self::Join { cookie: first, offer, choice },
             (WELCOME, true) => Self::Welcome { to: first, offer },
             (REFUSAL, true) => refusal(Refusal::from_code(second)?),
             (REFUSAL, false) => refusal(Refusal::Version(version)),
@@ -194,14 +172,9 @@ impl Refusal {
     }
 
     fn from_code(code: u64) -> Option<Self> {
-        [
-            Self::KeyRequired,
-            Self::KeyUnexpected,
-            Self::WrongKey,
-            Self::Full,
-        ]
-        .into_iter()
-        .find(|reason| reason.code() == code)
+        [Self::KeyRequired, Self::KeyUnexpected, Self::WrongKey, Self::Full]
+            .into_iter()
+            .find(|reason| reason.code() == code)
     }
 }
 

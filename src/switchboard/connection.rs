@@ -74,38 +74,23 @@ impl Connection {
 
     #[inline]
     pub fn ended(&self) -> Option<Cause> {
-        if let Phase::Ended(cause) = self.phase {
-            Some(cause)
-        } else {
-            None
-        }
+        if let Phase::Ended(cause) = self.phase { Some(cause) } else { None }
     }
 
     pub fn current_counters(&self) -> Counters {
-        let round_trip = self
-            .circuit
-            .sender
-            .round_trip
-            .measured()
-            .map(std::time::Duration::from_nanos);
-        Counters {
-            round_trip,
-            ..self.counters
-        }
+        let round_trip =
+            self.circuit.sender.round_trip.measured().map(std::time::Duration::from_nanos);
+        Counters { round_trip, ..self.counters }
     }
 
     /// The longest message that the peer accepts.
     pub fn peer_max_message_bytes(&self) -> usize {
-        self.link
-            .as_ref()
-            .map_or(usize::MAX, |link| link.remote.max_message_bytes as usize)
+        self.link.as_ref().map_or(usize::MAX, |link| link.remote.max_message_bytes as usize)
     }
 
     /// Whether the request that ends before cell `end` cannot have run.
     pub fn cannot_have_run(&self, end: u64) -> bool {
-        end > self
-            .not_run_from
-            .min(self.circuit.sender.lanes[REQUESTS].next)
+        end > self.not_run_from.min(self.circuit.sender.lanes[REQUESTS].next)
     }
 
     /// Where the queued requests end, if some have not been on the wire.
@@ -124,9 +109,7 @@ impl Connection {
     pub fn is_drained(&self) -> bool {
         let lanes = &self.circuit.sender.lanes;
         self.ended().is_some()
-            || lanes
-                .iter()
-                .all(|lane| lane.received >= lane.back().min(lane.end))
+            || lanes.iter().all(|lane| lane.received >= lane.back().min(lane.end))
     }
 
     pub(super) fn open(&mut self, now: Nanos, limits: &Limits) {
@@ -138,11 +121,7 @@ impl Connection {
     /// Ends without a farewell, which on a bare link the peer's successor would take for its own.
     pub(super) fn on_superseded(&mut self) {
         let closed = self.circuit.sender.lanes[REQUESTS].is_finished();
-        self.mark_ended(if closed {
-            Cause::Closed
-        } else {
-            Cause::Restarted
-        });
+        self.mark_ended(if closed { Cause::Closed } else { Cause::Restarted });
     }
 
     /// Takes in a datagram that the link has admitted.
@@ -156,9 +135,7 @@ impl Connection {
     ) {
         self.counters.datagrams_received += 1;
         let received_before = self.counters.cells_received;
-        let farewell = self
-            .circuit
-            .on_datagram(now, acks, cells, newest, &mut self.counters);
+        let farewell = self.circuit.on_datagram(now, acks, cells, newest, &mut self.counters);
         if newest {
             self.liveness.on_heard(now);
         }
@@ -180,11 +157,7 @@ impl Connection {
     }
 
     pub(super) fn on_fault(&mut self, now: Nanos, remote: SocketAddr, fault: Fault) {
-        let cause = if fault == Fault::PortClosed {
-            Cause::PortClosed
-        } else {
-            Cause::Unreachable
-        };
+        let cause = if fault == Fault::PortClosed { Cause::PortClosed } else { Cause::Unreachable };
         let fatal = match (&mut self.phase, fault) {
             (Phase::Dialing(dial), Fault::PortClosed | Fault::Unreachable) => {
                 dial.on_rejected(remote)
@@ -226,11 +199,7 @@ impl Connection {
 
     fn mark_ended(&mut self, cause: Cause) {
         if self.ended().is_none() {
-            let level = if cause == Cause::Closed {
-                log::Level::Info
-            } else {
-                log::Level::Warn
-            };
+            let level = if cause == Cause::Closed { log::Level::Info } else { log::Level::Warn };
             log::log!(level, "disconnected from {}: {cause}", self.route.remote);
             self.phase = Phase::Ended(cause);
         }
@@ -296,9 +265,7 @@ impl Connection {
             Phase::Open => {
                 while self.send_burst(now, gate, burst, outlet) {}
                 let probe_at = self.circuit.sender.deadline(now, closing);
-                probe_at
-                    .min(self.circuit.receiver.ack_at)
-                    .min(self.liveness.deadline())
+                probe_at.min(self.circuit.receiver.ack_at).min(self.liveness.deadline())
             }
             Phase::Dialing(_) => self.redial(now, gate, outlet).min(self.liveness.deadline()),
             Phase::Welcomed => self.liveness.deadline(),

@@ -22,13 +22,7 @@ pub(super) struct Dial {
 
 impl Dial {
     pub fn new(now: Nanos, routes: Vec<Route>) -> Self {
-        Self {
-            routes,
-            rejected: 0,
-            answer: None,
-            retry_at: now,
-            interval: FIRST_RETRY,
-        }
+        Self { routes, rejected: 0, answer: None, retry_at: now, interval: FIRST_RETRY }
     }
 
     pub fn is_retry(&self) -> bool {
@@ -41,25 +35,10 @@ impl Dial {
         self.interval = (2 * self.interval).min(LAST_RETRY);
         match self.answer {
             Some((choice, cookie)) => {
-                vec![(
-                    self.routes[usize::from(choice)],
-                    Setup::Join {
-                        cookie,
-                        offer,
-                        choice,
-                    },
-                )]
+                vec![(self.routes[usize::from(choice)], Setup::Join { cookie, offer, choice })]
             }
             None => (self.routes.iter().zip(0..))
-                .map(|(&route, choice)| {
-                    (
-                        route,
-                        Setup::Hello {
-                            from: offer.id,
-                            choice,
-                        },
-                    )
-                })
+                .map(|(&route, choice)| (route, Setup::Hello { from: offer.id, choice }))
                 .collect(),
         }
     }
@@ -67,9 +46,7 @@ impl Dial {
     /// Returns whether the challenge was news.
     pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64) -> bool {
         let is_news = usize::from(choice) < self.routes.len()
-            && self
-                .answer
-                .is_none_or(|(chosen, known)| chosen == choice && known != cookie);
+            && self.answer.is_none_or(|(chosen, known)| chosen == choice && known != cookie);
         if is_news {
             (self.answer, self.retry_at, self.interval) =
                 (Some((choice, cookie)), now, FIRST_RETRY);
@@ -78,8 +55,7 @@ impl Dial {
     }
 
     pub fn chosen(&self) -> Option<Route> {
-        self.answer
-            .map(|(choice, _)| self.routes[usize::from(choice)])
+        self.answer.map(|(choice, _)| self.routes[usize::from(choice)])
     }
 
     /// Notes that the network turned `remote` down, and returns whether no hope is left.

@@ -67,9 +67,7 @@ impl Liveness {
 
     #[inline]
     fn interval(&self) -> Nanos {
-        let pace = self
-            .timeout
-            .map_or(PACE_WITHOUT_TIMEOUT, |t| t.min(PACE_WITHOUT_TIMEOUT));
+        let pace = self.timeout.map_or(PACE_WITHOUT_TIMEOUT, |t| t.min(PACE_WITHOUT_TIMEOUT));
         match (self.doubt, self.checks) {
             (Some(_), _) => DOUBT_INTERVAL,
             (None, 0) => self.quiet_interval.min(pace / 4),

@@ -118,9 +118,7 @@ impl Switchboard {
         }
         let Some(slot) = self.addressee(route, frame.as_ref()) else {
             self.strays.drops.unknown_connection += 1;
-            return Some(Setup::Reset {
-                id: frame.map_or(0, |frame| frame.to),
-            });
+            return Some(Setup::Reset { id: frame.map_or(0, |frame| frame.to) });
         };
         let connection = &mut self.table.get_mut(slot)?.connection;
         let admission = match (&frame, &mut connection.link, &connection.phase) {
@@ -140,9 +138,7 @@ impl Switchboard {
                 let cells = &datagram[usize::from(!bare)..];
                 let acks = frame.as_ref().map(|frame| &frame.acks);
                 self.senders.on_cells(now, &mut entry.activity, cells.len());
-                entry
-                    .connection
-                    .on_datagram(now, acks, cells, admission == Admission::Newest);
+                entry.connection.on_datagram(now, acks, cells, admission == Admission::Newest);
                 self.touch(slot);
                 self.enqueue_if_ready(slot);
             }
@@ -155,11 +151,7 @@ impl Switchboard {
     fn addressee(&mut self, route: Route, frame: Option<&Frame>) -> Option<usize> {
         match frame {
             Some(frame) => self.table.with_id(frame.to),
-            None => self
-                .table
-                .at(route.remote)
-                .next()
-                .map(|known| known.peer.index()),
+            None => self.table.at(route.remote).next().map(|known| known.peer.index()),
         }
     }
 
@@ -169,9 +161,7 @@ impl Switchboard {
             return self.on_malformed();
         };
         let frame = Frame::decode(first).filter(|_| first.verify().is_ok());
-        let entry = self
-            .addressee(route, frame.as_ref())
-            .and_then(|slot| self.table.get_mut(slot));
+        let entry = self.addressee(route, frame.as_ref()).and_then(|slot| self.table.get_mut(slot));
         let counters = entry.map_or(&mut self.strays, |entry| &mut entry.connection.counters);
         counters.drops.damaged += cells as u64;
     }
@@ -204,9 +194,8 @@ impl Switchboard {
     /// Makes the acknowledgements that were being held due now, as a sleep is too coarse for them.
     pub fn hasten_acks(&mut self, now: Nanos) {
         while let Some(slot) = self.timers.pop_due(now + ACK_DELAY) {
-            if let Some(receiver) = self
-                .touch(slot)
-                .map(|connection| &mut connection.circuit.receiver)
+            if let Some(receiver) =
+                self.touch(slot).map(|connection| &mut connection.circuit.receiver)
                 && receiver.ack_at != NEVER
             {
                 receiver.ack_at = now;
@@ -228,9 +217,7 @@ impl Switchboard {
             };
             entry.is_dirty = false;
             let connection = &mut entry.connection;
-            let share = self
-                .senders
-                .share(outlet.receive_capacity(&connection.route));
+            let share = self.senders.share(outlet.receive_capacity(&connection.route));
             connection.circuit.receiver.set_share(share);
             let deadline = connection.transmit(now, &self.gate, &mut self.burst, outlet);
             if connection.ended().is_some() && !entry.is_known {
@@ -268,8 +255,7 @@ impl Switchboard {
     /// The connection, marked for the next [`Self::transmit`].
     #[inline]
     pub fn connection_mut(&mut self, peer: Peer) -> Option<&mut Connection> {
-        self.touch(peer.index())
-            .filter(|connection| connection.peer == peer)
+        self.touch(peer.index()).filter(|connection| connection.peer == peer)
     }
 
     pub fn connections(&self) -> impl Iterator<Item = &Connection> {

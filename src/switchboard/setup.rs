@@ -50,15 +50,8 @@ impl Switchboard {
         if self.table.len() >= self.limits.max_peers {
             return Err(Cause::TooManyPeers);
         }
-        let (id, nonce) = outlet
-            .random()
-            .zip(outlet.random())
-            .ok_or(Cause::Unreachable)?;
-        let offer = Offer {
-            id,
-            nonce,
-            max_message_bytes: self.limits.max_message_bytes,
-        };
+        let (id, nonce) = outlet.random().zip(outlet.random()).ok_or(Cause::Unreachable)?;
+        let offer = Offer { id, nonce, max_message_bytes: self.limits.max_message_bytes };
         let (limits, bare) = (&self.limits, self.gate.framing.bare);
         Ok(self
             .table
@@ -90,37 +83,21 @@ impl Switchboard {
                 self.strays.drops.unauthenticated += 1;
                 None
             }
-            (
-                Setup::Join {
-                    cookie,
-                    offer,
-                    choice,
-                },
-                Ok(()),
-            ) if self.gate.accepts(now, route.remote, offer.id, cookie) => {
+            (Setup::Join { cookie, offer, choice }, Ok(()))
+                if self.gate.accepts(now, route.remote, offer.id, cookie) =>
+            {
                 match self.on_join(now, route, offer, outlet) {
-                    Some(ours) => Some(Setup::Welcome {
-                        to: offer.id,
-                        offer: ours,
-                    }),
+                    Some(ours) => Some(Setup::Welcome { to: offer.id, offer: ours }),
                     None => refuse(offer.id, choice, Refusal::Full),
                 }
             }
             (
                 Setup::Hello { from, choice }
-                | Setup::Join {
-                    offer: Offer { id: from, .. },
-                    choice,
-                    ..
-                },
+                | Setup::Join { offer: Offer { id: from, .. }, choice, .. },
                 Ok(()),
             ) => {
                 let cookie = self.gate.cookie(now, route.remote, from);
-                Some(Setup::Challenge {
-                    to: from,
-                    cookie,
-                    choice,
-                })
+                Some(Setup::Challenge { to: from, cookie, choice })
             }
             (Setup::Challenge { to, cookie, choice }, Ok(())) => {
                 let connection = self.dialing(to)?;
@@ -138,8 +115,7 @@ impl Switchboard {
     /// The connection `id`, if it is being dialed. It is marked for transmission.
     fn dialing(&mut self, id: u64) -> Option<&mut Connection> {
         let slot = self.table.with_id(id)?;
-        self.touch(slot)
-            .filter(|connection| matches!(connection.phase, Phase::Dialing(_)))
+        self.touch(slot).filter(|connection| matches!(connection.phase, Phase::Dialing(_)))
     }
 
     /// Returns our side of the connection, or `None` if there is no room for it.
@@ -185,10 +161,7 @@ impl Switchboard {
         let Phase::Dialing(dial) = &connection.phase else {
             return None;
         };
-        connection.route = Route {
-            local: arrival.local,
-            ..dial.chosen()?
-        };
+        connection.route = Route { local: arrival.local, ..dial.chosen()? };
         connection.link = Some(Link::new(key.as_ref(), connection.offer, theirs));
         // The probe shows the other side that our join was no replay.
         connection.circuit.sender.wants_probe = true;
@@ -231,10 +204,7 @@ impl Switchboard {
 
     fn on_refusal(&mut self, now: Nanos, to: u64, reason: Refusal) -> Option<Setup> {
         let cause = match reason {
-            Refusal::Version(theirs) => Cause::VersionMismatch {
-                ours: VERSION,
-                theirs,
-            },
+            Refusal::Version(theirs) => Cause::VersionMismatch { ours: VERSION, theirs },
             Refusal::KeyRequired => Cause::KeyRequired,
             Refusal::KeyUnexpected => Cause::KeyUnexpected,
             Refusal::WrongKey => Cause::WrongKey,

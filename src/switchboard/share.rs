@@ -26,16 +26,8 @@ impl Senders {
     pub fn on_cells(&mut self, now: Nanos, activity: &mut Activity, cells: usize) {
         let period = now / PERIOD;
         if self.period != period {
-            let previous = if self.period + 1 == period {
-                self.current
-            } else {
-                0
-            };
-            *self = Self {
-                period,
-                current: 0,
-                previous,
-            };
+            let previous = if self.period + 1 == period { self.current } else { 0 };
+            *self = Self { period, current: 0, previous };
         }
         if activity.period != period {
             *activity = Activity { period, cells: 0 };

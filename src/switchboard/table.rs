@@ -69,8 +69,7 @@ impl Table {
         for address in std::mem::replace(&mut entry.addresses, addresses) {
             self.by_address.remove(&(address, slot));
         }
-        self.by_address
-            .extend(entry.addresses.iter().map(|&address| (address, slot)));
+        self.by_address.extend(entry.addresses.iter().map(|&address| (address, slot)));
     }
 
     #[inline]
@@ -85,10 +84,7 @@ impl Table {
 
     #[inline]
     pub fn with_id(&mut self, id: u64) -> Option<usize> {
-        if self
-            .get(self.last_found)
-            .is_none_or(|entry| entry.connection.offer.id != id)
-        {
+        if self.get(self.last_found).is_none_or(|entry| entry.connection.offer.id != id) {
             self.last_found = *self.by_id.get(&id)?;
         }
         Some(self.last_found)

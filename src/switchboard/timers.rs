@@ -25,12 +25,7 @@ impl Timers {
             self.positions.resize(slot + 1, ABSENT);
         }
         let mut position = self.positions[slot];
-        if self
-            .heap
-            .get(position)
-            .map_or(NEVER, |&(set_for, _)| set_for)
-            <= at
-        {
+        if self.heap.get(position).map_or(NEVER, |&(set_for, _)| set_for) <= at {
             return;
         }
         if position == ABSENT {
@@ -50,10 +45,7 @@ impl Timers {
         let last = self.heap.pop()?;
         if !self.heap.is_empty() {
             let mut position = 0;
-            while let Some(child) = self
-                .earlier_child(position)
-                .filter(|&c| self.heap[c] < last)
-            {
+            while let Some(child) = self.earlier_child(position).filter(|&c| self.heap[c] < last) {
                 self.place(position, self.heap[child]);
                 position = child;
             }
@@ -64,9 +56,7 @@ impl Timers {
     }
 
     fn earlier_child(&self, position: usize) -> Option<usize> {
-        (2 * position + 1..self.heap.len())
-            .take(2)
-            .min_by_key(|&child| self.heap[child])
+        (2 * position + 1..self.heap.len()).take(2).min_by_key(|&child| self.heap[child])
     }
 
     fn place(&mut self, position: usize, entry: (Nanos, usize)) {

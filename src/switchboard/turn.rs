@@ -65,9 +65,7 @@ impl Switchboard {
     #[inline]
     pub fn take_turn(&mut self) -> Option<Turn> {
         let leaving = self.leaving.pop_front();
-        let entry = self
-            .table
-            .get_mut(leaving.or_else(|| self.ready.pop_front())?)?;
+        let entry = self.table.get_mut(leaving.or_else(|| self.ready.pop_front())?)?;
         entry.is_ready &= leaving.is_some();
         let connection = &mut entry.connection;
         let opened = take(&mut connection.just_opened);
@@ -76,12 +74,7 @@ impl Switchboard {
             opened: opened.then(|| (connection.route.remote, connection.peer_max_message_bytes())),
             ended: leaving.and(connection.ended()),
             reply_room: Self::reply_room(self.limits.window_cells, connection),
-            inboxes: connection
-                .circuit
-                .receiver
-                .lanes
-                .each_mut()
-                .map(|lane| take(&mut lane.inbox)),
+            inboxes: connection.circuit.receiver.lanes.each_mut().map(|lane| take(&mut lane.inbox)),
             used: [0; 2],
             confirmed: 0,
         })

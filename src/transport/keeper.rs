@@ -19,9 +19,7 @@ static KEPT: Mutex<Vec<Weak<dyn Tend>>> = Mutex::new(Vec::new());
 pub(super) fn keep(endpoint: Weak<dyn Tend>) -> io::Result<()> {
     let mut kept = lock(&KEPT);
     if kept.is_empty() {
-        std::thread::Builder::new()
-            .name("amcell-keeper".into())
-            .spawn(run)?;
+        std::thread::Builder::new().name("amcell-keeper".into()).spawn(run)?;
     }
     kept.push(endpoint);
     Ok(())

@@ -78,10 +78,7 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub fn real() -> Self {
-        Self {
-            origin: Instant::now(),
-            simulated: None,
-        }
+        Self { origin: Instant::now(), simulated: None }
     }
 
     #[inline]
@@ -111,7 +108,5 @@ impl Clock {
 
 /// Locks a mutex whether or not a thread has panicked with it: no user code runs under ours.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

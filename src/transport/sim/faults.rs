@@ -108,11 +108,7 @@ pub(super) struct Weather {
 
 impl Weather {
     pub fn new(seed: u64, faults: Faults) -> Self {
-        Self {
-            faults,
-            rng: fastrand::Rng::with_seed(seed),
-            burst_left: 0,
-        }
+        Self { faults, rng: fastrand::Rng::with_seed(seed), burst_left: 0 }
     }
 
     /// Calls `deliver` with each copy of `datagram` that gets through, and its delay.
@@ -135,11 +131,7 @@ impl Weather {
         }
         let lost = self.burst_left > 0 || self.happens(loss);
         self.burst_left = self.burst_left.saturating_sub(1);
-        let copies = if lost {
-            0
-        } else {
-            1 + usize::from(self.happens(duplication))
-        };
+        let copies = if lost { 0 } else { 1 + usize::from(self.happens(duplication)) };
         // Time must pass, or an endless exchange would never reach a deadline.
         let latency = nanos(latency).max(1);
         for _ in 0..copies {
@@ -159,7 +151,6 @@ impl Weather {
     }
 
     fn delay(&mut self, (chance, longest): (f64, Duration)) -> Option<Nanos> {
-        self.happens(chance)
-            .then(|| self.rng.u64(..=nanos(longest)))
+        self.happens(chance).then(|| self.rng.u64(..=nanos(longest)))
     }
 }

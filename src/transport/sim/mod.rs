@@ -57,15 +57,8 @@ impl Network {
     /// A network whose every random choice follows from `seed`.
     pub fn new(seed: u64, faults: Faults) -> Self {
         let simulation = Arc::new(Simulation::new(seed, faults::Weather::new(seed, faults)));
-        let clock = Clock {
-            origin: Instant::now(),
-            simulated: Some(Arc::clone(&simulation.now)),
-        };
-        Self {
-            simulation,
-            clock,
-            threads: Mutex::default(),
-        }
+        let clock = Clock { origin: Instant::now(), simulated: Some(Arc::clone(&simulation.now)) };
+        Self { simulation, clock, threads: Mutex::default() }
     }
 
     /// Changes the faults from now on.
@@ -91,9 +84,7 @@ impl Network {
 
     /// Sends any bytes, from any address, subject to the faults.
     pub fn inject(&self, from: SocketAddr, to: SocketAddr, datagram: &[u8]) {
-        self.simulation
-            .world()
-            .send(self.simulation.now(), from, to, datagram);
+        self.simulation.world().send(self.simulation.now(), from, to, datagram);
     }
 
     /// The virtual time since the network was made.
@@ -107,8 +98,7 @@ impl Network {
     /// # Errors
     /// If the network's hour is up, or the thread is not one of its own.
     pub fn sleep(&self, duration: Duration) -> io::Result<()> {
-        self.simulation
-            .park(Awaited::Time, self.simulation.now() + nanos(duration))
+        self.simulation.park(Awaited::Time, self.simulation.now() + nanos(duration))
     }
 
     /// Runs `body` as another program on the network. Tasks are threads that take turns: one runs
@@ -125,11 +115,8 @@ impl Network {
             baton: Arc::default(),
         });
         drop(world);
-        let task = Task {
-            simulation: Arc::clone(&self.simulation),
-            index,
-            outcome: Arc::default(),
-        };
+        let task =
+            Task { simulation: Arc::clone(&self.simulation), index, outcome: Arc::default() };
         let (simulation, outcome) = (Arc::clone(&self.simulation), Arc::clone(&task.outcome));
         let thread = std::thread::spawn(move || {
             TASK.set(index);
@@ -161,9 +148,8 @@ impl Drop for Network {
             eprintln!("the simulated network's seed was {}", self.simulation.seed);
         }
         self.simulation.world().is_over = true;
-        for (index, thread) in lock(&self.threads)
-            .drain(..)
-            .filter(|(index, _)| *index != TASK.get())
+        for (index, thread) in
+            lock(&self.threads).drain(..).filter(|(index, _)| *index != TASK.get())
         {
             // The error only repeats that the network is over.
             let _ = self.simulation.park(Awaited::Task(index), NEVER);

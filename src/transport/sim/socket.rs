@@ -34,47 +34,24 @@ impl SimSocket {
     ) -> io::Result<Self> {
         let mut world = simulation.world();
         if address.port() == 0 {
-            let is_free = |&port: &u16| {
-                !world
-                    .ports
-                    .contains_key(&SocketAddr::new(address.ip(), port))
-            };
+            let is_free =
+                |&port: &u16| !world.ports.contains_key(&SocketAddr::new(address.ip(), port));
             let start = 32_768 + (world.serial % 16_384) as u16;
-            address.set_port(
-                (start..=u16::MAX)
-                    .find(is_free)
-                    .ok_or(io::ErrorKind::AddrInUse)?,
-            );
+            address.set_port((start..=u16::MAX).find(is_free).ok_or(io::ErrorKind::AddrInUse)?);
         }
         if world.ports.contains_key(&address) {
             return Err(io::ErrorKind::AddrInUse.into());
         }
         world.serial += 1;
         let serial = world.serial;
-        world.ports.insert(
-            address,
-            Port {
-                serial,
-                inbox: VecDeque::new(),
-                is_woken: false,
-            },
-        );
+        world.ports.insert(address, Port { serial, inbox: VecDeque::new(), is_woken: false });
         drop(world);
-        Ok(Self {
-            simulation,
-            clock,
-            address,
-            serial,
-            empty_reads: (0, 0),
-        })
+        Ok(Self { simulation, clock, address, serial, empty_reads: (0, 0) })
     }
 
     /// `None` once the endpoint has been killed.
     fn port<'a>(&self, world: &'a mut World) -> Option<&'a mut Port> {
-        world
-            .ports
-            .get_mut(&self.address)
-            .filter(|port| port.serial == self.serial)
+        world.ports.get_mut(&self.address).filter(|port| port.serial == self.serial)
     }
 }
 
@@ -112,21 +89,12 @@ impl Outlet for SimSocket {
 
 impl Transport for SimSocket {
     fn receive(&mut self, now: Nanos, buffer: &mut [Cell]) -> io::Result<Option<Arrival>> {
-        let packet = self
-            .port(&mut self.simulation.world())
-            .ok_or_else(killed)?
-            .inbox
-            .pop_front();
+        let packet = self.port(&mut self.simulation.world()).ok_or_else(killed)?.inbox.pop_front();
         let Some(packet) = packet else {
-            let reads = if self.empty_reads.0 == now {
-                self.empty_reads.1 + 1
-            } else {
-                1
-            };
+            let reads = if self.empty_reads.0 == now { self.empty_reads.1 + 1 } else { 1 };
             self.empty_reads = (now, reads);
             if reads > SPIN_READS {
-                self.simulation
-                    .park(Awaited::Port(self.address), now + SPIN_STEP)?;
+                self.simulation.park(Awaited::Port(self.address), now + SPIN_STEP)?;
                 self.empty_reads = (self.simulation.now(), SPIN_READS - 2);
             }
             return Ok(None);
@@ -147,8 +115,7 @@ impl Transport for SimSocket {
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
         let deadline = timeout.map_or(NEVER, |timeout| self.simulation.now() + nanos(timeout));
-        self.simulation
-            .park(Awaited::Port(self.address), deadline)?;
+        self.simulation.park(Awaited::Port(self.address), deadline)?;
         self.empty_reads.1 = 0;
         let mut world = self.simulation.world();
         let port = self.port(&mut world).ok_or_else(killed)?;
@@ -173,10 +140,7 @@ impl Transport for SimSocket {
     }
 
     fn descriptor(&self) -> io::Result<OwnedFd> {
-        Err(io::Error::new(
-            io::ErrorKind::Unsupported,
-            "a simulated endpoint has no descriptor",
-        ))
+        Err(io::Error::new(io::ErrorKind::Unsupported, "a simulated endpoint has no descriptor"))
     }
 
     fn keep(&self, endpoint: Weak<dyn Tend>) -> io::Result<()> {

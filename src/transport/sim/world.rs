@@ -81,21 +81,13 @@ impl World {
             self.serial += 1;
             self.in_transit.insert(
                 (now + delay, self.serial),
-                Packet {
-                    from,
-                    to,
-                    content: Content::Bytes(bytes),
-                },
+                Packet { from, to, content: Content::Bytes(bytes) },
             );
         });
     }
 
     fn deliver_until(&mut self, now: Nanos) {
-        while let Some(entry) = self
-            .in_transit
-            .first_entry()
-            .filter(|entry| entry.key().0 <= now)
-        {
+        while let Some(entry) = self.in_transit.first_entry().filter(|entry| entry.key().0 <= now) {
             let mut packet = entry.remove();
             if !self.ports.contains_key(&packet.to) {
                 packet = Packet {
@@ -128,11 +120,7 @@ impl World {
 
 impl Simulation {
     pub fn new(seed: u64, weather: Weather) -> Self {
-        let first = Task {
-            parked: None,
-            is_finished: false,
-            baton: Arc::default(),
-        };
+        let first = Task { parked: None, is_finished: false, baton: Arc::default() };
         let world = World {
             weather,
             ports: BTreeMap::new(),
@@ -145,11 +133,7 @@ impl Simulation {
             running: 0,
             tend_at: 0,
         };
-        Self {
-            seed,
-            now: Arc::default(),
-            world: Mutex::new(world),
-        }
+        Self { seed, now: Arc::default(), world: Mutex::new(world) }
     }
 
     pub fn world(&self) -> MutexGuard<'_, World> {
@@ -186,9 +170,7 @@ impl Simulation {
         me: usize,
     ) -> MutexGuard<'a, World> {
         let baton = Arc::clone(&world.tasks[me].baton);
-        baton
-            .wait_while(world, |world| world.running != me)
-            .unwrap_or_else(PoisonError::into_inner)
+        baton.wait_while(world, |world| world.running != me).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Hands over to the next task that can run, moving the clock on until there is one.
@@ -201,10 +183,7 @@ impl Simulation {
             // When it is all over, tasks that only wait for each other are let go as well.
             let stuck =
                 || (0..count).find(|&task| world.is_over && world.tasks[task].parked.is_some());
-            if let Some(next) = others_first
-                .find(|&task| world.can_run(now, task))
-                .or_else(stuck)
-            {
+            if let Some(next) = others_first.find(|&task| world.can_run(now, task)).or_else(stuck) {
                 (world.running, world.tasks[next].parked) = (next, None);
                 if next != last {
                     world.tasks[next].baton.notify_one();
@@ -216,21 +195,14 @@ impl Simulation {
                 world.kept.retain(|endpoint| endpoint.strong_count() > 0);
                 let kept = world.kept.clone();
                 drop(world);
-                kept.iter()
-                    .filter_map(Weak::upgrade)
-                    .for_each(|endpoint| endpoint.tend());
+                kept.iter().filter_map(Weak::upgrade).for_each(|endpoint| endpoint.tend());
                 world = self.world();
                 continue;
             }
-            let arrival = world
-                .in_transit
-                .first_key_value()
-                .map_or(NEVER, |(key, _)| key.0);
+            let arrival = world.in_transit.first_key_value().map_or(NEVER, |(key, _)| key.0);
             let deadlines = world.tasks.iter().filter_map(|task| Some(task.parked?.1));
-            self.now.store(
-                deadlines.fold(arrival.min(world.tend_at), Nanos::min),
-                Ordering::Relaxed,
-            );
+            self.now
+                .store(deadlines.fold(arrival.min(world.tend_at), Nanos::min), Ordering::Relaxed);
         }
     }
 }

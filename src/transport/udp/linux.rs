@@ -35,18 +35,10 @@ impl Linux {
         let set = |level, name, value| syscalls::set_option(socket.as_fd(), level, name, value);
         let wildcard = i32::from(bound.ip().is_unspecified());
         // A dual-stack socket needs the IPv4 options as well.
-        set(
-            libc::IPPROTO_IP,
-            libc::IP_MTU_DISCOVER,
-            libc::IP_PMTUDISC_DO,
-        )?;
+        set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
         set(libc::IPPROTO_IP, libc::IP_RECVERR, 1)?;
         if bound.is_ipv6() {
-            set(
-                libc::IPPROTO_IPV6,
-                libc::IPV6_MTU_DISCOVER,
-                libc::IPV6_PMTUDISC_DO,
-            )?;
+            set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
             set(libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
             set(libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, wildcard)?;
         } else {
@@ -56,13 +48,7 @@ impl Linux {
         if batching == Batching::Offload && set(libc::SOL_UDP, libc::UDP_GRO, 1).is_err() {
             batching = Batching::List;
         }
-        Ok(Self {
-            socket,
-            bound,
-            batching,
-            only,
-            has_errors: false,
-        })
+        Ok(Self { socket, bound, batching, only, has_errors: false })
     }
 
     #[inline]
@@ -71,10 +57,7 @@ impl Linux {
             return self.socket.send(bytes).map(drop);
         }
         let envelope = match self.only {
-            Some(_) => Envelope {
-                to: None,
-                from: None,
-            },
+            Some(_) => Envelope { to: None, from: None },
             None => Envelope {
                 to: Some(for_family(route.remote, self.bound.is_ipv6()).into()),
                 from: route.local,
@@ -138,11 +121,7 @@ impl Socket for Linux {
                 break;
             }
         }
-        Err(if fault == Fault::PortClosed {
-            Fault::Dropped
-        } else {
-            fault
-        })
+        Err(if fault == Fault::PortClosed { Fault::Dropped } else { fault })
     }
 
     #[inline]
@@ -162,13 +141,7 @@ impl Socket for Linux {
         } {
             Ok(receipt) => Ok(Some(receipt.remote.map_or(Arrival::Malformed, |remote| {
                 let local = self.only.map_or(receipt.local, |only| only.local);
-                Arrival::of_bytes(
-                    Route {
-                        local,
-                        ..Route::to(remote)
-                    },
-                    receipt.bytes,
-                )
+                Arrival::of_bytes(Route { local, ..Route::to(remote) }, receipt.bytes)
             }))),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK)) => {
@@ -177,10 +150,7 @@ impl Socket for Linux {
             // Any other is the echo of an ICMP report, and must not look like an empty socket.
             Err(_) => {
                 self.has_errors = true;
-                Ok(Some(
-                    self.next_error()
-                        .unwrap_or(Arrival::Fault(self.bound, Fault::Dropped)),
-                ))
+                Ok(Some(self.next_error().unwrap_or(Arrival::Fault(self.bound, Fault::Dropped))))
             }
         }
     }
@@ -215,10 +185,6 @@ impl Socket for Linux {
         bound?;
         socket.set_reuse_address(false)?;
         socket.connect(&route.remote.into())?;
-        Ok(Box::new(Self::new(
-            socket.into(),
-            self.batching,
-            Some(*route),
-        )?))
+        Ok(Box::new(Self::new(socket.into(), self.batching, Some(*route))?))
     }
 }

@@ -93,21 +93,12 @@ fn wrap(socket: std::net::UdpSocket) -> io::Result<Box<dyn Socket>> {
     let choice = std::env::var_os("AMCELL_UDP").unwrap_or_default();
     match choice.to_string_lossy().as_ref() {
         #[cfg(target_os = "linux")]
-        "" | "gso" => Ok(Box::new(linux::Linux::new(
-            socket,
-            linux::Batching::Offload,
-            None,
-        )?)),
+        "" | "gso" => Ok(Box::new(linux::Linux::new(socket, linux::Batching::Offload, None)?)),
         #[cfg(target_os = "linux")]
-        "mmsg" => Ok(Box::new(linux::Linux::new(
-            socket,
-            linux::Batching::List,
-            None,
-        )?)),
-        name if name.is_empty() || name == "portable" => Ok(Box::new(Portable {
-            is_ipv6: socket.local_addr()?.is_ipv6(),
-            socket,
-        })),
+        "mmsg" => Ok(Box::new(linux::Linux::new(socket, linux::Batching::List, None)?)),
+        name if name.is_empty() || name == "portable" => {
+            Ok(Box::new(Portable { is_ipv6: socket.local_addr()?.is_ipv6(), socket }))
+        }
         other => Err(io::Error::new(
             io::ErrorKind::InvalidInput,
             format!("AMCELL_UDP is {other:?}; it can be gso, mmsg or portable"),
@@ -125,13 +116,9 @@ impl Udp {
         let bound = socket.local_addr()?;
         let socket = wrap(socket)?;
         let poll = Poll::new()?;
-        poll.registry()
-            .register(&mut SourceFd(&socket.raw_fd()), MAIN, Interest::READABLE)?;
+        poll.registry().register(&mut SourceFd(&socket.raw_fd()), MAIN, Interest::READABLE)?;
         Ok(Self {
-            main: Source {
-                socket,
-                may_hold_more: false,
-            },
+            main: Source { socket, may_hold_more: false },
             express: None,
             main_is_due_at: 0,
             streak: None,
@@ -156,10 +143,7 @@ impl Udp {
         self.express = None;
         match self.main.socket.dedicate(route) {
             Ok(socket) => {
-                let source = Source {
-                    socket,
-                    may_hold_more: false,
-                };
+                let source = Source { socket, may_hold_more: false };
                 self.express = Some(Express {
                     source,
                     route: *route,
@@ -174,10 +158,7 @@ impl Udp {
     }
 
     fn watch_express(&mut self, watch: bool) {
-        let Some(express) = self
-            .express
-            .as_mut()
-            .filter(|express| express.is_watched != watch)
+        let Some(express) = self.express.as_mut().filter(|express| express.is_watched != watch)
         else {
             return;
         };
@@ -196,21 +177,14 @@ impl Udp {
 
     fn may_hold_more(&self) -> bool {
         self.main.may_hold_more
-            || self
-                .express
-                .as_ref()
-                .is_some_and(|express| express.source.may_hold_more)
+            || self.express.as_ref().is_some_and(|express| express.source.may_hold_more)
     }
 }
 
 impl Outlet for Udp {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
         let (bytes, segment) = (bytemuck::cast_slice(cells), per_datagram * CELL_BYTES);
-        if let Some(express) = self
-            .express
-            .as_mut()
-            .filter(|express| express.route == *route)
-        {
+        if let Some(express) = self.express.as_mut().filter(|express| express.route == *route) {
             // Nothing can come back just after a send, so that is the time to look elsewhere.
             (self.streak, self.main_is_due_at) = (None, 0);
             return express.source.socket.send(route, bytes, segment);
@@ -268,11 +242,7 @@ impl Transport for Udp {
         if let Some(express) = &mut self.express {
             express.reads_since_sleep = 0;
         }
-        let timeout = if self.may_hold_more() {
-            Some(Duration::ZERO)
-        } else {
-            timeout
-        };
+        let timeout = if self.may_hold_more() { Some(Duration::ZERO) } else { timeout };
         match self.poll.poll(&mut self.events, timeout) {
             // Being stopped and continued interrupts the call.
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),

@@ -39,9 +39,7 @@ impl Socket for Portable {
     fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
         let remote = for_family(route.remote, self.is_ipv6);
         for datagram in bytes.chunks(segment) {
-            self.socket
-                .send_to(datagram, remote)
-                .map_err(|error| fault_of(&error))?;
+            self.socket.send_to(datagram, remote).map_err(|error| fault_of(&error))?;
         }
         Ok(())
     }

@@ -28,15 +28,8 @@ pub(super) fn set_option(
 ) -> io::Result<()> {
     let length = size_of::<c_int>() as libc::socklen_t;
     // SAFETY: the pointer and length describe `value`, which outlives the call.
-    let result = unsafe {
-        libc::setsockopt(
-            fd.as_raw_fd(),
-            level,
-            name,
-            (&raw const value).cast(),
-            length,
-        )
-    };
+    let result =
+        unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, (&raw const value).cast(), length) };
     check(result as isize).map(drop)
 }
 
@@ -64,44 +57,22 @@ impl Envelope {
         let mut used = 0;
         match self.from {
             Some(IpAddr::V4(ip)) => {
-                let address = libc::in_addr {
-                    s_addr: u32::from_ne_bytes(ip.octets()),
-                };
-                let info = libc::in_pktinfo {
-                    ipi_ifindex: 0,
-                    ipi_spec_dst: address,
-                    ipi_addr: address,
-                };
-                put(
-                    control,
-                    &mut used,
-                    (libc::IPPROTO_IP, libc::IP_PKTINFO),
-                    info,
-                );
+                let address = libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) };
+                let info =
+                    libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
+                put(control, &mut used, (libc::IPPROTO_IP, libc::IP_PKTINFO), info);
             }
             Some(IpAddr::V6(ip)) => {
                 let info = libc::in6_pktinfo {
-                    ipi6_addr: libc::in6_addr {
-                        s6_addr: ip.octets(),
-                    },
+                    ipi6_addr: libc::in6_addr { s6_addr: ip.octets() },
                     ipi6_ifindex: 0,
                 };
-                put(
-                    control,
-                    &mut used,
-                    (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO),
-                    info,
-                );
+                put(control, &mut used, (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO), info);
             }
             None => {}
         }
         if let Some(segment) = segment {
-            put(
-                control,
-                &mut used,
-                (libc::SOL_UDP, libc::UDP_SEGMENT),
-                segment,
-            );
+            put(control, &mut used, (libc::SOL_UDP, libc::UDP_SEGMENT), segment);
         }
         (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), used as _);
         header
@@ -124,10 +95,7 @@ fn put<T>(control: &mut Control, used: &mut usize, (level, kind): (c_int, c_int)
 }
 
 fn vector(bytes: &[u8]) -> libc::iovec {
-    libc::iovec {
-        iov_base: bytes.as_ptr().cast_mut().cast(),
-        iov_len: bytes.len(),
-    }
+    libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() }
 }
 
 /// Sends one datagram, or with a `segment` size, a batch for the kernel to cut up.
@@ -153,15 +121,11 @@ pub(super) fn send_many(
 ) -> io::Result<usize> {
     let mut control = Control::default();
     let mut vectors = [vector(&[]); MAX_BATCH];
-    let mut headers = [libc::mmsghdr {
-        msg_hdr: envelope.header(&mut control, None),
-        msg_len: 0,
-    }; MAX_BATCH];
+    let mut headers =
+        [libc::mmsghdr { msg_hdr: envelope.header(&mut control, None), msg_len: 0 }; MAX_BATCH];
     let mut count = 0;
-    for ((header, data), datagram) in headers
-        .iter_mut()
-        .zip(&mut vectors)
-        .zip(bytes.chunks(segment))
+    for ((header, data), datagram) in
+        headers.iter_mut().zip(&mut vectors).zip(bytes.chunks(segment))
     {
         *data = vector(datagram);
         (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (ptr::from_mut(data), 1);
@@ -197,21 +161,14 @@ pub(super) fn receive_plain(fd: BorrowedFd, buffer: &mut [u8]) -> io::Result<Rec
             (&raw mut name).cast(),
             &raw mut length,
         ))?;
-        Ok(Receipt {
-            bytes,
-            remote: address_of(&name),
-            ..Receipt::default()
-        })
+        Ok(Receipt { bytes, remote: address_of(&name), ..Receipt::default() })
     }
 }
 
 /// Reads a datagram, or with `MSG_ERRQUEUE` an error report, with its control messages.
 pub(super) fn receive(fd: BorrowedFd, buffer: &mut [u8], flags: c_int) -> io::Result<Receipt> {
     let mut control = Control::default();
-    let mut data = libc::iovec {
-        iov_base: buffer.as_mut_ptr().cast(),
-        iov_len: buffer.len(),
-    };
+    let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     // SAFETY: both are integers and pointers, for which zero is valid.
     let (mut header, mut name): (libc::msghdr, libc::sockaddr_in6) = unsafe { zeroed() };
     (header.msg_name, header.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
@@ -220,11 +177,7 @@ pub(super) fn receive(fd: BorrowedFd, buffer: &mut [u8], flags: c_int) -> io::Re
         (control.as_mut_ptr().cast(), size_of::<Control>() as _);
     // SAFETY: the header describes three live buffers by their true lengths.
     let bytes = check(unsafe { libc::recvmsg(fd.as_raw_fd(), &raw mut header, flags) })?;
-    let mut receipt = Receipt {
-        bytes,
-        remote: address_of(&name),
-        ..Receipt::default()
-    };
+    let mut receipt = Receipt { bytes, remote: address_of(&name), ..Receipt::default() };
     if header.msg_flags & libc::MSG_CTRUNC != 0 {
         return Ok(receipt);
     }

@@ -1,0 +1,96 @@
+//! A benchmark's results, as a table or as JSON.
+
+use std::io::{self, Write};
+
+use hdrhistogram::Histogram;
+use serde_json::{Value, json};
+
+use super::Common;
+use super::server::Server;
+use crate::Result;
+
+/// A column of the table: its heading, the row's field, and what to divide that by.
+pub type Column = (&'static str, &'static str, f64);
+
+pub struct Report {
+    pub benchmark: &'static str,
+    /// Says what the table shows.
+    pub caption: &'static str,
+    pub columns: &'static [Column],
+    pub settings: Value,
+    pub rows: Vec<Value>,
+}
+
+/// A row of round-trip times.
+pub fn latency_row(name: &str, size: usize, times: &Histogram<u64>) -> Value {
+    json!({
+        "name": name,
+        "size": size,
+        "count": times.len(),
+        "min_ns": times.min(),
+        "p50_ns": times.value_at_quantile(0.5),
+        "p90_ns": times.value_at_quantile(0.9),
+        "p99_ns": times.value_at_quantile(0.99),
+        "p999_ns": times.value_at_quantile(0.999),
+        "max_ns": times.max(),
+        "mean_ns": times.mean().round() as u64,
+    })
+}
+
+impl Report {
+    /// Adds `ratio` to each row: its `field` over that of the row named `base` of the same size.
+    pub fn compare(&mut self, field: &str, base: &str, ratio: &str) {
+        let bases: Vec<_> = self.rows.iter().filter(|row| row["name"] == base).cloned().collect();
+        for row in &mut self.rows {
+            let base = bases.iter().find(|base| base["size"] == row["size"]);
+            if let Some((value, base)) =
+                row[field].as_f64().zip(base.and_then(|base| base[field].as_f64()))
+            {
+                row[ratio] = json!((value / base * 1000.0).round() / 1000.0);
+            }
+        }
+    }
+
+    pub fn print(&self, common: &Common, server: &Server) -> Result {
+        let (mut out, machine) = (io::stdout().lock(), server.describe());
+        if common.json {
+            let report = json!({
+                "benchmark": self.benchmark,
+                "version": env!("CARGO_PKG_VERSION"),
+                "machine": machine,
+                "settings": self.settings,
+                "rows": self.rows,
+            });
+            return Ok(writeln!(out, "{report}")?);
+        }
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        writeln!(out, "{}", self.caption)?;
+        writeln!(
+            out,
+            "{}, {} CPUs allowed, server at {}\n",
+            text(&machine["cpu"]),
+            machine["cpus_allowed"],
+            text(&machine["server"])
+        )?;
+        let width = |heading: &str| heading.len().max(7) + 2;
+        let headings: String = self
+            .columns
+            .iter()
+            .map(|(heading, ..)| format!("{heading:>0$}", width(heading)))
+            .collect();
+        writeln!(out, "{:<20}{headings}", "")?;
+        for row in &self.rows {
+            write!(out, "{:<20}", text(&row["name"]))?;
+            for &(heading, field, unit) in self.columns {
+                let cell = match row[field].as_f64().map(|value| value / unit) {
+                    None => "-".into(),
+                    Some(value) if field == "size" || value >= 1000.0 => format!("{value:.0}"),
+                    Some(value) => format!("{value:.2}"),
+                };
+                write!(out, "{cell:>0$}", width(heading))?;
+            }
+            writeln!(out)?;
+        }
+        Ok(())
+    }
+}

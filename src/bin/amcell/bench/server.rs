@@ -1,0 +1,175 @@
+//! The server that a benchmark runs against, and the connections to it.
+
+use std::io::{BufRead, BufReader};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::process::{Child, Command, Stdio};
+
+use amcell::{Builder, Endpoint, Key, Peer, State};
+use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
+
+use super::Common;
+use crate::options::{LinkOptions, bind_towards, resolve};
+use crate::protocol::{OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
+use crate::{Result, spin};
+
+/// A way for amcell to reach the server. Each is a row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Udp,
+    Keyed,
+}
+
+pub struct Server {
+    /// Asks for the baselines. It is dropped before the child, so that it can say goodbye.
+    control: Endpoint,
+    peer: Peer,
+    side: State<Result<u16, String>>,
+    link: LinkOptions,
+    address: SocketAddr,
+    cpus: Vec<usize>,
+    child: Option<OwnChild>,
+}
+
+struct OwnChild(Child);
+
+impl Drop for OwnChild {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+impl Server {
+    /// Connects to the chosen server, or starts one on another of the allowed CPUs.
+    pub fn start(common: &Common) -> Result<Self> {
+        let cpus: Vec<_> =
+            core_affinity::get_core_ids().into_iter().flatten().map(|core| core.id).collect();
+        let (child, addresses) = match &common.to {
+            Some(address) => (None, resolve(address)?),
+            None => spawn(*cpus.get(1).or(cpus.first()).unwrap_or(&0))
+                .map(|(child, address)| (Some(child), vec![address]))?,
+        };
+        let link = LinkOptions { key_file: common.key_file.clone(), ..LinkOptions::default() };
+        let mut builder = link.builder()?;
+        let side = builder.state(Err(String::new()));
+        builder.on_reply_with(SIDE_PORT, side, |side, _, port| *side = Ok(port));
+        builder.on_reply_with(SIDE_REFUSED, side, |side, _, why| {
+            *side = Err(why.escape_ascii().to_string())
+        });
+        let mut control = bind_towards(builder, &addresses)?;
+        let peer = control.connect(&addresses[..])?;
+        let address = control.peer_addr(peer).ok_or("the server has gone")?;
+        // Another server may be on this machine, on any CPU, so only with our own is there a plan.
+        if let (Some(_), Some(&id)) = (&child, cpus.first()) {
+            core_affinity::set_for_current(core_affinity::CoreId { id });
+        }
+        Ok(Self { control, peer, side, link, address, cpus, child })
+    }
+
+    pub fn offers_baselines(&self) -> bool {
+        self.link.key_file.is_none()
+    }
+
+    /// Those of `wanted` that this server can be reached by, with the names of their rows.
+    pub fn ways(&self, wanted: &[Way]) -> Vec<(Way, &'static str)> {
+        let named = wanted.iter().map(|&way| match way {
+            Way::Udp => Some((way, "amcell-udp")),
+            Way::Keyed => Some((way, "amcell-udp-keyed")).filter(|_| self.offers_baselines()),
+        });
+        named.flatten().collect()
+    }
+
+    /// Binds an endpoint with the handlers that `install` adds, and connects it.
+    pub fn connect<T>(
+        &mut self,
+        way: Way,
+        install: impl FnOnce(&mut Builder) -> T,
+    ) -> Result<(Endpoint, Peer, T)> {
+        let mut builder = self.link.builder()?;
+        let installed = install(&mut builder);
+        let address = match way {
+            Way::Udp => self.address,
+            Way::Keyed => {
+                let key = std::array::from_fn(|index| index as u8);
+                builder.key(Key::from_bytes(key));
+                self.open(Side::Keyed, 0, key)?
+            }
+        };
+        let mut endpoint = bind_towards(builder, &[address])?;
+        let peer = endpoint.connect(address)?;
+        Ok((endpoint, peer, installed))
+    }
+
+    pub fn udp(&mut self) -> Result<RawUdp> {
+        let address = self.open(Side::UdpRaw, 0, [0; 32])?;
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        socket.connect(&address.into())?;
+        socket.set_nonblocking(true)?;
+        Ok(RawUdp(socket.into()))
+    }
+
+    pub fn tcp(&mut self, side: Side, message_bytes: usize) -> Result<TcpStream> {
+        let address = self.open(side, message_bytes, [0; 32])?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        if side == Side::TcpSink {
+            socket.set_tcp_mss(spin::ETHERNET_MSS)?;
+        }
+        (socket.connect_timeout(&address.into(), spin::PATIENCE))
+            .map_err(|error| format!("cannot reach the TCP baseline at {address}: {error}"))?;
+        let stream = socket.into();
+        spin::tune(&stream, side != Side::TcpBlocking)?;
+        Ok(stream)
+    }
+
+    fn open(&mut self, side: Side, message_bytes: usize, key: [u8; 32]) -> Result<SocketAddr> {
+        self.control.request(
+            self.peer,
+            OPEN_SIDE,
+            SideRequest { side: side as u32, message_bytes: message_bytes as u32, key },
+        )?;
+        self.control.wait_handled(self.peer)?;
+        let mut address = self.address;
+        address.set_port(self.control[self.side].clone()?);
+        Ok(address)
+    }
+
+    /// Where the benchmark ran, for the report.
+    pub fn describe(&self) -> Value {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let cpuinfo = read("/proc/cpuinfo");
+        let model =
+            cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        json!({
+            "cpu": model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()),
+            "cpus_allowed": self.cpus.len(),
+            "os": std::env::consts::OS,
+            "kernel": read("/proc/sys/kernel/osrelease").trim(),
+            "server": self.address.to_string(),
+            "own_server": self.child.is_some(),
+            "pinned_to": self.child.as_ref().map(|_| &self.cpus[..self.cpus.len().min(2)]),
+            "keyed": !self.offers_baselines(),
+        })
+    }
+}
+
+/// A connected socket that tells its echo server when it is done.
+pub struct RawUdp(pub UdpSocket);
+
+impl Drop for RawUdp {
+    fn drop(&mut self) {
+        // If this is lost, the server times out.
+        let _ = self.0.send(&[]);
+    }
+}
+
+fn spawn(cpu: usize) -> Result<(OwnChild, SocketAddr)> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["serve", "--listen", "127.0.0.1:0", "--child-on", &cpu.to_string()]);
+    let mut child = OwnChild(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+    let mut line = String::new();
+    BufReader::new(child.0.stdout.take().ok_or("the server has no stdout")?)
+        .read_line(&mut line)?;
+    let address =
+        line.trim().strip_prefix("listening on ").ok_or("the server did not start")?.parse()?;
+    Ok((child, address))
+}

@@ -1,0 +1,89 @@
+//! The `amcell` command.
+
+mod bench;
+mod decode;
+mod keygen;
+mod options;
+mod ping;
+mod protocol;
+mod serve;
+mod soak;
+mod spin;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+
+/// Active Messages over UDP: measure, test and launch.
+#[derive(Parser)]
+#[command(
+    name = "amcell",
+    version,
+    after_help = "Examples:
+  amcell bench latency             compare round trips with TCP on this machine
+  amcell serve                     answer ping, soak and bench
+  amcell ping 127.0.0.1:5348       check that a server answers
+
+Set AMCELL_LOG=info or debug to see connection events."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Serve),
+    Ping(ping::Ping),
+    #[command(subcommand)]
+    Bench(bench::Bench),
+    Soak(soak::Soak),
+    Decode(decode::Decode),
+    Keygen(keygen::Keygen),
+    /// Print a completion script for a shell.
+    #[command(after_help = "Example:\n  source <(amcell completions bash)")]
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
+}
+
+fn execute(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serve(serve) => serve.run()?,
+        Command::Ping(ping) => ping.run()?,
+        Command::Bench(bench) => bench.run()?,
+        Command::Soak(soak) => soak.run()?,
+        Command::Decode(decode) => decode.run()?,
+        Command::Keygen(keygen) => keygen.run()?,
+        Command::Completions { shell } => {
+            // The generator panics if its writer fails, so it gets one that cannot.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "amcell", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    env_logger::init_from_env(env_logger::Env::new().filter_or("AMCELL_LOG", "off"));
+    execute(Cli::parse().command).unwrap_or_else(|error| {
+        // A reader that has seen enough, such as `head`, needs no message.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        {
+            warn(format_args!("{error}"));
+        }
+        ExitCode::FAILURE
+    })
+}
+
+/// Like `eprintln!`, without the panic when stderr is closed.
+fn warn(message: std::fmt::Arguments) {
+    let _ = writeln!(io::stderr(), "amcell: {message}");
+}

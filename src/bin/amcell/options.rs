@@ -1,0 +1,134 @@
+//! Options that several commands share.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use amcell::cell::VirtualCircuit;
+use amcell::{Builder, Endpoint, Key, Peer};
+
+use crate::Result;
+
+const DEFAULT_PORT: u16 = 5348;
+
+#[derive(clap::Args, Default)]
+pub struct LinkOptions {
+    /// Authenticate all traffic with the key in this file (see `amcell keygen`)
+    #[arg(long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
+    /// Use a bare link: one cell per datagram, on these circuits, as in 1/100:2/200
+    #[arg(long, value_name = "TX_VPI/TX_VCI:RX_VPI/RX_VCI", value_parser = circuits, conflicts_with = "key_file")]
+    pub bare: Option<(VirtualCircuit, VirtualCircuit)>,
+    /// Give up on a peer that is silent for this long, or "never" [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = peer_timeout)]
+    pub peer_timeout: Option<PeerTimeout>,
+}
+
+#[derive(Clone, Copy)]
+pub struct PeerTimeout(Option<Duration>);
+
+impl LinkOptions {
+    pub fn builder(&self) -> Result<Builder> {
+        let mut builder = Endpoint::builder();
+        if let Some(path) = &self.key_file {
+            builder.key(Key::load(path)?);
+        }
+        if let Some((outgoing, incoming)) = self.bare {
+            builder.bare(outgoing, incoming);
+        }
+        if let Some(PeerTimeout(timeout)) = self.peer_timeout {
+            builder.peer_timeout(timeout);
+        }
+        Ok(builder)
+    }
+}
+
+/// How a command reaches a server.
+#[derive(clap::Args)]
+pub struct ClientOptions {
+    /// The server, as HOST:PORT, or HOST for port 5348
+    #[arg(value_name = "ADDR")]
+    pub server: String,
+    /// Send from this address instead of a free port
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    #[command(flatten)]
+    pub link: LinkOptions,
+}
+
+impl ClientOptions {
+    pub fn connect(&self, builder: Builder) -> Result<(Endpoint, Peer)> {
+        let server = resolve(&self.server)?;
+        let mut endpoint = match &self.listen {
+            Some(address) => builder.bind(&resolve(address)?[..])?,
+            None => bind_towards(builder, &server)?,
+        };
+        let peer = endpoint.connect(&server[..])?;
+        Ok((endpoint, peer))
+    }
+}
+
+/// Binds a free port, and keeps it off the network if the server is on loopback.
+pub fn bind_towards(builder: Builder, server: &[SocketAddr]) -> amcell::Result<Endpoint> {
+    match server {
+        [only] if only.ip().is_loopback() => builder.bind((only.ip(), 0)),
+        _ => builder.bind_any(),
+    }
+}
+
+/// Resolves `HOST:PORT`, or `HOST` with the default port.
+pub fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
+    if let Ok(ip) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
+        return Ok(vec![SocketAddr::new(ip, DEFAULT_PORT)]);
+    }
+    let resolved = if text.contains(':') {
+        text.to_socket_addrs()
+    } else {
+        (text, DEFAULT_PORT).to_socket_addrs()
+    };
+    Ok(resolved
+        .map_err(|error| format!("cannot resolve {text:?} ({error}); expected HOST:PORT"))?
+        .collect())
+}
+
+fn circuits(text: &str) -> Result<(VirtualCircuit, VirtualCircuit), String> {
+    let circuit = |text: &str| {
+        let (vpi, vci) = text.split_once('/')?;
+        Some(VirtualCircuit::new(vpi.trim().parse().ok()?, vci.trim().parse().ok()?))
+    };
+    (text.split_once(':').and_then(|(outgoing, incoming)| circuit(outgoing).zip(circuit(incoming))))
+        .ok_or_else(|| {
+            "expected two circuits, as in 1/100:2/200, with VPIs to 255 and VCIs from 32 to 65535"
+                .into()
+        })
+}
+
+fn peer_timeout(text: &str) -> Result<PeerTimeout, String> {
+    Ok(PeerTimeout(if text == "never" { None } else { Some(seconds(text)?) }))
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "expected a number of seconds, such as 0.5".into())
+}
+
+/// A message size: a number of bytes, or of KiB or MiB with a K or M after it.
+pub fn size(text: &str) -> Result<usize, String> {
+    let digits = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = match text.trim()[digits.len()..].to_ascii_lowercase().as_str() {
+        "" | "b" => Some(1),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        _ => None,
+    };
+    let bytes = digits
+        .trim()
+        .parse::<usize>()
+        .ok()
+        .zip(unit)
+        .and_then(|(count, unit)| count.checked_mul(unit));
+    (bytes.filter(|&bytes| bytes <= crate::protocol::MAX_BYTES))
+        .ok_or_else(|| "expected a size from 0 to 16M, such as 40, 4K or 1M".into())
+}

@@ -1,0 +1,139 @@
+//! The messages between `serve` and the commands that call it.
+
+use amcell::{ReplyId, RequestId};
+use bytemuck::{Pod, Zeroable};
+
+/// The default limit of an endpoint.
+pub const MAX_BYTES: usize = 16 << 20;
+
+pub const ECHO: RequestId<[u8]> = RequestId::named("amcell.echo");
+pub const ECHOED: ReplyId<[u8]> = ReplyId::named("amcell.echoed");
+
+/// A [stamped](stamp) message that gets no reply unless it is wrong.
+pub const SINK: RequestId<[u8]> = RequestId::named("amcell.sink");
+pub const SPOILED: ReplyId<()> = ReplyId::named("amcell.spoiled");
+
+/// Asks the server to sleep between messages (1) or to spin as usual (0).
+pub const SET_SLEEPING: RequestId<u8> = RequestId::named("amcell.set-sleeping");
+
+pub const SOAK: RequestId<[u8]> = RequestId::named("amcell.soak");
+pub const SOAKED: ReplyId<[u8]> = ReplyId::named("amcell.soaked");
+pub const GET_TALLY: RequestId<()> = RequestId::named("amcell.get-tally");
+pub const TALLY: ReplyId<Tally> = ReplyId::named("amcell.tally");
+
+/// Asks for a server of another kind, on a port of its own, for this client alone.
+pub const OPEN_SIDE: RequestId<SideRequest> = RequestId::named("amcell.open-side");
+pub const SIDE_PORT: ReplyId<u16> = ReplyId::named("amcell.side-port");
+pub const SIDE_REFUSED: ReplyId<[u8]> = ReplyId::named("amcell.side-refused");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// Echoes each datagram.
+    UdpRaw,
+    /// Echoes each message with a write of its own.
+    TcpSpin,
+    TcpBlocking,
+    /// Echoes all that a read gives with one write.
+    TcpBatched,
+    /// Checks each message's stamps, and answers one that is all zero with a byte.
+    TcpSink,
+    /// An endpoint with the key in the request.
+    Keyed,
+    SharedMemory,
+}
+
+impl Side {
+    pub fn from_number(number: u32) -> Option<Self> {
+        use Side::*;
+        [UdpRaw, TcpSpin, TcpBlocking, TcpBatched, TcpSink, Keyed, SharedMemory]
+            .into_iter()
+            .find(|&side| side as u32 == number)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SideRequest {
+    pub side: u32,
+    pub message_bytes: u32,
+    /// Made for one benchmark, and protecting nothing.
+    pub key: [u8; 32],
+}
+
+/// Marks both ends of a message with `number`, as far as they have room.
+pub fn stamp(message: &mut [u8], number: u64) {
+    let width = stamp_width(message);
+    let end = message.len() - width;
+    message[..width].copy_from_slice(&number.to_le_bytes()[..width]);
+    message[end..].copy_from_slice(&number.to_le_bytes()[..width]);
+}
+
+pub fn has_matching_stamps(message: &[u8]) -> bool {
+    message.ends_with(&message[..stamp_width(message)])
+}
+
+fn stamp_width(message: &[u8]) -> usize {
+    if message.len() == 1 { 1 } else { (message.len() / 2).min(8) }
+}
+
+/// What one end of a soak has seen.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tally {
+    pub seen: u64,
+    pub duplicates: u64,
+    pub out_of_order: u64,
+    pub corrupt: u64,
+    next: u64,
+}
+
+impl Tally {
+    pub fn record(&mut self, message: &[u8]) {
+        self.seen += 1;
+        let numbered =
+            message.split_first_chunk().map(|(number, rest)| (u64::from_be_bytes(*number), rest));
+        match numbered
+            .filter(|&(number, rest)| rest.iter().copied().eq(soak_filler(number).take(rest.len())))
+        {
+            None => self.corrupt += 1,
+            Some((number, _)) if number < self.next => self.duplicates += 1,
+            Some((number, _)) => {
+                self.out_of_order += u64::from(number > self.next);
+                self.next = number.saturating_add(1);
+            }
+        }
+    }
+}
+
+/// Writes soak message `number`: the number, then bytes that follow from it.
+pub fn fill_soak(message: &mut [u8], number: u64) {
+    for (byte, value) in
+        message.iter_mut().zip(number.to_be_bytes().into_iter().chain(soak_filler(number)))
+    {
+        *byte = value;
+    }
+}
+
+/// Spelled out here so that every version of the command agrees on it.
+fn soak_filler(number: u64) -> impl Iterator<Item = u8> {
+    (0_u64..)
+        .map(move |index| ((number ^ index << 24).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tally_notices_each_kind_of_fault() {
+        let (mut tally, mut message) = (Tally::default(), [0; 40]);
+        for number in [0, 1, 1, 3, 4] {
+            fill_soak(&mut message, number);
+            tally.record(&message);
+        }
+        message[39] ^= 1;
+        tally.record(&message);
+        tally.record(&[]);
+        assert_eq!([tally.seen, tally.duplicates, tally.out_of_order, tally.corrupt], [7, 1, 1, 2]);
+    }
+}

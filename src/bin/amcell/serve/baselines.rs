@@ -1,0 +1,118 @@
+//! Plain UDP and TCP servers to compare with. Each serves one client, and ends when that does.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::Result;
+use crate::protocol::{Side, has_matching_stamps};
+use crate::spin::{self, PATIENCE, Spinning};
+
+/// After this long without a message a spinning server blocks, and leaves the core to the next row.
+const SPIN_TIME: Duration = Duration::from_millis(2);
+
+/// A port, and the server to run on it.
+pub type Opened = (u16, Box<dyn FnOnce() -> Result + Send>);
+
+pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
+    let socket = UdpSocket::bind(address)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    let port = socket.local_addr()?.port();
+    let serve = move || {
+        let mut buffer = vec![0; 1 << 16];
+        let (_, from) = socket.peek_from(&mut buffer)?;
+        check_client(from, client)?;
+        socket.connect(from)?;
+        socket.set_nonblocking(true)?;
+        loop {
+            let length = next(SockRef::from(&socket), || socket.recv(&mut buffer))?;
+            if length == 0 {
+                return Ok(());
+            }
+            // A datagram that cannot be sent is lost like any other.
+            let _ = socket.send(&buffer[..length]);
+        }
+    };
+    Ok((port, Box::new(serve)))
+}
+
+pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, size: usize) -> Result<Opened> {
+    let listener = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if side == Side::TcpSink {
+        listener.set_tcp_mss(spin::ETHERNET_MSS)?;
+    }
+    listener.bind(&address.into())?;
+    listener.listen(1)?;
+    listener.set_read_timeout(Some(PATIENCE))?;
+    let listener = std::net::TcpListener::from(listener);
+    let port = listener.local_addr()?.port();
+    let serve = move || {
+        let (stream, from) = listener.accept()?;
+        drop(listener);
+        check_client(from, client)?;
+        spin::tune(&stream, side != Side::TcpBlocking)?;
+        Ok(serve_stream(&stream, side, size)?)
+    };
+    Ok((port, Box::new(serve)))
+}
+
+fn serve_stream(mut stream: &TcpStream, side: Side, size: usize) -> io::Result<()> {
+    // Small messages are read many at a time, as any sensible server would.
+    let mut buffer = vec![0; size * ((256 << 10) / size).max(1)];
+    let mut held = 0;
+    loop {
+        let read = match side {
+            Side::TcpBlocking => stream.read(&mut buffer[held..])?,
+            _ => next(SockRef::from(stream), || { stream }.read(&mut buffer[held..]))?,
+        };
+        if read == 0 {
+            return Ok(());
+        }
+        held += read;
+        let whole = held - held % size;
+        if side == Side::TcpBatched {
+            Spinning(stream).write_all(&buffer[..whole])?;
+        }
+        for message in buffer[..whole].chunks(size).filter(|_| side != Side::TcpBatched) {
+            match side {
+                Side::TcpSink if !has_matching_stamps(message) => {
+                    return Err(ErrorKind::InvalidData.into());
+                }
+                Side::TcpSink if message.iter().all(|&byte| byte == 0) => {
+                    Spinning(stream).write_all(&[0])?
+                }
+                Side::TcpSink => {}
+                _ => Spinning(stream).write_all(message)?,
+            }
+        }
+        if whole > 0 {
+            buffer.copy_within(whole..held, 0);
+            held -= whole;
+        }
+    }
+}
+
+/// Spins on `read`, and blocks in it once the client has paused.
+#[inline]
+fn next(socket: SockRef, mut read: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+    match spin::retry(SPIN_TIME, &mut read) {
+        Err(error) if error.kind() == ErrorKind::TimedOut => {
+            socket.set_nonblocking(false)?;
+            let outcome = read();
+            socket.set_nonblocking(true)?;
+            outcome
+        }
+        outcome => outcome,
+    }
+}
+
+/// Echoing to anyone but the client would let a stranger aim traffic with a forged address.
+fn check_client(from: SocketAddr, client: IpAddr) -> Result {
+    if from.ip().to_canonical() == client {
+        Ok(())
+    } else {
+        Err(format!("{from} is not the client").into())
+    }
+}

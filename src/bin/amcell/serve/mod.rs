@@ -1,0 +1,100 @@
+//! `amcell serve`.
+
+mod baselines;
+mod sides;
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+
+use amcell::{Builder, Event, Peer, Waiting};
+
+use crate::Result;
+use crate::options::{LinkOptions, resolve};
+use crate::protocol::{
+    self, ECHO, ECHOED, GET_TALLY, SET_SLEEPING, SINK, SOAK, SOAKED, SPOILED, TALLY, Tally,
+};
+
+/// Answer ping, soak and bench, the benchmarks' baselines included.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  amcell serve
+  amcell serve --listen '[::]:5348' --key-file amcell.key")]
+pub struct Serve {
+    /// The UDP address to listen on; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5348")]
+    listen: String,
+    #[command(flatten)]
+    link: LinkOptions,
+    /// Serve a benchmark from this CPU, and exit when stdin closes
+    #[arg(long, hide = true, value_name = "CPU")]
+    child_on: Option<usize>,
+}
+
+impl Serve {
+    pub fn run(self) -> Result {
+        if let Some(id) = self.child_on {
+            core_affinity::set_for_current(core_affinity::CoreId { id });
+            std::thread::spawn(|| {
+                let _ = io::copy(&mut io::stdin(), &mut io::sink());
+                std::process::exit(0);
+            });
+        }
+        let keyed = self.link.key_file.is_some();
+        let addresses = resolve(&self.listen)?;
+        let mut builder = self.link.builder()?;
+        answer_benchmarks(&mut builder);
+        answer_soak(&mut builder);
+        let listening = sides::install(&mut builder, keyed);
+        let sleeps_for = builder.state(None::<Peer>);
+        builder.on_request_with(SET_SLEEPING, sleeps_for, |sleeps_for, request, sleeps| {
+            *sleeps_for = (sleeps != 0).then(|| request.peer());
+        });
+        builder.on_event_with(sleeps_for, |sleeps_for, _, event| {
+            sleeps_for
+                .take_if(|peer| matches!(event, Event::Disconnected(gone, _) if gone == *peer));
+        });
+
+        let mut endpoint = builder.bind(&addresses[..])?;
+        let address = endpoint.local_addr();
+        endpoint[listening].address = Some(address);
+        writeln!(io::stdout(), "listening on {address}")?;
+        if !keyed && !address.ip().to_canonical().is_loopback() {
+            crate::warn(format_args!(
+                "warning: anyone who can reach {address} can use this server; consider --key-file"
+            ));
+        }
+        loop {
+            let sleeps = endpoint[sleeps_for].is_some();
+            endpoint.set_waiting(if sleeps { Waiting::Sleep } else { Waiting::SpinThenSleep });
+            endpoint.poll_until(|context| context[sleeps_for].is_some() != sleeps)?;
+        }
+    }
+}
+
+fn answer_benchmarks(builder: &mut Builder) {
+    builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
+    builder.on_request(SINK, |request, bytes| {
+        if !protocol::has_matching_stamps(bytes) {
+            request.reply(SPOILED, ());
+        }
+    });
+    // A client that has gone is no reason to stop serving.
+    builder.on_returned(|_, returned| log::debug!("{returned}"));
+}
+
+fn answer_soak(builder: &mut Builder) {
+    let tallies = builder.state(HashMap::<Peer, Tally>::new());
+    builder.on_request_with(SOAK, tallies, |tallies, request, message| {
+        tallies.entry(request.peer()).or_default().record(message);
+        request.reply(SOAKED, message);
+    });
+    builder.on_request_with(GET_TALLY, tallies, |tallies, request, ()| {
+        let tally = tallies.get(&request.peer()).copied().unwrap_or_default();
+        request.reply(TALLY, tally);
+    });
+    builder.on_event_with(tallies, |tallies, _, event| {
+        if let Event::Disconnected(peer, _) = event {
+            tallies.remove(&peer);
+        }
+    });
+}

@@ -1,0 +1,87 @@
+//! `amcell soak`.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use serde_json::json;
+
+use crate::Result;
+use crate::options::{ClientOptions, size};
+use crate::protocol::{GET_TALLY, SOAK, SOAKED, TALLY, Tally, fill_soak};
+
+/// Send numbered, pipelined requests, and check at both ends that each ran once, in order.
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 only if every request ran exactly once.
+
+Examples:
+  amcell soak 127.0.0.1:5348 --count 1000000
+  amcell soak 127.0.0.1:5348 --count 1000 --size 64K --json")]
+pub struct Soak {
+    #[command(flatten)]
+    client: ClientOptions,
+    /// How many requests to send
+    #[arg(long, value_name = "N")]
+    count: u64,
+    /// Bytes in each request and reply; the first 8 hold its number
+    #[arg(long, value_name = "BYTES", default_value = "40", value_parser = soak_size)]
+    size: usize,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+fn soak_size(text: &str) -> Result<usize, String> {
+    Some(size(text)?)
+        .filter(|&size| size >= 8)
+        .ok_or_else(|| "a request needs 8 bytes for its number".into())
+}
+
+impl Soak {
+    pub fn run(self) -> Result {
+        let mut builder = self.client.link.builder()?;
+        let (ours, theirs) = (builder.state(Tally::default()), builder.state(Tally::default()));
+        builder.on_reply_with(SOAKED, ours, |tally, _, message| tally.record(message));
+        builder.on_reply_with(TALLY, theirs, |tally, _, reported| *tally = reported);
+        let (mut endpoint, peer) = self.client.connect(builder)?;
+
+        let (started, mut sent, mut message) = (Instant::now(), 0, vec![0; self.size]);
+        let mut exchange = || {
+            while sent < self.count {
+                fill_soak(&mut message, sent);
+                endpoint.batch(peer, SOAK, &message)?;
+                sent += 1;
+            }
+            endpoint.batch(peer, GET_TALLY, ())?;
+            endpoint.wait_handled(peer)
+        };
+        let outcome = exchange();
+
+        let (ours, theirs) = (endpoint[ours], endpoint[theirs]);
+        let faults = [
+            ours.duplicates + theirs.duplicates,
+            ours.out_of_order + theirs.out_of_order,
+            ours.corrupt + theirs.corrupt,
+        ];
+        let report = json!({
+            "sent": sent,
+            // Without the server's own count, the replies are all that is known to have run.
+            "handled": if outcome.is_ok() { theirs.seen } else { ours.seen },
+            "replies": ours.seen,
+            "duplicates": faults[0],
+            "out_of_order": faults[1],
+            "corrupt": faults[2],
+            "retransmits": endpoint.counters().cells_retransmitted,
+            "seconds": (started.elapsed().as_secs_f64() * 1e6).round() / 1e6,
+        });
+        if self.json {
+            writeln!(io::stdout(), "{report}")?;
+        } else {
+            for (name, value) in report.as_object().into_iter().flatten() {
+                writeln!(io::stdout(), "{name:<13}{value}")?;
+            }
+        }
+        outcome?;
+        let is_exact = faults == [0; 3] && [ours.seen, theirs.seen] == [self.count; 2];
+        if is_exact { Ok(()) } else { Err("not every request ran exactly once, in order".into()) }
+    }
+}
