@@ -39,24 +39,60 @@ static UNSHIFT: [u16; 1024] = {
     table
 };
 
-/// Calls `found` with the index and remainder of each cell.
+/// How many cells are taken at once: enough for a datagram.
+const BATCH: usize = 32;
+
+/// The remainders of up to [`BATCH`] cells, followed by zeros.
 #[inline]
-fn for_each_remainder(cells: &[Cell], mut found: impl FnMut(usize, u16)) {
-    for (index, cell) in cells.iter().enumerate() {
-        found(index, remainder(&cell.0[HEADER_BYTES..]));
+fn remainders(cells: &[Cell]) -> [u16; BATCH] {
+    let mut remainders = [0; BATCH];
+    #[cfg(target_arch = "x86_64")]
+    if super::clmul::remainders(cells, &mut remainders) {
+        return remainders;
     }
+    for (slot, cell) in remainders.iter_mut().zip(cells) {
+        *slot = remainder(&cell.0[HEADER_BYTES..]);
+    }
+    remainders
 }
 
 /// Makes each cell's CRC-10 right.
+#[inline]
 pub(crate) fn fill_crcs(cells: &mut [Cell]) {
-    for cell in cells {
-        let crc = u16::from_be_bytes(cell.field(TRAILER)) ^ remainder(&cell.0[HEADER_BYTES..]);
-        cell.put(TRAILER, crc.to_be_bytes());
+    for batch in cells.chunks_mut(BATCH) {
+        let remainders = remainders(batch);
+        for (cell, remainder) in batch.iter_mut().zip(remainders) {
+            cell.put(TRAILER, (u16::from_be_bytes(cell.field(TRAILER)) ^ remainder).to_be_bytes());
+        }
     }
 }
 
-pub(crate) fn count_bad_crcs(cells: &[Cell]) -> usize {
-    let mut bad = 0;
-    for_each_remainder(cells, |_, remainder| bad += usize::from(remainder != 0));
-    bad
+#[inline]
+pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
+    cells
+        .chunks(BATCH)
+        .all(|batch| remainders(batch).into_iter().fold(0, |any, remainder| any | remainder) == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fast_path_agrees_with_the_crc_crate_for_any_number_of_cells() {
+        let mut rng = fastrand::Rng::with_seed(10);
+        let plain = Crc::<u16>::new(&CRC_10_ATM);
+        for count in (1..100).cycle().take(2000) {
+            let mut cells = vec![Cell([0; 53]); count];
+            rng.fill(bytemuck::cast_slice_mut(&mut cells));
+            for (cell, fast) in cells.iter().zip(remainders(&cells[..count.min(BATCH)])) {
+                assert_eq!(fast, remainder(&cell.0[HEADER_BYTES..]));
+            }
+            fill_crcs(&mut cells);
+            assert!(cells.iter().all(|cell| plain.checksum(&cell.0[HEADER_BYTES..]) == 0));
+            assert!(have_valid_crcs(&cells));
+            cells[rng.usize(..count)].0[rng.usize(HEADER_BYTES..53)] ^= 1 << rng.u8(..8);
+            assert!(!have_valid_crcs(&cells));
+        }
+    }
 }

@@ -18,6 +18,8 @@
 //! # Ok::<(), amcell::cell::CellError>(())
 //! ```
 
+#[cfg(target_arch = "x86_64")]
+mod clmul;
 mod crc10;
 mod header;
 
@@ -27,7 +29,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 pub use crc10::crc10;
-pub(crate) use crc10::{count_bad_crcs, fill_crcs};
+pub(crate) use crc10::{fill_crcs, have_valid_crcs};
 pub use header::{Header, VirtualCircuit, hec};
 
 /// Bytes in a cell.
@@ -130,7 +132,7 @@ impl Cell {
     pub fn verify(&self) -> Result<(), CellError> {
         if !self.has_valid_hec() {
             Err(CellError::BadHec)
-        } else if count_bad_crcs(std::slice::from_ref(self)) > 0 {
+        } else if !have_valid_crcs(std::slice::from_ref(self)) {
             Err(CellError::BadCrc)
         } else {
             Ok(())

@@ -19,27 +19,29 @@ pub enum Waiting {
 /// Long enough to cover the first probe, which a sleep would round up to a millisecond.
 const SPIN_TIME: Nanos = 300 * MICROSECOND;
 /// While alone on the core, how often to offer it to others.
-const YIELD_INTERVAL: Nanos = 16 * MICROSECOND;
+const YIELD_INTERVAL: Nanos = 40 * MICROSECOND;
 /// A yield that takes this long has let another thread run.
-const SHARED_YIELD: Nanos = 3 * MICROSECOND;
+const SHARED_YIELD: Nanos = 4 * MICROSECOND;
 /// One that takes this long has met a thread that keeps the core. A sleeper gets it back sooner.
 const HOGGED_YIELD: Nanos = MILLISECOND;
 const MAX_SPIN_BAN: Nanos = 50 * MILLISECOND;
-/// How many quick yields in a row show that the core is ours again.
-const CALM_YIELDS: u32 = 16;
+/// A slow yield adds this to the crowding, and a quick one takes 1 off. The core counts as shared
+/// from the second slow yield, since one can be a mere interrupt.
+const SLOW_YIELD_WEIGHT: u32 = 3;
+const MAX_CROWDING: u32 = 12;
 
 pub(super) struct Idler {
     waiting: Waiting,
     /// When the current stretch without work began, and when to yield next in it.
     stretch: Option<(Nanos, Nanos)>,
-    crowded_yields: u32,
+    crowding: u32,
     no_spin_until: Nanos,
 }
 
 impl Idler {
     pub fn new(waiting: Waiting, clock: &Clock) -> Self {
         let waiting = if clock.is_simulated() { Waiting::Sleep } else { waiting };
-        Self { waiting, stretch: None, crowded_yields: 0, no_spin_until: 0 }
+        Self { waiting, stretch: None, crowding: 0, no_spin_until: 0 }
     }
 
     #[inline]
@@ -56,15 +58,16 @@ impl Idler {
             Waiting::Spin => true,
             Waiting::Sleep => false,
         };
-        if keeps_spinning && (self.crowded_yields > 0 || now >= *yield_at) {
+        if keeps_spinning && (self.crowding > SLOW_YIELD_WEIGHT || now >= *yield_at) {
+            let before = clock.now();
             std::thread::yield_now();
             let after = clock.now();
             *yield_at = after + YIELD_INTERVAL;
-            let away = after - now;
-            self.crowded_yields = if away > SHARED_YIELD {
-                CALM_YIELDS
+            let away = after - before;
+            self.crowding = if away > SHARED_YIELD {
+                (self.crowding + SLOW_YIELD_WEIGHT).min(MAX_CROWDING)
             } else {
-                self.crowded_yields.saturating_sub(1)
+                self.crowding.saturating_sub(1)
             };
             if away > HOGGED_YIELD {
                 self.no_spin_until = after + (8 * away).min(MAX_SPIN_BAN);

@@ -1,6 +1,6 @@
 //! How cells are grouped into datagrams, and the headers that they carry.
 
-use crate::cell::{Cell, HEADER_BYTES, Header, VirtualCircuit, count_bad_crcs};
+use crate::cell::{Cell, HEADER_BYTES, Header, VirtualCircuit, have_valid_crcs};
 
 const LINK_CIRCUIT: VirtualCircuit = VirtualCircuit::new(0, 0);
 const DATA_CIRCUIT: VirtualCircuit = VirtualCircuit::new(0, 32);
@@ -56,7 +56,7 @@ impl Framing {
             (1 + data + strays, is_link(&cells[0]) && strays == 0)
         };
         let datagram = &cells[..length];
-        if headers_fit && count_bad_crcs(datagram) == 0 {
+        if headers_fit && have_valid_crcs(datagram) {
             return (length, Ok(()));
         }
         let damaged = datagram.iter().filter(|cell| cell.verify().is_err()).count();
