@@ -42,36 +42,49 @@ static UNSHIFT: [u16; 1024] = {
 /// How many cells are taken at once: enough for a datagram.
 const BATCH: usize = 32;
 
-/// The remainders of up to [`BATCH`] cells, followed by zeros.
-#[inline]
-fn remainders(cells: &[Cell]) -> [u16; BATCH] {
-    let mut remainders = [0; BATCH];
+/// The remainders of up to `N` cells, followed by zeros.
+#[inline(always)]
+fn remainders<const N: usize>(cells: &[Cell]) -> [u16; N] {
+    let mut remainders = [0; N];
     #[cfg(target_arch = "x86_64")]
     if super::clmul::remainders(cells, &mut remainders) {
         return remainders;
     }
-    for (slot, cell) in remainders.iter_mut().zip(cells) {
-        *slot = remainder(&cell.0[HEADER_BYTES..]);
-    }
+    portable_remainders(cells, &mut remainders);
     remainders
 }
 
+#[inline(never)]
+fn portable_remainders(cells: &[Cell], remainders: &mut [u16]) {
+    for (slot, cell) in remainders.iter_mut().zip(cells) {
+        *slot = remainder(&cell.0[HEADER_BYTES..]);
+    }
+}
+
 /// Makes each cell's CRC-10 right.
-#[inline]
+#[inline(always)]
 pub(crate) fn fill_crcs(cells: &mut [Cell]) {
-    for batch in cells.chunks_mut(BATCH) {
-        let remainders = remainders(batch);
-        for (cell, remainder) in batch.iter_mut().zip(remainders) {
-            cell.put(TRAILER, (u16::from_be_bytes(cell.field(TRAILER)) ^ remainder).to_be_bytes());
-        }
+    if cells.len() == 2 {
+        fill::<2>(cells)
+    } else {
+        cells.chunks_mut(BATCH).for_each(fill::<BATCH>)
     }
 }
 
 #[inline]
+fn fill<const N: usize>(cells: &mut [Cell]) {
+    let remainders = remainders::<N>(cells);
+    for (cell, remainder) in cells.iter_mut().zip(remainders) {
+        cell.put(TRAILER, (u16::from_be_bytes(cell.field(TRAILER)) ^ remainder).to_be_bytes());
+    }
+}
+
+#[inline(always)]
 pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
-    cells
-        .chunks(BATCH)
-        .all(|batch| remainders(batch).into_iter().fold(0, |any, remainder| any | remainder) == 0)
+    let is_valid = |batch| {
+        remainders::<BATCH>(batch).into_iter().fold(0, |any, remainder| any | remainder) == 0
+    };
+    if cells.len() == 2 { remainders(cells) == [0; 2] } else { cells.chunks(BATCH).all(is_valid) }
 }
 
 #[cfg(test)]
@@ -85,7 +98,7 @@ mod tests {
         for count in (1..100).cycle().take(2000) {
             let mut cells = vec![Cell([0; 53]); count];
             rng.fill(bytemuck::cast_slice_mut(&mut cells));
-            for (cell, fast) in cells.iter().zip(remainders(&cells[..count.min(BATCH)])) {
+            for (cell, fast) in cells.iter().zip(remainders::<BATCH>(&cells[..count.min(BATCH)])) {
                 assert_eq!(fast, remainder(&cell.0[HEADER_BYTES..]));
             }
             fill_crcs(&mut cells);

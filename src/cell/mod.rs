@@ -223,7 +223,11 @@ impl Cell {
     pub(crate) fn fill_last(&mut self, kind: Kind, handler: u32, payload: &[u8]) {
         self.0[FLOW] = (kind as u8) << 6;
         self.put(HANDLER, handler.to_be_bytes());
-        self.0[PAYLOAD][..payload.len()].copy_from_slice(payload);
+        // A copy of a known size needs no call.
+        match <[u8; PAYLOAD_BYTES]>::try_from(payload) {
+            Ok(full) => self.put(PAYLOAD.start, full),
+            Err(_) => self.0[PAYLOAD][..payload.len()].copy_from_slice(payload),
+        }
         self.0[TRAILER] = (payload.len() as u8) << 2;
     }
 

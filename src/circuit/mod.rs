@@ -15,7 +15,7 @@ pub(crate) mod status;
 
 pub(crate) use rtt::ACK_DELAY;
 
-use crate::cell::Cell;
+use crate::cell::{Cell, Kind};
 use crate::counters::Counters;
 use crate::link::Burst;
 use crate::link::packet::AckBytes;
@@ -40,6 +40,15 @@ pub(crate) struct Circuit {
     pub farewell: Option<Farewell>,
     pub wants_status: bool,
     bare: bool,
+    postponed: Option<Postponed>,
+}
+
+/// The bookkeeping for a lone message, put off until the next one is on its way. In a steady
+/// exchange it is then done while the other side works.
+struct Postponed {
+    at: Nanos,
+    acks: AckBytes,
+    confirmed: usize,
 }
 
 /// A request that will get no answer.
@@ -58,6 +67,7 @@ impl Circuit {
             farewell: None,
             wants_status: false,
             bare,
+            postponed: None,
         }
     }
 
@@ -72,13 +82,30 @@ impl Circuit {
         newest: bool,
         counters: &mut Counters,
     ) -> Option<Farewell> {
-        let Some(status) = cells.first().and_then(Status::decode) else {
-            if let Some(acks) = acks {
-                self.sender.on_acks(now, decode_acks(acks), None, newest);
+        self.catch_up();
+        if cells.first().is_none_or(|cell| cell.kind() != Kind::Control) {
+            match acks {
+                Some(&acks) if newest && cells.len() == 1 => {
+                    self.postponed = Some(Postponed { at: now, acks, confirmed: 0 })
+                }
+                Some(acks) => self.sender.on_acks(now, decode_acks(acks), None, newest),
+                None => {}
             }
             self.receiver.on_cells(now, cells, counters);
             return None;
-        };
+        }
+        self.on_status(now, cells, newest, counters)
+    }
+
+    #[cold]
+    fn on_status(
+        &mut self,
+        now: Nanos,
+        cells: &[Cell],
+        newest: bool,
+        counters: &mut Counters,
+    ) -> Option<Farewell> {
+        let status = Status::decode(cells.first()?)?;
         // An overtaken status would make cells that have since arrived look lost.
         let current = Some(&status).filter(|_| newest);
         self.sender.on_acks(now, decode_acks(&status.acks), current, newest);
@@ -87,6 +114,49 @@ impl Circuit {
         }
         self.receiver.on_cells(now, &cells[1..], counters);
         status.farewell
+    }
+
+    /// Does any postponed bookkeeping.
+    #[inline]
+    pub fn catch_up(&mut self) {
+        if let Some(Postponed { at, acks, confirmed }) = self.postponed.take() {
+            self.sender.on_acks(at, decode_acks(&acks), None, true);
+            self.release_confirmed(at, confirmed);
+        }
+    }
+
+    /// Postpones [`Self::confirm`] of all `count` requests, if they have all been sent.
+    #[inline]
+    pub fn postpone_confirm(&mut self, count: usize) -> bool {
+        let all_sent = self.sender.lanes[REQUESTS].is_at_rest();
+        self.postponed
+            .as_mut()
+            .filter(|_| all_sent)
+            .map(|postponed| postponed.confirmed += count)
+            .is_some()
+    }
+
+    /// Whether a datagram has more to say than its cells and the acknowledgements.
+    #[inline]
+    fn has_status(&self) -> bool {
+        self.wants_status
+            || self.receiver.echo.is_some()
+            || self.receiver.has_news()
+            || self.farewell.is_some()
+    }
+
+    /// Whether there is surely nothing to send.
+    #[inline]
+    pub fn is_at_rest(&self, now: Nanos) -> bool {
+        let is_sending =
+            self.sender.wants_probe || !self.sender.lanes.iter().all(send::SendLane::is_at_rest);
+        !is_sending && !self.has_status() && self.receiver.ack_at > now
+    }
+
+    /// The lane and the cell, if all there is to send is one cell in a framed datagram.
+    #[inline]
+    pub fn lone_cell(&self) -> Option<(usize, Cell)> {
+        if self.bare || self.has_status() { None } else { self.sender.lone_cell() }
     }
 
     /// Lays out the next burst, and returns the acknowledgements for its link cells, or `None`
@@ -135,8 +205,12 @@ impl Circuit {
 
     /// Forgets the oldest `count` requests, whose answers have been handled. Returns false, and
     /// forgets none, if the peer has answered more than it was sent.
-    #[inline]
     pub fn confirm(&mut self, now: Nanos, count: usize) -> bool {
+        self.catch_up();
+        self.release_confirmed(now, count)
+    }
+
+    fn release_confirmed(&mut self, now: Nanos, count: usize) -> bool {
         let Some(last) = count.checked_sub(1) else {
             return true;
         };

@@ -44,6 +44,17 @@ impl ReceiveLane {
         }
     }
 
+    /// Takes `cell` if it is the next one. There must be no gaps.
+    #[inline]
+    pub fn accept_next(&mut self, cell: &Cell) -> bool {
+        let is_next = cell.sequence() == self.received as u16 & SEQUENCE_MASK && self.room() > 0;
+        if is_next {
+            self.inbox.push(*cell);
+            self.received += 1;
+        }
+        is_next
+    }
+
     /// Takes cells with consecutive sequence numbers, and returns how many were new.
     #[inline]
     pub fn accept(&mut self, cells: &[Cell]) -> usize {
@@ -139,8 +150,14 @@ impl ReceiveLane {
     #[inline]
     pub fn restore(&mut self, mut lent: Vec<Cell>, used: usize) {
         self.consumed += used as u64;
-        lent.drain(..used);
-        lent.append(&mut self.inbox);
+        if used == lent.len() {
+            lent.clear();
+        } else {
+            lent.drain(..used);
+        }
+        if !self.inbox.is_empty() {
+            lent.append(&mut self.inbox);
+        }
         self.inbox = lent;
     }
 

@@ -30,6 +30,8 @@ pub(crate) struct Receiver {
     packing: usize,
     /// How many cells of this peer's fit its part of the socket's buffer.
     share: u64,
+    /// The bytes and the packing that `share` was worked out from.
+    share_basis: (usize, usize),
 }
 
 impl Receiver {
@@ -41,6 +43,7 @@ impl Receiver {
             saw_duplicate: false,
             unacknowledged: 0,
             packing: 16,
+            share_basis: (0, 0),
             share: super::INITIAL_CREDIT,
         }
     }
@@ -48,6 +51,18 @@ impl Receiver {
     /// Takes the data cells of one datagram.
     #[inline]
     pub fn on_cells(&mut self, now: Nanos, cells: &[Cell], counters: &mut Counters) {
+        if let [cell] = cells
+            && !self.has_news()
+            && !cell.is_continued()
+            && lane_of(cell).is_some_and(|lane| self.lanes[lane].accept_next(cell))
+        {
+            return self.note_arrival(now, 1, false, counters);
+        }
+        self.on_several(now, cells, counters);
+    }
+
+    #[inline(never)]
+    fn on_several(&mut self, now: Nanos, cells: &[Cell], counters: &mut Counters) {
         let Some(last) = cells.last() else { return };
         let had_gaps = self.has_gaps();
         let mut new = 0;
@@ -59,14 +74,19 @@ impl Receiver {
             }
             rest = after;
         }
-        counters.cells_received += cells.len() as u64;
         counters.drops.duplicate += (cells.len() - new) as u64;
         self.saw_duplicate |= new < cells.len();
-        self.packing = (3 * self.packing + 16 * cells.len()) / 4;
-        self.unacknowledged += cells.len();
-
         // No reply will carry the acknowledgement of half a message.
-        let delay = if had_gaps || self.has_news() || last.is_continued() {
+        let is_urgent = had_gaps || self.has_news() || last.is_continued();
+        self.note_arrival(now, cells.len(), is_urgent, counters);
+    }
+
+    #[inline]
+    fn note_arrival(&mut self, now: Nanos, cells: usize, is_urgent: bool, counters: &mut Counters) {
+        counters.cells_received += cells as u64;
+        self.packing = (3 * self.packing + 16 * cells) / 4;
+        self.unacknowledged += cells;
+        let delay = if is_urgent {
             0
         } else if self.unacknowledged >= PROMPT_ACK_CELLS {
             PROMPT_ACK_DELAY
@@ -79,6 +99,10 @@ impl Receiver {
     /// Sets the peer's part of the socket's buffer, so that senders together do not overrun it.
     #[inline]
     pub fn set_share(&mut self, bytes: usize) {
+        if std::mem::replace(&mut self.share_basis, (bytes, self.packing)) == (bytes, self.packing)
+        {
+            return;
+        }
         let cell_cost = CELL_COST_BYTES * self.packing + DATAGRAM_COST_BYTES * 16;
         self.share = (bytes * self.packing / cell_cost).clamp(MIN_SHARE_CELLS, MAX_WINDOW) as u64;
     }

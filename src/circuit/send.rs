@@ -77,13 +77,22 @@ impl SendLane {
     /// Queues `cells`, and leaves that vector empty.
     #[inline]
     pub fn append(&mut self, cells: &mut Vec<Cell>) {
+        match cells.as_slice() {
+            [] => {}
+            [cell] => self.queue.push_back(*cell),
+            _ => self.append_several(cells),
+        }
+        cells.clear();
+    }
+
+    #[inline(never)]
+    fn append_several(&mut self, cells: &mut Vec<Cell>) {
         if self.queue.is_empty() && cells.len() > self.queue.capacity() {
             // A long message is taken over whole rather than copied.
             let spare = std::mem::replace(&mut self.queue, std::mem::take(cells).into());
             *cells = spare.into();
         } else {
             self.queue.extend(cells.as_slice());
-            cells.clear();
         }
     }
 
@@ -151,6 +160,33 @@ impl SendLane {
             self.next = stop;
         }
         repeats
+    }
+
+    /// The cell to send, if there is exactly one and it is new.
+    #[inline]
+    pub fn lone_cell(&self) -> Option<&Cell> {
+        let is_lone = self.next + 1 == self.back()
+            && self.next < self.granted.min(self.end)
+            && self.lost.is_empty();
+        self.queue.back().filter(|_| is_lone)
+    }
+
+    /// Records that the [lone cell](Self::lone_cell) has been sent.
+    #[inline]
+    pub fn on_lone_cell_sent(&mut self, departure: Departure) {
+        self.flights.push_back(Flight {
+            cells: self.next..self.next + 1,
+            departure,
+            is_repeat: false,
+        });
+        self.in_flight += 1;
+        self.next += 1;
+    }
+
+    /// Whether there is nothing to send, whatever the windows come to allow.
+    #[inline]
+    pub fn is_at_rest(&self) -> bool {
+        self.next == self.back() && self.lost.is_empty()
     }
 
     /// How many cells [`Self::fill`] would send with an unlimited budget.

@@ -9,6 +9,7 @@ use super::rtt::RoundTrip;
 use super::send::{Departure, Flight, SendLane};
 use super::status::{Ack, Status, widen};
 use super::{REPLIES, REQUESTS};
+use crate::cell::Cell;
 use crate::counters::Counters;
 use crate::link::Burst;
 use crate::time::{NEVER, Nanos, SECOND};
@@ -93,6 +94,27 @@ impl Sender {
             counters.cells_retransmitted += repeats as u64;
         }
         counters.cells_sent += cells as u64;
+    }
+
+    /// The lane and the numbered cell, if all there is to send is one new cell that may go.
+    #[inline]
+    pub fn lone_cell(&self) -> Option<(usize, Cell)> {
+        let index = usize::from(self.lanes[REQUESTS].is_at_rest());
+        let may_go = self.lanes[index ^ 1].is_at_rest() && self.budget() > 0 && !self.wants_probe;
+        let mut cell = *self.lanes[index].lone_cell().filter(|_| may_go)?;
+        cell.set_sequence(self.lanes[index].next as u16);
+        Some((index, cell))
+    }
+
+    #[inline]
+    pub fn on_lone_cell_sent(&mut self, now: Nanos, lane: usize, counters: &mut Counters) {
+        self.congestion.is_limiting = self.budget() <= 1;
+        self.lanes[lane].on_lone_cell_sent(Departure {
+            at: now,
+            probes: self.probes,
+            burst_cells: 1,
+        });
+        counters.cells_sent += 1;
     }
 
     /// Takes back the burst sent at `now`, which the path refused for its size.

@@ -56,7 +56,7 @@ impl Endpoint {
             );
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message).into());
         };
-        let now = engine.clock.now();
+        let now = engine.tick();
         let dialed = engine.switchboard.dial(now, routes, &mut *engine.transport);
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit(now);
@@ -117,17 +117,17 @@ impl Endpoint {
         for &peer in peers {
             engine.switchboard.connection_mut(peer).map(&change);
         }
-        let now = engine.clock.now();
+        let now = engine.tick();
         engine.transmit(now);
     }
 
     /// Runs the protocol, and no handler, until the peers have all that was sent.
     fn linger(&mut self) -> io::Result<()> {
         let mut engine = lock(&self.engine);
-        let deadline = engine.clock.now() + DROP_TIME;
+        let deadline = engine.tick() + DROP_TIME;
         loop {
-            let now = engine.clock.now();
-            let received = engine.take_in(now)?;
+            let now = engine.tick();
+            let received = engine.take_in(now, false)?;
             let timeout = engine.prepare_to_sleep(deadline);
             if now >= deadline || engine.switchboard.connections().all(Connection::is_drained) {
                 return Ok(());

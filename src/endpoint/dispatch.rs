@@ -46,16 +46,20 @@ struct Violation;
 
 impl Dispatcher {
     #[inline]
-    pub fn step(&mut self, shared: &Mutex<Engine>) -> Result<Step> {
+    pub fn step(&mut self, shared: &Mutex<Engine>, patient: bool) -> Result<Step> {
         let mut engine = lock(shared);
-        let mut now = engine.clock.now();
+        let mut now = engine.tick();
         engine.was_polled = true;
         let is_woken = engine.signal.take() || self.context.alarm <= now;
+        let patient = patient && engine.switchboard.turns() == 0;
         if self.context.peers.has_staged() {
             self.flush(&mut engine, now);
         }
-        let mut step =
-            Step { started_at: now, messages: 0, was_busy: engine.take_in(now)? || is_woken };
+        let mut step = Step {
+            started_at: now,
+            messages: 0,
+            was_busy: engine.take_in(now, patient && !is_woken)? || is_woken,
+        };
 
         let stop_at = now + POLL_TIME;
         for _ in 0..engine.switchboard.turns().min(POLL_TURNS) {
@@ -65,7 +69,8 @@ impl Dispatcher {
             drop(engine);
             let verdict = self.run_turn(shared, &mut turn, stop_at, &mut step.messages);
             engine = lock(shared);
-            now = engine.clock.now();
+            // A lone message's answer does not wait for the clock. At worst a probe comes early.
+            now = if turn.is_lone() && step.messages <= 1 { engine.now } else { engine.tick() };
             let (peer, ended) = (turn.peer, turn.ended);
             self.finish_turn(&mut engine, now, turn, verdict);
             if let Some(cause) = ended {
@@ -73,7 +78,7 @@ impl Dispatcher {
                 drop(engine);
                 self.part_with(peer, cause, connection);
                 engine = lock(shared);
-                now = engine.clock.now();
+                now = engine.tick();
             }
             step.was_busy = true;
             if now >= stop_at {
@@ -86,9 +91,12 @@ impl Dispatcher {
             self.context.alarm = NEVER;
             self.handlers.wake(&mut self.context);
             engine = lock(shared);
-            now = engine.clock.now();
+            now = engine.tick();
         }
-        self.flush(&mut engine, now);
+        if self.context.peers.has_staged() || !step.was_busy || engine.switchboard.is_pressing(now)
+        {
+            self.flush(&mut engine, now);
+        }
         Ok(step)
     }
 
@@ -271,7 +279,7 @@ impl Dispatcher {
         failure: Failure,
     ) -> Result<(), Violation> {
         let mut engine = lock(shared);
-        let now = engine.clock.now();
+        let now = engine.tick();
         let circuit = &mut engine.switchboard.connection_mut(turn.peer).ok_or(Violation)?.circuit;
         let confirmed = circuit.confirm(now, take(&mut turn.confirmed));
         let Orphan { handler, bytes, .. } =
@@ -295,6 +303,9 @@ impl Dispatcher {
         if verdict.is_err() {
             turn.used[REPLIES] = turn.inboxes[REPLIES].len();
         }
+        let has_output = self.context.peers.has_staged() || !self.context.answers.cells.is_empty();
+        let is_last = turn.ended.is_some();
+        turn.confirms_all = self.context.unconfirmed(peer) == 0;
         self.context.peers.hand_over(&mut engine.switchboard);
         let unconfirmed_cells = engine.switchboard.finish_turn(
             now,
@@ -305,7 +316,9 @@ impl Dispatcher {
         if let Some(state) = self.context.peers.get_mut(peer) {
             state.unconfirmed_cells = unconfirmed_cells;
         }
-        engine.transmit(now);
+        if has_output || is_last || engine.switchboard.turns() > 0 {
+            engine.transmit(now);
+        }
     }
 
     /// Returns a departed peer's unconfirmed requests, and then says that it has gone.

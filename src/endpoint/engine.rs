@@ -22,6 +22,8 @@ pub(super) struct Engine {
     pub transport: Box<dyn Transport>,
     pub signal: Arc<Signal>,
     pub clock: Clock,
+    /// The last reading of the clock.
+    pub now: Nanos,
     buffer: Vec<Cell>,
     /// The last read found something, so more is probably waiting.
     is_behind: bool,
@@ -38,6 +40,7 @@ impl Engine {
                 interrupt: transport.waker(),
             }),
             clock: transport.clock(),
+            now: 0,
             switchboard,
             transport,
             buffer: bytemuck::zeroed_vec(READ_CELLS),
@@ -46,14 +49,21 @@ impl Engine {
         }
     }
 
+    /// Reads the clock.
+    #[inline]
+    pub fn tick(&mut self) -> Nanos {
+        self.now = self.clock.now();
+        self.now
+    }
+
     /// Reads what has arrived and fires timers. Returns whether anything had arrived.
     #[inline]
-    pub fn take_in(&mut self, now: Nanos) -> io::Result<bool> {
+    pub fn take_in(&mut self, now: Nanos, patient: bool) -> io::Result<bool> {
         // A lone message goes to its handler at once, not after a further read that finds nothing.
         let drain = self.is_behind;
         let (mut reads, mut cells) = (0, 0);
         while reads < MAX_READS && cells < ENOUGH_CELLS {
-            let arrival = self.transport.receive(now, &mut self.buffer)?;
+            let arrival = self.transport.receive(now, &mut self.buffer, patient && reads == 0)?;
             self.is_behind = arrival.is_some();
             match arrival {
                 None => break,
@@ -73,7 +83,7 @@ impl Engine {
             }
             reads += 1;
             if !drain && self.switchboard.turns() > 0 {
-                break;
+                return Ok(true);
             }
         }
         self.switchboard.on_timers(now, &mut *self.transport);
@@ -85,11 +95,17 @@ impl Engine {
         self.switchboard.transmit(now, &mut *self.transport);
     }
 
-    /// Sends what must not wait for a sleep, and returns how long the sleep may be.
-    pub fn prepare_to_sleep(&mut self, deadline: Nanos) -> Option<Duration> {
-        let now = self.clock.now();
+    /// Sends the acknowledgements that were being held as well.
+    fn transmit_with_acks(&mut self, now: Nanos) {
+        self.transmit(now);
         self.switchboard.hasten_acks(now);
         self.transmit(now);
+    }
+
+    /// Sends what must not wait for a sleep, and returns how long the sleep may be.
+    pub fn prepare_to_sleep(&mut self, deadline: Nanos) -> Option<Duration> {
+        let now = self.tick();
+        self.transmit_with_acks(now);
         let until = deadline.min(self.switchboard.next_timer());
         (until != NEVER).then(|| Duration::from_nanos(until.saturating_sub(now)))
     }
@@ -105,11 +121,10 @@ impl Tend for Mutex<Engine> {
             return;
         }
         for _ in 0..KEEPER_ROUNDS {
-            let now = engine.clock.now();
+            let now = engine.tick();
             // The program meets any error itself when it next polls.
-            let received = engine.take_in(now).unwrap_or(false);
-            engine.switchboard.hasten_acks(now);
-            engine.transmit(now);
+            let received = engine.take_in(now, false).unwrap_or(false);
+            engine.transmit_with_acks(now);
             if !received && engine.switchboard.next_timer() > now {
                 break;
             }

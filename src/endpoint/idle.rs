@@ -49,6 +49,14 @@ impl Idler {
         self.stretch = None;
     }
 
+    /// Whether a read may spin for a moment by itself.
+    #[inline]
+    pub fn is_patient(&self) -> bool {
+        self.waiting != Waiting::Sleep
+            && self.crowding <= SLOW_YIELD_WEIGHT
+            && self.stretch.is_some()
+    }
+
     /// Spins once, or returns false if it is time to sleep.
     #[inline]
     pub fn spin(&mut self, now: Nanos, clock: &Clock) -> bool {

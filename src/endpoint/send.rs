@@ -72,7 +72,7 @@ impl Endpoint {
     pub fn flush(&mut self) {
         if self.peers.has_staged() {
             let mut engine = lock(&self.engine);
-            let now = engine.clock.now();
+            let now = engine.tick();
             self.dispatcher.flush(&mut engine, now);
         }
     }
@@ -96,7 +96,7 @@ impl Endpoint {
     /// Polls until the requests queued so far have left, or have been returned.
     fn send_now(&mut self, peer: Peer) -> Result<()> {
         let mut engine = lock(&self.engine);
-        let now = engine.clock.now();
+        let now = engine.tick();
         self.dispatcher.flush(&mut engine, now);
         let Some(end) = engine.switchboard.connection(peer).and_then(Connection::end_of_unsent)
         else {

@@ -22,7 +22,7 @@ impl Endpoint {
     /// [`Error::Returned`] if requests have come back, and [`Error::Io`] if the socket is broken.
     #[inline]
     pub fn poll(&mut self) -> Result<usize> {
-        let step = self.dispatcher.step(&self.engine)?;
+        let step = self.dispatcher.step(&self.engine, false)?;
         self.report_returned(None)?;
         Ok(step.messages)
     }
@@ -104,7 +104,7 @@ impl Endpoint {
         }
         self.idler.on_work();
         loop {
-            let step = self.dispatcher.step(&self.engine)?;
+            let step = self.dispatcher.step(&self.engine, self.idler.is_patient())?;
             if done(self)? {
                 return Ok(());
             } else if step.started_at >= deadline {

@@ -45,6 +45,19 @@ impl Framing {
     /// One read can hold many datagrams end to end. Link cells show where each begins.
     #[inline]
     pub fn check_first(&self, cells: &[Cell]) -> (usize, Result<(), Flaw>) {
+        if let [link, cell] = cells
+            && !self.bare
+            && (link.header_bytes(), cell.header_bytes())
+                == (self.link_header, self.incoming_header)
+            && have_valid_crcs(cells)
+        {
+            return (2, Ok(()));
+        }
+        self.check_any(cells)
+    }
+
+    #[inline(never)]
+    fn check_any(&self, cells: &[Cell]) -> (usize, Result<(), Flaw>) {
         let (length, headers_fit) = if self.bare {
             (1, self.is_on_bare_circuit(&cells[0]))
         } else {

@@ -63,19 +63,25 @@ impl Link {
         }
         let per_datagram = burst.per_datagram();
         for datagram in burst.cells().chunks_mut(per_datagram) {
-            let position = self.cells_sent;
-            self.cells_sent += datagram.len() as u64;
-            datagram[0] = Frame { to: self.remote.id, position, acks }.encode();
-            datagram[0].set_header(framing.link_header);
-            if let Some(keys) = &self.keys {
-                fill_crcs(&mut datagram[1..]);
-                let tag = keys.outgoing.tag(position, bytemuck::cast_slice(datagram));
-                packet::set_tag(&mut datagram[0], tag);
-                fill_crcs(&mut datagram[..1]);
-            } else {
-                packet::set_tag(&mut datagram[0], sender_tag(self.local_id));
-                fill_crcs(datagram);
-            }
+            self.seal_datagram(framing, datagram, acks);
+        }
+    }
+
+    /// Writes the link cell at the head of `datagram`, and every checksum.
+    #[inline(always)]
+    pub fn seal_datagram(&mut self, framing: &Framing, datagram: &mut [Cell], acks: AckBytes) {
+        let position = self.cells_sent;
+        self.cells_sent += datagram.len() as u64;
+        datagram[0] = Frame { to: self.remote.id, position, acks }.encode();
+        datagram[0].set_header(framing.link_header);
+        if let Some(keys) = &self.keys {
+            fill_crcs(&mut datagram[1..]);
+            let tag = keys.outgoing.tag(position, bytemuck::cast_slice(datagram));
+            packet::set_tag(&mut datagram[0], tag);
+            fill_crcs(&mut datagram[..1]);
+        } else {
+            packet::set_tag(&mut datagram[0], sender_tag(self.local_id));
+            fill_crcs(datagram);
         }
     }
 

@@ -72,6 +72,12 @@ impl Connection {
         matches!(self.phase, Phase::Open)
     }
 
+    /// Whether there is surely nothing to send.
+    #[inline]
+    pub(super) fn is_at_rest(&self, now: Nanos) -> bool {
+        self.is_open() && self.circuit.is_at_rest(now)
+    }
+
     #[inline]
     pub fn ended(&self) -> Option<Cause> {
         if let Phase::Ended(cause) = self.phase { Some(cause) } else { None }
@@ -142,14 +148,20 @@ impl Connection {
         if self.counters.cells_received > received_before {
             self.liveness.on_traffic();
         }
+        if let Some(farewell) = farewell {
+            self.on_farewell(farewell);
+        }
+    }
+
+    #[cold]
+    fn on_farewell(&mut self, farewell: Farewell) {
         match farewell {
-            None => {}
-            Some(Farewell::Closing(end)) => {
+            Farewell::Closing(end) => {
                 let end = widen(end, self.circuit.receiver.lanes[REQUESTS].consumed);
                 self.circuit.wants_status |= self.peer_requests_end.replace(end).is_none();
                 self.begin_close();
             }
-            Some(Farewell::Gone(from)) => {
+            Farewell::Gone(from) => {
                 self.not_run_from = widen(from, self.circuit.sender.lanes[REQUESTS].front);
                 self.mark_ended(Cause::Closed);
             }
@@ -224,6 +236,7 @@ impl Connection {
         if self.ended().is_some() {
             return;
         }
+        self.circuit.catch_up();
         let (open, closing) = (self.is_open(), self.circuit.farewell.is_some());
         let sender = &mut self.circuit.sender;
         if open && sender.deadline(now, closing) <= now {
@@ -257,6 +270,33 @@ impl Connection {
         burst: &mut Burst,
         outlet: &mut dyn Outlet,
     ) -> Nanos {
+        self.send_lone_cell(now, gate, outlet);
+        self.transmit_rest(now, gate, burst, outlet)
+    }
+
+    /// The usual case of a round trip, with the bookkeeping left until the cell is away.
+    #[inline(always)]
+    fn send_lone_cell(&mut self, now: Nanos, gate: &Gate, outlet: &mut dyn Outlet) {
+        let (Phase::Open, Some(link)) = (&self.phase, &mut self.link) else { return };
+        let Some((lane, mut cell)) = self.circuit.lone_cell() else { return };
+        cell.set_header(gate.framing.data_header);
+        let mut datagram = [cell; 2];
+        link.seal_datagram(&gate.framing, &mut datagram, self.circuit.receiver.take_acks());
+        let outcome = outlet.send(&self.route, &datagram, datagram.len());
+        self.circuit.catch_up();
+        self.circuit.sender.on_lone_cell_sent(now, lane, &mut self.counters);
+        self.on_sent(now, outcome, 1);
+    }
+
+    #[inline(never)]
+    fn transmit_rest(
+        &mut self,
+        now: Nanos,
+        gate: &Gate,
+        burst: &mut Burst,
+        outlet: &mut dyn Outlet,
+    ) -> Nanos {
+        self.circuit.catch_up();
         let closing = self.circuit.farewell.is_some();
         if closing && self.is_open() {
             self.advance_close();
@@ -300,6 +340,11 @@ impl Connection {
         link.seal(&gate.framing, burst, acks);
         let (per_datagram, datagrams) = (burst.per_datagram(), burst.datagrams() as u64);
         let outcome = outlet.send(&self.route, burst.cells(), per_datagram);
+        self.on_sent(now, outcome, datagrams);
+        true
+    }
+
+    fn on_sent(&mut self, now: Nanos, outcome: Result<(), Fault>, datagrams: u64) {
         self.counters.send_calls += 1;
         match outcome {
             Ok(()) => self.counters.datagrams_sent += datagrams,
@@ -309,7 +354,6 @@ impl Connection {
                 self.on_fault(now, self.route.remote, fault);
             }
         }
-        true
     }
 
     #[cold]

@@ -208,6 +208,17 @@ impl Switchboard {
         self.timers.earliest()
     }
 
+    /// Whether [`Self::transmit`] may have something to send. If not, it can wait for the next poll
+    /// or request, and the program gets its reply that much sooner.
+    #[inline]
+    pub fn is_pressing(&self, now: Nanos) -> bool {
+        match *self.dirty {
+            [] => false,
+            [slot] => self.table.get(slot).is_none_or(|entry| !entry.connection.is_at_rest(now)),
+            _ => true,
+        }
+    }
+
     /// Sends all that can be sent.
     #[inline]
     pub fn transmit(&mut self, now: Nanos, outlet: &mut dyn Outlet) {

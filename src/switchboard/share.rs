@@ -40,6 +40,7 @@ impl Senders {
     /// One sender's part of `capacity` bytes. Linux frees a quarter of the buffer late.
     #[inline]
     pub fn share(&self, capacity: usize) -> usize {
-        capacity * 5 / 8 / self.current.max(self.previous).max(1)
+        let senders = self.current.max(self.previous);
+        if senders > 1 { capacity * 5 / 8 / senders } else { capacity * 5 / 8 }
     }
 }

@@ -24,6 +24,16 @@ pub(crate) struct Turn {
     pub reply_room: usize,
     /// How many of our requests have had their answers handled.
     pub confirmed: usize,
+    /// Those are all that there were.
+    pub confirms_all: bool,
+}
+
+impl Turn {
+    /// Whether the turn has just one cell.
+    #[inline]
+    pub fn is_lone(&self) -> bool {
+        self.inboxes[REQUESTS].len() + self.inboxes[REPLIES].len() == 1
+    }
 }
 
 impl Switchboard {
@@ -77,6 +87,7 @@ impl Switchboard {
             inboxes: connection.circuit.receiver.lanes.each_mut().map(|lane| take(&mut lane.inbox)),
             used: [0; 2],
             confirmed: 0,
+            confirms_all: false,
         })
     }
 
@@ -94,11 +105,15 @@ impl Switchboard {
             return 0;
         };
         let circuit = &mut connection.circuit;
+        let may_postpone = turn.is_lone() && turn.confirms_all && is_sound && turn.ended.is_none();
         let [requests, answers] = turn.inboxes;
         circuit.receiver.lanes[REQUESTS].restore(requests, turn.used[REQUESTS]);
         circuit.receiver.lanes[REPLIES].restore(answers, turn.used[REPLIES]);
         circuit.receiver.on_consumed(now);
         circuit.sender.lanes[REPLIES].append(replies);
+        if may_postpone && circuit.postpone_confirm(turn.confirmed) {
+            return 0;
+        }
         if !(circuit.confirm(now, turn.confirmed) && is_sound) {
             circuit.receiver.lanes[REPLIES].inbox.clear();
             connection.abandon(Cause::ProtocolViolation);

@@ -45,8 +45,14 @@ impl Arrival {
 }
 
 pub(crate) trait Transport: Outlet + Send {
-    /// Reads into `buffer`, which has [`READ_CELLS`] cells, without waiting.
-    fn receive(&mut self, now: Nanos, buffer: &mut [Cell]) -> io::Result<Option<Arrival>>;
+    /// Reads into `buffer`, which has [`READ_CELLS`] cells, without sleeping. A `patient` read
+    /// may spin for a few microseconds.
+    fn receive(
+        &mut self,
+        now: Nanos,
+        buffer: &mut [Cell],
+        patient: bool,
+    ) -> io::Result<Option<Arrival>>;
 
     /// Sleeps until there may be something to read, the waker is used, or the time is up.
     /// Returns whether there may be something to read.

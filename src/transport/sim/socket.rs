@@ -88,7 +88,7 @@ impl Outlet for SimSocket {
 }
 
 impl Transport for SimSocket {
-    fn receive(&mut self, now: Nanos, buffer: &mut [Cell]) -> io::Result<Option<Arrival>> {
+    fn receive(&mut self, now: Nanos, buffer: &mut [Cell], _: bool) -> io::Result<Option<Arrival>> {
         let packet = self.port(&mut self.simulation.world()).ok_or_else(killed)?.inbox.pop_front();
         let Some(packet) = packet else {
             let reads = if self.empty_reads.0 == now { self.empty_reads.1 + 1 } else { 1 };

@@ -1,13 +1,13 @@
 //! A socket that uses what Linux adds: segmentation offload, source addresses and ICMP reports.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use socket2::SockRef;
 
-use super::socket::{Socket, fault_of, for_family};
-use super::syscalls::{self, Envelope, MAX_BATCH};
+use super::portable::{fault_of, for_family};
+use super::syscalls::{self, Envelope, MAX_BATCH, Receipt};
 use crate::route::{Fault, Route, canonical};
 use crate::transport::Arrival;
 
@@ -26,6 +26,7 @@ pub(super) struct Linux {
     batching: Batching,
     /// Set if the socket is connected, and so serves only this route.
     only: Option<Route>,
+    is_wildcard: bool,
     has_errors: bool,
 }
 
@@ -48,14 +49,10 @@ impl Linux {
         if batching == Batching::Offload && set(libc::SOL_UDP, libc::UDP_GRO, 1).is_err() {
             batching = Batching::List;
         }
-        Ok(Self { socket, bound, batching, only, has_errors: false })
+        Ok(Self { socket, bound, batching, only, is_wildcard: wildcard == 1, has_errors: false })
     }
 
-    #[inline]
     fn try_send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> io::Result<()> {
-        if self.only.is_some() && bytes.len() <= segment {
-            return self.socket.send(bytes).map(drop);
-        }
         let envelope = match self.only {
             Some(_) => Envelope { to: None, from: None },
             None => Envelope {
@@ -94,27 +91,18 @@ impl Linux {
         Ok(())
     }
 
-    fn next_error(&mut self) -> Option<Arrival> {
-        loop {
-            let receipt =
-                syscalls::receive(self.socket.as_fd(), &mut [], libc::MSG_ERRQUEUE).ok()?;
-            if let (Some(remote), Some(error)) = (receipt.remote, receipt.error) {
-                return Some(Arrival::Fault(canonical(remote), fault_of(&error)));
-            }
-        }
-    }
-}
-
-impl Socket for Linux {
-    #[inline]
-    fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
-        // An ICMP error fails the next send, whoever that is for. The error queue names the real
-        // peer, so only an error that keeps coming back is about this route.
+    /// An ICMP error fails the next send, whoever that is for. The error queue names the real
+    /// peer, so only an error that keeps coming back is about this route.
+    #[inline(never)]
+    fn send_with_retries(
+        &mut self,
+        route: &Route,
+        bytes: &[u8],
+        segment: usize,
+    ) -> Result<(), Fault> {
         let mut fault = Fault::Dropped;
         for _ in 0..3 {
-            let Err(error) = self.try_send(route, bytes, segment) else {
-                return Ok(());
-            };
+            let Err(error) = self.try_send(route, bytes, segment) else { return Ok(()) };
             self.has_errors = true;
             fault = fault_of(&error);
             if fault == Fault::Dropped {
@@ -124,50 +112,84 @@ impl Socket for Linux {
         Err(if fault == Fault::PortClosed { Fault::Dropped } else { fault })
     }
 
-    #[inline]
-    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
+    #[inline(never)]
+    fn receive_with_details(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
         if self.has_errors {
             match self.next_error() {
                 Some(arrival) => return Ok(Some(arrival)),
                 None => self.has_errors = false,
             }
         }
-        let fd = self.socket.as_fd();
-        let wildcard = self.bound.ip().is_unspecified();
-        match if wildcard {
-            syscalls::receive(fd, buffer, 0)
-        } else {
-            syscalls::receive_plain(fd, buffer)
-        } {
-            Ok(receipt) => Ok(Some(receipt.remote.map_or(Arrival::Malformed, |remote| {
-                let local = self.only.map_or(receipt.local, |only| only.local);
-                Arrival::of_bytes(Route { local, ..Route::to(remote) }, receipt.bytes)
-            }))),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK)) => {
-                Err(error)
+        match syscalls::receive(self.socket.as_fd(), buffer, 0) {
+            Ok(Receipt { bytes, remote, local, .. }) => {
+                Ok(Some(arrival(bytes, remote, self.only.map_or(local, |only| only.local))))
             }
+            Err(error) => self.on_receive_error(error),
+        }
+    }
+
+    #[inline(always)]
+    fn on_receive_error(&mut self, error: io::Error) -> io::Result<Option<Arrival>> {
+        match error.raw_os_error() {
+            Some(libc::EAGAIN) => Ok(None),
+            Some(libc::EBADF | libc::ENOTSOCK) => Err(error),
             // Any other is the echo of an ICMP report, and must not look like an empty socket.
-            Err(_) => {
+            _ => {
                 self.has_errors = true;
                 Ok(Some(self.next_error().unwrap_or(Arrival::Fault(self.bound, Fault::Dropped))))
             }
         }
     }
 
-    fn raw_fd(&self) -> RawFd {
+    #[cold]
+    fn next_error(&mut self) -> Option<Arrival> {
+        loop {
+            let receipt =
+                syscalls::receive(self.socket.as_fd(), &mut [], libc::MSG_ERRQUEUE).ok()?;
+            if let (Some(remote), Some(error)) = (receipt.remote, receipt.error) {
+                return Some(Arrival::Fault(canonical(remote), fault_of(&error)));
+            }
+        }
+    }
+    #[inline(always)]
+    pub fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
+        if self.only.is_some() && bytes.len() <= segment {
+            match syscalls::send_plain(self.socket.as_fd(), bytes) {
+                Ok(()) => return Ok(()),
+                Err(error) if fault_of(&error) == Fault::Dropped => return Err(Fault::Dropped),
+                Err(_) => self.has_errors = true,
+            }
+        }
+        self.send_with_retries(route, bytes, segment)
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
+        if self.has_errors || self.is_wildcard {
+            return self.receive_with_details(buffer);
+        }
+        match syscalls::receive_plain(self.socket.as_fd(), buffer) {
+            Ok((bytes, remote)) => {
+                Ok(Some(arrival(bytes, remote, self.only.and_then(|only| only.local))))
+            }
+            Err(error) => self.on_receive_error(error),
+        }
+    }
+
+    pub fn raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
     }
 
-    fn unsent_bytes(&self) -> usize {
+    pub fn unsent_bytes(&self) -> usize {
         syscalls::unsent_bytes(self.socket.as_fd()).unwrap_or(0)
     }
 
-    fn expect_errors(&mut self) {
+    pub fn expect_errors(&mut self) {
         self.has_errors = true;
     }
 
-    fn dedicate(&self, route: &Route) -> io::Result<Box<dyn Socket>> {
+    /// A second socket on the same port that serves `route` alone.
+    pub fn dedicate(&self, route: &Route) -> io::Result<Self> {
         let mut local = canonical(self.bound);
         match route.local {
             Some(ip) => local.set_ip(ip),
@@ -185,6 +207,13 @@ impl Socket for Linux {
         bound?;
         socket.set_reuse_address(false)?;
         socket.connect(&route.remote.into())?;
-        Ok(Box::new(Self::new(socket.into(), self.batching, Some(*route))?))
+        Self::new(socket.into(), self.batching, Some(*route))
     }
+}
+
+#[inline(always)]
+fn arrival(bytes: usize, remote: Option<SocketAddr>, local: Option<IpAddr>) -> Arrival {
+    remote.map_or(Arrival::Malformed, |remote| {
+        Arrival::of_bytes(Route { local, ..Route::to(remote) }, bytes)
+    })
 }

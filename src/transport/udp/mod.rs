@@ -6,6 +6,7 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+mod portable;
 mod socket;
 #[cfg(target_os = "linux")]
 mod syscalls;
@@ -25,7 +26,7 @@ use super::{Arrival, Clock, Tend, Transport, keeper};
 use crate::cell::{CELL_BYTES, Cell};
 use crate::route::{Fault, Outlet, Route, canonical};
 use crate::time::{MICROSECOND, Nanos};
-use socket::{Portable, Socket};
+use socket::Socket;
 
 const MAIN: Token = Token(0);
 const EXPRESS: Token = Token(1);
@@ -40,14 +41,17 @@ const UNWATCH_AFTER_READS: u32 = 32;
 /// The longest that a quiet main socket goes unread while the express one is being spun on.
 const MAIN_INTERVAL: Nanos = 20 * MICROSECOND;
 
+/// A spinning wait tries this often in a tight loop, which sees a datagram sooner than a full poll.
+const PATIENT_READS: u32 = 16;
+
 /// A socket, and whether it may hold datagrams that epoll will not announce again.
 struct Source {
-    socket: Box<dyn Socket>,
+    socket: Socket,
     may_hold_more: bool,
 }
 
 impl Source {
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, buffer: &mut [Cell]) -> io::Result<Option<Arrival>> {
         let arrival = self.socket.receive(bytemuck::cast_slice_mut(buffer))?;
         self.may_hold_more = arrival.is_some();
@@ -88,24 +92,6 @@ fn new_socket(local: SocketAddr, receive_buffer_bytes: usize) -> io::Result<sock
     Ok(socket)
 }
 
-/// Wraps `socket` in the best way that the system has, or the one that `AMCELL_UDP` names.
-fn wrap(socket: std::net::UdpSocket) -> io::Result<Box<dyn Socket>> {
-    let choice = std::env::var_os("AMCELL_UDP").unwrap_or_default();
-    match choice.to_string_lossy().as_ref() {
-        #[cfg(target_os = "linux")]
-        "" | "gso" => Ok(Box::new(linux::Linux::new(socket, linux::Batching::Offload, None)?)),
-        #[cfg(target_os = "linux")]
-        "mmsg" => Ok(Box::new(linux::Linux::new(socket, linux::Batching::List, None)?)),
-        name if name.is_empty() || name == "portable" => {
-            Ok(Box::new(Portable { is_ipv6: socket.local_addr()?.is_ipv6(), socket }))
-        }
-        other => Err(io::Error::new(
-            io::ErrorKind::InvalidInput,
-            format!("AMCELL_UDP is {other:?}; it can be gso, mmsg or portable"),
-        )),
-    }
-}
-
 impl Udp {
     pub fn bind(address: SocketAddr, receive_buffer_bytes: usize) -> io::Result<Self> {
         let socket = new_socket(address, receive_buffer_bytes)?;
@@ -114,7 +100,7 @@ impl Udp {
             (socket.recv_buffer_size()?, socket.send_buffer_size()?);
         let socket = std::net::UdpSocket::from(socket);
         let bound = socket.local_addr()?;
-        let socket = wrap(socket)?;
+        let socket = Socket::new(socket)?;
         let poll = Poll::new()?;
         poll.registry().register(&mut SourceFd(&socket.raw_fd()), MAIN, Interest::READABLE)?;
         Ok(Self {
@@ -132,6 +118,7 @@ impl Udp {
     }
 
     /// Counts a send by the main socket, and moves the express one to `route` if it has earned it.
+    #[inline(never)]
     fn note_send(&mut self, route: &Route) {
         let streak = self.streak.filter(|(last, _)| last == route);
         let sends = streak.map_or(1, |(_, sends)| sends.saturating_add(1));
@@ -207,7 +194,12 @@ impl Outlet for Udp {
 }
 
 impl Transport for Udp {
-    fn receive(&mut self, now: Nanos, buffer: &mut [Cell]) -> io::Result<Option<Arrival>> {
+    fn receive(
+        &mut self,
+        now: Nanos,
+        buffer: &mut [Cell],
+        patient: bool,
+    ) -> io::Result<Option<Arrival>> {
         let Some(express) = &mut self.express else {
             return self.main.receive(buffer);
         };
@@ -219,13 +211,16 @@ impl Transport for Udp {
                 return Ok(Some(arrival));
             }
         }
-        let Some(arrival) = express.source.receive(buffer)? else {
-            let others_are_active = self.main.may_hold_more || self.streak.is_some();
-            return if others_are_active && !main_first {
-                self.main.receive(buffer)
-            } else {
-                Ok(None)
-            };
+        let others_are_active = self.main.may_hold_more || self.streak.is_some();
+        let mut tries = if patient && !others_are_active { PATIENT_READS } else { 1 };
+        let arrival = loop {
+            tries -= 1;
+            match express.source.receive(buffer)? {
+                Some(arrival) => break arrival,
+                None if tries > 0 => {}
+                None if others_are_active && !main_first => return self.main.receive(buffer),
+                None => return Ok(None),
+            }
         };
         if self.main.may_hold_more {
             self.main_is_due_at = 0;

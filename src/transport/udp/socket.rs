@@ -1,83 +1,92 @@
-//! What the UDP transport asks of a socket, and the portable way to give it.
+//! The one place where Linux's calls and the portable fallback part ways.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, RawFd};
+use std::net::UdpSocket;
+use std::os::fd::RawFd;
 
-use crate::route::{Fault, Route, canonical};
+#[cfg(target_os = "linux")]
+use super::linux::{Batching, Linux};
+use super::portable::Portable;
+use crate::route::{Fault, Route};
 use crate::transport::Arrival;
 
-pub(super) trait Socket: Send {
+/// An enum and not a trait object: just after a system call, each indirect call and return is
+/// mispredicted.
+pub(super) enum Socket {
+    #[cfg(target_os = "linux")]
+    Linux(Linux),
+    Portable(Portable),
+}
+
+impl Socket {
+    /// Uses `socket` in the best way that the system has, or in the one that `AMCELL_UDP` names.
+    pub fn new(socket: UdpSocket) -> io::Result<Self> {
+        let choice = std::env::var_os("AMCELL_UDP").unwrap_or_default();
+        match choice.to_string_lossy().as_ref() {
+            #[cfg(target_os = "linux")]
+            "" | "gso" => Ok(Self::Linux(Linux::new(socket, Batching::Offload, None)?)),
+            #[cfg(target_os = "linux")]
+            "mmsg" => Ok(Self::Linux(Linux::new(socket, Batching::List, None)?)),
+            name if name.is_empty() || name == "portable" => {
+                Ok(Self::Portable(Portable { is_ipv6: socket.local_addr()?.is_ipv6(), socket }))
+            }
+            other => Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!("AMCELL_UDP is {other:?}; it can be gso, mmsg or portable"),
+            )),
+        }
+    }
+
     /// Sends `bytes` as datagrams of `segment` bytes.
-    fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault>;
+    #[inline(always)]
+    pub fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Linux(socket) => socket.send(route, bytes, segment),
+            Self::Portable(socket) => socket.send(route, bytes, segment),
+        }
+    }
 
-    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>>;
+    #[inline(always)]
+    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Linux(socket) => socket.receive(buffer),
+            Self::Portable(socket) => socket.receive(buffer),
+        }
+    }
 
-    fn raw_fd(&self) -> RawFd;
+    pub fn raw_fd(&self) -> RawFd {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Linux(socket) => socket.raw_fd(),
+            Self::Portable(socket) => socket.raw_fd(),
+        }
+    }
 
     /// Bytes that the kernel has taken and not yet sent, where it tells.
-    fn unsent_bytes(&self) -> usize {
-        0
+    pub fn unsent_bytes(&self) -> usize {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Linux(socket) => socket.unsent_bytes(),
+            Self::Portable(_) => 0,
+        }
     }
 
     /// Looks for error reports at the next read.
-    fn expect_errors(&mut self) {}
+    pub fn expect_errors(&mut self) {
+        #[cfg(target_os = "linux")]
+        if let Self::Linux(socket) = self {
+            socket.expect_errors();
+        }
+    }
 
     /// A second socket on the same port that serves `route` alone, where the system allows one.
-    fn dedicate(&self, _route: &Route) -> io::Result<Box<dyn Socket>> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-}
-
-/// One call per datagram, with nothing beyond POSIX. It hears no ICMP errors.
-pub(super) struct Portable {
-    pub socket: UdpSocket,
-    pub is_ipv6: bool,
-}
-
-impl Socket for Portable {
-    fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
-        let remote = for_family(route.remote, self.is_ipv6);
-        for datagram in bytes.chunks(segment) {
-            self.socket.send_to(datagram, remote).map_err(|error| fault_of(&error))?;
+    pub fn dedicate(&self, route: &Route) -> io::Result<Self> {
+        match (self, route) {
+            #[cfg(target_os = "linux")]
+            (Self::Linux(socket), route) => socket.dedicate(route).map(Self::Linux),
+            (Self::Portable(_), _) => Err(io::ErrorKind::Unsupported.into()),
         }
-        Ok(())
-    }
-
-    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
-        match self.socket.recv_from(buffer) {
-            Ok((bytes, from)) => Ok(Some(Arrival::of_bytes(Route::to(canonical(from)), bytes))),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-
-    fn raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
-    }
-}
-
-/// The form of `address` that a socket of the given family takes.
-pub(super) fn for_family(address: SocketAddr, is_ipv6: bool) -> SocketAddr {
-    match address {
-        SocketAddr::V4(v4) if is_ipv6 => {
-            SocketAddr::new(v4.ip().to_ipv6_mapped().into(), v4.port())
-        }
-        _ => address,
-    }
-}
-
-/// What an error means for a route. Full queues and firewalls are ordinary loss.
-pub(super) fn fault_of(error: &io::Error) -> Fault {
-    use io::ErrorKind::{
-        AddrNotAvailable, ConnectionRefused, HostUnreachable, InvalidInput, NetworkUnreachable,
-    };
-    match error.kind() {
-        _ if error.raw_os_error() == Some(libc::EMSGSIZE) => Fault::TooLarge,
-        ConnectionRefused => Fault::PortClosed,
-        HostUnreachable | NetworkUnreachable | AddrNotAvailable | InvalidInput => {
-            Fault::Unreachable
-        }
-        _ => Fault::Dropped,
     }
 }

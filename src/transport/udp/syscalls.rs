@@ -16,6 +16,7 @@ pub(super) const MAX_BATCH: usize = 64;
 /// Room for the control messages used here, aligned as their headers must be.
 type Control = [u64; 24];
 
+#[inline(always)]
 fn check(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
@@ -145,24 +146,41 @@ pub(super) struct Receipt {
     pub error: Option<io::Error>,
 }
 
-/// Reads a datagram and its sender, by the cheapest call that does.
-#[inline]
-pub(super) fn receive_plain(fd: BorrowedFd, buffer: &mut [u8]) -> io::Result<Receipt> {
+// The next two are the calls of a round trip. They skip the C library's wrappers, whose support
+// for cancelling threads costs four atomic operations a message.
+
+/// Reads a datagram, and returns its length and its sender.
+#[inline(always)]
+pub(super) fn receive_plain(
+    fd: BorrowedFd,
+    buffer: &mut [u8],
+) -> io::Result<(usize, Option<SocketAddr>)> {
     // SAFETY: zero is a valid address, and the kernel writes within the two lengths given.
     unsafe {
         let mut name: libc::sockaddr_in6 = zeroed();
         let mut length = size_of_val(&name) as libc::socklen_t;
-        let (data, room) = (buffer.as_mut_ptr().cast(), buffer.len());
-        let bytes = check(libc::recvfrom(
-            fd.as_raw_fd(),
+        let (fd, data, room) = (fd.as_raw_fd() as usize, buffer.as_mut_ptr(), buffer.len());
+        let result = libc::syscall(
+            libc::SYS_recvfrom,
+            fd,
             data,
             room,
-            0,
-            (&raw mut name).cast(),
+            0_usize,
+            &raw mut name,
             &raw mut length,
-        ))?;
-        Ok(Receipt { bytes, remote: address_of(&name), ..Receipt::default() })
+        );
+        Ok((check(result as isize)?, address_of(&name)))
     }
+}
+
+/// Sends one datagram on a connected socket.
+#[inline(always)]
+pub(super) fn send_plain(fd: BorrowedFd, bytes: &[u8]) -> io::Result<()> {
+    let (fd, data, none) = (fd.as_raw_fd() as usize, bytes.as_ptr(), 0_usize);
+    // SAFETY: the pointer and length describe `bytes`, and there is no address.
+    check(unsafe { libc::syscall(libc::SYS_sendto, fd, data, bytes.len(), none, none, none) }
+        as isize)
+    .map(drop)
 }
 
 /// Reads a datagram, or with `MSG_ERRQUEUE` an error report, with its control messages.
