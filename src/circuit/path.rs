@@ -46,8 +46,8 @@ impl PathSize {
 
     pub fn on_lost(&mut self, burst_cells: usize, sent_at: Nanos, now: Nanos) {
         let cells = burst_cells.min(RUNGS[self.rung]);
-        // A datagram that fits the next rung proves nothing, and one round is one strike.
-        if RUNGS.get(self.rung + 1).is_none_or(|&next| cells <= next) || sent_at < self.struck_at {
+        // The smallest datagram proves nothing, and one round is one strike.
+        if cells <= 1 || sent_at < self.struck_at {
             return;
         }
         self.struck_at = now;

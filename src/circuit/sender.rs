@@ -218,7 +218,8 @@ impl Sender {
         lane.write_off(|flight| {
             let Departure { at, probes, burst_cells } = flight.departure;
             let due = Landing { sent_at: at + self.reorder_allowance, cell: flight.cells.start };
-            let lost = flight.cells.start < horizon && (probes < echoed || Some(due) < latest);
+            // Cells past the horizon may have arrived, but waiting to hear could last for ever.
+            let lost = probes < echoed || flight.cells.start < horizon && Some(due) < latest;
             if lost {
                 self.congestion.on_lost(at, now);
                 self.path.on_lost(burst_cells, at, now);

@@ -50,8 +50,11 @@ impl Liveness {
 
     /// Ends the connection for `cause` shortly, unless the peer is heard first.
     pub fn doubt(&mut self, now: Nanos, cause: Cause) {
-        if self.doubt.is_none() {
-            (self.since, self.doubt) = (now, Some((cause, DOUBT_CHECKS)));
+        match &mut self.doubt {
+            None => (self.since, self.doubt) = (now, Some((cause, DOUBT_CHECKS))),
+            // What the peer says tells more than what the network says.
+            Some((known @ (Cause::PortClosed | Cause::Unreachable), _)) => *known = cause,
+            Some(_) => {}
         }
     }
 

@@ -10,23 +10,27 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 /// The segment size of TCP on a path with an MTU of 1500.
 pub const ETHERNET_MSS: u32 = 1460;
 
-/// Repeats `attempt` while it would block, for up to `limit`. Like an endpoint, it offers the core
-/// to others now and then, so both ends can share one.
+/// Tries that take about as long as an endpoint spins before it first yields.
+const TRIES_BEFORE_YIELDING: u32 = 128;
+
+/// Repeats `attempt` while it would block, for up to `limit`. Like an endpoint, it soon starts
+/// offering the core to others, so both ends can share one.
 #[inline]
 pub fn retry<T>(limit: Duration, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let mut started = None;
+    let (mut tries, mut started) = (0, None);
     loop {
-        for _ in 0..64 {
-            match attempt() {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-                outcome => return outcome,
-            }
+        match attempt() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            outcome => return outcome,
         }
-        if started.get_or_insert_with(Instant::now).elapsed() > limit {
+        if tries < TRIES_BEFORE_YIELDING {
+            tries += 1;
+        } else if started.get_or_insert_with(Instant::now).elapsed() > limit {
             return Err(ErrorKind::TimedOut.into());
+        } else {
+            std::thread::yield_now();
         }
-        std::thread::yield_now();
     }
 }
 

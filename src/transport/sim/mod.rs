@@ -66,6 +66,15 @@ impl Network {
         self.simulation.world().weather.faults = faults;
     }
 
+    /// Shows `passes` the sender, receiver and bytes of each datagram that an endpoint sends, and
+    /// drops those for which it returns false. It must not call the network or an endpoint.
+    pub fn set_filter(
+        &self,
+        passes: impl FnMut(SocketAddr, SocketAddr, &[u8]) -> bool + Send + 'static,
+    ) {
+        self.simulation.world().filter = Some(Box::new(passes));
+    }
+
     /// Cuts the endpoint at `address` off from all others, or lets it back.
     pub fn set_isolated(&self, address: SocketAddr, isolated: bool) {
         let set = &mut self.simulation.world().isolated;

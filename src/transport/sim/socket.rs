@@ -64,12 +64,10 @@ impl Outlet for SimSocket {
         let mut world = self.simulation.world();
         self.port(&mut world).ok_or(Fault::Dropped)?;
         for datagram in cells.chunks(per_datagram) {
-            world.send(
-                self.simulation.now(),
-                self.address,
-                route.remote,
-                bytemuck::cast_slice(datagram),
-            );
+            let (from, to, bytes) = (self.address, route.remote, bytemuck::cast_slice(datagram));
+            if world.filter.as_mut().is_none_or(|passes| passes(from, to, bytes)) {
+                world.send(self.simulation.now(), from, to, bytes);
+            }
         }
         Ok(())
     }

@@ -20,6 +20,8 @@ thread_local! {
     pub(super) static TASK: Cell<usize> = const { Cell::new(0) };
 }
 
+pub(super) type Filter = Box<dyn FnMut(SocketAddr, SocketAddr, &[u8]) -> bool + Send>;
+
 pub(super) enum Content {
     Bytes(Vec<u8>),
     Fault(Fault),
@@ -59,6 +61,7 @@ pub(super) struct World {
     pub isolated: BTreeSet<SocketAddr>,
     pub tasks: Vec<Task>,
     pub kept: Vec<Weak<dyn Tend>>,
+    pub filter: Option<Filter>,
     pub serial: u64,
     pub is_over: bool,
     in_transit: BTreeMap<(Nanos, u64), Packet>,
@@ -127,6 +130,7 @@ impl Simulation {
             isolated: BTreeSet::new(),
             tasks: vec![first],
             kept: Vec::new(),
+            filter: None,
             serial: 0,
             is_over: false,
             in_transit: BTreeMap::new(),
