@@ -1,0 +1,241 @@
+//! The `amcell` command, as a user runs it.
+#![cfg(feature = "cli")]
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::Duration;
+
+use amcell::cell::{Cell, Kind, VirtualCircuit};
+use serde_json::Value;
+
+fn amcell(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_amcell"));
+    command
+        .args(arguments.split(' '))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    command
+}
+
+fn stdout_of(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn succeed(arguments: &str) -> String {
+    stdout_of(amcell(arguments).output().unwrap())
+}
+
+fn fail(arguments: &str) -> String {
+    let output = amcell(arguments).output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && !message.contains("panicked"), "{arguments}: {message}");
+    message
+}
+
+fn json(arguments: &str) -> Value {
+    serde_json::from_str(&succeed(arguments)).unwrap()
+}
+
+fn row_names(report: &Value) -> Vec<&str> {
+    report["rows"].as_array().unwrap().iter().map(|row| row["name"].as_str().unwrap()).collect()
+}
+
+fn scratch(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-{name}", std::process::id()))
+}
+
+struct Process(Child);
+
+impl Process {
+    fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{name} {}", self.0.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn serve(options: &str) -> (Process, String) {
+    let mut server =
+        Process(amcell(format!("serve --listen 127.0.0.1:0 {options}").trim()).spawn().unwrap());
+    let mut line = String::new();
+    BufReader::new(server.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    (server, line.trim().strip_prefix("listening on ").unwrap().to_owned())
+}
+
+#[test]
+fn ping_and_soak_reach_a_server_over_each_link() {
+    let key = scratch("link.key");
+    succeed(&format!("keygen {}", key.display()));
+    for link in [
+        "--peer-timeout never".into(),
+        format!("--key-file {}", key.display()),
+        "--bare 1/100:1/100".into(),
+    ] {
+        let (_server, address) = serve(&link);
+        let pings = succeed(&format!("ping {address} --count 3 --interval 0.01 {link}"));
+        assert!(
+            pings.contains("seq=3") && pings.contains("3 requests sent, 3 replies received"),
+            "{pings}"
+        );
+        let report = json(&format!("soak {address} --count 5000 --size 100 --json {link}"));
+        for (field, value) in [
+            ("sent", 5000),
+            ("handled", 5000),
+            ("replies", 5000),
+            ("duplicates", 0),
+            ("out_of_order", 0),
+            ("corrupt", 0),
+        ] {
+            assert_eq!(report[field], value, "{field}");
+        }
+        assert!(report["retransmits"].is_u64() && report["seconds"].is_f64());
+    }
+    std::fs::remove_file(key).unwrap();
+}
+
+#[test]
+fn a_keyed_server_turns_others_away_and_offers_no_baselines() {
+    let key = scratch("closed.key");
+    std::fs::write(&key, succeed("keygen")).unwrap();
+    let (_server, address) = serve(&format!("--key-file {}", key.display()));
+    assert!(fail(&format!("ping {address} --count 1")).contains("requires a key"));
+    let report = json(&format!(
+        "bench latency --to {address} --count 2 --json --key-file {}",
+        key.display()
+    ));
+    assert_eq!(row_names(&report), ["amcell-udp", "amcell-udp-blocking"]);
+    std::fs::remove_file(key).unwrap();
+}
+
+#[test]
+fn the_latency_benchmark_has_every_row_at_every_size() {
+    let report = json("bench latency --count 3 --size 1,2K --json");
+    for name in ["amcell-udp", "udp-raw", "tcp-spin", "tcp-blocking", "amcell-udp-blocking"] {
+        for size in [1, 2048] {
+            let row = report["rows"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|row| row["name"] == name && row["size"] == size)
+                .unwrap();
+            assert!(
+                row["count"] == 3
+                    && row["p50_ns"].as_u64() > Some(0)
+                    && row["p99_ns"].as_u64() >= row["p50_ns"].as_u64()
+            );
+        }
+    }
+}
+
+#[test]
+fn bad_arguments_get_a_message_that_names_the_cause() {
+    let (_server, address) = serve("");
+    for (arguments, cause) in [
+        (&*format!("serve --listen {address}"), "cannot bind"),
+        ("ping 127.0.0.1:port", "HOST:PORT"),
+        ("ping 127.0.0.1:1 --bare 1/5:1/100", "reserved"),
+        ("ping 127.0.0.1:1 --bare 1:100", "two circuits"),
+        ("ping 127.0.0.1:1 --key-file /no/such/key", "/no/such/key"),
+        ("ping 127.0.0.1:1 --interval nan", "seconds"),
+        ("soak 127.0.0.1:1 --count 1 --size 7", "8 bytes"),
+        ("bench latency --size 17M", "16M"),
+        ("decode 00zz", "neither hex nor a file"),
+        ("decode 0011", "53-byte"),
+    ] {
+        assert!(fail(arguments).contains(cause), "{arguments}");
+    }
+}
+
+#[test]
+fn a_soak_whose_server_is_killed_fails_with_its_counts() {
+    let (server, address) = serve("");
+    let soak = amcell(&format!("soak {address} --count 10000000000 --json --peer-timeout 2"))
+        .spawn()
+        .unwrap();
+    std::thread::sleep(Duration::from_millis(1000));
+    drop(server);
+    let output = soak.wait_with_output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(
+        !output.status.success()
+            && report["duplicates"] == 0
+            && report["sent"].as_u64() >= report["replies"].as_u64()
+    );
+}
+
+#[test]
+fn a_process_that_was_stopped_does_not_blame_its_peer() {
+    let (_server, address) = serve("--peer-timeout never");
+    let mut ping = Process(
+        amcell(&format!("ping {address} --count 5 --interval 0.2 --peer-timeout 1"))
+            .spawn()
+            .unwrap(),
+    );
+    let mut lines = BufReader::new(ping.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.nth(1).unwrap().contains("seq=1"));
+    ping.signal("STOP");
+    std::thread::sleep(Duration::from_millis(2500));
+    ping.signal("CONT");
+    assert!(
+        lines.any(|line| line.contains("5 replies received")) && ping.0.wait().unwrap().success()
+    );
+}
+
+#[test]
+fn decode_reads_cells_in_every_usual_form() {
+    let cell =
+        Cell::new(VirtualCircuit::new(1, 100), Kind::Request, 9, 7, b"cafe 00 | hello").unwrap();
+    let bytes = cell.as_bytes();
+    let hex = |bytes: &[u8], between: &str| {
+        Vec::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))).join(between)
+    };
+    let dump = |row: &dyn Fn(usize, &[u8]) -> String| {
+        (0..).step_by(16).zip(bytes.chunks(16)).map(|(at, part)| row(at, part)).collect()
+    };
+    let expected = succeed(&format!("decode {}", hex(bytes, " ")));
+    assert!(
+        expected.contains("request 9 for handler 0x00000007")
+            && expected.contains("VPI 1, VCI 100")
+            && expected.contains("hello")
+    );
+    let texts: [String; 7] = [
+        hex(bytes, "").to_uppercase(),
+        format!("\u{feff}{}\r\n", hex(bytes, ":")),
+        format!("[0x{}]", hex(bytes, ", 0x")),
+        format!("\\x{}", hex(bytes, "\\x")),
+        dump(&|at, part| format!("{at:08x}  {}  |cafe 00|\n", hex(part, " "))),
+        dump(&|at, part| format!("{at:04x}   {}   cafe\n", hex(part, " "))),
+        dump(&|at, part| {
+            format!(
+                "{at:08x}: {}  cafe\n",
+                Vec::from_iter(part.chunks(2).map(|two| hex(two, ""))).join(" ")
+            )
+        }),
+    ];
+    for input in texts.iter().map(String::as_bytes).chain([&bytes[..]]) {
+        let mut decode = amcell("decode").spawn().unwrap();
+        decode.stdin.take().unwrap().write_all(input).unwrap();
+        assert_eq!(stdout_of(decode.wait_with_output().unwrap()), expected);
+    }
+    assert!(
+        fail(&format!("decode {}00", hex(&bytes[..52], ""))).contains("1 of 1 cells are damaged")
+    );
+}
+
+#[test]
+fn completions_cover_the_commands() {
+    assert!(succeed("completions bash").contains("latency"));
+}

@@ -1,0 +1,98 @@
+//! What endpoints allocate. The counts are of the whole process, so the tests take turns.
+
+use std::alloc::System;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use amcell::sim::{Faults, Network};
+use amcell::{Builder, Endpoint, ReplyId, RequestId};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const ECHO: RequestId<[u8]> = RequestId::named("echo");
+const ECHOED: ReplyId<[u8]> = ReplyId::named("echoed");
+
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn live_bytes() -> isize {
+    let stats = ALLOCATOR.stats();
+    stats.bytes_allocated as isize - stats.bytes_deallocated as isize
+}
+
+fn echoing() -> Builder {
+    let mut builder = Endpoint::builder();
+    builder
+        .on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes))
+        .on_reply(ECHOED, |_, _| {});
+    builder
+}
+
+#[test]
+fn a_steady_round_trip_allocates_nothing_and_is_one_send_on_each_side() {
+    let _turn = take_turn();
+    let [mut server, mut client] = [(); 2].map(|()| echoing().bind("127.0.0.1:0").unwrap());
+    let peer = client.connect(server.local_addr()).unwrap();
+    // A pause of this thread rightly causes an extra acknowledgement, so the best stretch counts.
+    let stretches = (0..200).map(|_| {
+        let sends = [&client, &server].map(|endpoint| endpoint.counters().send_calls);
+        let before = ALLOCATOR.stats();
+        for _ in 0..100 {
+            client.request(peer, ECHO, &[7; 40]).unwrap();
+            while server.poll().unwrap() == 0 {}
+            client.wait_handled(peer).unwrap();
+        }
+        let change = ALLOCATOR.stats() - before;
+        (
+            change.allocations + change.reallocations,
+            client.counters().send_calls - sends[0],
+            server.counters().send_calls - sends[1],
+        )
+    });
+    let stretches: Vec<_> = stretches.collect();
+    assert_eq!(stretches.iter().min(), Some(&(0, 100, 100)));
+    assert!(stretches.iter().filter(|stretch| stretch.0 == 0).count() > 150);
+}
+
+/// Returns the bytes that the server keeps for each of `count` peers that came and fell idle.
+fn bytes_per_idle_peer(count: usize) -> isize {
+    let network = Network::new(1, Faults::none());
+    let mut builder = echoing();
+    builder.peer_timeout(None);
+    let mut server = builder.bind_simulated(&network, "10.0.0.1:1").unwrap();
+    let (before, mut busy) = (live_bytes(), Duration::ZERO);
+    for index in 0..count {
+        let mut client =
+            echoing().bind_simulated(&network, ("10.0.0.2", 1 + index as u16)).unwrap();
+        let peer = client.start_connect(server.local_addr()).unwrap();
+        client.try_request(peer, ECHO, &[0; 20_000]).unwrap();
+        while client.unconfirmed(peer) > 0
+            || client.prepare_to_sleep().unwrap() < Some(Duration::from_millis(1))
+        {
+            network.sleep(Duration::from_micros(10)).unwrap();
+            let started = Instant::now();
+            server.poll().unwrap();
+            busy += started.elapsed();
+            client.poll().unwrap();
+        }
+        network.sleep(Duration::from_micros(10)).unwrap();
+        network.set_isolated(client.local_addr(), true);
+        network.kill(client.local_addr());
+    }
+    server.wait().timeout(Duration::from_secs(1)).until(|_| false).unwrap_err();
+    assert_eq!(server.peers().count(), count);
+    let each = (live_bytes() - before) / count as isize;
+    println!("{count} peers: {each} bytes each when idle, {busy:?} to serve them all");
+    each
+}
+
+#[test]
+fn idle_peers_are_small_however_many_there_are() {
+    let _turn = take_turn();
+    let [few, many] = [1000, 10_000].map(bytes_per_idle_peer);
+    assert!(few < 16 << 10 && many <= few + few / 10, "{few} and {many} bytes a peer");
+}

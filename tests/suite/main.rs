@@ -1,0 +1,13 @@
+//! The library, through its public API.
+
+mod cells;
+mod closing;
+mod delivery;
+mod failure;
+mod handlers;
+mod hostile;
+mod paths;
+mod rig;
+mod sockets;
+mod strangers;
+mod wire_format;

@@ -1,0 +1,157 @@
+//! What real sockets add: address families, wildcards, ICMP errors and shared ports.
+
+use std::net::{SocketAddr, UdpSocket};
+
+use amcell::{Cause, Endpoint, Peer, Waiting};
+
+use crate::rig::{ECHO, NOTE, PATIENCE, Rig, connect_failure, idle, logging, millis};
+
+/// The portable fallback hears no ICMP errors and cannot choose its source address.
+fn is_portable() -> bool {
+    !cfg!(target_os = "linux") || std::env::var("AMCELL_UDP").is_ok_and(|name| name == "portable")
+}
+
+fn has_ipv6() -> bool {
+    UdpSocket::bind("[::1]:0").is_ok()
+}
+
+/// Enough round trips for both sides to move to their connected sockets.
+fn exchange(client: &mut Endpoint, peer: Peer) {
+    for _ in 0..300 {
+        client.request(peer, ECHO, &[1; 100]).unwrap();
+        client.wait().on(peer).timeout(PATIENCE).until_handled().unwrap();
+    }
+}
+
+#[test]
+fn every_family_and_wildcard_can_be_reached() {
+    let mut cases = vec![
+        ("127.0.0.1", "127.0.0.1"),
+        ("0.0.0.0", "127.0.0.2"),
+        ("localhost", "localhost"),
+        ("0.0.0.0", "0.0.0.0"),
+    ];
+    if has_ipv6() {
+        cases.extend([
+            ("[::1]", "[::1]"),
+            ("[::]", "[::1]"),
+            ("[::]", "127.0.0.3"),
+            ("[::]", "[::ffff:127.0.0.1]"),
+        ]);
+    }
+    for (bound, called) in cases {
+        let server = Rig::Udp.serve(logging().0.bind(format!("{bound}:0")).unwrap());
+        let (builder, log) = logging();
+        let mut client = builder.bind_any().unwrap();
+        let peer = client.connect(format!("{called}:{}", server.address.port())).unwrap();
+        exchange(&mut client, peer);
+        assert_eq!(client[log].echoes.len(), 300, "{bound} called as {called}");
+    }
+}
+
+#[test]
+fn a_name_with_two_addresses_works_in_either_order() {
+    let server = Rig::Udp.serve(Rig::Udp.bind(logging().0));
+    let other = if has_ipv6() { "::1" } else { "127.0.0.2" };
+    let wrong = SocketAddr::new(other.parse().unwrap(), server.address.port());
+    for addresses in [[wrong, server.address], [server.address, wrong]] {
+        let mut client = logging().0.bind_any().unwrap();
+        let peer = client.connect(&addresses[..]).unwrap();
+        assert_eq!(client.peer_addr(peer), Some(server.address));
+    }
+}
+
+#[test]
+fn a_wildcard_server_answers_from_the_address_that_was_called() {
+    let server = Rig::Udp.serve(logging().0.bind("0.0.0.0:0").unwrap());
+    let caller = UdpSocket::bind("127.0.0.1:0").unwrap();
+    caller.set_read_timeout(Some(PATIENCE)).unwrap();
+    caller.send_to(&crate::strangers::hello(1), ("127.0.0.2", server.address.port())).unwrap();
+    let from = caller.recv_from(&mut [0; 100]).unwrap().1;
+    assert_eq!(from.ip().to_string(), if is_portable() { "127.0.0.1" } else { "127.0.0.2" });
+}
+
+#[test]
+fn a_closed_port_fails_its_own_connection_and_no_other() {
+    let (mut builder, log) = logging();
+    builder.peer_timeout(Some(millis(if is_portable() { 1500 } else { 30_000 })));
+    let (_server, mut client, healthy) = Rig::Udp.pair(logging().0, builder);
+    // Bound and connected elsewhere, so the port stays ours and still refuses the client.
+    let closed = UdpSocket::bind("127.0.0.1:0").unwrap();
+    closed.connect(closed.local_addr().unwrap()).unwrap();
+    client.start_connect(closed.local_addr().unwrap()).unwrap();
+    exchange(&mut client, healthy);
+    let expected = if is_portable() { Cause::Silent } else { Cause::PortClosed };
+    assert_eq!(connect_failure(client.connect(closed.local_addr().unwrap())), expected);
+    assert!(
+        client.check_peer(healthy).is_ok()
+            && client[log].causes().iter().all(|&cause| cause == expected)
+    );
+    assert_eq!(client.peer_counters(healthy).unwrap().drops.unsent, 0);
+}
+
+#[test]
+fn a_port_in_use_is_never_shared_and_is_free_after_a_drop() {
+    let (server, mut client, peer) = Rig::Udp.pair(logging().0, logging().0);
+    exchange(&mut client, peer);
+    let intruder = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).unwrap();
+    intruder.set_reuse_address(true).unwrap();
+    assert!(intruder.bind(&server.address.into()).is_err());
+    assert!(
+        Endpoint::builder().bind(server.address).unwrap_err().to_string().contains("cannot bind")
+    );
+    let address = server.address;
+    drop(server.stop());
+    Endpoint::builder().bind(address).unwrap();
+}
+
+#[test]
+fn a_second_client_is_served_while_the_first_has_the_connected_socket() {
+    for waiting in [Waiting::Spin, Waiting::Sleep, Waiting::SpinThenSleep] {
+        let (mut builder, log) = logging();
+        builder.waiting(waiting);
+        let (server, mut first, peer) = Rig::Udp.pair(builder, logging().0);
+        exchange(&mut first, peer);
+        let mut second = Rig::Udp.bind(logging().0);
+        let second_peer = second.connect(server.address).unwrap();
+        exchange(&mut second, second_peer);
+        first.request(peer, NOTE, 1).unwrap();
+        first.wait_handled(peer).unwrap();
+        assert_eq!(server.stop()[log].notes, [1]);
+    }
+}
+
+#[test]
+fn empty_and_odd_datagrams_are_counted_and_ignored() {
+    let mut server = Rig::Udp.bind(logging().0);
+    let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+    for length in [0, 1, 52, 54, 9000] {
+        stranger.send_to(&vec![0; length], server.local_addr()).unwrap();
+    }
+    idle(&mut server, millis(50));
+    assert_eq!(server.counters().drops.malformed, 5);
+}
+
+#[test]
+fn another_event_loop_can_drive_an_endpoint() {
+    use std::os::fd::AsRawFd;
+    let (builder, log) = logging();
+    let mut server = Rig::Udp.bind(builder);
+    let address = server.local_addr();
+    let client = Rig::Udp.spawn(move || {
+        let mut client = Rig::Udp.bind(logging().0);
+        let peer = client.connect(address).unwrap();
+        exchange(&mut client, peer);
+        client.request(peer, NOTE, 1).unwrap();
+    });
+    let (mut poll, descriptor) = (mio::Poll::new().unwrap(), server.descriptor().unwrap());
+    let fd = descriptor.as_raw_fd();
+    let mut source = mio::unix::SourceFd(&fd);
+    poll.registry().register(&mut source, mio::Token(0), mio::Interest::READABLE).unwrap();
+    while server[log].notes.is_empty() {
+        poll.poll(&mut mio::Events::with_capacity(1), server.prepare_to_sleep().unwrap()).unwrap();
+        server.poll().unwrap();
+    }
+    client();
+    assert_eq!(server[log].notes, [1]);
+}

@@ -1,0 +1,165 @@
+//! Keys, limits, and traffic from those who should not be sending.
+
+use std::net::SocketAddr;
+
+use amcell::{Builder, Cause, Failure, Key, State};
+
+use crate::hostile::reseal;
+use crate::rig::{
+    ECHO, Log, NOTE, Rig, connect_failure, idle, logging, millis, on_every_rig, returned,
+};
+
+fn keyed(key: Option<u8>) -> (Builder, State<Log>) {
+    let (mut builder, log) = logging();
+    if let Some(byte) = key {
+        builder.key(Key::from_bytes([byte; 32]));
+    }
+    (builder, log)
+}
+
+/// A hello in the given version of the wire format.
+pub fn hello(version: u8) -> [u8; 53] {
+    let mut bytes = [0; 53];
+    (bytes[5], bytes[6], bytes[22]) = (0xC1, version, 1);
+    reseal(&mut bytes);
+    bytes
+}
+
+#[test]
+fn a_wrong_or_missing_key_says_so() {
+    on_every_rig(|rig| {
+        for (theirs, ours, cause) in [
+            (Some(1), Some(2), Cause::WrongKey),
+            (Some(1), None, Cause::KeyRequired),
+            (None, Some(1), Cause::KeyUnexpected),
+        ] {
+            let (builder, log) = keyed(theirs);
+            let server = rig.serve(rig.bind(builder));
+            assert_eq!(connect_failure(rig.bind(keyed(ours).0).connect(server.address)), cause);
+            assert!(server.stop()[log].events.is_empty());
+        }
+    });
+}
+
+#[test]
+fn keys_are_read_as_people_save_them_and_never_shown() {
+    let key = Key::generate().unwrap();
+    let path = std::env::temp_dir().join(format!("amcell-test-{}.key", std::process::id()));
+    let hex = key.to_hex();
+    let utf16 = format!("\u{feff}{hex}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [
+        format!("\u{feff}{}\r\n", hex.to_uppercase()).into_bytes(),
+        format!(" {hex}\n\n").into_bytes(),
+        utf16,
+    ] {
+        std::fs::write(&path, bytes).unwrap();
+        assert_eq!(Key::load(&path).unwrap(), key);
+    }
+    assert!(key.save(&path).is_err(), "an existing file is never overwritten");
+    std::fs::write(&path, &hex[1..]).unwrap();
+    let shown = format!("{} {key:?}", Key::load(&path).unwrap_err());
+    assert!(shown.contains("64 hex digits") && !shown.contains(&hex[8..16]));
+    std::fs::remove_file(path).unwrap();
+}
+
+#[test]
+fn forged_altered_and_replayed_traffic_runs_no_handler() {
+    let rig = Rig::perfect();
+    let (network, datagrams) = (rig.network(), rig.record());
+    let (builder, log) = keyed(Some(1));
+    let (server, mut client, peer) = rig.pair(builder, keyed(Some(1)).0);
+    (0..3).try_for_each(|number| client.request(peer, NOTE, number)).unwrap();
+    client.wait_handled(peer).unwrap();
+    let recorded = datagrams.lock().unwrap().clone();
+    let replay = || {
+        for (from, to, bytes) in &recorded {
+            network.inject(*from, *to, bytes);
+            network.inject(*to, *from, bytes);
+            network.sleep(millis(1)).unwrap();
+        }
+    };
+    replay();
+    // Every bit is flipped in turn with the checksums made right, which also moves sequence numbers.
+    for (from, to, bytes) in &recorded {
+        for bit in 0..bytes.len() * 8 {
+            let mut altered = bytes.clone();
+            altered[bit / 8] ^= 1 << (bit % 8);
+            reseal(&mut altered);
+            network.inject(*from, *to, &altered);
+        }
+    }
+    idle(&mut client, millis(1000));
+    client.request(peer, NOTE, 3).unwrap();
+    client.close(peer).unwrap();
+    // With the connection over and its cookie still good, the whole set-up is played again.
+    replay();
+    let server = server.stop();
+    assert_eq!((&server[log].notes[..], server[log].events.len()), (&[0, 1, 2, 3][..], 2));
+    assert!(server.counters().drops.unauthenticated > 1000);
+}
+
+#[test]
+fn a_stranger_is_sent_no_more_than_it_sent_and_takes_no_place() {
+    let rig = Rig::perfect();
+    let datagrams = rig.record();
+    let (mut builder, _) = logging();
+    builder.max_peers(1);
+    let (server, mut client, peer) = rig.pair(builder, logging().0);
+    client.request(peer, ECHO, &[0; 100]).unwrap();
+    client.close(peer).unwrap();
+    idle(&mut client, millis(10));
+    let recorded = std::mem::take(&mut *datagrams.lock().unwrap());
+    let mut answered = 0;
+    for (port, (_, _, bytes)) in (1..).zip(recorded.iter().cycle().take(2000)) {
+        rig.network().inject(SocketAddr::from(([10, 9, 9, 9], port)), server.address, bytes);
+        rig.network().sleep(millis(1)).unwrap();
+        let answer: usize =
+            datagrams.lock().unwrap().drain(..).map(|(_, _, bytes)| bytes.len()).sum();
+        assert!(answer <= bytes.len());
+        answered += answer;
+    }
+    assert!(answered > 0);
+    client.connect(server.address).unwrap();
+    let before = rig.network().elapsed();
+    assert_eq!(connect_failure(rig.bind(logging().0).connect(server.address)), Cause::TooManyPeers);
+    assert!(rig.network().elapsed() - before < millis(300));
+}
+
+#[test]
+fn reassembly_is_refused_past_its_limit() {
+    let rig = Rig::perfect();
+    let ((mut server, _), (client, log)) = (logging(), logging());
+    server.max_reassembly_bytes(10_000);
+    let (_server, mut client, peer) = rig.pair(server, client);
+    for size in [10_001, 10_000, 10_000] {
+        client.request(peer, ECHO, &vec![0; size]).unwrap();
+    }
+    client.wait().keep_returned().until_handled().unwrap();
+    assert_eq!(
+        Vec::from_iter(returned(client.poll()).iter().map(|request| request.failure())),
+        [Failure::Overloaded]
+    );
+    assert_eq!(client[log].echoes.len(), 2);
+}
+
+#[test]
+fn a_version_mismatch_names_both_versions() {
+    let rig = Rig::perfect();
+    let (network, datagrams) = (rig.network(), rig.record());
+    let last = || datagrams.lock().unwrap().pop().unwrap().2;
+    let (mut endpoint, future) = (rig.bind(logging().0), "10.0.0.2:9".parse().unwrap());
+    network.inject(future, endpoint.local_addr(), &hello(2));
+    idle(&mut endpoint, millis(1));
+    let mut refusal = last();
+    assert_eq!(refusal[5..7], [0xC5, 1], "a refusal, in version 1");
+
+    // The same refusal, as version 2 would send it to our hello.
+    let peer = endpoint.start_connect(future).unwrap();
+    refusal[6] = 2;
+    refusal[7..15].copy_from_slice(&last()[15..23]);
+    reseal(&mut refusal);
+    network.set_filter(|_, _, _| false);
+    network.inject(future, endpoint.local_addr(), &refusal);
+    let error = endpoint.wait().on(peer).until(|_| false).unwrap_err().to_string();
+    assert!(error.contains("wire format 2, and this side 1"), "{error}");
+}
