@@ -1,0 +1,74 @@
+# Test hosts in network namespaces, joined by a bridge. Source this from bash, as root.
+# Host N is 10.77.0.N and fd77::N. All that it starts or makes is gone when the script exits.
+
+set -euo pipefail
+prefix="amcell-$$"
+scratch=$(mktemp -d)
+host_count=0
+started=()
+
+clean_up() {
+    kill "${started[@]}" 2>/dev/null || true
+    wait 2>/dev/null || true
+    for host in hub $(seq "$host_count"); do ip netns del "$prefix-$host" 2>/dev/null || true; done
+    rm -rf "$scratch"
+}
+trap clean_up EXIT
+
+# on HOST COMMAND...
+on() { ip netns exec "$prefix-$1" "${@:2}"; }
+
+# start HOST COMMAND...: runs it in the background, with its ID in $!.
+start() {
+    ip netns exec "$prefix-$1" "${@:2}" &
+    started+=($!)
+}
+
+# make_hosts COUNT
+make_hosts() {
+    host_count=$1
+    ip netns add "$prefix-hub"
+    on hub ip link add bridge0 up type bridge
+    for host in $(seq "$1"); do
+        ip netns add "$prefix-$host"
+        on hub ip link add "port$host" up master bridge0 type veth peer name eth0 netns "$prefix-$host"
+        on "$host" ip address add "10.77.0.$host/24" dev eth0
+        on "$host" ip address add "fd77::$host/64" dev eth0 nodad
+        on "$host" ip link set eth0 up
+        on "$host" ip link set lo up
+    done
+}
+
+# Makes the hosts send separate datagrams. Otherwise a whole batch crosses, or is lost, as one.
+split_batches() {
+    for host in $(seq "$host_count"); do on "$host" ethtool -K eth0 tx-udp-segmentation off >/dev/null; done
+}
+
+# drop [MATCH [HOOK]]: has every host drop the packets that an nftables expression matches, or none.
+drop() {
+    for host in $(seq "$host_count"); do
+        on "$host" nft -f - <<<"flush ruleset
+            table inet faults { chain losses { type filter hook ${2:-input} priority 0; ${1:+$1 counter drop;} }; }"
+    done
+}
+
+# lose PERCENT
+lose() { drop "iif eth0 meta l4proto { tcp, udp } numgen random mod 100 < $1"; }
+
+# await SECONDS COMMAND...: repeats the command until it succeeds.
+await() {
+    for _ in $(seq "$(($1 * 20))"); do
+        "${@:2}" && return
+        sleep 0.05
+    done
+    echo "gave up waiting for: ${*:2}" >&2
+    return 1
+}
+
+# serve HOST ARGUMENTS...: starts `$amcell serve`, with its ID in $server.
+serve() {
+    : >"$scratch/serve.out"
+    start "$1" "$amcell" serve "${@:2}" >>"$scratch/serve.out" 2>"$scratch/serve.err"
+    server=$!
+    await 5 grep -q '^listening on' "$scratch/serve.out"
+}

@@ -1,0 +1,161 @@
+-- A Wireshark dissector for amcell's wire format 1. It finds framed links on any port, and bare
+-- links on port 5348 or through "Decode As".
+--
+--   tshark -X lua_script:amcell.lua -r capture.pcap -V
+
+local CELL = 53
+local amcell = Proto("amcell", "amcell Active Messages")
+
+local KINDS = { [0] = "request", "reply", "receipt", "control" }
+local CONTROLS = { [0] = "link", "hello", "challenge", "join", "welcome", "refusal", "reset", "status" }
+local RECEIPTS = { [0] = "handled", "unknown handler", "wrong size", "panicked", "too large", "overloaded", "reply too large" }
+local REFUSALS = { [0] = "other version", "key required", "key unexpected", "wrong key", "too many peers" }
+
+local f = {
+    vpi = ProtoField.uint32("amcell.vpi", "VPI", base.DEC, nil, 0x0FF00000),
+    vci = ProtoField.uint32("amcell.vci", "VCI", base.DEC, nil, 0x000FFFF0),
+    hec = ProtoField.uint8("amcell.hec", "HEC", base.HEX),
+    kind = ProtoField.uint8("amcell.kind", "Kind", base.DEC, KINDS, 0xC0),
+    sequence = ProtoField.uint16("amcell.sequence", "Sequence", base.DEC, nil, 0x3FFF),
+    handler = ProtoField.uint32("amcell.handler", "Handler", base.HEX),
+    payload = ProtoField.bytes("amcell.payload", "Payload"),
+    receipt = ProtoField.uint32("amcell.receipt", "Receipt", base.DEC, RECEIPTS),
+    number = ProtoField.uint32("amcell.receipt.number", "Count or limit"),
+    control = ProtoField.uint8("amcell.control", "Control", base.DEC, CONTROLS, 0x07),
+    version = ProtoField.uint8("amcell.version", "Version"),
+    to = ProtoField.uint64("amcell.to", "To connection", base.HEX),
+    from = ProtoField.uint64("amcell.from", "From connection", base.HEX),
+    cookie = ProtoField.uint64("amcell.cookie", "Cookie", base.HEX),
+    position = ProtoField.uint64("amcell.position", "Position"),
+    refusal = ProtoField.uint8("amcell.refusal", "Reason", base.DEC, REFUSALS),
+    limit = ProtoField.uint32("amcell.max_message", "Longest message"),
+    tag = ProtoField.bytes("amcell.tag", "Tag"),
+    requests = ProtoField.uint32("amcell.ack.requests", "Request cells received"),
+    request_credit = ProtoField.uint16("amcell.ack.request_credit", "Request credit"),
+    replies = ProtoField.uint32("amcell.ack.replies", "Reply cells received"),
+    reply_credit = ProtoField.uint16("amcell.ack.reply_credit", "Reply credit"),
+    probe = ProtoField.uint16("amcell.probe", "Probe"),
+    echo = ProtoField.uint16("amcell.echo", "Answers probe"),
+    closing = ProtoField.uint32("amcell.closing", "Closing after request cell"),
+    gone = ProtoField.uint32("amcell.gone", "Gone, running no request cell from"),
+    island = ProtoField.bytes("amcell.island", "Received beyond a gap"),
+    length = ProtoField.uint8("amcell.length", "Length indicator", base.DEC, nil, 0xFC),
+    crc = ProtoField.uint16("amcell.crc", "CRC-10", base.HEX, nil, 0x03FF),
+}
+amcell.fields = f
+local damaged = ProtoExpert.new("amcell.damaged", "Wrong checksum", expert.group.CHECKSUM, expert.severity.ERROR)
+amcell.experts = { damaged }
+
+-- The remainder of `range`, taken as a polynomial, modulo one of degree `width`.
+local function remainder(range, polynomial, width)
+    local bytes, value = range:bytes(), 0
+    for index = 0, bytes:len() - 1 do
+        value = bit.bor(bit.lshift(value, 8), bytes:get_index(index))
+        for shift = 7, 0, -1 do
+            if bit.band(value, bit.lshift(1, width + shift)) ~= 0 then
+                value = bit.bxor(value, bit.lshift(polynomial, shift))
+            end
+        end
+    end
+    return value
+end
+
+local function has_valid_hec(cell) return remainder(cell(0, 5), 0x107, 8) == 0x55 end
+local function has_valid_crc(cell) return remainder(cell(5, 48), 0x633, 10) == 0 end
+
+local function add_checksum(tree, field, range, is_valid)
+    local item = tree:add(field, range):append_text(is_valid and " (correct)" or " (incorrect)")
+    if not is_valid then item:add_proto_expert_info(damaged) end
+end
+
+local function add_acks(tree, cell, at)
+    tree:add(f.requests, cell(at, 4))
+    tree:add(f.request_credit, cell(at + 4, 2))
+    tree:add(f.replies, cell(at + 6, 4))
+    tree:add(f.reply_credit, cell(at + 10, 2))
+end
+
+local function add_status(tree, cell)
+    local flags = cell(6, 1):uint()
+    for index, entry in ipairs({ { f.probe, 7, 2 }, { f.echo, 9, 2 }, { f.closing, 23, 4 }, { f.gone, 23, 4 } }) do
+        if bit.band(flags, bit.lshift(1, index - 1)) ~= 0 then tree:add(entry[1], cell(entry[2], entry[3])) end
+    end
+    add_acks(tree, cell, 11)
+    for at = 27, 47, 4 do
+        local place, length = cell(at, 2), cell(at + 2, 2):uint()
+        if length > 0 then
+            local text = (" (%d %s cells at +%d)"):format(length, KINDS[place:bitfield(0, 1)], place:bitfield(1, 15))
+            tree:add(f.island, cell(at, 4)):append_text(text)
+        end
+    end
+end
+
+-- What the two 64-bit words of each link cell hold.
+local WORDS = {
+    link = { f.to, f.position }, hello = { nil, f.from }, challenge = { f.to, f.cookie },
+    join = { f.cookie, f.from }, welcome = { f.to, f.from }, refusal = { f.to }, reset = { f.to },
+}
+
+local function add_control(tree, cell)
+    local name = CONTROLS[cell(5, 1):bitfield(5, 3)]
+    tree:add(f.control, cell(5, 1))
+    if name == "status" then
+        add_status(tree, cell)
+        return name
+    end
+    tree:add(f.version, cell(6, 1))
+    for index = 1, 2 do
+        if WORDS[name][index] then tree:add(WORDS[name][index], cell(8 * index - 1, 8)) end
+    end
+    if name == "link" then add_acks(tree, cell, 23) end
+    if name == "refusal" then tree:add(f.refusal, cell(22, 1)) end
+    if name == "join" or name == "welcome" then tree:add(f.limit, cell(31, 4)) end
+    tree:add(f.tag, cell(35, 16))
+    return name
+end
+
+local function add_cell(root, cell)
+    local tree, name = root:add(amcell, cell(), "amcell"), KINDS[cell(5, 1):bitfield(0, 2)]
+    tree:add(f.vpi, cell(0, 4))
+    tree:add(f.vci, cell(0, 4))
+    add_checksum(tree, f.hec, cell(4, 1), has_valid_hec(cell))
+    tree:add(f.kind, cell(5, 1))
+    if name == "control" then
+        name = add_control(tree, cell)
+    elseif name == "receipt" then
+        tree:add(f.sequence, cell(5, 2))
+        tree:add(f.receipt, cell(7, 4))
+        tree:add(f.number, cell(11, 4))
+    else
+        tree:add(f.sequence, cell(5, 2))
+        tree:add(f.handler, cell(7, 4))
+        local length = math.min(cell(51, 1):bitfield(0, 6), 40)
+        if length > 0 then tree:add(f.payload, cell(11, length)) end
+    end
+    tree:add(f.length, cell(51, 1))
+    add_checksum(tree, f.crc, cell(51, 2), has_valid_crc(cell))
+    tree:append_text(" " .. name)
+    return name
+end
+
+function amcell.dissector(buffer, info, root)
+    if buffer:len() == 0 or buffer:len() % CELL ~= 0 then return 0 end
+    local counts, parts = {}, {}
+    for at = 0, buffer:len() - CELL, CELL do
+        local name = add_cell(root, buffer(at, CELL):tvb())
+        if not counts[name] then parts[#parts + 1] = name end
+        counts[name] = (counts[name] or 0) + 1
+    end
+    for index, name in ipairs(parts) do
+        if counts[name] > 1 then parts[index] = name .. " x" .. counts[name] end
+    end
+    info.cols.protocol = "amcell"
+    info.cols.info = table.concat(parts, ", ")
+    return buffer:len()
+end
+
+DissectorTable.get("udp.port"):add(5348, amcell)
+amcell:register_heuristic("udp", function(buffer, info, root)
+    local is_link = buffer:len() >= CELL and buffer(0, 4):uint() == 0 and has_valid_hec(buffer) and has_valid_crc(buffer)
+    return is_link and amcell.dissector(buffer, info, root) > 0
+end)
