@@ -145,12 +145,13 @@ impl Circuit {
             || self.farewell.is_some()
     }
 
-    /// Whether there is surely nothing to send.
+    /// Whether there is surely nothing to send, and nothing left to handle.
     #[inline]
     pub fn is_at_rest(&self, now: Nanos) -> bool {
         let is_sending =
             self.sender.wants_probe || !self.sender.lanes.iter().all(send::SendLane::is_at_rest);
-        !is_sending && !self.has_status() && self.receiver.ack_at > now
+        let has_input = self.receiver.lanes.iter().any(|lane| !lane.inbox.is_empty());
+        !is_sending && !has_input && !self.has_status() && self.receiver.ack_at > now
     }
 
     /// The lane and the cell, if all there is to send is one cell in a framed datagram.

@@ -48,7 +48,8 @@ impl Workshop {
         let last = cells.get(full);
         let tail = last.map_or(&[][..], Cell::payload);
         let added = full * PAYLOAD_BYTES + tail.len();
-        if assembly.is_idle() {
+        // Only the bytes in use are charged, so just one unfinished message may have the spare.
+        if assembly.is_idle() && self.total_bytes == 0 {
             assembly.bytes = std::mem::take(&mut self.spare);
         }
         if assembly.discard.is_none() {

@@ -242,10 +242,17 @@ impl Builder {
             handlers: self.handlers,
             workshop: Workshop::new(self.max_message_bytes, max_reassembly_bytes),
         };
-        let engine = Arc::new(Mutex::new(engine));
+        let (_release, engine) = (engine.release(), Arc::new(Mutex::new(engine)));
         let kept = Arc::downgrade(&engine);
         lock(&engine).transport.keep(kept)?;
-        Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout: self.close_timeout })
+        Ok(Endpoint {
+            engine,
+            _release,
+            dispatcher,
+            idler,
+            local_addr,
+            close_timeout: self.close_timeout,
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Opening and closing connections.
 
 use std::io;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
 use super::error::{Error, Result};
@@ -57,7 +57,8 @@ impl Endpoint {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message).into());
         };
         let now = engine.tick();
-        let dialed = engine.switchboard.dial(now, routes, &mut *engine.transport);
+        let is_to_self = routes.iter().any(|route| is_own(self.local_addr, route.remote));
+        let dialed = engine.switchboard.dial(now, routes, is_to_self, &mut *engine.transport);
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit(now);
         let limit = self.dispatcher.workshop.max_message_bytes;
@@ -137,6 +138,17 @@ impl Endpoint {
     }
 }
 
+/// Whether `remote` reaches the endpoint bound to `local`. Only this host's addresses can be bound.
+fn is_own(local: SocketAddr, remote: SocketAddr) -> bool {
+    let on_any_port = |mut address: SocketAddr| {
+        address.set_port(0);
+        address
+    };
+    local.port() == remote.port()
+        && (local.ip().to_canonical() == remote.ip()
+            || local.ip().is_unspecified() && UdpSocket::bind(on_any_port(remote)).is_ok())
+}
+
 impl Drop for Endpoint {
     fn drop(&mut self) {
         self.flush();
@@ -149,9 +161,5 @@ impl Drop for Endpoint {
             .map(|connection| connection.peer)
             .collect();
         self.with_connections(&peers, |connection| connection.abandon(Cause::Closed));
-        // The keeper may hold the engine for a moment, and the port must be free when we return.
-        while std::sync::Arc::strong_count(&self.engine) > 1 {
-            std::thread::yield_now();
-        }
     }
 }

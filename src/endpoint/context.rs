@@ -213,6 +213,10 @@ impl Context {
         self.waker.clone()
     }
 
+    pub(super) fn has_returned(&self) -> bool {
+        !self.returned.is_empty()
+    }
+
     pub(super) fn keep_returned(&mut self, returned: Returned) {
         self.returned_bytes += size_of::<Returned>() + returned.bytes.len();
         self.returned.push(returned);

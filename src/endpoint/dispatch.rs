@@ -86,7 +86,9 @@ impl Dispatcher {
             }
         }
 
-        if is_woken {
+        // A handler may have used the waker.
+        if is_woken || engine.signal.take() {
+            step.was_busy = true;
             drop(engine);
             self.context.alarm = NEVER;
             self.handlers.wake(&mut self.context);

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
@@ -29,6 +29,20 @@ pub(super) struct Engine {
     is_behind: bool,
     /// The program has polled since the keeper last looked.
     pub was_polled: bool,
+    /// Dropped last, so its end shows that the sockets are closed.
+    life: Arc<()>,
+}
+
+/// Waits, as it is dropped, until its engine is gone. The keeper may hold that a moment longer
+/// than the endpoint does, and the port must be free when the endpoint's drop returns.
+pub(super) struct Release(Weak<()>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        while self.0.strong_count() > 0 {
+            std::thread::yield_now();
+        }
+    }
 }
 
 impl Engine {
@@ -46,7 +60,12 @@ impl Engine {
             buffer: bytemuck::zeroed_vec(READ_CELLS),
             is_behind: false,
             was_polled: true,
+            life: Arc::new(()),
         }
+    }
+
+    pub fn release(&self) -> Release {
+        Release(Arc::downgrade(&self.life))
     }
 
     /// Reads the clock.
@@ -117,7 +136,7 @@ impl Tend for Mutex<Engine> {
         let Ok(mut engine) = self.try_lock() else {
             return;
         };
-        if std::mem::take(&mut engine.was_polled) {
+        if std::mem::take(&mut engine.was_polled) && !engine.is_behind {
             return;
         }
         for _ in 0..KEEPER_ROUNDS {

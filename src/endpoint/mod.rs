@@ -48,6 +48,8 @@ use crate::transport::lock;
 /// tells them that it has gone. [`close_all`](Self::close_all) also confirms that they handled it.
 pub struct Endpoint {
     engine: Arc<Mutex<engine::Engine>>,
+    /// Must be declared, and so dropped, after `engine`.
+    _release: engine::Release,
     dispatcher: dispatch::Dispatcher,
     idler: idle::Idler,
     local_addr: SocketAddr,

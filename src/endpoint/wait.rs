@@ -82,7 +82,7 @@ impl Endpoint {
         // This uses up old readiness, so it must come before the look at the waker's flag.
         let has_input = engine.transport.wait(Some(Duration::ZERO))?;
         let timeout = self.longest_sleep(&mut engine, NEVER);
-        Ok(if has_input { Some(Duration::ZERO) } else { timeout })
+        Ok(if has_input || self.has_returned() { Some(Duration::ZERO) } else { timeout })
     }
 
     fn longest_sleep(&self, engine: &mut Engine, deadline: Nanos) -> Option<Duration> {

@@ -35,6 +35,8 @@ pub(crate) struct Connection {
     pub(super) link: Option<Link>,
     pub(super) phase: Phase,
     pub(super) liveness: Liveness,
+    /// It was dialed to this endpoint's own address.
+    pub(super) is_to_self: bool,
     /// The connection has opened, and the endpoint has yet to hear of it.
     pub(super) just_opened: bool,
     /// Where the peer's request lane ends, once it is closing.
@@ -61,6 +63,7 @@ impl Connection {
             link: None,
             phase: Phase::Welcomed,
             liveness: Liveness::new(now, limits.peer_timeout),
+            is_to_self: false,
             just_opened: false,
             peer_requests_end: None,
             not_run_from: u64::MAX,

@@ -52,6 +52,8 @@ pub(crate) struct Switchboard {
     /// Connections with cells for the handlers, and those that have ended.
     ready: VecDeque<usize>,
     leaving: VecDeque<usize>,
+    /// Timers have fired, and only a transmission sets them again.
+    has_unset_timers: bool,
     /// Counts that belong to no current connection.
     strays: Counters,
 }
@@ -68,6 +70,7 @@ impl Switchboard {
             dirty: Vec::new(),
             ready: VecDeque::new(),
             leaving: VecDeque::new(),
+            has_unset_timers: false,
             strays: Counters::default(),
         }
     }
@@ -185,6 +188,7 @@ impl Switchboard {
             let Some(slot) = self.timers.pop_due(now) else {
                 break;
             };
+            self.has_unset_timers = true;
             if let Some(connection) = self.touch(slot) {
                 connection.on_timer(now, outlet);
             }
@@ -214,6 +218,7 @@ impl Switchboard {
     pub fn is_pressing(&self, now: Nanos) -> bool {
         match *self.dirty {
             [] => false,
+            _ if self.has_unset_timers => true,
             [slot] => self.table.get(slot).is_none_or(|entry| !entry.connection.is_at_rest(now)),
             _ => true,
         }
@@ -222,6 +227,7 @@ impl Switchboard {
     /// Sends all that can be sent.
     #[inline]
     pub fn transmit(&mut self, now: Nanos, outlet: &mut dyn Outlet) {
+        self.has_unset_timers = false;
         while let Some(slot) = self.dirty.pop() {
             let Some(entry) = self.table.get_mut(slot) else {
                 continue;

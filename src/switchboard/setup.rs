@@ -7,7 +7,6 @@ use super::connection::{Connection, Phase};
 use super::dial::Dial;
 use super::{Switchboard, send_setup};
 use crate::cell::Cell;
-use crate::link::Link;
 use crate::link::packet::{Offer, Refusal, Setup, VERSION};
 use crate::peer::{Cause, Peer};
 use crate::route::{Outlet, Route};
@@ -24,6 +23,7 @@ impl Switchboard {
         &mut self,
         now: Nanos,
         routes: Vec<Route>,
+        is_to_self: bool,
         outlet: &mut dyn Outlet,
     ) -> Result<Peer, Cause> {
         let existing = (routes.iter().flat_map(|route| self.table.at(route.remote)))
@@ -40,6 +40,7 @@ impl Switchboard {
         if matches!(entry.connection.phase, Phase::Welcomed) {
             let addresses = routes.iter().map(|route| route.remote).collect();
             entry.connection.phase = Phase::Dialing(Dial::new(now, routes));
+            entry.connection.is_to_self = is_to_self;
             self.table.set_addresses(slot, addresses);
             self.touch(slot);
         }
@@ -53,9 +54,14 @@ impl Switchboard {
         let (id, nonce) = outlet.random().zip(outlet.random()).ok_or(Cause::Unreachable)?;
         let offer = Offer { id, nonce, max_message_bytes: self.limits.max_message_bytes };
         let (limits, bare) = (&self.limits, self.gate.framing.bare);
-        Ok(self
+        let slot = self
             .table
-            .insert(|slot| Connection::new(now, Peer::new(slot), route, offer, limits, bare)))
+            .insert(|slot| Connection::new(now, Peer::new(slot), route, offer, limits, bare));
+        if bare {
+            // Bare cells carry no ID, so an address has one connection at a time.
+            self.end_predecessors(slot);
+        }
+        Ok(slot)
     }
 
     /// Takes in a set-up cell, and returns the answer to it.
@@ -83,6 +89,7 @@ impl Switchboard {
                 self.strays.drops.unauthenticated += 1;
                 None
             }
+            (Setup::Join { offer, .. }, _) if self.is_reflected(offer) => None,
             (Setup::Join { cookie, offer, choice }, Ok(()))
                 if self.gate.accepts(now, route.remote, offer.id, cookie) =>
             {
@@ -112,6 +119,12 @@ impl Switchboard {
         }
     }
 
+    /// Whether this is our own offer, sent back by someone who needs no key for that.
+    fn is_reflected(&mut self, offer: Offer) -> bool {
+        let ours = self.table.with_id(offer.id).and_then(|slot| self.table.get(slot));
+        ours.is_some_and(|entry| !entry.connection.is_to_self)
+    }
+
     /// The connection `id`, if it is being dialed. It is marked for transmission.
     fn dialing(&mut self, id: u64) -> Option<&mut Connection> {
         let slot = self.table.with_id(id)?;
@@ -126,29 +139,20 @@ impl Switchboard {
         theirs: Offer,
         outlet: &mut dyn Outlet,
     ) -> Option<Offer> {
-        let is_theirs = |link: &Link| link.remote == theirs;
-        let here = || self.table.at(route.remote);
-        if let Some(repeated) = here().find(|known| known.link.as_ref().is_some_and(is_theirs)) {
+        if let Some(repeated) = self.table.linked_to(theirs) {
             return Some(repeated.offer);
         }
+        let here = || self.table.at(route.remote);
         // If we are dialing the caller too, both calls become one connection.
         let crossed = here().find(|known| matches!(known.phase, Phase::Dialing(_)));
         let slot = match crossed.map(|connection| connection.peer.index()) {
             Some(slot) => slot,
             None if here().count() >= MAX_CONNECTIONS_PER_ADDRESS => return None,
-            None => {
-                let slot = self.admit(now, route, outlet).ok()?;
-                if self.gate.framing.bare {
-                    // Bare cells carry no ID, so from here on they can only be the new caller's.
-                    self.end_predecessors(slot);
-                }
-                slot
-            }
+            None => self.admit(now, route, outlet).ok()?,
         };
-        let key = self.gate.key.clone();
+        self.table.link(slot, self.gate.key.as_ref(), theirs);
         let connection = self.touch(slot)?;
         connection.route = route;
-        connection.link = Some(Link::new(key.as_ref(), connection.offer, theirs));
         if matches!(connection.phase, Phase::Welcomed) {
             connection.liveness.tighten(WELCOME_TIMEOUT);
         }
@@ -156,16 +160,15 @@ impl Switchboard {
     }
 
     fn on_welcome(&mut self, now: Nanos, arrival: Route, to: u64, theirs: Offer) -> Option<Setup> {
-        let key = self.gate.key.clone();
         let connection = self.dialing(to)?;
         let Phase::Dialing(dial) = &connection.phase else {
             return None;
         };
         connection.route = Route { local: arrival.local, ..dial.chosen()? };
-        connection.link = Some(Link::new(key.as_ref(), connection.offer, theirs));
         // The probe shows the other side that our join was no replay.
         connection.circuit.sender.wants_probe = true;
         let slot = connection.peer.index();
+        self.table.link(slot, self.gate.key.as_ref(), theirs);
         self.open(now, slot);
         None
     }
@@ -187,12 +190,17 @@ impl Switchboard {
 
     /// A new connection over the same route means that the peer has started afresh.
     fn end_predecessors(&mut self, slot: usize) {
-        let Some(route) = self.table.get(slot).map(|entry| entry.connection.route) else {
+        let Some(&Connection { route, peer, .. }) =
+            self.table.get(slot).map(|entry| &entry.connection)
+        else {
             return;
         };
         let bare = self.gate.framing.bare;
         let old = |known: &Connection| {
-            known.peer.index() != slot && (bare || known.is_open() && known.route == route)
+            // One that was welcomed earlier must not be opened later by a straggler.
+            let is_outdone =
+                known.is_open() || matches!(known.phase, Phase::Welcomed) && known.peer < peer;
+            known.peer != peer && (bare || is_outdone && known.route == route)
         };
         for slot in self.slots_at(route.remote, old) {
             if let Some(connection) = self.touch(slot) {

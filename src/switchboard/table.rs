@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use super::connection::Connection;
+use crate::link::packet::Offer;
+use crate::link::{Key, Link};
 
 /// A connection, with its place in the switchboard's lists.
 pub(super) struct Entry {
@@ -22,6 +24,7 @@ pub(super) struct Table {
     slots: Vec<Option<Box<Entry>>>,
     free: Vec<usize>,
     by_id: HashMap<u64, usize>,
+    by_remote_id: HashMap<u64, usize>,
     by_address: BTreeSet<(SocketAddr, usize)>,
     /// Spares a run of datagrams from one peer the hashing.
     last_found: usize,
@@ -55,10 +58,33 @@ impl Table {
 
     pub fn remove(&mut self, slot: usize) -> Option<Connection> {
         self.set_addresses(slot, Vec::new());
+        self.unlink(slot);
         let entry = self.slots.get_mut(slot)?.take()?;
         self.by_id.remove(&entry.connection.offer.id);
         self.free.push(slot);
         Some(entry.connection)
+    }
+
+    /// Gives the connection its link to the side that offered `theirs`.
+    pub fn link(&mut self, slot: usize, key: Option<&Key>, theirs: Offer) {
+        self.unlink(slot);
+        let Some(Entry { connection, .. }) = self.get_mut(slot) else { return };
+        connection.link = Some(Link::new(key, connection.offer, theirs));
+        self.by_remote_id.insert(theirs.id, slot);
+    }
+
+    fn unlink(&mut self, slot: usize) {
+        let id = self.get(slot).and_then(|entry| Some(entry.connection.link.as_ref()?.remote.id));
+        if let Some(id) = id.filter(|id| self.by_remote_id.get(id) == Some(&slot)) {
+            self.by_remote_id.remove(&id);
+        }
+    }
+
+    /// The live connection that `theirs` has made already, by whichever address.
+    pub fn linked_to(&self, theirs: Offer) -> Option<&Connection> {
+        let connection = &self.get(*self.by_remote_id.get(&theirs.id)?)?.connection;
+        (connection.link.as_ref()?.remote == theirs && connection.ended().is_none())
+            .then_some(connection)
     }
 
     /// Sets the addresses under which the connection is found. It has several while dialing.

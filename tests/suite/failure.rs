@@ -204,3 +204,53 @@ fn two_hundred_random_kills_hang_nothing_and_run_nothing_twice() {
         );
     }
 }
+
+#[test]
+fn a_dead_peer_is_noticed_by_an_endpoint_that_is_always_being_woken() {
+    let rig = Rig::perfect();
+    let (server, mut client, peer) = rig.pair(logging().0, logging().0);
+    client.request(peer, ECHO, b"x").unwrap();
+    client.wait_handled(peer).unwrap();
+    rig.network().set_isolated(server.address, true);
+    while client.check_peer(peer).is_ok() && rig.network().elapsed() < PATIENCE {
+        client.waker().wake();
+        client.poll().unwrap();
+        rig.network().sleep(millis(5)).unwrap();
+    }
+    assert!(matches!(
+        client.check_peer(peer),
+        Err(Error::Disconnected { cause: Cause::Silent, .. })
+    ));
+}
+
+#[test]
+fn another_event_loop_is_not_told_to_sleep_on_returned_requests() {
+    let rig = Rig::perfect();
+    let (_server, mut client, peer) = rig.pair(Endpoint::builder(), Endpoint::builder());
+    client.request(peer, NOTE, 0).unwrap();
+    client.wait().keep_returned().timeout(millis(10)).until(|_| false).unwrap_err();
+    assert_eq!(client.prepare_to_sleep().unwrap(), Some(Duration::ZERO));
+}
+
+#[test]
+fn a_straggler_does_not_revive_an_earlier_connection() {
+    let rig = Rig::perfect();
+    let (builder, log) = logging();
+    let (server, mut client) = (rig.serve(rig.bind(builder)), rig.bind(logging().0));
+    let (hold, held) = std::sync::mpsc::channel();
+    rig.network()
+        .set_filter(move |_, _, bytes| bytes.len() == 53 || hold.send(bytes.to_vec()).is_err());
+    let old = client.connect(server.address).unwrap();
+    client.request(old, NOTE, 1).unwrap();
+    let stragglers: Vec<_> = held.try_iter().collect();
+    client.disconnect(old);
+    drop(held);
+    let new = client.connect(server.address).unwrap();
+    client.wait().keep_returned().timeout(millis(1)).until(|_| false).unwrap_err();
+    stragglers
+        .iter()
+        .for_each(|bytes| rig.network().inject(client.local_addr(), server.address, bytes));
+    client.request(new, NOTE, 2).unwrap();
+    client.wait_handled(new).unwrap();
+    assert_eq!(server.stop()[log].notes, [2]);
+}

@@ -163,3 +163,21 @@ fn a_version_mismatch_names_both_versions() {
     let error = endpoint.wait().on(peer).until(|_| false).unwrap_err().to_string();
     assert!(error.contains("wire format 2, and this side 1"), "{error}");
 }
+
+#[test]
+fn a_mirror_cannot_pass_for_a_peer() {
+    let rig = Rig::perfect();
+    let (datagrams, (builder, log)) = (rig.record(), keyed(Some(1)));
+    let (mut endpoint, mirror) = (rig.bind(builder), rig.bind(logging().0));
+    rig.network().set_isolated(mirror.local_addr(), true);
+    endpoint.start_connect(mirror.local_addr()).unwrap();
+    for _ in 0..50 {
+        for (from, _, bytes) in std::mem::take(&mut *datagrams.lock().unwrap()) {
+            rig.network().set_isolated(mirror.local_addr(), false);
+            rig.network().inject(mirror.local_addr(), from, &bytes);
+            rig.network().set_isolated(mirror.local_addr(), true);
+        }
+        idle(&mut endpoint, millis(1));
+    }
+    assert!(endpoint.counters().datagrams_received >= 3 && endpoint[log].events.is_empty());
+}
