@@ -40,6 +40,7 @@ mod explain;
 mod link;
 mod peer;
 mod route;
+pub mod rpc;
 mod switchboard;
 mod time;
 mod transport;

@@ -4,6 +4,7 @@ use std::alloc::System;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use amcell::rpc::{Caller, Responder, Rpc};
 use amcell::sim::{Faults, Network};
 use amcell::{Builder, Endpoint, ReplyId, RequestId};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
@@ -56,6 +57,59 @@ fn a_steady_round_trip_allocates_nothing_and_is_one_send_on_each_side() {
     let stretches: Vec<_> = stretches.collect();
     assert_eq!(stretches.iter().min(), Some(&(0, 100, 100)));
     assert!(stretches.iter().filter(|stretch| stretch.0 == 0).count() > 150);
+}
+
+amcell::rpc::service! {
+    trait Parking for ParkingClient {
+        fn now() -> u64;
+        deferred never() -> u64;
+    }
+}
+
+#[derive(Default)]
+struct Lot(Vec<Responder<u64>>);
+
+impl Parking for Lot {
+    fn now(&mut self, _: &mut Caller) -> u64 {
+        1
+    }
+
+    fn never(&mut self, _: &mut Caller, responder: Responder<u64>) {
+        self.0.push(responder);
+    }
+}
+
+#[test]
+fn a_million_dropped_cancelled_and_timed_out_calls_leave_memory_flat() {
+    let _turn = take_turn();
+    let network = Network::new(1, Faults::none().loss(0.01));
+    let mut builder = Endpoint::builder();
+    let lot = Lot::default().serve(&mut builder);
+    builder.on_wake_with(lot, |lot, _| lot.0.retain(|responder| !responder.is_cancelled()));
+    let mut server = builder.bind_simulated(&network, "10.0.0.1:1").unwrap();
+    network.spawn(move || server.poll_until(|_| false));
+    let mut builder = Endpoint::builder();
+    let rpc = Rpc::install(&mut builder);
+    let mut client = builder.bind_simulated(&network, "10.0.0.2:1").unwrap();
+    let parking = ParkingClient::new(rpc, client.connect("10.0.0.1:1").unwrap());
+    let levels = [(); 10].map(|()| {
+        for _ in 0..34 {
+            let mut late = Vec::new();
+            for _ in 0..1000 {
+                drop(parking.now().start(&mut client).unwrap());
+                parking.never().start(&mut client).unwrap().cancel(&mut client);
+                late.push(parking.never().timeout(Duration::from_millis(5)).start(&mut client));
+            }
+            let mut results = late.into_iter().map(|ticket| ticket?.wait(&mut client));
+            assert!(
+                results.all(|result| matches!(result, Err(amcell::rpc::Error::DeadlineExceeded)))
+            );
+        }
+        client.wait().timeout(Duration::from_secs(1)).until(|_| false).unwrap_err();
+        live_bytes()
+    });
+    println!("live bytes after each 102,000 calls: {levels:?}");
+    assert!(levels[9] - levels[1] < 400_000, "less than half a byte a call");
 }
 
 /// Returns the bytes that the server keeps for each of `count` peers that came and fell idle.

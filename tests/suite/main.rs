@@ -8,6 +8,7 @@ mod handlers;
 mod hostile;
 mod paths;
 mod rig;
+mod rpc;
 mod sockets;
 mod strangers;
 mod wire_format;

@@ -21,6 +21,12 @@ pub const SOAKED: ReplyId<[u8]> = ReplyId::named("amcell.soaked");
 pub const GET_TALLY: RequestId<()> = RequestId::named("amcell.get-tally");
 pub const TALLY: ReplyId<Tally> = ReplyId::named("amcell.tally");
 
+amcell::rpc::service! {
+    pub trait Calculator for CalculatorClient {
+        fn add(a: u64, b: u64) -> u64;
+    }
+}
+
 /// Asks for a server of another kind, on a port of its own, for this client alone.
 pub const OPEN_SIDE: RequestId<SideRequest> = RequestId::named("amcell.open-side");
 pub const SIDE_PORT: ReplyId<u16> = ReplyId::named("amcell.side-port");

@@ -1,7 +1,5 @@
 //! `amcell bench latency`.
 
-use std::time::Duration;
-
 use serde_json::json;
 
 use super::Common;
@@ -14,7 +12,6 @@ use crate::options::size;
 use crate::protocol::Side;
 
 const DEFAULT_COUNT: u64 = 50_000;
-const DEFAULT_TIME: Duration = Duration::from_secs(8);
 const MAX_UDP_BYTES: usize = 65_507;
 
 /// Time full round trips, one at a time.
@@ -42,7 +39,7 @@ impl Latency {
         let mut server = Server::start(&self.common)?;
         let plan = Plan {
             count: self.count.unwrap_or(DEFAULT_COUNT),
-            time: self.count.is_none().then(|| DEFAULT_TIME / self.size.len() as u32),
+            time: self.count.is_none().then(|| self.common.seconds(8.0) / self.size.len() as u32),
             per_second: self.rate,
         };
         let mut results = Vec::new();

@@ -9,6 +9,7 @@ use hdrhistogram::Histogram;
 use crate::Result;
 
 pub const ROUNDS: u32 = 20;
+pub const RATE_ROUNDS: u32 = 9;
 
 /// Longer than any server spins, so the last row's has let go of the core.
 const PAUSE: Duration = Duration::from_millis(3);
@@ -40,6 +41,38 @@ pub struct Plan {
     pub time: Option<Duration>,
     /// Starts trips on this schedule, and times each from when it was due.
     pub per_second: Option<u64>,
+}
+
+impl Plan {
+    /// As many trips as fit in `time`, for all rows together.
+    pub fn within(time: Duration) -> Self {
+        Self { count: u64::MAX, time: Some(time), per_second: None }
+    }
+}
+
+/// Works flat out for about the time given, finishes, and returns how much it did.
+pub type Flood = Box<dyn FnMut(Duration) -> Result<u64>>;
+
+/// Each row's median rate over the rounds, after one round to warm up. All take about `time`.
+pub fn rates(
+    label: &str,
+    floods: Vec<(&'static str, Flood)>,
+    time: Duration,
+) -> Result<Vec<(&'static str, f64)>> {
+    let mut rows: Vec<_> =
+        floods.into_iter().map(|(name, flood)| (name, flood, Vec::new())).collect();
+    let turn = time / (RATE_ROUNDS + 1) / rows.len() as u32;
+    interleave(label, &mut rows, RATE_ROUNDS + 1, |(name, flood, rates), round| {
+        let started = Instant::now();
+        let done = flood(turn).map_err(|error| format!("{name}: {error}"))?;
+        rates.extend((round > 0).then(|| done as f64 / started.elapsed().as_secs_f64()));
+        Ok(())
+    })?;
+    let median = |(name, _, mut rates): (_, _, Vec<f64>)| {
+        rates.sort_by(f64::total_cmp);
+        (name, rates[rates.len() / 2])
+    };
+    Ok(rows.into_iter().map(median).collect())
 }
 
 /// Gives each of `rows` a turn in each round.

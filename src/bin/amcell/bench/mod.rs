@@ -1,9 +1,11 @@
 //! `amcell bench`.
 
 mod echo;
+mod flood;
 mod latency;
 mod measure;
 mod report;
+mod rpc;
 mod server;
 
 use std::path::PathBuf;
@@ -14,6 +16,7 @@ use crate::Result;
 #[derive(clap::Subcommand)]
 pub enum Bench {
     Latency(latency::Latency),
+    Rpc(rpc::RpcBench),
 }
 
 #[derive(clap::Args)]
@@ -27,12 +30,23 @@ struct Common {
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
+    /// Measure for a fiftieth of the time, to see that it works
+    #[arg(long)]
+    quick: bool,
+}
+
+impl Common {
+    /// The time for a part of a benchmark that usually takes `seconds`.
+    fn seconds(&self, seconds: f64) -> std::time::Duration {
+        std::time::Duration::from_secs_f64(if self.quick { seconds / 50.0 } else { seconds })
+    }
 }
 
 impl Bench {
     pub fn run(self) -> Result {
         match self {
             Self::Latency(latency) => latency.run(),
+            Self::Rpc(rpc) => rpc.run(),
         }
     }
 }

@@ -71,7 +71,16 @@ impl Serve {
     }
 }
 
+struct Adder;
+
+impl protocol::Calculator for Adder {
+    fn add(&mut self, _: &mut amcell::rpc::Caller, a: u64, b: u64) -> u64 {
+        a.wrapping_add(b)
+    }
+}
+
 fn answer_benchmarks(builder: &mut Builder) {
+    protocol::Calculator::serve(Adder, builder);
     builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
     builder.on_request(SINK, |request, bytes| {
         if !protocol::has_matching_stamps(bytes) {

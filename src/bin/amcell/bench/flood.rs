@@ -1,0 +1,129 @@
+//! As many verified requests as will go, by each of the means that are compared.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use super::echo::{RAW_RETRY, WRONG_ECHO};
+use super::measure::Flood;
+use super::server::{Server, Way};
+use crate::Result;
+use crate::protocol::{ECHO, ECHOED, Side};
+use crate::spin::{self, Spinning};
+
+pub const MESSAGE_BYTES: usize = 40;
+/// amcell's window, and the batch that fills one of its send calls. TCP gets the same.
+pub const WINDOW: u64 = 4096;
+pub const BATCH: u64 = 1170;
+/// Plain UDP has no flow control, so it gets a window that fits a socket's default buffer.
+const RAW_WINDOW: u64 = 128;
+
+#[inline]
+fn message(number: u64) -> [u8; MESSAGE_BYTES] {
+    bytemuck::cast([number, !number, number ^ 0x5555, number << 8, number.swap_bytes()])
+}
+
+pub fn amcell(server: &mut Server, way: Way) -> Result<Flood> {
+    let (mut endpoint, peer, verified) = server.connect(way, |builder| {
+        let verified = builder.state(0_u64);
+        // After one wrong echo the count stays behind for good.
+        builder.on_reply_with(ECHOED, verified, |verified, _, echo| {
+            *verified += u64::from(echo == message(*verified))
+        });
+        verified
+    })?;
+    Ok(Box::new(move |time| {
+        let (started, first) = (Instant::now(), endpoint[verified]);
+        let mut sent = first;
+        while started.elapsed() < time {
+            for _ in 0..BATCH {
+                endpoint.batch(peer, ECHO, &message(sent))?;
+                sent += 1;
+            }
+        }
+        endpoint.wait_handled(peer)?;
+        endpoint.prepare_to_sleep()?;
+        if endpoint[verified] == sent { Ok(sent - first) } else { Err(WRONG_ECHO.into()) }
+    }))
+}
+
+pub fn udp(server: &mut Server) -> Result<Flood> {
+    let (socket, mut sent) = (server.udp()?, 0);
+    Ok(Box::new(move |time| {
+        let (started, mut answered, mut awaited, mut echo) =
+            (Instant::now(), 0, sent, [0; MESSAGE_BYTES]);
+        let socket = &socket;
+        loop {
+            while sent < awaited + RAW_WINDOW && started.elapsed() < time {
+                spin::retry(spin::PATIENCE, || socket.0.send(&message(sent)))?;
+                sent += 1;
+            }
+            if awaited == sent {
+                return Ok(answered);
+            }
+            match spin::retry(RAW_RETRY, || socket.0.recv(&mut echo)) {
+                // What was lost is not counted.
+                Err(error) if error.kind() == ErrorKind::TimedOut => awaited = sent,
+                outcome => {
+                    let number = bytemuck::cast::<_, [u64; 5]>(echo)[0];
+                    if outcome? != MESSAGE_BYTES || echo != message(number) || number >= sent {
+                        return Err(WRONG_ECHO.into());
+                    }
+                    (answered, awaited) = (answered + 1, awaited.max(number + 1));
+                }
+            }
+        }
+    }))
+}
+
+/// TCP with one write for each message, or for each batch.
+pub fn tcp(server: &mut Server, batched: bool) -> Result<Flood> {
+    let stream =
+        server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
+    let per_write = if batched { BATCH } else { 1 };
+    Ok(Box::new(move |time: Duration| {
+        let mut echoes = Echoes {
+            stream: &stream,
+            buffer: vec![0; WINDOW as usize * MESSAGE_BYTES],
+            held: 0,
+            verified: 0,
+        };
+        let (started, mut sent, mut batch) = (Instant::now(), 0, Vec::new());
+        while started.elapsed() < time {
+            while sent + per_write > echoes.verified + WINDOW {
+                echoes.read()?;
+            }
+            batch.clear();
+            batch.extend((sent..sent + per_write).map(message));
+            Spinning(&stream).write_all(batch.as_flattened())?;
+            sent += per_write;
+        }
+        while echoes.verified < sent {
+            echoes.read()?;
+        }
+        Ok(sent)
+    }))
+}
+
+struct Echoes<'a> {
+    stream: &'a TcpStream,
+    buffer: Vec<u8>,
+    held: usize,
+    verified: u64,
+}
+
+impl Echoes<'_> {
+    fn read(&mut self) -> Result {
+        let read = Spinning(self.stream).read(&mut self.buffer[self.held..])?;
+        let filled = self.held + read;
+        let (echoes, rest) = self.buffer[..filled].as_chunks();
+        if read == 0
+            || !echoes.iter().zip(self.verified..).all(|(echo, number)| *echo == message(number))
+        {
+            return Err(WRONG_ECHO.into());
+        }
+        (self.verified, self.held) = (self.verified + echoes.len() as u64, rest.len());
+        self.buffer.copy_within(filled - self.held..filled, 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! `amcell bench rpc`.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use amcell::rpc::Rpc;
+use serde_json::json;
+
+use super::Common;
+use super::echo::{AmcellEcho, WRONG_ECHO};
+use super::flood::{self, BATCH, MESSAGE_BYTES, WINDOW};
+use super::measure::{self, Flood, Plan, Trip};
+use super::report::{Report, latency_row};
+use super::server::{Server, Way};
+use crate::Result;
+use crate::protocol::CalculatorClient;
+
+/// Compare a small remote call, add(u64, u64), with a plain active message.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  amcell bench rpc --json")]
+pub struct RpcBench {
+    #[command(flatten)]
+    common: Common,
+}
+
+impl RpcBench {
+    pub fn run(self) -> Result {
+        let mut server = Server::start(&self.common)?;
+        let trips: Vec<(_, Box<dyn Trip>)> = vec![
+            ("amcell-rpc", Box::new(blocking(&mut server)?)),
+            ("amcell-udp", Box::new(AmcellEcho::new(&mut server, Way::Udp, MESSAGE_BYTES, false)?)),
+        ];
+        let times =
+            measure::round_trips("one at a time", trips, Plan::within(self.common.seconds(2.0)))?;
+        let floods = vec![
+            ("amcell-rpc", pipelined(&mut server)?),
+            ("amcell-udp", flood::amcell(&mut server, Way::Udp)?),
+        ];
+        let rates = measure::rates("pipelined", floods, self.common.seconds(3.0))?;
+        let rows = times.iter().zip(rates).map(|((name, times), (_, rate))| {
+            let mut row = latency_row(name, MESSAGE_BYTES, times);
+            row["per_second"] = json!(rate.round() as u64);
+            row
+        });
+        let mut report = Report {
+            benchmark: "rpc",
+            caption: "Round trips in microseconds, and millions of pipelined calls a second.",
+            columns: &[
+                ("p50", "p50_ns", 1e3),
+                ("p99", "p99_ns", 1e3),
+                ("p50/plain", "p50_over_plain", 1.0),
+                ("M/s", "per_second", 1e6),
+                ("rate/plain", "rate_over_plain", 1.0),
+            ],
+            settings: json!({ "rounds": measure::ROUNDS, "window": WINDOW }),
+            rows: rows.collect(),
+        };
+        report.compare("p50_ns", "amcell-udp", "p50_over_plain");
+        report.compare("per_second", "amcell-udp", "rate_over_plain");
+        report.print(&self.common, &server)
+    }
+}
+
+fn blocking(server: &mut Server) -> Result<impl Trip + use<>> {
+    let (mut endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
+    let (calculator, mut number) = (CalculatorClient::new(rpc, peer), 0);
+    Ok(move || {
+        number += 1;
+        if calculator.add(number, 7).call(&mut endpoint)? == number + 7 {
+            Ok(())
+        } else {
+            Err(WRONG_ECHO.into())
+        }
+    })
+}
+
+fn pipelined(server: &mut Server) -> Result<Flood> {
+    let (mut endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
+    let (calculator, mut tickets) = (CalculatorClient::new(rpc, peer), VecDeque::new());
+    Ok(Box::new(move |time| {
+        let (started, mut sent, mut verified) = (Instant::now(), 0, 0);
+        loop {
+            let sending = started.elapsed() < time;
+            for _ in 0..if sending { BATCH } else { 0 } {
+                tickets.push_back(calculator.add(sent, 7).start(&mut endpoint)?);
+                sent += 1;
+            }
+            let kept = if sending { (WINDOW - BATCH) as usize } else { 0 };
+            for ticket in tickets.drain(..tickets.len().saturating_sub(kept)) {
+                if ticket.wait(&mut endpoint)? != verified + 7 {
+                    return Err(WRONG_ECHO.into());
+                }
+                verified += 1;
+            }
+            if !sending {
+                return Ok(verified);
+            }
+        }
+    }))
+}

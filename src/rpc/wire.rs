@@ -1,0 +1,102 @@
+//! The messages of a call. Each starts with 8 bytes, which leaves 32 of a cell for the value.
+//!
+//! A call goes to the handler named after its procedure. Unless it is one-way, it gets exactly one
+//! final answer: as its reply if that is ready at once, and otherwise later as a request.
+
+use std::time::Duration;
+
+use super::Error;
+use crate::{ReplyId, RequestId};
+
+pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.rpc.answer");
+pub(super) const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.late-answer");
+/// The call's number, and how many more items the caller will take. None cancels the call.
+pub(super) const STEER: RequestId<[u8]> = RequestId::named("amcell.rpc.steer");
+
+/// The number of a call that wants no answer.
+pub(super) const ONE_WAY: u32 = u32::MAX;
+
+/// How many items of a stream may be unread.
+pub(super) const STREAM_CREDIT: u32 = 64;
+
+#[inline]
+pub(super) fn header(call: u32, word: u32) -> [u8; 8] {
+    (u64::from(call) << 32 | u64::from(word)).to_be_bytes()
+}
+
+/// The call's number, the second word, and the value.
+#[inline]
+pub(super) fn split(message: &[u8]) -> Option<(u32, u32, &[u8])> {
+    let (header, value) = message.split_first_chunk()?;
+    let header = u64::from_be_bytes(*header);
+    Some(((header >> 32) as u32, header as u32, value))
+}
+
+/// A call's second word: its timeout in whole milliseconds, or 0 for none.
+#[inline]
+pub(super) fn timeout_word(timeout: Option<Duration>) -> u32 {
+    timeout.map_or(0, |timeout| timeout.as_micros().div_ceil(1000).max(1).try_into().unwrap_or(0))
+}
+
+#[inline]
+pub(super) fn timeout_of(word: u32) -> Option<Duration> {
+    (word > 0).then(|| Duration::from_millis(word.into()))
+}
+
+/// The top byte of an answer's second word. The rest counts a stream's items so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Status {
+    Done = 0,
+    Item = 1,
+    End = 2,
+    BadArguments = 3,
+    BadResult = 4,
+    Panicked = 5,
+    Abandoned = 6,
+    Busy = 7,
+    DeadlineExceeded = 8,
+    Cancelled = 9,
+    ResultTooLarge = 10,
+}
+
+pub(super) const ITEM_MASK: u32 = 0xFF_FFFF;
+
+impl Status {
+    #[inline]
+    pub fn header(self, call: u32, items: u32) -> [u8; 8] {
+        header(call, (self as u32) << 24 | items & ITEM_MASK)
+    }
+
+    #[inline]
+    pub fn of(word: u32) -> Self {
+        use Status::*;
+        let all = [
+            Done,
+            Item,
+            End,
+            BadArguments,
+            BadResult,
+            Panicked,
+            Abandoned,
+            Busy,
+            DeadlineExceeded,
+            Cancelled,
+            ResultTooLarge,
+        ];
+        all.get((word >> 24) as usize).copied().unwrap_or(BadResult)
+    }
+
+    /// The error that this status is, where the caller expected another.
+    pub fn error(self) -> Error {
+        match self {
+            Self::Done | Self::Item | Self::End | Self::BadResult => Error::BadResult,
+            Self::BadArguments => Error::BadArguments,
+            Self::Panicked => Error::Panicked,
+            Self::Abandoned => Error::Abandoned,
+            Self::Busy => Error::Busy,
+            Self::DeadlineExceeded => Error::DeadlineExceeded,
+            Self::Cancelled => Error::Cancelled,
+            Self::ResultTooLarge => Error::ResultTooLarge,
+        }
+    }
+}
