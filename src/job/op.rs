@@ -1,0 +1,72 @@
+//! The usual ways to combine values in a reduction. Any `Fn(T, T) -> T` that is associative will
+//! do as well.
+
+use std::ops::{BitAnd, BitOr, BitXor};
+
+use bytemuck::Pod;
+
+/// A primitive integer or float. Integers wrap on overflow.
+pub trait Number: Pod + PartialOrd + Send + sealed::Arithmetic {}
+
+mod sealed {
+    pub trait Arithmetic {
+        fn plus(self, other: Self) -> Self;
+        fn times(self, other: Self) -> Self;
+    }
+}
+
+macro_rules! numbers {
+    ($plus:path, $times:path: $($type:ty)*) => {$(
+        impl Number for $type {}
+
+        impl sealed::Arithmetic for $type {
+            #[inline]
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+
+            #[inline]
+            fn times(self, other: Self) -> Self {
+                $times(self, other)
+            }
+        }
+    )*};
+}
+
+numbers!(Self::wrapping_add, Self::wrapping_mul: u8 u16 u32 u64 usize i8 i16 i32 i64 isize);
+numbers!(std::ops::Add::add, std::ops::Mul::mul: f32 f64);
+
+/// `a + b`.
+pub fn sum<T: Number>(a: T, b: T) -> T {
+    a.plus(b)
+}
+
+/// `a * b`.
+pub fn product<T: Number>(a: T, b: T) -> T {
+    a.times(b)
+}
+
+/// The lesser, or `a` if they are equal or unordered.
+pub fn min<T: PartialOrd>(a: T, b: T) -> T {
+    if b < a { b } else { a }
+}
+
+/// The greater, or `a` if they are equal or unordered.
+pub fn max<T: PartialOrd>(a: T, b: T) -> T {
+    if b > a { b } else { a }
+}
+
+/// `a & b`.
+pub fn and<T: BitAnd<Output = T>>(a: T, b: T) -> T {
+    a & b
+}
+
+/// `a | b`.
+pub fn or<T: BitOr<Output = T>>(a: T, b: T) -> T {
+    a | b
+}
+
+/// `a ^ b`.
+pub fn xor<T: BitXor<Output = T>>(a: T, b: T) -> T {
+    a ^ b
+}
