@@ -52,6 +52,9 @@ drop() {
     done
 }
 
+# dropped HOST: how many packets that has dropped there.
+dropped() { on "$1" nft -j list ruleset | jq '[.. | .packets? // empty] | add'; }
+
 # lose PERCENT
 lose() { drop "iif eth0 meta l4proto { tcp, udp } numgen random mod 100 < $1"; }
 

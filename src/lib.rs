@@ -29,6 +29,8 @@
 //! - [`Builder`] collects state, handlers and settings, and binds an [`Endpoint`], which sends,
 //!   polls and waits. Handlers get a [`Context`], which cannot.
 //! - A request that fails is [`Returned`], and a lost peer is an [`Event`].
+//! - [`rpc`], [`job`] and [`splitc`] are layers on that API: remote calls, parallel jobs with
+//!   collectives, and global memory. They can share one endpoint.
 //! - [`sim`] is a seeded faulty network for tests.
 //! - [`cell`] is the 53-byte unit that everything travels in.
 
@@ -37,10 +39,12 @@ mod circuit;
 mod counters;
 mod endpoint;
 mod explain;
+pub mod job;
 mod link;
 mod peer;
 mod route;
 pub mod rpc;
+pub mod splitc;
 mod switchboard;
 mod time;
 mod transport;

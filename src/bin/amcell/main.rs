@@ -6,6 +6,7 @@ mod keygen;
 mod options;
 mod ping;
 mod protocol;
+mod run;
 mod serve;
 mod soak;
 mod spin;
@@ -26,6 +27,7 @@ type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result:
   amcell bench latency             compare round trips with TCP on this machine
   amcell serve                     answer ping, soak and bench
   amcell ping 127.0.0.1:5348       check that a server answers
+  amcell run -n 4 -- PROGRAM       start a parallel job
 
 Set AMCELL_LOG=info or debug to see connection events."
 )]
@@ -40,6 +42,7 @@ enum Command {
     Ping(ping::Ping),
     #[command(subcommand)]
     Bench(bench::Bench),
+    Run(run::Run),
     Soak(soak::Soak),
     Decode(decode::Decode),
     Keygen(keygen::Keygen),
@@ -56,6 +59,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Serve(serve) => serve.run()?,
         Command::Ping(ping) => ping.run()?,
         Command::Bench(bench) => bench.run()?,
+        Command::Run(run) => return run.run(),
         Command::Soak(soak) => soak.run()?,
         Command::Decode(decode) => decode.run()?,
         Command::Keygen(keygen) => keygen.run()?,

@@ -4,6 +4,8 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
+use amcell::{Builder, Endpoint, Peer, State};
+
 use super::echo::{RAW_RETRY, WRONG_ECHO};
 use super::measure::Flood;
 use super::server::{Server, Way};
@@ -23,31 +25,52 @@ fn message(number: u64) -> [u8; MESSAGE_BYTES] {
     bytemuck::cast([number, !number, number ^ 0x5555, number << 8, number.swap_bytes()])
 }
 
-pub fn amcell(server: &mut Server, way: Way) -> Result<Flood> {
-    let (mut endpoint, peer, verified) = server.connect(way, |builder| {
-        let verified = builder.state(0_u64);
-        // After one wrong echo the count stays behind for good.
-        builder.on_reply_with(ECHOED, verified, |verified, _, echo| {
-            *verified += u64::from(echo == message(*verified))
-        });
-        verified
-    })?;
-    Ok(Box::new(move |time| {
-        let (started, first) = (Instant::now(), endpoint[verified]);
-        let mut sent = first;
-        while started.elapsed() < time {
-            for _ in 0..BATCH {
-                endpoint.batch(peer, ECHO, &message(sent))?;
-                sent += 1;
-            }
-        }
-        endpoint.wait_handled(peer)?;
-        endpoint.prepare_to_sleep()?;
-        if endpoint[verified] == sent { Ok(sent - first) } else { Err(WRONG_ECHO.into()) }
-    }))
+/// Counts the echoes that are right. After one wrong echo the count stays behind for good.
+pub fn count_echoes(builder: &mut Builder) -> State<u64> {
+    let verified = builder.state(0);
+    builder.on_reply_with(ECHOED, verified, |verified, _, echo| {
+        *verified += u64::from(echo == message(*verified))
+    });
+    verified
 }
 
-pub fn udp(server: &mut Server) -> Result<Flood> {
+/// Sends batches of `count` for as long as `more` says, and waits for all their echoes.
+#[inline]
+pub fn send_verified(
+    endpoint: &mut Endpoint,
+    peer: Peer,
+    verified: State<u64>,
+    count: u64,
+    mut more: impl FnMut() -> bool,
+) -> Result<u64> {
+    let first = endpoint[verified];
+    let mut sent = first;
+    while sent == first || more() {
+        (sent..sent + count).try_for_each(|number| endpoint.batch(peer, ECHO, &message(number)))?;
+        sent += count;
+    }
+    endpoint.wait_handled(peer)?;
+    if endpoint[verified] == sent { Ok(sent - first) } else { Err(WRONG_ECHO.into()) }
+}
+
+pub fn flood(
+    endpoint: &mut Endpoint,
+    peer: Peer,
+    verified: State<u64>,
+    time: Duration,
+) -> Result<u64> {
+    let started = Instant::now();
+    let sent = send_verified(endpoint, peer, verified, BATCH, || started.elapsed() < time)?;
+    endpoint.prepare_to_sleep()?;
+    Ok(sent)
+}
+
+pub fn amcell(server: &mut Server, way: Way) -> Result<Flood<'static>> {
+    let (mut endpoint, peer, verified) = server.connect(way, count_echoes)?;
+    Ok(Box::new(move |time| flood(&mut endpoint, peer, verified, time)))
+}
+
+pub fn udp(server: &mut Server) -> Result<Flood<'static>> {
     let (socket, mut sent) = (server.udp()?, 0);
     Ok(Box::new(move |time| {
         let (started, mut answered, mut awaited, mut echo) =
@@ -77,7 +100,7 @@ pub fn udp(server: &mut Server) -> Result<Flood> {
 }
 
 /// TCP with one write for each message, or for each batch.
-pub fn tcp(server: &mut Server, batched: bool) -> Result<Flood> {
+pub fn tcp(server: &mut Server, batched: bool) -> Result<Flood<'static>> {
     let stream =
         server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
     let per_write = if batched { BATCH } else { 1 };

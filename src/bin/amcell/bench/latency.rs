@@ -39,7 +39,10 @@ impl Latency {
         let mut server = Server::start(&self.common)?;
         let plan = Plan {
             count: self.count.unwrap_or(DEFAULT_COUNT),
-            time: self.count.is_none().then(|| self.common.seconds(8.0) / self.size.len() as u32),
+            time: self
+                .count
+                .is_none()
+                .then(|| self.common.format.seconds(8.0) / self.size.len() as u32),
             per_second: self.rate,
         };
         let mut results = Vec::new();
@@ -71,7 +74,7 @@ impl Latency {
         };
         report.compare("p50_ns", "tcp-spin", "p50_over_tcp_spin");
         report.compare("p50_ns", "tcp-blocking", "p50_over_tcp_blocking");
-        report.print(&self.common, &server)
+        report.print(&self.common.format, server.describe())
     }
 }
 

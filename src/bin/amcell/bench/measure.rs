@@ -51,7 +51,7 @@ impl Plan {
 }
 
 /// Works flat out for about the time given, finishes, and returns how much it did.
-pub type Flood = Box<dyn FnMut(Duration) -> Result<u64>>;
+pub type Flood<'a> = Box<dyn FnMut(Duration) -> Result<u64> + 'a>;
 
 /// Each row's median rate over the rounds, after one round to warm up. All take about `time`.
 pub fn rates(

@@ -3,7 +3,9 @@
 mod echo;
 mod flood;
 mod latency;
+mod machine;
 mod measure;
+mod memory;
 mod report;
 mod rpc;
 mod server;
@@ -17,6 +19,7 @@ use crate::Result;
 pub enum Bench {
     Latency(latency::Latency),
     Rpc(rpc::RpcBench),
+    Memory(memory::MemoryBench),
 }
 
 #[derive(clap::Args)]
@@ -27,6 +30,12 @@ struct Common {
     /// The server's key; such a server offers no baselines
     #[arg(long, value_name = "FILE", requires = "to")]
     key_file: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+struct Format {
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
@@ -35,7 +44,7 @@ struct Common {
     quick: bool,
 }
 
-impl Common {
+impl Format {
     /// The time for a part of a benchmark that usually takes `seconds`.
     fn seconds(&self, seconds: f64) -> std::time::Duration {
         std::time::Duration::from_secs_f64(if self.quick { seconds / 50.0 } else { seconds })
@@ -47,6 +56,7 @@ impl Bench {
         match self {
             Self::Latency(latency) => latency.run(),
             Self::Rpc(rpc) => rpc.run(),
+            Self::Memory(memory) => memory.run(),
         }
     }
 }

@@ -5,8 +5,7 @@ use std::io::{self, Write};
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
-use super::Common;
-use super::server::Server;
+use super::Format;
 use crate::Result;
 
 /// A column of the table: its heading, the row's field, and what to divide that by.
@@ -38,11 +37,30 @@ pub fn latency_row(name: &str, size: usize, times: &Histogram<u64>) -> Value {
 }
 
 impl Report {
-    /// Adds `ratio` to each row: its `field` over that of the row named `base` of the same size.
+    /// A layer's round trips and rates, each as a ratio to those of the row `amcell-udp`.
+    pub fn beside_plain(benchmark: &'static str, settings: Value, rows: Vec<Value>) -> Self {
+        let caption = "Round trips in microseconds, and millions a second when pipelined.";
+        let columns = &[
+            ("p50", "p50_ns", 1e3),
+            ("p99", "p99_ns", 1e3),
+            ("p50/plain", "p50_over_plain", 1.0),
+            ("M/s", "per_second", 1e6),
+            ("rate/plain", "rate_over_plain", 1.0),
+        ];
+        let mut report = Self { benchmark, caption, columns, settings, rows };
+        report.compare("p50_ns", "amcell-udp", "p50_over_plain");
+        report.compare("per_second", "amcell-udp", "rate_over_plain");
+        report
+    }
+
+    /// Adds `ratio` to each row: its `field` over that of the row named `base`, which in a
+    /// sweep is the one of the same size.
     pub fn compare(&mut self, field: &str, base: &str, ratio: &str) {
         let bases: Vec<_> = self.rows.iter().filter(|row| row["name"] == base).cloned().collect();
         for row in &mut self.rows {
-            let base = bases.iter().find(|base| base["size"] == row["size"]);
+            let base = bases
+                .iter()
+                .find(|base| base["size"] == row["size"] || !self.settings["sizes"].is_array());
             if let Some((value, base)) =
                 row[field].as_f64().zip(base.and_then(|base| base[field].as_f64()))
             {
@@ -51,9 +69,9 @@ impl Report {
         }
     }
 
-    pub fn print(&self, common: &Common, server: &Server) -> Result {
-        let (mut out, machine) = (io::stdout().lock(), server.describe());
-        if common.json {
+    pub fn print(&self, format: &Format, machine: Value) -> Result {
+        let mut out = io::stdout().lock();
+        if format.json {
             let report = json!({
                 "benchmark": self.benchmark,
                 "version": env!("CARGO_PKG_VERSION"),
@@ -65,12 +83,13 @@ impl Report {
         }
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         writeln!(out, "{}", self.caption)?;
+        let server = machine["server"].as_str().map(|server| format!(", server at {server}"));
         writeln!(
             out,
-            "{}, {} CPUs allowed, server at {}\n",
+            "{}, {} CPUs allowed{}\n",
             text(&machine["cpu"]),
             machine["cpus_allowed"],
-            text(&machine["server"])
+            server.unwrap_or_default()
         )?;
         let width = |heading: &str| heading.len().max(7) + 2;
         let headings: String = self

@@ -30,34 +30,23 @@ impl RpcBench {
             ("amcell-rpc", Box::new(blocking(&mut server)?)),
             ("amcell-udp", Box::new(AmcellEcho::new(&mut server, Way::Udp, MESSAGE_BYTES, false)?)),
         ];
-        let times =
-            measure::round_trips("one at a time", trips, Plan::within(self.common.seconds(2.0)))?;
+        let times = measure::round_trips(
+            "one at a time",
+            trips,
+            Plan::within(self.common.format.seconds(2.0)),
+        )?;
         let floods = vec![
             ("amcell-rpc", pipelined(&mut server)?),
             ("amcell-udp", flood::amcell(&mut server, Way::Udp)?),
         ];
-        let rates = measure::rates("pipelined", floods, self.common.seconds(3.0))?;
+        let rates = measure::rates("pipelined", floods, self.common.format.seconds(3.0))?;
         let rows = times.iter().zip(rates).map(|((name, times), (_, rate))| {
             let mut row = latency_row(name, MESSAGE_BYTES, times);
             row["per_second"] = json!(rate.round() as u64);
             row
         });
-        let mut report = Report {
-            benchmark: "rpc",
-            caption: "Round trips in microseconds, and millions of pipelined calls a second.",
-            columns: &[
-                ("p50", "p50_ns", 1e3),
-                ("p99", "p99_ns", 1e3),
-                ("p50/plain", "p50_over_plain", 1.0),
-                ("M/s", "per_second", 1e6),
-                ("rate/plain", "rate_over_plain", 1.0),
-            ],
-            settings: json!({ "rounds": measure::ROUNDS, "window": WINDOW }),
-            rows: rows.collect(),
-        };
-        report.compare("p50_ns", "amcell-udp", "p50_over_plain");
-        report.compare("per_second", "amcell-udp", "rate_over_plain");
-        report.print(&self.common, &server)
+        let report = Report::beside_plain("rpc", json!({ "window": WINDOW }), rows.collect());
+        report.print(&self.common.format, server.describe())
     }
 }
 
@@ -74,7 +63,7 @@ fn blocking(server: &mut Server) -> Result<impl Trip + use<>> {
     })
 }
 
-fn pipelined(server: &mut Server) -> Result<Flood> {
+fn pipelined(server: &mut Server) -> Result<Flood<'static>> {
     let (mut endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
     let (calculator, mut tickets) = (CalculatorClient::new(rpc, peer), VecDeque::new());
     Ok(Box::new(move |time| {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
 use super::Common;
+use super::machine::Cpus;
 use crate::options::{LinkOptions, bind_towards, resolve};
 use crate::protocol::{OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
 use crate::{Result, spin};
@@ -27,7 +28,7 @@ pub struct Server {
     side: State<Result<u16, String>>,
     link: LinkOptions,
     address: SocketAddr,
-    cpus: Vec<usize>,
+    cpus: Cpus,
     child: Option<OwnChild>,
 }
 
@@ -42,12 +43,10 @@ impl Drop for OwnChild {
 impl Server {
     /// Connects to the chosen server, or starts one on another of the allowed CPUs.
     pub fn start(common: &Common) -> Result<Self> {
-        let cpus: Vec<_> =
-            core_affinity::get_core_ids().into_iter().flatten().map(|core| core.id).collect();
+        let cpus = Cpus::allowed();
         let (child, addresses) = match &common.to {
             Some(address) => (None, resolve(address)?),
-            None => spawn(*cpus.get(1).or(cpus.first()).unwrap_or(&0))
-                .map(|(child, address)| (Some(child), vec![address]))?,
+            None => spawn(cpus.of(1)).map(|(child, address)| (Some(child), vec![address]))?,
         };
         let link = LinkOptions { key_file: common.key_file.clone(), ..LinkOptions::default() };
         let mut builder = link.builder()?;
@@ -60,8 +59,8 @@ impl Server {
         let peer = control.connect(&addresses[..])?;
         let address = control.peer_addr(peer).ok_or("the server has gone")?;
         // Another server may be on this machine, on any CPU, so only with our own is there a plan.
-        if let (Some(_), Some(&id)) = (&child, cpus.first()) {
-            core_affinity::set_for_current(core_affinity::CoreId { id });
+        if child.is_some() {
+            cpus.pin(0);
         }
         Ok(Self { control, peer, side, link, address, cpus, child })
     }
@@ -135,20 +134,12 @@ impl Server {
 
     /// Where the benchmark ran, for the report.
     pub fn describe(&self) -> Value {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let cpuinfo = read("/proc/cpuinfo");
-        let model =
-            cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-        json!({
-            "cpu": model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()),
-            "cpus_allowed": self.cpus.len(),
-            "os": std::env::consts::OS,
-            "kernel": read("/proc/sys/kernel/osrelease").trim(),
+        self.cpus.describe(json!({
             "server": self.address.to_string(),
             "own_server": self.child.is_some(),
-            "pinned_to": self.child.as_ref().map(|_| &self.cpus[..self.cpus.len().min(2)]),
+            "pinned_to": self.child.as_ref().map(|_| [self.cpus.of(0), self.cpus.of(1)]),
             "keyed": !self.offers_baselines(),
-        })
+        }))
     }
 }
 

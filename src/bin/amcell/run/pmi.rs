@@ -1,0 +1,113 @@
+//! The server side of PMI-1, as Flux RFC 13 describes it.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use super::Event;
+
+const MAX_LINE_BYTES: u64 = 2048;
+const MAX_KEYS_PER_RANK: usize = 1024;
+
+#[derive(Clone)]
+pub struct Server {
+    size: usize,
+    shared: Arc<(Mutex<Store>, Condvar)>,
+    events: Sender<Event>,
+}
+
+#[derive(Default)]
+struct Store {
+    values: HashMap<String, String>,
+    /// How many times any rank has entered a barrier.
+    arrivals: usize,
+    has_failed: bool,
+    /// The first rank whose socket has closed. No barrier can complete after that.
+    absent: Option<usize>,
+}
+
+impl Server {
+    pub fn new(size: usize, events: Sender<Event>) -> Self {
+        Self { size, shared: Arc::default(), events }
+    }
+
+    pub fn serve(&self, rank: usize, socket: UnixStream) -> io::Result<()> {
+        let server = self.clone();
+        let thread = std::thread::Builder::new().spawn(move || {
+            let (mut reader, mut line) = (BufReader::new(&socket), String::new());
+            while reader
+                .by_ref()
+                .take(MAX_LINE_BYTES)
+                .read_line(&mut line)
+                .is_ok_and(|bytes| bytes > 0)
+            {
+                let Some(answer) = server.answer(rank, &std::mem::take(&mut line)) else { return };
+                if (&socket).write_all(format!("cmd={answer}\n").as_bytes()).is_err() {
+                    break;
+                }
+            }
+            server.store().absent.get_or_insert(rank);
+            server.shared.1.notify_all();
+        });
+        thread.map(drop)
+    }
+
+    fn store(&self) -> std::sync::MutexGuard<'_, Store> {
+        self.shared.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn answer(&self, rank: usize, line: &str) -> Option<String> {
+        let fields: HashMap<_, _> =
+            line.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
+        let field = |name| fields.get(name).copied().unwrap_or_default();
+        Some(match field("cmd") {
+            "init" => "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into(),
+            "get_maxes" => "maxes kvsname_max=256 keylen_max=256 vallen_max=1024 rc=0".into(),
+            "get_my_kvsname" => "my_kvsname kvsname=amcell rc=0".into(),
+            "get_appnum" => "appnum appnum=0 rc=0".into(),
+            "get_universe_size" => format!("universe_size size={} rc=0", self.size),
+            "put" if self.store().values.len() >= self.size * MAX_KEYS_PER_RANK => {
+                "put_result rc=-1 msg=too_many_keys".into()
+            }
+            "put" => {
+                self.store().values.insert(field("key").into(), field("value").into());
+                "put_result rc=0".into()
+            }
+            "get" => match self.store().values.get(field("key")) {
+                Some(value) => format!("get_result rc=0 value={value}"),
+                None => "get_result rc=-1 msg=no_such_key".into(),
+            },
+            "barrier_in" => self.barrier().then(|| "barrier_out rc=0".into())?,
+            "finalize" => "finalize_ack rc=0".into(),
+            "abort" => return self.fail(format!("rank {rank} aborted the job")),
+            other => {
+                return self.fail(format!("rank {rank} sent the unknown PMI command {other:?}"));
+            }
+        })
+    }
+
+    fn barrier(&self) -> bool {
+        let mut store = self.store();
+        let complete_at = (store.arrivals / self.size + 1) * self.size;
+        store.arrivals += 1;
+        self.shared.1.notify_all();
+        let waiting = |store: &mut Store| store.arrivals < complete_at && store.absent.is_none();
+        let mut store =
+            self.shared.1.wait_while(store, waiting).unwrap_or_else(PoisonError::into_inner);
+        if let Some(absent) = store.absent.filter(|_| store.arrivals < complete_at) {
+            if !std::mem::replace(&mut store.has_failed, true) {
+                self.fail(format!("rank {absent} ended without joining the job"));
+            }
+            // The rank is left waiting for its signal, so that it adds no error of its own.
+            drop(self.shared.1.wait_while(store, |_| true));
+            return false;
+        }
+        true
+    }
+
+    fn fail(&self, why: String) -> Option<String> {
+        self.events.send(Event::Failed(why, 1)).ok().and(None)
+    }
+}

@@ -1,0 +1,281 @@
+//! Turning an access into messages, or doing it on the spot if the memory is this rank's.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable, bytes_of};
+
+use super::Memory;
+use super::error::{Error, Result};
+use super::pointer::GlobalPtr;
+use super::shared::{Awaited, BLOCKING, Landing, PLAIN, Shared, split};
+use super::wire::{ACCESS, Action, CONTIGUOUS, HEADER_BYTES, Header, INDEXED, STRIDED};
+use crate::{Context, Endpoint, job};
+
+/// Long accesses are cut into messages of about this size, which overlap on the wire.
+pub(super) const PIECE_BYTES: usize = 64 << 10;
+
+/// A rank polls after this much work, so that it serves others while it only issues accesses.
+/// A remote access counts 1, as a poll would cut its batch short, and a local one counts 4.
+const POLL_AFTER: u32 = 4096;
+
+/// Blocks of elements at equal distances, such as a column or a tile of a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stride {
+    /// How many blocks there are.
+    pub blocks: usize,
+    /// How many elements each has.
+    pub length: usize,
+    /// How many elements it is from the start of one block to the start of the next.
+    pub step: usize,
+}
+
+/// Which elements, counted from a pointer.
+#[derive(Clone, Copy)]
+pub(super) enum Shape<'a> {
+    Contiguous(usize),
+    Strided(Stride),
+    Indexed(&'a [usize]),
+}
+
+impl Shape<'_> {
+    #[inline]
+    pub fn count(self) -> usize {
+        match self {
+            Self::Contiguous(count) => count,
+            Self::Strided(stride) => stride.blocks.saturating_mul(stride.length),
+            Self::Indexed(offsets) => offsets.len(),
+        }
+    }
+
+    /// One more than the greatest offset.
+    #[inline]
+    fn extent(self) -> usize {
+        match self {
+            _ if self.count() == 0 => 0,
+            Self::Contiguous(count) => count,
+            Self::Strided(Stride { blocks, length, step }) => {
+                (blocks - 1).saturating_mul(step).saturating_add(length)
+            }
+            Self::Indexed(offsets) => offsets.iter().max().map_or(0, |last| last.saturating_add(1)),
+        }
+    }
+
+    /// Appends the words for up to `most` elements from the `done`-th, and fills in the header.
+    #[inline]
+    fn describe(self, done: usize, most: usize, header: &mut Header, words: &mut Vec<u8>) {
+        let mut push = |word: usize| words.extend_from_slice(&(word as u64).to_ne_bytes());
+        let left = (self.count() - done).min(most);
+        let (selection, offset, count) = match self {
+            Self::Contiguous(_) => (CONTIGUOUS, done, left),
+            Self::Strided(Stride { length, step, .. }) if length > most => {
+                (CONTIGUOUS, done / length * step + done % length, left.min(length - done % length))
+            }
+            Self::Strided(Stride { length, step, .. }) => {
+                [length, step].into_iter().for_each(&mut push);
+                (STRIDED, done / length * step, left - left % length)
+            }
+            Self::Indexed(offsets) => {
+                offsets[done..done + left].iter().copied().for_each(push);
+                (INDEXED, 0, left)
+            }
+        };
+        (header.selection, header.count) = (selection, count as u32);
+        header.index += offset as u64;
+    }
+}
+
+pub(super) struct Access<'a, T> {
+    pub action: Action,
+    pub at: GlobalPtr<T>,
+    pub shape: Shape<'a>,
+    /// The operands, for all the elements.
+    pub values: &'a [T],
+    /// The code of the number type, for an addition.
+    pub number: u8,
+    pub landing: Landing,
+}
+
+impl<'a, T> Access<'a, T> {
+    #[inline]
+    pub fn new(action: Action, at: GlobalPtr<T>, shape: Shape<'a>, values: &'a [T]) -> Self {
+        Self { action, at, shape, values, number: 0, landing: Landing::Nowhere }
+    }
+}
+
+impl Memory {
+    /// Starts an access on this handle's counter.
+    #[inline]
+    pub(super) fn issue<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        mut access: Access<'_, T>,
+    ) -> Result<()> {
+        let (rank, count, size) = (access.at.rank(), access.shape.count(), size_of::<T>());
+        let shared = endpoint.state_mut(self.key)?;
+        let type_tag = shared.check(access.at, access.shape.extent())?.type_tag;
+        let (peer, is_local) =
+            (shared.targets[rank].peer, shared.job.is_some_and(|job| job.rank() == rank));
+        let wants_reply = self.counter != PLAIN || access.action == Action::Get;
+        let mut message = std::mem::take(&mut shared.message);
+        let most = match count {
+            0 | 1 => 1,
+            _ => {
+                (endpoint.max_message_bytes(peer).clamp(HEADER_BYTES + 16, PIECE_BYTES)
+                    - HEADER_BYTES
+                    - 16)
+                    / (size + 8)
+            }
+        };
+        let operands = access.values.len() / count.max(1);
+        let mut done = 0;
+        while done < count {
+            let (action, index) = (access.action as u8, access.at.index() as u64);
+            let (number, wants_reply, region) =
+                (access.number, wants_reply.into(), access.at.region());
+            let mut header =
+                Header { action, number, wants_reply, region, type_tag, index, ..Header::zeroed() };
+            message.clear();
+            message.extend_from_slice(&[0; HEADER_BYTES]);
+            access.shape.describe(done, most.max(1), &mut header, &mut message);
+            message[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
+            let piece = done..done + header.count as usize;
+            message.extend_from_slice(bytemuck::cast_slice(
+                &access.values[piece.start * operands..piece.end * operands],
+            ));
+            if is_local {
+                endpoint.state_mut(self.key)?.execute_here(&message, access.landing)?;
+            } else {
+                self.send(endpoint, rank, peer, &message, header.wants_reply == 1, access.landing)?;
+            }
+            if let Landing::Local(_, offset) = &mut access.landing {
+                *offset += piece.len() * size;
+            }
+            done = piece.end;
+        }
+        let shared = endpoint.state_mut(self.key)?;
+        shared.message = message;
+        shared.unpolled +=
+            if is_local { 4 + (count / 16).min(POLL_AFTER as usize) as u32 } else { 1 };
+        if shared.unpolled >= POLL_AFTER { self.poll(endpoint) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn send(
+        self,
+        endpoint: &mut Endpoint,
+        rank: usize,
+        peer: crate::Peer,
+        message: &[u8],
+        wants_reply: bool,
+        landing: Landing,
+    ) -> Result<()> {
+        // A batch runs handlers only before it takes the message, so the reply cannot come first.
+        match endpoint.batch(peer, ACCESS, message) {
+            Err(crate::Error::Disconnected { cause, .. }) => {
+                return Err(job::Error::RankLost { rank, cause }.into());
+            }
+            sent => sent?,
+        }
+        let shared = endpoint.state_mut(self.key)?;
+        shared.targets[rank].is_unfenced = !wants_reply;
+        if wants_reply {
+            shared.expect(rank, Awaited { counter: self.counter, landing });
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn poll(self, endpoint: &mut Endpoint) -> Result<()> {
+        endpoint.state_mut(self.key)?.unpolled = 0;
+        match endpoint.wait().keep_returned().timeout(Duration::ZERO).until(|_| false) {
+            Err(crate::Error::TimedOut) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Does an access from start to end, and copies what it reads into `output`.
+    #[inline]
+    pub(super) fn complete<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        access: Access<'_, T>,
+        output: &mut [T],
+    ) -> Result<()> {
+        let issued = Self { counter: BLOCKING, ..self }
+            .issue(endpoint, Access { landing: Landing::Fetched, ..access });
+        if endpoint.state(self.key)?.blocking > 0 {
+            self.await_until(endpoint, |shared, _| Ok(shared.blocking == 0))?;
+        }
+        let shared = endpoint.state_mut(self.key)?;
+        let output = bytemuck::cast_slice_mut(output);
+        let outcome = match issued.err().or(shared.errors.remove(&BLOCKING)) {
+            Some(error) => Err(error),
+            None if shared.fetched.len() != output.len() => Err(Error::WrongType),
+            None => Ok(()),
+        };
+        outcome.as_ref().inspect(|()| output.copy_from_slice(&shared.fetched)).ok();
+        shared.fetched.clear();
+        shared.fetched.shrink_to(PIECE_BYTES);
+        outcome
+    }
+
+    /// Polls until `is_done` says so, or fails.
+    #[inline]
+    pub(super) fn await_until(
+        self,
+        endpoint: &mut Endpoint,
+        mut is_done: impl FnMut(&Shared, &Context) -> Result<bool>,
+    ) -> Result<()> {
+        let mut outcome = Ok(false);
+        endpoint.state_mut(self.key)?.unpolled = 0;
+        endpoint.wait().keep_returned().until(|context| {
+            outcome = is_done(&context[self.key], context);
+            !matches!(outcome, Ok(false))
+        })?;
+        outcome.map(drop)
+    }
+
+    /// Asks for a reply from each rank whose last access will give none.
+    pub(super) fn ping_unfenced(self, endpoint: &mut Endpoint) -> Result<()> {
+        let ping = Header { action: Action::Ping as u8, wants_reply: 1, ..Header::zeroed() };
+        let mut outcome = Ok(());
+        for rank in 0..endpoint.state(self.key)?.targets.len() {
+            let target = &mut endpoint[self.key].targets[rank];
+            let peer = target.peer;
+            if std::mem::take(&mut target.is_unfenced) {
+                outcome = outcome.and(Self { counter: PLAIN, ..self }.send(
+                    endpoint,
+                    rank,
+                    peer,
+                    bytes_of(&ping),
+                    true,
+                    Landing::Nowhere,
+                ));
+            }
+        }
+        outcome
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn execute_here(&mut self, message: &[u8], landing: Landing) -> Result<()> {
+        let Some((header, body)) = split(message) else { return Ok(()) };
+        match landing {
+            Landing::Nowhere | Landing::Fetched => {
+                Ok(self.heap.execute(&header, body, &mut self.fetched)?)
+            }
+            Landing::Local(..) => {
+                let mut read = std::mem::take(&mut self.fetched);
+                let outcome = self
+                    .heap
+                    .execute(&header, body, &mut read)
+                    .map_err(Error::from)
+                    .and_then(|()| self.land(landing, &read));
+                read.clear();
+                self.fetched = read;
+                outcome
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The errors of global memory.
+
+use std::fmt;
+
+/// A result whose error is global memory's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What can go wrong with global memory. An access that is refused changes nothing.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// The access goes past the end of its rank's part of the region, or there is no such rank.
+    OutOfRange,
+    /// The region has been freed, or was never allocated.
+    Freed,
+    /// The region holds another type than the pointer's.
+    WrongType,
+    /// The pointer must be to this rank's own memory.
+    NotLocal,
+    /// A rank could not get the memory, or its elements are empty, over 64 KiB, or aligned to more
+    /// than 16 bytes.
+    CannotAllocate,
+    /// A lock was taken by its holder, or released by a rank that does not hold it.
+    LockMisused,
+    /// A rank was lost, a collective failed, or the endpoint did.
+    Job(crate::job::Error),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OutOfRange => "the access is outside that rank's part of the region",
+            Self::Freed => "the region has been freed, or was never allocated",
+            Self::WrongType => "the region holds another type than the pointer's",
+            Self::NotLocal => "the pointer must be to this rank's own memory",
+            Self::CannotAllocate => {
+                "a rank is out of memory, or the element type is empty, over 64 KiB or over-aligned"
+            }
+            Self::LockMisused => {
+                "a lock was taken by its holder, or released by a rank that does not hold it"
+            }
+            Self::Job(error) => return error.fmt(f),
+        })
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<crate::job::Error> for Error {
+    fn from(error: crate::job::Error) -> Self {
+        Self::Job(error)
+    }
+}
+
+impl From<crate::Error> for Error {
+    fn from(error: crate::Error) -> Self {
+        Self::Job(error.into())
+    }
+}
+
+/// Why the owner refuses an access, as it goes on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    OutOfRange = 0,
+    Freed = 1,
+    WrongType = 2,
+}
+
+impl Refusal {
+    pub fn from_code(code: u8) -> Self {
+        [Self::OutOfRange, Self::Freed].get(usize::from(code)).copied().unwrap_or(Self::WrongType)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::OutOfRange => Self::OutOfRange,
+            Refusal::Freed => Self::Freed,
+            Refusal::WrongType => Self::WrongType,
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! This rank's part of every region, and the checked execution of accesses to it.
+
+use std::any::TypeId;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytemuck::pod_read_unaligned;
+
+use super::element::adder;
+use super::error::Refusal;
+use super::wire::{Action, CONTIGUOUS, Header, INDEXED, STRIDED};
+
+/// No honest access reads more than this, and a stride of 0 could ask for any amount.
+const MAX_ACCESS_BYTES: usize = 1 << 20;
+
+pub(super) struct Part {
+    /// Words of 16 bytes, so that any element type is aligned.
+    pub words: Vec<u128>,
+    pub type_id: TypeId,
+    /// Stands for the type on the wire.
+    pub type_tag: u32,
+    pub element_bytes: usize,
+    pub length: usize,
+    /// How many elements each rank has.
+    pub lengths: Vec<usize>,
+}
+
+impl Part {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.length * self.element_bytes]
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.length * self.element_bytes]
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Heap {
+    pub parts: BTreeMap<u32, Part>,
+    /// Region numbers start at 1 and are never reused, so a stale pointer finds nothing.
+    pub last_region: u32,
+    /// Bytes stored here that no `store_sync` has counted yet.
+    pub stored_bytes: usize,
+}
+
+impl Heap {
+    /// Carries out an access, or none of it. What it reads is appended to `output`.
+    #[inline]
+    pub fn execute(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        output: &mut Vec<u8>,
+    ) -> Result<(), Refusal> {
+        let action = Action::from_code(header.action).ok_or(Refusal::WrongType)?;
+        if action == Action::Ping {
+            return Ok(());
+        }
+        let part = self.parts.get_mut(&header.region).ok_or(Refusal::Freed)?;
+        let (size, count) = (part.element_bytes, header.count as usize);
+        let (selection, values) = Selection::read(header, body).ok_or(Refusal::OutOfRange)?;
+        let operands = match action {
+            Action::Get => 0,
+            Action::CompareAndSwap => 2,
+            _ => 1,
+        };
+        let add = adder(header.number, size);
+        let cannot_add = add.is_none() && matches!(action, Action::Add | Action::FetchAdd);
+        if part.type_tag != header.type_tag || values.len() != operands * count * size || cannot_add
+        {
+            return Err(Refusal::WrongType);
+        }
+        let mut is_inside = count * size <= MAX_ACCESS_BYTES;
+        if is_inside {
+            selection.for_each_run(|run| is_inside &= run.end <= part.length);
+        }
+        if !is_inside {
+            return Err(Refusal::OutOfRange);
+        }
+
+        let (bytes, mut values) = (part.bytes_mut(), values);
+        selection.for_each_run(|run| {
+            let target = &mut bytes[run.start * size..run.end * size];
+            let operand;
+            (operand, values) = values.split_at(operands * target.len());
+            if !matches!(action, Action::Put | Action::Store | Action::Add) {
+                output.extend_from_slice(target);
+            }
+            let mut bitwise = |op: fn(u8, u8) -> u8| {
+                target.iter_mut().zip(operand).for_each(|(a, &b)| *a = op(*a, b))
+            };
+            match action {
+                Action::Ping | Action::Get => {}
+                Action::FetchAnd => bitwise(|a, b| a & b),
+                Action::FetchOr => bitwise(|a, b| a | b),
+                Action::FetchXor => bitwise(|a, b| a ^ b),
+                Action::Put | Action::Store | Action::Swap => target.copy_from_slice(operand),
+                Action::Add | Action::FetchAdd => {
+                    add.into_iter().for_each(|add| add(target, operand))
+                }
+                Action::CompareAndSwap => {
+                    if let Some(new) = operand.strip_prefix(&*target) {
+                        target.copy_from_slice(new);
+                    }
+                }
+            }
+        });
+        self.stored_bytes = self.stored_bytes.saturating_add(if action == Action::Store {
+            count * size
+        } else {
+            0
+        });
+        Ok(())
+    }
+}
+
+/// The elements that an access names.
+#[derive(Clone, Copy)]
+enum Selection<'a> {
+    Contiguous { start: usize, count: usize },
+    Strided { start: usize, blocks: usize, block: usize, step: usize },
+    Indexed { start: usize, offsets: &'a [[u8; 8]] },
+}
+
+#[inline]
+fn word(bytes: &[u8]) -> usize {
+    usize::try_from(pod_read_unaligned::<u64>(bytes)).unwrap_or(usize::MAX)
+}
+
+impl<'a> Selection<'a> {
+    /// The selection, and the values after it.
+    #[inline]
+    fn read(header: &Header, body: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (start, count) = (usize::try_from(header.index).ok()?, header.count as usize);
+        match header.selection {
+            CONTIGUOUS => Some((Self::Contiguous { start, count }, body)),
+            STRIDED => {
+                let (words, values) = body.split_at_checked(16)?;
+                let (block, step) = (word(&words[..8]), word(&words[8..]));
+                (count.checked_rem(block)? == 0)
+                    .then(|| (Self::Strided { start, blocks: count / block, block, step }, values))
+            }
+            INDEXED => {
+                let (offsets, values) = body.split_at_checked(count.checked_mul(8)?)?;
+                Some((Self::Indexed { start, offsets: offsets.as_chunks().0 }, values))
+            }
+            _ => None,
+        }
+    }
+
+    /// Visits each run of consecutive elements. Sums saturate, which puts them out of range.
+    #[inline]
+    fn for_each_run(self, mut visit: impl FnMut(Range<usize>)) {
+        let mut run = |start: usize, offset: usize, length| {
+            let start = start.saturating_add(offset);
+            visit(start..start.saturating_add(length));
+        };
+        match self {
+            Self::Contiguous { start, count } => run(start, 0, count),
+            Self::Strided { start, blocks, block, step } => {
+                (0..blocks).for_each(|index| run(start, index.saturating_mul(step), block))
+            }
+            Self::Indexed { start, offsets } => {
+                offsets.iter().for_each(|offset| run(start, word(offset), 1))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Callers check first, so only a broken or hostile one meets the owner's own checks.
+    #[test]
+    fn the_owner_refuses_any_bad_access_and_changes_nothing() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let part = Part {
+            words: vec![0; 8],
+            type_id: TypeId::of::<u64>(),
+            type_tag: 1,
+            element_bytes: 8,
+            length: 15,
+            lengths: Vec::new(),
+        };
+        let mut heap = Heap { parts: [(1, part)].into(), ..Heap::default() };
+        let mut outcomes = [0; 4];
+        for _ in 0..200_000 {
+            let mut word = || if rng.u8(..8) == 0 { rng.u64(..) } else { rng.u64(..12) };
+            let body: Vec<_> = (0..word() % 7).map(|_| word()).collect();
+            let mut header = Header {
+                action: word() as u8,
+                selection: (word() % 4) as u8,
+                number: word() as u8,
+                wants_reply: 0,
+                region: 1,
+                type_tag: 1,
+                count: word() as u32 / 3,
+                index: word(),
+            };
+            header.region += u32::from(word() == 0);
+            header.type_tag += u32::from(word() == 0);
+            let before = heap.parts[&1].words.clone();
+            let outcome = heap.execute(&header, bytemuck::cast_slice(&body), &mut Vec::new());
+            assert!(outcome.is_ok() || heap.parts[&1].words == before);
+            assert!(
+                outcome.is_err()
+                    || header.action == 0
+                    || (header.region, header.type_tag) == (1, 1)
+            );
+            assert_eq!(heap.parts[&1].words[7] >> 64, 0, "nothing is written past the end");
+            outcomes[outcome.err().map_or(3, |refusal| refusal as usize)] += 1;
+        }
+        assert!(outcomes.iter().all(|&count| count > 1000), "{outcomes:?}");
+    }
+}

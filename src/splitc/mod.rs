@@ -1,0 +1,68 @@
+//! Global memory in the style of Split-C, built on the public API of endpoints and jobs.
+//!
+//! ```
+//! use amcell::Endpoint;
+//! use amcell::job::Job;
+//! use amcell::splitc::{Layout, Memory};
+//!
+//! let mut builder = Endpoint::builder();
+//! let memory = Memory::install(&mut builder);
+//! let (mut endpoint, job) = Job::join(builder)?;
+//!
+//! let counts = memory.spread::<u64>(&mut endpoint, 100, Layout::Cyclic)?;
+//! for index in 0..100 {
+//!     memory.accumulate(&mut endpoint, counts.at(index), 1)?;
+//! }
+//! memory.barrier(&mut endpoint)?;
+//! assert_eq!(memory.read(&mut endpoint, counts.at(42))?, job.size() as u64);
+//! job.finish(endpoint)?;
+//! # Ok::<(), amcell::splitc::Error>(())
+//! ```
+//!
+//! Accesses from one rank to one owner take effect in the order made, each element at once, and
+//! only while the owner polls. Nothing else is ordered without a [`sync`](Memory::sync), a
+//! [`barrier`](Memory::barrier) or a [`Lock`].
+
+mod access;
+mod element;
+mod error;
+mod heap;
+mod lock;
+mod operations;
+mod pointer;
+mod region;
+mod shared;
+mod sync;
+mod wire;
+
+pub use access::Stride;
+pub use element::Element;
+pub use error::{Error, Result};
+pub use lock::Lock;
+pub use pointer::GlobalPtr;
+pub use region::{Layout, Region, Spread};
+
+use crate::job::Job;
+use crate::{Builder, Context, State};
+
+/// The global memory layer of one endpoint, which must join a [`Job`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    key: State<shared::Shared>,
+    locks: State<lock::Locks>,
+    counter: u64,
+}
+
+impl Memory {
+    /// Adds the layer to an endpoint, or finds it if it is there.
+    pub fn install(builder: &mut Builder) -> Self {
+        let found = builder.find_state().zip(builder.find_state());
+        let (key, locks) =
+            found.unwrap_or_else(|| (shared::install(builder), lock::install(builder)));
+        Self { key, locks, counter: shared::PLAIN }
+    }
+
+    fn job(self, context: &mut Context) -> Result<Job> {
+        context.with_state(self.key, |shared, context| shared.attach(context))?
+    }
+}

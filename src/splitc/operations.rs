@@ -1,0 +1,307 @@
+//! The accesses that programs make.
+
+use std::slice;
+
+use bytemuck::Pod;
+
+use super::Memory;
+use super::access::{Access, Shape, Stride};
+use super::element::Element;
+use super::error::{Error, Result};
+use super::pointer::GlobalPtr;
+use super::shared::Landing;
+use super::wire::Action;
+use crate::Endpoint;
+
+/// Blocking accesses, which are done when they return.
+///
+/// Every access fails with [`Error::OutOfRange`], [`Error::Freed`] or [`Error::WrongType`] for a
+/// bad pointer, and with [`Error::Job`] if the owner has gone.
+impl Memory {
+    /// The element at `from`.
+    #[inline]
+    pub fn read<T: Pod>(self, endpoint: &mut Endpoint, from: GlobalPtr<T>) -> Result<T> {
+        self.fetch(endpoint, Access::new(Action::Get, from, Shape::Contiguous(1), &[]))
+    }
+
+    /// Fills `values` with the elements from `from` on.
+    pub fn read_slice<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        from: GlobalPtr<T>,
+        values: &mut [T],
+    ) -> Result<()> {
+        self.complete(
+            endpoint,
+            Access::new(Action::Get, from, Shape::Contiguous(values.len()), &[]),
+            values,
+        )
+    }
+
+    /// Sets the element at `to`.
+    #[inline]
+    pub fn write<T: Pod>(self, endpoint: &mut Endpoint, to: GlobalPtr<T>, value: T) -> Result<()> {
+        self.write_slice(endpoint, to, &[value])
+    }
+
+    /// Sets the elements from `to` on.
+    #[inline]
+    pub fn write_slice<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        values: &[T],
+    ) -> Result<()> {
+        self.complete(endpoint, run(Action::Put, to, values), &mut [])
+    }
+
+    /// Adds to the element at `at`, and returns its old value.
+    #[inline]
+    pub fn fetch_add<T: Element>(
+        self,
+        endpoint: &mut Endpoint,
+        at: GlobalPtr<T>,
+        value: T,
+    ) -> Result<T> {
+        self.fetch(endpoint, Access { number: T::CODE, ..run(Action::FetchAdd, at, &[value]) })
+    }
+
+    /// Sets the element at `at`, and returns its old value.
+    pub fn swap<T: Pod>(self, endpoint: &mut Endpoint, at: GlobalPtr<T>, value: T) -> Result<T> {
+        self.fetch(endpoint, run(Action::Swap, at, &[value]))
+    }
+
+    /// Sets the element at `at` to `new` if it has the bytes of `expected`. Returns its old value.
+    pub fn compare_and_swap<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        at: GlobalPtr<T>,
+        expected: T,
+        new: T,
+    ) -> Result<T> {
+        self.fetch(
+            endpoint,
+            Access::new(Action::CompareAndSwap, at, Shape::Contiguous(1), &[expected, new]),
+        )
+    }
+
+    /// ANDs the bits of `value` into the element at `at`, and returns its old value.
+    pub fn fetch_and<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        at: GlobalPtr<T>,
+        value: T,
+    ) -> Result<T> {
+        self.fetch(endpoint, run(Action::FetchAnd, at, &[value]))
+    }
+
+    /// ORs the bits of `value` into the element at `at`, and returns its old value.
+    pub fn fetch_or<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        at: GlobalPtr<T>,
+        value: T,
+    ) -> Result<T> {
+        self.fetch(endpoint, run(Action::FetchOr, at, &[value]))
+    }
+
+    /// XORs the bits of `value` into the element at `at`, and returns its old value.
+    pub fn fetch_xor<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        at: GlobalPtr<T>,
+        value: T,
+    ) -> Result<T> {
+        self.fetch(endpoint, run(Action::FetchXor, at, &[value]))
+    }
+
+    #[inline]
+    fn fetch<T: Pod>(self, endpoint: &mut Endpoint, access: Access<'_, T>) -> Result<T> {
+        let mut value = T::zeroed();
+        self.complete(endpoint, access, slice::from_mut(&mut value)).map(|()| value)
+    }
+}
+
+/// Split-phase accesses, which are batched, and are done after [`sync`](Self::sync).
+///
+/// A get lands at `into`, which must be this rank's own memory. A put has copied its values when
+/// it returns. Bad pointers fail at once, and a lost owner may fail the `sync` instead.
+impl Memory {
+    /// Starts copying one element.
+    #[inline]
+    pub fn get<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        into: GlobalPtr<T>,
+        from: GlobalPtr<T>,
+    ) -> Result<()> {
+        self.get_shape(endpoint, into, from, Shape::Contiguous(1))
+    }
+
+    /// Starts copying `count` elements.
+    pub fn get_slice<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        into: GlobalPtr<T>,
+        from: GlobalPtr<T>,
+        count: usize,
+    ) -> Result<()> {
+        self.get_shape(endpoint, into, from, Shape::Contiguous(count))
+    }
+
+    /// Starts copying blocks from `from` on, to lie end to end at `into`.
+    pub fn get_strided<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        into: GlobalPtr<T>,
+        from: GlobalPtr<T>,
+        stride: Stride,
+    ) -> Result<()> {
+        self.get_shape(endpoint, into, from, Shape::Strided(stride))
+    }
+
+    /// Starts copying the elements at `offsets` from `from`, to lie end to end at `into`.
+    pub fn get_indexed<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        into: GlobalPtr<T>,
+        from: GlobalPtr<T>,
+        offsets: &[usize],
+    ) -> Result<()> {
+        self.get_shape(endpoint, into, from, Shape::Indexed(offsets))
+    }
+
+    #[inline]
+    fn get_shape<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        into: GlobalPtr<T>,
+        from: GlobalPtr<T>,
+        shape: Shape,
+    ) -> Result<()> {
+        let shared = endpoint.state(self.key)?;
+        shared.check(into, shape.count())?;
+        if shared.job.is_none_or(|job| job.rank() != into.rank()) {
+            return Err(Error::NotLocal);
+        }
+        let landing = Landing::Local(into.region(), into.index() * size_of::<T>());
+        self.issue(endpoint, Access { landing, ..Access::new(Action::Get, from, shape, &[]) })
+    }
+
+    /// Starts setting one element.
+    #[inline]
+    pub fn put<T: Pod>(self, endpoint: &mut Endpoint, to: GlobalPtr<T>, value: T) -> Result<()> {
+        self.put_slice(endpoint, to, &[value])
+    }
+
+    /// Starts setting the elements from `to` on.
+    #[inline]
+    pub fn put_slice<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        values: &[T],
+    ) -> Result<()> {
+        self.issue(endpoint, run(Action::Put, to, values))
+    }
+
+    /// Starts setting blocks from `to` on. `values` must be exactly enough for them.
+    pub fn put_strided<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        stride: Stride,
+        values: &[T],
+    ) -> Result<()> {
+        self.put_shape(endpoint, to, Shape::Strided(stride), values)
+    }
+
+    /// Starts setting the elements at `offsets` from `to`. There must be a value for each.
+    pub fn put_indexed<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        offsets: &[usize],
+        values: &[T],
+    ) -> Result<()> {
+        self.put_shape(endpoint, to, Shape::Indexed(offsets), values)
+    }
+
+    fn put_shape<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        shape: Shape,
+        values: &[T],
+    ) -> Result<()> {
+        if shape.count() == values.len() {
+            self.issue(endpoint, Access::new(Action::Put, to, shape, values))
+        } else {
+            Err(Error::OutOfRange)
+        }
+    }
+
+    /// Starts adding to one element.
+    #[inline]
+    pub fn accumulate<T: Element>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        value: T,
+    ) -> Result<()> {
+        self.accumulate_slice(endpoint, to, &[value])
+    }
+
+    /// Starts adding to the elements from `to` on.
+    #[inline]
+    pub fn accumulate_slice<T: Element>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        values: &[T],
+    ) -> Result<()> {
+        self.issue(endpoint, Access { number: T::CODE, ..run(Action::Add, to, values) })
+    }
+
+    /// Puts `values`, and then adds 1 to `signal`, which must be at the same rank. Whoever sees the
+    /// signal there sees the values. It is sent at once.
+    pub fn put_with_signal<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        values: &[T],
+        signal: GlobalPtr<u64>,
+    ) -> Result<()> {
+        endpoint.state(self.key)?.check(signal, 1)?;
+        if signal.rank() != to.rank() {
+            return Err(Error::OutOfRange);
+        }
+        self.put_slice(endpoint, to, values)?;
+        self.accumulate(endpoint, signal, 1)?;
+        endpoint.flush();
+        Ok(())
+    }
+
+    /// A put whose bytes the *owner* counts, and waits for with [`store_sync`](Self::store_sync).
+    #[inline]
+    pub fn store<T: Pod>(self, endpoint: &mut Endpoint, to: GlobalPtr<T>, value: T) -> Result<()> {
+        self.store_slice(endpoint, to, &[value])
+    }
+
+    /// As [`store`](Self::store), for the elements from `to` on.
+    #[inline]
+    pub fn store_slice<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        values: &[T],
+    ) -> Result<()> {
+        self.issue(endpoint, run(Action::Store, to, values))
+    }
+}
+
+/// An access to a run of elements, with a value for each.
+#[inline]
+fn run<T>(action: Action, at: GlobalPtr<T>, values: &[T]) -> Access<'_, T> {
+    Access::new(action, at, Shape::Contiguous(values.len()), values)
+}

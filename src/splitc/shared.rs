@@ -1,0 +1,194 @@
+//! The layer's state in an endpoint: the heap, and the accesses that are under way.
+
+use std::any::TypeId;
+use std::collections::{BTreeMap, VecDeque};
+
+use bytemuck::pod_read_unaligned;
+
+use super::error::{Error, Refusal, Result};
+use super::heap::{Heap, Part};
+use super::pointer::GlobalPtr;
+use super::wire::{ACCESS, DONE, HEADER_BYTES, Header, REFUSED};
+use crate::job::{self, Job};
+use crate::{Builder, Context, Failure, Peer, Returned, State};
+
+/// The counter of plain split-phase accesses, and that of the blocking access under way.
+pub(super) const PLAIN: u64 = 0;
+pub(super) const BLOCKING: u64 = 1;
+
+/// Where what an access reads is to go.
+#[derive(Clone, Copy)]
+pub(super) enum Landing {
+    Nowhere,
+    /// On the end of [`Shared::fetched`].
+    Fetched,
+    /// In this rank's part of a region, at an offset in bytes.
+    Local(u32, usize),
+}
+
+pub(super) struct Awaited {
+    pub counter: u64,
+    pub landing: Landing,
+}
+
+/// The traffic to one rank.
+pub(super) struct Target {
+    pub peer: Peer,
+    /// Accesses that will get replies, oldest first.
+    pub awaited: VecDeque<Awaited>,
+    /// The last access wanted no reply, so nothing on its way will show that it is done.
+    pub is_unfenced: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Shared {
+    pub heap: Heap,
+    pub job: Option<Job>,
+    pub targets: Vec<Target>,
+    /// Ranks by [`Peer::index`].
+    ranks: Vec<usize>,
+    /// How many replies are awaited in all, by the blocking access, and by each own counter.
+    pub awaited: usize,
+    pub blocking: usize,
+    pub counters: BTreeMap<u64, usize>,
+    pub last_counter: u64,
+    /// The first error of each counter, until a sync reports it.
+    pub errors: BTreeMap<u64, Error>,
+    pub fetched: Vec<u8>,
+    pub message: Vec<u8>,
+    /// A measure of the work done since the endpoint was last polled.
+    pub unpolled: u32,
+}
+
+pub(super) fn install(builder: &mut Builder) -> State<Shared> {
+    let key = builder.state(Shared { last_counter: BLOCKING, ..Shared::default() });
+    let mut output = Vec::new();
+    builder.on_request(ACCESS, move |mut request, message| {
+        let Some((header, body)) = split(message) else { return };
+        output.clear();
+        match request[key].heap.execute(&header, body, &mut output) {
+            Ok(()) if header.wants_reply == 0 => {}
+            Ok(()) => request.reply(DONE, &output),
+            Err(refusal) => request.reply(REFUSED, [header.wants_reply, refusal as u8]),
+        }
+    });
+    builder.on_reply(DONE, move |mut reply, bytes| {
+        let peer = reply.peer();
+        reply[key].on_answer(peer, true, Ok(bytes));
+    });
+    builder.on_reply_with(REFUSED, key, |shared, reply, [wanted_reply, code]| {
+        shared.on_answer(reply.peer(), wanted_reply != 0, Err(Refusal::from_code(code).into()));
+    });
+    builder.intercept_returned_with(key, |shared, _, returned| {
+        let header = split(returned.bytes()).filter(|_| returned.handler() == ACCESS.number());
+        header.map(|(header, _)| shared.on_returned(returned, header.wants_reply != 0)).is_some()
+    });
+    key
+}
+
+#[inline]
+pub(super) fn split(message: &[u8]) -> Option<(Header, &[u8])> {
+    message.split_at_checked(HEADER_BYTES).map(|(header, body)| (pod_read_unaligned(header), body))
+}
+
+impl Shared {
+    /// The job, which is looked up at first use because the layer is installed before it exists.
+    pub fn attach(&mut self, context: &Context) -> Result<Job> {
+        if let Some(job) = self.job {
+            return Ok(job);
+        }
+        let job = Job::of(context)?;
+        for rank in 0..job.size() {
+            let peer = job.peer(context, rank)?;
+            self.ranks.resize(self.ranks.len().max(peer.index() + 1), usize::MAX);
+            self.ranks[peer.index()] = rank;
+            self.targets.push(Target { peer, awaited: VecDeque::new(), is_unfenced: false });
+        }
+        Ok(*self.job.insert(job))
+    }
+
+    /// The part that `pointer` is into, if it has `extent` elements from there on. The owner checks
+    /// too, but checking here keeps an access of several messages from being half done.
+    #[inline]
+    pub fn check<T: 'static>(
+        &self,
+        pointer: GlobalPtr<T>,
+        extent: usize,
+    ) -> Result<&Part, Refusal> {
+        let part = self.heap.parts.get(&pointer.region()).ok_or(Refusal::Freed)?;
+        let length = *part.lengths.get(pointer.rank()).ok_or(Refusal::OutOfRange)?;
+        if part.type_id != TypeId::of::<T>() {
+            return Err(Refusal::WrongType);
+        }
+        if pointer.index().saturating_add(extent) <= length {
+            Ok(part)
+        } else {
+            Err(Refusal::OutOfRange)
+        }
+    }
+
+    #[inline]
+    pub fn expect(&mut self, rank: usize, awaited: Awaited) {
+        match awaited.counter {
+            PLAIN => {}
+            BLOCKING => self.blocking += 1,
+            counter => *self.counters.entry(counter).or_default() += 1,
+        }
+        self.awaited += 1;
+        self.targets[rank].awaited.push_back(awaited);
+    }
+
+    #[inline]
+    fn rank_of(&self, peer: Peer) -> Option<usize> {
+        self.ranks
+            .get(peer.index())
+            .copied()
+            .filter(|&rank| self.targets.get(rank).is_some_and(|target| target.peer == peer))
+    }
+
+    #[inline]
+    fn on_answer(&mut self, peer: Peer, was_awaited: bool, answer: Result<&[u8]>) {
+        let awaited = self
+            .rank_of(peer)
+            .filter(|_| was_awaited)
+            .and_then(|rank| self.targets[rank].awaited.pop_front());
+        let Awaited { counter, landing } = awaited
+            .inspect(|_| self.awaited -= 1)
+            .unwrap_or(Awaited { counter: PLAIN, landing: Landing::Nowhere });
+        match counter {
+            PLAIN => {}
+            BLOCKING => self.blocking -= 1,
+            _ if self.counters.get(&counter) == Some(&1) => _ = self.counters.remove(&counter),
+            _ => _ = self.counters.entry(counter).and_modify(|count| *count -= 1),
+        }
+        if let Err(error) = answer.and_then(|bytes| self.land(landing, bytes)) {
+            self.errors.entry(counter).or_insert(error);
+        }
+    }
+
+    #[inline]
+    pub fn land(&mut self, landing: Landing, bytes: &[u8]) -> Result<()> {
+        match landing {
+            Landing::Nowhere => {}
+            Landing::Fetched => self.fetched.extend_from_slice(bytes),
+            Landing::Local(region, offset) => {
+                let part = self.heap.parts.get_mut(&region).ok_or(Refusal::Freed)?;
+                part.bytes_mut()
+                    .get_mut(offset..offset + bytes.len())
+                    .ok_or(Refusal::OutOfRange)?
+                    .copy_from_slice(bytes);
+            }
+        }
+        Ok(())
+    }
+
+    fn on_returned(&mut self, returned: &Returned, was_awaited: bool) {
+        let error = match (returned.failure(), self.rank_of(returned.peer())) {
+            (Failure::Disconnected(cause), Some(rank)) => {
+                job::Error::RankLost { rank, cause }.into()
+            }
+            _ => crate::Error::Returned(vec![returned.clone()]).into(),
+        };
+        self.on_answer(returned.peer(), was_awaited, Err(error));
+    }
+}

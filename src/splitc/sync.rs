@@ -1,0 +1,114 @@
+//! Waiting for accesses, this rank's and others'.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytemuck::Pod;
+
+use super::Memory;
+use super::error::{Error, Result};
+use super::pointer::GlobalPtr;
+use super::shared::PLAIN;
+use crate::{Context, Endpoint};
+
+/// Completion and ordering. Waits fail with [`Error::Job`] if a rank that they depend on has gone.
+impl Memory {
+    /// A handle to the same memory with a counter of its own: its [`sync`](Self::sync) waits only
+    /// for the accesses made through it. There is nothing to free.
+    pub fn with_counter(self, context: &mut Context) -> Result<Self> {
+        let shared = context.state_mut(self.key)?;
+        shared.last_counter += 1;
+        Ok(Self { counter: shared.last_counter, ..self })
+    }
+
+    /// Polls until the split-phase accesses made through this handle are done. On the handle from
+    /// [`install`](Self::install), it is [`quiet`](Self::quiet).
+    pub fn sync(self, endpoint: &mut Endpoint) -> Result<()> {
+        if self.counter == PLAIN {
+            return self.quiet(endpoint);
+        }
+        self.await_until(endpoint, |shared, _| Ok(!shared.counters.contains_key(&self.counter)))?;
+        endpoint[self.key].errors.remove(&self.counter).map_or(Ok(()), Err)
+    }
+
+    /// Polls until every access that this rank has started is done, stores included.
+    pub fn quiet(self, endpoint: &mut Endpoint) -> Result<()> {
+        let pinged = self.ping_unfenced(endpoint);
+        self.await_until(endpoint, |shared, _| Ok(shared.awaited == 0))?;
+        std::mem::take(&mut endpoint[self.key].errors).into_values().next().map_or(pinged, Err)
+    }
+
+    /// Orders earlier accesses to each rank before later ones to the same rank. They always are
+    /// in that order, so all this does is send what is batched.
+    pub fn fence(self, endpoint: &mut Endpoint) {
+        endpoint.flush();
+    }
+
+    /// A collective: [`quiet`](Self::quiet), and then a barrier of the job. After it, every rank
+    /// sees what any rank did before it.
+    pub fn barrier(self, endpoint: &mut Endpoint) -> Result<()> {
+        // The barrier comes even after an error, or the others would wait for ever.
+        let quiet = self.quiet(endpoint);
+        quiet.and(self.job(endpoint)?.barrier(endpoint).map_err(Error::from))
+    }
+
+    /// Polls until `bytes` more bytes have been [stored](Self::store) into this rank.
+    pub fn store_sync(self, endpoint: &mut Endpoint, bytes: usize) -> Result<()> {
+        let job = self.job(endpoint)?;
+        self.await_until(endpoint, |shared, context| {
+            Ok(shared.heap.stored_bytes >= bytes || job.check_ranks(context).map(|()| false)?)
+        })?;
+        endpoint[self.key].heap.stored_bytes -= bytes;
+        Ok(())
+    }
+
+    /// A collective that polls until all ranks' stores are done, and resets their counts.
+    pub fn all_store_sync(self, endpoint: &mut Endpoint) -> Result<()> {
+        let done = self.barrier(endpoint);
+        endpoint.state_mut(self.key)?.heap.stored_bytes = 0;
+        // No rank may store again before all have reset.
+        done.and(self.barrier(endpoint))
+    }
+
+    /// Polls until the element at `at`, which must be this rank's, meets `condition`. Returns it.
+    pub fn wait_until<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        at: GlobalPtr<T>,
+        mut condition: impl FnMut(T) -> bool,
+    ) -> Result<T> {
+        let (job, mut value) = (self.job(endpoint)?, T::zeroed());
+        if at.rank() != job.rank() {
+            return Err(Error::NotLocal);
+        }
+        self.await_until(endpoint, |shared, context| {
+            value = bytemuck::cast_slice(shared.check(at, 1)?.bytes())[at.index()];
+            Ok(condition(value) || job.check_ranks(context).map(|()| false)?)
+        })?;
+        Ok(value)
+    }
+
+    /// Runs `work` while a second thread polls the endpoint, so that other ranks are served during
+    /// a long computation. `work` cannot reach the endpoint or global memory, so nothing can race.
+    ///
+    /// # Panics
+    /// If the system cannot start a thread.
+    pub fn serve_during<R>(self, endpoint: &mut Endpoint, work: impl FnOnce() -> R) -> R {
+        /// Stops the second thread even if `work` panics.
+        struct Stop<'a>(&'a AtomicBool, std::task::Waker);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Ordering::SeqCst);
+                self.1.wake_by_ref();
+            }
+        }
+        let is_done = &AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let _stop = Stop(is_done, endpoint.waker());
+            // A broken socket fails the program's next call too.
+            scope.spawn(move || {
+                endpoint.wait().keep_returned().until(|_| is_done.load(Ordering::SeqCst)).is_ok()
+            });
+            work()
+        })
+    }
+}

@@ -1,0 +1,320 @@
+//! Global memory on the hostile simulated network.
+
+use amcell::Endpoint;
+use amcell::job::Job;
+use amcell::sim::{Faults, Network};
+use amcell::splitc::{self, Error, GlobalPtr, Layout, Lock, Memory, Stride};
+
+use crate::rig::{idle, millis};
+
+type Body = fn(&mut Endpoint, Job, Memory, u64) -> splitc::Result<()>;
+
+fn run(seed: u64, size: usize, body: Body) {
+    // A small limit makes most bulk accesses take several messages.
+    let install = |builder: &mut amcell::Builder| {
+        Memory::install(builder.max_message_bytes(if seed.is_multiple_of(2) {
+            200
+        } else {
+            1 << 20
+        }))
+    };
+    let ranks = Job::simulate(
+        &Network::new(seed, Faults::hostile()),
+        size,
+        install,
+        move |mut endpoint, job, memory| {
+            body(&mut endpoint, job, memory, seed).unwrap();
+            job.finish(endpoint).unwrap();
+        },
+    );
+    ranks.unwrap();
+}
+
+/// Each rank has a zone of this many elements at every rank, so a sequential model predicts it.
+const ZONE: usize = 200;
+
+fn random_accesses(
+    endpoint: &mut Endpoint,
+    job: Job,
+    memory: Memory,
+    seed: u64,
+) -> splitc::Result<()> {
+    let (rank, size) = (job.rank(), job.size());
+    let region = memory.allocate::<u64>(endpoint, ZONE * size)?;
+    let landing = memory.allocate::<u64>(endpoint, 300 * ZONE)?;
+    let (mut rng, mut model) =
+        (fastrand::Rng::with_seed(seed << 8 | rank as u64), vec![vec![0_u64; ZONE]; size]);
+    let (counted, mut expected) = (memory.with_counter(endpoint)?, Vec::new());
+    for _ in 0..300 {
+        let (owner, start) = (rng.usize(..size), rng.usize(..ZONE / 2));
+        let (at, zone, into) = (
+            region.at(owner, rank * ZONE + start),
+            &mut model[owner][start..],
+            landing.here(expected.len()),
+        );
+        let (value, old, handle) =
+            (rng.u64(..), zone[0], if rng.bool() { memory } else { counted });
+        let stride =
+            Stride { blocks: rng.usize(..4), length: rng.usize(..25), step: rng.usize(..25) };
+        let strided: Vec<_> = (0..stride.blocks)
+            .flat_map(|block| (0..stride.length).map(move |i| block * stride.step + i))
+            .collect();
+        let offsets: Vec<_> = strided.iter().map(|_| rng.usize(..ZONE / 2)).collect();
+        let values: Vec<_> = strided.iter().map(|_| rng.u64(..)).collect();
+        let (count, mut fetched) = (values.len(), old);
+        match rng.u8(..19) {
+            0 => fetched = memory.read(endpoint, at)?,
+            1 => {
+                (fetched, zone[0]) =
+                    (memory.fetch_add(endpoint, at, value)?, old.wrapping_add(value))
+            }
+            2 => (fetched, zone[0]) = (memory.swap(endpoint, at, value)?, value),
+            3 => (fetched, zone[0]) = (memory.compare_and_swap(endpoint, at, old, value)?, value),
+            4 => fetched = memory.compare_and_swap(endpoint, at, !old, value)?,
+            5 => (fetched, zone[0]) = (memory.fetch_and(endpoint, at, value)?, old & value),
+            6 => (fetched, zone[0]) = (memory.fetch_or(endpoint, at, value)?, old | value),
+            7 => (fetched, zone[0]) = (memory.fetch_xor(endpoint, at, value)?, old ^ value),
+            8 => {
+                let mut found = vec![0; count];
+                memory.read_slice(endpoint, at, &mut found)?;
+                assert_eq!(found, zone[..count]);
+            }
+            9 => {
+                [Memory::write, Memory::put, Memory::store][rng.usize(..3)](
+                    handle, endpoint, at, value,
+                )?;
+                zone[0] = value;
+            }
+            10 => {
+                [Memory::write_slice, Memory::put_slice, Memory::store_slice][rng.usize(..3)](
+                    handle, endpoint, at, &values,
+                )?;
+                zone[..count].copy_from_slice(&values);
+            }
+            11 => {
+                handle.put_strided(endpoint, at, stride, &values)?;
+                strided.iter().zip(&values).for_each(|(&offset, &value)| zone[offset] = value);
+            }
+            12 => {
+                handle.put_indexed(endpoint, at, &offsets, &values)?;
+                offsets.iter().zip(&values).for_each(|(&offset, &value)| zone[offset] = value);
+            }
+            13 => {
+                handle.accumulate_slice(endpoint, at, &values)?;
+                zone.iter_mut()
+                    .zip(&values)
+                    .for_each(|(sum, &value)| *sum = sum.wrapping_add(value));
+            }
+            14 => handle.get(endpoint, into, at).map(|()| expected.push(old))?,
+            15 => handle
+                .get_slice(endpoint, into, at, count)
+                .map(|()| expected.extend(&zone[..count]))?,
+            16 => handle
+                .get_strided(endpoint, into, at, stride)
+                .map(|()| expected.extend(strided.iter().map(|&i| zone[i])))?,
+            17 => handle
+                .get_indexed(endpoint, into, at, &offsets)
+                .map(|()| expected.extend(offsets.iter().map(|&i| zone[i])))?,
+            _ => {
+                let start = expected.len();
+                counted.get_slice(endpoint, into, at, count)?;
+                counted.sync(endpoint)?;
+                expected.extend(&zone[..count]);
+                assert_eq!(landing.local(endpoint)?[start..expected.len()], expected[start..]);
+            }
+        }
+        assert_eq!(fetched, old);
+    }
+    memory.barrier(endpoint)?;
+    assert_eq!(landing.local(endpoint)?[..expected.len()], expected);
+    assert_eq!(region.local(endpoint)?.to_vec(), job.all_to_all(endpoint, &model)?.concat());
+    Ok(())
+}
+
+#[test]
+fn random_accesses_agree_with_a_sequential_model() {
+    (0..40).for_each(|seed| run(seed, 1 + seed as usize % 5, random_accesses));
+}
+
+#[test]
+fn contended_atomics_and_locks_lose_no_update() {
+    run(1, 5, |endpoint, job, memory, _| {
+        let (cells, lock) = (memory.allocate::<u64>(endpoint, 2)?, Lock::new(3, 0));
+        let mut tickets = Vec::new();
+        for _ in 0..20 {
+            tickets.push(memory.fetch_add(endpoint, cells.at(0, 0), 1)?);
+            memory.lock(endpoint, lock)?;
+            let value = memory.read(endpoint, cells.at(1, 1))?;
+            memory.put(endpoint, cells.at(1, 1), value + 1)?;
+            memory.unlock(endpoint, lock)?;
+        }
+        assert!(matches!(memory.unlock(endpoint, lock), Err(Error::LockMisused)));
+        let mut tickets = job.all_gather(endpoint, &tickets)?;
+        tickets.sort_unstable();
+        assert_eq!(
+            (tickets, memory.read(endpoint, cells.at(1, 1))?),
+            (Vec::from_iter(0..100), 100)
+        );
+
+        // The ranks ask a second apart in reverse order, while rank 4 holds the lock.
+        idle(endpoint, millis(1000 * (4 - job.rank() as u64) + 1));
+        memory.lock(endpoint, lock)?;
+        idle(endpoint, millis(if job.rank() == 4 { 8000 } else { 1 }));
+        assert_eq!(memory.fetch_add(endpoint, cells.at(0, 0), 1)?, 104 - job.rank() as u64);
+        memory.unlock(endpoint, lock)
+    });
+}
+
+#[test]
+fn every_layout_deals_each_element_to_one_place() {
+    run(1, 3, |endpoint, _, memory, _| {
+        for layout in [
+            Layout::Cyclic,
+            Layout::Blocked,
+            Layout::BlockCyclic(4),
+            Layout::BlockCyclic(usize::MAX),
+        ] {
+            for length in [0, 1, 2, 12, 23] {
+                let array = memory.spread::<usize>(endpoint, length, layout)?;
+                array
+                    .local_mut(endpoint)?
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(index, value)| *value = array.global_index(index));
+                memory.barrier(endpoint)?;
+                assert!(
+                    (0..length)
+                        .all(|index| memory.read(endpoint, array.at(index)).unwrap() == index)
+                );
+                assert!((length..length + 30).all(|index| matches!(
+                    memory.read(endpoint, array.at(index)),
+                    Err(Error::OutOfRange)
+                )));
+                memory.free(endpoint, array.region())?;
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn stores_signals_and_spinning_on_local_memory_all_see_the_data() {
+    run(2, 3, |endpoint, job, memory, _| {
+        let (next, previous) = ((job.rank() + 1) % 3, (job.rank() as u32 + 2) % 3);
+        let (data, flags) =
+            (memory.allocate::<u32>(endpoint, 1000)?, memory.allocate::<u64>(endpoint, 2)?);
+        memory.store_slice(endpoint, data.at(next, 0), &[job.rank() as u32; 500])?;
+        memory.store_sync(endpoint, 2000)?;
+        assert_eq!(data.local(endpoint)?[..500], [previous; 500]);
+        memory.all_store_sync(endpoint)?;
+
+        memory.put_with_signal(endpoint, data.at(next, 500), &[9; 500], flags.at(next, 0))?;
+        memory.wait_until(endpoint, flags.here(0), |flag| flag == 1)?;
+        assert_eq!(data.local(endpoint)?[500..], [9; 500]);
+
+        memory.put(endpoint, flags.at(next, 1), 1)?;
+        while memory.read(endpoint, flags.here(1))? == 0 {}
+        Ok(())
+    });
+}
+
+#[test]
+fn a_bad_access_is_an_error_and_changes_nothing() {
+    run(2, 2, |endpoint, job, memory, _| {
+        let (region, other) =
+            (memory.allocate::<u64>(endpoint, 100 * (job.rank() + 1))?, 1 - job.rank());
+        assert!(matches!(
+            memory.put_slice(endpoint, region.at(0, 1), &[7; 100]),
+            Err(Error::OutOfRange)
+        ));
+        assert!(matches!(
+            memory.put_indexed(endpoint, region.at(other, 1), &[0, usize::MAX], &[7; 2]),
+            Err(Error::OutOfRange)
+        ));
+        assert!(matches!(memory.write(endpoint, region.at(2, 0), 7), Err(Error::OutOfRange)));
+        assert!(matches!(
+            memory.write(endpoint, bytemuck::cast::<_, GlobalPtr<f64>>(region.at(other, 0)), 7.0),
+            Err(Error::WrongType)
+        ));
+        assert!(matches!(
+            memory.get(endpoint, region.at(other, 0), region.here(0)),
+            Err(Error::NotLocal)
+        ));
+        memory.barrier(endpoint)?;
+        assert!(region.local(endpoint)?.iter().all(|&value| value == 0));
+        memory.free(endpoint, region)?;
+        assert!(matches!(memory.read(endpoint, region.at(other, 0)), Err(Error::Freed)));
+        assert!(matches!(
+            memory.allocate::<u64>(endpoint, job.rank() * usize::MAX),
+            Err(Error::CannotAllocate)
+        ));
+        let mismatch = if other == 0 {
+            memory.allocate::<u8>(endpoint, 1).map(drop)
+        } else {
+            memory.allocate::<i8>(endpoint, 1).map(drop)
+        };
+        assert!(mismatch.unwrap_err().to_string().contains("different types"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lost_rank_fails_every_wait_that_depends_on_it() {
+    let ranks = Job::simulate(
+        &Network::new(1, Faults::hostile()),
+        7,
+        Memory::install,
+        |mut endpoint, job, memory| {
+            let (region, lock) =
+                (memory.allocate::<u64>(&mut endpoint, 1).unwrap(), Lock::new(1, 0));
+            if job.rank() == 0 {
+                memory.lock(&mut endpoint, lock).unwrap();
+            }
+            memory.barrier(&mut endpoint).unwrap();
+            let waits = &mut endpoint;
+            let outcome = match job.rank() {
+                0 => {
+                    idle(waits, millis(1000));
+                    return None;
+                }
+                1 => std::iter::repeat_with(|| memory.read(waits, region.at(0, 0)).map(drop))
+                    .find(Result::is_err)?,
+                2 => std::iter::repeat_with(|| {
+                    memory.put(waits, region.at(0, 0), 1).and_then(|()| memory.sync(waits))
+                })
+                .find(Result::is_err)?,
+                3 => memory.lock(waits, lock),
+                4 => memory.store_sync(waits, 1),
+                5 => memory.wait_until(waits, region.here(0), |value| value > 0).map(drop),
+                _ => {
+                    std::iter::repeat_with(|| memory.fetch_add(waits, region.at(0, 0), 1).map(drop))
+                        .find(Result::is_err)?
+                }
+            };
+            Some((outcome.unwrap_err().to_string(), endpoint))
+        },
+    );
+    assert_eq!(
+        ranks
+            .unwrap()
+            .into_iter()
+            .flatten()
+            .filter(|(message, _)| message.contains("rank 0 has gone"))
+            .count(),
+        6
+    );
+}
+
+#[test]
+fn requests_are_served_during_a_computation_that_opts_in() {
+    let (mut builder, log) = crate::rig::logging();
+    let memory = Memory::install(&mut builder);
+    let mut endpoint = builder.bind("127.0.0.1:0").unwrap();
+    let address = endpoint.local_addr();
+    memory.serve_during(&mut endpoint, || {
+        let mut client = Endpoint::builder().bind("127.0.0.1:0").unwrap();
+        let peer = client.connect(address).unwrap();
+        client.request(peer, crate::rig::NOTE, 1).and_then(|()| client.wait_handled(peer)).unwrap();
+    });
+    assert_eq!(endpoint[log].notes, [1]);
+}
