@@ -141,6 +141,56 @@ fn the_latency_benchmark_has_every_row_at_every_size() {
 }
 
 #[test]
+fn the_other_benchmarks_have_their_rows_and_files() {
+    let has_rows = |arguments: &str, field: &str, names: &[&str]| {
+        let report = json(&format!("bench {arguments} --quick --json"));
+        for &name in names.iter().filter(|&&name| cfg!(target_os = "linux") || name != "amcell-shm")
+        {
+            let row = report["rows"].as_array().unwrap().iter().find(|row| row["name"] == name);
+            assert!(row.is_some_and(|row| row[field].as_u64() > Some(0)), "{arguments}: {name}");
+        }
+    };
+    let folder = scratch("plots");
+    let svg = folder.join("plot.svg");
+    has_rows(
+        "rate",
+        "per_second",
+        &["amcell-udp", "amcell-udp-keyed", "amcell-shm", "udp-raw", "tcp", "tcp-batched"],
+    );
+    has_rows("rpc", "per_second", &["amcell-rpc", "amcell-udp"]);
+    has_rows(
+        "memory --ranks 3",
+        "p50_ns",
+        &["amcell-udp", "read", "write", "fetch-add", "barrier"],
+    );
+    has_rows(
+        &format!("bandwidth --size 1,1M --plot {}", svg.display()),
+        "bytes_per_second",
+        &["amcell-udp", "amcell-shm", "tcp"],
+    );
+    assert!(std::fs::read_to_string(&svg).unwrap().contains(">1M<"));
+    has_rows(
+        &format!(
+            "latency --rate 5000 --count 2 --plot {} --hgrm {}",
+            svg.display(),
+            folder.display()
+        ),
+        "p99_ns",
+        &["amcell-shm"],
+    );
+    assert!(
+        std::fs::read_to_string(&svg)
+            .is_ok_and(|svg| svg.contains("tcp-spin") && !svg.contains("NaN"))
+    );
+    assert!(
+        std::fs::read_to_string(folder.join("udp-raw-40.hgrm"))
+            .unwrap()
+            .contains("Total count    =            2")
+    );
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
 fn bad_arguments_get_a_message_that_names_the_cause() {
     let (_server, address) = serve("");
     for (arguments, cause) in [

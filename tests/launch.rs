@@ -33,6 +33,9 @@ fn a_rank_joins_whatever_job_there_is() {
     let (mut endpoint, job) =
         Job::join(Endpoint::builder()).unwrap_or_else(|error| panic!("{error}"));
     assert_eq!(job.all_reduce_one(&mut endpoint, 1, op::sum).unwrap(), job.size());
+    let wants_udp = std::env::var("AMCELL_TRANSPORT").is_ok_and(|name| name == "udp");
+    let neighbour = job.peer(&endpoint, 0).unwrap();
+    assert_eq!(endpoint.uses_shared_memory(neighbour), cfg!(target_os = "linux") && !wants_udp);
     println!("\njoined as {} of {}", job.rank(), job.size());
     job.finish(endpoint).unwrap();
 }

@@ -20,7 +20,7 @@ use crate::link::{Framing, Gate, Key};
 use crate::switchboard::{Limits, Switchboard};
 use crate::time::nanos;
 use crate::transport::sim::Network;
-use crate::transport::{Transport, Udp, lock};
+use crate::transport::{Transport, Udp, lock, on_host};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// A busy peer is spoken for every 25 ms, so a much shorter timeout would condemn it.
@@ -33,6 +33,7 @@ pub struct Builder {
     pub(super) mistake: Option<String>,
     key: Option<Key>,
     bare: Option<(VirtualCircuit, VirtualCircuit)>,
+    shared_memory: bool,
     waiting: Waiting,
     window_cells: usize,
     post_queue_cells: usize,
@@ -52,6 +53,7 @@ impl Default for Builder {
             mistake: None,
             key: None,
             bare: None,
+            shared_memory: false,
             waiting: Waiting::default(),
             window_cells: MAX_WINDOW,
             post_queue_cells: 1 << 16,
@@ -77,6 +79,14 @@ impl Builder {
     /// `incoming`. It is for paths that keep order, such as ATM switches, and takes no key.
     pub fn bare(&mut self, outgoing: VirtualCircuit, incoming: VirtualCircuit) -> &mut Self {
         self.bare = Some((outgoing, incoming));
+        self
+    }
+
+    /// Whether to use shared memory in place of UDP with endpoints that are called at a loopback
+    /// address, belong to the same user, and have this set too. It is off by default, and has no
+    /// effect outside Linux. A [`Job`](crate::job::Job) decides for itself.
+    pub fn shared_memory(&mut self, allowed: bool) -> &mut Self {
+        self.shared_memory = allowed;
         self
     }
 
@@ -150,7 +160,10 @@ impl Builder {
         let mut failure = None;
         for address in resolve(address)? {
             match Udp::bind(address, self.receive_buffer_bytes.min(1 << 30)) {
-                Ok(transport) => return self.assemble(Box::new(transport)),
+                Ok(udp) => {
+                    let transport = on_host(udp, self.shared_memory);
+                    return self.assemble(transport);
+                }
                 Err(error) => failure = Some(cannot_bind(address, &error)),
             }
         }

@@ -139,16 +139,19 @@ impl Tend for Mutex<Engine> {
         if std::mem::take(&mut engine.was_polled) && !engine.is_behind {
             return;
         }
+        let mut has_read = false;
         for _ in 0..KEEPER_ROUNDS {
             let now = engine.tick();
             // The program meets any error itself when it next polls.
             let received = engine.take_in(now, false).unwrap_or(false);
             engine.transmit_with_acks(now);
+            has_read |= received;
             if !received && engine.switchboard.next_timer() > now {
                 break;
             }
         }
-        if engine.switchboard.turns() > 0 {
+        // Another event loop may be asleep on readiness that has just been used up.
+        if has_read || engine.switchboard.turns() > 0 {
             engine.signal.interrupt_sleep();
         }
     }

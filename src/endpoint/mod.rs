@@ -72,6 +72,15 @@ impl Endpoint {
         self.idler = idle::Idler::new(waiting, &self.clock);
     }
 
+    /// Whether traffic to `peer` goes through [shared memory](Builder::shared_memory).
+    pub fn uses_shared_memory(&self, peer: Peer) -> bool {
+        let engine = lock(&self.engine);
+        engine
+            .switchboard
+            .connection(peer)
+            .is_some_and(|connection| engine.transport.is_shared_memory(&connection.route))
+    }
+
     /// The traffic of all peers, past and present, and of strangers.
     pub fn counters(&self) -> Counters {
         Counters {

@@ -1,6 +1,8 @@
 //! Moving datagrams, and waiting for them.
 
 mod keeper;
+#[cfg(target_os = "linux")]
+mod shm;
 pub mod sim;
 mod udp;
 
@@ -61,6 +63,10 @@ pub(crate) trait Transport: Outlet + Send {
     /// The way to `remote`, if this transport can reach that kind of address.
     fn route_to(&mut self, remote: SocketAddr) -> Option<Route>;
 
+    fn is_shared_memory(&self, _route: &Route) -> bool {
+        false
+    }
+
     fn local_addr(&self) -> SocketAddr;
 
     fn clock(&self) -> Clock;
@@ -73,6 +79,15 @@ pub(crate) trait Transport: Outlet + Send {
 
     /// Has `endpoint` tended at regular intervals for as long as it lives.
     fn keep(&self, endpoint: Weak<dyn Tend>) -> io::Result<()>;
+}
+
+/// UDP, with shared memory to neighbours if that is wanted and the system has it.
+pub(crate) fn on_host(udp: Udp, shared_memory: bool) -> Box<dyn Transport> {
+    match shared_memory {
+        #[cfg(target_os = "linux")]
+        true => shm::SharedMemory::around(udp),
+        _ => Box::new(udp),
+    }
 }
 
 /// The real clock, or a simulation's.

@@ -69,11 +69,12 @@ pub fn idle(endpoint: &mut Endpoint, time: Duration) {
 pub enum Rig {
     Simulated(Network),
     Udp,
+    SharedMemory,
 }
 
 /// Runs `test` on a hostile simulated network and on each real transport.
 pub fn on_every_rig(test: impl Fn(&Rig)) {
-    for rig in [Rig::simulated(1, Faults::hostile()), Rig::Udp] {
+    for rig in [Rig::simulated(1, Faults::hostile()), Rig::Udp, Rig::SharedMemory] {
         test(&rig);
     }
 }
@@ -105,10 +106,11 @@ impl Rig {
         datagrams
     }
 
-    pub fn bind(&self, builder: Builder) -> Endpoint {
+    pub fn bind(&self, mut builder: Builder) -> Endpoint {
+        builder.shared_memory(matches!(self, Self::SharedMemory));
         match self {
             Self::Simulated(network) => builder.bind_simulated(network, "10.0.0.1:0"),
-            Self::Udp => builder.bind("127.0.0.1:0"),
+            Self::Udp | Self::SharedMemory => builder.bind("127.0.0.1:0"),
         }
         .unwrap()
     }
@@ -145,6 +147,10 @@ impl Rig {
         let server = self.serve(self.bind(server));
         let mut client = self.bind(client);
         let peer = client.connect(server.address).unwrap();
+        assert_eq!(
+            client.uses_shared_memory(peer),
+            cfg!(target_os = "linux") && matches!(self, Self::SharedMemory)
+        );
         (server, client, peer)
     }
 }

@@ -302,10 +302,14 @@ fn every_feature_works_on_hostile_networks_until_the_server_is_killed() {
 #[test]
 fn every_feature_works_across_processes_until_the_server_is_killed() {
     if std::env::var_os("AMCELL_TEST_SERVER").is_some() {
-        let mut endpoint = Rig::Udp.bind(lab().0);
+        let mut endpoint = Rig::SharedMemory.bind(lab().0);
         println!("\nserving at {}", endpoint.local_addr());
         return idle(&mut endpoint, PATIENCE);
     }
+    [Rig::Udp, Rig::SharedMemory].iter().for_each(against_another_process);
+}
+
+fn against_another_process(rig: &Rig) {
     let mut server = Command::new(std::env::current_exe().unwrap());
     server
         .args(["every_feature_works_across_processes", "--nocapture"])
@@ -314,9 +318,9 @@ fn every_feature_works_across_processes_until_the_server_is_killed() {
     let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
     let address =
         lines.find_map(|line| line.ok()?.strip_prefix("serving at ")?.parse().ok()).unwrap();
-    let mut client = connect(&Rig::Udp, address);
+    let mut client = connect(rig, address);
     FEATURES.iter().for_each(|feature| feature(&mut client));
-    through_a_handle(&Rig::Udp, connect(&Rig::Udp, address));
+    through_a_handle(rig, connect(rig, address));
     killed_mid_call(client, || server.kill().and_then(|()| server.wait()).map(drop).unwrap());
 }
 

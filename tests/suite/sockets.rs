@@ -134,12 +134,16 @@ fn empty_and_odd_datagrams_are_counted_and_ignored() {
 
 #[test]
 fn another_event_loop_can_drive_an_endpoint() {
+    [Rig::Udp, Rig::SharedMemory].into_iter().for_each(drive_from_mio);
+}
+
+fn drive_from_mio(rig: Rig) {
     use std::os::fd::AsRawFd;
     let (builder, log) = logging();
-    let mut server = Rig::Udp.bind(builder);
+    let mut server = rig.bind(builder);
     let address = server.local_addr();
     let client = Rig::Udp.spawn(move || {
-        let mut client = Rig::Udp.bind(logging().0);
+        let mut client = rig.bind(logging().0);
         let peer = client.connect(address).unwrap();
         exchange(&mut client, peer);
         client.request(peer, NOTE, 1).unwrap();
@@ -154,4 +158,22 @@ fn another_event_loop_can_drive_an_endpoint() {
     }
     client();
     assert_eq!(server[log].notes, [1]);
+}
+
+#[test]
+fn one_endpoint_serves_shared_memory_and_udp_peers_at_once_even_asleep() {
+    let (mut builder, log) = logging();
+    builder.waiting(Waiting::Sleep);
+    let (server, mut near, near_peer) = Rig::SharedMemory.pair(builder, logging().0);
+    let mut far = Rig::Udp.bind(logging().0);
+    let far_peer = far.connect(server.address).unwrap();
+    let far = Rig::Udp.spawn(move || exchange(&mut far, far_peer));
+    exchange(&mut near, near_peer);
+    far();
+    assert_eq!(near.counters().cells_retransmitted, 0);
+    assert!(server.stop()[log].causes().iter().all(|&cause| cause == Cause::Closed));
+
+    let plain = Rig::Udp.serve(Rig::Udp.bind(logging().0));
+    let plain_peer = near.connect(plain.address).unwrap();
+    assert!(!near.uses_shared_memory(plain_peer));
 }

@@ -124,6 +124,14 @@ impl Launch {
             words.iter().map(|word| word.split_once('/').unwrap_or((word, ""))).unzip();
         builder.key(secrets[0].parse().map_err(|_| "rank 0 gave no key")?);
 
+        builder.shared_memory(match variable("AMCELL_TRANSPORT").as_deref() {
+            None | Some("auto") => true,
+            Some("udp") => false,
+            Some(other) => {
+                return Err(format!("AMCELL_TRANSPORT is {other:?}; it can be auto or udp"));
+            }
+        });
+
         let is_one_host = hosts.iter().all(|host| *host == hosts[0]);
         let endpoint = if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() };
         let endpoint = endpoint.map_err(|error| error.to_string())?;

@@ -30,6 +30,7 @@ use socket::Socket;
 
 const MAIN: Token = Token(0);
 const EXPRESS: Token = Token(1);
+/// The waker, and anything else whose only effect is to end a sleep.
 const WAKER: Token = Token(2);
 
 const SEND_BUFFER_BYTES: usize = 4 << 20;
@@ -115,6 +116,12 @@ impl Udp {
             receive_capacity,
             send_capacity,
         })
+    }
+
+    /// Makes a sleep end when `fd` becomes readable.
+    #[cfg(target_os = "linux")]
+    pub(super) fn wake_for(&self, fd: std::os::fd::RawFd) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&fd), WAKER, Interest::READABLE)
     }
 
     /// Counts a send by the main socket, and moves the express one to `route` if it has earned it.

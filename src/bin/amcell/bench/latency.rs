@@ -1,12 +1,15 @@
 //! `amcell bench latency`.
 
+use std::path::PathBuf;
+
 use serde_json::json;
 
-use super::Common;
 use super::echo::{self, AmcellEcho};
 use super::measure::{self, Plan, Trip};
+use super::plot::{self, Chart};
 use super::report::{Report, latency_row};
 use super::server::{Server, Way};
+use super::{Common, hgrm};
 use crate::Result;
 use crate::options::size;
 use crate::protocol::Side;
@@ -32,6 +35,12 @@ pub struct Latency {
     /// Offer N requests a second, each timed from when it was due, so that stalls show
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     rate: Option<u64>,
+    /// Draw latency by percentile, and by size if there are several, in this SVG file
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    /// Write each row's HdrHistogram percentiles to NAME-SIZE.hgrm in this folder
+    #[arg(long, value_name = "DIR")]
+    hgrm: Option<PathBuf>,
 }
 
 impl Latency {
@@ -74,13 +83,29 @@ impl Latency {
         };
         report.compare("p50_ns", "tcp-spin", "p50_over_tcp_spin");
         report.compare("p50_ns", "tcp-blocking", "p50_over_tcp_blocking");
-        report.print(&self.common.format, server.describe())
+        report.print(&self.common.format, server.describe())?;
+
+        if let Some(folder) = &self.hgrm {
+            for (name, size, times) in &results {
+                hgrm::save(&folder.join(format!("{name}-{size}.hgrm")), times)?;
+            }
+        }
+        let first = results
+            .iter()
+            .filter(|(_, size, _)| *size == self.size[0])
+            .map(|(name, _, times)| (*name, times));
+        let mut charts = vec![Chart::by_percentile(self.size[0], first)];
+        charts.extend(
+            (self.size.len() > 1)
+                .then(|| Chart::by_size("Median round trip (µs)", &report.rows, "p50_ns", 1e3)),
+        );
+        self.plot.map_or(Ok(()), |path| plot::save(&path, &charts))
     }
 }
 
 fn trips(server: &mut Server, size: usize) -> Result<Vec<(&'static str, Box<dyn Trip>)>> {
     let mut trips: Vec<(_, Box<dyn Trip>)> = Vec::new();
-    for (way, name) in server.ways(&[Way::Udp, Way::Keyed]) {
+    for (way, name) in server.ways(&[Way::Udp, Way::Keyed, Way::SharedMemory]) {
         trips.push((name, Box::new(AmcellEcho::new(server, way, size, false)?)));
     }
     // A stream cannot carry an empty message.

@@ -1,11 +1,15 @@
 //! `amcell bench`.
 
+mod bandwidth;
 mod echo;
 mod flood;
+mod hgrm;
 mod latency;
 mod machine;
 mod measure;
 mod memory;
+mod plot;
+mod rate;
 mod report;
 mod rpc;
 mod server;
@@ -18,6 +22,8 @@ use crate::Result;
 #[derive(clap::Subcommand)]
 pub enum Bench {
     Latency(latency::Latency),
+    Rate(rate::Rate),
+    Bandwidth(bandwidth::Bandwidth),
     Rpc(rpc::RpcBench),
     Memory(memory::MemoryBench),
 }
@@ -55,8 +61,17 @@ impl Bench {
     pub fn run(self) -> Result {
         match self {
             Self::Latency(latency) => latency.run(),
+            Self::Rate(rate) => rate.run(),
+            Self::Bandwidth(bandwidth) => bandwidth.run(),
             Self::Rpc(rpc) => rpc.run(),
             Self::Memory(memory) => memory.run(),
         }
     }
+}
+
+fn write_file(path: &std::path::Path, text: &str) -> Result {
+    let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    folder
+        .and_then(|()| std::fs::write(path, text))
+        .map_err(|error| format!("cannot write {}: {error}", path.display()).into())
 }

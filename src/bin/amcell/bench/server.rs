@@ -19,6 +19,7 @@ use crate::{Result, spin};
 pub enum Way {
     Udp,
     Keyed,
+    SharedMemory,
 }
 
 pub struct Server {
@@ -28,6 +29,7 @@ pub struct Server {
     side: State<Result<u16, String>>,
     link: LinkOptions,
     address: SocketAddr,
+    shares_memory: bool,
     cpus: Cpus,
     child: Option<OwnChild>,
 }
@@ -62,7 +64,14 @@ impl Server {
         if child.is_some() {
             cpus.pin(0);
         }
-        Ok(Self { control, peer, side, link, address, cpus, child })
+        let mut server =
+            Self { control, peer, side, link, address, shares_memory: false, cpus, child };
+        if server.offers_baselines() && address.ip().is_loopback() {
+            // It may be another user's, or at the far end of a tunnel.
+            let (endpoint, peer, ()) = server.connect(Way::SharedMemory, |_| ())?;
+            server.shares_memory = endpoint.uses_shared_memory(peer);
+        }
+        Ok(server)
     }
 
     pub fn offers_baselines(&self) -> bool {
@@ -73,6 +82,7 @@ impl Server {
     pub fn ways(&self, wanted: &[Way]) -> Vec<(Way, &'static str)> {
         let named = wanted.iter().map(|&way| match way {
             Way::Udp => Some((way, "amcell-udp")),
+            Way::SharedMemory => Some((way, "amcell-shm")).filter(|_| self.shares_memory),
             Way::Keyed => Some((way, "amcell-udp-keyed")).filter(|_| self.offers_baselines()),
         });
         named.flatten().collect()
@@ -88,6 +98,10 @@ impl Server {
         let installed = install(&mut builder);
         let address = match way {
             Way::Udp => self.address,
+            Way::SharedMemory => {
+                builder.shared_memory(true);
+                self.open(Side::SharedMemory, 0, [0; 32])?
+            }
             Way::Keyed => {
                 let key = std::array::from_fn(|index| index as u8);
                 builder.key(Key::from_bytes(key));

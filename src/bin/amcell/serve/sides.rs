@@ -62,7 +62,7 @@ impl Sides {
 fn endpoint(address: SocketAddr, side: Side, key: [u8; 32]) -> Result<baselines::Opened> {
     let mut builder = Endpoint::builder();
     super::answer_benchmarks(&mut builder);
-    builder.max_peers(1);
+    builder.max_peers(1).shared_memory(side == Side::SharedMemory);
     if side == Side::Keyed {
         builder.key(Key::from_bytes(key));
     }

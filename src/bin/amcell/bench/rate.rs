@@ -1,0 +1,50 @@
+//! `amcell bench rate`.
+
+use serde_json::json;
+
+use super::flood::{self, BATCH, MESSAGE_BYTES, WINDOW};
+use super::report::Report;
+use super::server::{Server, Way};
+use super::{Common, measure};
+use crate::Result;
+
+/// Count 40-byte requests a second, each answered and verified.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  amcell bench rate\n  amcell bench rate --to server:5348 --json"
+)]
+pub struct Rate {
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Rate {
+    pub fn run(self) -> Result {
+        let mut server = Server::start(&self.common)?;
+        let mut floods = Vec::new();
+        for (way, name) in server.ways(&[Way::Udp, Way::Keyed, Way::SharedMemory]) {
+            floods.push((name, flood::amcell(&mut server, way)?));
+        }
+        if server.offers_baselines() {
+            floods.push(("udp-raw", flood::udp(&mut server)?));
+            floods.push(("tcp", flood::tcp(&mut server, false)?));
+            floods.push(("tcp-batched", flood::tcp(&mut server, true)?));
+        }
+        let rates = measure::rates("rate", floods, self.common.format.seconds(6.0))?;
+        let row = |(name, rate): (_, f64)| json!({ "name": name, "size": MESSAGE_BYTES, "per_second": rate.round() as u64 });
+        let mut report = Report {
+            benchmark: "rate",
+            caption: "Millions of 40-byte requests a second, each answered and verified.",
+            columns: &[
+                ("M/s", "per_second", 1e6),
+                ("/udp-raw", "over_udp_raw", 1.0),
+                ("/amcell-udp", "over_amcell_udp", 1.0),
+            ],
+            settings: json!({ "rounds": measure::RATE_ROUNDS, "window": WINDOW, "batch": BATCH }),
+            rows: rates.into_iter().map(row).collect(),
+        };
+        report.compare("per_second", "udp-raw", "over_udp_raw");
+        report.compare("per_second", "amcell-udp", "over_amcell_udp");
+        report.print(&self.common.format, server.describe())
+    }
+}
