@@ -109,7 +109,7 @@ impl Cell {
         }
         let mut cell = Self::zeroed();
         cell.fill_last(kind, handler, payload);
-        cell.set_sequence(sequence);
+        cell.set_flow(kind, sequence);
         cell.set_header(Header::new(circuit).to_bytes());
         cell.seal();
         Ok(cell)
@@ -219,14 +219,20 @@ impl Cell {
     }
 
     /// Turns a zeroed cell into the last or only cell of a message.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fill_last(&mut self, kind: Kind, handler: u32, payload: &[u8]) {
         self.0[FLOW] = (kind as u8) << 6;
         self.put(HANDLER, handler.to_be_bytes());
-        // A copy of a known size needs no call.
-        match <[u8; PAYLOAD_BYTES]>::try_from(payload) {
-            Ok(full) => self.put(PAYLOAD.start, full),
-            Err(_) => self.0[PAYLOAD][..payload.len()].copy_from_slice(payload),
+        // Words, the last overlapping, need no call, and load quickly if they were just stored.
+        if let Some(&last) = payload.last_chunk::<8>() {
+            for (index, &word) in
+                payload.as_chunks::<8>().0.iter().enumerate().take(PAYLOAD_BYTES / 8)
+            {
+                self.put(PAYLOAD.start + 8 * index, word);
+            }
+            self.put(PAYLOAD.start + payload.len() - 8, last);
+        } else {
+            self.0[PAYLOAD][..payload.len()].copy_from_slice(payload);
         }
         self.0[TRAILER] = (payload.len() as u8) << 2;
     }
@@ -239,9 +245,8 @@ impl Cell {
     }
 
     #[inline]
-    pub(crate) fn set_sequence(&mut self, sequence: u16) {
-        let kind = u16::from(self.0[FLOW] & 0xC0) << 8;
-        self.put(FLOW, (kind | sequence & SEQUENCE_MASK).to_be_bytes());
+    pub(crate) fn set_flow(&mut self, kind: Kind, sequence: u16) {
+        self.put(FLOW, ((kind as u16) << 14 | sequence & SEQUENCE_MASK).to_be_bytes());
     }
 
     #[inline]

@@ -11,7 +11,7 @@ pub(crate) fn cells_for(bytes: usize) -> usize {
 }
 
 /// Appends a message to `cells`, still without headers, sequence numbers and checksums.
-#[inline]
+#[inline(always)]
 pub(crate) fn push_message(cells: &mut Vec<Cell>, kind: Kind, handler: u32, mut bytes: &[u8]) {
     if bytes.len() > PAYLOAD_BYTES {
         bytes = push_all_but_last(cells, kind, handler, bytes);
@@ -22,6 +22,7 @@ pub(crate) fn push_message(cells: &mut Vec<Cell>, kind: Kind, handler: u32, mut 
     }
 }
 
+#[inline(never)]
 fn push_all_but_last<'a>(
     cells: &mut Vec<Cell>,
     kind: Kind,
@@ -55,7 +56,7 @@ pub(crate) enum Receipt {
 }
 
 impl Receipt {
-    #[inline]
+    #[inline(never)]
     pub fn push(self, cells: &mut Vec<Cell>) {
         let (code, number) = match self {
             Self::Handled(count) => (0, count),

@@ -102,7 +102,7 @@ impl Sender {
         let index = usize::from(self.lanes[REQUESTS].is_at_rest());
         let may_go = self.lanes[index ^ 1].is_at_rest() && self.budget() > 0 && !self.wants_probe;
         let mut cell = *self.lanes[index].lone_cell().filter(|_| may_go)?;
-        cell.set_sequence(self.lanes[index].next as u16);
+        cell.set_flow(cell.kind(), self.lanes[index].next as u16);
         Some((index, cell))
     }
 

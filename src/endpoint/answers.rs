@@ -15,20 +15,21 @@ pub(super) struct Answers {
 }
 
 impl Answers {
-    #[inline]
+    #[inline(always)]
     pub fn reply(&mut self, handler: u32, bytes: &[u8]) {
         self.close_silent_run();
         self.current = Some(self.cells.len());
         if bytes.len() <= self.max_reply_bytes {
             push_message(&mut self.cells, Kind::Reply, handler, bytes);
         } else {
-            log::warn!(
-                "a reply of {} bytes is over the limit of {}",
-                bytes.len(),
-                self.max_reply_bytes
-            );
-            Receipt::ReplyTooLarge(self.max_reply_bytes as u32).push(&mut self.cells);
+            self.refuse_reply(bytes.len());
         }
+    }
+
+    #[cold]
+    fn refuse_reply(&mut self, bytes: usize) {
+        log::warn!("a reply of {bytes} bytes is over the limit of {}", self.max_reply_bytes);
+        Receipt::ReplyTooLarge(self.max_reply_bytes as u32).push(&mut self.cells);
     }
 
     /// Ends a request whose handler returned.

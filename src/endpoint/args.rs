@@ -53,6 +53,14 @@ impl<T: Pod> Args for [T] {
         if let Ok(values) = bytemuck::try_cast_slice(bytes) {
             return Some(then(values));
         }
+        // A cell's payload is at an odd address, but should not cost an allocation.
+        let mut aligned = [0_u128; 3];
+        if let Some(copy) = bytemuck::cast_slice_mut(&mut aligned).get_mut(..bytes.len()) {
+            copy.copy_from_slice(bytes);
+            if let Ok(values) = bytemuck::try_cast_slice::<u8, T>(copy) {
+                return Some(then(values));
+            }
+        }
         (bytes.len().checked_rem(size_of::<T>())? == 0)
             .then(|| then(&bytemuck::pod_collect_to_vec(bytes)))
     }

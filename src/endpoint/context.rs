@@ -11,7 +11,7 @@ use super::args::{Args, RequestId};
 use super::error::{Error, Result};
 use super::peers::Peers;
 use super::returned::Returned;
-use super::state::{State, States};
+use super::state::{Lent, State, States};
 use crate::peer::Peer;
 use crate::time::{NEVER, Nanos};
 use crate::transport::Clock;
@@ -81,21 +81,40 @@ impl Context {
         args: A::Value<'_>,
     ) -> Result<()> {
         let limit_cells = self.window_cells.saturating_add(self.post_cells);
-        self.stage(peer, id.number(), A::as_bytes(&args), limit_cells).map(drop)
+        self.stage(peer, id.number(), A::as_bytes(&args), limit_cells)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn stage(
         &mut self,
         peer: Peer,
         handler: u32,
         bytes: &[u8],
         limit_cells: usize,
-    ) -> Result<usize> {
-        if self.returned_bytes > MAX_RETURNED_BYTES && self.peers.get(peer).is_some() {
-            return Err(Error::ReturnedUnread);
+    ) -> Result<()> {
+        match self.try_stage(peer, handler, bytes, limit_cells) {
+            Some(_) => Ok(()),
+            None => Err(self.refusal(peer, bytes.len())),
         }
+    }
+
+    /// Returns how many cells are now staged for the peer.
+    #[inline(always)]
+    pub(super) fn try_stage(
+        &mut self,
+        peer: Peer,
+        handler: u32,
+        bytes: &[u8],
+        limit_cells: usize,
+    ) -> Option<usize> {
+        (self.returned_bytes <= MAX_RETURNED_BYTES).then_some(())?;
         self.peers.stage(peer, handler, bytes, limit_cells)
+    }
+
+    #[cold]
+    pub(super) fn refusal(&self, peer: Peer, bytes: usize) -> Error {
+        let is_clogged = self.returned_bytes > MAX_RETURNED_BYTES && self.peers.get(peer).is_some();
+        if is_clogged { Error::ReturnedUnread } else { self.peers.refusal(peer, bytes) }
     }
 
     /// The value behind `key`. Indexing does the same, and panics where this fails.
@@ -117,9 +136,9 @@ impl Context {
     /// As for [`state`](Self::state).
     #[inline]
     pub fn state_mut<T: 'static>(&mut self, key: State<T>) -> Result<&mut T> {
-        match self.states.slot(key) {
-            Some(Some(value)) => Ok(value),
-            _ => Err(Error::StateUnavailable),
+        match self.states.get_mut(key) {
+            Some(value) => Ok(value),
+            None => Err(Error::StateUnavailable),
         }
     }
 
@@ -134,19 +153,18 @@ impl Context {
         body: impl FnOnce(&mut T, &mut Self) -> R,
     ) -> Result<R> {
         /// Puts the value back even if `body` panics.
-        struct Loan<'a, T: 'static>(&'a mut Context, State<T>, Option<Box<T>>);
-        impl<T> Drop for Loan<'_, T> {
-            #[inline]
+        struct Loan<'a>(&'a mut Context, Option<Lent>);
+        impl Drop for Loan<'_> {
+            #[inline(always)]
             fn drop(&mut self) {
-                if let (Some(value), Some(slot)) = (self.2.take(), self.0.states.slot(self.1)) {
-                    *slot = Some(value);
-                }
+                self.1.take().into_iter().for_each(|lent| self.0.states.restore(lent));
             }
         }
-        let value = self.states.slot(key).and_then(Option::take);
-        match &mut Loan(self, key, value) {
-            Loan(context, _, Some(value)) => Ok(body(value, context)),
-            _ => Err(Error::StateUnavailable),
+        let lent = self.states.lend(key);
+        let Loan(context, lent) = &mut Loan(self, lent);
+        match lent.as_mut().and_then(Lent::value) {
+            Some(value) => Ok(body(value, context)),
+            None => Err(Error::StateUnavailable),
         }
     }
 

@@ -11,7 +11,7 @@ use super::engine::Engine;
 use super::error::Result;
 use super::handlers::{Event, Handlers, Miss};
 use super::returned::{Failure, Outcome, Returned};
-use crate::cell::{Cell, Kind, PAYLOAD_BYTES};
+use crate::cell::{Cell, Kind};
 use crate::circuit::message::Receipt;
 use crate::circuit::{Orphan, REPLIES, REQUESTS};
 use crate::peer::{Cause, Peer};
@@ -36,10 +36,6 @@ pub(super) struct Step {
     pub messages: usize,
     pub was_busy: bool,
 }
-
-/// A payload where a slice of any common type can start.
-#[repr(align(16))]
-struct Aligned([u8; PAYLOAD_BYTES]);
 
 /// The peer has answered a request that it was never sent.
 struct Violation;
@@ -185,14 +181,14 @@ impl Dispatcher {
         stop_at: Nanos,
         messages: &mut usize,
     ) -> Result<(), Violation> {
-        let mut count = 0;
+        let (mut count, mut awaited) = (0, self.context.unconfirmed(turn.peer));
         while let Some(cell) = turn.inboxes[REPLIES].get(turn.used[REPLIES])
             && !self.is_overtime(count, stop_at)
         {
             let (requests, failure) = if cell.kind() == Kind::Receipt {
                 turn.used[REPLIES] += 1;
                 meaning_of(Receipt::decode(cell).filter(|_| assembly.is_idle()).ok_or(Violation)?)
-            } else if self.context.unconfirmed(turn.peer) == 0 {
+            } else if awaited == 0 {
                 return Err(Violation);
             } else {
                 let (cells, used) = (&turn.inboxes[REPLIES], &mut turn.used[REPLIES]);
@@ -202,10 +198,7 @@ impl Dispatcher {
                 *messages += 1;
                 (1, self.reply_failure(outcome))
             };
-            let peers = &mut self.context.peers;
-            let state = peers.get_mut(turn.peer).ok_or(Violation)?;
-            state.unconfirmed = state.unconfirmed.checked_sub(requests).ok_or(Violation)?;
-            peers.unconfirmed -= requests;
+            awaited = awaited.checked_sub(requests).ok_or(Violation)?;
             if let Some(failure) = failure {
                 self.return_request(shared, turn, failure)?;
             }
@@ -216,7 +209,7 @@ impl Dispatcher {
     }
 
     /// Runs the handler of the next message in `cells`, unless the rest of it is yet to come.
-    #[inline]
+    #[inline(always)]
     fn run_next(
         &mut self,
         lane: usize,
@@ -230,13 +223,7 @@ impl Dispatcher {
         let cell = &cells[*used];
         if !cell.is_continued() && assembly.is_idle() {
             *used += 1;
-            let payload = Aligned(cell.padded_payload());
-            return Some(Ok(table.run(
-                cell.handler(),
-                &mut self.context,
-                peer,
-                &payload.0[..cell.payload().len()],
-            )));
+            return Some(Ok(table.run(cell.handler(), &mut self.context, peer, cell.payload())));
         }
         let (taken, message) = self.workshop.feed(assembly, &cells[*used..]);
         *used += taken;
@@ -283,7 +270,8 @@ impl Dispatcher {
         let mut engine = lock(shared);
         let now = engine.tick();
         let circuit = &mut engine.switchboard.connection_mut(turn.peer).ok_or(Violation)?.circuit;
-        let confirmed = circuit.confirm(now, take(&mut turn.confirmed));
+        let confirmed = circuit.confirm(now, turn.confirmed);
+        self.context.peers.confirm(turn.peer, take(&mut turn.confirmed));
         let Orphan { handler, bytes, .. } =
             circuit.unconfirmed().next().filter(|_| confirmed).ok_or(Violation)?;
         drop(engine);
@@ -307,6 +295,7 @@ impl Dispatcher {
         }
         let has_output = self.context.peers.has_staged() || !self.context.answers.cells.is_empty();
         let is_last = turn.ended.is_some();
+        self.context.peers.confirm(peer, turn.confirmed);
         turn.confirms_all = self.context.unconfirmed(peer) == 0;
         self.context.peers.hand_over(&mut engine.switchboard);
         let unconfirmed_cells = engine.switchboard.finish_turn(

@@ -136,7 +136,7 @@ impl Table {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &mut self,
         id: u32,

@@ -92,7 +92,8 @@ impl Endpoint {
     /// The traffic of one peer, until it disconnects.
     pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
         let counters = lock(&self.engine).switchboard.connection(peer)?.current_counters();
-        Some(Counters { requests_sent: self.peers.get(peer)?.requests_sent, ..counters })
+        let state = self.peers.get(peer)?;
+        Some(Counters { requests_sent: state.confirmed + state.unconfirmed as u64, ..counters })
     }
 }
 

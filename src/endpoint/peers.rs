@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use super::assembly::Assembly;
-use super::error::{Error, Result};
+use super::error::Error;
 use crate::cell::{Cell, Kind};
 use crate::circuit::REQUESTS;
 use crate::circuit::message::push_message;
@@ -27,7 +27,7 @@ pub(super) struct PeerState {
     /// Requests whose answers have not been handled, and their cells, staged ones included.
     pub unconfirmed: usize,
     pub unconfirmed_cells: usize,
-    pub requests_sent: u64,
+    pub confirmed: u64,
     pub staged: Vec<Cell>,
     pub assemblies: [Assembly; 2],
 }
@@ -46,8 +46,9 @@ pub(super) struct Peers {
     with_staged: Vec<Peer>,
     /// Staging buffers are pooled, so an idle peer holds none.
     spare: Vec<Vec<Cell>>,
-    pub unconfirmed: usize,
     pub requests_sent: u64,
+    /// Of those, how many have been confirmed or returned.
+    pub requests_settled: u64,
 }
 
 impl Peers {
@@ -67,7 +68,7 @@ impl Peers {
             max_message_bytes,
             unconfirmed: 0,
             unconfirmed_cells: 0,
-            requests_sent: 0,
+            confirmed: 0,
             staged: Vec::new(),
             assemblies: Default::default(),
         })
@@ -75,7 +76,7 @@ impl Peers {
 
     pub fn remove(&mut self, peer: Peer, cause: Cause) -> Option<PeerState> {
         let state = self.slots.get_mut(peer.index())?.take_if(|state| state.peer == peer)?;
-        self.unconfirmed -= state.unconfirmed;
+        self.requests_settled += state.unconfirmed as u64;
         self.departed.truncate(REMEMBERED - 1);
         self.departed.push_front(Departure { peer, cause, had_unconfirmed: state.unconfirmed > 0 });
         Some(state)
@@ -107,28 +108,22 @@ impl Peers {
         Error::Disconnected { peer, cause: self.departure(peer).cause }
     }
 
-    /// Queues a request unless `limit_cells` are unconfirmed, and returns how many are now staged.
-    #[inline]
+    /// Queues a request unless `limit_cells` are unconfirmed, and returns how many cells are now
+    /// staged. If it cannot, [`Self::refusal`] says why.
+    #[inline(always)]
     pub fn stage(
         &mut self,
         peer: Peer,
         handler: u32,
         bytes: &[u8],
         limit_cells: usize,
-    ) -> Result<usize> {
-        let Some(state) = self
-            .slots
-            .get_mut(peer.index())
-            .and_then(Option::as_mut)
-            .filter(|state| state.peer == peer)
-        else {
-            return Err(self.gone(peer));
-        };
-        if bytes.len() > state.max_message_bytes {
-            return Err(Error::TooLarge { bytes: bytes.len(), limit: state.max_message_bytes });
-        }
-        if !state.has_room(limit_cells) {
-            return Err(Error::Full);
+    ) -> Option<usize> {
+        let state = self.slots.get_mut(peer.index())?.as_mut()?;
+        if state.peer != peer
+            || bytes.len() > state.max_message_bytes
+            || !state.has_room(limit_cells)
+        {
+            return None;
         }
         let before = state.staged.len();
         if before == 0 {
@@ -138,10 +133,27 @@ impl Peers {
         push_message(&mut state.staged, Kind::Request, handler, bytes);
         state.unconfirmed_cells += state.staged.len() - before;
         state.unconfirmed += 1;
-        state.requests_sent += 1;
-        self.unconfirmed += 1;
         self.requests_sent += 1;
-        Ok(state.staged.len())
+        Some(state.staged.len())
+    }
+
+    #[cold]
+    pub fn refusal(&self, peer: Peer, bytes: usize) -> Error {
+        match self.get(peer).map(|state| state.max_message_bytes) {
+            None => self.gone(peer),
+            Some(limit) if bytes > limit => Error::TooLarge { bytes, limit },
+            Some(_) => Error::Full,
+        }
+    }
+
+    /// Notes that the answers to `count` requests have been handled.
+    #[inline]
+    pub fn confirm(&mut self, peer: Peer, count: usize) {
+        if let Some(state) = self.get_mut(peer) {
+            state.unconfirmed -= count;
+            state.confirmed += count as u64;
+            self.requests_settled += count as u64;
+        }
     }
 
     #[inline]

@@ -54,7 +54,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`request`](Self::request).
-    #[inline]
+    #[inline(always)]
     pub fn batch<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -71,26 +71,37 @@ impl Endpoint {
     #[inline]
     pub fn flush(&mut self) {
         if self.peers.has_staged() {
-            let mut engine = lock(&self.engine);
-            let now = engine.tick();
-            self.dispatcher.flush(&mut engine, now);
+            self.flush_staged();
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn flush_staged(&mut self) {
+        let mut engine = lock(&self.engine);
+        let now = engine.tick();
+        self.dispatcher.flush(&mut engine, now);
+    }
+
+    /// Returns how many cells are now staged for the peer.
+    #[inline(always)]
     fn stage_when_room(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Result<usize> {
         let window_cells = self.window_cells;
         loop {
-            match self.stage(peer, handler, bytes, window_cells) {
-                Err(Error::Full) => self.wait_for_room(peer)?,
-                outcome => return outcome,
+            if let Some(staged) = self.try_stage(peer, handler, bytes, window_cells) {
+                return Ok(staged);
             }
+            self.wait_for_room(peer, bytes.len())?;
         }
     }
 
     #[cold]
-    fn wait_for_room(&mut self, peer: Peer) -> Result<()> {
-        self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))
+    fn wait_for_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
+        match self.refusal(peer, bytes) {
+            Error::Full => {
+                self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))
+            }
+            other => Err(other),
+        }
     }
 
     /// Polls until the requests queued so far have left, or have been returned.

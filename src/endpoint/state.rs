@@ -1,6 +1,6 @@
 //! The values that an endpoint owns for its handlers.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -36,36 +36,68 @@ impl<T> fmt::Debug for State<T> {
     }
 }
 
-/// Each entry is an `Option<Box<T>>`, empty while a handler has the value.
+type Value = Box<dyn Any + Send>;
+
 pub(super) struct States {
     owner: u64,
-    entries: Vec<Box<dyn Any + Send>>,
+    /// `None` while a handler has the value.
+    values: Vec<Option<Value>>,
+    types: Vec<TypeId>,
+}
+
+/// A value that has been taken out, and its place.
+pub(super) struct Lent(usize, Value);
+
+impl Lent {
+    #[inline(always)]
+    pub fn value<T: 'static>(&mut self) -> Option<&mut T> {
+        self.1.downcast_mut()
+    }
 }
 
 impl States {
     pub fn new() -> Self {
         static OWNERS: AtomicU64 = AtomicU64::new(0);
-        Self { owner: OWNERS.fetch_add(1, Ordering::Relaxed), entries: Vec::new() }
+        Self {
+            owner: OWNERS.fetch_add(1, Ordering::Relaxed),
+            values: Vec::new(),
+            types: Vec::new(),
+        }
     }
 
     pub fn add<T: Send + 'static>(&mut self, value: T) -> State<T> {
-        self.entries.push(Box::new(Some(Box::new(value))));
-        State { owner: self.owner, index: self.entries.len() - 1, value: PhantomData }
+        self.values.push(Some(Box::new(value)));
+        self.types.push(TypeId::of::<T>());
+        State { owner: self.owner, index: self.values.len() - 1, value: PhantomData }
     }
 
     pub fn find<T: 'static>(&self) -> Option<State<T>> {
-        let index = self.entries.iter().position(|entry| entry.is::<Option<Box<T>>>())?;
+        let index = self.types.iter().position(|&known| known == TypeId::of::<T>())?;
         Some(State { owner: self.owner, index, value: PhantomData })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get<T: 'static>(&self, key: State<T>) -> Option<&T> {
-        let entry = self.entries.get(key.index).filter(|_| key.owner == self.owner)?;
-        entry.downcast_ref::<Option<Box<T>>>()?.as_deref()
+        self.values.get(key.index).filter(|_| key.owner == self.owner)?.as_ref()?.downcast_ref()
     }
 
-    #[inline]
-    pub fn slot<T: 'static>(&mut self, key: State<T>) -> Option<&mut Option<Box<T>>> {
-        self.entries.get_mut(key.index).filter(|_| key.owner == self.owner)?.downcast_mut()
+    #[inline(always)]
+    pub fn get_mut<T: 'static>(&mut self, key: State<T>) -> Option<&mut T> {
+        self.values.get_mut(key.index).filter(|_| key.owner == self.owner)?.as_mut()?.downcast_mut()
+    }
+
+    #[inline(always)]
+    pub fn lend<T>(&mut self, key: State<T>) -> Option<Lent> {
+        Some(Lent(
+            key.index,
+            self.values.get_mut(key.index).filter(|_| key.owner == self.owner)?.take()?,
+        ))
+    }
+
+    #[inline(always)]
+    pub fn restore(&mut self, Lent(index, value): Lent) {
+        if let Some(slot @ None) = self.values.get_mut(index) {
+            *slot = Some(value);
+        }
     }
 }

@@ -179,7 +179,7 @@ impl Wait<'_> {
     pub fn until_handled(self) -> Result<()> {
         let peer = self.peer;
         self.until(|context| match peer.map(|peer| (peer, context.peers.get(peer))) {
-            None => context.peers.unconfirmed == 0,
+            None => context.peers.requests_settled == context.peers.requests_sent,
             Some((_, Some(state))) => state.unconfirmed == 0,
             Some((peer, None)) => !context.peers.departure(peer).had_unconfirmed,
         })

@@ -58,10 +58,10 @@ impl Burst {
             let header = self.header;
             let slots = self.claim(cells.len());
             let (now, later) = cells.split_at(slots.len());
+            slots.copy_from_slice(now);
             for (slot, cell) in slots.iter_mut().zip(now) {
-                *slot = *cell;
                 slot.set_header(header);
-                slot.set_sequence(sequence);
+                slot.set_flow(cell.kind(), sequence);
                 sequence = sequence.wrapping_add(1);
             }
             cells = later;

@@ -50,7 +50,7 @@ impl Sender<'_> {
 }
 
 impl<A: Serialize> Plan<A> {
-    #[inline]
+    #[inline(always)]
     fn send(&self, mut sender: Sender, peer: Peer, is_stream: bool) -> Result<Hold> {
         let deadline = self.timeout.and_then(|timeout| sender.context().now().checked_add(timeout));
         if let Sender::Endpoint(endpoint) = &mut sender
@@ -146,7 +146,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     ///
     /// # Errors
     /// If the call cannot be sent. It has then not run.
-    #[inline]
+    #[inline(always)]
     pub fn start(&self, endpoint: &mut Endpoint) -> Result<Ticket<R>> {
         self.ticket(Sender::Endpoint(endpoint), self.0.peer)
     }
@@ -226,7 +226,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         self.0.send_one_way(|message| context.post(self.0.peer, self.0.procedure, message))
     }
 
-    #[inline]
+    #[inline(always)]
     fn ticket(&self, sender: Sender, peer: Peer) -> Result<Ticket<R>> {
         Ok(Ticket { hold: self.0.send(sender, peer, false)?, result: PhantomData })
     }

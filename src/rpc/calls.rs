@@ -138,7 +138,7 @@ pub(super) fn update<R>(
 
 impl Calls {
     /// Enters a call, and returns its number.
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, peer: Peer, procedure: u32) -> Result<u32> {
         if let Some(number) = self.free.pop() {
             let entry = &mut self.entries[place(number)];
@@ -220,7 +220,7 @@ impl Calls {
     }
 
     /// Takes the result of a call that is ready, and releases it.
-    #[inline]
+    #[inline(always)]
     pub fn take<R: DeserializeOwned>(&mut self, number: u32) -> Result<R> {
         let entry = &mut self.entries[place(number)];
         let result = match entry.verdict.take() {
@@ -272,7 +272,9 @@ impl Calls {
         }
         entry.verdict = None;
         entry.result.clear();
-        entry.result.shrink_to(KEPT_BYTES);
+        if entry.result.capacity() > KEPT_BYTES {
+            entry.result = Vec::new();
+        }
         entry.number = number.wrapping_add(1 << PLACE_BITS);
         self.free.push(entry.number);
     }

@@ -87,7 +87,7 @@ impl<'a> Flavor<'a> for Shallow<'a> {
 }
 
 /// The value that is exactly `bytes`.
-#[inline]
+#[inline(always)]
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     let input = Shallow { bytes: Slice::new(bytes), stack_start: stack_position() };
     let mut decoder = postcard::Deserializer::from_flavor(input);

@@ -100,7 +100,7 @@ impl<R: DeserializeOwned> Ticket<R> {
     ///
     /// # Errors
     /// Any way that a call can [fail](Error).
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self, endpoint: &mut Endpoint) -> Result<R> {
         let CallId { key, number } = self.hold.id;
         let calls = endpoint.state_mut(key)?;

@@ -28,6 +28,8 @@ pub(super) struct Linux {
     only: Option<Route>,
     is_wildcard: bool,
     has_errors: bool,
+    /// The datagram at the head of the queue has been read, and is yet to be taken off.
+    has_peeked: bool,
 }
 
 impl Linux {
@@ -49,7 +51,15 @@ impl Linux {
         if batching == Batching::Offload && set(libc::SOL_UDP, libc::UDP_GRO, 1).is_err() {
             batching = Batching::List;
         }
-        Ok(Self { socket, bound, batching, only, is_wildcard: wildcard == 1, has_errors: false })
+        Ok(Self {
+            socket,
+            bound,
+            batching,
+            only,
+            is_wildcard: wildcard == 1,
+            has_errors: false,
+            has_peeked: false,
+        })
     }
 
     fn try_send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> io::Result<()> {
@@ -163,13 +173,25 @@ impl Linux {
         self.send_with_retries(route, bytes, segment)
     }
 
+    /// A `hurried` read leaves the datagram queued until the next read, so that the kernel frees
+    /// it after the answer has gone and not before.
     #[inline(always)]
-    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
+    pub fn receive(&mut self, buffer: &mut [u8], hurried: bool) -> io::Result<Option<Arrival>> {
+        if self.has_peeked {
+            // If an error comes in its place, the datagram is read again, as a harmless duplicate.
+            self.has_errors |= syscalls::receive_plain(self.socket.as_fd(), &mut [], 0).is_err();
+            self.has_peeked = false;
+        }
         if self.has_errors || self.is_wildcard {
             return self.receive_with_details(buffer);
         }
-        match syscalls::receive_plain(self.socket.as_fd(), buffer) {
+        match syscalls::receive_plain(
+            self.socket.as_fd(),
+            buffer,
+            if hurried { libc::MSG_PEEK } else { 0 },
+        ) {
             Ok((bytes, remote)) => {
+                self.has_peeked = hurried;
                 Ok(Some(arrival(bytes, remote, self.only.and_then(|only| only.local))))
             }
             Err(error) => self.on_receive_error(error),

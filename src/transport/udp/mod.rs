@@ -53,8 +53,8 @@ struct Source {
 
 impl Source {
     #[inline(always)]
-    fn receive(&mut self, buffer: &mut [Cell]) -> io::Result<Option<Arrival>> {
-        let arrival = self.socket.receive(bytemuck::cast_slice_mut(buffer))?;
+    fn receive(&mut self, buffer: &mut [Cell], hurried: bool) -> io::Result<Option<Arrival>> {
+        let arrival = self.socket.receive(bytemuck::cast_slice_mut(buffer), hurried)?;
         self.may_hold_more = arrival.is_some();
         Ok(arrival)
     }
@@ -208,13 +208,13 @@ impl Transport for Udp {
         patient: bool,
     ) -> io::Result<Option<Arrival>> {
         let Some(express) = &mut self.express else {
-            return self.main.receive(buffer);
+            return self.main.receive(buffer, false);
         };
         // After a read from one socket the other goes first, so neither can starve.
         let main_first = now >= self.main_is_due_at;
         if main_first {
             self.main_is_due_at = now + MAIN_INTERVAL;
-            if let Some(arrival) = self.main.receive(buffer)? {
+            if let Some(arrival) = self.main.receive(buffer, false)? {
                 return Ok(Some(arrival));
             }
         }
@@ -222,10 +222,12 @@ impl Transport for Udp {
         let mut tries = if patient && !others_are_active { PATIENT_READS } else { 1 };
         let arrival = loop {
             tries -= 1;
-            match express.source.receive(buffer)? {
+            match express.source.receive(buffer, patient)? {
                 Some(arrival) => break arrival,
                 None if tries > 0 => {}
-                None if others_are_active && !main_first => return self.main.receive(buffer),
+                None if others_are_active && !main_first => {
+                    return self.main.receive(buffer, false);
+                }
                 None => return Ok(None),
             }
         };

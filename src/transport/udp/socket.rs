@@ -48,10 +48,11 @@ impl Socket {
     }
 
     #[inline(always)]
-    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    pub fn receive(&mut self, buffer: &mut [u8], hurried: bool) -> io::Result<Option<Arrival>> {
         match self {
             #[cfg(target_os = "linux")]
-            Self::Linux(socket) => socket.receive(buffer),
+            Self::Linux(socket) => socket.receive(buffer, hurried),
             Self::Portable(socket) => socket.receive(buffer),
         }
     }

@@ -154,6 +154,7 @@ pub(super) struct Receipt {
 pub(super) fn receive_plain(
     fd: BorrowedFd,
     buffer: &mut [u8],
+    flags: c_int,
 ) -> io::Result<(usize, Option<SocketAddr>)> {
     // SAFETY: zero is a valid address, and the kernel writes within the two lengths given.
     unsafe {
@@ -165,7 +166,7 @@ pub(super) fn receive_plain(
             fd,
             data,
             room,
-            0_usize,
+            flags as usize,
             &raw mut name,
             &raw mut length,
         );

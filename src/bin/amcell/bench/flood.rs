@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use amcell::{Builder, Endpoint, Peer, State};
+use amcell::{Builder, Endpoint, Peer, ReplyId, State};
 
 use super::echo::{RAW_RETRY, WRONG_ECHO};
 use super::measure::Flood;
@@ -25,12 +25,20 @@ fn message(number: u64) -> [u8; MESSAGE_BYTES] {
     bytemuck::cast([number, !number, number ^ 0x5555, number << 8, number.swap_bytes()])
 }
 
+#[inline]
+fn is_message(echo: [u8; MESSAGE_BYTES], number: u64) -> bool {
+    let [found, expected]: [[u64; 5]; 2] = [echo, message(number)].map(bytemuck::cast);
+    found.into_iter().zip(expected).fold(0, |differences, (a, b)| differences | a ^ b) == 0
+}
+
 /// Counts the echoes that are right. After one wrong echo the count stays behind for good.
 pub fn count_echoes(builder: &mut Builder) -> State<u64> {
     let verified = builder.state(0);
-    builder.on_reply_with(ECHOED, verified, |verified, _, echo| {
-        *verified += u64::from(echo == message(*verified))
-    });
+    builder.on_reply_with(
+        ReplyId::<[u8; MESSAGE_BYTES]>::new(ECHOED.number()),
+        verified,
+        |verified, _, echo| *verified += u64::from(is_message(echo, *verified)),
+    );
     verified
 }
 
@@ -89,7 +97,7 @@ pub fn udp(server: &mut Server) -> Result<Flood<'static>> {
                 Err(error) if error.kind() == ErrorKind::TimedOut => awaited = sent,
                 outcome => {
                     let number = bytemuck::cast::<_, [u64; 5]>(echo)[0];
-                    if outcome? != MESSAGE_BYTES || echo != message(number) || number >= sent {
+                    if outcome? != MESSAGE_BYTES || !is_message(echo, number) || number >= sent {
                         return Err(WRONG_ECHO.into());
                     }
                     (answered, awaited) = (answered + 1, awaited.max(number + 1));
@@ -141,7 +149,7 @@ impl Echoes<'_> {
         let filled = self.held + read;
         let (echoes, rest) = self.buffer[..filled].as_chunks();
         if read == 0
-            || !echoes.iter().zip(self.verified..).all(|(echo, number)| *echo == message(number))
+            || !echoes.iter().zip(self.verified..).all(|(echo, number)| is_message(*echo, number))
         {
             return Err(WRONG_ECHO.into());
         }
