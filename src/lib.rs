@@ -58,3 +58,24 @@ pub use explain::explain;
 pub use link::Key;
 pub use peer::{Cause, Peer};
 pub use transport::sim;
+
+/// Has the tests compile and run the samples in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident $path:literal,)*) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        readme "../README.md",
+        tutorial "../docs/tutorial.md",
+        handlers "../docs/handlers.md",
+        rpc "../docs/rpc.md",
+        layers "../docs/layers.md",
+        jobs "../docs/jobs.md",
+        global_memory "../docs/global-memory.md",
+    }
+}
