@@ -225,10 +225,10 @@ impl Cell {
         self.put(HANDLER, handler.to_be_bytes());
         // Words, the last overlapping, need no call, and load quickly if they were just stored.
         if let Some(&last) = payload.last_chunk::<8>() {
-            for (index, &word) in
-                payload.as_chunks::<8>().0.iter().enumerate().take(PAYLOAD_BYTES / 8)
-            {
-                self.put(PAYLOAD.start + 8 * index, word);
+            for at in [0, 8, 16, 24] {
+                if let Some(&word) = payload.get(at..).and_then(<[u8]>::first_chunk::<8>) {
+                    self.put(PAYLOAD.start + at, word);
+                }
             }
             self.put(PAYLOAD.start + payload.len() - 8, last);
         } else {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::INITIAL_CREDIT;
+use super::{INITIAL_CREDIT, MAX_WINDOW};
 use crate::cell::Cell;
 use crate::link::Burst;
 use crate::time::Nanos;
@@ -92,6 +92,11 @@ impl SendLane {
             let spare = std::mem::replace(&mut self.queue, std::mem::take(cells).into());
             *cells = spare.into();
         } else {
+            // A ring cycles through all its capacity, so doubling past the window wastes cache.
+            let needed = self.queue.len() + cells.len();
+            if needed > self.queue.capacity() && (MAX_WINDOW / 2..=MAX_WINDOW).contains(&needed) {
+                self.queue.reserve_exact(MAX_WINDOW - self.queue.len());
+            }
             self.queue.extend(cells.as_slice());
         }
     }

@@ -154,18 +154,29 @@ impl Context {
     ) -> Result<R> {
         /// Puts the value back even if `body` panics.
         struct Loan<'a>(&'a mut Context, Option<Lent>);
-        impl Drop for Loan<'_> {
+        impl Loan<'_> {
             #[inline(always)]
+            fn repay(&mut self) {
+                if let Some(lent) = self.1.take() {
+                    self.0.states.restore(lent);
+                }
+            }
+        }
+        impl Drop for Loan<'_> {
             fn drop(&mut self) {
-                self.1.take().into_iter().for_each(|lent| self.0.states.restore(lent));
+                self.repay();
             }
         }
         let lent = self.states.lend(key);
-        let Loan(context, lent) = &mut Loan(self, lent);
-        match lent.as_mut().and_then(Lent::value) {
-            Some(value) => Ok(body(value, context)),
-            None => Err(Error::StateUnavailable),
-        }
+        let mut loan = Loan(self, lent);
+        let Some(value) = loan.1.as_mut().and_then(Lent::value) else {
+            return Err(Error::StateUnavailable);
+        };
+        let outcome = body(value, loan.0);
+        // Doing this here keeps the drop, which is not inlined, off the path of every message.
+        loan.repay();
+        std::mem::forget(loan);
+        Ok(outcome)
     }
 
     /// The key of the first state of type `T`. With a private type, a layer can find its own

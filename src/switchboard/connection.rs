@@ -264,22 +264,9 @@ impl Connection {
         }
     }
 
-    /// Sends all that is due, and returns when to call [`Self::on_timer`].
-    #[inline]
-    pub(super) fn transmit(
-        &mut self,
-        now: Nanos,
-        gate: &Gate,
-        burst: &mut Burst,
-        outlet: &mut dyn Outlet,
-    ) -> Nanos {
-        self.send_lone_cell(now, gate, outlet);
-        self.transmit_rest(now, gate, burst, outlet)
-    }
-
     /// The usual case of a round trip, with the bookkeeping left until the cell is away.
     #[inline(always)]
-    fn send_lone_cell(&mut self, now: Nanos, gate: &Gate, outlet: &mut dyn Outlet) {
+    pub(super) fn send_lone_cell(&mut self, now: Nanos, gate: &Gate, outlet: &mut dyn Outlet) {
         let (Phase::Open, Some(link)) = (&self.phase, &mut self.link) else { return };
         let Some((lane, mut cell)) = self.circuit.lone_cell() else { return };
         cell.set_header(gate.framing.data_header);
@@ -291,8 +278,9 @@ impl Connection {
         self.on_sent(now, outcome, 1);
     }
 
+    /// Sends all that is due, and returns when to call [`Self::on_timer`].
     #[inline(never)]
-    fn transmit_rest(
+    pub(super) fn transmit(
         &mut self,
         now: Nanos,
         gate: &Gate,

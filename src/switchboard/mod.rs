@@ -234,6 +234,7 @@ impl Switchboard {
             };
             entry.is_dirty = false;
             let connection = &mut entry.connection;
+            connection.send_lone_cell(now, &self.gate, outlet);
             let share = self.senders.share(outlet.receive_capacity(&connection.route));
             connection.circuit.receiver.set_share(share);
             let deadline = connection.transmit(now, &self.gate, &mut self.burst, outlet);
