@@ -2,7 +2,7 @@
 
 use std::alloc::System;
 use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use amcell::rpc::{Caller, Responder, Rpc};
 use amcell::sim::{Faults, Network};
@@ -118,7 +118,7 @@ fn bytes_per_idle_peer(count: usize) -> isize {
     let mut builder = echoing();
     builder.peer_timeout(None);
     let mut server = builder.bind_simulated(&network, "10.0.0.1:1").unwrap();
-    let (before, mut busy) = (live_bytes(), Duration::ZERO);
+    let before = live_bytes();
     for index in 0..count {
         let mut client =
             echoing().bind_simulated(&network, ("10.0.0.2", 1 + index as u16)).unwrap();
@@ -128,9 +128,7 @@ fn bytes_per_idle_peer(count: usize) -> isize {
             || client.prepare_to_sleep().unwrap() < Some(Duration::from_millis(1))
         {
             network.sleep(Duration::from_micros(10)).unwrap();
-            let started = Instant::now();
             server.poll().unwrap();
-            busy += started.elapsed();
             client.poll().unwrap();
         }
         network.sleep(Duration::from_micros(10)).unwrap();
@@ -140,7 +138,7 @@ fn bytes_per_idle_peer(count: usize) -> isize {
     server.wait().timeout(Duration::from_secs(1)).until(|_| false).unwrap_err();
     assert_eq!(server.peers().count(), count);
     let each = (live_bytes() - before) / count as isize;
-    println!("{count} peers: {each} bytes each when idle, {busy:?} to serve them all");
+    println!("{count} peers: {each} bytes each when idle");
     each
 }
 

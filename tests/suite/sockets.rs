@@ -177,3 +177,25 @@ fn one_endpoint_serves_shared_memory_and_udp_peers_at_once_even_asleep() {
     let plain_peer = near.connect(plain.address).unwrap();
     assert!(!near.uses_shared_memory(plain_peer));
 }
+
+#[test]
+#[ignore = "needs the namespaces of .ci/networks"]
+fn datagrams_for_absent_neighbours_do_not_block_a_healthy_peer() {
+    let healthy: std::net::SocketAddrV4 =
+        std::env::var("AMCELL_TEST_NEIGHBOUR").unwrap().parse().unwrap();
+    let mut builder = Endpoint::builder();
+    builder.on_reply(amcell::ReplyId::<[u8]>::named("amcell.echoed"), |_, _| {});
+    let mut client = builder.bind("0.0.0.0:0").unwrap();
+    let peer = client.connect(healthy).unwrap();
+    // Unchecked, their retries would wait for ARP in numbers that overflow the send buffer.
+    let [a, b, c, _] = healthy.ip().octets();
+    for (host, port) in (110..250).flat_map(|host| (1..15).map(move |port| (host, port))) {
+        client.start_connect(SocketAddr::from(([a, b, c, host], port))).unwrap();
+    }
+    for _ in 0..100 {
+        client.request(peer, amcell::RequestId::<[u8]>::named("amcell.echo"), b"x").unwrap();
+        client.wait_handled(peer).unwrap();
+        idle(&mut client, millis(28));
+    }
+    assert_eq!(client.peer_counters(peer).unwrap().drops.unsent, 0);
+}
