@@ -152,13 +152,19 @@ fn a_failed_rank_ends_the_job_and_is_named() {
 
 #[test]
 fn no_rank_or_child_of_one_outlives_a_killed_launcher() {
+    // `timeout` moves to a process group of its own.
+    ["env", "timeout 100"].into_iter().for_each(kill_the_launcher);
+}
+
+fn kill_the_launcher(wrapper: &str) {
     // All of them hold one end of a socket, so its other end reads the end only when all are gone.
     let (mut ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
     let mut launcher = Command::new("sh");
     launcher.args([
         "-c",
-        r#"exec "$0" run -n 2 -- sh -c 'sleep 100 & echo up; wait' 9<&0"#,
+        r#"exec "$0" run -n 2 -- $1 sh -c 'sleep 100 & echo up; wait' 9<&0"#,
         env!("CARGO_BIN_EXE_amcell"),
+        wrapper,
     ]);
     let mut child =
         launcher.stdin(std::os::fd::OwnedFd::from(theirs)).stdout(Stdio::piped()).spawn().unwrap();
@@ -167,4 +173,12 @@ fn no_rank_or_child_of_one_outlives_a_killed_launcher() {
     child.kill().and_then(|()| child.wait()).unwrap();
     ours.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
     assert_eq!(ours.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn output_that_cannot_be_written_fails_the_job() {
+    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+    let output = run("-n 1", &["echo", "lost"]).stdout(full).output().unwrap();
+    assert!(!output.status.success() && text(&output.stderr).contains("cannot pass on"));
 }

@@ -101,9 +101,7 @@ fn a_million_dropped_cancelled_and_timed_out_calls_leave_memory_flat() {
                 late.push(parking.never().timeout(Duration::from_millis(5)).start(&mut client));
             }
             let mut results = late.into_iter().map(|ticket| ticket?.wait(&mut client));
-            assert!(
-                results.all(|result| matches!(result, Err(amcell::rpc::Error::DeadlineExceeded)))
-            );
+            assert!(results.all(|result| matches!(result, Err(amcell::rpc::Error::TimedOut))));
         }
         client.wait().timeout(Duration::from_secs(1)).until(|_| false).unwrap_err();
         live_bytes()

@@ -87,9 +87,14 @@ impl Returned {
         &self.bytes
     }
 
-    /// The request's arguments, if it was sent to `id`. For slices, use [`bytes`](Self::bytes).
+    /// The request's arguments, if it was sent to `id`. For slices, use [`slice`](Self::slice).
     pub fn args<T: bytemuck::Pod>(&self, id: RequestId<T>) -> Option<T> {
         <T as Args>::read(&self.bytes, |value| value).filter(|_| id.number() == self.handler)
+    }
+
+    /// A copy of the request's arguments, if it was sent to `id`.
+    pub fn slice<T: bytemuck::Pod>(&self, id: RequestId<[T]>) -> Option<Vec<T>> {
+        (id.number() == self.handler).then(|| <[T] as Args>::read(&self.bytes, <[T]>::to_vec))?
     }
 
     /// Why the request came back.

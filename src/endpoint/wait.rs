@@ -7,7 +7,7 @@ use super::Endpoint;
 use super::context::Context;
 use super::engine::Engine;
 use super::error::{Error, Result};
-use crate::peer::Peer;
+use crate::peer::{Cause, Peer};
 use crate::time::{NEVER, Nanos, nanos};
 use crate::transport::lock;
 
@@ -35,6 +35,28 @@ impl Endpoint {
     #[inline]
     pub fn poll_until(&mut self, done: impl FnMut(&mut Context) -> bool) -> Result<()> {
         self.wait().until(done)
+    }
+
+    /// Polls for `time`, and at least once. It is the way to pause without stalling peers.
+    ///
+    /// # Errors
+    /// [`Error::Io`] if the socket is broken. Returned requests are left for a later poll.
+    pub fn poll_for(&mut self, time: Duration) -> Result<()> {
+        match self.wait().keep_returned().timeout(time).until(|_| false) {
+            Err(Error::TimedOut) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Polls until `peer` closes its connection, as a worker serves its master.
+    ///
+    /// # Errors
+    /// [`Error::Disconnected`] if the peer is lost instead, and otherwise as for [`Wait::until`].
+    pub fn wait_closed(&mut self, peer: Peer) -> Result<()> {
+        match self.wait().on(peer).until(|_| false) {
+            Err(Error::Disconnected { cause: Cause::Closed, .. }) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Starts a wait that can have a timeout, or depend on one peer.

@@ -3,7 +3,7 @@
 //! Every collective starts with an *agreement*: a dissemination barrier whose messages say what
 //! is being called. A rank that hears of another call stops there, so nobody gets through.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -16,7 +16,9 @@ const AGREE: RequestId<Agreement> = RequestId::named("amcell.job.agree");
 /// A team's ID, a byte that is 1 on a block's last piece, and the piece.
 pub(super) const PIECE: RequestId<[u8]> = RequestId::named("amcell.job.piece");
 /// A team's ID, and why it has failed.
-pub(super) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
+const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
+
+const RETRY_AFTER: Duration = Duration::from_millis(1);
 
 /// The ID of the team of all ranks.
 pub(super) const WHOLE_JOB: u64 = 0;
@@ -78,7 +80,11 @@ pub(super) struct Roster {
     pub teams: HashMap<u64, Membership>,
     /// By team and by the sender's job rank. A team's first messages can come before it is made.
     pub channels: HashMap<(u64, usize), Channel>,
+    pub aborted_teams: BTreeSet<u64>,
     pub failed_teams: HashMap<u64, String>,
+    /// Aborts, and the agreements of teams, that wait for room in a post queue.
+    pub unsent_aborts: Vec<(Peer, Vec<u8>)>,
+    held_up: BTreeSet<u64>,
     pub first_lost: Option<(usize, Cause)>,
     /// Requests that this layer has sent, which quiescence must not count.
     pub own_requests: u64,
@@ -115,6 +121,12 @@ pub(super) fn install(builder: &mut Builder) -> State<Roster> {
                 .or_insert_with(|| String::from_utf8_lossy(why).into());
         }
     });
+    builder.on_wake_with(key, |roster, context| {
+        roster.send_aborts(context);
+        for team in std::mem::take(&mut roster.held_up) {
+            let _ = roster.advance(context, team);
+        }
+    });
     builder.on_event_with(key, |roster, _, event| {
         if let Event::Disconnected(peer, cause) = event {
             roster.first_lost =
@@ -148,6 +160,17 @@ impl Roster {
         match context.check_peer(peer) {
             Err(crate::Error::Disconnected { cause, .. }) => Err(Error::RankLost { rank, cause }),
             _ => Ok(peer),
+        }
+    }
+
+    pub fn send_aborts(&mut self, context: &mut Context) {
+        self.unsent_aborts.retain(|(peer, message)| {
+            let length = message.len().min(context.max_message_bytes(*peer));
+            let posted = context.post(*peer, ABORT, &message[..length]);
+            matches!(posted, Err(crate::Error::Full | crate::Error::ReturnedUnread))
+        });
+        if !self.unsent_aborts.is_empty() {
+            context.wake_at(context.now() + RETRY_AFTER);
         }
     }
 
@@ -189,7 +212,8 @@ impl Roster {
                     Agreement { team, signature },
                 ) {
                     Err(crate::Error::Full) => {
-                        context.wake_at(context.now() + Duration::from_millis(1));
+                        self.held_up.insert(team);
+                        context.wake_at(context.now() + RETRY_AFTER);
                         return Ok(false);
                     }
                     posted => posted?,

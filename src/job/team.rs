@@ -1,7 +1,7 @@
 //! Teams, their barriers, and the steps that their other collectives are made of.
 
 use super::error::{Error, Result};
-use super::roster::{ABORT, Membership, PIECE, Roster, Signature, WHOLE_JOB};
+use super::roster::{Membership, PIECE, Roster, Signature, WHOLE_JOB};
 use crate::{Context, Endpoint, Peer, State};
 
 /// Blocks are cut into messages of at most this size, so no collective meets the message limit.
@@ -165,12 +165,15 @@ impl Team {
             let why = format!("at rank {}, {error}", roster.rank);
             let why = roster.failed_teams.entry(self.id).or_insert(why);
             let message = [&self.id.to_le_bytes(), why.as_bytes()].concat();
-            for rank in 0..self.size {
-                // A rank that cannot be told has gone, or will see this one go.
-                let Ok(peer) = self.peer(endpoint, rank) else { break };
-                let length = message.len().min(endpoint.max_message_bytes(peer));
-                let _ = endpoint.post(peer, ABORT, &message[..length]);
-            }
+            let is_news = roster.aborted_teams.insert(self.id);
+            let peers = (0..self.size)
+                .filter(|_| is_news)
+                .filter_map(|rank| self.peer(endpoint, rank).ok());
+            let aborts: Vec<_> = peers.map(|peer| (peer, message.clone())).collect();
+            endpoint.with_state(self.key, |roster, context| {
+                roster.unsent_aborts.extend(aborts);
+                roster.send_aborts(context);
+            })?;
             endpoint.flush();
         }
         outcome

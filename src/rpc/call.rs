@@ -125,7 +125,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         Self(Plan { key: rpc.calls, peer, procedure, timeout: None, args }, PhantomData)
     }
 
-    /// Fails the call with [`Error::DeadlineExceeded`] if it takes longer. The server is told how
+    /// Fails the call with [`Error::TimedOut`] if it takes longer. The server is told how
     /// long is left, so clocks need not agree.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.0.timeout = Some(timeout);
@@ -159,7 +159,8 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         self.ticket(Sender::Handler(context), self.0.peer)
     }
 
-    /// [Posts](Self::post) the call, and has `callback` run with its result or any error.
+    /// [Posts](Self::post) the call, and has `callback` run with its result or any error, as a
+    /// handler of its own.
     pub fn then(
         &self,
         context: &mut Context,
@@ -167,10 +168,23 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     ) where
         R: 'static,
     {
-        match self.post(context) {
+        match self.post(context).or_else(|error| self.failed(context, error)) {
             Ok(ticket) => ticket.then(context, callback),
             Err(error) => callback(context, Err(error)),
         }
+    }
+
+    /// A ticket that holds `error`.
+    fn failed(&self, context: &mut Context, error: Error) -> Result<Ticket<R>> {
+        let key = self.0.key;
+        update(key, context, |calls, context| {
+            calls.dropped.attach(context);
+            let number = calls.open(self.0.peer, 0)?;
+            calls.close(number, Err(error));
+            let hold =
+                Hold { id: CallId { key, number }, dropped: Some(Arc::clone(&calls.dropped)) };
+            Ok(Ticket { hold, result: PhantomData })
+        })?
     }
 
     /// Starts the call to each of `peers`, in place of the client's own peer. A peer that cannot
@@ -183,21 +197,8 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         endpoint: &mut Endpoint,
         peers: impl IntoIterator<Item = Peer>,
     ) -> Result<Vec<Ticket<R>>> {
-        let key = self.0.key;
-        let start = |peer| {
-            self.post_or_start(endpoint, peer).or_else(|error| {
-                let hold = update(key, endpoint, |calls, context| {
-                    calls.dropped.attach(context);
-                    let number = calls.open(peer, 0)?;
-                    calls.close(number, Err(error));
-                    Ok::<_, Error>(Hold {
-                        id: CallId { key, number },
-                        dropped: Some(Arc::clone(&calls.dropped)),
-                    })
-                })??;
-                Ok(Ticket { hold, result: PhantomData })
-            })
-        };
+        let start =
+            |peer| self.post_or_start(endpoint, peer).or_else(|error| self.failed(endpoint, error));
         peers.into_iter().map(start).collect()
     }
 
@@ -210,7 +211,8 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     }
 
     /// Sends the call now, and asks for no answer. If the procedure is unknown or panics, or the
-    /// peer is lost, the request is [`Returned`](crate::Returned) like any other.
+    /// peer is lost, the request is [`Returned`](crate::Returned) like any other. A server that is
+    /// busy or cannot decode the arguments only causes a warning in the caller's log.
     ///
     /// # Errors
     /// As for [`start`](Self::start).

@@ -60,7 +60,9 @@ pub(super) struct Calls {
     free: Vec<u32>,
     deadlines: BTreeSet<(Instant, u32)>,
     outbox: Outbox,
+    /// Callbacks to run after the current change, and at the next wake-up.
     callbacks: Vec<Callback>,
+    next_wake: Vec<Callback>,
     /// The numbers of calls whose tickets were dropped.
     pub dropped: Arc<Mailbox<u32>>,
     /// The call being encoded.
@@ -79,6 +81,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Calls> {
         deadlines: BTreeSet::new(),
         outbox: Outbox::new(STEER),
         callbacks: Vec::new(),
+        next_wake: Vec::new(),
         dropped: Arc::default(),
         message: Vec::new(),
     });
@@ -185,7 +188,9 @@ impl Calls {
     /// Has `callback` run once the call [is ready](Self::is_ready), after any that is set already.
     pub fn set_callback(&mut self, number: u32, callback: Callback) {
         if self.is_ready(number) {
-            return self.callbacks.push(callback);
+            // Not on the spot: the caller may hold state that it needs, or be retrying in a loop.
+            self.next_wake.push(callback);
+            return self.dropped.wake();
         }
         let slot = &mut self.extras(number).callback;
         *slot = Some(match slot.take() {
@@ -241,7 +246,9 @@ impl Calls {
         context: &mut Context,
         number: u32,
     ) -> Result<Option<T>> {
-        let Some(peer) = self.held_entry(number).map(|entry| entry.peer) else { return Ok(None) };
+        let Some(peer) = self.held_entry(number).map(|entry| entry.peer) else {
+            return Err(Error::Cancelled);
+        };
         let stream = self.extras(number).stream.get_or_insert_default();
         let Some(item) = stream.items.pop_front() else {
             let verdict = self.entries[place(number)].verdict.replace(Ok(()));
@@ -350,6 +357,7 @@ impl Calls {
     }
 
     pub fn on_wake(&mut self, context: &mut Context) {
+        self.callbacks.append(&mut self.next_wake);
         for number in self.dropped.take() {
             // A dropped call runs on, but nobody is left to give a stream credit.
             if self.entries[place(number)]
@@ -367,7 +375,7 @@ impl Calls {
                 break;
             }
             self.deadlines.pop_first();
-            self.abort(context, number, Error::DeadlineExceeded);
+            self.abort(context, number, Error::TimedOut);
         }
         self.outbox.retry(context);
     }

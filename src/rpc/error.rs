@@ -26,7 +26,7 @@ pub enum Error {
     /// Too many calls are pending, here or on the server. The procedure did not run.
     Busy,
     /// The call's timeout passed. The procedure may have run.
-    DeadlineExceeded,
+    TimedOut,
     /// The call was cancelled. The procedure may have run.
     Cancelled,
     /// The result is longer than a message may be.
@@ -77,7 +77,7 @@ impl Error {
                 Self::PeerLost { cause, outcome: Outcome::NotRun }
             }
             crate::Error::Full => Self::Busy,
-            crate::Error::TimedOut => Self::DeadlineExceeded,
+            crate::Error::TimedOut => Self::TimedOut,
             other => Self::Endpoint(other),
         }
     }
@@ -98,7 +98,7 @@ impl fmt::Display for Error {
             Self::Panicked => "the procedure panicked",
             Self::Abandoned => "the procedure was dropped without an answer",
             Self::Busy => "too many calls are pending; try again later",
-            Self::DeadlineExceeded => "the call's deadline passed",
+            Self::TimedOut => "the call timed out",
             Self::Cancelled => "the call was cancelled",
             Self::ResultTooLarge => {
                 "the result is too large; raise `max_message_bytes` on both sides"

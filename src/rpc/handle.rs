@@ -97,7 +97,9 @@ impl Driver {
     fn run(&self, endpoint: &mut Endpoint) {
         let is_stopping = || self.0.is_stopping.load(Ordering::SeqCst);
         while !is_stopping() || self.0.tasks.has_letters() {
-            match endpoint.poll_until(|_| self.0.tasks.has_letters() || is_stopping()) {
+            // The first poll keeps a steady stream of tasks from starving the endpoint.
+            let has_work = |_: &mut _| self.0.tasks.has_letters() || is_stopping();
+            match endpoint.poll().and_then(|_| endpoint.poll_until(has_work)) {
                 Err(error @ crate::Error::Io(_)) => {
                     return log::error!("the endpoint has stopped: {error}");
                 }
@@ -141,7 +143,8 @@ impl<T> Resolver<T> {
     fn fill(&mut self, result: Result<T>) {
         let Some(slot) = self.0.take() else { return };
         let mut state = lock(&slot.state);
-        state.result = Some(result);
+        // The call's number will be reused, so it must not be cancelled from now on.
+        (state.result, state.call) = (Some(result), None);
         let waker = state.waker.take();
         drop(state);
         slot.filled.notify_one();

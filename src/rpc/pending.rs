@@ -79,8 +79,12 @@ impl Pending {
         }
         *self.held.entry(peer).or_default() += 1;
         self.total_held += 1;
-        let token =
-            Arc::new(Token { peer, number, is_over: false.into(), credit: STREAM_CREDIT.into() });
+        let token = Arc::new(Token {
+            peer,
+            number,
+            is_over: (number == ONE_WAY).into(),
+            credit: STREAM_CREDIT.into(),
+        });
         if number != ONE_WAY {
             self.entries.insert(
                 call,
@@ -107,7 +111,7 @@ impl Pending {
             if deadline > context.now() {
                 return context.wake_at(deadline);
             }
-            self.cut_short(context, call, Status::DeadlineExceeded);
+            self.cut_short(context, call, Status::TimedOut);
         }
     }
 

@@ -231,10 +231,13 @@ impl Rpc {
             });
             let Ok(Some(voice)) = admitted else { return refuse(request, number, Status::Busy) };
             let mut caller = Caller { context: &mut request, rpc: self, peer, deadline };
-            // The responder reports a panic as it is dropped. The endpoint must not do so as well.
-            let _ = catch_unwind(AssertUnwindSafe(|| {
+            // The responder reports a panic as it is dropped, unless the call is one-way.
+            let outcome = catch_unwind(AssertUnwindSafe(|| {
                 procedure(service, &mut caller, args, Later(voice))
             }));
+            if let (Err(panic), ONE_WAY) = (outcome, number) {
+                std::panic::resume_unwind(panic);
+            }
         });
     }
 }

@@ -125,7 +125,7 @@ impl<R: DeserializeOwned> Ticket<R> {
         let _ = self.hold.id.cancel(context);
     }
 
-    /// Has `callback` run with the result, in the poll that brings it. This is how a handler
+    /// Has `callback` run with the result, from a poll and never on the spot. This is how a handler
     /// uses a call's result, since it cannot wait.
     pub fn then(
         self,

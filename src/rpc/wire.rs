@@ -54,7 +54,7 @@ pub(super) enum Status {
     Panicked = 5,
     Abandoned = 6,
     Busy = 7,
-    DeadlineExceeded = 8,
+    TimedOut = 8,
     Cancelled = 9,
     ResultTooLarge = 10,
 }
@@ -79,7 +79,7 @@ impl Status {
             Panicked,
             Abandoned,
             Busy,
-            DeadlineExceeded,
+            TimedOut,
             Cancelled,
             ResultTooLarge,
         ];
@@ -94,7 +94,7 @@ impl Status {
             Self::Panicked => Error::Panicked,
             Self::Abandoned => Error::Abandoned,
             Self::Busy => Error::Busy,
-            Self::DeadlineExceeded => Error::DeadlineExceeded,
+            Self::TimedOut => Error::TimedOut,
             Self::Cancelled => Error::Cancelled,
             Self::ResultTooLarge => Error::ResultTooLarge,
         }

@@ -187,10 +187,7 @@ impl Memory {
     #[cold]
     fn poll(self, endpoint: &mut Endpoint) -> Result<()> {
         endpoint.state_mut(self.key)?.unpolled = 0;
-        match endpoint.wait().keep_returned().timeout(Duration::ZERO).until(|_| false) {
-            Err(crate::Error::TimedOut) => Ok(()),
-            outcome => Ok(outcome?),
-        }
+        Ok(endpoint.poll_for(Duration::ZERO)?)
     }
 
     /// Does an access from start to end, and copies what it reads into `output`.
@@ -227,7 +224,7 @@ impl Memory {
         mut is_done: impl FnMut(&Shared, &Context) -> Result<bool>,
     ) -> Result<()> {
         let mut outcome = Ok(false);
-        endpoint.state_mut(self.key)?.unpolled = 0;
+        endpoint.state(self.key)?;
         endpoint.wait().keep_returned().until(|context| {
             outcome = is_done(&context[self.key], context);
             !matches!(outcome, Ok(false))

@@ -10,7 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The access goes past the end of its rank's part of the region, or there is no such rank.
-    OutOfRange,
+    /// The text says how.
+    OutOfRange(String),
     /// The region has been freed, or was never allocated.
     Freed,
     /// The region holds another type than the pointer's.
@@ -29,7 +30,7 @@ pub enum Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::OutOfRange => "the access is outside that rank's part of the region",
+            Self::OutOfRange(how) => return write!(f, "out of range: {how}"),
             Self::Freed => "the region has been freed, or was never allocated",
             Self::WrongType => "the region holds another type than the pointer's",
             Self::NotLocal => "the pointer must be to this rank's own memory",
@@ -75,7 +76,7 @@ impl Refusal {
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::OutOfRange => Self::OutOfRange,
+            Refusal::OutOfRange => Self::OutOfRange("the owner refused the access".into()),
             Refusal::Freed => Self::Freed,
             Refusal::WrongType => Self::WrongType,
         }

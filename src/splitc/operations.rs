@@ -179,11 +179,7 @@ impl Memory {
         from: GlobalPtr<T>,
         shape: Shape,
     ) -> Result<()> {
-        let shared = endpoint.state(self.key)?;
-        shared.check(into, shape.count())?;
-        if shared.job.is_none_or(|job| job.rank() != into.rank()) {
-            return Err(Error::NotLocal);
-        }
+        endpoint.state(self.key)?.check_local(into, shape.count())?;
         let landing = Landing::Local(into.region(), into.index() * size_of::<T>());
         self.issue(endpoint, Access { landing, ..Access::new(Action::Get, from, shape, &[]) })
     }
@@ -203,6 +199,21 @@ impl Memory {
         values: &[T],
     ) -> Result<()> {
         self.issue(endpoint, run(Action::Put, to, values))
+    }
+
+    /// Starts copying `count` elements of this rank's own memory, such as a halo row, to `to`.
+    pub fn put_from<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: GlobalPtr<T>,
+        from: GlobalPtr<T>,
+        count: usize,
+    ) -> Result<()> {
+        let part: &[T] =
+            bytemuck::cast_slice(endpoint.state(self.key)?.check_local(from, count)?.bytes());
+        // Sending may poll, and so change the part.
+        let values = part[from.index()..][..count].to_vec();
+        self.put_slice(endpoint, to, &values)
     }
 
     /// Starts setting blocks from `to` on. `values` must be exactly enough for them.
@@ -237,7 +248,11 @@ impl Memory {
         if shape.count() == values.len() {
             self.issue(endpoint, Access::new(Action::Put, to, shape, values))
         } else {
-            Err(Error::OutOfRange)
+            Err(Error::OutOfRange(format!(
+                "{} values for {} elements",
+                values.len(),
+                shape.count()
+            )))
         }
     }
 
@@ -274,7 +289,7 @@ impl Memory {
     ) -> Result<()> {
         endpoint.state(self.key)?.check(signal, 1)?;
         if signal.rank() != to.rank() {
-            return Err(Error::OutOfRange);
+            return Err(Error::OutOfRange("the signal is at another rank than the values".into()));
         }
         self.put_slice(endpoint, to, values)?;
         self.accumulate(endpoint, signal, 1)?;

@@ -52,6 +52,31 @@ impl<T: Pod> Region<T> {
             context.state_mut(self.key)?.heap.parts.get_mut(&self.number).ok_or(Error::Freed)?;
         Ok(bytemuck::cast_slice_mut(part.bytes_mut()))
     }
+
+    /// This rank's parts of two regions at once, as for computing one from the other.
+    ///
+    /// # Errors
+    /// [`Error::Freed`], or [`Error::OutOfRange`] if they are the same region.
+    pub fn local_pair<U: Pod>(
+        self,
+        context: &mut Context,
+        other: Region<U>,
+    ) -> Result<(&mut [T], &mut [U])> {
+        if self.number == other.number {
+            return Err(Error::OutOfRange("a region cannot be borrowed twice".into()));
+        }
+        self.local(context).and(other.local(context))?;
+        let numbers = self.number.min(other.number)..=self.number.max(other.number);
+        let mut parts = context
+            .state_mut(self.key)?
+            .heap
+            .parts
+            .range_mut(numbers)
+            .map(|(_, part)| part.bytes_mut());
+        let (low, high) = parts.next().zip(parts.next_back()).ok_or(Error::Freed)?;
+        let (ours, theirs) = if self.number < other.number { (low, high) } else { (high, low) };
+        Ok((bytemuck::cast_slice_mut(ours), bytemuck::cast_slice_mut(theirs)))
+    }
 }
 
 /// How a [`Spread`] array's elements are dealt to ranks.

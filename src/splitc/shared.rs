@@ -91,6 +91,16 @@ pub(super) fn split(message: &[u8]) -> Option<(Header, &[u8])> {
     message.split_at_checked(HEADER_BYTES).map(|(header, body)| (pod_read_unaligned(header), body))
 }
 
+#[cold]
+fn out_of_range(rank: usize, index: usize, extent: usize, length: Option<&usize>) -> Error {
+    Error::OutOfRange(match length {
+        Some(length) => {
+            format!("{extent} elements from index {index}, where rank {rank} has {length}")
+        }
+        None => format!("there is no rank {rank}"),
+    })
+}
+
 impl Shared {
     /// The job, which is looked up at first use because the layer is installed before it exists.
     pub fn attach(&mut self, context: &Context) -> Result<Job> {
@@ -110,20 +120,23 @@ impl Shared {
     /// The part that `pointer` is into, if it has `extent` elements from there on. The owner checks
     /// too, but checking here keeps an access of several messages from being half done.
     #[inline]
-    pub fn check<T: 'static>(
-        &self,
-        pointer: GlobalPtr<T>,
-        extent: usize,
-    ) -> Result<&Part, Refusal> {
-        let part = self.heap.parts.get(&pointer.region()).ok_or(Refusal::Freed)?;
-        let length = *part.lengths.get(pointer.rank()).ok_or(Refusal::OutOfRange)?;
-        if part.type_id != TypeId::of::<T>() {
-            return Err(Refusal::WrongType);
+    pub fn check<T: 'static>(&self, pointer: GlobalPtr<T>, extent: usize) -> Result<&Part> {
+        let Some(part) = self.heap.parts.get(&pointer.region()) else { return Err(Error::Freed) };
+        match part.lengths.get(pointer.rank()) {
+            _ if part.type_id != TypeId::of::<T>() => Err(Error::WrongType),
+            Some(&length) if pointer.index().saturating_add(extent) <= length => Ok(part),
+            length => Err(out_of_range(pointer.rank(), pointer.index(), extent, length)),
         }
-        if pointer.index().saturating_add(extent) <= length {
+    }
+
+    /// As [`Self::check`], for a pointer that must be to this rank.
+    #[inline]
+    pub fn check_local<T: 'static>(&self, pointer: GlobalPtr<T>, extent: usize) -> Result<&Part> {
+        let part = self.check(pointer, extent)?;
+        if self.job.is_some_and(|job| job.rank() == pointer.rank()) {
             Ok(part)
         } else {
-            Err(Refusal::OutOfRange)
+            Err(Error::NotLocal)
         }
     }
 

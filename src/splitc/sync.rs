@@ -30,11 +30,12 @@ impl Memory {
         endpoint[self.key].errors.remove(&self.counter).map_or(Ok(()), Err)
     }
 
-    /// Polls until every access that this rank has started is done, stores included.
+    /// Polls until every access that this rank has started is done, stores included. The errors
+    /// of a handle with its own counter are left for its `sync`.
     pub fn quiet(self, endpoint: &mut Endpoint) -> Result<()> {
         let pinged = self.ping_unfenced(endpoint);
         self.await_until(endpoint, |shared, _| Ok(shared.awaited == 0))?;
-        std::mem::take(&mut endpoint[self.key].errors).into_values().next().map_or(pinged, Err)
+        endpoint[self.key].errors.remove(&PLAIN).map_or(pinged, Err)
     }
 
     /// Orders earlier accesses to each rank before later ones to the same rank. They always are
@@ -77,11 +78,8 @@ impl Memory {
         mut condition: impl FnMut(T) -> bool,
     ) -> Result<T> {
         let (job, mut value) = (self.job(endpoint)?, T::zeroed());
-        if at.rank() != job.rank() {
-            return Err(Error::NotLocal);
-        }
         self.await_until(endpoint, |shared, context| {
-            value = bytemuck::cast_slice(shared.check(at, 1)?.bytes())[at.index()];
+            value = bytemuck::cast_slice(shared.check_local(at, 1)?.bytes())[at.index()];
             Ok(condition(value) || job.check_ranks(context).map(|()| false)?)
         })?;
         Ok(value)

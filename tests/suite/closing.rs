@@ -21,7 +21,7 @@ fn a_close_delivers_what_both_sides_sent() {
         }
         server.flush();
         let server = rig.spawn(move || {
-            server.poll_until(|server| !server[server_log].causes().is_empty()).unwrap();
+            server.wait_closed(back).unwrap();
             server
         });
         client.close(peer).unwrap();

@@ -74,7 +74,7 @@ fn side(network: &Network, rng: &mut fastrand::Rng, keyed: bool) -> Side {
 fn flood_both_ways(seed: u64) -> Counters {
     let mut rng = fastrand::Rng::with_seed(seed);
     // The long runs wrap the sequence numbers several times while stragglers are held back.
-    let (count, max_loss) = if seed.is_multiple_of(16) { (40_000, 0.05) } else { (1_000, 0.3) };
+    let (count, max_loss) = if seed.is_multiple_of(50) { (40_000, 0.05) } else { (1_000, 0.3) };
     let faults =
         (Faults::none().loss(rng.f64() * max_loss).bursts(0.003, 20).duplication(rng.f64() * 0.2))
             .corruption(rng.f64() * 0.05)

@@ -55,7 +55,7 @@ fn each_failure_comes_back_typed_and_the_receiver_carries_on() {
         ];
         assert_eq!(Vec::from_iter(requests.iter().map(|r| (r.failure(), r.outcome()))), expected);
         assert_eq!(requests[1].args(RequestId::<u16>::named("nobody")), Some(77));
-        assert_eq!(requests[0].bytes(), [0; 1001]);
+        assert_eq!((requests[0].slice(ECHO), requests[1].slice(ECHO)), (Some(vec![0; 1001]), None));
         assert!(matches!(
             client.request(peer, ECHO, &[0; 1001]),
             Err(Error::TooLarge { limit: 1000, .. })

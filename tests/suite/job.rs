@@ -192,3 +192,33 @@ fn quiescence_waits_for_chains_of_posted_requests() {
         assert_eq!(hops.unwrap().into_iter().sum::<u32>(), 205);
     }
 }
+
+#[test]
+fn a_full_post_queue_holds_up_neither_a_split_barrier_nor_an_abort() {
+    const FILL: RequestId<()> = RequestId::named("fill");
+    let install = |builder: &mut amcell::Builder| {
+        _ = builder.window_cells(16).post_queue_cells(0).on_request(FILL, |_, ()| {})
+    };
+    let outcomes =
+        Job::simulate(&Network::new(1, Faults::none()), 2, install, |mut endpoint, job, ()| {
+            let other = job.peer(&endpoint, 1 - job.rank()).unwrap();
+            let fill = |endpoint: &mut Endpoint| {
+                while job.rank() == 0 && endpoint.post(other, FILL, ()).is_ok() {}
+            };
+            idle(&mut endpoint, millis(if job.rank() == 0 { 10 } else { 1 }));
+            fill(&mut endpoint);
+            let (entered, barrier) = (endpoint.now(), job.start_barrier(&mut endpoint).unwrap());
+            if job.rank() == 0 {
+                idle(&mut endpoint, millis(5000));
+            }
+            barrier.wait(&mut endpoint).unwrap();
+            assert!(job.rank() == 0 || endpoint.now() < entered + millis(1000));
+
+            // Rank 1 waits for its part, which rank 0 finds that it cannot give.
+            fill(&mut endpoint);
+            let outcome = job.scatter::<u8>(&mut endpoint, 0, &[]);
+            idle(&mut endpoint, millis(100));
+            outcome.unwrap_err().to_string()
+        });
+    assert!(outcomes.unwrap().iter().all(|message| message.contains("0 parts")));
+}

@@ -63,7 +63,7 @@ pub fn connect_failure(outcome: amcell::Result<Peer>) -> Cause {
 
 /// Polls for `time`.
 pub fn idle(endpoint: &mut Endpoint, time: Duration) {
-    assert!(matches!(endpoint.wait().timeout(time).until(|_| false), Err(Error::TimedOut)));
+    endpoint.poll_for(time).unwrap();
 }
 
 pub enum Rig {

@@ -212,7 +212,7 @@ fn deadlines_and_cancellation(Client { endpoint, lab, .. }: &mut Client) {
         (PATIENCE / 2..=PATIENCE)
             .contains(&lab.time_left().timeout(PATIENCE).call(endpoint).unwrap().unwrap())
     );
-    assert!(matches!(lab.park(1).timeout(millis(20)).call(endpoint), Err(Error::DeadlineExceeded)));
+    assert!(matches!(lab.park(1).timeout(millis(20)).call(endpoint), Err(Error::TimedOut)));
     lab.park(2).start(endpoint).unwrap().cancel(endpoint);
     drop(lab.park(3).start(endpoint).unwrap());
     let kept = lab.park(4).start(endpoint).unwrap();
@@ -419,4 +419,36 @@ fn threads_and_tasks_call_through_a_handle() {
         let (_server, client) = pair(rig);
         through_a_handle(rig, client);
     });
+}
+
+#[test]
+fn callbacks_never_run_on_the_spot_and_a_dropped_stream_does_not_look_complete() {
+    let rig = Rig::perfect();
+    let (_server, Client { mut endpoint, lab, peer, .. }) = pair(&rig);
+    let (report, reports) = std::sync::mpsc::channel();
+    let sender = report.clone();
+    let mut stream = lab.count(5).post(&mut endpoint).unwrap();
+    stream.on_next(&mut endpoint, move |_, item| sender.send(item.map(drop)).unwrap()).unwrap();
+    drop(stream);
+    endpoint.poll().unwrap();
+    assert!(matches!(reports.try_recv(), Ok(Err(Error::Cancelled))));
+
+    endpoint.close(peer).unwrap();
+    lab.bump().then(&mut endpoint, move |_, result| report.send(result.map(drop)).unwrap());
+    assert!(reports.try_recv().is_err());
+    endpoint.poll().unwrap();
+    assert!(matches!(reports.try_recv(), Ok(Err(Error::PeerLost { .. }))));
+}
+
+#[test]
+fn a_one_way_call_holds_nothing_and_reports_a_panic() {
+    let rig = Rig::perfect();
+    let (_server, Client { mut endpoint, lab, peer, .. }) = pair(&rig);
+    lab.park(0).one_way(&mut endpoint).unwrap();
+    assert!(matches!(lab.census().call(&mut endpoint).unwrap(), (0, 1, _)));
+    lab.abandon(true).one_way(&mut endpoint).unwrap();
+    assert_eq!(
+        crate::rig::returned(endpoint.wait_handled(peer))[0].failure(),
+        amcell::Failure::Panicked
+    );
 }

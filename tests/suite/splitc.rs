@@ -188,7 +188,7 @@ fn every_layout_deals_each_element_to_one_place() {
                 );
                 assert!((length..length + 30).all(|index| matches!(
                     memory.read(endpoint, array.at(index)),
-                    Err(Error::OutOfRange)
+                    Err(Error::OutOfRange(_))
                 )));
                 memory.free(endpoint, array.region())?;
             }
@@ -213,7 +213,18 @@ fn stores_signals_and_spinning_on_local_memory_all_see_the_data() {
         assert_eq!(data.local(endpoint)?[500..], [9; 500]);
 
         memory.put(endpoint, flags.at(next, 1), 1)?;
-        while memory.read(endpoint, flags.here(1))? == 0 {}
+        while memory.read(endpoint, flags.here(1))? == 0 {
+            memory.sync(endpoint)?;
+        }
+        memory.barrier(endpoint)?;
+
+        // Nothing is outstanding now, so no `sync` in this loop has to wait.
+        if job.rank() == 0 {
+            memory.write(endpoint, flags.at(1, 1), 2)?;
+        }
+        while job.rank() == 1 && memory.read(endpoint, flags.here(1))? == 1 {
+            memory.sync(endpoint)?;
+        }
         Ok(())
     });
 }
@@ -225,13 +236,13 @@ fn a_bad_access_is_an_error_and_changes_nothing() {
             (memory.allocate::<u64>(endpoint, 100 * (job.rank() + 1))?, 1 - job.rank());
         assert!(matches!(
             memory.put_slice(endpoint, region.at(0, 1), &[7; 100]),
-            Err(Error::OutOfRange)
+            Err(Error::OutOfRange(_))
         ));
         assert!(matches!(
             memory.put_indexed(endpoint, region.at(other, 1), &[0, usize::MAX], &[7; 2]),
-            Err(Error::OutOfRange)
+            Err(Error::OutOfRange(_))
         ));
-        assert!(matches!(memory.write(endpoint, region.at(2, 0), 7), Err(Error::OutOfRange)));
+        assert!(matches!(memory.write(endpoint, region.at(2, 0), 7), Err(Error::OutOfRange(_))));
         assert!(matches!(
             memory.write(endpoint, bytemuck::cast::<_, GlobalPtr<f64>>(region.at(other, 0)), 7.0),
             Err(Error::WrongType)
@@ -240,6 +251,18 @@ fn a_bad_access_is_an_error_and_changes_nothing() {
             memory.get(endpoint, region.at(other, 0), region.here(0)),
             Err(Error::NotLocal)
         ));
+        assert!(
+            memory
+                .read(endpoint, region.at(0, 100))
+                .unwrap_err()
+                .to_string()
+                .contains("index 100, where rank 0 has 100")
+        );
+        assert!(matches!(
+            memory.put_from(endpoint, region.here(0), region.at(other, 0), 1),
+            Err(Error::NotLocal)
+        ));
+        assert!(region.local_pair(endpoint, region).is_err());
         memory.barrier(endpoint)?;
         assert!(region.local(endpoint)?.iter().all(|&value| value == 0));
         memory.free(endpoint, region)?;

@@ -55,18 +55,19 @@ impl Run {
         let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
         let interrupts = events.clone();
         Thread::new().spawn(move || {
-            signals.forever().try_for_each(|signal| {
-                interrupts.send(Event::Failed(
-                    format!("interrupted by {}", signal_name(signal)),
-                    128 + signal as u8,
-                ))
-            })
+            for signal in signals.forever() {
+                let why = format!("interrupted by {}", signal_name(signal));
+                // Once the ranks have gone, only a slow reader of their output keeps us.
+                if interrupts.send(Event::Failed(why, 128 + signal as u8)).is_err() {
+                    std::process::exit(128 + signal);
+                }
+            }
         })?;
 
         let (mut group, mut output) = (Group::new()?, output::Output::default());
         let server = pmi::Server::new(self.ranks.into(), events.clone());
         let started = (0..self.ranks.into()).try_for_each(|rank| {
-            (self.start(rank, &group, &server, &mut output, events.clone())).map_err(|error| {
+            (self.start(rank, &mut group, &server, &mut output, events.clone())).map_err(|error| {
                 format!("cannot start {:?} as rank {rank}: {error}", self.command[0])
             })
         });
@@ -75,17 +76,18 @@ impl Run {
         } else {
             Vec::new()
         };
-        drop(group);
-        output.finish();
+        drop((group, inbox));
+        let forwarded = output.finish();
         started?;
         failures.iter().for_each(|(why, _)| warn(format_args!("{why}")));
+        forwarded.map_err(|error| format!("cannot pass on the ranks' output: {error}"))?;
         Ok(failures.first().map_or(ExitCode::SUCCESS, |&(_, status)| status.into()))
     }
 
     fn start(
         &self,
         rank: usize,
-        group: &Group,
+        group: &mut Group,
         server: &pmi::Server,
         output: &mut output::Output,
         events: Sender<Event>,
@@ -126,6 +128,7 @@ fn supervise(mut running: usize, inbox: &Receiver<Event>, group: &mut Group) -> 
         match inbox.recv_timeout(left) {
             Ok(Event::Exited(rank, status)) => {
                 running -= 1;
+                group.on_exit(rank);
                 failures.extend(
                     failure_of(rank, status).filter(|_| !is_ending).map(|failure| (false, failure)),
                 );

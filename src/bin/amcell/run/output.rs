@@ -56,7 +56,7 @@ impl Output {
     }
 
     /// Waits until all output has been passed on, however slowly it is being read.
-    pub fn finish(self) {
+    pub fn finish(self) -> io::Result<()> {
         let mut progress = (0, Instant::now());
         while !self.threads.iter().all(JoinHandle::is_finished) && progress.1.elapsed() < SILENCE {
             std::thread::sleep(Duration::from_millis(1));
@@ -66,5 +66,15 @@ impl Output {
                 progress = (lines, Instant::now());
             }
         }
+        let outcomes = self
+            .threads
+            .into_iter()
+            .filter(JoinHandle::is_finished)
+            .filter_map(|thread| thread.join().ok());
+        // A reader that has seen enough, such as `head`, is no failure.
+        outcomes
+            .filter_map(Result::err)
+            .find(|error| error.kind() != io::ErrorKind::BrokenPipe)
+            .map_or(Ok(()), Err)
     }
 }
