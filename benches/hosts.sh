@@ -14,6 +14,7 @@ clean_up() {
     rm -rf "$scratch"
 }
 trap clean_up EXIT
+trap 'echo "$0:$LINENO: failed: $BASH_COMMAND" >&2' ERR
 
 # on HOST COMMAND...
 on() { ip netns exec "$prefix-$1" "${@:2}"; }

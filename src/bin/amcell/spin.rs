@@ -1,5 +1,6 @@
 //! Spinning on plain sockets, the way that the baselines do at both ends.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
@@ -13,11 +14,20 @@ pub const ETHERNET_MSS: u32 = 1460;
 /// Tries that take about as long as an endpoint spins before it first yields.
 const TRIES_BEFORE_YIELDING: u32 = 128;
 
+/// A yield that takes this long has let another thread run.
+const SHARED_YIELD: Duration = Duration::from_micros(4);
+
+thread_local! {
+    /// Whether the last wait ended because it gave the core to the other end.
+    static SHARES_CORE: Cell<bool> = const { Cell::new(false) };
+}
+
 /// Repeats `attempt` while it would block, for up to `limit`. Like an endpoint, it soon starts
-/// offering the core to others, so both ends can share one.
+/// offering the core to others, and does so at once while both ends share one.
 #[inline]
 pub fn retry<T>(limit: Duration, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let (mut tries, mut started) = (0, None);
+    let (mut tries, mut started) =
+        (if SHARES_CORE.get() { TRIES_BEFORE_YIELDING } else { 0 }, None);
     loop {
         match attempt() {
             Err(error)
@@ -29,7 +39,9 @@ pub fn retry<T>(limit: Duration, mut attempt: impl FnMut() -> io::Result<T>) -> 
         } else if started.get_or_insert_with(Instant::now).elapsed() > limit {
             return Err(ErrorKind::TimedOut.into());
         } else {
+            let before = Instant::now();
             std::thread::yield_now();
+            SHARES_CORE.set(before.elapsed() > SHARED_YIELD);
         }
     }
 }
