@@ -39,73 +39,73 @@ static UNSHIFT: [u16; 1024] = {
     table
 };
 
-/// How many cells are taken at once: enough for a datagram.
-const BATCH: usize = 32;
-
-/// The remainders of up to `N` cells, followed by zeros.
-#[inline(always)]
-fn remainders<const N: usize>(cells: &[Cell]) -> [u16; N] {
-    let mut remainders = [0; N];
-    #[cfg(target_arch = "x86_64")]
-    if super::clmul::remainders(cells, &mut remainders) {
-        return remainders;
-    }
-    portable_remainders(cells, &mut remainders);
-    remainders
-}
-
-#[inline(never)]
-fn portable_remainders(cells: &[Cell], remainders: &mut [u16]) {
-    for (slot, cell) in remainders.iter_mut().zip(cells) {
-        *slot = remainder(&cell.0[HEADER_BYTES..]);
-    }
-}
-
 /// Makes each cell's CRC-10 right.
 #[inline(always)]
 pub(crate) fn fill_crcs(cells: &mut [Cell]) {
-    if cells.len() == 2 {
-        fill::<2>(cells)
-    } else {
-        cells.chunks_mut(BATCH).for_each(fill::<BATCH>)
+    #[cfg(target_arch = "x86_64")]
+    if let Some(width) = super::clmul::Width::best_for(cells.len()) {
+        return width.fill(cells);
     }
-}
-
-#[inline]
-fn fill<const N: usize>(cells: &mut [Cell]) {
-    let remainders = remainders::<N>(cells);
-    for (cell, remainder) in cells.iter_mut().zip(remainders) {
-        cell.put(TRAILER, (u16::from_be_bytes(cell.field(TRAILER)) ^ remainder).to_be_bytes());
-    }
+    fill_by_table(cells);
 }
 
 #[inline(always)]
 pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
-    let is_valid = |batch| {
-        remainders::<BATCH>(batch).into_iter().fold(0, |any, remainder| any | remainder) == 0
-    };
-    if cells.len() == 2 { remainders(cells) == [0; 2] } else { cells.chunks(BATCH).all(is_valid) }
+    #[cfg(target_arch = "x86_64")]
+    if let Some(width) = super::clmul::Width::best_for(cells.len()) {
+        return width.check(cells);
+    }
+    check_by_table(cells)
+}
+
+#[inline(never)]
+fn fill_by_table(cells: &mut [Cell]) {
+    for cell in cells {
+        let trailer = u16::from_be_bytes(cell.field(TRAILER)) ^ remainder(&cell.0[HEADER_BYTES..]);
+        cell.put(TRAILER, trailer.to_be_bytes());
+    }
+}
+
+#[inline(never)]
+fn check_by_table(cells: &[Cell]) -> bool {
+    cells.iter().all(|cell| remainder(&cell.0[HEADER_BYTES..]) == 0)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_fast_path_agrees_with_the_crc_crate_for_any_number_of_cells() {
+    fn agrees_with_the_crc_crate(
+        least: usize,
+        fill: impl Fn(&mut [Cell]),
+        check: impl Fn(&[Cell]) -> bool,
+    ) {
         let mut rng = fastrand::Rng::with_seed(10);
         let plain = Crc::<u16>::new(&CRC_10_ATM);
-        for count in (1..100).cycle().take(2000) {
+        for count in (least..40).cycle().take(2000) {
             let mut cells = vec![Cell([0; 53]); count];
             rng.fill(bytemuck::cast_slice_mut(&mut cells));
-            for (cell, fast) in cells.iter().zip(remainders::<BATCH>(&cells[..count.min(BATCH)])) {
-                assert_eq!(fast, remainder(&cell.0[HEADER_BYTES..]));
-            }
-            fill_crcs(&mut cells);
+            let mut before = cells.clone();
+            fill(&mut cells);
             assert!(cells.iter().all(|cell| plain.checksum(&cell.0[HEADER_BYTES..]) == 0));
-            assert!(have_valid_crcs(&cells));
+            assert!(check(&cells));
+            let mut after = cells.clone();
+            before.iter_mut().chain(&mut after).for_each(Cell::clear_crc);
+            assert!(before == after, "only the CRC-10 changes");
             cells[rng.usize(..count)].0[rng.usize(HEADER_BYTES..53)] ^= 1 << rng.u8(..8);
-            assert!(!have_valid_crcs(&cells));
+            assert!(!check(&cells));
+        }
+    }
+
+    #[test]
+    fn every_path_agrees_with_the_crc_crate_for_any_number_of_cells() {
+        agrees_with_the_crc_crate(1, fill_by_table, check_by_table);
+        agrees_with_the_crc_crate(1, fill_crcs, have_valid_crcs);
+        #[cfg(target_arch = "x86_64")]
+        for least in [1, 2, 4] {
+            if let Some(width) = crate::cell::clmul::Width::best_for(least) {
+                agrees_with_the_crc_crate(least, |c| width.fill(c), |c| width.check(c));
+            }
         }
     }
 }

@@ -237,21 +237,47 @@ impl Cell {
         self.0[TRAILER] = (payload.len() as u8) << 2;
     }
 
-    /// Turns a zeroed cell into one that more of its message will follow.
-    #[inline]
-    pub(crate) fn fill_continued(&mut self, kind: Kind, handler: u32, part: &[u8; PAYLOAD_BYTES]) {
-        self.fill_last(kind, handler, part);
-        self.0[TRAILER] = CONTINUED << 2;
+    /// A cell with all 40 bytes in use, of which more of its message may follow.
+    #[inline(always)]
+    pub(crate) fn full(
+        kind: Kind,
+        handler: u32,
+        part: &[u8; PAYLOAD_BYTES],
+        is_last: bool,
+    ) -> Self {
+        let mut cell = Self::zeroed();
+        cell.put(0, (u64::from(kind as u8) << 22).to_be_bytes());
+        cell.put(HANDLER, handler.to_be_bytes());
+        cell.put(PAYLOAD.start, *part);
+        cell.put(TRAILER, [if is_last { PAYLOAD_BYTES as u8 } else { CONTINUED } << 2, 0]);
+        cell
+    }
+
+    /// Whether this ends a message of `kind` for `handler`.
+    #[inline(always)]
+    pub(crate) fn ends(&self, kind: Kind, handler: u32) -> bool {
+        self.handler() == handler
+            && self.0[FLOW] >> 6 == kind as u8
+            && self.length_indicator() < CONTINUED
+    }
+
+    /// Gives a cell its header and sequence number in one store.
+    #[inline(always)]
+    pub(crate) fn address(&mut self, header: [u8; HEADER_BYTES], sequence: u16) {
+        let kept = u64::from_be_bytes(self.field(0)) & 0xC0_00FF;
+        let flow = u64::from(sequence & SEQUENCE_MASK) << 8;
+        self.put(0, (header_word(header) | kept | flow).to_be_bytes());
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_header(&self, header: [u8; HEADER_BYTES]) -> bool {
+        let mask = (u64::MAX << 24).to_be();
+        u64::from_ne_bytes(self.field(0)) & mask == header_word(header).to_be()
     }
 
     #[inline]
     pub(crate) fn set_flow(&mut self, kind: Kind, sequence: u16) {
         self.put(FLOW, ((kind as u16) << 14 | sequence & SEQUENCE_MASK).to_be_bytes());
-    }
-
-    #[inline]
-    pub(crate) fn header_bytes(&self) -> [u8; HEADER_BYTES] {
-        self.field(0)
     }
 
     #[inline]
@@ -279,6 +305,12 @@ impl Cell {
     pub(crate) fn put<const N: usize>(&mut self, at: usize, bytes: [u8; N]) {
         self.0[at..at + N].copy_from_slice(&bytes);
     }
+}
+
+/// A header as the top of a cell's first eight bytes.
+#[inline(always)]
+fn header_word([a, b, c, d, hec]: [u8; HEADER_BYTES]) -> u64 {
+    u64::from_be_bytes([a, b, c, d, hec, 0, 0, 0])
 }
 
 impl fmt::Debug for Cell {

@@ -16,6 +16,9 @@ pub(crate) fn push_message(cells: &mut Vec<Cell>, kind: Kind, handler: u32, mut 
     if bytes.len() > PAYLOAD_BYTES {
         bytes = push_all_but_last(cells, kind, handler, bytes);
     }
+    if let Ok(full) = bytes.try_into() {
+        return cells.push(Cell::full(kind, handler, full, true));
+    }
     cells.push(Cell::zeroed());
     if let Some(cell) = cells.last_mut() {
         cell.fill_last(kind, handler, bytes);
@@ -31,11 +34,7 @@ fn push_all_but_last<'a>(
 ) -> &'a [u8] {
     let (parts, last) = bytes.split_at((cells_for(bytes.len()) - 1) * PAYLOAD_BYTES);
     cells.reserve(cells_for(bytes.len()));
-    cells.extend(parts.as_chunks().0.iter().map(|part| {
-        let mut cell = Cell::zeroed();
-        cell.fill_continued(kind, handler, part);
-        cell
-    }));
+    cells.extend(parts.as_chunks().0.iter().map(|part| Cell::full(kind, handler, part, false)));
     last
 }
 

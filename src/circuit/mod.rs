@@ -84,17 +84,21 @@ impl Circuit {
     ) -> Option<Farewell> {
         self.catch_up();
         if cells.first().is_none_or(|cell| cell.kind() != Kind::Control) {
-            match acks {
-                Some(&acks) if newest && cells.len() == 1 => {
-                    self.postponed = Some(Postponed { at: now, acks, confirmed: 0 })
-                }
-                Some(acks) => self.sender.on_acks(now, decode_acks(acks), None, newest),
-                None => {}
+            if let Some(acks) = acks {
+                self.sender.on_acks(now, decode_acks(acks), None, newest);
             }
             self.receiver.on_cells(now, cells, counters);
             return None;
         }
         self.on_status(now, cells, newest, counters)
+    }
+
+    /// Takes in the newest datagram, whose one cell its `lane` [expects](Receiver::lane_expecting).
+    #[inline(always)]
+    pub fn on_lone(&mut self, now: Nanos, acks: AckBytes, lane: usize, counters: &mut Counters) {
+        self.catch_up();
+        self.postponed = Some(Postponed { at: now, acks, confirmed: 0 });
+        self.receiver.on_lone(now, lane, counters);
     }
 
     #[cold]
@@ -117,11 +121,18 @@ impl Circuit {
     }
 
     /// Does any postponed bookkeeping.
-    #[inline]
+    #[inline(always)]
     pub fn catch_up(&mut self) {
+        if self.postponed.is_some() {
+            self.do_postponed();
+        }
+    }
+
+    #[inline(never)]
+    fn do_postponed(&mut self) {
         if let Some(Postponed { at, acks, confirmed }) = self.postponed.take() {
             self.sender.on_acks(at, decode_acks(&acks), None, true);
-            self.release_confirmed(at, confirmed);
+            self.release_confirmed(at, confirmed, false);
         }
     }
 
@@ -148,16 +159,14 @@ impl Circuit {
     /// Whether there is surely nothing to send, and nothing left to handle.
     #[inline]
     pub fn is_at_rest(&self, now: Nanos) -> bool {
-        let is_sending =
-            self.sender.wants_probe || !self.sender.lanes.iter().all(send::SendLane::is_at_rest);
         let has_input = self.receiver.lanes.iter().any(|lane| !lane.inbox.is_empty());
-        !is_sending && !has_input && !self.has_status() && self.receiver.ack_at > now
+        self.sender.is_at_rest() && !has_input && !self.has_status() && self.receiver.ack_at > now
     }
 
-    /// The lane and the cell, if all there is to send is one cell in a framed datagram.
-    #[inline]
-    pub fn lone_cell(&self) -> Option<(usize, Cell)> {
-        if self.bare || self.has_status() { None } else { self.sender.lone_cell() }
+    /// The number of a new cell in `lane`, if it can go at once in a framed datagram of its own.
+    #[inline(always)]
+    pub fn number_for_lone(&self, lane: usize) -> Option<u16> {
+        self.sender.number_for_lone(lane).filter(|_| !self.bare && !self.has_status())
     }
 
     /// Lays out the next burst, and returns the acknowledgements for its link cells, or `None`
@@ -205,20 +214,26 @@ impl Circuit {
     }
 
     /// Forgets the oldest `count` requests, whose answers have been handled. Returns false, and
-    /// forgets none, if the peer has answered more than it was sent.
-    pub fn confirm(&mut self, now: Nanos, count: usize) -> bool {
+    /// forgets none, if the peer has answered more than it was sent. Knowing that they `are_short`,
+    /// a cell each, saves looking for their ends.
+    pub fn confirm(&mut self, now: Nanos, count: usize, are_short: bool) -> bool {
         self.catch_up();
-        self.release_confirmed(now, count)
+        self.release_confirmed(now, count, are_short)
     }
 
-    fn release_confirmed(&mut self, now: Nanos, count: usize) -> bool {
+    #[inline]
+    fn release_confirmed(&mut self, now: Nanos, count: usize, are_short: bool) -> bool {
         let Some(last) = count.checked_sub(1) else {
             return true;
         };
         let lane = &self.sender.lanes[REQUESTS];
-        let mut ends = lane.queued().enumerate().filter(|(_, cell)| !cell.is_continued());
-        let end = ends.nth(last).map(|(index, _)| lane.front + index as u64 + 1);
-        drop(ends);
+        let last_cell = if are_short {
+            Some(last)
+        } else {
+            let mut ends = lane.queued().enumerate().filter(|(_, cell)| !cell.is_continued());
+            ends.nth(last).map(|(index, _)| index)
+        };
+        let end = last_cell.map(|index| lane.front + index as u64 + 1);
         let Some(end) = end.filter(|&end| end <= lane.next) else {
             return false;
         };

@@ -30,6 +30,8 @@ pub(crate) struct ReceiveLane {
     /// Where the last acknowledgement told the sender to stop.
     pub granted: u64,
     window: u64,
+    /// The last cell consumed did not end its message.
+    is_mid_message: bool,
 }
 
 impl ReceiveLane {
@@ -41,18 +43,16 @@ impl ReceiveLane {
             consumed: 0,
             granted: INITIAL_CREDIT,
             window: window as u64,
+            is_mid_message: false,
         }
     }
 
-    /// Takes `cell` if it is the next one. There must be no gaps.
-    #[inline]
-    pub fn accept_next(&mut self, cell: &Cell) -> bool {
-        let is_next = cell.sequence() == self.received as u16 & SEQUENCE_MASK && self.room() > 0;
-        if is_next {
-            self.inbox.push(*cell);
-            self.received += 1;
-        }
-        is_next
+    /// Whether `cell` is a whole message, and the next to be handled.
+    #[inline(always)]
+    pub fn expects(&self, cell: &Cell) -> bool {
+        cell.sequence() == self.received as u16 & SEQUENCE_MASK
+            && self.received == self.consumed
+            && !(self.is_mid_message || cell.is_continued())
     }
 
     /// Takes cells with consecutive sequence numbers, and returns how many were new.
@@ -150,6 +150,7 @@ impl ReceiveLane {
     #[inline]
     pub fn restore(&mut self, mut lent: Vec<Cell>, used: usize) {
         self.consumed += used as u64;
+        self.is_mid_message = lent[..used].last().map_or(self.is_mid_message, Cell::is_continued);
         if used == lent.len() {
             lent.clear();
         } else {

@@ -48,21 +48,22 @@ impl Receiver {
         }
     }
 
+    /// The lane of `cell`, if it is a whole message, the next in that lane, and all that waits.
+    #[inline(always)]
+    pub fn lane_expecting(&self, cell: &Cell) -> Option<usize> {
+        lane_of(cell).filter(|&lane| self.lanes[lane].expects(cell) && !self.has_news())
+    }
+
+    /// Takes an [expected](Self::lane_expecting) cell, which goes to its handler by itself.
+    #[inline(always)]
+    pub fn on_lone(&mut self, now: Nanos, lane: usize, counters: &mut Counters) {
+        self.lanes[lane].received += 1;
+        self.note_arrival(now, 1, false, counters);
+    }
+
     /// Takes the data cells of one datagram.
     #[inline]
     pub fn on_cells(&mut self, now: Nanos, cells: &[Cell], counters: &mut Counters) {
-        if let [cell] = cells
-            && !self.has_news()
-            && !cell.is_continued()
-            && lane_of(cell).is_some_and(|lane| self.lanes[lane].accept_next(cell))
-        {
-            return self.note_arrival(now, 1, false, counters);
-        }
-        self.on_several(now, cells, counters);
-    }
-
-    #[inline(never)]
-    fn on_several(&mut self, now: Nanos, cells: &[Cell], counters: &mut Counters) {
         let Some(last) = cells.last() else { return };
         let had_gaps = self.has_gaps();
         let mut new = 0;
@@ -155,6 +156,11 @@ fn lane_of(cell: &Cell) -> Option<usize> {
 fn run_length(cells: &[Cell]) -> usize {
     let first = cells[0].flow();
     let before_wrap = usize::from(SEQUENCE_MASK - (first & SEQUENCE_MASK)) + 1;
-    let follows = |(index, cell): &(usize, &Cell)| cell.flow() == first + *index as u16;
-    cells.iter().take(before_wrap).enumerate().take_while(follows).count()
+    let cells = &cells[..cells.len().min(before_wrap)];
+    let mut expected = first;
+    let breaks = |cell: &Cell| {
+        let next = expected.wrapping_add(1);
+        cell.flow() != std::mem::replace(&mut expected, next)
+    };
+    cells.iter().position(breaks).unwrap_or(cells.len())
 }

@@ -77,16 +77,14 @@ impl SendLane {
     /// Queues `cells`, and leaves that vector empty.
     #[inline]
     pub fn append(&mut self, cells: &mut Vec<Cell>) {
-        match cells.as_slice() {
-            [] => {}
-            [cell] => self.queue.push_back(*cell),
-            _ => self.append_several(cells),
+        if !cells.is_empty() {
+            self.take_over(cells);
+            cells.clear();
         }
-        cells.clear();
     }
 
     #[inline(never)]
-    fn append_several(&mut self, cells: &mut Vec<Cell>) {
+    fn take_over(&mut self, cells: &mut Vec<Cell>) {
         if self.queue.is_empty() && cells.len() > self.queue.capacity() {
             // A long message is taken over whole rather than copied.
             let spare = std::mem::replace(&mut self.queue, std::mem::take(cells).into());
@@ -167,18 +165,10 @@ impl SendLane {
         repeats
     }
 
-    /// The cell to send, if there is exactly one and it is new.
+    /// Queues a cell that has been sent ahead, when the lane was [at rest](Self::is_at_rest).
     #[inline]
-    pub fn lone_cell(&self) -> Option<&Cell> {
-        let is_lone = self.next + 1 == self.back()
-            && self.next < self.granted.min(self.end)
-            && self.lost.is_empty();
-        self.queue.back().filter(|_| is_lone)
-    }
-
-    /// Records that the [lone cell](Self::lone_cell) has been sent.
-    #[inline]
-    pub fn on_lone_cell_sent(&mut self, departure: Departure) {
+    pub fn on_lone_sent(&mut self, cell: &Cell, departure: Departure) {
+        self.queue.push_back(*cell);
         self.flights.push_back(Flight {
             cells: self.next..self.next + 1,
             departure,

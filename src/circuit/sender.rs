@@ -96,25 +96,24 @@ impl Sender {
         counters.cells_sent += cells as u64;
     }
 
-    /// The lane and the numbered cell, if all there is to send is one new cell that may go.
-    #[inline]
-    pub fn lone_cell(&self) -> Option<(usize, Cell)> {
-        let index = usize::from(self.lanes[REQUESTS].is_at_rest());
-        let may_go = self.lanes[index ^ 1].is_at_rest() && self.budget() > 0 && !self.wants_probe;
-        let mut cell = *self.lanes[index].lone_cell().filter(|_| may_go)?;
-        cell.set_flow(cell.kind(), self.lanes[index].next as u16);
-        Some((index, cell))
+    /// The number of a new cell in `lane`, if it may go at once and nothing else has to.
+    #[inline(always)]
+    pub fn number_for_lone(&self, lane: usize) -> Option<u16> {
+        let SendLane { next, granted, end, .. } = self.lanes[lane];
+        (self.is_at_rest() && self.budget() > 0 && next < granted.min(end)).then_some(next as u16)
+    }
+
+    /// Whether there is nothing to send, whatever the windows come to allow.
+    #[inline(always)]
+    pub fn is_at_rest(&self) -> bool {
+        self.lanes[REQUESTS].is_at_rest() && self.lanes[REPLIES].is_at_rest() && !self.wants_probe
     }
 
     #[inline]
-    pub fn on_lone_cell_sent(&mut self, now: Nanos, lane: usize, counters: &mut Counters) {
+    pub fn on_lone_sent(&mut self, now: Nanos, lane: usize, cell: &Cell) {
         self.congestion.is_limiting = self.budget() <= 1;
-        self.lanes[lane].on_lone_cell_sent(Departure {
-            at: now,
-            probes: self.probes,
-            burst_cells: 1,
-        });
-        counters.cells_sent += 1;
+        self.lanes[lane]
+            .on_lone_sent(cell, Departure { at: now, probes: self.probes, burst_cells: 1 });
     }
 
     /// Takes back the burst sent at `now`, which the path refused for its size.

@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use super::assembly::Workshop;
 use super::context::Context;
-use super::dispatch::Dispatcher;
+use super::deliver::Dispatcher;
 use super::engine::Engine;
 use super::error::{Error, Result};
 use super::handlers::Handlers;

@@ -128,7 +128,7 @@ impl Endpoint {
         let deadline = engine.tick() + DROP_TIME;
         loop {
             let now = engine.tick();
-            let received = engine.take_in(now, false)?;
+            let received = engine.take_in(now)?;
             let timeout = engine.prepare_to_sleep(deadline);
             if now >= deadline || engine.switchboard.connections().all(Connection::is_drained) {
                 return Ok(());

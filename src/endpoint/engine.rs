@@ -7,14 +7,18 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use crate::cell::Cell;
-use crate::switchboard::Switchboard;
+use crate::circuit::REQUESTS;
+use crate::peer::Peer;
+use crate::switchboard::{Lone, Switchboard};
 use crate::time::{NEVER, Nanos};
 use crate::transport::{Arrival, Clock, READ_CELLS, Tend, Transport};
 
 /// One poll reads no more than this, and stops at about this many cells.
 const MAX_READS: usize = 64;
 const ENOUGH_CELLS: usize = 1024;
-/// How many such rounds the keeper does at a visit.
+/// More lone messages than this without a gap are a stream, whose answers should share datagrams.
+const MAX_LONE_READS: usize = 4;
+/// How many polls' worth the keeper reads at a visit.
 const KEEPER_ROUNDS: usize = 64;
 
 pub(super) struct Engine {
@@ -25,8 +29,8 @@ pub(super) struct Engine {
     /// The last reading of the clock.
     pub now: Nanos,
     buffer: Vec<Cell>,
-    /// The last read found something, so more is probably waiting.
-    is_behind: bool,
+    /// Reads since one found nothing. After any, more is probably waiting.
+    reads_in_a_row: usize,
     /// The program has polled since the keeper last looked.
     pub was_polled: bool,
     /// Dropped last, so its end shows that the sockets are closed.
@@ -58,7 +62,7 @@ impl Engine {
             switchboard,
             transport,
             buffer: bytemuck::zeroed_vec(READ_CELLS),
-            is_behind: false,
+            reads_in_a_row: 0,
             was_polled: true,
             life: Arc::new(()),
         }
@@ -75,41 +79,70 @@ impl Engine {
         self.now
     }
 
+    /// Makes one read, which [`Self::as_lone`] or [`Self::take_in_from`] must then take.
+    #[inline(always)]
+    pub fn read(&mut self, now: Nanos, patient: bool) -> io::Result<Option<Arrival>> {
+        let arrival = self.transport.receive(now, &mut self.buffer, patient)?;
+        self.reads_in_a_row =
+            if arrival.is_some() { self.reads_in_a_row.saturating_add(1) } else { 0 };
+        Ok(arrival)
+    }
+
+    /// Takes in the last read if it is a lone message, and not one of a stream.
+    #[inline(always)]
+    pub fn as_lone(&mut self, now: Nanos, arrival: &Option<Arrival>) -> Option<Lone> {
+        match arrival {
+            Some(Arrival::Cells(_, 2)) if self.reads_in_a_row <= MAX_LONE_READS => {
+                self.switchboard.take_lone(now, self.buffer.first_chunk()?)
+            }
+            _ => None,
+        }
+    }
+
     /// Reads what has arrived and fires timers. Returns whether anything had arrived.
-    #[inline]
-    pub fn take_in(&mut self, now: Nanos, patient: bool) -> io::Result<bool> {
-        // A lone message goes to its handler at once, not after a further read that finds nothing.
-        let drain = self.is_behind;
+    pub fn take_in(&mut self, now: Nanos) -> io::Result<bool> {
+        let first = self.read(now, false)?;
+        self.take_in_from(now, first)
+    }
+
+    /// As [`Self::take_in`], after a first read.
+    #[inline(never)]
+    pub fn take_in_from(&mut self, now: Nanos, mut arrival: Option<Arrival>) -> io::Result<bool> {
         let (mut reads, mut cells) = (0, 0);
-        while reads < MAX_READS && cells < ENOUGH_CELLS {
-            let arrival = self.transport.receive(now, &mut self.buffer, patient && reads == 0)?;
-            self.is_behind = arrival.is_some();
-            match arrival {
-                None => break,
-                Some(Arrival::Cells(route, count)) => {
+        while let Some(found) = arrival {
+            match found {
+                Arrival::Cells(route, count) => {
                     cells += count;
-                    self.switchboard.on_cells(
-                        now,
-                        route,
-                        &mut self.buffer[..count],
-                        &mut *self.transport,
-                    );
+                    let read = &mut self.buffer[..count];
+                    self.switchboard.on_cells(now, route, read, &mut *self.transport);
                 }
-                Some(Arrival::Malformed) => self.switchboard.on_malformed(),
-                Some(Arrival::Fault(remote, fault)) => {
-                    self.switchboard.on_fault(now, remote, fault)
-                }
+                Arrival::Malformed => self.switchboard.on_malformed(),
+                Arrival::Fault(remote, fault) => self.switchboard.on_fault(now, remote, fault),
             }
             reads += 1;
-            if !drain && self.switchboard.turns() > 0 {
+            // After a pause, handlers run at once, not after a further read that finds nothing.
+            if self.reads_in_a_row == 1 && self.switchboard.turns() > 0 {
                 return Ok(true);
+            } else if reads == MAX_READS || cells >= ENOUGH_CELLS {
+                break;
             }
+            arrival = self.read(now, false)?;
         }
         self.switchboard.on_timers(now, &mut *self.transport);
         Ok(reads > 0)
     }
 
-    #[inline]
+    /// Sends a one-cell request if it can go alone, and reads the clock only then.
+    #[inline(always)]
+    pub fn send_lone_request(&mut self, peer: Peer, cell: &Cell) -> bool {
+        let Self { switchboard, transport, clock, now, .. } = self;
+        switchboard.send_lone(peer, REQUESTS, cell, &mut **transport, || {
+            *now = clock.now();
+            *now
+        })
+    }
+
+    #[inline(never)]
     pub fn transmit(&mut self, now: Nanos) {
         self.switchboard.transmit(now, &mut *self.transport);
     }
@@ -136,14 +169,14 @@ impl Tend for Mutex<Engine> {
         let Ok(mut engine) = self.try_lock() else {
             return;
         };
-        if std::mem::take(&mut engine.was_polled) && !engine.is_behind {
+        if std::mem::take(&mut engine.was_polled) && engine.reads_in_a_row == 0 {
             return;
         }
         let mut has_read = false;
         for _ in 0..KEEPER_ROUNDS {
             let now = engine.tick();
             // The program meets any error itself when it next polls.
-            let received = engine.take_in(now, false).unwrap_or(false);
+            let received = engine.take_in(now).unwrap_or(false);
             engine.transmit_with_acks(now);
             has_read |= received;
             if !received && engine.switchboard.next_timer() > now {

@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::args::{Args, ReplyId};
 use super::context::Context;
 use super::returned::Returned;
+use crate::cell::{Cell, Kind};
 use crate::peer::{Cause, Peer};
 
 /// A request being handled. It dereferences to the endpoint's [`Context`].
@@ -97,8 +98,8 @@ pub enum Event {
     Disconnected(Peer, Cause),
 }
 
-/// Returns `None` if the bytes have the wrong size.
-pub(super) type Handler = Box<dyn FnMut(&mut Context, Peer, &[u8]) -> Option<()> + Send>;
+/// Handles a run, and returns `None` if it stopped at a message of the wrong size.
+pub(super) type Handler = Box<dyn FnMut(&mut Context, &mut Run<'_>) -> Option<()> + Send>;
 pub(super) type EventHandler = Box<dyn FnMut(&mut Context, Event) + Send>;
 pub(super) type WakeHandler = Box<dyn FnMut(&mut Context) + Send>;
 pub(super) type ReturnedHandler = Box<dyn FnMut(&mut Context, Returned) + Send>;
@@ -110,6 +111,69 @@ pub(super) enum Miss {
     Unknown,
     WrongSize,
     Panicked,
+}
+
+/// A message, and the one-cell messages for the same handler that follow it. The loop over them is
+/// compiled into each handler, so they share one lookup, indirect call and loan of its state.
+pub(super) struct Run<'a> {
+    pub peer: Peer,
+    pub id: u32,
+    pub first: &'a [u8],
+    /// The cells after it, of which the run is as many as fit.
+    pub following: &'a [Cell],
+    /// Requests stop once this many cells of answers have been made.
+    pub reply_room: usize,
+    /// How many handlers have returned.
+    pub done: usize,
+}
+
+impl<'a> Run<'a> {
+    #[inline(always)]
+    pub fn of_one(peer: Peer, id: u32, bytes: &'a [u8]) -> Self {
+        Self { peer, id, first: bytes, following: &[], reply_room: 0, done: 0 }
+    }
+
+    #[inline(always)]
+    pub fn each_request<A: Args + ?Sized>(
+        &mut self,
+        context: &mut Context,
+        mut handler: impl FnMut(Request<'_>, A::Value<'_>),
+    ) -> Option<()> {
+        let (peer, reply_room) = (self.peer, self.reply_room);
+        self.each(Kind::Request, |bytes| {
+            A::read(bytes, |args| handler(Request { context, peer }, args))?;
+            context.answers.finish();
+            Some(context.answers.cells.len() < reply_room)
+        })
+    }
+
+    #[inline(always)]
+    pub fn each_reply<A: Args + ?Sized>(
+        &mut self,
+        context: &mut Context,
+        mut handler: impl FnMut(Reply<'_>, A::Value<'_>),
+    ) -> Option<()> {
+        let peer = self.peer;
+        self.each(Kind::Reply, |bytes| {
+            A::read(bytes, |args| handler(Reply { context, peer }, args)).map(|()| true)
+        })
+    }
+
+    /// `handle` says whether to go on.
+    #[inline(always)]
+    fn each(&mut self, kind: Kind, mut handle: impl FnMut(&[u8]) -> Option<bool>) -> Option<()> {
+        let (id, mut bytes, mut following, mut done) =
+            (self.id, self.first, self.following.iter(), 0);
+        loop {
+            let goes_on = handle(bytes)?;
+            done += 1;
+            self.done = done;
+            match following.next() {
+                Some(cell) if goes_on && cell.ends(kind, id) => bytes = cell.payload(),
+                _ => return Some(()),
+            }
+        }
+    }
 }
 
 /// Handlers sorted by ID.
@@ -136,14 +200,10 @@ impl Table {
         }
     }
 
+    /// Handles as much of `run` as it can. A miss is about the message after those done.
     #[inline(always)]
-    pub fn run(
-        &mut self,
-        id: u32,
-        context: &mut Context,
-        peer: Peer,
-        bytes: &[u8],
-    ) -> Result<(), Miss> {
+    pub fn run(&mut self, context: &mut Context, run: &mut Run<'_>) -> Result<(), Miss> {
+        let id = run.id;
         if self.entries.get(self.last_used).is_none_or(|entry| entry.0 != id) {
             self.last_used = self
                 .entries
@@ -151,7 +211,7 @@ impl Table {
                 .map_err(|_| Miss::Unknown)?;
         }
         let handler = &mut self.entries[self.last_used].1;
-        shielded(|| handler(context, peer, bytes)).ok_or(Miss::Panicked)?.ok_or(Miss::WrongSize)
+        shielded(|| handler(context, run)).ok_or(Miss::Panicked)?.ok_or(Miss::WrongSize)
     }
 }
 

@@ -6,6 +6,7 @@ mod assembly;
 mod builder;
 mod connect;
 mod context;
+mod deliver;
 mod dispatch;
 mod engine;
 mod error;
@@ -50,7 +51,7 @@ pub struct Endpoint {
     engine: Arc<Mutex<engine::Engine>>,
     /// Must be declared, and so dropped, after `engine`.
     _release: engine::Release,
-    dispatcher: dispatch::Dispatcher,
+    dispatcher: deliver::Dispatcher,
     idler: idle::Idler,
     local_addr: SocketAddr,
     close_timeout: Duration,

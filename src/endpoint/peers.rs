@@ -11,10 +11,11 @@ use crate::cell::{Cell, Kind};
 use crate::circuit::REQUESTS;
 use crate::circuit::message::push_message;
 use crate::peer::{Cause, Peer};
-use crate::switchboard::Switchboard;
+use crate::switchboard::{Answered, Switchboard};
 
 /// How many ended connections are remembered, so that errors can name the cause.
 const REMEMBERED: usize = 1024;
+const KEPT_CELLS: usize = 4;
 const SPARE_BUFFERS: usize = 64;
 /// Only one spare buffer may be larger than this.
 const SPARE_CELLS: usize = 8192;
@@ -44,7 +45,7 @@ pub(super) struct Peers {
     slots: Vec<Option<PeerState>>,
     departed: VecDeque<Departure>,
     with_staged: Vec<Peer>,
-    /// Staging buffers are pooled, so an idle peer holds none.
+    /// Staging buffers are pooled, so an idle peer holds a few cells at most.
     spare: Vec<Vec<Cell>>,
     pub requests_sent: u64,
     /// Of those, how many have been confirmed or returned.
@@ -127,7 +128,9 @@ impl Peers {
         }
         let before = state.staged.len();
         if before == 0 {
-            state.staged = self.spare.pop().unwrap_or_default();
+            if state.staged.capacity() == 0 {
+                state.staged = self.spare.pop().unwrap_or_default();
+            }
             self.with_staged.push(peer);
         }
         push_message(&mut state.staged, Kind::Request, handler, bytes);
@@ -146,13 +149,51 @@ impl Peers {
         }
     }
 
-    /// Notes that the answers to `count` requests have been handled.
-    #[inline]
-    pub fn confirm(&mut self, peer: Peer, count: usize) {
+    /// Notes that the answers to `requests` have been handled.
+    #[inline(always)]
+    pub fn confirm(&mut self, peer: Peer, requests: usize, are_sound: bool) -> Answered {
+        let mut answered = Answered { requests, are_all: false, are_short: false, are_sound };
         if let Some(state) = self.get_mut(peer) {
-            state.unconfirmed -= count;
-            state.confirmed += count as u64;
-            self.requests_settled += count as u64;
+            answered.are_all = state.unconfirmed == requests;
+            answered.are_short = state.unconfirmed == state.unconfirmed_cells;
+            state.unconfirmed -= requests;
+            state.confirmed += requests as u64;
+            self.requests_settled += requests as u64;
+        }
+        answered
+    }
+
+    /// Notes how many cells of requests the peer's circuit still holds.
+    #[inline(always)]
+    pub fn set_backlog(&mut self, peer: Peer, cells: usize) {
+        if let Some(state) = self.get_mut(peer) {
+            state.unconfirmed_cells = cells + state.staged.len();
+        }
+    }
+
+    /// Offers `send` the staged request, if there is just one cell in all.
+    #[inline(always)]
+    pub fn offer_lone(&mut self, send: impl FnOnce(Peer, &Cell) -> bool) -> bool {
+        let [peer] = *self.with_staged else { return false };
+        let Some(state) = self.get_mut(peer) else { return false };
+        let is_sent = matches!(&*state.staged, [cell] if send(peer, cell));
+        if is_sent {
+            // The peer keeps its buffer for the next one, unless that is a waste.
+            state.staged.clear();
+            if state.staged.capacity() > KEPT_CELLS {
+                let cells = std::mem::take(&mut state.staged);
+                self.recycle(cells);
+            }
+            self.with_staged.clear();
+        }
+        is_sent
+    }
+
+    fn recycle(&mut self, cells: Vec<Cell>) {
+        if self.spare.is_empty()
+            || self.spare.len() < SPARE_BUFFERS && cells.capacity() <= SPARE_CELLS
+        {
+            self.spare.push(cells);
         }
     }
 
@@ -171,11 +212,7 @@ impl Peers {
             let mut cells = std::mem::take(&mut state.staged);
             if let Some(connection) = switchboard.connection_mut(peer) {
                 connection.circuit.sender.lanes[REQUESTS].append(&mut cells);
-                if self.spare.is_empty()
-                    || self.spare.len() < SPARE_BUFFERS && cells.capacity() <= SPARE_CELLS
-                {
-                    self.spare.push(cells);
-                }
+                self.recycle(cells);
             }
         }
     }

@@ -7,7 +7,7 @@ use super::args::{Args, ReplyId, RequestId};
 use super::builder::Builder;
 use super::context::Context;
 use super::error::Error;
-use super::handlers::{Event, Reply, Request};
+use super::handlers::{Event, Handler, Reply, Request};
 use super::returned::Returned;
 use super::state::State;
 
@@ -30,14 +30,10 @@ impl Builder {
         id: RequestId<A>,
         mut handler: impl FnMut(Request<'_>, A::Value<'_>) + Send + 'static,
     ) -> &mut Self {
-        let added = self.handlers.requests.insert(
-            id.number(),
-            format!("{id:?}"),
-            Box::new(move |context, peer, bytes| {
-                A::read(bytes, |args| handler(Request { context, peer }, args))
-            }),
-        );
-        self.note(added.err())
+        self.add_request(
+            id,
+            Box::new(move |context, run| run.each_request::<A>(context, &mut handler)),
+        )
     }
 
     /// As [`on_request`](Self::on_request), with state.
@@ -47,9 +43,12 @@ impl Builder {
         key: State<S>,
         mut handler: impl FnMut(&mut S, Request<'_>, A::Value<'_>) + Send + 'static,
     ) -> &mut Self {
-        self.check(key).on_request(id, move |Request { context, peer }, args| {
-            lend(context, key, |state, context| handler(state, Request { context, peer }, args));
-        })
+        let handler: Handler = Box::new(move |context, run| {
+            lend(context, key, |state, context| {
+                run.each_request::<A>(context, |request, args| handler(state, request, args))
+            })
+        });
+        self.check(key).add_request(id, handler)
     }
 
     /// Runs `handler` for each reply to `id`.
@@ -58,14 +57,7 @@ impl Builder {
         id: ReplyId<A>,
         mut handler: impl FnMut(Reply<'_>, A::Value<'_>) + Send + 'static,
     ) -> &mut Self {
-        let added = self.handlers.replies.insert(
-            id.number(),
-            format!("{id:?}"),
-            Box::new(move |context, peer, bytes| {
-                A::read(bytes, |args| handler(Reply { context, peer }, args))
-            }),
-        );
-        self.note(added.err())
+        self.add_reply(id, Box::new(move |context, run| run.each_reply::<A>(context, &mut handler)))
     }
 
     /// As [`on_reply`](Self::on_reply), with state.
@@ -75,9 +67,12 @@ impl Builder {
         key: State<S>,
         mut handler: impl FnMut(&mut S, Reply<'_>, A::Value<'_>) + Send + 'static,
     ) -> &mut Self {
-        self.check(key).on_reply(id, move |Reply { context, peer }, args| {
-            lend(context, key, |state, context| handler(state, Reply { context, peer }, args));
-        })
+        let handler: Handler = Box::new(move |context, run| {
+            lend(context, key, |state, context| {
+                run.each_reply::<A>(context, |reply, args| handler(state, reply, args))
+            })
+        });
+        self.check(key).add_reply(id, handler)
     }
 
     /// Runs `handler` when a peer connects or disconnects. There can be any number of these.
@@ -159,6 +154,16 @@ impl Builder {
         mut handler: impl FnMut(&mut S, &mut Context) + Send + 'static,
     ) -> &mut Self {
         self.check(key).on_wake(move |context| lend(context, key, &mut handler))
+    }
+
+    fn add_request<A: ?Sized>(&mut self, id: RequestId<A>, handler: Handler) -> &mut Self {
+        let added = self.handlers.requests.insert(id.number(), format!("{id:?}"), handler);
+        self.note(added.err())
+    }
+
+    fn add_reply<A: ?Sized>(&mut self, id: ReplyId<A>, handler: Handler) -> &mut Self {
+        let added = self.handlers.replies.insert(id.number(), format!("{id:?}"), handler);
+        self.note(added.err())
     }
 
     fn check<S: 'static>(&mut self, key: State<S>) -> &mut Self {

@@ -77,9 +77,7 @@ impl Endpoint {
 
     #[inline(never)]
     fn flush_staged(&mut self) {
-        let mut engine = lock(&self.engine);
-        let now = engine.tick();
-        self.dispatcher.flush(&mut engine, now);
+        self.dispatcher.flush(&mut lock(&self.engine));
     }
 
     /// Returns how many cells are now staged for the peer.
@@ -107,8 +105,7 @@ impl Endpoint {
     /// Polls until the requests queued so far have left, or have been returned.
     fn send_now(&mut self, peer: Peer) -> Result<()> {
         let mut engine = lock(&self.engine);
-        let now = engine.tick();
-        self.dispatcher.flush(&mut engine, now);
+        self.dispatcher.flush(&mut engine);
         let Some(end) = engine.switchboard.connection(peer).and_then(Connection::end_of_unsent)
         else {
             return Ok(());

@@ -59,9 +59,8 @@ impl Burst {
             let slots = self.claim(cells.len());
             let (now, later) = cells.split_at(slots.len());
             slots.copy_from_slice(now);
-            for (slot, cell) in slots.iter_mut().zip(now) {
-                slot.set_header(header);
-                slot.set_flow(cell.kind(), sequence);
+            for slot in slots {
+                slot.address(header, sequence);
                 sequence = sequence.wrapping_add(1);
             }
             cells = later;

@@ -40,33 +40,29 @@ impl Framing {
         Self { bare: true, link_header: header, data_header: header, incoming_header, incoming }
     }
 
+    /// Whether `datagram` is a sound link cell and one sound cell after it.
+    #[inline(always)]
+    pub fn is_sound_pair(&self, datagram: &[Cell; 2]) -> bool {
+        !self.bare
+            && datagram[0].has_header(self.link_header)
+            && datagram[1].has_header(self.incoming_header)
+            && have_valid_crcs(datagram)
+    }
+
     /// Checks the first datagram of `cells`, and returns its length with the verdict.
     ///
     /// One read can hold many datagrams end to end. Link cells show where each begins.
     #[inline]
     pub fn check_first(&self, cells: &[Cell]) -> (usize, Result<(), Flaw>) {
-        if let [link, cell] = cells
-            && !self.bare
-            && (link.header_bytes(), cell.header_bytes())
-                == (self.link_header, self.incoming_header)
-            && have_valid_crcs(cells)
-        {
-            return (2, Ok(()));
-        }
-        self.check_any(cells)
-    }
-
-    #[inline(never)]
-    fn check_any(&self, cells: &[Cell]) -> (usize, Result<(), Flaw>) {
         let (length, headers_fit) = if self.bare {
             (1, self.is_on_bare_circuit(&cells[0]))
         } else {
-            let is_link = |cell: &Cell| cell.header_bytes() == self.link_header;
-            let rest = &cells[1..];
-            let data = rest.iter().take_while(|cell| cell.header_bytes() == self.incoming_header);
-            let data = data.count();
-            let strays = rest[data..].iter().take_while(|cell| !is_link(cell)).count();
-            (1 + data + strays, is_link(&cells[0]) && strays == 0)
+            let (link, incoming, rest) = (self.link_header, self.incoming_header, &cells[1..]);
+            let data =
+                rest.iter().position(|cell| !cell.has_header(incoming)).unwrap_or(rest.len());
+            let rest = &rest[data..];
+            let strays = rest.iter().position(|cell| cell.has_header(link)).unwrap_or(rest.len());
+            (1 + data + strays, cells[0].has_header(link) && strays == 0)
         };
         let datagram = &cells[..length];
         if headers_fit && have_valid_crcs(datagram) {

@@ -35,6 +35,24 @@ struct Keys {
     incoming: DatagramKey,
 }
 
+impl Keys {
+    #[inline(never)]
+    fn sign(&self, position: u64, datagram: &mut [Cell]) {
+        fill_crcs(&mut datagram[1..]);
+        let tag = self.outgoing.tag(position, bytemuck::cast_slice(datagram));
+        packet::set_tag(&mut datagram[0], tag);
+        fill_crcs(&mut datagram[..1]);
+    }
+
+    #[inline(never)]
+    fn vouch_for(&self, frame: &Frame, datagram: &mut [Cell]) -> bool {
+        let claimed = packet::tag(&datagram[0]);
+        packet::set_tag(&mut datagram[0], Tag::default());
+        datagram[0].clear_crc();
+        tags_match(&claimed, &self.incoming.tag(frame.position, bytemuck::cast_slice(datagram)))
+    }
+}
+
 /// What the link makes of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Admission {
@@ -75,31 +93,44 @@ impl Link {
         datagram[0] = Frame { to: self.remote.id, position, acks }.encode();
         datagram[0].set_header(framing.link_header);
         if let Some(keys) = &self.keys {
-            fill_crcs(&mut datagram[1..]);
-            let tag = keys.outgoing.tag(position, bytemuck::cast_slice(datagram));
-            packet::set_tag(&mut datagram[0], tag);
-            fill_crcs(&mut datagram[..1]);
+            keys.sign(position, datagram);
         } else {
             packet::set_tag(&mut datagram[0], sender_tag(self.local_id));
             fill_crcs(datagram);
         }
     }
 
-    /// Judges a framed datagram whose checksums are right.
+    /// Judges a framed datagram whose checksums are right. This may spoil its link cell.
     #[inline]
     pub fn admit(&mut self, frame: &Frame, datagram: &mut [Cell]) -> Admission {
-        let claimed = packet::tag(&datagram[0]);
-        let authentic = if let Some(keys) = &self.keys {
-            packet::set_tag(&mut datagram[0], Tag::default());
-            datagram[0].clear_crc();
-            tags_match(&claimed, &keys.incoming.tag(frame.position, bytemuck::cast_slice(datagram)))
-        } else {
-            claimed == sender_tag(self.remote.id)
+        let is_authentic = match &self.keys {
+            Some(keys) => keys.vouch_for(frame, datagram),
+            None => self.is_from_remote(datagram),
         };
-        if !authentic {
+        self.judge(frame, datagram.len(), is_authentic)
+    }
+
+    /// As [`Self::admit`], and leaves the datagram as it is.
+    #[inline(always)]
+    pub fn admit_pair(&mut self, frame: &Frame, datagram: &[Cell; 2]) -> Admission {
+        let is_authentic = match &self.keys {
+            Some(keys) => keys.vouch_for(frame, &mut { *datagram }),
+            None => self.is_from_remote(datagram),
+        };
+        self.judge(frame, datagram.len(), is_authentic)
+    }
+
+    #[inline(always)]
+    fn is_from_remote(&self, datagram: &[Cell]) -> bool {
+        packet::tag(&datagram[0]) == sender_tag(self.remote.id)
+    }
+
+    #[inline(always)]
+    fn judge(&mut self, frame: &Frame, cells: usize, is_authentic: bool) -> Admission {
+        if !is_authentic {
             Admission::Unauthenticated
         } else if frame.position >= self.newest_end {
-            self.newest_end = frame.position.saturating_add(datagram.len() as u64);
+            self.newest_end = frame.position.saturating_add(cells as u64);
             Admission::Newest
         } else if self.newest_end - frame.position > MAX_LATENESS_CELLS {
             Admission::Stale

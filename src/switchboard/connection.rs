@@ -26,6 +26,19 @@ pub(super) enum Phase {
     Ended(Cause),
 }
 
+/// The answers that the dispatcher has handled.
+#[derive(Clone, Copy)]
+pub(crate) struct Answered {
+    /// How many of our requests they were for.
+    pub requests: usize,
+    /// Those are all that there were.
+    pub are_all: bool,
+    /// Each is known to be one cell.
+    pub are_short: bool,
+    /// None broke the protocol.
+    pub are_sound: bool,
+}
+
 pub(crate) struct Connection {
     pub peer: Peer,
     pub route: Route,
@@ -195,6 +208,17 @@ impl Connection {
         }
     }
 
+    /// Forgets the requests that were answered, and returns how many cells of requests are left.
+    /// A peer whose answers were not sound is cut off.
+    pub(super) fn confirm(&mut self, now: Nanos, answered: Answered) -> usize {
+        let Answered { requests, are_short, are_sound, .. } = answered;
+        if !(self.circuit.confirm(now, requests, are_short) && are_sound) {
+            self.circuit.receiver.lanes[REPLIES].inbox.clear();
+            self.abandon(Cause::ProtocolViolation);
+        }
+        self.circuit.sender.lanes[REQUESTS].backlog()
+    }
+
     /// Ends the connection now. Requests that have arrived still run.
     pub fn end(&mut self, cause: Cause) {
         if self.is_open() {
@@ -264,20 +288,6 @@ impl Connection {
         }
     }
 
-    /// The usual case of a round trip, with the bookkeeping left until the cell is away.
-    #[inline(always)]
-    pub(super) fn send_lone_cell(&mut self, now: Nanos, gate: &Gate, outlet: &mut dyn Outlet) {
-        let (Phase::Open, Some(link)) = (&self.phase, &mut self.link) else { return };
-        let Some((lane, mut cell)) = self.circuit.lone_cell() else { return };
-        cell.set_header(gate.framing.data_header);
-        let mut datagram = [cell; 2];
-        link.seal_datagram(&gate.framing, &mut datagram, self.circuit.receiver.take_acks());
-        let outcome = outlet.send(&self.route, &datagram, datagram.len());
-        self.circuit.catch_up();
-        self.circuit.sender.on_lone_cell_sent(now, lane, &mut self.counters);
-        self.on_sent(now, outcome, 1);
-    }
-
     /// Sends all that is due, and returns when to call [`Self::on_timer`].
     #[inline(never)]
     pub(super) fn transmit(
@@ -335,7 +345,8 @@ impl Connection {
         true
     }
 
-    fn on_sent(&mut self, now: Nanos, outcome: Result<(), Fault>, datagrams: u64) {
+    #[inline]
+    pub(super) fn on_sent(&mut self, now: Nanos, outcome: Result<(), Fault>, datagrams: u64) {
         self.counters.send_calls += 1;
         match outcome {
             Ok(()) => self.counters.datagrams_sent += datagrams,

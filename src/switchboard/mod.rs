@@ -6,6 +6,7 @@
 mod connection;
 mod dial;
 mod liveness;
+mod lone;
 mod setup;
 mod share;
 mod table;
@@ -16,7 +17,8 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub(crate) use connection::Connection;
+pub(crate) use connection::{Answered, Connection};
+pub(crate) use lone::Lone;
 pub(crate) use turn::Turn;
 
 use crate::cell::Cell;
@@ -234,7 +236,7 @@ impl Switchboard {
             };
             entry.is_dirty = false;
             let connection = &mut entry.connection;
-            connection.send_lone_cell(now, &self.gate, outlet);
+
             let share = self.senders.share(outlet.receive_capacity(&connection.route));
             connection.circuit.receiver.set_share(share);
             let deadline = connection.transmit(now, &self.gate, &mut self.burst, outlet);

@@ -4,7 +4,7 @@ use std::mem::take;
 use std::net::SocketAddr;
 
 use super::Switchboard;
-use super::connection::Connection;
+use super::connection::{Answered, Connection};
 use crate::cell::Cell;
 use crate::circuit::{REPLIES, REQUESTS};
 use crate::peer::{Cause, Peer};
@@ -22,23 +22,11 @@ pub(crate) struct Turn {
     pub used: [usize; 2],
     /// Requests run only while fewer than this many cells of replies have been made.
     pub reply_room: usize,
-    /// How many of our requests have had their answers handled.
-    pub confirmed: usize,
-    /// Those are all that there were.
-    pub confirms_all: bool,
-}
-
-impl Turn {
-    /// Whether the turn has just one cell.
-    #[inline]
-    pub fn is_lone(&self) -> bool {
-        self.inboxes[REQUESTS].len() + self.inboxes[REPLIES].len() == 1
-    }
 }
 
 impl Switchboard {
     #[inline]
-    fn reply_room(window: usize, connection: &Connection) -> usize {
+    pub(super) fn reply_room(window: usize, connection: &Connection) -> usize {
         window.saturating_sub(connection.circuit.sender.lanes[REPLIES].backlog())
     }
 
@@ -86,38 +74,28 @@ impl Switchboard {
             reply_room: Self::reply_room(self.limits.window_cells, connection),
             inboxes: connection.circuit.receiver.lanes.each_mut().map(|lane| take(&mut lane.inbox)),
             used: [0; 2],
-            confirmed: 0,
-            confirms_all: false,
         })
     }
 
     /// Takes back a turn with the `replies` that it made. Returns how many cells of requests to
-    /// the peer are still unconfirmed. A peer whose answers were not sound is cut off.
+    /// the peer are still unconfirmed.
     #[inline]
     pub fn finish_turn(
         &mut self,
         now: Nanos,
         turn: Turn,
         replies: &mut Vec<Cell>,
-        is_sound: bool,
+        answered: Answered,
     ) -> usize {
         let Some(connection) = self.connection_mut(turn.peer) else {
             return 0;
         };
         let circuit = &mut connection.circuit;
-        let may_postpone = turn.is_lone() && turn.confirms_all && is_sound && turn.ended.is_none();
         let [requests, answers] = turn.inboxes;
         circuit.receiver.lanes[REQUESTS].restore(requests, turn.used[REQUESTS]);
         circuit.receiver.lanes[REPLIES].restore(answers, turn.used[REPLIES]);
         circuit.receiver.on_consumed(now);
         circuit.sender.lanes[REPLIES].append(replies);
-        if may_postpone && circuit.postpone_confirm(turn.confirmed) {
-            return 0;
-        }
-        if !(circuit.confirm(now, turn.confirmed) && is_sound) {
-            circuit.receiver.lanes[REPLIES].inbox.clear();
-            connection.abandon(Cause::ProtocolViolation);
-        }
-        connection.circuit.sender.lanes[REQUESTS].backlog()
+        connection.confirm(now, answered)
     }
 }
