@@ -1,16 +1,31 @@
 //! Handles to connections, and why connections end.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// One connection of one endpoint.
 ///
 /// A handle is never reused: after a reconnection the same remote program is a new `Peer`, and
 /// calls with the old one fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Eq, PartialOrd, Ord)]
 pub struct Peer {
     serial: u64,
     slot: u32,
+}
+
+/// No two handles share a serial number.
+impl PartialEq for Peer {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.serial == other.serial
+    }
+}
+
+impl Hash for Peer {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.serial.hash(hasher);
+    }
 }
 
 impl Peer {

@@ -10,7 +10,7 @@ use std::arch::x86_64::*;
 use bytemuck::{Zeroable, cast};
 
 use super::crc10::POLYNOMIAL;
-use super::{Cell, HEADER_BYTES};
+use super::{Cell, HEADER_BYTES, HeaderBytes, SEQUENCE_MASK, header_word};
 
 /// x^`exponent` modulo the polynomial.
 const fn power(exponent: u32) -> u64 {
@@ -41,6 +41,8 @@ const REDUCERS: [u64; 2] = {
 
 const REVERSE: [u8; 16] = [15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0];
 
+/// Moves a low 16-bit number to where a cell's first third has its flow control.
+const TO_FLOW: [u8; 16] = [1, 0, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2];
 /// Moves a remainder from the high word to where a cell's last third has its CRC-10.
 const TO_TRAILER: [u8; 16] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 9, 8];
 
@@ -57,19 +59,20 @@ impl Width {
         } else if cells >= 2 && has!("vpclmulqdq") && has!("avx2") {
             Some(Self(2))
         } else {
-            (has!("pclmulqdq") && has!("ssse3")).then_some(Self(1))
+            (cells >= 1 && has!("pclmulqdq") && has!("ssse3")).then_some(Self(1))
         }
     }
 
-    /// Makes each cell's CRC-10 right. There must be enough of them for this width.
+    /// As [`super::copy_sealed`]. There must be enough cells for this width.
     #[inline(always)]
-    pub fn fill(self, cells: &mut [Cell]) {
+    pub fn copy_sealed(self, to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: u16) {
+        let header = header_word(header).to_be();
         // SAFETY: `best_for` has found the features of this width.
         unsafe {
             match self.0 {
-                4 => by_fours::fill(cells),
-                2 => by_pairs::fill(cells),
-                _ => singly::fill(cells),
+                4 => by_fours::copy_sealed(to, from, header, sequence),
+                2 => by_pairs::copy_sealed(to, from, header, sequence),
+                _ => singly::copy_sealed(to, from, header, sequence),
             }
         }
     }
@@ -95,65 +98,82 @@ const fn start_of_third(index: usize) -> usize {
 /// The same steps for each size of vector, with a cell to each 128 bits of it.
 macro_rules! kernel {
     ($name:ident, $features:literal, $width:literal, $vector:ty,
-     $shuffle:ident, $multiply:ident, $xor:ident, $or:ident) => {
+     $shuffle:ident, $multiply:ident, $xor:ident, $or:ident, $and:ident, $add:ident) => {
         mod $name {
             use super::*;
 
             #[inline]
             #[target_feature(enable = $features)]
-            fn thirds(cells: &[Cell; $width], index: usize) -> $vector {
-                let mut thirds = [_mm_setzero_si128(); $width];
-                for (third, cell) in thirds.iter_mut().zip(cells) {
-                    *third = cast::<[u8; 16], _>(cell.field(start_of_third(index)));
+            fn thirds(cells: &[Cell; $width]) -> [$vector; 3] {
+                let mut thirds = [[_mm_setzero_si128(); $width]; 3];
+                for index in 0..3 {
+                    for lane in 0..$width {
+                        thirds[index][lane] =
+                            cast::<[u8; 16], _>(cells[lane].field(start_of_third(index)));
+                    }
                 }
-                cast(thirds)
+                [cast(thirds[0]), cast(thirds[1]), cast(thirds[2])]
             }
 
             /// The remainders in the high words, and zero in the low ones.
             #[inline]
             #[target_feature(enable = $features)]
-            fn remainders(cells: &[Cell; $width]) -> $vector {
+            fn remainders(thirds: [$vector; 3]) -> $vector {
                 let mut sum = Zeroable::zeroed();
-                for (index, weights) in WEIGHTS.into_iter().enumerate() {
-                    let words = $shuffle(thirds(cells, index), cast([REVERSE; $width]));
-                    sum = $xor(sum, $multiply::<0x00>(words, cast([weights; $width])));
-                    sum = $xor(sum, $multiply::<0x11>(words, cast([weights; $width])));
+                for index in 0..3 {
+                    let words = $shuffle(thirds[index], cast([REVERSE; $width]));
+                    sum = $xor(sum, $multiply::<0x00>(words, cast([WEIGHTS[index]; $width])));
+                    sum = $xor(sum, $multiply::<0x11>(words, cast([WEIGHTS[index]; $width])));
                 }
                 let quotient = $multiply::<0x00>(sum, cast([REDUCERS; $width]));
                 $xor(sum, $multiply::<0x10>(quotient, cast([REDUCERS; $width])))
             }
 
-            #[inline]
-            #[target_feature(enable = $features)]
-            fn mended_thirds(cells: &[Cell; $width]) -> [[u8; 16]; $width] {
-                let errors = $shuffle(remainders(cells), cast([TO_TRAILER; $width]));
-                cast($xor(thirds(cells, 2), errors))
-            }
-
             // In both of these, cells left over are taken in a last group that overlaps.
 
             #[target_feature(enable = $features)]
-            pub fn fill(cells: &mut [Cell]) {
-                let put = |group: &mut [Cell], thirds: [[u8; 16]; $width]| {
-                    for (cell, third) in group.iter_mut().zip(thirds) {
-                        cell.put(start_of_third(2), third);
+            pub fn copy_sealed(to: &mut [Cell], from: &[Cell], header: u64, sequence: u16) {
+                let lanes = const {
+                    let (mut lanes, mut lane) = ([0_u128; $width], 0);
+                    while lane < $width {
+                        lanes[lane] = lane as u128;
+                        lane += 1;
                     }
+                    lanes
                 };
-                let Some((_, last)) = cells.split_last_chunk() else { return };
-                let (last, count) = (mended_thirds(last), cells.len());
-                for group in cells[..count - 1].as_chunks_mut().0 {
-                    let thirds = mended_thirds(group);
-                    put(group, thirds);
+                let (last, mut at) = (from.len() - $width, 0);
+                while let (Some(to), Some(from)) =
+                    (to[at..].first_chunk_mut::<$width>(), from[at..].first_chunk())
+                {
+                    let numbers =
+                        $add(cast(lanes), cast([sequence.wrapping_add(at as u16); 8 * $width]));
+                    let numbers = $and(numbers, cast([SEQUENCE_MASK as u128; $width]));
+                    let mut thirds = thirds(from);
+                    thirds[0] = $or(thirds[0], $shuffle(numbers, cast([TO_FLOW; $width])));
+                    thirds[2] =
+                        $xor(thirds[2], $shuffle(remainders(thirds), cast([TO_TRAILER; $width])));
+                    for lane in 0..$width {
+                        to[lane].put(0, header.to_ne_bytes());
+                        for index in 0..3 {
+                            to[lane].put(
+                                start_of_third(index),
+                                cast::<_, [[u8; 16]; $width]>(thirds[index])[lane],
+                            );
+                        }
+                    }
+                    if at == last {
+                        return;
+                    }
+                    at = last.min(at + $width);
                 }
-                put(&mut cells[count - $width..], last);
             }
 
             #[target_feature(enable = $features)]
             pub fn check(cells: &[Cell]) -> bool {
                 let Some((_, last)) = cells.split_last_chunk() else { return cells.is_empty() };
-                let mut any = remainders(last);
+                let mut any = remainders(thirds(last));
                 for group in cells[..cells.len() - 1].as_chunks().0 {
-                    any = $or(any, remainders(group));
+                    any = $or(any, remainders(thirds(group)));
                 }
                 cast::<_, [u128; $width]>(any) == [0; $width]
             }
@@ -161,9 +181,9 @@ macro_rules! kernel {
     };
 }
 
-kernel! { singly, "pclmulqdq,ssse3", 1, __m128i,
-_mm_shuffle_epi8, _mm_clmulepi64_si128, _mm_xor_si128, _mm_or_si128 }
-kernel! { by_pairs, "vpclmulqdq,avx2", 2, __m256i,
-_mm256_shuffle_epi8, _mm256_clmulepi64_epi128, _mm256_xor_si256, _mm256_or_si256 }
-kernel! { by_fours, "vpclmulqdq,avx512bw", 4, __m512i,
-_mm512_shuffle_epi8, _mm512_clmulepi64_epi128, _mm512_xor_si512, _mm512_or_si512 }
+kernel! { singly, "pclmulqdq,ssse3", 1, __m128i, _mm_shuffle_epi8, _mm_clmulepi64_si128,
+_mm_xor_si128, _mm_or_si128, _mm_and_si128, _mm_add_epi16 }
+kernel! { by_pairs, "vpclmulqdq,avx2", 2, __m256i, _mm256_shuffle_epi8, _mm256_clmulepi64_epi128,
+_mm256_xor_si256, _mm256_or_si256, _mm256_and_si256, _mm256_add_epi16 }
+kernel! { by_fours, "vpclmulqdq,avx512bw", 4, __m512i, _mm512_shuffle_epi8, _mm512_clmulepi64_epi128,
+_mm512_xor_si512, _mm512_or_si512, _mm512_and_si512, _mm512_add_epi16 }

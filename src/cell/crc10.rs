@@ -2,7 +2,7 @@
 
 use crc::{CRC_10_ATM, Crc, Table};
 
-use super::{Cell, HEADER_BYTES, TRAILER};
+use super::{Cell, FLOW, HEADER_BYTES, HeaderBytes, SEQUENCE_MASK, TRAILER};
 
 static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_10_ATM);
 
@@ -39,14 +39,15 @@ static UNSHIFT: [u16; 1024] = {
     table
 };
 
-/// Makes each cell's CRC-10 right.
+/// Copies cells as they go on the wire, in one pass: with `header`, numbered from `sequence` on,
+/// and with their CRC-10s. The numbers are ORed in, so a lone cell can keep its own with 0.
 #[inline(always)]
-pub(crate) fn fill_crcs(cells: &mut [Cell]) {
+pub(crate) fn copy_sealed(to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: u16) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(width) = super::clmul::Width::best_for(cells.len()) {
-        return width.fill(cells);
+    if let Some(width) = super::clmul::Width::best_for(from.len()) {
+        return width.copy_sealed(to, from, header, sequence);
     }
-    fill_by_table(cells);
+    copy_by_table(to, from, header, sequence);
 }
 
 #[inline(always)]
@@ -59,8 +60,12 @@ pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
 }
 
 #[inline(never)]
-fn fill_by_table(cells: &mut [Cell]) {
-    for cell in cells {
+fn copy_by_table(to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: u16) {
+    for (index, (cell, source)) in to.iter_mut().zip(from).enumerate() {
+        let flow = source.flow() | sequence.wrapping_add(index as u16) & SEQUENCE_MASK;
+        *cell = *source;
+        cell.put(0, header);
+        cell.put(FLOW, flow.to_be_bytes());
         let trailer = u16::from_be_bytes(cell.field(TRAILER)) ^ remainder(&cell.0[HEADER_BYTES..]);
         cell.put(TRAILER, trailer.to_be_bytes());
     }
@@ -77,21 +82,25 @@ mod tests {
 
     fn agrees_with_the_crc_crate(
         least: usize,
-        fill: impl Fn(&mut [Cell]),
+        copy: impl Fn(&mut [Cell], &[Cell], HeaderBytes, u16),
         check: impl Fn(&[Cell]) -> bool,
     ) {
         let mut rng = fastrand::Rng::with_seed(10);
         let plain = Crc::<u16>::new(&CRC_10_ATM);
         for count in (least..40).cycle().take(2000) {
-            let mut cells = vec![Cell([0; 53]); count];
-            rng.fill(bytemuck::cast_slice_mut(&mut cells));
-            let mut before = cells.clone();
-            fill(&mut cells);
-            assert!(cells.iter().all(|cell| plain.checksum(&cell.0[HEADER_BYTES..]) == 0));
+            let [mut from, mut cells] = [(); 2].map(|()| vec![Cell([0; 53]); count]);
+            rng.fill(bytemuck::cast_slice_mut(&mut from));
+            from.iter_mut().for_each(|cell| cell.set_flow(cell.kind(), 0));
+            let sequence = (rng.u16(..4) << 14).wrapping_sub(rng.u16(..100));
+            copy(&mut cells, &from, [1, 2, 3, 4, 5], sequence);
             assert!(check(&cells));
-            let mut after = cells.clone();
-            before.iter_mut().chain(&mut after).for_each(Cell::clear_crc);
-            assert!(before == after, "only the CRC-10 changes");
+            for (index, (mut cell, mut expected)) in cells.iter().copied().zip(from).enumerate() {
+                assert_eq!(plain.checksum(&cell.0[HEADER_BYTES..]), 0);
+                expected.put(0, [1, 2, 3, 4, 5]);
+                expected.set_flow(expected.kind(), sequence.wrapping_add(index as u16));
+                [&mut cell, &mut expected].into_iter().for_each(Cell::clear_crc);
+                assert_eq!(cell.0, expected.0);
+            }
             cells[rng.usize(..count)].0[rng.usize(HEADER_BYTES..53)] ^= 1 << rng.u8(..8);
             assert!(!check(&cells));
         }
@@ -99,12 +108,15 @@ mod tests {
 
     #[test]
     fn every_path_agrees_with_the_crc_crate_for_any_number_of_cells() {
-        agrees_with_the_crc_crate(1, fill_by_table, check_by_table);
-        agrees_with_the_crc_crate(1, fill_crcs, have_valid_crcs);
+        agrees_with_the_crc_crate(1, copy_by_table, check_by_table);
+        agrees_with_the_crc_crate(1, copy_sealed, have_valid_crcs);
         #[cfg(target_arch = "x86_64")]
         for least in [1, 2, 4] {
             if let Some(width) = crate::cell::clmul::Width::best_for(least) {
-                agrees_with_the_crc_crate(least, |c| width.fill(c), |c| width.check(c));
+                let copy = |to: &mut _, from: &_, header, first| {
+                    width.copy_sealed(to, from, header, first)
+                };
+                agrees_with_the_crc_crate(least, copy, |cells| width.check(cells));
             }
         }
     }

@@ -29,7 +29,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 pub use crc10::crc10;
-pub(crate) use crc10::{fill_crcs, have_valid_crcs};
+pub(crate) use crc10::{copy_sealed, have_valid_crcs};
 pub use header::{Header, VirtualCircuit, hec};
 
 /// Bytes in a cell.
@@ -38,6 +38,7 @@ pub const CELL_BYTES: usize = 53;
 pub const PAYLOAD_BYTES: usize = 40;
 
 pub(crate) const HEADER_BYTES: usize = 5;
+pub(crate) type HeaderBytes = [u8; HEADER_BYTES];
 pub(crate) const SEQUENCE_MASK: u16 = (1 << 14) - 1;
 
 const FLOW: usize = 5;
@@ -110,9 +111,7 @@ impl Cell {
         let mut cell = Self::zeroed();
         cell.fill_last(kind, handler, payload);
         cell.set_flow(kind, sequence);
-        cell.set_header(Header::new(circuit).to_bytes());
-        cell.seal();
-        Ok(cell)
+        Ok(cell.sealed(Header::new(circuit).to_bytes()))
     }
 
     /// Takes 53 bytes as they are.
@@ -142,7 +141,21 @@ impl Cell {
     /// Recomputes both checksums from the other fields.
     pub fn seal(&mut self) {
         self.0[4] = hec(self.field(0));
-        fill_crcs(std::slice::from_mut(self));
+        *self = self.sealed(self.field(0));
+    }
+
+    /// This cell with `header` and its CRC-10.
+    #[inline(always)]
+    pub(crate) fn sealed(&self, header: HeaderBytes) -> Self {
+        let mut cell = Self::zeroed();
+        cell.seal_from(self, header, 0);
+        cell
+    }
+
+    /// [`copy_sealed`] for one cell.
+    #[inline(always)]
+    pub(crate) fn seal_from(&mut self, cell: &Self, header: HeaderBytes, sequence: u16) {
+        copy_sealed(std::slice::from_mut(self), std::slice::from_ref(cell), header, sequence);
     }
 
     /// The ATM header's fields.
@@ -223,17 +236,7 @@ impl Cell {
     pub(crate) fn fill_last(&mut self, kind: Kind, handler: u32, payload: &[u8]) {
         self.0[FLOW] = (kind as u8) << 6;
         self.put(HANDLER, handler.to_be_bytes());
-        // Words, the last overlapping, need no call, and load quickly if they were just stored.
-        if let Some(&last) = payload.last_chunk::<8>() {
-            for at in [0, 8, 16, 24] {
-                if let Some(&word) = payload.get(at..).and_then(<[u8]>::first_chunk::<8>) {
-                    self.put(PAYLOAD.start + at, word);
-                }
-            }
-            self.put(PAYLOAD.start + payload.len() - 8, last);
-        } else {
-            self.0[PAYLOAD][..payload.len()].copy_from_slice(payload);
-        }
+        copy_short(&mut self.0[PAYLOAD], payload);
         self.0[TRAILER] = (payload.len() as u8) << 2;
     }
 
@@ -246,9 +249,12 @@ impl Cell {
         is_last: bool,
     ) -> Self {
         let mut cell = Self::zeroed();
-        cell.put(0, (u64::from(kind as u8) << 22).to_be_bytes());
-        cell.put(HANDLER, handler.to_be_bytes());
-        cell.put(PAYLOAD.start, *part);
+        let head = u64::from(kind as u8) << 46 | u64::from(handler);
+        cell.put(PAYLOAD.start - 8, head.to_be_bytes());
+        // As words they stay in registers, where bytes would go by way of the stack.
+        for (index, &word) in part.as_chunks().0.iter().enumerate() {
+            cell.put(PAYLOAD.start + 8 * index, u64::from_ne_bytes(word).to_ne_bytes());
+        }
         cell.put(TRAILER, [if is_last { PAYLOAD_BYTES as u8 } else { CONTINUED } << 2, 0]);
         cell
     }
@@ -261,28 +267,23 @@ impl Cell {
             && self.length_indicator() < CONTINUED
     }
 
-    /// Gives a cell its header and sequence number in one store.
     #[inline(always)]
-    pub(crate) fn address(&mut self, header: [u8; HEADER_BYTES], sequence: u16) {
-        let kept = u64::from_be_bytes(self.field(0)) & 0xC0_00FF;
-        let flow = u64::from(sequence & SEQUENCE_MASK) << 8;
-        self.put(0, (header_word(header) | kept | flow).to_be_bytes());
+    pub(crate) fn has_header(&self, header: HeaderBytes) -> bool {
+        Self::all_have_header(std::array::from_ref(self), header)
     }
 
     #[inline(always)]
-    pub(crate) fn has_header(&self, header: [u8; HEADER_BYTES]) -> bool {
-        let mask = (u64::MAX << 24).to_be();
-        u64::from_ne_bytes(self.field(0)) & mask == header_word(header).to_be()
+    pub(crate) fn all_have_header<const N: usize>(cells: &[Self; N], header: HeaderBytes) -> bool {
+        let (expected, mut differences) = (header_word(header).to_be(), 0);
+        for cell in cells {
+            differences |= u64::from_ne_bytes(cell.field(0)) ^ expected;
+        }
+        u64::from_be(differences) >> 24 == 0
     }
 
     #[inline]
     pub(crate) fn set_flow(&mut self, kind: Kind, sequence: u16) {
         self.put(FLOW, ((kind as u16) << 14 | sequence & SEQUENCE_MASK).to_be_bytes());
-    }
-
-    #[inline]
-    pub(crate) fn set_header(&mut self, header: [u8; HEADER_BYTES]) {
-        self.put(0, header);
     }
 
     pub(crate) fn has_valid_hec(&self) -> bool {
@@ -307,9 +308,48 @@ impl Cell {
     }
 }
 
+/// Copies up to 40 bytes with no loop and no call. A load that spans recent stores waits for them
+/// all, so none here is wider than a word, and none that is shifted reaches into the first.
+#[inline(always)]
+fn copy_short(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..from.len()].copy_from_slice(&from[last..]);
+    }
+    #[inline(always)]
+    fn part_of_word(to: &mut [u8], from: &[u8]) {
+        match from.len() {
+            0 => {}
+            4.. => both_ends::<4>(to, from),
+            length => {
+                to[length / 2] = from[length / 2];
+                both_ends::<1>(to, from);
+            }
+        }
+    }
+    let to = &mut to[..from.len()];
+    match from.len() {
+        ..8 => part_of_word(to, from),
+        8..16 => {
+            to[..8].copy_from_slice(&from[..8]);
+            part_of_word(&mut to[8..], &from[8..]);
+        }
+        _ => {
+            both_ends::<8>(to, from);
+            for at in [8, 16, 24] {
+                if let Some(word) = from.get(at..at + 8) {
+                    to[at..at + 8].copy_from_slice(word);
+                }
+            }
+        }
+    }
+}
+
 /// A header as the top of a cell's first eight bytes.
 #[inline(always)]
-fn header_word([a, b, c, d, hec]: [u8; HEADER_BYTES]) -> u64 {
+fn header_word([a, b, c, d, hec]: HeaderBytes) -> u64 {
     u64::from_be_bytes([a, b, c, d, hec, 0, 0, 0])
 }
 

@@ -13,16 +13,14 @@ pub(crate) fn cells_for(bytes: usize) -> usize {
 /// Appends a message to `cells`, still without headers, sequence numbers and checksums.
 #[inline(always)]
 pub(crate) fn push_message(cells: &mut Vec<Cell>, kind: Kind, handler: u32, mut bytes: &[u8]) {
-    if bytes.len() > PAYLOAD_BYTES {
-        bytes = push_all_but_last(cells, kind, handler, bytes);
-    }
     if let Ok(full) = bytes.try_into() {
         return cells.push(Cell::full(kind, handler, full, true));
+    } else if bytes.len() > PAYLOAD_BYTES {
+        bytes = push_all_but_last(cells, kind, handler, bytes);
     }
+    let last = cells.len();
     cells.push(Cell::zeroed());
-    if let Some(cell) = cells.last_mut() {
-        cell.fill_last(kind, handler, bytes);
-    }
+    cells[last].fill_last(kind, handler, bytes);
 }
 
 #[inline(never)]

@@ -6,6 +6,7 @@
 mod congestion;
 pub(crate) mod message;
 mod path;
+mod queue;
 mod receive;
 mod receiver;
 mod rtt;
@@ -132,7 +133,8 @@ impl Circuit {
     fn do_postponed(&mut self) {
         if let Some(Postponed { at, acks, confirmed }) = self.postponed.take() {
             self.sender.on_acks(at, decode_acks(&acks), None, true);
-            self.release_confirmed(at, confirmed, false);
+            let are_short = confirmed == self.sender.lanes[REQUESTS].backlog();
+            self.release_confirmed(at, confirmed, are_short);
         }
     }
 

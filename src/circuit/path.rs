@@ -1,10 +1,10 @@
 //! How many cells a datagram may carry on a path that refuses or swallows large ones.
 
-use crate::link::MAX_DATAGRAM_CELLS;
+use crate::link::MAX_CARRIED_CELLS;
 use crate::time::{NEVER, Nanos, SECOND};
 
 /// Cells after the link cell that fit an MTU of 1500, 1280 and 576, and two last resorts.
-const RUNGS: [usize; 5] = [MAX_DATAGRAM_CELLS - 1, 22, 8, 3, 1];
+const RUNGS: [usize; 5] = [MAX_CARRIED_CELLS, 22, 8, 3, 1];
 
 /// Losses of large datagrams, with none getting through between, that blame their size.
 const MAX_STRIKES: u8 = 5;

@@ -6,6 +6,7 @@ use super::status::{Island, MAX_ISLANDS, encode_acks};
 use super::{MAX_WINDOW, REPLIES, REQUESTS};
 use crate::cell::{Cell, Kind, SEQUENCE_MASK};
 use crate::counters::Counters;
+use crate::link::MAX_CARRIED_CELLS;
 use crate::link::packet::AckBytes;
 use crate::time::{MICROSECOND, NEVER, Nanos};
 
@@ -157,6 +158,16 @@ fn run_length(cells: &[Cell]) -> usize {
     let first = cells[0].flow();
     let before_wrap = usize::from(SEQUENCE_MASK - (first & SEQUENCE_MASK)) + 1;
     let cells = &cells[..cells.len().min(before_wrap)];
+    // A full datagram is usually one run, which a loop of fixed length shows without branching.
+    if let Ok(full) = <&[Cell; MAX_CARRIED_CELLS]>::try_from(cells) {
+        let mut differences = 0;
+        for (index, cell) in full.iter().enumerate() {
+            differences |= cell.flow().wrapping_sub(index as u16) ^ first;
+        }
+        if differences == 0 {
+            return full.len();
+        }
+    }
     let mut expected = first;
     let breaks = |cell: &Cell| {
         let next = expected.wrapping_add(1);

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{INITIAL_CREDIT, MAX_WINDOW};
+use super::INITIAL_CREDIT;
+use super::queue::Queue;
 use crate::cell::Cell;
 use crate::link::Burst;
 use crate::time::Nanos;
@@ -39,7 +40,7 @@ impl Flight {
 }
 
 pub(crate) struct SendLane {
-    queue: VecDeque<Cell>,
+    queue: Queue,
     /// The number of the cell at the front of the queue.
     pub front: u64,
     /// How many cells the peer has received without a gap.
@@ -61,7 +62,7 @@ pub(crate) struct SendLane {
 impl SendLane {
     pub fn new() -> Self {
         Self {
-            queue: VecDeque::new(),
+            queue: Queue::default(),
             front: 0,
             received: 0,
             next: 0,
@@ -78,24 +79,7 @@ impl SendLane {
     #[inline]
     pub fn append(&mut self, cells: &mut Vec<Cell>) {
         if !cells.is_empty() {
-            self.take_over(cells);
-            cells.clear();
-        }
-    }
-
-    #[inline(never)]
-    fn take_over(&mut self, cells: &mut Vec<Cell>) {
-        if self.queue.is_empty() && cells.len() > self.queue.capacity() {
-            // A long message is taken over whole rather than copied.
-            let spare = std::mem::replace(&mut self.queue, std::mem::take(cells).into());
-            *cells = spare.into();
-        } else {
-            // A ring cycles through all its capacity, so doubling past the window wastes cache.
-            let needed = self.queue.len() + cells.len();
-            if needed > self.queue.capacity() && (MAX_WINDOW / 2..=MAX_WINDOW).contains(&needed) {
-                self.queue.reserve_exact(MAX_WINDOW - self.queue.len());
-            }
-            self.queue.extend(cells.as_slice());
+            self.queue.append(cells);
         }
     }
 
@@ -113,7 +97,7 @@ impl SendLane {
 
     #[inline]
     pub fn queued(&self) -> impl Iterator<Item = &Cell> {
-        self.queue.iter()
+        self.queue.pieces(0..self.queue.len()).flatten()
     }
 
     #[inline]
@@ -135,7 +119,7 @@ impl SendLane {
     /// Drops the cells before `end`, which the peer has received.
     #[inline]
     pub fn release(&mut self, end: u64) {
-        self.queue.drain(..(end - self.front) as usize);
+        self.queue.drop_front((end - self.front) as usize);
         self.front = end;
     }
 
@@ -168,7 +152,7 @@ impl SendLane {
     /// Queues a cell that has been sent ahead, when the lane was [at rest](Self::is_at_rest).
     #[inline]
     pub fn on_lone_sent(&mut self, cell: &Cell, departure: Departure) {
-        self.queue.push_back(*cell);
+        self.queue.push(cell);
         self.flights.push_back(Flight {
             cells: self.next..self.next + 1,
             departure,
@@ -194,13 +178,11 @@ impl SendLane {
     #[inline]
     fn launch(&mut self, burst: &mut Burst, flight: Flight) {
         let start = (flight.cells.start - self.front) as usize;
-        let end = start + flight.length();
-        let (first, second) = self.queue.as_slices();
-        let split = first.len();
-        let early = &first[start.min(split)..end.min(split)];
-        let late = &second[start.saturating_sub(split)..end.saturating_sub(split)];
-        burst.push_run(early, flight.cells.start as u16);
-        burst.push_run(late, (flight.cells.start + early.len() as u64) as u16);
+        let mut sequence = flight.cells.start as u16;
+        for piece in self.queue.pieces(start..start + flight.length()) {
+            burst.push_run(piece, sequence);
+            sequence = sequence.wrapping_add(piece.len() as u16);
+        }
         self.in_flight += flight.length();
         self.flights.push_back(flight);
     }
@@ -276,8 +258,8 @@ impl SendLane {
     }
 
     pub fn trim(&mut self) {
-        if self.queue.is_empty() {
-            self.queue.shrink_to(super::IDLE_CELLS);
+        self.queue.trim();
+        if self.queue.len() == 0 {
             self.flights.shrink_to(4);
             self.lost.shrink_to_fit();
         }

@@ -60,7 +60,7 @@ impl Endpoint {
         let is_to_self = routes.iter().any(|route| is_own(self.local_addr, route.remote));
         let dialed = engine.switchboard.dial(now, routes, is_to_self, &mut *engine.transport);
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
-        engine.transmit(now);
+        engine.transmit();
         let limit = self.dispatcher.workshop.max_message_bytes;
         self.dispatcher.context.peers.ensure(peer, address, limit);
         Ok(peer)
@@ -118,8 +118,8 @@ impl Endpoint {
         for &peer in peers {
             engine.switchboard.connection_mut(peer).map(&change);
         }
-        let now = engine.tick();
-        engine.transmit(now);
+        engine.tick();
+        engine.transmit();
     }
 
     /// Runs the protocol, and no handler, until the peers have all that was sent.

@@ -92,29 +92,19 @@ impl Context {
         bytes: &[u8],
         limit_cells: usize,
     ) -> Result<()> {
-        match self.try_stage(peer, handler, bytes, limit_cells) {
-            Some(_) => Ok(()),
-            None => Err(self.refusal(peer, bytes.len())),
+        while self.peers.stage(peer, handler, bytes).is_none() {
+            self.admit(peer, bytes.len(), limit_cells)?;
         }
+        Ok(())
     }
 
-    /// Returns how many cells are now staged for the peer.
-    #[inline(always)]
-    pub(super) fn try_stage(
-        &mut self,
-        peer: Peer,
-        handler: u32,
-        bytes: &[u8],
-        limit_cells: usize,
-    ) -> Option<usize> {
-        (self.returned_bytes <= MAX_RETURNED_BYTES).then_some(())?;
-        self.peers.stage(peer, handler, bytes, limit_cells)
-    }
-
-    #[cold]
-    pub(super) fn refusal(&self, peer: Peer, bytes: usize) -> Error {
-        let is_clogged = self.returned_bytes > MAX_RETURNED_BYTES && self.peers.get(peer).is_some();
-        if is_clogged { Error::ReturnedUnread } else { self.peers.refusal(peer, bytes) }
+    /// Lets the next request to `peer` be staged, or says why it cannot be.
+    #[inline(never)]
+    pub(super) fn admit(&mut self, peer: Peer, bytes: usize, limit_cells: usize) -> Result<()> {
+        if self.returned_bytes > MAX_RETURNED_BYTES && self.peers.get(peer).is_some() {
+            return Err(Error::ReturnedUnread);
+        }
+        self.peers.admit(peer, bytes, self.window_cells, limit_cells)
     }
 
     /// The value behind `key`. Indexing does the same, and panics where this fails.
@@ -134,7 +124,7 @@ impl Context {
     ///
     /// # Errors
     /// As for [`state`](Self::state).
-    #[inline]
+    #[inline(always)]
     pub fn state_mut<T: 'static>(&mut self, key: State<T>) -> Result<&mut T> {
         match self.states.get_mut(key) {
             Some(value) => Ok(value),
@@ -218,7 +208,7 @@ impl Context {
     }
 
     /// Whether a request to `peer` would be taken without waiting for its window.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self, peer: Peer) -> bool {
         self.peers.get(peer).is_some_and(|state| state.has_room(self.window_cells))
     }

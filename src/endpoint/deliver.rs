@@ -91,6 +91,7 @@ impl Dispatcher {
     #[inline(always)]
     pub fn run_lone_request(&mut self, peer: Peer, cell: &Cell) {
         self.context.answers.max_reply_bytes = self.context.max_message_bytes(peer);
+        self.context.answers.begin();
         let mut run = Run::of_one(peer, cell.handler(), cell.payload());
         if let Err(miss) = self.handlers.requests.run(&mut self.context, &mut run) {
             self.refuse(Mishap::Miss(miss));
@@ -152,6 +153,7 @@ impl Dispatcher {
             } else if self.context.answers.cells.len() >= turn.reply_room {
                 break;
             }
+            self.context.answers.begin();
             let handled = self.run_next(REQUESTS, turn, assembly, most);
             pace.done += handled.messages();
             handled.mishap.inspect(|&mishap| self.refuse(mishap));

@@ -60,11 +60,11 @@ impl Dispatcher {
             engine = lock(shared);
             engine.tick();
         }
-        let now = engine.now;
+        // An acknowledgement that fell due during the handlers waits for what the program sends next.
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
-        } else if !step.was_busy || engine.switchboard.is_pressing(now) {
-            engine.transmit(now);
+        } else if !step.was_busy || engine.switchboard.is_pressing(step.started_at) {
+            engine.transmit();
         }
         Ok(step)
     }
@@ -76,7 +76,7 @@ impl Dispatcher {
             engine.tick();
             self.context.peers.hand_over(&mut engine.switchboard);
         }
-        engine.transmit(engine.now);
+        engine.transmit();
     }
 
     /// Its answer does not wait for the clock. At worst a probe comes early.
@@ -96,8 +96,7 @@ impl Dispatcher {
             let answer = &mut self.context.answers.cells;
             switchboard.finish_lone_request(*now, peer, answer, is_all, &mut **transport);
             if is_all {
-                let now = engine.now;
-                engine.transmit(now);
+                engine.transmit();
             }
             return engine;
         }
@@ -165,7 +164,7 @@ impl Dispatcher {
         let backlog = engine.switchboard.finish_turn(now, turn, answers, answered);
         peers.set_backlog(peer, backlog);
         if is_urgent || engine.switchboard.turns() > 0 {
-            engine.transmit(now);
+            engine.transmit();
         }
     }
 }

@@ -142,22 +142,23 @@ impl Engine {
         })
     }
 
+    /// Sends all that can be sent, as of the last reading of the clock.
     #[inline(never)]
-    pub fn transmit(&mut self, now: Nanos) {
-        self.switchboard.transmit(now, &mut *self.transport);
+    pub fn transmit(&mut self) {
+        self.switchboard.transmit(self.now, &mut *self.transport);
     }
 
     /// Sends the acknowledgements that were being held as well.
-    fn transmit_with_acks(&mut self, now: Nanos) {
-        self.transmit(now);
-        self.switchboard.hasten_acks(now);
-        self.transmit(now);
+    fn transmit_with_acks(&mut self) {
+        self.transmit();
+        self.switchboard.hasten_acks(self.now);
+        self.transmit();
     }
 
     /// Sends what must not wait for a sleep, and returns how long the sleep may be.
     pub fn prepare_to_sleep(&mut self, deadline: Nanos) -> Option<Duration> {
         let now = self.tick();
-        self.transmit_with_acks(now);
+        self.transmit_with_acks();
         let until = deadline.min(self.switchboard.next_timer());
         (until != NEVER).then(|| Duration::from_nanos(until.saturating_sub(now)))
     }
@@ -177,7 +178,7 @@ impl Tend for Mutex<Engine> {
             let now = engine.tick();
             // The program meets any error itself when it next polls.
             let received = engine.take_in(now).unwrap_or(false);
-            engine.transmit_with_acks(now);
+            engine.transmit_with_acks();
             has_read |= received;
             if !received && engine.switchboard.next_timer() > now {
                 break;

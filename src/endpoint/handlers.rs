@@ -38,7 +38,7 @@ impl Request<'_> {
     ///
     /// A reply over [`Context::max_message_bytes`] is not sent: the request goes back to its
     /// sender with [`Failure::ReplyTooLarge`](crate::Failure::ReplyTooLarge).
-    #[inline]
+    #[inline(always)]
     pub fn reply<A: Args + ?Sized>(self, id: ReplyId<A>, args: A::Value<'_>) {
         self.context.answers.reply(id.number(), A::as_bytes(&args));
     }

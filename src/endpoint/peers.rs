@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use super::assembly::Assembly;
-use super::error::Error;
-use crate::cell::{Cell, Kind};
+use super::error::{Error, Result};
+use crate::cell::{Cell, Kind, PAYLOAD_BYTES};
 use crate::circuit::REQUESTS;
 use crate::circuit::message::push_message;
 use crate::peer::{Cause, Peer};
@@ -25,11 +25,14 @@ pub(super) struct PeerState {
     pub address: SocketAddr,
     pub is_open: bool,
     pub max_message_bytes: usize,
-    /// Requests whose answers have not been handled, and their cells, staged ones included.
+    /// Requests whose answers have not been handled, staged ones included.
     pub unconfirmed: usize,
-    pub unconfirmed_cells: usize,
+    /// The cells of those that are in the circuit.
+    backlog: usize,
     pub confirmed: u64,
-    pub staged: Vec<Cell>,
+    staged: Vec<Cell>,
+    /// Up to this many cells can be staged with no further check.
+    quota: usize,
     pub assemblies: [Assembly; 2],
 }
 
@@ -68,9 +71,10 @@ impl Peers {
             is_open: false,
             max_message_bytes,
             unconfirmed: 0,
-            unconfirmed_cells: 0,
+            backlog: 0,
             confirmed: 0,
             staged: Vec::new(),
+            quota: 0,
             assemblies: Default::default(),
         })
     }
@@ -109,44 +113,50 @@ impl Peers {
         Error::Disconnected { peer, cause: self.departure(peer).cause }
     }
 
-    /// Queues a request unless `limit_cells` are unconfirmed, and returns how many cells are now
-    /// staged. If it cannot, [`Self::refusal`] says why.
+    /// Queues a request if it is within the peer's quota, and returns how many cells are now staged.
     #[inline(always)]
-    pub fn stage(
-        &mut self,
-        peer: Peer,
-        handler: u32,
-        bytes: &[u8],
-        limit_cells: usize,
-    ) -> Option<usize> {
+    pub fn stage(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Option<usize> {
         let state = self.slots.get_mut(peer.index())?.as_mut()?;
         if state.peer != peer
-            || bytes.len() > state.max_message_bytes
-            || !state.has_room(limit_cells)
+            || state.staged.len() >= state.quota
+            || bytes.len() > PAYLOAD_BYTES && bytes.len() > state.max_message_bytes
         {
             return None;
         }
-        let before = state.staged.len();
-        if before == 0 {
+        push_message(&mut state.staged, Kind::Request, handler, bytes);
+        let staged = state.staged.len();
+        state.unconfirmed += 1;
+        self.requests_sent += 1;
+        Some(staged)
+    }
+
+    /// Makes the quota admit a request of `bytes`, and all that fit the window after it, unless
+    /// `limit_cells` are unconfirmed. That request must then be staged.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        peer: Peer,
+        bytes: usize,
+        window_cells: usize,
+        limit_cells: usize,
+    ) -> Result<()> {
+        let state = self.slots.get_mut(peer.index()).and_then(Option::as_mut);
+        let Some(state) = state.filter(|state| state.peer == peer) else {
+            return Err(self.gone(peer));
+        };
+        if bytes > state.max_message_bytes {
+            return Err(Error::TooLarge { bytes, limit: state.max_message_bytes });
+        } else if !state.has_room(limit_cells) {
+            return Err(Error::Full);
+        }
+        state.quota = window_cells.saturating_sub(state.backlog).max(state.staged.len() + 1);
+        if state.staged.is_empty() {
             if state.staged.capacity() == 0 {
                 state.staged = self.spare.pop().unwrap_or_default();
             }
             self.with_staged.push(peer);
         }
-        push_message(&mut state.staged, Kind::Request, handler, bytes);
-        state.unconfirmed_cells += state.staged.len() - before;
-        state.unconfirmed += 1;
-        self.requests_sent += 1;
-        Some(state.staged.len())
-    }
-
-    #[cold]
-    pub fn refusal(&self, peer: Peer, bytes: usize) -> Error {
-        match self.get(peer).map(|state| state.max_message_bytes) {
-            None => self.gone(peer),
-            Some(limit) if bytes > limit => Error::TooLarge { bytes, limit },
-            Some(_) => Error::Full,
-        }
+        Ok(())
     }
 
     /// Notes that the answers to `requests` have been handled.
@@ -155,7 +165,7 @@ impl Peers {
         let mut answered = Answered { requests, are_all: false, are_short: false, are_sound };
         if let Some(state) = self.get_mut(peer) {
             answered.are_all = state.unconfirmed == requests;
-            answered.are_short = state.unconfirmed == state.unconfirmed_cells;
+            answered.are_short = state.unconfirmed == state.unconfirmed_cells();
             state.unconfirmed -= requests;
             state.confirmed += requests as u64;
             self.requests_settled += requests as u64;
@@ -167,7 +177,7 @@ impl Peers {
     #[inline(always)]
     pub fn set_backlog(&mut self, peer: Peer, cells: usize) {
         if let Some(state) = self.get_mut(peer) {
-            state.unconfirmed_cells = cells + state.staged.len();
+            state.backlog = cells;
         }
     }
 
@@ -180,6 +190,7 @@ impl Peers {
         if is_sent {
             // The peer keeps its buffer for the next one, unless that is a waste.
             state.staged.clear();
+            (state.backlog, state.quota) = (state.backlog + 1, 0);
             if state.staged.capacity() > KEPT_CELLS {
                 let cells = std::mem::take(&mut state.staged);
                 self.recycle(cells);
@@ -210,6 +221,7 @@ impl Peers {
                 continue;
             };
             let mut cells = std::mem::take(&mut state.staged);
+            (state.backlog, state.quota) = (state.backlog + cells.len(), 0);
             if let Some(connection) = switchboard.connection_mut(peer) {
                 connection.circuit.sender.lanes[REQUESTS].append(&mut cells);
                 self.recycle(cells);
@@ -222,6 +234,11 @@ impl PeerState {
     /// A second request is always let in, so that messages longer than the window overlap.
     #[inline]
     pub fn has_room(&self, limit_cells: usize) -> bool {
-        self.unconfirmed_cells < limit_cells || self.unconfirmed < 2
+        self.unconfirmed_cells() < limit_cells || self.unconfirmed < 2
+    }
+
+    #[inline]
+    fn unconfirmed_cells(&self) -> usize {
+        self.backlog + self.staged.len()
     }
 }

@@ -61,8 +61,24 @@ impl Endpoint {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        if self.stage_when_room(peer, id.number(), A::as_bytes(&args))? >= FULL_BATCH_CELLS {
-            self.flush();
+        match self.peers.stage(peer, id.number(), A::as_bytes(&args)) {
+            Some(staged) if staged < FULL_BATCH_CELLS => {}
+            Some(_) => self.flush_staged(),
+            None => return self.batch_when_room::<A>(peer, id.number(), args),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn batch_when_room<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        handler: u32,
+        args: A::Value<'_>,
+    ) -> Result<()> {
+        if self.stage_when_room(peer, handler, A::as_bytes(&args))? >= FULL_BATCH_CELLS {
+            self.flush_staged();
         }
         Ok(())
     }
@@ -83,22 +99,24 @@ impl Endpoint {
     /// Returns how many cells are now staged for the peer.
     #[inline(always)]
     fn stage_when_room(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Result<usize> {
-        let window_cells = self.window_cells;
         loop {
-            if let Some(staged) = self.try_stage(peer, handler, bytes, window_cells) {
+            if let Some(staged) = self.peers.stage(peer, handler, bytes) {
                 return Ok(staged);
             }
-            self.wait_for_room(peer, bytes.len())?;
+            self.admit_when_room(peer, bytes.len())?;
         }
     }
 
-    #[cold]
-    fn wait_for_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
-        match self.refusal(peer, bytes) {
-            Error::Full => {
-                self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))
+    #[inline(never)]
+    fn admit_when_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
+        let window_cells = self.window_cells;
+        loop {
+            match self.admit(peer, bytes, window_cells) {
+                Err(Error::Full) => {
+                    self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))?
+                }
+                outcome => return outcome,
             }
-            other => Err(other),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The buffer in which a batch of datagrams is laid out for one send call.
 
 use super::framing::{Framing, MAX_DATAGRAM_CELLS};
-use crate::cell::Cell;
+use crate::cell::{Cell, HeaderBytes, copy_sealed};
 
 /// 45 full datagrams are the most that fit the 65,507 bytes of one segmented send.
 const MAX_DATAGRAMS: usize = 45;
@@ -14,7 +14,7 @@ pub(crate) struct Burst {
     carried: usize,
     per_datagram: usize,
     link_cells: usize,
-    header: [u8; 5],
+    header: HeaderBytes,
 }
 
 impl Burst {
@@ -51,25 +51,21 @@ impl Burst {
         MAX_DATAGRAMS * (self.per_datagram - self.link_cells) - self.carried
     }
 
-    /// Appends cells of one lane, numbered from `sequence`. They must fit [`Self::room`].
+    /// Appends cells of one lane, numbered from `sequence` and sealed. They must fit [`Self::room`].
     #[inline]
     pub fn push_run(&mut self, mut cells: &[Cell], mut sequence: u16) {
         while !cells.is_empty() {
             let header = self.header;
             let slots = self.claim(cells.len());
             let (now, later) = cells.split_at(slots.len());
-            slots.copy_from_slice(now);
-            for slot in slots {
-                slot.address(header, sequence);
-                sequence = sequence.wrapping_add(1);
-            }
+            copy_sealed(slots, now, header, sequence);
+            sequence = sequence.wrapping_add(now.len() as u16);
             cells = later;
         }
     }
 
-    pub fn push_control(&mut self, mut cell: Cell) {
-        cell.set_header(self.header);
-        self.claim(1)[0] = cell;
+    pub fn push_control(&mut self, cell: Cell) {
+        self.claim(1)[0] = cell.sealed(self.header);
     }
 
     /// The next free cells of the current datagram, or of a new one if that is full.

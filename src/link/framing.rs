@@ -1,14 +1,13 @@
 //! How cells are grouped into datagrams, and the headers that they carry.
 
-use crate::cell::{Cell, HEADER_BYTES, Header, VirtualCircuit, have_valid_crcs};
+use crate::cell::{Cell, Header, HeaderBytes, VirtualCircuit, have_valid_crcs};
 
 const LINK_CIRCUIT: VirtualCircuit = VirtualCircuit::new(0, 0);
 const DATA_CIRCUIT: VirtualCircuit = VirtualCircuit::new(0, 32);
 
 /// Cells in a datagram on a path with an MTU of 1500, the link cell included.
 pub(crate) const MAX_DATAGRAM_CELLS: usize = 27;
-
-type HeaderBytes = [u8; HEADER_BYTES];
+pub(crate) const MAX_CARRIED_CELLS: usize = MAX_DATAGRAM_CELLS - 1;
 
 /// Framed (a link cell, then as many cells as fit) or bare (one cell to a datagram).
 #[derive(Clone, Copy, Debug)]
@@ -58,8 +57,15 @@ impl Framing {
             (1, self.is_on_bare_circuit(&cells[0]))
         } else {
             let (link, incoming, rest) = (self.link_header, self.incoming_header, &cells[1..]);
-            let data =
-                rest.iter().position(|cell| !cell.has_header(incoming)).unwrap_or(rest.len());
+            let data = match rest.split_first_chunk::<MAX_CARRIED_CELLS>() {
+                Some((full, after))
+                    if Cell::all_have_header(full, incoming)
+                        && after.first().is_none_or(|next| next.has_header(link)) =>
+                {
+                    full.len()
+                }
+                _ => rest.iter().position(|cell| !cell.has_header(incoming)).unwrap_or(rest.len()),
+            };
             let rest = &rest[data..];
             let strays = rest.iter().position(|cell| cell.has_header(link)).unwrap_or(rest.len());
             (1 + data + strays, cells[0].has_header(link) && strays == 0)

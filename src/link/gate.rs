@@ -31,9 +31,7 @@ impl Gate {
             let tag = setup_tag(key, &cell);
             packet::set_tag(&mut cell, tag);
         }
-        cell.set_header(self.framing.link_header);
-        cell.seal();
-        cell
+        cell.sealed(self.framing.link_header)
     }
 
     /// Checks that a set-up cell was made with this endpoint's key, or with none if it has none.

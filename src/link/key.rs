@@ -98,16 +98,40 @@ impl fmt::Debug for Key {
 }
 
 /// The key of one direction of one connection.
-#[derive(Clone, Copy)]
-pub(crate) struct DatagramKey(pub [u8; 16]);
+pub(crate) struct DatagramKey {
+    key: [u8; 16],
+    /// A MAC that has been started ahead of time, and the position that it is for.
+    prepared: Option<(u64, Aegis128LMac<16>)>,
+}
 
 impl DatagramKey {
+    pub fn new(key: [u8; 16]) -> Self {
+        Self { key, prepared: None }
+    }
+
     /// The AEGIS-128L MAC of a datagram. No two datagrams under one key share a `position`.
-    pub fn tag(&self, position: u64, datagram: &[u8]) -> Tag {
-        let nonce = u128::from(position).to_be_bytes();
-        let mut mac = Aegis128LMac::<16>::new_with_nonce(&self.0, &nonce);
-        mac.update(datagram);
-        mac.finalize()
+    #[inline]
+    pub fn tag(&mut self, position: u64, datagram: &[u8]) -> Tag {
+        let finish = |mut mac: Aegis128LMac<16>| {
+            mac.update(datagram);
+            mac.finalize()
+        };
+        match self.prepared.take_if(|(expected, _)| *expected == position) {
+            Some((_, mac)) => finish(mac),
+            None => finish(self.start(position)),
+        }
+    }
+
+    /// Does the part of [`Self::tag`] that needs no datagram, which is a third of a short one's.
+    pub fn prepare(&mut self, position: u64) {
+        if self.prepared.as_ref().is_none_or(|(expected, _)| *expected != position) {
+            self.prepared = Some((position, self.start(position)));
+        }
+    }
+
+    #[inline(always)]
+    fn start(&self, position: u64) -> Aegis128LMac<16> {
+        Aegis128LMac::new_with_nonce(&self.key, &u128::from(position).to_be_bytes())
     }
 }
 

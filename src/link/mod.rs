@@ -8,11 +8,11 @@ mod key;
 pub(crate) mod packet;
 
 pub(crate) use burst::Burst;
-pub(crate) use framing::{Flaw, Framing, MAX_DATAGRAM_CELLS};
+pub(crate) use framing::{Flaw, Framing, MAX_CARRIED_CELLS};
 pub(crate) use gate::Gate;
 pub use key::Key;
 
-use crate::cell::{Cell, fill_crcs};
+use crate::cell::{Cell, HeaderBytes};
 use key::{DatagramKey, Tag, tags_match};
 use packet::{AckBytes, Frame, Offer};
 
@@ -24,7 +24,7 @@ const MAX_LATENESS_CELLS: u64 = 8192;
 pub(crate) struct Link {
     pub remote: Offer,
     local_id: u64,
-    keys: Option<Keys>,
+    keys: Option<Box<Keys>>,
     cells_sent: u64,
     /// The position just past the newest datagram received.
     newest_end: u64,
@@ -37,15 +37,15 @@ struct Keys {
 
 impl Keys {
     #[inline(never)]
-    fn sign(&self, position: u64, datagram: &mut [Cell]) {
-        fill_crcs(&mut datagram[1..]);
-        let tag = self.outgoing.tag(position, bytemuck::cast_slice(datagram));
-        packet::set_tag(&mut datagram[0], tag);
-        fill_crcs(&mut datagram[..1]);
+    fn sign(&mut self, frame: &Frame, header: HeaderBytes, datagram: &mut [Cell]) {
+        datagram[0] = frame.encode(Tag::default());
+        datagram[0].put(0, header);
+        let tag = self.outgoing.tag(frame.position, bytemuck::cast_slice(datagram));
+        datagram[0].seal_from(&frame.encode(tag), header, 0);
     }
 
     #[inline(never)]
-    fn vouch_for(&self, frame: &Frame, datagram: &mut [Cell]) -> bool {
+    fn vouch_for(&mut self, frame: &Frame, datagram: &mut [Cell]) -> bool {
         let claimed = packet::tag(&datagram[0]);
         packet::set_tag(&mut datagram[0], Tag::default());
         datagram[0].clear_crc();
@@ -66,18 +66,20 @@ pub(crate) enum Admission {
 
 impl Link {
     pub fn new(key: Option<&Key>, local: Offer, remote: Offer) -> Self {
-        let keys = key.map(|key| Keys {
-            outgoing: direction_key(key, local, remote),
-            incoming: direction_key(key, remote, local),
+        let keys = key.map(|key| {
+            Box::new(Keys {
+                outgoing: direction_key(key, local, remote),
+                incoming: direction_key(key, remote, local),
+            })
         });
         Self { remote, local_id: local.id, keys, cells_sent: 0, newest_end: 0 }
     }
 
-    /// Writes the link cell of each datagram in `burst`, and every checksum.
+    /// Writes the link cell of each datagram in `burst`.
     #[inline]
     pub fn seal(&mut self, framing: &Framing, burst: &mut Burst, acks: AckBytes) {
         if framing.bare {
-            return fill_crcs(burst.cells());
+            return;
         }
         let per_datagram = burst.per_datagram();
         for datagram in burst.cells().chunks_mut(per_datagram) {
@@ -85,25 +87,35 @@ impl Link {
         }
     }
 
-    /// Writes the link cell at the head of `datagram`, and every checksum.
+    /// Writes the link cell at the head of `datagram`, whose other cells are sealed.
     #[inline(always)]
     pub fn seal_datagram(&mut self, framing: &Framing, datagram: &mut [Cell], acks: AckBytes) {
         let position = self.cells_sent;
         self.cells_sent += datagram.len() as u64;
-        datagram[0] = Frame { to: self.remote.id, position, acks }.encode();
-        datagram[0].set_header(framing.link_header);
-        if let Some(keys) = &self.keys {
-            keys.sign(position, datagram);
-        } else {
-            packet::set_tag(&mut datagram[0], sender_tag(self.local_id));
-            fill_crcs(datagram);
+        let frame = Frame { to: self.remote.id, position, acks };
+        match &mut self.keys {
+            Some(keys) => keys.sign(&frame, framing.link_header, datagram),
+            None => datagram[0].seal_from(
+                &frame.encode(sender_tag(self.local_id)),
+                framing.link_header,
+                0,
+            ),
+        }
+    }
+
+    /// Uses a moment's wait to start on the tags of the next datagram each way.
+    #[inline]
+    pub fn prepare(&mut self) {
+        if let Some(keys) = &mut self.keys {
+            keys.outgoing.prepare(self.cells_sent);
+            keys.incoming.prepare(self.newest_end);
         }
     }
 
     /// Judges a framed datagram whose checksums are right. This may spoil its link cell.
     #[inline]
     pub fn admit(&mut self, frame: &Frame, datagram: &mut [Cell]) -> Admission {
-        let is_authentic = match &self.keys {
+        let is_authentic = match &mut self.keys {
             Some(keys) => keys.vouch_for(frame, datagram),
             None => self.is_from_remote(datagram),
         };
@@ -113,7 +125,7 @@ impl Link {
     /// As [`Self::admit`], and leaves the datagram as it is.
     #[inline(always)]
     pub fn admit_pair(&mut self, frame: &Frame, datagram: &[Cell; 2]) -> Admission {
-        let is_authentic = match &self.keys {
+        let is_authentic = match &mut self.keys {
             Some(keys) => keys.vouch_for(frame, &mut { *datagram }),
             None => self.is_from_remote(datagram),
         };
@@ -148,5 +160,5 @@ fn sender_tag(id: u64) -> Tag {
 
 fn direction_key(key: &Key, from: Offer, to: Offer) -> DatagramKey {
     let input = [from.id, from.nonce, to.id, to.nonce].map(u64::to_be_bytes);
-    DatagramKey(key.derive("amcell 1 datagrams", input.as_flattened()))
+    DatagramKey::new(key.derive("amcell 1 datagrams", input.as_flattened()))
 }

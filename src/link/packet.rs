@@ -39,12 +39,13 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
-    #[inline]
-    pub fn encode(&self) -> Cell {
+    #[inline(always)]
+    pub fn encode(&self, tag: Tag) -> Cell {
         let mut cell = Cell::control(FRAME, VERSION);
         cell.put(FIRST, self.to.to_be_bytes());
         cell.put(SECOND, self.position.to_be_bytes());
         cell.put(EXTRA, self.acks);
+        set_tag(&mut cell, tag);
         cell
     }
 

@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::calls::{Calls, update};
+use super::calls::{Calls, Home};
+use super::codec::Message;
 use super::error::{Error, Result};
 use super::ticket::{CallId, Hold, Stream, Ticket};
-use super::{Rpc, codec, wire};
+use super::{Rpc, wire};
 use crate::{Context, Endpoint, Peer, RequestId, State};
 
 /// What is common to calls with one result and with many.
@@ -52,63 +53,67 @@ impl Sender<'_> {
 impl<A: Serialize> Plan<A> {
     #[inline(always)]
     fn send(&self, mut sender: Sender, peer: Peer, is_stream: bool) -> Result<Hold> {
+        let mut message = Message::new();
+        let Some(()) = message.encode(&self.args) else { return Err(Error::BadArguments) };
         let deadline = self.timeout.and_then(|timeout| sender.context().now().checked_add(timeout));
-        if let Sender::Endpoint(endpoint) = &mut sender
-            && !endpoint.has_room(peer)
-        {
+        if let (Some(deadline), Sender::Endpoint(endpoint)) = (deadline, &mut sender) {
             wait_for_room(endpoint, peer, deadline)?;
         }
         let context = sender.context();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(context.now()));
-        let calls = context.state_mut(self.key)?;
-        let number = calls.open(peer, self.procedure.number())?;
-        let (mut message, dropped) =
-            (std::mem::take(&mut calls.message), Arc::clone(&calls.dropped));
-        let is_encoded = codec::encode(
-            &mut message,
-            wire::header(number, wire::timeout_word(timeout)),
-            &self.args,
-        );
-        let sent = match &mut sender {
-            _ if !is_encoded => Err(Error::BadArguments),
-            // There is room, so this runs no handler.
-            Sender::Endpoint(endpoint) => {
-                endpoint.batch(peer, self.procedure, &message).map_err(Error::of_unsent)
-            }
-            Sender::Handler(context) => {
-                context.post(peer, self.procedure, &message).map_err(Error::of_unsent)
-            }
+        let (number, home) = context.state_mut(self.key)?.open(peer, self.procedure.number())?;
+        let home = match home {
+            Some(home) => home,
+            None => Home::of(self.key, context),
         };
-        let context = sender.context();
-        dropped.attach(context);
-        let calls = context.state_mut(self.key)?;
-        calls.message = message;
-        sent.inspect_err(|_| calls.withdraw(number))?;
-        if is_stream {
-            calls.set_stream(number);
+        let message = message.with_header(wire::header(number, wire::timeout_word(timeout)));
+
+        let sent = match &mut sender {
+            Sender::Endpoint(endpoint) => endpoint.batch(peer, self.procedure, message),
+            Sender::Handler(context) => context.post(peer, self.procedure, message),
+        };
+        let id = CallId { key: self.key, number };
+        if let Err(error) = sent {
+            return Err(withdraw(sender.context(), id, error));
+        } else if is_stream || deadline.is_some() {
+            set_extras(sender.context(), id, is_stream, deadline);
         }
-        if let Some(deadline) = deadline {
-            calls.set_deadline(number, deadline);
-            context.wake_at(deadline);
-        }
-        Ok(Hold { id: CallId { key: self.key, number }, dropped: Some(dropped) })
+        Ok(Hold::new(number, home))
     }
 
     fn send_one_way(&self, send: impl FnOnce(&[u8]) -> crate::Result<()>) -> Result<()> {
-        let (mut message, header) =
-            (Vec::new(), wire::header(wire::ONE_WAY, wire::timeout_word(self.timeout)));
-        if codec::encode(&mut message, header, &self.args) {
-            send(&message).map_err(Error::of_unsent)
-        } else {
-            Err(Error::BadArguments)
-        }
+        let mut message = Message::new();
+        message.encode(&self.args).ok_or(Error::BadArguments)?;
+        let header = wire::header(wire::ONE_WAY, wire::timeout_word(self.timeout));
+        send(message.with_header(header)).map_err(Error::of_unsent)
     }
 }
 
 #[cold]
-fn wait_for_room(endpoint: &mut Endpoint, peer: Peer, deadline: Option<Instant>) -> Result<()> {
-    let left = deadline
-        .map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(endpoint.now()));
+fn withdraw(context: &mut Context, id: CallId, error: crate::Error) -> Error {
+    context[id.key].withdraw(id.number);
+    Error::of_unsent(error)
+}
+
+#[inline(never)]
+fn set_extras(context: &mut Context, id: CallId, is_stream: bool, deadline: Option<Instant>) {
+    let calls = &mut context[id.key];
+    if is_stream {
+        calls.set_stream(id.number);
+    }
+    if let Some(deadline) = deadline {
+        calls.set_deadline(id.number, deadline);
+        context.wake_at(deadline);
+    }
+}
+
+/// A batch waits by itself, but knows no deadline.
+#[inline(never)]
+fn wait_for_room(endpoint: &mut Endpoint, peer: Peer, deadline: Instant) -> Result<()> {
+    if endpoint.has_room(peer) {
+        return Ok(());
+    }
+    let left = deadline.saturating_duration_since(endpoint.now());
     endpoint
         .wait()
         .on(peer)
@@ -177,14 +182,10 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     /// A ticket that holds `error`.
     fn failed(&self, context: &mut Context, error: Error) -> Result<Ticket<R>> {
         let key = self.0.key;
-        update(key, context, |calls, context| {
-            calls.dropped.attach(context);
-            let number = calls.open(self.0.peer, 0)?;
-            calls.close(number, Err(error));
-            let hold =
-                Hold { id: CallId { key, number }, dropped: Some(Arc::clone(&calls.dropped)) };
-            Ok(Ticket { hold, result: PhantomData })
-        })?
+        let calls = context.state_mut(key)?;
+        let (number, _) = calls.open(self.0.peer, 0)?;
+        calls.close(number, Err(error));
+        Ok(Ticket { hold: Hold::new(number, Home::of(key, context)), result: PhantomData })
     }
 
     /// Starts the call to each of `peers`, in place of the client's own peer. A peer that cannot

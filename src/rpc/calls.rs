@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use serde::de::DeserializeOwned;
@@ -19,9 +19,10 @@ use crate::{Builder, Cause, Context, Event, Outcome, Peer, Returned, State};
 
 /// The low bits of a call's number are its place. The rest count reuses, against a late `STEER`.
 const PLACE_BITS: u32 = 22;
+const NO_PLACE: u32 = u32::MAX;
 const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
-/// The capacity that a place keeps for its next result.
-const KEPT_BYTES: usize = 64;
+/// The longest result that one cell carries.
+const SHORT_BYTES: usize = 32;
 
 pub(super) type Callback = Box<dyn FnOnce(&mut Context) + Send>;
 
@@ -33,10 +34,52 @@ struct Entry {
     is_open: bool,
     /// A ticket still refers to the call.
     is_held: bool,
-    /// How the call ended for the caller, which can be before the server knows.
-    verdict: Option<Result<(), Box<Error>>>,
-    result: Vec<u8>,
+    /// The call has ended for the caller, which can be before the server knows. Unless there is an
+    /// error among the extras, it has succeeded.
+    has_ended: bool,
+    short_result: [u8; SHORT_BYTES],
+    short_length: u8,
     extras: Option<Box<Extras>>,
+    /// While the place is free: the next that is, and its last ticket's `home`, which saves the next
+    /// ticket two atomic operations.
+    next_free: u32,
+    spare_home: Option<Arc<Home>>,
+}
+
+impl Entry {
+    #[inline(always)]
+    fn set_result(&mut self, value: &[u8]) {
+        if let Some(room) = self.short_result.get_mut(..value.len()) {
+            room.copy_from_slice(value);
+            self.short_length = value.len() as u8;
+        } else {
+            self.set_long_result(value);
+        }
+    }
+
+    #[inline(never)]
+    fn set_long_result(&mut self, value: &[u8]) {
+        self.extras.get_or_insert_default().long_result = Some(value.to_vec());
+    }
+
+    #[inline(always)]
+    fn short_result(&self) -> &[u8] {
+        &self.short_result[..usize::from(self.short_length).min(SHORT_BYTES)]
+    }
+
+    /// How the call ended. An error is given once.
+    fn take_verdict(&mut self) -> Option<Result<()>> {
+        let error = self.extras.as_mut().and_then(|extras| extras.error.take());
+        self.has_ended.then(|| error.map_or(Ok(()), Err))
+    }
+
+    /// Readies the place for another call, at the head of the `free` list.
+    #[inline(always)]
+    fn vacate(&mut self, free: &mut u32) {
+        (self.has_ended, self.is_held, self.short_length) = (false, false, 0);
+        self.next_free = std::mem::replace(free, place(self.number) as u32);
+        self.number = self.number.wrapping_add(1 << PLACE_BITS);
+    }
 }
 
 /// What a plain call does not have.
@@ -45,6 +88,8 @@ struct Extras {
     deadline: Option<Instant>,
     callback: Option<Callback>,
     stream: Option<Inflow>,
+    long_result: Option<Vec<u8>>,
+    error: Option<Error>,
 }
 
 #[derive(Default)]
@@ -57,16 +102,44 @@ struct Inflow {
 
 pub(super) struct Calls {
     entries: Vec<Entry>,
-    free: Vec<u32>,
+    /// The last place to have been freed, which leads to the others.
+    free: u32,
     deadlines: BTreeSet<(Instant, u32)>,
     outbox: Outbox,
     /// Callbacks to run after the current change, and at the next wake-up.
     callbacks: Vec<Callback>,
     next_wake: Vec<Callback>,
+    home: Arc<Home>,
+}
+
+/// All that a ticket needs besides its number, so that it fits two registers.
+#[derive(Default)]
+pub(super) struct Home {
+    key: OnceLock<State<Calls>>,
     /// The numbers of calls whose tickets were dropped.
-    pub dropped: Arc<Mailbox<u32>>,
-    /// The call being encoded.
-    pub message: Vec<u8>,
+    dropped: Mailbox<u32>,
+}
+
+impl Home {
+    /// A new reference to the home of the table behind `key`, which must be the context's.
+    #[inline(never)]
+    pub fn of(key: State<Calls>, context: &Context) -> Arc<Self> {
+        let home = Arc::clone(&context[key].home);
+        home.key.get_or_init(|| key);
+        home.dropped.attach(context);
+        home
+    }
+
+    #[inline(never)]
+    pub fn abandon(self: Arc<Self>, number: u32) {
+        self.dropped.put(number);
+    }
+
+    /// The table's key. [`Self::of`] has set it, so this does not wait.
+    #[inline(always)]
+    pub fn key(&self) -> State<Calls> {
+        *self.key.wait()
+    }
 }
 
 #[inline]
@@ -77,19 +150,18 @@ fn place(number: u32) -> usize {
 pub(super) fn install(builder: &mut Builder) -> State<Calls> {
     let key = builder.state(Calls {
         entries: Vec::new(),
-        free: Vec::new(),
+        free: NO_PLACE,
         deadlines: BTreeSet::new(),
         outbox: Outbox::new(STEER),
         callbacks: Vec::new(),
         next_wake: Vec::new(),
-        dropped: Arc::default(),
-        message: Vec::new(),
+        home: Arc::default(),
     });
-    builder.on_reply(ANSWER, move |mut reply, message| {
-        on_answer(key, reply.peer(), &mut reply, message)
+    builder.on_reply_with(ANSWER, key, |calls, mut reply, message| {
+        calls.on_message(reply.peer(), &mut reply, message)
     });
-    builder.on_request(LATE_ANSWER, move |mut request, message| {
-        on_answer(key, request.peer(), &mut request, message)
+    builder.on_request_with(LATE_ANSWER, key, |calls, mut request, message| {
+        calls.on_message(request.peer(), &mut request, message)
     });
     builder.intercept_returned(move |context, returned| {
         update(key, context, |calls, _| calls.on_returned(returned)).unwrap_or(false)
@@ -101,26 +173,6 @@ pub(super) fn install(builder: &mut Builder) -> State<Calls> {
         }
     });
     key
-}
-
-#[inline]
-fn on_answer(key: State<Calls>, peer: Peer, context: &mut Context, message: &[u8]) {
-    let (Some((number, word, value)), Ok(calls)) = (wire::split(message), context.state_mut(key))
-    else {
-        return;
-    };
-    match calls.open_entry(peer, number) {
-        Some(entry)
-            if word == 0 && entry.extras.is_none() && entry.is_held && entry.verdict.is_none() =>
-        {
-            entry.result.extend_from_slice(value);
-            (entry.is_open, entry.verdict) = (false, Some(Ok(())));
-        }
-        Some(_) => {
-            _ = update(key, context, |calls, context| calls.on_answer(context, number, word, value))
-        }
-        None => log::warn!("a one-way call failed: {}", Status::of(word).error()),
-    }
 }
 
 /// Changes the table, and then runs the callbacks that became due, which may make new calls.
@@ -140,30 +192,38 @@ pub(super) fn update<R>(
 }
 
 impl Calls {
-    /// Enters a call, and returns its number.
+    /// Enters a call. Returns its number, and a spare `home` for its ticket if there is one.
     #[inline(always)]
-    pub fn open(&mut self, peer: Peer, procedure: u32) -> Result<u32> {
-        if let Some(number) = self.free.pop() {
-            let entry = &mut self.entries[place(number)];
-            (entry.peer, entry.procedure, entry.is_open, entry.is_held) =
-                (peer, procedure, true, true);
-            return Ok(number);
+    pub fn open(&mut self, peer: Peer, procedure: u32) -> Result<(u32, Option<Arc<Home>>)> {
+        if self.free == NO_PLACE {
+            self.add_place(peer);
         }
+        let Some(entry) = self.entries.get_mut(self.free as usize) else { return Err(Error::Busy) };
+        self.free = entry.next_free;
+        (entry.peer, entry.procedure, entry.is_open, entry.is_held) = (peer, procedure, true, true);
+        Ok((entry.number, entry.spare_home.take()))
+    }
+
+    #[cold]
+    fn add_place(&mut self, peer: Peer) {
         if self.entries.len() == MAX_CALLS {
-            return Err(Error::Busy);
+            return;
         }
         let number = self.entries.len() as u32;
+        self.free = number;
         self.entries.push(Entry {
             number,
             peer,
-            procedure,
-            is_open: true,
-            is_held: true,
-            verdict: None,
-            result: Vec::new(),
+            procedure: 0,
+            is_open: false,
+            is_held: false,
+            has_ended: false,
+            short_result: [0; _],
+            short_length: 0,
             extras: None,
+            next_free: NO_PLACE,
+            spare_home: None,
         });
-        Ok(number)
     }
 
     /// Takes back a call that could not be sent.
@@ -190,7 +250,7 @@ impl Calls {
         if self.is_ready(number) {
             // Not on the spot: the caller may hold state that it needs, or be retrying in a loop.
             self.next_wake.push(callback);
-            return self.dropped.wake();
+            return self.home.dropped.wake();
         }
         let slot = &mut self.extras(number).callback;
         *slot = Some(match slot.take() {
@@ -204,7 +264,7 @@ impl Calls {
         self.entries.get(place(number)).filter(|entry| entry.number == number && entry.is_held)
     }
 
-    #[inline]
+    #[inline(always)]
     fn open_entry(&mut self, peer: Peer, number: u32) -> Option<&mut Entry> {
         self.entries
             .get_mut(place(number))
@@ -215,7 +275,7 @@ impl Calls {
     #[inline]
     pub fn is_ready(&self, number: u32) -> bool {
         self.held_entry(number).is_none_or(|entry| {
-            entry.verdict.is_some()
+            entry.has_ended
                 || entry
                     .extras
                     .iter()
@@ -224,18 +284,34 @@ impl Calls {
         })
     }
 
-    /// Takes the result of a call that is ready, and releases it.
+    /// Whether the call has ended, for its ticket.
     #[inline(always)]
-    pub fn take<R: DeserializeOwned>(&mut self, number: u32) -> Result<R> {
+    pub fn has_ended(&self, number: u32) -> bool {
+        self.entries[place(number)].has_ended
+    }
+
+    /// Takes the result of a call that has ended, and releases it with its ticket's `home`.
+    #[inline(always)]
+    pub fn take<R: DeserializeOwned>(&mut self, number: u32, home: Option<Arc<Home>>) -> Result<R> {
         let entry = &mut self.entries[place(number)];
-        let result = match entry.verdict.take() {
-            Some(Ok(())) => match codec::decode(&entry.result) {
-                Some(value) => Ok(value),
-                None => Err(Error::BadResult),
-            },
-            Some(Err(error)) => Err(*error),
-            None => Err(Error::Cancelled),
-        };
+        if entry.has_ended
+            && entry.extras.is_none()
+            && let Some(value) = codec::decode(entry.short_result())
+        {
+            entry.spare_home = home;
+            entry.vacate(&mut self.free);
+            return Ok(value);
+        }
+        self.take_unusual(number)
+    }
+
+    #[inline(never)]
+    fn take_unusual<R: DeserializeOwned>(&mut self, number: u32) -> Result<R> {
+        let entry = &mut self.entries[place(number)];
+        let result = entry.take_verdict().unwrap_or(Err(Error::Cancelled)).and_then(|()| {
+            let long = entry.extras.as_ref().and_then(|extras| extras.long_result.as_deref());
+            codec::decode(long.unwrap_or(entry.short_result())).ok_or(Error::BadResult)
+        });
         self.release(number);
         result
     }
@@ -251,8 +327,7 @@ impl Calls {
         };
         let stream = self.extras(number).stream.get_or_insert_default();
         let Some(item) = stream.items.pop_front() else {
-            let verdict = self.entries[place(number)].verdict.replace(Ok(()));
-            return verdict.unwrap_or(Ok(())).map(|()| None).map_err(|error| *error);
+            return self.entries[place(number)].take_verdict().unwrap_or(Ok(())).map(|()| None);
         };
         stream.read = (stream.read + 1) % (STREAM_CREDIT / 2);
         if stream.read == 0 && self.entries[place(number)].is_open {
@@ -262,13 +337,11 @@ impl Calls {
     }
 
     /// Lets go of the ticket's hold on a call.
-    #[inline]
     pub fn release(&mut self, number: u32) {
         self.entries[place(number)].is_held = false;
         self.recycle_if_done(number);
     }
 
-    #[inline]
     fn recycle_if_done(&mut self, number: u32) {
         let entry = &mut self.entries[place(number)];
         if entry.is_open || entry.is_held {
@@ -277,19 +350,15 @@ impl Calls {
         if let Some(deadline) = entry.extras.take().and_then(|extras| extras.deadline) {
             self.deadlines.remove(&(deadline, number));
         }
-        entry.verdict = None;
-        entry.result.clear();
-        if entry.result.capacity() > KEPT_BYTES {
-            entry.result = Vec::new();
-        }
-        entry.number = number.wrapping_add(1 << PLACE_BITS);
-        self.free.push(entry.number);
+        entry.vacate(&mut self.free);
     }
 
     /// Ends a call for the caller, unless it has ended.
     fn conclude(&mut self, number: u32, verdict: Result<()>) {
         let entry = &mut self.entries[place(number)];
-        entry.verdict.get_or_insert(verdict.map_err(Box::new));
+        if let (false, Err(error)) = (std::mem::replace(&mut entry.has_ended, true), verdict) {
+            entry.extras.get_or_insert_default().error = Some(error);
+        }
         self.callbacks.extend(entry.extras.as_mut().and_then(|extras| extras.callback.take()));
     }
 
@@ -303,15 +372,46 @@ impl Calls {
     /// Ends a call for the caller, and asks the server to stop.
     pub fn abort(&mut self, context: &mut Context, number: u32, error: Error) {
         let Some(entry) = self.entries.get(place(number)) else { return };
-        if entry.number == number && entry.is_open && entry.verdict.is_none() {
+        if entry.number == number && entry.is_open && !entry.has_ended {
             self.outbox.send(context, entry.peer, &wire::header(number, 0));
             self.conclude(number, Err(error));
         }
     }
 
+    #[inline(always)]
+    fn on_message(&mut self, peer: Peer, context: &mut Context, message: &[u8]) {
+        let Some((number, word, value)) = wire::split(message) else { return };
+        match self.open_entry(peer, number) {
+            Some(entry) if word == 0 && entry.extras.is_none() && entry.is_held => {
+                entry.set_result(value);
+                (entry.is_open, entry.has_ended) = (false, true);
+            }
+            _ => self.on_other_message(peer, context, number, word, value),
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_message(
+        &mut self,
+        peer: Peer,
+        context: &mut Context,
+        number: u32,
+        word: u32,
+        value: &[u8],
+    ) {
+        if self.open_entry(peer, number).is_none() {
+            return log::warn!("a one-way call failed: {}", Status::of(word).error());
+        }
+        self.on_answer(context, number, word, value);
+        // Callbacks need the table, which is on loan. The wake-up comes in this same poll.
+        if !self.callbacks.is_empty() {
+            self.home.dropped.wake();
+        }
+    }
+
     fn on_answer(&mut self, context: &mut Context, number: u32, word: u32, value: &[u8]) {
         let entry = &mut self.entries[place(number)];
-        let is_wanted = entry.verdict.is_none();
+        let is_wanted = !entry.has_ended;
         let stream = entry.extras.as_mut().and_then(|extras| extras.stream.as_mut());
         // A wrong count means that an item was refused on its way here.
         let stream = stream.map(|stream| {
@@ -329,7 +429,7 @@ impl Calls {
             (Status::Item, _) => self.abort(context, number, Error::BadResult),
             (Status::End, Some(Some(_))) => self.close(number, Ok(())),
             (Status::Done, None) => {
-                entry.result.extend_from_slice(value);
+                entry.set_result(value);
                 self.close(number, Ok(()));
             }
             (status, _) => self.close(number, Err(status.error())),
@@ -358,7 +458,7 @@ impl Calls {
 
     pub fn on_wake(&mut self, context: &mut Context) {
         self.callbacks.append(&mut self.next_wake);
-        for number in self.dropped.take() {
+        for number in self.home.dropped.take() {
             // A dropped call runs on, but nobody is left to give a stream credit.
             if self.entries[place(number)]
                 .extras

@@ -203,7 +203,7 @@ impl<A: Serialize + Send + 'static, R: DeserializeOwned + Send + 'static> Call<A
     pub fn via(self, handle: &Handle) -> Promise<R> {
         handle.submit(move |endpoint, resolver| match self.post(endpoint) {
             Ok(ticket) => {
-                resolver.0.iter().for_each(|slot| lock(&slot.state).call = Some(ticket.hold.id));
+                resolver.0.iter().for_each(|slot| lock(&slot.state).call = Some(ticket.hold.id()));
                 ticket.then(endpoint, |_, result| resolver.resolve(result));
             }
             Err(error) => resolver.resolve(Err(error)),
@@ -221,7 +221,7 @@ impl<A: Serialize + Send + 'static, T: DeserializeOwned + 'static> StreamCall<A,
 impl<T: DeserializeOwned + Send + 'static> Stream<T> {
     /// As [`next`](Self::next), from any thread or task. Dropping the promise skips an item.
     pub fn next_via(&mut self, handle: &Handle) -> Promise<Option<T>> {
-        let id = self.hold.id;
+        let id = self.hold.id();
         handle.submit(move |endpoint, resolver| match endpoint.state(id.key) {
             Ok(_) => _ = id.on_next(endpoint, |_, item| resolver.resolve(item)),
             Err(error) => resolver.resolve(Err(error.into())),

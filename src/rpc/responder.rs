@@ -51,8 +51,7 @@ fn bare(status: Status) -> Word {
 }
 
 fn encoded<T: Serialize>(value: &T) -> Result<Vec<u8>, Status> {
-    let mut message = Vec::new();
-    if codec::encode(&mut message, [0; 8], value) { Ok(message) } else { Err(Status::BadResult) }
+    codec::to_vec(value).ok_or(Status::BadResult)
 }
 
 /// Answers a `deferred` procedure, at any later time and from any thread.

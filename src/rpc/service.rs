@@ -191,7 +191,7 @@ impl Rpc {
         key: State<S>,
         procedure: impl Fn(&mut S, &mut Caller<'_>, A) -> R + Send + 'static,
     ) {
-        let mut answer = Vec::new();
+        let mut answer = codec::Message::new();
         builder.on_request_with(id, key, move |service, request, message| {
             let Some((mut request, number, deadline, args)) = unpack(request, message) else {
                 return;
@@ -205,10 +205,11 @@ impl Rpc {
             if number == ONE_WAY {
                 return;
             }
-            if codec::encode(&mut answer, Status::Done.header(number, 0), &result) {
-                request.reply(ANSWER, &answer);
-            } else {
-                refuse(request, number, Status::BadResult);
+            match answer.encode(&result) {
+                Some(()) => {
+                    request.reply(ANSWER, answer.with_header(Status::Done.header(number, 0)))
+                }
+                None => refuse(request, number, Status::BadResult),
             }
         });
     }
@@ -243,7 +244,7 @@ impl Rpc {
 }
 
 /// Gives a call's number, deadline and arguments, or answers that it has none.
-#[inline]
+#[inline(always)]
 fn unpack<'a, A: DeserializeOwned>(
     request: Request<'a>,
     message: &[u8],
@@ -257,6 +258,7 @@ fn unpack<'a, A: DeserializeOwned>(
     Some((request, number, deadline, args))
 }
 
+#[cold]
 fn refuse(request: Request<'_>, number: u32, status: Status) {
     request.reply(ANSWER, &status.header(number, 0));
 }

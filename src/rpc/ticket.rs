@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use super::calls::{Calls, update};
+use super::calls::{Calls, Home, update};
 use super::error::{Error, Result};
-use super::mailbox::Mailbox;
 use crate::{Context, Endpoint, State};
 
 /// Which call of which endpoint.
@@ -24,7 +23,7 @@ impl CallId {
         context.state(self.key).map_or(true, |calls| calls.is_ready(self.number))
     }
 
-    #[inline]
+    #[inline(never)]
     fn wait(self, endpoint: &mut Endpoint) -> Result<()> {
         Ok(endpoint.wait().keep_returned().until(|context| self.is_ready(context))?)
     }
@@ -67,15 +66,37 @@ impl CallId {
 
 /// A hold on a call, which tells the table when it is dropped.
 pub(super) struct Hold {
-    pub id: CallId,
-    pub dropped: Option<Arc<Mailbox<u32>>>,
+    number: u32,
+    /// Gone only when the call has been released.
+    home: Option<Arc<Home>>,
+}
+
+impl Hold {
+    #[inline(always)]
+    pub fn new(number: u32, home: Arc<Home>) -> Self {
+        Self { number, home: Some(home) }
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> CallId {
+        let home = self.home.as_ref().expect("taking the result uses the hold up");
+        CallId { key: home.key(), number: self.number }
+    }
+
+    #[inline(always)]
+    fn take<R: DeserializeOwned>(mut self, calls: &mut Calls) -> Result<R> {
+        let (number, home) = (self.number, self.home.take());
+        // Its drop has nothing left to do, and would not be inlined.
+        std::mem::forget(self);
+        calls.take(number, home)
+    }
 }
 
 impl Drop for Hold {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(mailbox) = &self.dropped {
-            mailbox.put(self.id.number);
+        if let Some(home) = self.home.take() {
+            home.abandon(self.number);
         }
     }
 }
@@ -93,7 +114,7 @@ impl<R: DeserializeOwned> Ticket<R> {
     /// Whether [`wait`](Self::wait) would return at once.
     #[inline]
     pub fn is_ready(&self, context: &Context) -> bool {
-        self.hold.id.is_ready(context)
+        self.hold.id().is_ready(context)
     }
 
     /// Polls until the call has ended.
@@ -101,28 +122,25 @@ impl<R: DeserializeOwned> Ticket<R> {
     /// # Errors
     /// Any way that a call can [fail](Error).
     #[inline(always)]
-    pub fn wait(mut self, endpoint: &mut Endpoint) -> Result<R> {
-        let CallId { key, number } = self.hold.id;
-        let calls = endpoint.state_mut(key)?;
-        if calls.is_ready(number) {
-            self.hold.dropped = None;
-            return calls.take(number);
+    pub fn wait(self, endpoint: &mut Endpoint) -> Result<R> {
+        let CallId { key, number } = self.hold.id();
+        let mut calls = endpoint.state_mut(key)?;
+        if !calls.has_ended(number) {
+            self.hold.id().wait(endpoint)?;
+            calls = endpoint.state_mut(key)?;
         }
-        self.hold.id.wait(endpoint)?;
-        self.take(endpoint)
+        self.hold.take(calls)
     }
 
-    #[inline]
-    fn take(mut self, context: &mut Context) -> Result<R> {
-        let calls = context.state_mut(self.hold.id.key)?;
-        self.hold.dropped = None;
-        calls.take(self.hold.id.number)
+    fn take(self, context: &mut Context) -> Result<R> {
+        let calls = context.state_mut(self.hold.id().key)?;
+        self.hold.take(calls)
     }
 
     /// Gives the call up, and tells the server. The procedure may have run, or may still.
     pub fn cancel(self, context: &mut Context) {
         // With another endpoint's context this is a plain drop.
-        let _ = self.hold.id.cancel(context);
+        let _ = self.hold.id().cancel(context);
     }
 
     /// Has `callback` run with the result, from a poll and never on the spot. This is how a handler
@@ -134,7 +152,7 @@ impl<R: DeserializeOwned> Ticket<R> {
     ) where
         R: 'static,
     {
-        let id = self.hold.id;
+        let id = self.hold.id();
         if let Err(error) = context.state(id.key).map(drop) {
             return callback(context, Err(error.into()));
         }
@@ -184,7 +202,7 @@ pub struct Stream<T> {
 impl<T: DeserializeOwned> Stream<T> {
     /// Whether [`next`](Self::next) would return at once.
     pub fn is_ready(&self, context: &Context) -> bool {
-        self.hold.id.is_ready(context)
+        self.hold.id().is_ready(context)
     }
 
     /// Polls until there is an item, or the stream has ended.
@@ -192,8 +210,8 @@ impl<T: DeserializeOwned> Stream<T> {
     /// # Errors
     /// Any way that a call can [fail](Error), after the items that came before.
     pub fn next(&mut self, endpoint: &mut Endpoint) -> Result<Option<T>> {
-        self.hold.id.wait(endpoint)?;
-        self.hold.id.take_item(endpoint)
+        self.hold.id().wait(endpoint)?;
+        self.hold.id().take_item(endpoint)
     }
 
     /// Has `callback` run with what [`next`](Self::next) would return, for use in handlers.
@@ -205,18 +223,18 @@ impl<T: DeserializeOwned> Stream<T> {
         context: &mut Context,
         callback: impl FnOnce(&mut Context, Result<Option<T>>) + Send + 'static,
     ) -> Result<()> {
-        self.hold.id.on_next(context, callback)
+        self.hold.id().on_next(context, callback)
     }
 }
 
 impl<R> fmt::Debug for Ticket<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Ticket").field(&self.hold.id.number).finish()
+        f.debug_tuple("Ticket").field(&self.hold.number).finish()
     }
 }
 
 impl<T> fmt::Debug for Stream<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.hold.id.number).finish()
+        f.debug_tuple("Stream").field(&self.hold.number).finish()
     }
 }

@@ -13,6 +13,8 @@ pub(super) const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.lat
 /// The call's number, and how many more items the caller will take. None cancels the call.
 pub(super) const STEER: RequestId<[u8]> = RequestId::named("amcell.rpc.steer");
 
+pub(super) const HEADER_BYTES: usize = 8;
+
 /// The number of a call that wants no answer.
 pub(super) const ONE_WAY: u32 = u32::MAX;
 

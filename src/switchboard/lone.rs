@@ -3,6 +3,8 @@
 //! Like TCP's header prediction, it takes only what is exactly as expected, and leaves all else to
 //! the general path. The cell skips the queues, and the bookkeeping waits until the next is away.
 
+use bytemuck::Zeroable;
+
 use super::Switchboard;
 use super::connection::Answered;
 use crate::cell::Cell;
@@ -101,12 +103,13 @@ impl Switchboard {
         else {
             return false;
         };
-        let mut datagram = [*cell; 2];
-        datagram[1].address(self.gate.framing.data_header, number);
+        let mut datagram = [Cell::zeroed(); 2];
+        datagram[1].seal_from(cell, self.gate.framing.data_header, number);
         link.seal_datagram(&self.gate.framing, &mut datagram, circuit.receiver.take_acks());
         let outcome = outlet.send(&connection.route, &datagram, datagram.len());
 
         let now = now();
+        link.prepare();
         circuit.catch_up();
         circuit.sender.on_lone_sent(now, lane, cell);
         connection.counters.cells_sent += 1;

@@ -30,6 +30,8 @@ pub(super) struct Linux {
     has_errors: bool,
     /// The datagram at the head of the queue has been read, and is yet to be taken off.
     has_peeked: bool,
+    /// Until then, a connected socket may hold what others sent between its bind and its connect.
+    has_been_empty: bool,
 }
 
 impl Linux {
@@ -59,6 +61,7 @@ impl Linux {
             is_wildcard: wildcard == 1,
             has_errors: false,
             has_peeked: false,
+            has_been_empty: false,
         })
     }
 
@@ -141,7 +144,10 @@ impl Linux {
     #[inline(always)]
     fn on_receive_error(&mut self, error: io::Error) -> io::Result<Option<Arrival>> {
         match error.raw_os_error() {
-            Some(libc::EAGAIN) => Ok(None),
+            Some(libc::EAGAIN) => {
+                self.has_been_empty = true;
+                Ok(None)
+            }
             Some(libc::EBADF | libc::ENOTSOCK) => Err(error),
             // Any other is the echo of an ICMP report, and must not look like an empty socket.
             _ => {
@@ -179,23 +185,23 @@ impl Linux {
     pub fn receive(&mut self, buffer: &mut [u8], hurried: bool) -> io::Result<Option<Arrival>> {
         if self.has_peeked {
             // If an error comes in its place, the datagram is read again, as a harmless duplicate.
-            self.has_errors |= syscalls::receive_plain(self.socket.as_fd(), &mut [], 0).is_err();
+            self.has_errors |=
+                syscalls::receive_connected(self.socket.as_fd(), &mut [], 0).is_err();
             self.has_peeked = false;
         }
         if self.has_errors || self.is_wildcard {
             return self.receive_with_details(buffer);
         }
-        match syscalls::receive_plain(
-            self.socket.as_fd(),
-            buffer,
-            if hurried { libc::MSG_PEEK } else { 0 },
-        ) {
-            Ok((bytes, remote)) => {
-                self.has_peeked = hurried;
-                Ok(Some(arrival(bytes, remote, self.only.and_then(|only| only.local))))
-            }
-            Err(error) => self.on_receive_error(error),
-        }
+        let (fd, flags) = (self.socket.as_fd(), if hurried { libc::MSG_PEEK } else { 0 });
+        let outcome = match self.only.filter(|_| self.has_been_empty) {
+            Some(route) => syscalls::receive_connected(fd, buffer, flags)
+                .map(|bytes| Arrival::of_bytes(route, bytes)),
+            None => syscalls::receive_plain(fd, buffer, flags).map(|(bytes, remote)| {
+                arrival(bytes, remote, self.only.and_then(|only| only.local))
+            }),
+        };
+        self.has_peeked = hurried && outcome.is_ok();
+        outcome.map(Some).or_else(|error| self.on_receive_error(error))
     }
 
     pub fn raw_fd(&self) -> RawFd {

@@ -180,7 +180,8 @@ impl Outlet for Udp {
         let (bytes, segment) = (bytemuck::cast_slice(cells), per_datagram * CELL_BYTES);
         if let Some(express) = self.express.as_mut().filter(|express| express.route == *route) {
             // Nothing can come back just after a send, so that is the time to look elsewhere.
-            (self.streak, self.main_is_due_at) = (None, 0);
+            self.main_is_due_at = self.main_is_due_at.saturating_sub(MAIN_INTERVAL / 4);
+            self.streak = None;
             return express.source.socket.send(route, bytes, segment);
         }
         self.note_send(route);

@@ -146,7 +146,7 @@ pub(super) struct Receipt {
     pub error: Option<io::Error>,
 }
 
-// The next two are the calls of a round trip. They skip the C library's wrappers, whose support
+// The next three are the calls of a round trip. They skip the C library's wrappers, whose support
 // for cancelling threads costs four atomic operations a message.
 
 /// Reads a datagram, and returns its length and its sender.
@@ -172,6 +172,20 @@ pub(super) fn receive_plain(
         );
         Ok((check(result as isize)?, address_of(&name)))
     }
+}
+
+/// Reads a datagram without asking who sent it.
+#[inline(always)]
+pub(super) fn receive_connected(
+    fd: BorrowedFd,
+    buffer: &mut [u8],
+    flags: c_int,
+) -> io::Result<usize> {
+    let (fd, data, none) = (fd.as_raw_fd() as usize, buffer.as_mut_ptr(), 0_usize);
+    // SAFETY: the pointer and length describe `buffer`, and there is no address.
+    check(unsafe {
+        libc::syscall(libc::SYS_recvfrom, fd, data, buffer.len(), flags as usize, none, none)
+    } as isize)
 }
 
 /// Sends one datagram on a connected socket.

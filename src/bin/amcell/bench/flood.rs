@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use amcell::{Builder, Endpoint, Peer, ReplyId, State};
+use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
 
 use super::echo::{RAW_RETRY, WRONG_ECHO};
 use super::measure::Flood;
@@ -54,7 +54,13 @@ pub fn send_verified(
     let first = endpoint[verified];
     let mut sent = first;
     while sent == first || more() {
-        (sent..sent + count).try_for_each(|number| endpoint.batch(peer, ECHO, &message(number)))?;
+        for number in sent..sent + count {
+            endpoint.batch(
+                peer,
+                RequestId::<[u8; MESSAGE_BYTES]>::new(ECHO.number()),
+                message(number),
+            )?;
+        }
         sent += count;
     }
     endpoint.wait_handled(peer)?;
