@@ -227,6 +227,41 @@ fn a_soak_whose_server_is_killed_fails_with_its_counts() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
+    use amcell::{Cause, Endpoint, Error, ReplyId, RequestId};
+    const SHARED_MEMORY_SIDE: [u32; 10] = [6, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+    let (server, address) = serve("");
+    let mut builder = Endpoint::builder();
+    let port = builder.state(0_u16);
+    builder.on_reply_with(ReplyId::<u16>::named("amcell.side-port"), port, |port, _, side| {
+        *port = side
+    });
+    builder.shared_memory(true).peer_timeout(None);
+    let mut client = builder.bind("127.0.0.1:0").unwrap();
+    let main = client.connect(address).unwrap();
+    client
+        .request(main, RequestId::<[u32; 10]>::named("amcell.open-side"), SHARED_MEMORY_SIDE)
+        .unwrap();
+    client.wait_handled(main).unwrap();
+    let port = client[port];
+    let neighbour = client.connect(("127.0.0.1", port)).unwrap();
+    let traces = || {
+        let has = |path, text: &str| std::fs::read_to_string(path).unwrap().contains(text);
+        [
+            has("/proc/net/unix", &format!("@amcell/1/127.0.0.1/{port}\n")),
+            has("/proc/self/maps", "memfd:amcell"),
+        ]
+    };
+    assert_eq!(traces(), [true, true]);
+    drop(server);
+    let lost = client.wait().on(neighbour).timeout(Duration::from_secs(60)).until(|_| false);
+    assert!(matches!(lost, Err(Error::Disconnected { cause: Cause::PortClosed, .. })), "{lost:?}");
+    assert_eq!(traces(), [false, false]);
+}
+
+#[test]
 fn a_process_that_was_stopped_does_not_blame_its_peer() {
     let (_server, address) = serve("--peer-timeout never");
     let mut ping = Process(

@@ -199,3 +199,31 @@ fn datagrams_for_absent_neighbours_do_not_block_a_healthy_peer() {
     }
     assert_eq!(client.peer_counters(peer).unwrap().drops.unsent, 0);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs root, to become another user"]
+fn shared_memory_is_closed_to_another_user() {
+    use std::io::Read;
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixStream};
+
+    let server = Rig::Udp.serve(Rig::SharedMemory.bind(logging().0));
+    let address = server.address;
+    // Whether an endpoint gets shared memory, and whether a bare caller is kept waiting.
+    let call = move || {
+        let mut client = Rig::SharedMemory.bind(logging().0);
+        let peer = client.connect(address).unwrap();
+        exchange(&mut client, peer);
+        let name = SocketAddr::from_abstract_name(format!("amcell/1/127.0.0.1/{}", address.port()));
+        let mut door = UnixStream::connect_addr(&name.unwrap()).unwrap();
+        door.set_read_timeout(Some(millis(2000))).unwrap();
+        (client.uses_shared_memory(peer), door.read(&mut [0]).is_err())
+    };
+    assert_eq!(call(), (true, true));
+    let as_nobody = Rig::Udp.spawn(move || {
+        rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(65534)).unwrap();
+        call()
+    });
+    assert_eq!(as_nobody(), (false, false));
+}

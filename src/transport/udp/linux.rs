@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use socket2::SockRef;
 
+use super::list::ReadList;
 use super::portable::{fault_of, for_family};
-use super::syscalls::{self, Envelope, MAX_BATCH, Receipt};
+use super::syscalls::{self, Details, Envelope, MAX_BATCH};
 use crate::route::{Fault, Route, canonical};
 use crate::transport::Arrival;
 
@@ -16,7 +17,7 @@ use crate::transport::Arrival;
 pub(super) enum Batching {
     /// As one buffer that the kernel cuts up and, when receiving, joins (GSO and GRO).
     Offload,
-    /// As a list, with `sendmmsg`.
+    /// As a list, with `sendmmsg` and `recvmmsg`.
     List,
 }
 
@@ -24,6 +25,8 @@ pub(super) struct Linux {
     socket: UdpSocket,
     bound: SocketAddr,
     batching: Batching,
+    /// Set if the kernel does not join datagrams.
+    list: Option<ReadList>,
     /// Set if the socket is connected, and so serves only this route.
     only: Option<Route>,
     is_wildcard: bool,
@@ -57,6 +60,7 @@ impl Linux {
             socket,
             bound,
             batching,
+            list: (batching == Batching::List).then(ReadList::new),
             only,
             is_wildcard: wildcard == 1,
             has_errors: false,
@@ -133,8 +137,12 @@ impl Linux {
                 None => self.has_errors = false,
             }
         }
-        match syscalls::receive(self.socket.as_fd(), buffer, 0) {
-            Ok(Receipt { bytes, remote, local, .. }) => {
+        let outcome = match &mut self.list {
+            Some(list) => list.receive(self.socket.as_fd(), buffer),
+            None => syscalls::receive(self.socket.as_fd(), buffer, 0),
+        };
+        match outcome {
+            Ok(Details { bytes, remote, local, .. }) => {
                 Ok(Some(arrival(bytes, remote, self.only.map_or(local, |only| only.local))))
             }
             Err(error) => self.on_receive_error(error),
@@ -160,13 +168,14 @@ impl Linux {
     #[cold]
     fn next_error(&mut self) -> Option<Arrival> {
         loop {
-            let receipt =
+            let report =
                 syscalls::receive(self.socket.as_fd(), &mut [], libc::MSG_ERRQUEUE).ok()?;
-            if let (Some(remote), Some(error)) = (receipt.remote, receipt.error) {
+            if let (Some(remote), Some(error)) = (report.remote, report.error) {
                 return Some(Arrival::Fault(canonical(remote), fault_of(&error)));
             }
         }
     }
+
     #[inline(always)]
     pub fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
         if self.only.is_some() && bytes.len() <= segment {
@@ -189,7 +198,7 @@ impl Linux {
                 syscalls::receive_connected(self.socket.as_fd(), &mut [], 0).is_err();
             self.has_peeked = false;
         }
-        if self.has_errors || self.is_wildcard {
+        if self.has_errors || self.is_wildcard || self.list.is_some() {
             return self.receive_with_details(buffer);
         }
         let (fd, flags) = (self.socket.as_fd(), if hurried { libc::MSG_PEEK } else { 0 });
@@ -244,4 +253,35 @@ fn arrival(bytes: usize, remote: Option<SocketAddr>, local: Option<IpAddr>) -> A
     remote.map_or(Arrival::Malformed, |remote| {
         Arrival::of_bytes(Route { local, ..Route::to(remote) }, bytes)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `SO_NO_CHECK`, which makes the kernel refuse to cut a batch up, as some devices do.
+    const NO_CHECKSUMS: libc::c_int = 11;
+
+    #[test]
+    fn a_batch_that_offload_refuses_goes_as_a_list_and_is_read_as_one() {
+        let [mut sender, mut receiver] = [Batching::Offload, Batching::List].map(|batching| {
+            let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+            socket.set_nonblocking(true).unwrap();
+            Linux::new(socket, batching, None).unwrap()
+        });
+        syscalls::set_option(sender.socket.as_fd(), libc::SOL_SOCKET, NO_CHECKSUMS, 1).unwrap();
+        let sent: Vec<_> = (0..41 * 53).map(|index| (index / 53) as u8).collect();
+        sender.send(&Route::to(receiver.bound), &sent, 2 * 53).unwrap();
+        let (mut received, mut buffer) = (Vec::new(), [0; 2000]);
+        let started = std::time::Instant::now();
+        while received.len() < sent.len() && started.elapsed().as_secs() < 30 {
+            if let Some(Arrival::Cells(route, cells)) =
+                receiver.receive(&mut buffer, false).unwrap()
+            {
+                assert!(route.remote == sender.bound && cells <= 2);
+                received.extend_from_slice(&buffer[..cells * 53]);
+            }
+        }
+        assert_eq!(received, sent);
+    }
 }

@@ -6,6 +6,8 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "linux")]
+mod list;
 mod portable;
 mod socket;
 #[cfg(target_os = "linux")]
