@@ -49,13 +49,15 @@ mod switchboard;
 mod time;
 mod transport;
 
+/// The crate whose [`Pod`](bytemuck::Pod) says what is plain data.
+pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
     Args, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Reply, ReplyId, Request,
     RequestId, Result, Returned, State, Wait, Waiting,
 };
 pub use explain::explain;
-pub use link::Key;
+pub use link::{Key, ParseKeyError};
 pub use peer::{Cause, Peer};
 pub use transport::sim;
 

@@ -43,7 +43,7 @@ impl Peer {
 }
 
 /// Why a connection ended, or could not be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Cause {
     /// One side closed the connection, or dropped its endpoint.
@@ -57,6 +57,7 @@ pub enum Cause {
     /// The program at the peer's address does not know this connection.
     Restarted,
     /// The two sides speak different wire formats.
+    #[non_exhaustive]
     VersionMismatch {
         /// This side's version.
         ours: u8,
@@ -97,3 +98,5 @@ impl fmt::Display for Cause {
         })
     }
 }
+
+impl std::error::Error for Cause {}

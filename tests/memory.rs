@@ -146,3 +146,24 @@ fn idle_peers_are_small_however_many_there_are() {
     let [few, many] = [1000, 10_000].map(bytes_per_idle_peer);
     assert!(few < 16 << 10 && many <= few + few / 10, "{few} and {many} bytes a peer");
 }
+
+#[test]
+fn a_peer_that_keeps_talking_does_not_keep_the_buffers_of_a_long_message() {
+    let _turn = take_turn();
+    let network = Network::new(1, Faults::none());
+    let mut builder = Endpoint::builder();
+    builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, &vec![0; 1 << bytes[0]]));
+    let mut server = builder.bind_simulated(&network, "10.0.0.1:1").unwrap();
+    network.spawn(move || server.poll_until(|_| false));
+    // The client throws long replies away as they come, so what is kept is the server's.
+    let mut client =
+        echoing().max_reassembly_bytes(0).bind_simulated(&network, "10.0.0.2:1").unwrap();
+    let peer = client.connect("10.0.0.1:1").unwrap();
+    let before = live_bytes();
+    for power in std::iter::once(22).chain([0; 30]) {
+        client.request(peer, ECHO, &[power]).unwrap();
+        client.poll_for(Duration::from_millis(100)).unwrap();
+    }
+    let kept = live_bytes() - before;
+    assert!(kept < 1 << 20, "{kept} bytes");
+}

@@ -54,9 +54,9 @@ impl Header {
         Self { gfc: 0, circuit, pt: 0, clp: false }
     }
 
-    /// Reads a header's first four bytes.
-    pub fn from_bytes(bytes: [u8; 4]) -> Self {
-        let word = u32::from_be_bytes(bytes);
+    /// Reads a header, without checking its HEC.
+    pub fn from_bytes([a, b, c, d, _]: [u8; HEADER_BYTES]) -> Self {
+        let word = u32::from_be_bytes([a, b, c, d]);
         Self {
             gfc: (word >> 28) as u8,
             circuit: VirtualCircuit::new((word >> 20) as u8, (word >> 4) as u16),

@@ -37,7 +37,9 @@ pub const CELL_BYTES: usize = 53;
 /// Bytes of a cell that are the user's. A message up to this size is one cell.
 pub const PAYLOAD_BYTES: usize = 40;
 
-pub(crate) const HEADER_BYTES: usize = 5;
+/// Bytes in a cell's ATM header.
+pub const HEADER_BYTES: usize = 5;
+
 pub(crate) type HeaderBytes = [u8; HEADER_BYTES];
 pub(crate) const SEQUENCE_MASK: u16 = (1 << 14) - 1;
 
@@ -63,7 +65,7 @@ pub enum Kind {
 }
 
 /// Why a cell cannot be made, or is not valid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CellError {
     /// The payload has this many bytes, which is more than [`PAYLOAD_BYTES`].
@@ -89,7 +91,7 @@ impl fmt::Display for CellError {
 impl std::error::Error for CellError {}
 
 /// One cell, as on the wire. Any 53 bytes are a `Cell`; [`verify`](Self::verify) checks them.
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Cell(pub(crate) [u8; CELL_BYTES]);
 

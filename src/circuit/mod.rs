@@ -261,9 +261,9 @@ impl Circuit {
         })
     }
 
-    /// Gives back the memory of a circuit that has been quiet for a while.
-    pub fn on_idle(&mut self) {
-        self.sender.on_idle();
+    /// Gives back the memory that is not in use at this moment.
+    pub fn trim(&mut self) {
+        self.sender.lanes.iter_mut().for_each(send::SendLane::trim);
         self.receiver.lanes.iter_mut().for_each(receive::ReceiveLane::trim);
     }
 }

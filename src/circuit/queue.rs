@@ -7,7 +7,7 @@ use crate::cell::Cell;
 
 /// Fewer cells than this are copied, into chunks of about this size.
 const SHORT_CELLS: usize = 256;
-/// How many used buffers are kept, until the lane is idle.
+/// How many used buffers are kept, until the next trim.
 const SPARE_CHUNKS: usize = 2;
 
 #[derive(Default)]
@@ -91,7 +91,7 @@ impl Queue {
         pieces.filter(|piece| !piece.is_empty())
     }
 
-    /// Gives back the memory of an empty queue.
+    /// Gives back the memory that is not in use.
     pub fn trim(&mut self) {
         self.spare = Vec::new();
         if self.length == 0 {

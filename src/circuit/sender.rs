@@ -282,6 +282,5 @@ impl Sender {
         if self.lanes.iter().all(|lane| lane.backlog() == 0) {
             self.congestion.on_idle();
         }
-        self.lanes.iter_mut().for_each(SendLane::trim);
     }
 }

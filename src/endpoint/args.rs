@@ -1,6 +1,7 @@
 //! Handler IDs, and the arguments that they are typed with.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
@@ -119,6 +120,12 @@ macro_rules! handler_id {
 
         impl<A: ?Sized> Eq for $name<A> {}
 
+        impl<A: ?Sized> Hash for $name<A> {
+            fn hash<H: Hasher>(&self, hasher: &mut H) {
+                self.number.hash(hasher);
+            }
+        }
+
         impl<A: ?Sized> fmt::Debug for $name<A> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self.name {
@@ -138,4 +145,11 @@ handler_id! {
 handler_id! {
     /// Names a reply handler whose [arguments](Args) are `A`. Replies have their own set of IDs.
     ReplyId
+}
+
+impl<A: ?Sized> RequestId<A> {
+    #[inline]
+    pub(super) fn name(self) -> Option<&'static str> {
+        self.name
+    }
 }

@@ -10,9 +10,9 @@ use super::context::Context;
 use super::deliver::Dispatcher;
 use super::engine::Engine;
 use super::error::{Error, Result};
-use super::handlers::Handlers;
 use super::idle::{Idler, Waiting};
 use super::state::States;
+use super::table::Handlers;
 use super::{Endpoint, resolve};
 use crate::cell::{PAYLOAD_BYTES, VirtualCircuit};
 use crate::circuit::{INITIAL_CREDIT, MAX_WINDOW};
@@ -27,6 +27,9 @@ const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Collects an endpoint's state, handlers and settings. Mistakes are reported by `bind`.
+///
+/// Calls can be chained, binding included. A builder makes one endpoint, and is then spent.
+#[must_use = "a builder does nothing before it is bound"]
 pub struct Builder {
     pub(super) states: States,
     pub(super) handlers: Handlers,
@@ -153,16 +156,16 @@ impl Builder {
     /// port, and `[::]` serves IPv4 as well.
     ///
     /// # Errors
-    /// [`Error::Config`] for a bad setting or two handlers with one ID, and [`Error::Io`] if no
-    /// address can be bound.
-    pub fn bind(self, address: impl ToSocketAddrs) -> Result<Endpoint> {
+    /// [`Error::Config`] for a bad setting, two handlers with one ID or a spent builder, and
+    /// [`Error::Io`] if no address can be bound. After that the builder can try another.
+    pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
         self.validate()?;
         let mut failure = None;
         for address in resolve(address)? {
             match Udp::bind(address, self.receive_buffer_bytes.min(1 << 30)) {
                 Ok(udp) => {
                     let transport = on_host(udp, self.shared_memory);
-                    return self.assemble(transport);
+                    return self.spend().assemble(transport);
                 }
                 Err(error) => failure = Some(cannot_bind(address, &error)),
             }
@@ -175,7 +178,7 @@ impl Builder {
     ///
     /// # Errors
     /// As for [`bind`](Self::bind).
-    pub fn bind_any(self) -> Result<Endpoint> {
+    pub fn bind_any(&mut self) -> Result<Endpoint> {
         self.bind(
             &[(Ipv6Addr::UNSPECIFIED, 0).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))][..],
         )
@@ -186,13 +189,19 @@ impl Builder {
     /// # Errors
     /// As for [`bind`](Self::bind).
     pub fn bind_simulated(
-        self,
+        &mut self,
         network: &Network,
         address: impl ToSocketAddrs,
     ) -> Result<Endpoint> {
         self.validate()?;
         let address = resolve(address)?[0];
-        self.assemble(network.bind(address).map_err(|error| cannot_bind(address, &error))?)
+        let transport = network.bind(address).map_err(|error| cannot_bind(address, &error))?;
+        self.spend().assemble(transport)
+    }
+
+    fn spend(&mut self) -> Self {
+        let mistake = Some("this builder has made its endpoint; use a new one for each".into());
+        std::mem::replace(self, Self { mistake, ..Self::default() })
     }
 
     fn validate(&self) -> Result<()> {

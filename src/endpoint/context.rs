@@ -10,7 +10,7 @@ use super::answers::Answers;
 use super::args::{Args, RequestId};
 use super::error::{Error, Result};
 use super::peers::Peers;
-use super::returned::Returned;
+use super::returned::{Names, Returned};
 use super::state::{Lent, State, States};
 use crate::peer::Peer;
 use crate::time::{NEVER, Nanos};
@@ -35,6 +35,7 @@ pub struct Context {
     pub(super) states: States,
     pub(super) peers: Peers,
     pub(super) answers: Answers,
+    pub(super) names: Names,
     pub(super) clock: Clock,
     pub(super) alarm: Nanos,
     pub(super) window_cells: usize,
@@ -56,6 +57,7 @@ impl Context {
             states,
             peers: Peers::default(),
             answers: Answers::default(),
+            names: Names::default(),
             clock,
             alarm: NEVER,
             window_cells,
@@ -81,18 +83,19 @@ impl Context {
         args: A::Value<'_>,
     ) -> Result<()> {
         let limit_cells = self.window_cells.saturating_add(self.post_cells);
-        self.stage(peer, id.number(), A::as_bytes(&args), limit_cells)
+        self.stage(peer, id, A::as_bytes(&args), limit_cells)
     }
 
     #[inline(always)]
-    pub(super) fn stage(
+    pub(super) fn stage<A: ?Sized>(
         &mut self,
         peer: Peer,
-        handler: u32,
+        id: RequestId<A>,
         bytes: &[u8],
         limit_cells: usize,
     ) -> Result<()> {
-        while self.peers.stage(peer, handler, bytes).is_none() {
+        while self.peers.stage(peer, id.number(), bytes).is_none() {
+            self.names.note(id);
             self.admit(peer, bytes.len(), limit_cells)?;
         }
         Ok(())
@@ -260,7 +263,7 @@ impl Context {
 impl<T: 'static> Index<State<T>> for Context {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn index(&self, key: State<T>) -> &T {
         match self.state(key) {
@@ -271,7 +274,7 @@ impl<T: 'static> Index<State<T>> for Context {
 }
 
 impl<T: 'static> IndexMut<State<T>> for Context {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn index_mut(&mut self, key: State<T>) -> &mut T {
         match self.state_mut(key) {

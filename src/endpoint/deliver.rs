@@ -6,8 +6,9 @@ use std::sync::Mutex;
 use super::assembly::{Assembly, Discard, Workshop};
 use super::context::Context;
 use super::engine::Engine;
-use super::handlers::{Event, Handlers, Miss, Run};
+use super::handlers::Event;
 use super::returned::{Failure, Outcome, Returned};
+use super::table::{Handlers, Miss, Run};
 use crate::cell::{Cell, Kind};
 use crate::circuit::message::Receipt;
 use crate::circuit::{Orphan, REPLIES, REQUESTS};
@@ -305,12 +306,15 @@ impl Dispatcher {
         let (peer, earlier) = (delivery.peer, take(&mut delivery.confirmed));
         let mut engine = lock(shared);
         let now = engine.tick();
-        let circuit = &mut engine.switchboard.connection_mut(peer).ok_or(Violation)?.circuit;
-        circuit.confirm(now, earlier, false).then_some(()).ok_or(Violation)?;
+        let connection = engine.switchboard.connection_mut(peer).ok_or(Violation)?;
+        connection.circuit.confirm(now, earlier, false).then_some(()).ok_or(Violation)?;
         self.context.peers.confirm(peer, earlier, true);
-        let Orphan { handler, bytes, .. } = circuit.unconfirmed().next().ok_or(Violation)?;
+        let oldest = connection.circuit.unconfirmed().next();
+        let Orphan { handler, bytes, .. } =
+            oldest.filter(|orphan| connection.has_sent(orphan.end)).ok_or(Violation)?;
         drop(engine);
-        let returned = Returned { peer, handler, bytes, failure, outcome: failure.outcome() };
+        let (name, outcome) = (self.context.names.of(handler), failure.outcome());
+        let returned = Returned { peer, handler, name, bytes, failure, outcome };
         self.handlers.give_back(&mut self.context, returned);
         delivery.confirmed = 1;
         Ok(())
@@ -328,8 +332,8 @@ impl Dispatcher {
         for Orphan { handler, bytes, end } in connection.circuit.unconfirmed() {
             let outcome =
                 if connection.cannot_have_run(end) { Outcome::NotRun } else { Outcome::MayHaveRun };
-            let returned =
-                Returned { peer, handler, bytes, failure: Failure::Disconnected(cause), outcome };
+            let (name, failure) = (self.context.names.of(handler), Failure::Disconnected(cause));
+            let returned = Returned { peer, handler, name, bytes, failure, outcome };
             self.handlers.give_back(&mut self.context, returned);
         }
         self.handlers.announce(&mut self.context, Event::Disconnected(peer, cause));

@@ -4,7 +4,7 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos};
 use crate::transport::Clock;
 
 /// How an endpoint passes the time in a wait.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Waiting {
     /// Spins for 300 µs, then sleeps. It gives way when other threads need the core.

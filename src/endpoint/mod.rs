@@ -17,6 +17,7 @@ mod register;
 mod returned;
 mod send;
 mod state;
+mod table;
 mod wait;
 
 use std::net::{SocketAddr, ToSocketAddrs};

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use super::assembly::Assembly;
 use super::error::{Error, Result};
 use crate::cell::{Cell, Kind, PAYLOAD_BYTES};
-use crate::circuit::REQUESTS;
+
 use crate::circuit::message::push_message;
 use crate::peer::{Cause, Peer};
 use crate::switchboard::{Answered, Switchboard};
@@ -223,7 +223,7 @@ impl Peers {
             let mut cells = std::mem::take(&mut state.staged);
             (state.backlog, state.quota) = (state.backlog + cells.len(), 0);
             if let Some(connection) = switchboard.connection_mut(peer) {
-                connection.circuit.sender.lanes[REQUESTS].append(&mut cells);
+                connection.queue_requests(&mut cells);
                 self.recycle(cells);
             }
         }

@@ -10,9 +10,26 @@ use crate::peer::{Cause, Peer};
 pub struct Returned {
     pub(super) peer: Peer,
     pub(super) handler: u32,
+    pub(super) name: Option<&'static str>,
     pub(super) bytes: Vec<u8>,
     pub(super) failure: Failure,
     pub(super) outcome: Outcome,
+}
+
+/// The names of handlers that requests have lately gone to, for messages about those that return.
+#[derive(Default)]
+pub(super) struct Names([(u32, Option<&'static str>); 32]);
+
+impl Names {
+    #[inline]
+    pub fn note<A: ?Sized>(&mut self, id: RequestId<A>) {
+        self.0[id.number() as usize % self.0.len()] = (id.number(), id.name());
+    }
+
+    pub fn of(&self, handler: u32) -> Option<&'static str> {
+        let (number, name) = self.0[handler as usize % self.0.len()];
+        name.filter(|_| number == handler)
+    }
 }
 
 /// Whether the handler of a [`Returned`] request ran.
@@ -27,7 +44,7 @@ pub enum Outcome {
 }
 
 /// Why a request was [`Returned`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Failure {
     /// The peer has no handler with the request's ID.
@@ -37,6 +54,7 @@ pub enum Failure {
     /// The handler panicked.
     Panicked,
     /// The request is longer than the peer accepts.
+    #[non_exhaustive]
     TooLarge {
         /// The peer's limit in bytes.
         limit: usize,
@@ -44,6 +62,7 @@ pub enum Failure {
     /// The peer had no [memory to spare](crate::Builder::max_reassembly_bytes) for the request.
     Overloaded,
     /// The reply was longer than one of the two sides allows, or has memory to spare for.
+    #[non_exhaustive]
     ReplyTooLarge {
         /// The limit in bytes.
         limit: usize,
@@ -121,13 +140,17 @@ impl fmt::Debug for Returned {
 
 impl fmt::Display for Returned {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "a request for handler {:#010x} failed ({}): {}",
-            self.handler, self.outcome, self.failure
-        )
+        match self.name {
+            Some(name) => write!(f, "a request for {name:?}")?,
+            None => write!(f, "a request for handler {:#010x}", self.handler)?,
+        }
+        write!(f, " failed ({}): {}", self.outcome, self.failure)
     }
 }
+
+impl std::error::Error for Returned {}
+
+impl std::error::Error for Failure {}
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -19,7 +19,8 @@ impl Endpoint {
     ///
     /// # Errors
     /// [`Error::TooLarge`], [`Error::Disconnected`] and [`Error::ReturnedUnread`] all mean that
-    /// the request was not accepted.
+    /// the request was not accepted. [`Error::Io`] means that the socket is broken, and the request
+    /// may have been.
     #[inline]
     pub fn request<A: Args + ?Sized>(
         &mut self,
@@ -27,7 +28,7 @@ impl Endpoint {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        self.stage_when_room(peer, id.number(), A::as_bytes(&args))?;
+        self.stage_when_room(peer, id, A::as_bytes(&args))?;
         self.send_now(peer)
     }
 
@@ -43,7 +44,7 @@ impl Endpoint {
         args: A::Value<'_>,
     ) -> Result<()> {
         let window_cells = self.window_cells;
-        self.stage(peer, id.number(), A::as_bytes(&args), window_cells)?;
+        self.stage(peer, id, A::as_bytes(&args), window_cells)?;
         self.flush();
         Ok(())
     }
@@ -64,7 +65,7 @@ impl Endpoint {
         match self.peers.stage(peer, id.number(), A::as_bytes(&args)) {
             Some(staged) if staged < FULL_BATCH_CELLS => {}
             Some(_) => self.flush_staged(),
-            None => return self.batch_when_room::<A>(peer, id.number(), args),
+            None => return self.batch_when_room(peer, id, args),
         }
         Ok(())
     }
@@ -74,10 +75,10 @@ impl Endpoint {
     fn batch_when_room<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
-        handler: u32,
+        id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        if self.stage_when_room(peer, handler, A::as_bytes(&args))? >= FULL_BATCH_CELLS {
+        if self.stage_when_room(peer, id, A::as_bytes(&args))? >= FULL_BATCH_CELLS {
             self.flush_staged();
         }
         Ok(())
@@ -98,11 +99,17 @@ impl Endpoint {
 
     /// Returns how many cells are now staged for the peer.
     #[inline(always)]
-    fn stage_when_room(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Result<usize> {
+    fn stage_when_room<A: ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        bytes: &[u8],
+    ) -> Result<usize> {
         loop {
-            if let Some(staged) = self.peers.stage(peer, handler, bytes) {
+            if let Some(staged) = self.peers.stage(peer, id.number(), bytes) {
                 return Ok(staged);
             }
+            self.names.note(id);
             self.admit_when_room(peer, bytes.len())?;
         }
     }

@@ -2,6 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -29,6 +30,12 @@ impl<T> PartialEq for State<T> {
 }
 
 impl<T> Eq for State<T> {}
+
+impl<T> Hash for State<T> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.owner, self.index).hash(hasher);
+    }
+}
 
 impl<T> fmt::Debug for State<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -114,13 +114,13 @@ impl Team {
         })
     }
 
-    /// Gives `root` each rank's `values`, which may differ in number. The others get nothing.
+    /// Gives `root` each rank's `values`, which may differ in number. The others get `None`.
     pub fn gather<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         root: usize,
         values: &[T],
-    ) -> Result<Vec<Vec<T>>> {
+    ) -> Result<Option<Vec<Vec<T>>>> {
         self.collective(endpoint, Signature::new::<T>("gather", root, 0), |endpoint| {
             let (tree, mut parts) = (self.tree(root)?, vec![cast_slice(values).to_vec()]);
             for (child, count) in tree.children {
@@ -130,9 +130,9 @@ impl Team {
             }
             let Some(parent) = tree.parent else {
                 parts.rotate_right(root);
-                return Ok(parts.iter().map(|part| typed(part)).collect());
+                return Ok(Some(parts.iter().map(|part| typed(part)).collect()));
             };
-            parts.iter().try_for_each(|part| self.send(endpoint, parent, part)).map(|()| Vec::new())
+            parts.iter().try_for_each(|part| self.send(endpoint, parent, part)).map(|()| None)
         })
     }
 

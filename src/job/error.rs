@@ -39,6 +39,17 @@ pub enum Error {
     Endpoint(crate::Error),
 }
 
+impl Error {
+    /// The job's error for an endpoint's, from a call that names the peer of job rank `rank`: a
+    /// connection that has ended becomes [`RankLost`](Self::RankLost). It is for layers on a job.
+    pub fn of_sending(rank: usize, error: crate::Error) -> Self {
+        match error {
+            crate::Error::Disconnected { cause, .. } => Self::RankLost { rank, cause },
+            other => other.into(),
+        }
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -55,7 +66,17 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        if let Self::Endpoint(error) = self { error.source() } else { None }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        crate::Error::from(error).into()
+    }
+}
 
 impl From<crate::Error> for Error {
     fn from(error: crate::Error) -> Self {

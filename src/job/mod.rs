@@ -19,6 +19,7 @@ mod collectives;
 mod error;
 pub mod op;
 mod roster;
+mod steps;
 mod team;
 
 use std::net::SocketAddr;
@@ -34,7 +35,7 @@ use crate::{Builder, Context, Endpoint, State};
 use roster::{INTRODUCE, Membership, Roster, WHOLE_JOB};
 
 /// This rank's handle to its job. It dereferences to the [`Team`] of all ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Job(Team);
 
 impl Job {
@@ -45,10 +46,11 @@ impl Job {
     ///
     /// # Errors
     /// [`Error::Join`] if a launcher is detected and cannot be used, or a rank does not join.
+    /// [`Error::Endpoint`] if the builder cannot be bound.
     pub fn join(mut builder: Builder) -> Result<(Endpoint, Self)> {
         let key = roster::install(&mut builder);
         let mut launch = bootstrap::Launch::detect().map_err(Error::Join)?;
-        let (mut endpoint, addresses) = launch.bind(builder).map_err(Error::Join)?;
+        let (mut endpoint, addresses) = launch.bind(builder)?;
         let timeout = launch.place.deadline.saturating_duration_since(Instant::now());
         let job = Self::connect(&mut endpoint, key, launch.place.rank, &addresses, timeout)?;
         launch.finish().map_err(Error::Join)?;

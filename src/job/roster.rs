@@ -157,10 +157,7 @@ impl Roster {
     /// The connection to a job rank, unless it has ended.
     pub fn live_peer(&self, context: &Context, rank: usize) -> Result<Peer> {
         let peer = self.peers.get(rank).copied().flatten().ok_or(Error::NotJoined)?;
-        match context.check_peer(peer) {
-            Err(crate::Error::Disconnected { cause, .. }) => Err(Error::RankLost { rank, cause }),
-            _ => Ok(peer),
-        }
+        context.check_peer(peer).map(|()| peer).map_err(|error| Error::of_sending(rank, error))
     }
 
     pub fn send_aborts(&mut self, context: &mut Context) {

@@ -47,7 +47,8 @@ impl Key {
             std::fs::File::open(&path)?.take(4096).read_to_end(&mut bytes)?;
             // Editors and shells on Windows add a byte order mark, or save UTF-16.
             bytes.retain(|byte| !matches!(byte, 0 | 0xEF | 0xBB | 0xBF | 0xFE | 0xFF));
-            String::from_utf8_lossy(&bytes).parse()
+            let key = String::from_utf8_lossy(&bytes).parse::<Self>();
+            key.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
         };
         read().map_err(|error| about_file(path.as_ref(), &error))
     }
@@ -79,17 +80,27 @@ fn about_file(path: &Path, error: &io::Error) -> io::Error {
 }
 
 impl FromStr for Key {
-    type Err = io::Error;
+    type Err = ParseKeyError;
 
-    fn from_str(text: &str) -> io::Result<Self> {
+    fn from_str(text: &str) -> Result<Self, ParseKeyError> {
         let digits: String = text.split_whitespace().collect();
         // The parser's own error would quote part of the secret.
-        blake3::Hash::from_hex(digits).map(Self).map_err(|_| {
-            let message = "a key is exactly 64 hex digits; `amcell keygen` makes one";
-            io::Error::new(io::ErrorKind::InvalidData, message)
-        })
+        blake3::Hash::from_hex(digits).map(Self).map_err(|_| ParseKeyError)
     }
 }
+
+/// The text is not a [`Key`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ParseKeyError;
+
+impl fmt::Display for ParseKeyError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a key is exactly 64 hex digits; `amcell keygen` makes one")
+    }
+}
+
+impl std::error::Error for ParseKeyError {}
 
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

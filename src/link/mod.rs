@@ -10,7 +10,7 @@ pub(crate) mod packet;
 pub(crate) use burst::Burst;
 pub(crate) use framing::{Flaw, Framing, MAX_CARRIED_CELLS};
 pub(crate) use gate::Gate;
-pub use key::Key;
+pub use key::{Key, ParseKeyError};
 
 use crate::cell::{Cell, HeaderBytes};
 use key::{DatagramKey, Tag, tags_match};

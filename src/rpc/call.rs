@@ -270,6 +270,18 @@ impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
     }
 }
 
+impl<A: Clone, R> Clone for Call<A, R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<A: Clone, T> Clone for StreamCall<A, T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
 impl<A, R> fmt::Debug for Call<A, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Call").field(&self.0.procedure).field(&self.0.peer).finish()

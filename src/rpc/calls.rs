@@ -3,7 +3,7 @@
 //! A call's number is reused only when its ticket is gone *and* its final answer has come, so a
 //! late answer can never be taken for another call's.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -11,94 +11,14 @@ use std::time::Instant;
 use serde::de::DeserializeOwned;
 
 use super::codec;
+use super::entry::{Callback, Extras, Inflow, MAX_CALLS, NO_PLACE, place};
 use super::error::{Error, Result};
 use super::mailbox::Mailbox;
 use super::outbox::Outbox;
 use super::wire::{self, ANSWER, ITEM_MASK, LATE_ANSWER, STEER, STREAM_CREDIT, Status};
 use crate::{Builder, Cause, Context, Event, Outcome, Peer, Returned, State};
 
-/// The low bits of a call's number are its place. The rest count reuses, against a late `STEER`.
-const PLACE_BITS: u32 = 22;
-const NO_PLACE: u32 = u32::MAX;
-const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
-/// The longest result that one cell carries.
-const SHORT_BYTES: usize = 32;
-
-pub(super) type Callback = Box<dyn FnOnce(&mut Context) + Send>;
-
-struct Entry {
-    number: u32,
-    peer: Peer,
-    procedure: u32,
-    /// The server has yet to give its final answer.
-    is_open: bool,
-    /// A ticket still refers to the call.
-    is_held: bool,
-    /// The call has ended for the caller, which can be before the server knows. Unless there is an
-    /// error among the extras, it has succeeded.
-    has_ended: bool,
-    short_result: [u8; SHORT_BYTES],
-    short_length: u8,
-    extras: Option<Box<Extras>>,
-    /// While the place is free: the next that is, and its last ticket's `home`, which saves the next
-    /// ticket two atomic operations.
-    next_free: u32,
-    spare_home: Option<Arc<Home>>,
-}
-
-impl Entry {
-    #[inline(always)]
-    fn set_result(&mut self, value: &[u8]) {
-        if let Some(room) = self.short_result.get_mut(..value.len()) {
-            room.copy_from_slice(value);
-            self.short_length = value.len() as u8;
-        } else {
-            self.set_long_result(value);
-        }
-    }
-
-    #[inline(never)]
-    fn set_long_result(&mut self, value: &[u8]) {
-        self.extras.get_or_insert_default().long_result = Some(value.to_vec());
-    }
-
-    #[inline(always)]
-    fn short_result(&self) -> &[u8] {
-        &self.short_result[..usize::from(self.short_length).min(SHORT_BYTES)]
-    }
-
-    /// How the call ended. An error is given once.
-    fn take_verdict(&mut self) -> Option<Result<()>> {
-        let error = self.extras.as_mut().and_then(|extras| extras.error.take());
-        self.has_ended.then(|| error.map_or(Ok(()), Err))
-    }
-
-    /// Readies the place for another call, at the head of the `free` list.
-    #[inline(always)]
-    fn vacate(&mut self, free: &mut u32) {
-        (self.has_ended, self.is_held, self.short_length) = (false, false, 0);
-        self.next_free = std::mem::replace(free, place(self.number) as u32);
-        self.number = self.number.wrapping_add(1 << PLACE_BITS);
-    }
-}
-
-/// What a plain call does not have.
-#[derive(Default)]
-struct Extras {
-    deadline: Option<Instant>,
-    callback: Option<Callback>,
-    stream: Option<Inflow>,
-    long_result: Option<Vec<u8>>,
-    error: Option<Error>,
-}
-
-#[derive(Default)]
-struct Inflow {
-    items: VecDeque<Vec<u8>>,
-    received: u32,
-    /// Items read since credit was last given.
-    read: u32,
-}
+type Entry = super::entry::Entry<Arc<Home>>;
 
 pub(super) struct Calls {
     entries: Vec<Entry>,
@@ -142,11 +62,6 @@ impl Home {
     }
 }
 
-#[inline]
-fn place(number: u32) -> usize {
-    number as usize & MAX_CALLS
-}
-
 pub(super) fn install(builder: &mut Builder) -> State<Calls> {
     let key = builder.state(Calls {
         entries: Vec::new(),
@@ -157,11 +72,11 @@ pub(super) fn install(builder: &mut Builder) -> State<Calls> {
         next_wake: Vec::new(),
         home: Arc::default(),
     });
-    builder.on_reply_with(ANSWER, key, |calls, mut reply, message| {
-        calls.on_message(reply.peer(), &mut reply, message)
+    builder.on_reply(ANSWER, move |mut reply, message| {
+        on_message(key, reply.peer(), &mut reply, message)
     });
-    builder.on_request_with(LATE_ANSWER, key, |calls, mut request, message| {
-        calls.on_message(request.peer(), &mut request, message)
+    builder.on_request(LATE_ANSWER, move |mut request, message| {
+        on_message(key, request.peer(), &mut request, message)
     });
     builder.intercept_returned(move |context, returned| {
         update(key, context, |calls, _| calls.on_returned(returned)).unwrap_or(false)
@@ -173,6 +88,29 @@ pub(super) fn install(builder: &mut Builder) -> State<Calls> {
         }
     });
     key
+}
+
+/// The table is not borrowed for a whole run of answers, since each callback must follow its own.
+#[inline(always)]
+fn on_message(key: State<Calls>, peer: Peer, context: &mut Context, message: &[u8]) {
+    let Some((number, word, value)) = wire::split(message) else { return };
+    match context[key].open_entry(peer, number) {
+        Some(entry) if word == 0 && entry.extras.is_none() && entry.is_held => {
+            entry.set_result(value);
+            (entry.is_open, entry.has_ended) = (false, true);
+        }
+        _ => on_other_message(key, peer, context, message),
+    }
+}
+
+#[inline(never)]
+fn on_other_message(key: State<Calls>, peer: Peer, context: &mut Context, message: &[u8]) {
+    let Some((number, word, value)) = wire::split(message) else { return };
+    if context[key].open_entry(peer, number).is_some() {
+        _ = update(key, context, |calls, context| calls.on_answer(context, number, word, value));
+    } else {
+        log::warn!("a one-way call failed: {}", Status::of(word).error());
+    }
 }
 
 /// Changes the table, and then runs the callbacks that became due, which may make new calls.
@@ -211,19 +149,7 @@ impl Calls {
         }
         let number = self.entries.len() as u32;
         self.free = number;
-        self.entries.push(Entry {
-            number,
-            peer,
-            procedure: 0,
-            is_open: false,
-            is_held: false,
-            has_ended: false,
-            short_result: [0; _],
-            short_length: 0,
-            extras: None,
-            next_free: NO_PLACE,
-            spare_home: None,
-        });
+        self.entries.push(Entry::new(number, peer));
     }
 
     /// Takes back a call that could not be sent.
@@ -375,37 +301,6 @@ impl Calls {
         if entry.number == number && entry.is_open && !entry.has_ended {
             self.outbox.send(context, entry.peer, &wire::header(number, 0));
             self.conclude(number, Err(error));
-        }
-    }
-
-    #[inline(always)]
-    fn on_message(&mut self, peer: Peer, context: &mut Context, message: &[u8]) {
-        let Some((number, word, value)) = wire::split(message) else { return };
-        match self.open_entry(peer, number) {
-            Some(entry) if word == 0 && entry.extras.is_none() && entry.is_held => {
-                entry.set_result(value);
-                (entry.is_open, entry.has_ended) = (false, true);
-            }
-            _ => self.on_other_message(peer, context, number, word, value),
-        }
-    }
-
-    #[inline(never)]
-    fn on_other_message(
-        &mut self,
-        peer: Peer,
-        context: &mut Context,
-        number: u32,
-        word: u32,
-        value: &[u8],
-    ) {
-        if self.open_entry(peer, number).is_none() {
-            return log::warn!("a one-way call failed: {}", Status::of(word).error());
-        }
-        self.on_answer(context, number, word, value);
-        // Callbacks need the table, which is on loan. The wake-up comes in this same poll.
-        if !self.callbacks.is_empty() {
-            self.home.dropped.wake();
         }
     }
 

@@ -29,6 +29,8 @@ pub enum Error {
     TimedOut,
     /// The call was cancelled. The procedure may have run.
     Cancelled,
+    /// The arguments are longer than a message may be, so the procedure did not run.
+    ArgumentsTooLarge,
     /// The result is longer than a message may be.
     ResultTooLarge,
     /// The connection ended.
@@ -41,7 +43,7 @@ pub enum Error {
     },
     /// The endpoint behind a [`Handle`](super::Handle) has stopped.
     Stopped,
-    /// The endpoint could not send the call, as when its arguments are too large, or could not wait.
+    /// The endpoint is not the client's, or could not send the call or wait for it.
     Endpoint(crate::Error),
 }
 
@@ -49,7 +51,9 @@ impl Error {
     /// Whether the procedure surely did not run, so that calling again cannot repeat its effect.
     pub fn is_safe_to_retry(&self) -> bool {
         match self {
-            Self::UnknownProcedure | Self::BadArguments | Self::Busy => true,
+            Self::UnknownProcedure | Self::BadArguments | Self::ArgumentsTooLarge | Self::Busy => {
+                true
+            }
             Self::PeerLost { outcome, .. } => *outcome == Outcome::NotRun,
             _ => false,
         }
@@ -63,9 +67,7 @@ impl Error {
             Failure::Overloaded => Self::Busy,
             Failure::ReplyTooLarge { .. } => Self::ResultTooLarge,
             Failure::Disconnected(cause) => Self::PeerLost { cause, outcome: returned.outcome() },
-            Failure::TooLarge { .. } => {
-                Self::Endpoint(crate::Error::Returned(vec![returned.clone()]))
-            }
+            Failure::TooLarge { .. } => Self::ArgumentsTooLarge,
             _ => Self::BadResult,
         }
     }
@@ -77,6 +79,7 @@ impl Error {
                 Self::PeerLost { cause, outcome: Outcome::NotRun }
             }
             crate::Error::Full => Self::Busy,
+            crate::Error::TooLarge { .. } => Self::ArgumentsTooLarge,
             crate::Error::TimedOut => Self::TimedOut,
             other => Self::Endpoint(other),
         }
@@ -100,6 +103,9 @@ impl fmt::Display for Error {
             Self::Busy => "too many calls are pending; try again later",
             Self::TimedOut => "the call timed out",
             Self::Cancelled => "the call was cancelled",
+            Self::ArgumentsTooLarge => {
+                "the arguments are too large; raise `max_message_bytes` on both sides"
+            }
             Self::ResultTooLarge => {
                 "the result is too large; raise `max_message_bytes` on both sides"
             }
@@ -112,7 +118,11 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        if let Self::Endpoint(error) = self { error.source() } else { None }
+    }
+}
 
 impl From<crate::Error> for Error {
     fn from(error: crate::Error) -> Self {

@@ -47,14 +47,15 @@ impl Handle {
     /// # Errors
     /// If the system cannot start a thread.
     pub fn spawn(endpoint: Endpoint) -> io::Result<Self> {
-        let (handle, drive) = Self::new(endpoint);
+        let (handle, drive) = Self::with_driver(endpoint);
         std::thread::Builder::new().name("amcell-rpc".into()).spawn(drive)?;
         Ok(handle)
     }
 
     /// As [`spawn`](Self::spawn), leaving the caller to run the returned function on a thread of
     /// its choice, or as a task of a [simulated network](crate::sim::Network::spawn).
-    pub fn new(mut endpoint: Endpoint) -> (Self, impl FnOnce() + Send + 'static) {
+    #[must_use = "the handle does nothing unless its driver is run"]
+    pub fn with_driver(mut endpoint: Endpoint) -> (Self, impl FnOnce() + Send + 'static) {
         let owner = Owner(Arc::default());
         owner.0.tasks.attach(&endpoint);
         let driver = Driver(Arc::clone(&owner.0));
@@ -160,6 +161,9 @@ impl<T> Drop for Resolver<T> {
 
 /// The coming result of something started through a [`Handle`]: `.await` it, or
 /// [`wait`](Self::wait). Dropping it does not cancel the work.
+///
+/// Besides its own errors, any of them can be [`Error::Busy`] if 65,536 tasks are queued, or
+/// [`Error::Stopped`].
 #[must_use = "a dropped promise's result is thrown away"]
 pub struct Promise<T> {
     slot: Arc<Slot<T>>,
@@ -222,9 +226,8 @@ impl<T: DeserializeOwned + Send + 'static> Stream<T> {
     /// As [`next`](Self::next), from any thread or task. Dropping the promise skips an item.
     pub fn next_via(&mut self, handle: &Handle) -> Promise<Option<T>> {
         let id = self.hold.id();
-        handle.submit(move |endpoint, resolver| match endpoint.state(id.key) {
-            Ok(_) => _ = id.on_next(endpoint, |_, item| resolver.resolve(item)),
-            Err(error) => resolver.resolve(Err(error.into())),
+        handle.submit(move |endpoint, resolver| {
+            id.on_next(endpoint, |_, item| resolver.resolve(item))
         })
     }
 }

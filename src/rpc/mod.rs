@@ -35,6 +35,7 @@
 mod call;
 mod calls;
 mod codec;
+mod entry;
 mod error;
 mod handle;
 mod mailbox;
@@ -57,7 +58,7 @@ pub use crate::__rpc_service as service;
 use crate::{Builder, State};
 
 /// The RPC layer of one endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rpc {
     calls: State<calls::Calls>,
     pending: State<pending::Pending>,

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::mailbox::Mailbox;
 use super::outbox::Outbox;
 use super::responder::{Letter, Source, Token, Voice, Word};
-use super::wire::{self, LATE_ANSWER, ONE_WAY, STEER, STREAM_CREDIT, Status};
+use super::wire::{self, HEADER_BYTES, LATE_ANSWER, ONE_WAY, STEER, STREAM_CREDIT, Status};
 use crate::{Builder, Context, Event, Failure, Peer, Returned, State};
 
 /// All peers together may have this many times one peer's pending calls.
@@ -147,8 +147,8 @@ impl Pending {
             token.credit.fetch_sub(1, Ordering::Relaxed);
             match catch_unwind(AssertUnwindSafe(source)).unwrap_or(Some(Err(Status::Panicked))) {
                 Some(Ok(message)) => self.answer(context, call, Status::Item, message),
-                Some(Err(status)) => self.answer(context, call, status, vec![0; 8]),
-                None => self.answer(context, call, Status::End, vec![0; 8]),
+                Some(Err(status)) => self.answer(context, call, status, vec![0; HEADER_BYTES]),
+                None => self.answer(context, call, Status::End, vec![0; HEADER_BYTES]),
             }
         }
     }
@@ -161,12 +161,12 @@ impl Pending {
         mut message: Vec<u8>,
     ) {
         let Some(entry) = self.entries.get_mut(&call) else { return };
-        if message.len() < 8 {
-            (status, message) = (Status::BadResult, vec![0; 8]);
-        } else if message.len() > context.max_message_bytes(peer).max(8) {
-            (status, message) = (Status::ResultTooLarge, vec![0; 8]);
+        if message.len() < HEADER_BYTES {
+            (status, message) = (Status::BadResult, vec![0; HEADER_BYTES]);
+        } else if message.len() > context.max_message_bytes(peer).max(HEADER_BYTES) {
+            (status, message) = (Status::ResultTooLarge, vec![0; HEADER_BYTES]);
         }
-        message[..8].copy_from_slice(&status.header(number, entry.items));
+        message[..HEADER_BYTES].copy_from_slice(&status.header(number, entry.items));
         entry.items = entry.items.wrapping_add(1);
         self.outbox.send(context, peer, &message);
         if status != Status::Item
@@ -182,7 +182,7 @@ impl Pending {
 
     /// Ends a call without its procedure, and lets the service know.
     fn cut_short(&mut self, context: &mut Context, call: CallKey, status: Status) {
-        self.answer(context, call, status, vec![0; 8]);
+        self.answer(context, call, status, vec![0; HEADER_BYTES]);
         self.mailbox.wake();
     }
 

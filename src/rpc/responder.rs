@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::codec;
 use super::mailbox::Mailbox;
-use super::wire::Status;
+use super::wire::{HEADER_BYTES, Status};
 use crate::Peer;
 
 /// What the dispatcher and the holder of a responder both know of a call.
@@ -20,11 +20,11 @@ pub(super) struct Token {
     pub credit: AtomicU32,
 }
 
-/// Gives the next encoded item, with 8 bytes of room in front.
+/// Gives the next encoded item, with room for a header in front.
 pub(super) type Source = Box<dyn FnMut() -> Option<Result<Vec<u8>, Status>> + Send>;
 
 pub(super) enum Word {
-    /// A message with 8 bytes of room in front. Any but an item is the holder's last word.
+    /// A message with room for a header in front. Any but an item is the holder's last word.
     Answer(Status, Vec<u8>),
     Feed(Source),
 }
@@ -47,7 +47,7 @@ impl Drop for Voice {
 }
 
 fn bare(status: Status) -> Word {
-    Word::Answer(status, vec![0; 8])
+    Word::Answer(status, vec![0; HEADER_BYTES])
 }
 
 fn encoded<T: Serialize>(value: &T) -> Result<Vec<u8>, Status> {

@@ -34,7 +34,8 @@ use crate::{Builder, Context, Peer, Request, RequestId, State};
 /// arguments, which are owned serde types. The trait also has `serve(self, &mut Builder)`, which
 /// installs the service and returns its state key. The client has `new(rpc, peer)`, and for each
 /// procedure a method that returns a [`Call`](crate::rpc::Call) or a
-/// [`StreamCall`](crate::rpc::StreamCall).
+/// [`StreamCall`](crate::rpc::StreamCall). So `serve` and `new` cannot name procedures; no other
+/// name will ever be taken.
 ///
 /// A procedure is known to peers by the names of its trait and itself. Adding, removing and
 /// reordering procedures, or changing between `fn` and `deferred`, does not affect the others.
@@ -63,7 +64,7 @@ macro_rules! __rpc_service {
         }
 
         #[doc = ::core::concat!("Calls a peer that serves [`", ::core::stringify!($service), "`].")]
-        #[derive(Clone, Copy, Debug)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[allow(dead_code)]
         $visibility struct $client($crate::rpc::Rpc, $crate::Peer);
 

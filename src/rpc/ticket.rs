@@ -34,12 +34,16 @@ impl CallId {
         })
     }
 
-    pub fn when_ready(
+    /// Runs `callback` from a poll once the call is ready, or at once if the context is a stranger's.
+    fn when_ready(
         self,
         context: &mut Context,
         callback: impl FnOnce(&mut Context) + Send + 'static,
-    ) -> Result<()> {
-        update(self.key, context, |calls, _| calls.set_callback(self.number, Box::new(callback)))
+    ) {
+        match context.state_mut(self.key) {
+            Ok(calls) => calls.set_callback(self.number, Box::new(callback)),
+            Err(_) => callback(context),
+        }
     }
 
     /// Gives `callback` a stream's next item once there is one.
@@ -47,16 +51,16 @@ impl CallId {
         self,
         context: &mut Context,
         callback: impl FnOnce(&mut Context, Result<Option<T>>) + Send + 'static,
-    ) -> Result<()> {
+    ) {
         self.when_ready(context, move |context| {
             if self.is_ready(context) {
                 let item = self.take_item(context);
                 callback(context, item);
             } else {
-                // An earlier callback has taken the item. The context is the same, so this holds.
-                let _ = self.on_next(context, callback);
+                // An earlier callback has taken the item.
+                self.on_next(context, callback);
             }
-        })
+        });
     }
 
     fn take_item<T: DeserializeOwned>(self, context: &mut Context) -> Result<Option<T>> {
@@ -144,7 +148,8 @@ impl<R: DeserializeOwned> Ticket<R> {
     }
 
     /// Has `callback` run with the result, from a poll and never on the spot. This is how a handler
-    /// uses a call's result, since it cannot wait.
+    /// uses a call's result, since it cannot wait. Only the error for another endpoint's context
+    /// comes at once.
     pub fn then(
         self,
         context: &mut Context,
@@ -152,11 +157,7 @@ impl<R: DeserializeOwned> Ticket<R> {
     ) where
         R: 'static,
     {
-        let id = self.hold.id();
-        if let Err(error) = context.state(id.key).map(drop) {
-            return callback(context, Err(error.into()));
-        }
-        let _ = id.when_ready(context, move |context| {
+        self.hold.id().when_ready(context, move |context| {
             let result = self.take(context);
             callback(context, result);
         });
@@ -164,7 +165,8 @@ impl<R: DeserializeOwned> Ticket<R> {
 }
 
 /// Polls until one of `tickets` has ended, and removes it. Returns the index that it had and its
-/// result, or `None` if there are no tickets. The others keep their order.
+/// result, or `None` if there are no tickets. The others keep their order. If the endpoint itself
+/// fails, the first ticket is given up with that error.
 pub fn wait_any<R: DeserializeOwned>(
     endpoint: &mut Endpoint,
     tickets: &mut Vec<Ticket<R>>,
@@ -214,16 +216,13 @@ impl<T: DeserializeOwned> Stream<T> {
         self.hold.id().take_item(endpoint)
     }
 
-    /// Has `callback` run with what [`next`](Self::next) would return, for use in handlers.
-    ///
-    /// # Errors
-    /// If the context is another endpoint's.
+    /// Has `callback` run with what [`next`](Self::next) would return, as [`Ticket::then`] does.
     pub fn on_next(
         &mut self,
         context: &mut Context,
         callback: impl FnOnce(&mut Context, Result<Option<T>>) + Send + 'static,
-    ) -> Result<()> {
-        self.hold.id().on_next(context, callback)
+    ) {
+        self.hold.id().on_next(context, callback);
     }
 }
 

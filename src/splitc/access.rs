@@ -9,7 +9,7 @@ use super::error::{Error, Result};
 use super::pointer::GlobalPtr;
 use super::shared::{Awaited, BLOCKING, Landing, PLAIN, Shared, split};
 use super::wire::{ACCESS, Action, CONTIGUOUS, HEADER_BYTES, Header, INDEXED, STRIDED};
-use crate::{Context, Endpoint, job};
+use crate::{Context, Endpoint};
 
 /// Long accesses are cut into messages of about this size, which overlap on the wire.
 pub(super) const PIECE_BYTES: usize = 64 << 10;
@@ -19,7 +19,7 @@ pub(super) const PIECE_BYTES: usize = 64 << 10;
 const POLL_AFTER: u32 = 4096;
 
 /// Blocks of elements at equal distances, such as a column or a tile of a matrix.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stride {
     /// How many blocks there are.
     pub blocks: usize,
@@ -170,12 +170,7 @@ impl Memory {
         landing: Landing,
     ) -> Result<()> {
         // A batch runs handlers only before it takes the message, so the reply cannot come first.
-        match endpoint.batch(peer, ACCESS, message) {
-            Err(crate::Error::Disconnected { cause, .. }) => {
-                return Err(job::Error::RankLost { rank, cause }.into());
-            }
-            sent => sent?,
-        }
+        endpoint.batch(peer, ACCESS, message).map_err(|error| Error::of_sending(rank, error))?;
         let shared = endpoint.state_mut(self.key)?;
         shared.targets[rank].is_unfenced = !wants_reply;
         if wants_reply {

@@ -18,13 +18,24 @@ pub enum Error {
     WrongType,
     /// The pointer must be to this rank's own memory.
     NotLocal,
-    /// A rank could not get the memory, or its elements are empty, over 64 KiB, or aligned to more
-    /// than 16 bytes.
+    /// The arguments of a call do not go together. The text says how.
+    InvalidArgument(String),
+    /// A rank could not get the memory.
     CannotAllocate,
+    /// The element type is empty, over 64 KiB, or aligned to more than 16 bytes.
+    UnsuitableElement,
     /// A lock was taken by its holder, or released by a rank that does not hold it.
     LockMisused,
     /// A rank was lost, a collective failed, or the endpoint did.
     Job(crate::job::Error),
+}
+
+impl Error {
+    /// For an error in sending to `rank`.
+    #[cold]
+    pub(super) fn of_sending(rank: usize, error: crate::Error) -> Self {
+        crate::job::Error::of_sending(rank, error).into()
+    }
 }
 
 impl fmt::Display for Error {
@@ -34,8 +45,10 @@ impl fmt::Display for Error {
             Self::Freed => "the region has been freed, or was never allocated",
             Self::WrongType => "the region holds another type than the pointer's",
             Self::NotLocal => "the pointer must be to this rank's own memory",
-            Self::CannotAllocate => {
-                "a rank is out of memory, or the element type is empty, over 64 KiB or over-aligned"
+            Self::InvalidArgument(how) => how,
+            Self::CannotAllocate => "a rank is out of memory",
+            Self::UnsuitableElement => {
+                "an element must have 1 to 65,536 bytes, and be aligned to at most 16"
             }
             Self::LockMisused => {
                 "a lock was taken by its holder, or released by a rank that does not hold it"
@@ -45,7 +58,17 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        if let Self::Job(error) = self { error.source() } else { None }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        crate::Error::from(error).into()
+    }
+}
 
 impl From<crate::job::Error> for Error {
     fn from(error: crate::job::Error) -> Self {

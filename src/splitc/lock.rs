@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Memory;
 use super::error::{Error, Result};
+use crate::job::Job;
 use crate::{Builder, Endpoint, ReplyId, RequestId, State};
 
 const ACQUIRE: RequestId<Claim> = RequestId::named("amcell.splitc.acquire");
@@ -87,8 +88,7 @@ impl Memory {
             return Err(Error::LockMisused);
         }
         job.check_ranks(endpoint)?;
-        let home = job.peer(endpoint, lock.home as usize)?;
-        endpoint.batch(home, ACQUIRE, Claim { lock, rank: job.rank() as u64 })?;
+        send(endpoint, job, lock.home, ACQUIRE, Claim { lock, rank: job.rank() as u64 })?;
         self.await_until(endpoint, |_, context| {
             Ok(context[self.locks].held.contains(&lock)
                 || job.check_ranks(context).map(|()| false)?)
@@ -102,16 +102,25 @@ impl Memory {
             return Err(Error::LockMisused);
         }
         let quiet = self.quiet(endpoint);
-        let home = job.peer(endpoint, lock.home as usize)?;
-        endpoint.batch(home, RELEASE, lock)?;
+        send(endpoint, job, lock.home, RELEASE, lock)?;
         self.await_until(endpoint, |_, context| {
             Ok(context[self.locks].successor.is_some()
                 || job.check_ranks(context).map(|()| false)?)
         })?;
         if let Some(next) = endpoint[self.locks].successor.take().flatten() {
-            let next = job.peer(endpoint, next as usize)?;
-            endpoint.request(next, HAND_OVER, lock)?;
+            send(endpoint, job, next, HAND_OVER, lock)?;
         }
         quiet
     }
+}
+
+fn send<T: Pod>(
+    endpoint: &mut Endpoint,
+    job: Job,
+    rank: u64,
+    id: RequestId<T>,
+    args: T,
+) -> Result<()> {
+    let peer = job.peer(endpoint, rank as usize)?;
+    endpoint.request(peer, id, args).map_err(|error| Error::of_sending(rank as usize, error))
 }

@@ -24,6 +24,7 @@
 //! [`barrier`](Memory::barrier) or a [`Lock`].
 
 mod access;
+mod allocate;
 mod element;
 mod error;
 mod heap;
@@ -46,7 +47,7 @@ use crate::job::Job;
 use crate::{Builder, Context, State};
 
 /// The global memory layer of one endpoint, which must join a [`Job`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Memory {
     key: State<shared::Shared>,
     locks: State<lock::Locks>,

@@ -248,7 +248,7 @@ impl Memory {
         if shape.count() == values.len() {
             self.issue(endpoint, Access::new(Action::Put, to, shape, values))
         } else {
-            Err(Error::OutOfRange(format!(
+            Err(Error::InvalidArgument(format!(
                 "{} values for {} elements",
                 values.len(),
                 shape.count()
@@ -279,7 +279,8 @@ impl Memory {
     }
 
     /// Puts `values`, and then adds 1 to `signal`, which must be at the same rank. Whoever sees the
-    /// signal there sees the values. It is sent at once.
+    /// signal there sees the values, unless the owner had no [memory to spare](crate::Failure::Overloaded)
+    /// for them, which the next `sync` here reports. It is sent at once.
     pub fn put_with_signal<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -289,7 +290,9 @@ impl Memory {
     ) -> Result<()> {
         endpoint.state(self.key)?.check(signal, 1)?;
         if signal.rank() != to.rank() {
-            return Err(Error::OutOfRange("the signal is at another rank than the values".into()));
+            return Err(Error::InvalidArgument(
+                "the signal is at another rank than the values".into(),
+            ));
         }
         self.put_slice(endpoint, to, values)?;
         self.accumulate(endpoint, signal, 1)?;

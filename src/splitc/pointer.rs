@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
+use std::ops::{Add, Sub};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -38,16 +39,29 @@ impl<T> GlobalPtr<T> {
         usize::try_from(self.words[1]).unwrap_or(usize::MAX)
     }
 
-    /// The element `count` further on at the same rank. It is checked when it is used.
-    #[inline]
-    #[must_use]
-    pub fn offset(self, count: usize) -> Self {
-        Self::new(self.rank(), self.region(), self.index().saturating_add(count))
-    }
-
     #[inline]
     pub(super) fn region(self) -> u32 {
         self.words[0] as u32
+    }
+}
+
+/// The element so many further on at the same rank. It is checked when it is used.
+impl<T> Add<usize> for GlobalPtr<T> {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, count: usize) -> Self {
+        Self::new(self.rank(), self.region(), self.index().saturating_add(count))
+    }
+}
+
+/// The element so many further back at the same rank. Before the first, it is out of range.
+impl<T> Sub<usize> for GlobalPtr<T> {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, count: usize) -> Self {
+        Self::new(self.rank(), self.region(), self.index().checked_sub(count).unwrap_or(usize::MAX))
     }
 }
 

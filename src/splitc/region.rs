@@ -1,25 +1,24 @@
-//! Regions and spread arrays, and their collective allocation.
+//! Regions and spread arrays.
 
-use std::any::{TypeId, type_name};
+use std::any::type_name;
+use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::Memory;
-use super::access::PIECE_BYTES;
 use super::error::{Error, Result};
-use super::heap::Part;
 use super::pointer::GlobalPtr;
 use super::shared::Shared;
-use crate::{Context, Endpoint, RequestId, State, job};
+use crate::{Context, State};
 
-/// An array of `T` at every rank, from [`Memory::allocate`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An array of `T` at every rank, from [`Memory::allocate`](super::Memory::allocate).
+#[derive(Clone, Copy)]
 pub struct Region<T> {
-    key: State<Shared>,
-    number: u32,
-    rank: usize,
-    element: PhantomData<T>,
+    pub(super) key: State<Shared>,
+    pub(super) number: u32,
+    pub(super) rank: usize,
+    pub(super) element: PhantomData<T>,
 }
 
 impl<T: Pod> Region<T> {
@@ -56,14 +55,14 @@ impl<T: Pod> Region<T> {
     /// This rank's parts of two regions at once, as for computing one from the other.
     ///
     /// # Errors
-    /// [`Error::Freed`], or [`Error::OutOfRange`] if they are the same region.
+    /// [`Error::Freed`], or [`Error::InvalidArgument`] if they are the same region.
     pub fn local_pair<U: Pod>(
         self,
         context: &mut Context,
         other: Region<U>,
     ) -> Result<(&mut [T], &mut [U])> {
         if self.number == other.number {
-            return Err(Error::OutOfRange("a region cannot be borrowed twice".into()));
+            return Err(Error::InvalidArgument("a region cannot be borrowed twice".into()));
         }
         self.local(context).and(other.local(context))?;
         let numbers = self.number.min(other.number)..=self.number.max(other.number);
@@ -80,7 +79,7 @@ impl<T: Pod> Region<T> {
 }
 
 /// How a [`Spread`] array's elements are dealt to ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
     /// One at a time, in turn.
@@ -91,13 +90,13 @@ pub enum Layout {
     BlockCyclic(usize),
 }
 
-/// One array whose elements are dealt over all ranks, from [`Memory::spread`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One array whose elements are dealt over all ranks, from [`Memory::spread`](super::Memory::spread).
+#[derive(Clone, Copy)]
 pub struct Spread<T> {
-    region: Region<T>,
-    length: usize,
-    block: usize,
-    ranks: usize,
+    pub(super) region: Region<T>,
+    pub(super) length: usize,
+    pub(super) block: usize,
+    pub(super) ranks: usize,
 }
 
 impl<T: Pod> Spread<T> {
@@ -136,104 +135,43 @@ impl<T: Pod> Spread<T> {
         self.region.local_mut(context)
     }
 
-    /// The region that holds the array, as to [free](Memory::free) it.
+    /// The region that holds the array, as to [free](super::Memory::free) it.
     pub fn region(self) -> Region<T> {
         self.region
     }
 }
 
-/// Allocation. These are collectives of the whole job, and fail at all ranks or none.
-impl Memory {
-    /// Allocates a region with `length` zeroed elements at this rank. Ranks' lengths may differ.
-    pub fn allocate<T: Pod>(self, endpoint: &mut Endpoint, length: usize) -> Result<Region<T>> {
-        self.allocate_agreeing(endpoint, length, [0; 2])
-    }
-
-    /// Allocates an array of `length` zeroed elements in all, dealt over the ranks.
-    pub fn spread<T: Pod>(
-        self,
-        endpoint: &mut Endpoint,
-        length: usize,
-        layout: Layout,
-    ) -> Result<Spread<T>> {
-        let job = self.job(endpoint)?;
-        let block = match layout {
-            Layout::Cyclic => 1,
-            Layout::Blocked => length.div_ceil(job.size()),
-            Layout::BlockCyclic(block) => block.min(length),
-        };
-        let (block, ranks) = (block.max(1), job.size());
-        let (blocks, rest) = (length / block, length % block);
-        let whole = blocks / ranks + usize::from(job.rank() < blocks % ranks);
-        let own = whole * block + if job.rank() == blocks % ranks { rest } else { 0 };
-        Ok(Spread {
-            region: self.allocate_agreeing(endpoint, own, [length as u64, block as u64])?,
-            length,
-            block,
-            ranks,
-        })
-    }
-
-    fn allocate_agreeing<T: Pod>(
-        self,
-        endpoint: &mut Endpoint,
-        length: usize,
-        shape: [u64; 2],
-    ) -> Result<Region<T>> {
-        let job = self.job(endpoint)?;
-        let type_tag = RequestId::<()>::named(type_name::<T>()).number() ^ size_of::<T>() as u32;
-        let is_suitable =
-            (1..=PIECE_BYTES).contains(&size_of::<T>()) && align_of::<T>() <= align_of::<u128>();
-        let bytes = length.checked_mul(size_of::<T>()).filter(|_| is_suitable);
-        let words = bytes
-            .and_then(|bytes| bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<u128>())).ok());
-        let ours = [length as u64, words.is_some().into(), type_tag.into(), shape[0], shape[1]];
-
-        // The part is in place before this rank speaks, as others may use it once they have heard.
-        let heap = &mut endpoint[self.key].heap;
-        let number = heap.last_region.checked_add(1).ok_or(Error::CannotAllocate)?;
-        heap.last_region = number;
-        let part = |words| Part {
-            words,
-            type_id: TypeId::of::<T>(),
-            type_tag,
-            element_bytes: size_of::<T>(),
-            length,
-            lengths: Vec::new(),
-        };
-        heap.parts.extend(words.map(|words| (number, part(words))));
-        let lengths = job.all_gather(endpoint, &[ours]).map_err(Error::from).and_then(|all| {
-            if all.iter().any(|theirs| theirs[2..] != ours[2..]) {
-                return Err(job::Error::Mismatch(
-                    "they allocate different types, lengths or layouts".into(),
-                )
-                .into());
+/// Deriving these would ask the same of the elements, which floats do not have.
+macro_rules! identified_by {
+    ($name:ident, |$it:ident| $identity:expr) => {
+        impl<T> $name<T> {
+            fn identity(&self) -> (State<Shared>, u32) {
+                let $it = self;
+                $identity
             }
-            all.iter()
-                .map(|theirs| {
-                    if theirs[1] == 1 { Ok(theirs[0] as usize) } else { Err(Error::CannotAllocate) }
-                })
-                .collect()
-        });
-        let parts = &mut endpoint[self.key].heap.parts;
-        let lengths = lengths.inspect_err(|_| _ = parts.remove(&number))?;
-        parts.entry(number).and_modify(|part| part.lengths = lengths);
-        Ok(Region { key: self.key, number, rank: job.rank(), element: PhantomData })
-    }
-
-    /// Completes all ranks' accesses, and frees a region. Its pointers then give [`Error::Freed`].
-    pub fn free<T: Pod>(self, endpoint: &mut Endpoint, region: Region<T>) -> Result<()> {
-        let quiet = self.quiet(endpoint);
-        let all = self.job(endpoint)?.all_gather(endpoint, &[region.number])?;
-        if all.iter().any(|&number| number != region.number) {
-            return Err(job::Error::Mismatch("they free different regions".into()).into());
         }
-        endpoint
-            .state_mut(region.key)?
-            .heap
-            .parts
-            .remove(&region.number)
-            .ok_or(Error::Freed)
-            .and(quiet)
-    }
+
+        impl<T> PartialEq for $name<T> {
+            fn eq(&self, other: &Self) -> bool {
+                self.identity() == other.identity()
+            }
+        }
+
+        impl<T> Eq for $name<T> {}
+
+        impl<T> Hash for $name<T> {
+            fn hash<H: Hasher>(&self, hasher: &mut H) {
+                self.identity().hash(hasher);
+            }
+        }
+
+        impl<T> fmt::Debug for $name<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}<{}>({})", stringify!($name), type_name::<T>(), self.identity().1)
+            }
+        }
+    };
 }
+
+identified_by!(Region, |region| (region.key, region.number));
+identified_by!(Spread, |spread| spread.region.identity());

@@ -6,7 +6,7 @@ use super::Limits;
 use super::dial::Dial;
 use super::liveness::Liveness;
 use crate::cell::Cell;
-use crate::circuit::status::{Farewell, widen};
+use crate::circuit::status::Farewell;
 use crate::circuit::{Circuit, REPLIES, REQUESTS};
 use crate::counters::Counters;
 use crate::link::packet::{AckBytes, Offer};
@@ -15,8 +15,7 @@ use crate::peer::{Cause, Peer};
 use crate::route::{Fault, Outlet, Route};
 use crate::time::{NEVER, Nanos, SECOND};
 
-/// How long a closing side whose own requests are all confirmed waits for a silent peer.
-const LINGER: Nanos = 2 * SECOND;
+const TRIM_INTERVAL: Nanos = SECOND;
 
 pub(super) enum Phase {
     Dialing(Dial),
@@ -53,9 +52,10 @@ pub(crate) struct Connection {
     /// The connection has opened, and the endpoint has yet to hear of it.
     pub(super) just_opened: bool,
     /// Where the peer's request lane ends, once it is closing.
-    peer_requests_end: Option<u64>,
+    pub(super) peer_requests_end: Option<u64>,
     /// From this cell on, the peer has said that our requests will not run.
-    not_run_from: u64,
+    pub(super) not_run_from: u64,
+    trim_at: Nanos,
 }
 
 impl Connection {
@@ -80,6 +80,7 @@ impl Connection {
             just_opened: false,
             peer_requests_end: None,
             not_run_from: u64::MAX,
+            trim_at: now + TRIM_INTERVAL,
         }
     }
 
@@ -108,6 +109,12 @@ impl Connection {
     /// The longest message that the peer accepts.
     pub fn peer_max_message_bytes(&self) -> usize {
         self.link.as_ref().map_or(usize::MAX, |link| link.remote.max_message_bytes as usize)
+    }
+
+    /// Queues the cells of requests, and leaves that vector empty.
+    #[inline]
+    pub fn queue_requests(&mut self, cells: &mut Vec<Cell>) {
+        self.circuit.sender.lanes[REQUESTS].append(cells);
     }
 
     /// Whether the request that ends before cell `end` cannot have run.
@@ -140,12 +147,6 @@ impl Connection {
         self.liveness = Liveness::new(now, limits.peer_timeout);
     }
 
-    /// Ends without a farewell, which on a bare link the peer's successor would take for its own.
-    pub(super) fn on_superseded(&mut self) {
-        let closed = self.circuit.sender.lanes[REQUESTS].is_finished();
-        self.mark_ended(if closed { Cause::Closed } else { Cause::Restarted });
-    }
-
     /// Takes in a datagram that the link has admitted.
     #[inline]
     pub(super) fn on_datagram(
@@ -169,21 +170,6 @@ impl Connection {
         }
     }
 
-    #[cold]
-    fn on_farewell(&mut self, farewell: Farewell) {
-        match farewell {
-            Farewell::Closing(end) => {
-                let end = widen(end, self.circuit.receiver.lanes[REQUESTS].consumed);
-                self.circuit.wants_status |= self.peer_requests_end.replace(end).is_none();
-                self.begin_close();
-            }
-            Farewell::Gone(from) => {
-                self.not_run_from = widen(from, self.circuit.sender.lanes[REQUESTS].front);
-                self.mark_ended(Cause::Closed);
-            }
-        }
-    }
-
     pub(super) fn on_fault(&mut self, now: Nanos, remote: SocketAddr, fault: Fault) {
         let cause = if fault == Fault::PortClosed { Cause::PortClosed } else { Cause::Unreachable };
         let fatal = match (&mut self.phase, fault) {
@@ -198,16 +184,6 @@ impl Connection {
         }
     }
 
-    /// Sends no more requests. The connection ends once both sides have handled the rest.
-    pub fn begin_close(&mut self) {
-        if self.circuit.farewell.is_none() {
-            let requests = &mut self.circuit.sender.lanes[REQUESTS];
-            requests.end = requests.back();
-            self.circuit.farewell = Some(Farewell::Closing(requests.end as u32));
-            self.circuit.wants_status = true;
-        }
-    }
-
     /// Forgets the requests that were answered, and returns how many cells of requests are left.
     /// A peer whose answers were not sound is cut off.
     pub(super) fn confirm(&mut self, now: Nanos, answered: Answered) -> usize {
@@ -217,45 +193,6 @@ impl Connection {
             self.abandon(Cause::ProtocolViolation);
         }
         self.circuit.sender.lanes[REQUESTS].backlog()
-    }
-
-    /// Ends the connection now. Requests that have arrived still run.
-    pub fn end(&mut self, cause: Cause) {
-        if self.is_open() {
-            let received = self.circuit.receiver.lanes[REQUESTS].received;
-            self.circuit.farewell = Some(Farewell::Gone(received as u32));
-        }
-        self.mark_ended(cause);
-    }
-
-    /// Ends the connection now, and runs no more of the peer's requests.
-    pub fn abandon(&mut self, cause: Cause) {
-        let requests = &mut self.circuit.receiver.lanes[REQUESTS];
-        requests.inbox.clear();
-        requests.received = requests.consumed;
-        self.end(cause);
-    }
-
-    fn mark_ended(&mut self, cause: Cause) {
-        if self.ended().is_none() {
-            let level = if cause == Cause::Closed { log::Level::Info } else { log::Level::Warn };
-            log::log!(level, "disconnected from {}: {cause}", self.route.remote);
-            self.phase = Phase::Ended(cause);
-        }
-    }
-
-    #[cold]
-    fn advance_close(&mut self) {
-        if !self.circuit.sender.lanes[REQUESTS].is_finished() {
-            return;
-        }
-        self.liveness.tighten(LINGER);
-        let handled = self.circuit.receiver.lanes[REQUESTS].consumed;
-        if self.peer_requests_end == Some(handled)
-            && self.circuit.sender.lanes[REPLIES].backlog() == 0
-        {
-            self.end(Cause::Closed);
-        }
     }
 
     /// Acts on whichever deadlines have passed.
@@ -270,7 +207,13 @@ impl Connection {
             sender.on_deadline(now);
             sender.wants_probe |= !(sender.is_stalled() && outlet.is_backed_up());
         }
-        if self.liveness.deadline() > now {
+        let is_quiet = self.liveness.deadline() <= now;
+        // A peer that is heard often is never quiet, and must not hold on to memory by that.
+        if is_quiet || now >= self.trim_at {
+            self.trim_at = now + TRIM_INTERVAL;
+            self.circuit.trim();
+        }
+        if !is_quiet {
             return;
         }
         match (self.liveness.check(now), &mut self.phase) {
@@ -281,7 +224,7 @@ impl Connection {
             (Err(cause), _) => self.end(cause),
             (Ok(()), Phase::Dialing(dial)) => dial.retry_at = now,
             (Ok(()), _) => {
-                self.circuit.on_idle();
+                self.circuit.sender.on_idle();
                 self.circuit.sender.wants_probe |=
                     open && !(self.liveness.is_overdue() && outlet.is_backed_up());
             }

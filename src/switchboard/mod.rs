@@ -3,6 +3,7 @@
 //! Datagrams, faults and the time go in; datagrams come out through an [`Outlet`], and cells for
 //! the handlers as [`Turn`]s. There is no socket, clock or user code here.
 
+mod closing;
 mod connection;
 mod dial;
 mod liveness;

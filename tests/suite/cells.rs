@@ -17,7 +17,7 @@ fn headers_match_those_of_a_real_switch() {
         let header = Header { gfc: 0, circuit: VirtualCircuit::new(vpi, vci), pt, clp };
         assert_eq!(hec([a, b, c, d]), check);
         assert_eq!(header.to_bytes(), bytes);
-        assert_eq!(Header::from_bytes([a, b, c, d]), header);
+        assert_eq!(Header::from_bytes(header.to_bytes()), header);
     }
 }
 

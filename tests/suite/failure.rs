@@ -89,7 +89,7 @@ fn a_restarted_server_gets_nothing_that_was_meant_for_the_old_one() {
     let rig = Rig::perfect();
     let (server, mut client, old) = rig.pair(logging().0, logging().0);
     rig.network().kill(server.address);
-    let (builder, log) = logging();
+    let (mut builder, log) = logging();
     let server = rig.serve(builder.bind_simulated(rig.network(), server.address).unwrap());
     client.request(old, NOTE, 1).unwrap();
     assert_eq!(
@@ -170,7 +170,7 @@ fn two_hundred_random_kills_hang_nothing_and_run_nothing_twice() {
             let address = server.address;
             network.kill(address);
             ran.clone_from(&server.stop()[log].notes);
-            let fresh = logging();
+            let mut fresh = logging();
             (server, log) = (rig.serve(fresh.0.bind_simulated(network, address).unwrap()), fresh.1);
             client.batch(peer, NOTE, 2000).unwrap();
             let requests = returned(client.wait_handled(peer));

@@ -43,12 +43,14 @@ fn each_failure_comes_back_typed_and_the_receiver_carries_on() {
         client.wait().keep_returned().until_handled().unwrap();
 
         let requests = returned(client.poll());
+        assert!(matches!(requests[0].failure(), Failure::TooLarge { limit: 1000, .. }));
+        assert!(matches!(requests[4].failure(), Failure::ReplyTooLarge { limit: 1000, .. }));
         let expected = [
-            (Failure::TooLarge { limit: 1000 }, Outcome::NotRun),
+            (requests[0].failure(), Outcome::NotRun),
             (Failure::UnknownHandler, Outcome::NotRun),
             (Failure::WrongSize, Outcome::NotRun),
             (Failure::Panicked, Outcome::Ran),
-            (Failure::ReplyTooLarge { limit: 1000 }, Outcome::Ran),
+            (requests[4].failure(), Outcome::Ran),
             (Failure::UnknownReplyHandler, Outcome::Ran),
             (Failure::WrongReplySize, Outcome::Ran),
             (Failure::ReplyHandlerPanicked, Outcome::Ran),
@@ -215,4 +217,46 @@ fn alarms_and_wakers_run_the_wake_handlers() {
     let waker = endpoint.waker();
     std::thread::spawn(move || (std::thread::sleep(millis(20)), waker.wake()));
     endpoint.poll_until(|context| context[wakes] == 2).unwrap();
+}
+
+#[test]
+fn a_returned_request_is_named_as_its_sender_named_it() {
+    let rig = Rig::perfect();
+    let (_server, mut client, peer) = rig.pair(logging().0, logging().0);
+    client.request(peer, RequestId::<()>::named("misspelt"), ()).unwrap();
+    let message = client.wait_handled(peer).unwrap_err().to_string();
+    assert!(message.starts_with("a request for \"misspelt\" failed (not run)"), "{message}");
+}
+
+#[test]
+fn a_builder_chains_up_to_its_one_endpoint() {
+    let taken = Endpoint::builder().max_peers(1).bind("127.0.0.1:0").unwrap();
+    let (mut builder, log) = logging();
+    assert!(matches!(builder.bind(taken.local_addr()), Err(Error::Io(_))));
+    assert!(builder.bind("127.0.0.1:0").unwrap()[log].notes.is_empty());
+    assert!(matches!(builder.bind("127.0.0.1:0"), Err(Error::Config(_))));
+}
+
+#[test]
+fn a_failure_in_a_run_of_requests_takes_back_its_own_reply_and_no_other() {
+    const MIXED: RequestId<u8> = RequestId::named("mixed");
+    let mut server = Endpoint::builder();
+    server.on_request(MIXED, |request, n| {
+        if n % 3 != 0 {
+            request.reply(ECHOED, &[n]);
+        }
+        if n % 7 == 0 {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    });
+    let (rig, (client, log)) = (Rig::perfect(), logging());
+    let (_server, mut client, peer) = rig.pair(server, client);
+    (0..=255).for_each(|n| client.batch(peer, MIXED, n).unwrap());
+    client.wait().keep_returned().until_handled().unwrap();
+    let failed = returned(client.poll()).into_iter().filter_map(|request| request.args(MIXED));
+    assert!(failed.eq((0..=255).step_by(7)));
+    assert_eq!(
+        client[log].echoes.concat(),
+        Vec::from_iter((0..=255).filter(|n| n % 3 != 0 && n % 7 != 0))
+    );
 }

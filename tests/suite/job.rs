@@ -43,7 +43,8 @@ fn every_collective(endpoint: &mut Endpoint, team: Team) {
         assert_eq!(values[0], if rank == root { product(size) } else { matrix(rank) });
         let expected =
             Vec::from_iter((0..size).filter(|_| rank == root).map(|from| part(from, root)));
-        assert_eq!(team.gather(endpoint, root, &part(rank, root)).unwrap(), expected);
+        let gathered = team.gather(endpoint, root, &part(rank, root)).unwrap();
+        assert_eq!(gathered.as_ref(), (rank == root).then_some(&expected));
         assert_eq!(team.scatter(endpoint, root, &expected).unwrap(), part(rank, root));
     }
     let mut values = [matrix(rank)];

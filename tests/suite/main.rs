@@ -1,5 +1,6 @@
 //! The library, through its public API.
 
+mod callbacks;
 mod cells;
 mod closing;
 mod delivery;
@@ -13,4 +14,5 @@ mod rpc;
 mod sockets;
 mod splitc;
 mod strangers;
+mod traits;
 mod wire_format;

@@ -12,7 +12,7 @@ use crate::rig::{ECHO, NOTE, Rig, logging, millis, returned};
 #[test]
 fn datagrams_shrink_until_they_get_through_and_grow_again() {
     for mtu in [1400, 1232, 548, 300, 106] {
-        let rig = Rig::simulated(mtu as u64, Faults::none().mtu(mtu).loss(0.01));
+        let rig = Rig::simulated(mtu as u64, Faults::none().max_datagram_bytes(mtu).loss(0.01));
         let (builder, log) = logging();
         let (_server, mut client, peer) = rig.pair(logging().0, builder);
         client.request(peer, ECHO, &vec![5; 200_000]).unwrap();
@@ -129,7 +129,7 @@ fn a_bare_link_tells_a_restarted_peer_from_the_old_one() {
     };
     let (server, mut client, peer) = rig.pair(bare().0, bare().0);
     rig.network().kill(server.address);
-    let (builder, log) = bare();
+    let (mut builder, log) = bare();
     let server = rig.serve(builder.bind_simulated(rig.network(), server.address).unwrap());
     client.request(peer, NOTE, 0).unwrap();
     assert_eq!(

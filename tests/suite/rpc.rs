@@ -153,6 +153,8 @@ fn results_and_errors(Client { endpoint, rpc, peer, lab }: &mut Client) {
     assert_eq!(lab.divide(1, 0).call(endpoint).unwrap(), Err("by zero".into()));
     assert_eq!(lab.zeros(500_000).call(endpoint).unwrap().len(), 500_000);
     assert!(matches!(lab.zeros(1 << 20).call(endpoint), Err(Error::ResultTooLarge)));
+    let too_large = lab.plant(Tree::Leaf, vec!["x".repeat(1 << 20)]).call(endpoint).unwrap_err();
+    assert!(matches!(too_large, Error::ArgumentsTooLarge) && too_large.is_safe_to_retry());
     assert!(matches!(lab.explode().call(endpoint), Err(Error::Panicked)));
     assert!(matches!(lab.abandon(false).call(endpoint), Err(Error::Abandoned)));
     assert!(matches!(lab.abandon(true).call(endpoint), Err(Error::Panicked)));
@@ -381,7 +383,7 @@ fn resolve<T>(rig: &Rig, future: impl Future<Output = T>) -> T {
 }
 
 fn through_a_handle(rig: &Rig, Client { endpoint, lab, .. }: Client) {
-    let (handle, drive) = Handle::new(endpoint);
+    let (handle, drive) = Handle::with_driver(endpoint);
     let driver = rig.spawn(drive);
     resolve(rig, async {
         assert_eq!(lab.ask_caller(1).via(&handle).await.unwrap(), 20);
@@ -428,7 +430,7 @@ fn callbacks_never_run_on_the_spot_and_a_dropped_stream_does_not_look_complete()
     let (report, reports) = std::sync::mpsc::channel();
     let sender = report.clone();
     let mut stream = lab.count(5).post(&mut endpoint).unwrap();
-    stream.on_next(&mut endpoint, move |_, item| sender.send(item.map(drop)).unwrap()).unwrap();
+    stream.on_next(&mut endpoint, move |_, item| sender.send(item.map(drop)).unwrap());
     drop(stream);
     endpoint.poll().unwrap();
     assert!(matches!(reports.try_recv(), Ok(Err(Error::Cancelled))));

@@ -41,7 +41,7 @@ fn every_family_and_wildcard_can_be_reached() {
     }
     for (bound, called) in cases {
         let server = Rig::Udp.serve(logging().0.bind(format!("{bound}:0")).unwrap());
-        let (builder, log) = logging();
+        let (mut builder, log) = logging();
         let mut client = builder.bind_any().unwrap();
         let peer = client.connect(format!("{called}:{}", server.address.port())).unwrap();
         exchange(&mut client, peer);

@@ -262,7 +262,10 @@ fn a_bad_access_is_an_error_and_changes_nothing() {
             memory.put_from(endpoint, region.here(0), region.at(other, 0), 1),
             Err(Error::NotLocal)
         ));
-        assert!(region.local_pair(endpoint, region).is_err());
+        assert!(matches!(region.local_pair(endpoint, region), Err(Error::InvalidArgument(_))));
+        assert_eq!(region.here(3) + 4 - 5, region.here(2));
+        assert!(matches!(memory.read(endpoint, region.here(3) - 4 + 1), Err(Error::OutOfRange(_))));
+        assert!(matches!(memory.allocate::<()>(endpoint, 1), Err(Error::UnsuitableElement)));
         memory.barrier(endpoint)?;
         assert!(region.local(endpoint)?.iter().all(|&value| value == 0));
         memory.free(endpoint, region)?;

@@ -57,12 +57,7 @@ fn main() -> Outcome {
         let Some(&(tile, k)) = steps.get(step) else { return Ok(()) };
         let (counter, into) = (counters[step % 2], buffers.here(step % 2 * 2 * TILE));
         counter.get_slice(endpoint, into, a.at((tile - tile % TILES + k) * TILE), TILE)?;
-        counter.get_slice(
-            endpoint,
-            into.offset(TILE),
-            b.at((k * TILES + tile % TILES) * TILE),
-            TILE,
-        )
+        counter.get_slice(endpoint, into + TILE, b.at((k * TILES + tile % TILES) * TILE), TILE)
     };
     prefetch(&mut endpoint, 0)?;
     for step in 0..steps.len() {

@@ -28,7 +28,7 @@ fn main() -> Outcome {
     job.barrier(&mut endpoint)?;
     let time = started.elapsed();
 
-    let all = job.gather(&mut endpoint, 0, &sorted)?.concat();
+    let all = job.gather(&mut endpoint, 0, &sorted)?.unwrap_or_default().concat();
     let is_right = job.rank() != 0 || {
         let mut expected: Vec<_> = (0..KEYS).map(noise).collect();
         expected.sort_unstable();

@@ -57,7 +57,7 @@ pub struct ClientOptions {
 }
 
 impl ClientOptions {
-    pub fn connect(&self, builder: Builder) -> Result<(Endpoint, Peer)> {
+    pub fn connect(&self, mut builder: Builder) -> Result<(Endpoint, Peer)> {
         let server = resolve(&self.server)?;
         let mut endpoint = match &self.listen {
             Some(address) => builder.bind(&resolve(address)?[..])?,
@@ -69,7 +69,7 @@ impl ClientOptions {
 }
 
 /// Binds a free port, and keeps it off the network if the server is on loopback.
-pub fn bind_towards(builder: Builder, server: &[SocketAddr]) -> amcell::Result<Endpoint> {
+pub fn bind_towards(mut builder: Builder, server: &[SocketAddr]) -> amcell::Result<Endpoint> {
     match server {
         [only] if only.ip().is_loopback() => builder.bind((only.ip(), 0)),
         _ => builder.bind_any(),

@@ -62,21 +62,21 @@ impl Soak {
             ours.out_of_order + theirs.out_of_order,
             ours.corrupt + theirs.corrupt,
         ];
-        let report = json!({
-            "sent": sent,
+        let report = [
+            ("sent", json!(sent)),
             // Without the server's own count, the replies are all that is known to have run.
-            "handled": if outcome.is_ok() { theirs.seen } else { ours.seen },
-            "replies": ours.seen,
-            "duplicates": faults[0],
-            "out_of_order": faults[1],
-            "corrupt": faults[2],
-            "retransmits": endpoint.counters().cells_retransmitted,
-            "seconds": (started.elapsed().as_secs_f64() * 1e6).round() / 1e6,
-        });
+            ("handled", json!(if outcome.is_ok() { theirs.seen } else { ours.seen })),
+            ("replies", json!(ours.seen)),
+            ("duplicates", json!(faults[0])),
+            ("out_of_order", json!(faults[1])),
+            ("corrupt", json!(faults[2])),
+            ("retransmits", json!(endpoint.counters().cells_retransmitted)),
+            ("seconds", json!((started.elapsed().as_secs_f64() * 1e6).round() / 1e6)),
+        ];
         if self.json {
-            writeln!(io::stdout(), "{report}")?;
+            writeln!(io::stdout(), "{}", serde_json::Value::from_iter(report))?;
         } else {
-            for (name, value) in report.as_object().into_iter().flatten() {
+            for (name, value) in report {
                 writeln!(io::stdout(), "{name:<13}{value}")?;
             }
         }

@@ -113,7 +113,27 @@ impl Launch {
     }
 
     /// Binds an endpoint with the job's key, and returns it with the addresses of each rank.
-    pub fn bind(&mut self, mut builder: Builder) -> Result<(Endpoint, Vec<Vec<SocketAddr>>)> {
+    pub fn bind(
+        &mut self,
+        mut builder: Builder,
+    ) -> super::Result<(Endpoint, Vec<Vec<SocketAddr>>)> {
+        let hosts = self.configure(&mut builder).map_err(super::Error::Join)?;
+        let is_one_host = hosts.iter().all(|host| *host == hosts[0]);
+        let endpoint = if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() }?;
+        let addresses = addresses::offer(endpoint.local_addr(), is_one_host)
+            .and_then(|offer| self.exchange.trade("address", &offer))
+            .and_then(|words| {
+                addresses::choose(
+                    &Vec::from_iter(hosts.iter().map(String::as_str)),
+                    &words,
+                    self.place.rank,
+                )
+            });
+        Ok((endpoint, addresses.map_err(super::Error::Join)?))
+    }
+
+    /// Sets the job's key and transport, and returns the host of each rank.
+    fn configure(&mut self, builder: &mut Builder) -> Result<Vec<String>> {
         let secret = if self.place.rank == 0 {
             Key::generate().map_err(|error| error.to_string())?.to_hex()
         } else {
@@ -131,14 +151,7 @@ impl Launch {
                 return Err(format!("AMCELL_TRANSPORT is {other:?}; it can be auto or udp"));
             }
         });
-
-        let is_one_host = hosts.iter().all(|host| *host == hosts[0]);
-        let endpoint = if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() };
-        let endpoint = endpoint.map_err(|error| error.to_string())?;
-        let words = self
-            .exchange
-            .trade("address", &addresses::offer(endpoint.local_addr(), is_one_host)?)?;
-        Ok((endpoint, addresses::choose(&hosts, &words, self.place.rank)?))
+        Ok(hosts.into_iter().map(String::from).collect())
     }
 
     pub fn finish(mut self) -> Result<()> {

@@ -15,7 +15,7 @@ pub struct Faults {
     corruption: f64,
     reordering: (f64, Duration),
     stragglers: (f64, Duration),
-    mtu_bytes: usize,
+    max_datagram_bytes: usize,
 }
 
 impl Default for Faults {
@@ -35,7 +35,7 @@ impl Faults {
             corruption: 0.0,
             reordering: (0.0, Duration::ZERO),
             stragglers: (0.0, Duration::ZERO),
-            mtu_bytes: usize::MAX,
+            max_datagram_bytes: usize::MAX,
         }
     }
 
@@ -93,8 +93,8 @@ impl Faults {
     }
 
     /// Silently drops datagrams with more than `bytes` of UDP payload.
-    pub const fn mtu(mut self, bytes: usize) -> Self {
-        self.mtu_bytes = bytes;
+    pub const fn max_datagram_bytes(mut self, bytes: usize) -> Self {
+        self.max_datagram_bytes = bytes;
         self
     }
 }
@@ -121,9 +121,9 @@ impl Weather {
             corruption,
             reordering,
             stragglers,
-            mtu_bytes,
+            max_datagram_bytes,
         } = self.faults;
-        if datagram.len() > mtu_bytes {
+        if datagram.len() > max_datagram_bytes {
             return;
         }
         if self.burst_left == 0 && self.happens(burst.0) {

@@ -61,12 +61,12 @@ impl Bandwidth {
             columns: &[
                 ("bytes", "size", 1.0),
                 ("MB/s", "bytes_per_second", 1e6),
-                ("/tcp", "over_tcp", 1.0),
+                ("/tcp", "rate_over_tcp", 1.0),
             ],
             settings: json!({ "sizes": self.size, "rounds": measure::RATE_ROUNDS }),
             rows,
         };
-        report.compare("bytes_per_second", "tcp", "over_tcp");
+        report.compare("bytes_per_second", "tcp", "rate_over_tcp");
         report.print(&self.common.format, server.describe())?;
         let chart = plot::Chart::by_size("Bandwidth (MB/s)", &report.rows, "bytes_per_second", 1e6);
         self.plot.map_or(Ok(()), |path| plot::save(&path, &[chart]))

@@ -116,7 +116,7 @@ impl MemoryBench {
                 "fetch-add",
                 Box::new(move || {
                     sum += 1;
-                    expect(memory.fetch_add(&mut endpoint(), there.offset(1), 1)? == sum - 1)
+                    expect(memory.fetch_add(&mut endpoint(), there + 1, 1)? == sum - 1)
                 }),
             ),
             ("barrier", Box::new(Barriers { rank, entered: 0 })),
@@ -128,19 +128,19 @@ impl MemoryBench {
             (
                 "put",
                 rank.flood(1, move |endpoint, index| {
-                    memory.put(endpoint, there.offset(index), index as u64 + 1)
+                    memory.put(endpoint, there + index, index as u64 + 1)
                 }),
             ),
             (
                 "store",
                 rank.flood(2, move |endpoint, index| {
-                    memory.store(endpoint, there.offset(index), index as u64 + 2)
+                    memory.store(endpoint, there + index, index as u64 + 2)
                 }),
             ),
             (
                 "get",
                 rank.flood(2, move |endpoint, index| {
-                    memory.get(endpoint, data.here(index), there.offset(index))
+                    memory.get(endpoint, data.here(index), there + index)
                 }),
             ),
         ];

@@ -37,14 +37,14 @@ impl Rate {
             caption: "Millions of 40-byte requests a second, each answered and verified.",
             columns: &[
                 ("M/s", "per_second", 1e6),
-                ("/udp-raw", "over_udp_raw", 1.0),
-                ("/amcell-udp", "over_amcell_udp", 1.0),
+                ("/udp-raw", "rate_over_udp_raw", 1.0),
+                ("/amcell-udp", "rate_over_amcell_udp", 1.0),
             ],
             settings: json!({ "rounds": measure::RATE_ROUNDS, "window": WINDOW, "batch": BATCH }),
             rows: rates.into_iter().map(row).collect(),
         };
-        report.compare("per_second", "udp-raw", "over_udp_raw");
-        report.compare("per_second", "amcell-udp", "over_amcell_udp");
+        report.compare("per_second", "udp-raw", "rate_over_udp_raw");
+        report.compare("per_second", "amcell-udp", "rate_over_amcell_udp");
         report.print(&self.common.format, server.describe())
     }
 }

@@ -43,13 +43,13 @@ impl Report {
         let columns = &[
             ("p50", "p50_ns", 1e3),
             ("p99", "p99_ns", 1e3),
-            ("p50/plain", "p50_over_plain", 1.0),
+            ("/amcell-udp", "p50_over_amcell_udp", 1.0),
             ("M/s", "per_second", 1e6),
-            ("rate/plain", "rate_over_plain", 1.0),
+            ("/amcell-udp", "rate_over_amcell_udp", 1.0),
         ];
         let mut report = Self { benchmark, caption, columns, settings, rows };
-        report.compare("p50_ns", "amcell-udp", "p50_over_plain");
-        report.compare("per_second", "amcell-udp", "rate_over_plain");
+        report.compare("p50_ns", "amcell-udp", "p50_over_amcell_udp");
+        report.compare("per_second", "amcell-udp", "rate_over_amcell_udp");
         report
     }
 
