@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
+use super::args::{Args, RequestId};
 use super::assembly::Assembly;
 use super::error::{Error, Result};
 use crate::cell::{Cell, Kind, PAYLOAD_BYTES};
@@ -128,6 +129,47 @@ impl Peers {
         state.unconfirmed += 1;
         self.requests_sent += 1;
         Some(staged)
+    }
+
+    /// Stages one-cell requests within the quota, until `most` cells are staged. Returns the first
+    /// of `all` that it did not stage.
+    #[inline]
+    pub fn stage_short<'a, A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        all: &mut impl Iterator<Item = A::Value<'a>>,
+        most: usize,
+    ) -> Option<A::Value<'a>> {
+        /// Holds the buffer where registers can, and puts it back even if the iterator panics.
+        struct Loan<'a> {
+            state: &'a mut PeerState,
+            requests_sent: &'a mut u64,
+            cells: Vec<Cell>,
+            before: usize,
+        }
+        impl Drop for Loan<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                let added = self.cells.len() - self.before;
+                self.state.staged = std::mem::take(&mut self.cells);
+                self.state.unconfirmed += added;
+                *self.requests_sent += added as u64;
+            }
+        }
+        let state = self.slots.get_mut(peer.index()).and_then(Option::as_mut);
+        let Some(state) = state.filter(|state| state.peer == peer) else { return all.next() };
+        let (most, cells) = (most.min(state.quota), std::mem::take(&mut state.staged));
+        let mut loan =
+            Loan { before: cells.len(), cells, state, requests_sent: &mut self.requests_sent };
+        loop {
+            let args = all.next()?;
+            let bytes = A::as_bytes(&args);
+            if loan.cells.len() >= most.min(loan.cells.capacity()) || bytes.len() > PAYLOAD_BYTES {
+                return Some(args);
+            }
+            push_message(&mut loan.cells, Kind::Request, id.number(), bytes);
+        }
     }
 
     /// Makes the quota admit a request of `bytes`, and all that fit the window after it, unless

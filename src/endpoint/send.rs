@@ -84,6 +84,27 @@ impl Endpoint {
         Ok(())
     }
 
+    /// [Batches](Self::batch) a request for each of `all`, with less work for each than a loop has.
+    ///
+    /// # Errors
+    /// As for [`request`](Self::request). The last item taken from `all` was then not accepted, and
+    /// those before it were.
+    #[inline]
+    pub fn batch_all<'a, A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        all: impl IntoIterator<Item = A::Value<'a>>,
+    ) -> Result<()> {
+        let mut all = all.into_iter().fuse();
+        let mut next = all.next();
+        while let Some(args) = next {
+            self.batch(peer, id, args)?;
+            next = self.peers.stage_short(peer, id, &mut all, FULL_BATCH_CELLS - 1);
+        }
+        Ok(())
+    }
+
     /// Sends all batched and posted requests that the windows allow, without waiting.
     #[inline]
     pub fn flush(&mut self) {

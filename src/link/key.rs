@@ -6,6 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use aegis::aegis128l::Aegis128LMac;
+use aegis::aegis128x2::Aegis128X2Mac;
 
 pub(crate) type Tag = [u8; 16];
 
@@ -108,21 +109,35 @@ impl fmt::Debug for Key {
     }
 }
 
-/// The key of one direction of one connection.
+/// Above 10 cells, the MAC with two lanes makes up for its slower start.
+const MAX_SHORT_BYTES: usize = 10 * crate::cell::CELL_BYTES;
+
+/// The keys of one direction of one connection.
 pub(crate) struct DatagramKey {
-    key: [u8; 16],
-    /// A MAC that has been started ahead of time, and the position that it is for.
+    short_key: [u8; 16],
+    long_key: [u8; 16],
+    /// A short datagram's MAC that has been started ahead of time, and the position that it is for.
     prepared: Option<(u64, Aegis128LMac<16>)>,
 }
 
 impl DatagramKey {
-    pub fn new(key: [u8; 16]) -> Self {
-        Self { key, prepared: None }
+    /// `direction` says who sends to whom, in which connection.
+    pub fn new(key: &Key, direction: &[u8]) -> Self {
+        Self {
+            short_key: key.derive("amcell 1 short datagrams", direction),
+            long_key: key.derive("amcell 1 long datagrams", direction),
+            prepared: None,
+        }
     }
 
-    /// The AEGIS-128L MAC of a datagram. No two datagrams under one key share a `position`.
+    /// The AEGIS MAC of a datagram. No two datagrams under one key share a `position`.
     #[inline]
     pub fn tag(&mut self, position: u64, datagram: &[u8]) -> Tag {
+        if datagram.len() > MAX_SHORT_BYTES {
+            let mut mac = Aegis128X2Mac::<16>::new_with_nonce(&self.long_key, &nonce(position));
+            mac.update(datagram);
+            return mac.finalize();
+        }
         let finish = |mut mac: Aegis128LMac<16>| {
             mac.update(datagram);
             mac.finalize()
@@ -142,8 +157,12 @@ impl DatagramKey {
 
     #[inline(always)]
     fn start(&self, position: u64) -> Aegis128LMac<16> {
-        Aegis128LMac::new_with_nonce(&self.key, &u128::from(position).to_be_bytes())
+        Aegis128LMac::new_with_nonce(&self.short_key, &nonce(position))
     }
+}
+
+fn nonce(position: u64) -> [u8; 16] {
+    u128::from(position).to_be_bytes()
 }
 
 pub(crate) fn tags_match(a: &Tag, b: &Tag) -> bool {

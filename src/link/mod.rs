@@ -160,5 +160,5 @@ fn sender_tag(id: u64) -> Tag {
 
 fn direction_key(key: &Key, from: Offer, to: Offer) -> DatagramKey {
     let input = [from.id, from.nonce, to.id, to.nonce].map(u64::to_be_bytes);
-    DatagramKey::new(key.derive("amcell 1 datagrams", input.as_flattened()))
+    DatagramKey::new(key, input.as_flattened())
 }

@@ -260,3 +260,23 @@ fn a_failure_in_a_run_of_requests_takes_back_its_own_reply_and_no_other() {
         Vec::from_iter((0..=255).filter(|n| n % 3 != 0 && n % 7 != 0))
     );
 }
+
+#[test]
+fn an_iterator_is_batched_in_order_up_to_an_error_or_a_panic() {
+    on_every_rig(|rig| {
+        let (mut client, log) = logging();
+        client.max_message_bytes(100);
+        let (_server, mut client, peer) = rig.pair(logging().0, client);
+        let mut sent = Vec::from_iter((0..9000).map(|n: usize| vec![n as u8; n % 47]));
+        sent.extend([vec![0; 101], vec![1]]);
+        let mut all = sent.iter().map(Vec::as_slice);
+        assert!(matches!(client.batch_all(peer, ECHO, &mut all), Err(Error::TooLarge { .. })));
+        assert_eq!(all.len(), 1);
+        let failing = (0..)
+            .map(|n| if n < 99 { &sent[n][..] } else { std::panic::resume_unwind(Box::new(())) });
+        let batching = std::panic::AssertUnwindSafe(|| client.batch_all(peer, ECHO, failing));
+        assert!(std::panic::catch_unwind(batching).is_err());
+        client.wait_handled(peer).unwrap();
+        assert!(client[log].echoes == [&sent[..9000], &sent[..99]].concat());
+    });
+}

@@ -22,7 +22,7 @@ fn transcript(configure: fn(&mut Builder)) -> String {
     rig.network().set_isolated(server.address, true);
     client.request(peer, NOTE, 0x0101_0101_0101_0101).unwrap();
     rig.network().set_isolated(server.address, false);
-    client.batch(peer, ECHO, &[0xAB; 50]).unwrap();
+    client.batch(peer, ECHO, &[0xAB; 410]).unwrap();
     client.batch(peer, RequestId::<()>::new(7), ()).unwrap();
     client.close(peer).unwrap_err();
     idle(&mut client, millis(1));

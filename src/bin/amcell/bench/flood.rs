@@ -20,6 +20,8 @@ pub const BATCH: u64 = 1170;
 /// Plain UDP has no flow control, so it gets a window that fits a socket's default buffer.
 const RAW_WINDOW: u64 = 128;
 
+const FIXED_ECHO: RequestId<[u8; MESSAGE_BYTES]> = RequestId::new(ECHO.number());
+
 #[inline]
 fn message(number: u64) -> [u8; MESSAGE_BYTES] {
     bytemuck::cast([number, !number, number ^ 0x5555, number << 8, number.swap_bytes()])
@@ -54,13 +56,7 @@ pub fn send_verified(
     let first = endpoint[verified];
     let mut sent = first;
     while sent == first || more() {
-        for number in sent..sent + count {
-            endpoint.batch(
-                peer,
-                RequestId::<[u8; MESSAGE_BYTES]>::new(ECHO.number()),
-                message(number),
-            )?;
-        }
+        endpoint.batch_all(peer, FIXED_ECHO, (sent..sent + count).map(message))?;
         sent += count;
     }
     endpoint.wait_handled(peer)?;
