@@ -91,6 +91,26 @@ impl Width {
     }
 }
 
+/// As [`super::seal_pair`], or returns false if the CPU cannot take two cells at once.
+#[inline(always)]
+pub(super) fn seal_pair(
+    to: &mut [Cell; 2],
+    from: [&Cell; 2],
+    headers: [HeaderBytes; 2],
+    second: u16,
+) -> bool {
+    #[target_feature(enable = "vpclmulqdq,avx2")]
+    fn seal(to: &mut [Cell; 2], from: [&Cell; 2], headers: [u64; 2], second: u16) {
+        by_pairs::put_sealed(to, from, headers, cast([0, u128::from(second)]));
+    }
+    let can = Width::best_for(2).is_some_and(|width| width.0 == 2);
+    if can {
+        // SAFETY: `best_for` has found both features.
+        unsafe { seal(to, from, headers.map(|header| header_word(header).to_be()), second) };
+    }
+    can
+}
+
 const fn start_of_third(index: usize) -> usize {
     HEADER_BYTES + 16 * index
 }
@@ -104,7 +124,7 @@ macro_rules! kernel {
 
             #[inline]
             #[target_feature(enable = $features)]
-            fn thirds(cells: &[Cell; $width]) -> [$vector; 3] {
+            fn thirds(cells: [&Cell; $width]) -> [$vector; 3] {
                 let mut thirds = [[_mm_setzero_si128(); $width]; 3];
                 for index in 0..3 {
                     for lane in 0..$width {
@@ -129,6 +149,28 @@ macro_rules! kernel {
                 $xor(sum, $multiply::<0x10>(quotient, cast([REDUCERS; $width])))
             }
 
+            #[inline]
+            #[target_feature(enable = $features)]
+            pub fn put_sealed(
+                to: &mut [Cell; $width],
+                from: [&Cell; $width],
+                headers: [u64; $width],
+                numbers: $vector,
+            ) {
+                let numbers = $and(numbers, cast([SEQUENCE_MASK as u128; $width]));
+                let mut thirds = thirds(from);
+                thirds[0] = $or(thirds[0], $shuffle(numbers, cast([TO_FLOW; $width])));
+                let errors = $shuffle(remainders(thirds), cast([TO_TRAILER; $width]));
+                thirds[2] = $xor(thirds[2], errors);
+                for lane in 0..$width {
+                    to[lane].put(0, headers[lane].to_ne_bytes());
+                    for index in 0..3 {
+                        let third = cast::<_, [[u8; 16]; $width]>(thirds[index])[lane];
+                        to[lane].put(start_of_third(index), third);
+                    }
+                }
+            }
+
             // In both of these, cells left over are taken in a last group that overlaps.
 
             #[target_feature(enable = $features)]
@@ -145,22 +187,8 @@ macro_rules! kernel {
                 while let (Some(to), Some(from)) =
                     (to[at..].first_chunk_mut::<$width>(), from[at..].first_chunk())
                 {
-                    let numbers =
-                        $add(cast(lanes), cast([sequence.wrapping_add(at as u16); 8 * $width]));
-                    let numbers = $and(numbers, cast([SEQUENCE_MASK as u128; $width]));
-                    let mut thirds = thirds(from);
-                    thirds[0] = $or(thirds[0], $shuffle(numbers, cast([TO_FLOW; $width])));
-                    thirds[2] =
-                        $xor(thirds[2], $shuffle(remainders(thirds), cast([TO_TRAILER; $width])));
-                    for lane in 0..$width {
-                        to[lane].put(0, header.to_ne_bytes());
-                        for index in 0..3 {
-                            to[lane].put(
-                                start_of_third(index),
-                                cast::<_, [[u8; 16]; $width]>(thirds[index])[lane],
-                            );
-                        }
-                    }
+                    let first = cast([sequence.wrapping_add(at as u16); 8 * $width]);
+                    put_sealed(to, from.each_ref(), [header; $width], $add(cast(lanes), first));
                     if at == last {
                         return;
                     }
@@ -171,9 +199,9 @@ macro_rules! kernel {
             #[target_feature(enable = $features)]
             pub fn check(cells: &[Cell]) -> bool {
                 let Some((_, last)) = cells.split_last_chunk() else { return cells.is_empty() };
-                let mut any = remainders(thirds(last));
+                let mut any = remainders(thirds(last.each_ref()));
                 for group in cells[..cells.len() - 1].as_chunks().0 {
-                    any = $or(any, remainders(thirds(group)));
+                    any = $or(any, remainders(thirds(group.each_ref())));
                 }
                 cast::<_, [u128; $width]>(any) == [0; $width]
             }

@@ -50,6 +50,22 @@ pub(crate) fn copy_sealed(to: &mut [Cell], from: &[Cell], header: HeaderBytes, s
     copy_by_table(to, from, header, sequence);
 }
 
+/// As [`copy_sealed`], for two cells with headers of their own. Only the `second` is numbered.
+#[inline(always)]
+pub(crate) fn seal_pair(
+    to: &mut [Cell; 2],
+    from: [&Cell; 2],
+    headers: [HeaderBytes; 2],
+    second: u16,
+) {
+    #[cfg(target_arch = "x86_64")]
+    if super::clmul::seal_pair(to, from, headers, second) {
+        return;
+    }
+    to[0].seal_from(from[0], headers[0], 0);
+    to[1].seal_from(from[1], headers[1], second);
+}
+
 #[inline(always)]
 pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
     #[cfg(target_arch = "x86_64")]

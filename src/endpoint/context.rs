@@ -245,11 +245,13 @@ impl Context {
     }
 
     /// Hands over the returned requests of one peer, or of all, as an error.
-    #[inline]
+    #[inline(always)]
     pub(super) fn report_returned(&mut self, peer: Option<Peer>) -> Result<()> {
-        if self.returned.is_empty() {
-            return Ok(());
-        }
+        if self.returned.is_empty() { Ok(()) } else { self.take_returned(peer) }
+    }
+
+    #[cold]
+    fn take_returned(&mut self, peer: Option<Peer>) -> Result<()> {
         let is_wanted = |returned: &mut Returned| peer.is_none_or(|peer| peer == returned.peer);
         let taken: Vec<_> = self.returned.extract_if(.., is_wanted).collect();
         self.returned_bytes -= taken

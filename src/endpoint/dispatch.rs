@@ -41,7 +41,7 @@ impl Dispatcher {
         let mut step = Step { started_at: now, messages: 0, was_busy: true };
 
         let arrival = engine.read(now, patient)?;
-        if let Some(lone) = engine.as_lone(now, &arrival) {
+        if let Some(lone) = engine.as_lone(now, arrival) {
             drop(engine);
             engine = self.run_lone(shared, &lone, &mut step.messages);
         } else {

@@ -90,9 +90,9 @@ impl Engine {
 
     /// Takes in the last read if it is a lone message, and not one of a stream.
     #[inline(always)]
-    pub fn as_lone(&mut self, now: Nanos, arrival: &Option<Arrival>) -> Option<Lone> {
+    pub fn as_lone(&mut self, now: Nanos, arrival: Option<Arrival>) -> Option<Lone> {
         match arrival {
-            Some(Arrival::Cells(_, 2)) if self.reads_in_a_row <= MAX_LONE_READS => {
+            Some(Arrival::Cells(2)) if self.reads_in_a_row <= MAX_LONE_READS => {
                 self.switchboard.take_lone(now, self.buffer.first_chunk()?)
             }
             _ => None,
@@ -110,14 +110,15 @@ impl Engine {
     pub fn take_in_from(&mut self, now: Nanos, mut arrival: Option<Arrival>) -> io::Result<bool> {
         let (mut reads, mut cells) = (0, 0);
         while let Some(found) = arrival {
+            let route = self.transport.origin();
             match found {
-                Arrival::Cells(route, count) => {
-                    cells += count;
-                    let read = &mut self.buffer[..count];
+                Arrival::Cells(count) => {
+                    let read = &mut self.buffer[..count.into()];
+                    cells += read.len();
                     self.switchboard.on_cells(now, route, read, &mut *self.transport);
                 }
                 Arrival::Malformed => self.switchboard.on_malformed(),
-                Arrival::Fault(remote, fault) => self.switchboard.on_fault(now, remote, fault),
+                Arrival::Fault(fault) => self.switchboard.on_fault(now, route.remote, fault),
             }
             reads += 1;
             // After a pause, handlers run at once, not after a further read that finds nothing.

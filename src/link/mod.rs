@@ -12,7 +12,7 @@ pub(crate) use framing::{Flaw, Framing, MAX_CARRIED_CELLS};
 pub(crate) use gate::Gate;
 pub use key::{Key, ParseKeyError};
 
-use crate::cell::{Cell, HeaderBytes};
+use crate::cell::{Cell, HeaderBytes, seal_pair};
 use key::{DatagramKey, Tag, tags_match};
 use packet::{AckBytes, Frame, Offer};
 
@@ -87,12 +87,35 @@ impl Link {
         }
     }
 
+    /// Makes `datagram` one that carries only `cell`, as number `sequence` of its lane.
+    #[inline(always)]
+    pub fn seal_lone(
+        &mut self,
+        framing: &Framing,
+        datagram: &mut [Cell; 2],
+        cell: &Cell,
+        sequence: u16,
+        acks: AckBytes,
+    ) {
+        if self.keys.is_some() {
+            datagram[1].seal_from(cell, framing.data_header, sequence);
+            return self.seal_datagram(framing, datagram, acks);
+        }
+        let link = self.next_frame(datagram.len(), acks).encode(sender_tag(self.local_id));
+        seal_pair(datagram, [&link, cell], [framing.link_header, framing.data_header], sequence);
+    }
+
+    #[inline(always)]
+    fn next_frame(&mut self, cells: usize, acks: AckBytes) -> Frame {
+        let position = self.cells_sent;
+        self.cells_sent += cells as u64;
+        Frame { to: self.remote.id, position, acks }
+    }
+
     /// Writes the link cell at the head of `datagram`, whose other cells are sealed.
     #[inline(always)]
-    pub fn seal_datagram(&mut self, framing: &Framing, datagram: &mut [Cell], acks: AckBytes) {
-        let position = self.cells_sent;
-        self.cells_sent += datagram.len() as u64;
-        let frame = Frame { to: self.remote.id, position, acks };
+    fn seal_datagram(&mut self, framing: &Framing, datagram: &mut [Cell], acks: AckBytes) {
+        let frame = self.next_frame(datagram.len(), acks);
         match &mut self.keys {
             Some(keys) => keys.sign(&frame, framing.link_header, datagram),
             None => datagram[0].seal_from(

@@ -104,8 +104,13 @@ impl Switchboard {
             return false;
         };
         let mut datagram = [Cell::zeroed(); 2];
-        datagram[1].seal_from(cell, self.gate.framing.data_header, number);
-        link.seal_datagram(&self.gate.framing, &mut datagram, circuit.receiver.take_acks());
+        link.seal_lone(
+            &self.gate.framing,
+            &mut datagram,
+            cell,
+            number,
+            circuit.receiver.take_acks(),
+        );
         let outcome = outlet.send(&connection.route, &datagram, datagram.len());
 
         let now = now();

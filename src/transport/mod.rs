@@ -24,22 +24,22 @@ use crate::time::{Nanos, nanos};
 /// The cells that the largest read can hold: 64 KiB, rounded up.
 pub(crate) const READ_CELLS: usize = 1237;
 
-/// What a read found.
+/// What a read found. Where from is [apart](Transport::origin), so that this fits a register.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Arrival {
     /// This many cells: one datagram, or several from one sender end to end.
-    Cells(Route, usize),
+    Cells(u16),
     /// A datagram that is not a whole number of cells.
     Malformed,
-    Fault(SocketAddr, Fault),
+    Fault(Fault),
 }
 
 impl Arrival {
     #[inline]
-    fn of_bytes(route: Route, bytes: usize) -> Self {
+    fn of_bytes(bytes: usize) -> Self {
         let cells = bytes / size_of::<Cell>();
         if cells > 0 && bytes == cells * size_of::<Cell>() {
-            Self::Cells(route, cells)
+            Self::Cells(cells as u16)
         } else {
             Self::Malformed
         }
@@ -55,6 +55,9 @@ pub(crate) trait Transport: Outlet + Send {
         buffer: &mut [Cell],
         patient: bool,
     ) -> io::Result<Option<Arrival>>;
+
+    /// Who sent the cells that the last read found, or whom its fault is about.
+    fn origin(&self) -> Route;
 
     /// Sleeps until there may be something to read, the waker is used, or the time is up.
     /// Returns whether there may be something to read.

@@ -17,7 +17,7 @@ use rustix::net::{
 use super::mapping::Mapping;
 use super::ring::{RING_WORDS, Reader, Ring, Writer};
 use crate::cell::Cell;
-use crate::route::{Fault, Route};
+use crate::route::Fault;
 use crate::transport::Arrival;
 
 /// The name of the socket beside the UDP port `address`. Abstract names vanish with their
@@ -125,7 +125,7 @@ impl Channel {
         // Only a broken peer writes more, and the link's checks then drop what follows.
         let count = count.min(buffer.len());
         self.reader.read(ring, &mut buffer[..count]);
-        Some(Arrival::Cells(Route { remote: self.remote, local: None }, count))
+        Some(Arrival::Cells(count as u16))
     }
 
     pub fn may_sleep(&self) -> bool {

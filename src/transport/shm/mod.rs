@@ -45,11 +45,19 @@ pub(crate) struct SharedMemory {
     by_remote: HashMap<SocketAddr, usize>,
     last_sent: usize,
     last_read: usize,
+    origin: Origin,
     has_closed_channels: bool,
     now: Nanos,
     udp_due_at: Nanos,
     udp_watched_until: Nanos,
     doors_due_at: Nanos,
+}
+
+/// Where the last read came from.
+enum Origin {
+    Udp,
+    LastRead,
+    Gone(SocketAddr),
 }
 
 fn watch(doors: &Poll, source: &mut (impl mio::event::Source + AsRawFd)) -> io::Result<()> {
@@ -84,6 +92,7 @@ impl SharedMemory {
             by_remote: HashMap::new(),
             last_sent: 0,
             last_read: 0,
+            origin: Origin::Udp,
             has_closed_channels: false,
             now: 0,
             udp_due_at: 0,
@@ -175,7 +184,8 @@ impl SharedMemory {
             .map(|(index, channel)| (channel.remote, index))
             .collect();
         self.last_sent = self.channels.len().saturating_sub(1);
-        Some(Arrival::Fault(remote, Fault::PortClosed))
+        self.origin = Origin::Gone(remote);
+        Some(Arrival::Fault(Fault::PortClosed))
     }
 
     #[inline(never)]
@@ -220,7 +230,7 @@ impl Transport for SharedMemory {
         buffer: &mut [Cell],
         patient: bool,
     ) -> io::Result<Option<Arrival>> {
-        self.now = now;
+        (self.now, self.origin) = (now, Origin::Udp);
         if now >= self.doors_due_at {
             self.answer_doors();
         }
@@ -241,10 +251,19 @@ impl Transport for SharedMemory {
         for _ in 0..if patient && !watches_udp { PATIENT_LOOKS.max(count) } else { count } {
             self.last_read = if self.last_read + 1 < count { self.last_read + 1 } else { 0 };
             if let Some(arrival) = self.channels[self.last_read].receive(buffer) {
+                self.origin = Origin::LastRead;
                 return Ok(Some(arrival));
             }
         }
         if watches_udp { self.receive_udp(buffer) } else { Ok(None) }
+    }
+
+    fn origin(&self) -> Route {
+        match self.origin {
+            Origin::Udp => self.udp.origin(),
+            Origin::LastRead => Route::to(self.channels[self.last_read].remote),
+            Origin::Gone(remote) => Route::to(remote),
+        }
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {

@@ -19,6 +19,7 @@ const SPIN_READS: u32 = 64;
 const SPIN_STEP: Nanos = 100 * MICROSECOND;
 
 pub(super) struct SimSocket {
+    origin: Route,
     simulation: Arc<Simulation>,
     clock: Clock,
     address: SocketAddr,
@@ -46,7 +47,14 @@ impl SimSocket {
         let serial = world.serial;
         world.ports.insert(address, Port { serial, inbox: VecDeque::new(), is_woken: false });
         drop(world);
-        Ok(Self { simulation, clock, address, serial, empty_reads: (0, 0) })
+        Ok(Self {
+            simulation,
+            clock,
+            address,
+            serial,
+            origin: Route::to(address),
+            empty_reads: (0, 0),
+        })
     }
 
     /// `None` once the endpoint has been killed.
@@ -97,18 +105,23 @@ impl Transport for SimSocket {
             }
             return Ok(None);
         };
+        self.origin = Route::to(packet.from);
         Ok(Some(match packet.content {
-            Content::Fault(fault) => Arrival::Fault(packet.from, fault),
+            Content::Fault(fault) => Arrival::Fault(fault),
             Content::Bytes(bytes) => {
                 match bytemuck::cast_slice_mut(buffer).get_mut(..bytes.len()) {
                     Some(start) => {
                         start.copy_from_slice(&bytes);
-                        Arrival::of_bytes(Route::to(packet.from), bytes.len())
+                        Arrival::of_bytes(bytes.len())
                     }
                     None => Arrival::Malformed,
                 }
             }
         }))
+    }
+
+    fn origin(&self) -> Route {
+        self.origin
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {

@@ -29,6 +29,8 @@ pub(super) struct Linux {
     list: Option<ReadList>,
     /// Set if the socket is connected, and so serves only this route.
     only: Option<Route>,
+    /// Where the last read came from.
+    pub origin: Route,
     is_wildcard: bool,
     has_errors: bool,
     /// The datagram at the head of the queue has been read, and is yet to be taken off.
@@ -62,6 +64,7 @@ impl Linux {
             batching,
             list: (batching == Batching::List).then(ReadList::new),
             only,
+            origin: Route::to(bound),
             is_wildcard: wildcard == 1,
             has_errors: false,
             has_peeked: false,
@@ -143,7 +146,7 @@ impl Linux {
         };
         match outcome {
             Ok(Details { bytes, remote, local, .. }) => {
-                Ok(Some(arrival(bytes, remote, self.only.map_or(local, |only| only.local))))
+                Ok(Some(self.arrival(bytes, remote, local)))
             }
             Err(error) => self.on_receive_error(error),
         }
@@ -160,7 +163,7 @@ impl Linux {
             // Any other is the echo of an ICMP report, and must not look like an empty socket.
             _ => {
                 self.has_errors = true;
-                Ok(Some(self.next_error().unwrap_or(Arrival::Fault(self.bound, Fault::Dropped))))
+                Ok(Some(self.next_error().unwrap_or(Arrival::Fault(Fault::Dropped))))
             }
         }
     }
@@ -171,7 +174,8 @@ impl Linux {
             let report =
                 syscalls::receive(self.socket.as_fd(), &mut [], libc::MSG_ERRQUEUE).ok()?;
             if let (Some(remote), Some(error)) = (report.remote, report.error) {
-                return Some(Arrival::Fault(canonical(remote), fault_of(&error)));
+                self.origin = Route::to(remote);
+                return Some(Arrival::Fault(fault_of(&error)));
             }
         }
     }
@@ -202,15 +206,35 @@ impl Linux {
             return self.receive_with_details(buffer);
         }
         let (fd, flags) = (self.socket.as_fd(), if hurried { libc::MSG_PEEK } else { 0 });
-        let outcome = match self.only.filter(|_| self.has_been_empty) {
-            Some(route) => syscalls::receive_connected(fd, buffer, flags)
-                .map(|bytes| Arrival::of_bytes(route, bytes)),
-            None => syscalls::receive_plain(fd, buffer, flags).map(|(bytes, remote)| {
-                arrival(bytes, remote, self.only.and_then(|only| only.local))
-            }),
-        };
-        self.has_peeked = hurried && outcome.is_ok();
-        outcome.map(Some).or_else(|error| self.on_receive_error(error))
+        if let (Some(only), true) = (&self.only, self.has_been_empty) {
+            return match syscalls::receive_connected(fd, buffer, flags) {
+                Ok(bytes) => {
+                    (self.has_peeked, self.origin) = (hurried, *only);
+                    Ok(Some(Arrival::of_bytes(bytes)))
+                }
+                Err(error) => self.on_receive_error(error),
+            };
+        }
+        match syscalls::receive_plain(fd, buffer, flags) {
+            Ok((bytes, remote)) => {
+                self.has_peeked = hurried;
+                Ok(Some(self.arrival(bytes, remote, None)))
+            }
+            Err(error) => self.on_receive_error(error),
+        }
+    }
+
+    #[inline]
+    fn arrival(
+        &mut self,
+        bytes: usize,
+        remote: Option<SocketAddr>,
+        local: Option<IpAddr>,
+    ) -> Arrival {
+        let Some(remote) = remote else { return Arrival::Malformed };
+        self.origin =
+            Route { local: self.only.map_or(local, |only| only.local), ..Route::to(remote) };
+        Arrival::of_bytes(bytes)
     }
 
     pub fn raw_fd(&self) -> RawFd {
@@ -248,13 +272,6 @@ impl Linux {
     }
 }
 
-#[inline(always)]
-fn arrival(bytes: usize, remote: Option<SocketAddr>, local: Option<IpAddr>) -> Arrival {
-    remote.map_or(Arrival::Malformed, |remote| {
-        Arrival::of_bytes(Route { local, ..Route::to(remote) }, bytes)
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -275,11 +292,9 @@ mod tests {
         let (mut received, mut buffer) = (Vec::new(), [0; 2000]);
         let started = std::time::Instant::now();
         while received.len() < sent.len() && started.elapsed().as_secs() < 30 {
-            if let Some(Arrival::Cells(route, cells)) =
-                receiver.receive(&mut buffer, false).unwrap()
-            {
-                assert!(route.remote == sender.bound && cells <= 2);
-                received.extend_from_slice(&buffer[..cells * 53]);
+            if let Some(Arrival::Cells(cells)) = receiver.receive(&mut buffer, false).unwrap() {
+                assert!(receiver.origin.remote == sender.bound && cells <= 2);
+                received.extend_from_slice(&buffer[..usize::from(cells) * 53]);
             }
         }
         assert_eq!(received, sent);

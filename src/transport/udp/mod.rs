@@ -73,6 +73,7 @@ pub(crate) struct Udp {
     main: Source,
     express: Option<Express>,
     main_is_due_at: Nanos,
+    was_read_by_express: bool,
     /// The last route sent to by the main socket, and how many times in a row.
     streak: Option<(Route, u32)>,
     poll: Poll,
@@ -110,6 +111,7 @@ impl Udp {
             main: Source { socket, may_hold_more: false },
             express: None,
             main_is_due_at: 0,
+            was_read_by_express: false,
             streak: None,
             waker: Arc::new(PollWaker(mio::Waker::new(poll.registry(), WAKER)?)).into(),
             poll,
@@ -210,6 +212,12 @@ impl Transport for Udp {
         buffer: &mut [Cell],
         patient: bool,
     ) -> io::Result<Option<Arrival>> {
+        self.was_read_by_express = false;
+        if self.express.as_ref().is_some_and(|express| {
+            express.is_watched && express.reads_since_sleep >= UNWATCH_AFTER_READS
+        }) {
+            self.watch_express(false);
+        }
         let Some(express) = &mut self.express else {
             return self.main.receive(buffer, false);
         };
@@ -237,11 +245,14 @@ impl Transport for Udp {
         if self.main.may_hold_more {
             self.main_is_due_at = 0;
         }
+        self.was_read_by_express = true;
         express.reads_since_sleep = express.reads_since_sleep.saturating_add(1);
-        if express.reads_since_sleep == UNWATCH_AFTER_READS {
-            self.watch_express(false);
-        }
         Ok(Some(arrival))
+    }
+
+    fn origin(&self) -> Route {
+        let express = self.express.as_ref().filter(|_| self.was_read_by_express);
+        express.map_or(&self.main, |express| &express.source).socket.origin()
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {

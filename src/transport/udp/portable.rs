@@ -4,13 +4,14 @@ use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsRawFd, RawFd};
 
-use crate::route::{Fault, Route, canonical};
+use crate::route::{Fault, Route};
 use crate::transport::Arrival;
 
 /// It makes one call per datagram, and hears no ICMP errors.
 pub(super) struct Portable {
     pub socket: UdpSocket,
     pub is_ipv6: bool,
+    pub origin: Route,
 }
 
 impl Portable {
@@ -24,7 +25,10 @@ impl Portable {
 
     pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<Arrival>> {
         match self.socket.recv_from(buffer) {
-            Ok((bytes, from)) => Ok(Some(Arrival::of_bytes(Route::to(canonical(from)), bytes))),
+            Ok((bytes, from)) => {
+                self.origin = Route::to(from);
+                Ok(Some(Arrival::of_bytes(bytes)))
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),
         }

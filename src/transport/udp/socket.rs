@@ -28,7 +28,12 @@ impl Socket {
             #[cfg(target_os = "linux")]
             "mmsg" => Ok(Self::Linux(Linux::new(socket, Batching::List, None)?)),
             name if name.is_empty() || name == "portable" => {
-                Ok(Self::Portable(Portable { is_ipv6: socket.local_addr()?.is_ipv6(), socket }))
+                let bound = socket.local_addr()?;
+                Ok(Self::Portable(Portable {
+                    is_ipv6: bound.is_ipv6(),
+                    origin: Route::to(bound),
+                    socket,
+                }))
             }
             other => Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
@@ -54,6 +59,15 @@ impl Socket {
             #[cfg(target_os = "linux")]
             Self::Linux(socket) => socket.receive(buffer, hurried),
             Self::Portable(socket) => socket.receive(buffer),
+        }
+    }
+
+    /// Where the last read came from.
+    pub fn origin(&self) -> Route {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Linux(socket) => socket.origin,
+            Self::Portable(socket) => socket.origin,
         }
     }
 
