@@ -138,14 +138,14 @@ impl DatagramKey {
             mac.update(datagram);
             return mac.finalize();
         }
-        let finish = |mut mac: Aegis128LMac<16>| {
+        if self.prepared.as_ref().is_none_or(|(expected, _)| *expected != position) {
+            let mut mac = self.start(position);
             mac.update(datagram);
-            mac.finalize()
-        };
-        match self.prepared.take_if(|(expected, _)| *expected == position) {
-            Some((_, mac)) => finish(mac),
-            None => finish(self.start(position)),
+            return mac.finalize();
         }
+        // The state is large, so it takes the datagram in where it lies.
+        self.prepared.iter_mut().for_each(|(_, mac)| mac.update(datagram));
+        self.prepared.take().map(|(_, mac)| mac.finalize()).expect("it was there just now")
     }
 
     /// Does the part of [`Self::tag`] that needs no datagram, which is a third of a short one's.
