@@ -7,6 +7,8 @@ use crate::cell::Cell;
 
 /// Fewer cells than this are copied, into chunks of about this size.
 const SHORT_CELLS: usize = 256;
+/// A buffer with more room than this is not used for copies.
+const MAX_SHORT_CAPACITY: usize = 4 * SHORT_CELLS;
 /// How many used buffers are kept, until the next trim.
 const SPARE_CHUNKS: usize = 2;
 
@@ -51,7 +53,7 @@ impl Queue {
     #[inline]
     fn open_chunk(&mut self) -> &mut Vec<Cell> {
         if self.chunks.back().is_none_or(|last| last.len() >= SHORT_CELLS) {
-            let is_short = |spare: &mut Vec<Cell>| spare.capacity() <= 4 * SHORT_CELLS;
+            let is_short = |spare: &mut Vec<Cell>| spare.capacity() <= MAX_SHORT_CAPACITY;
             self.chunks.push_back(self.spare.pop_if(is_short).unwrap_or_default());
         }
         let last = self.chunks.len() - 1;
@@ -67,7 +69,7 @@ impl Queue {
             && self.dropped >= first.len()
         {
             self.dropped -= first.len();
-            let is_short = first.capacity() <= 4 * SHORT_CELLS;
+            let is_short = first.capacity() <= MAX_SHORT_CAPACITY;
             first.clear();
             if self.chunks.len() == 1 && is_short {
                 return;

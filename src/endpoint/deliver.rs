@@ -8,7 +8,7 @@ use super::context::Context;
 use super::engine::Engine;
 use super::handlers::Event;
 use super::returned::{Failure, Outcome, Returned};
-use super::table::{Handlers, Miss, Run};
+use super::table::{Handlers, Miss, Run, Table};
 use crate::cell::{Cell, Kind};
 use crate::circuit::message::Receipt;
 use crate::circuit::{Orphan, REPLIES, REQUESTS};
@@ -82,6 +82,12 @@ enum Mishap {
 }
 
 impl Handled {
+    #[inline(always)]
+    fn by(table: &mut Table, context: &mut Context, mut run: Run<'_>) -> Self {
+        let mishap = table.run(context, &mut run).err().map(Mishap::Miss);
+        Self { done: run.done, mishap }
+    }
+
     #[inline]
     fn messages(&self) -> usize {
         self.done + usize::from(self.mishap.is_some())
@@ -111,9 +117,9 @@ impl Dispatcher {
             return self.on_receipt(shared, delivery, cell);
         }
         self.awaited(delivery)?;
-        let mut run = Run::of_one(delivery.peer, cell.handler(), cell.payload());
-        let mishap = self.handlers.replies.run(&mut self.context, &mut run).err().map(Mishap::Miss);
-        self.on_replies(shared, delivery, Handled { done: run.done, mishap })
+        let run = Run::of_one(delivery.peer, cell.handler(), cell.payload());
+        let handled = Handled::by(&mut self.handlers.replies, &mut self.context, run);
+        self.on_replies(shared, delivery, handled)
     }
 
     pub fn run_turn(
@@ -203,13 +209,12 @@ impl Dispatcher {
             if lane == REQUESTS { &mut self.handlers.requests } else { &mut self.handlers.replies };
         let cells = &turn.inboxes[lane][turn.used[lane]..];
         if !cells[0].is_continued() && assembly.is_idle() {
-            let mut run = Run {
+            let run = Run {
                 following: &cells[1..most.min(cells.len())],
                 reply_room: turn.reply_room,
                 ..Run::of_one(turn.peer, cells[0].handler(), cells[0].payload())
             };
-            let mishap = table.run(&mut self.context, &mut run).err().map(Mishap::Miss);
-            let handled = Handled { done: run.done, mishap };
+            let handled = Handled::by(table, &mut self.context, run);
             turn.used[lane] += handled.messages();
             return handled;
         }
@@ -219,9 +224,8 @@ impl Dispatcher {
             None => Handled { done: 0, mishap: None },
             Some(Err(why)) => Handled { done: 0, mishap: Some(Mishap::Discard(why)) },
             Some(Ok(bytes)) => {
-                let mut run = Run::of_one(turn.peer, cells[taken - 1].handler(), &bytes);
-                let mishap = table.run(&mut self.context, &mut run).err().map(Mishap::Miss);
-                let handled = Handled { done: run.done, mishap };
+                let run = Run::of_one(turn.peer, cells[taken - 1].handler(), &bytes);
+                let handled = Handled::by(table, &mut self.context, run);
                 self.workshop.recycle(bytes);
                 handled
             }
@@ -310,14 +314,18 @@ impl Dispatcher {
         connection.circuit.confirm(now, earlier, false).then_some(()).ok_or(Violation)?;
         self.context.peers.confirm(peer, earlier, true);
         let oldest = connection.circuit.unconfirmed().next();
-        let Orphan { handler, bytes, .. } =
-            oldest.filter(|orphan| connection.has_sent(orphan.end)).ok_or(Violation)?;
+        let orphan = oldest.filter(|orphan| connection.has_sent(orphan.end)).ok_or(Violation)?;
         drop(engine);
-        let (name, outcome) = (self.context.names.of(handler), failure.outcome());
-        let returned = Returned { peer, handler, name, bytes, failure, outcome };
-        self.handlers.give_back(&mut self.context, returned);
+        self.give_back(peer, orphan, failure, failure.outcome());
         delivery.confirmed = 1;
         Ok(())
+    }
+
+    fn give_back(&mut self, peer: Peer, orphan: Orphan, failure: Failure, outcome: Outcome) {
+        let Orphan { handler, bytes, .. } = orphan;
+        let name = self.context.names.of(handler);
+        let returned = Returned { peer, handler, name, bytes, failure, outcome };
+        self.handlers.give_back(&mut self.context, returned);
     }
 
     /// Returns a departed peer's unconfirmed requests, and then says that it has gone.
@@ -329,12 +337,13 @@ impl Dispatcher {
             self.workshop.discard(&mut assembly, Discard::Overloaded);
         }
         let Some(connection) = connection else { return };
-        for Orphan { handler, bytes, end } in connection.circuit.unconfirmed() {
-            let outcome =
-                if connection.cannot_have_run(end) { Outcome::NotRun } else { Outcome::MayHaveRun };
-            let (name, failure) = (self.context.names.of(handler), Failure::Disconnected(cause));
-            let returned = Returned { peer, handler, name, bytes, failure, outcome };
-            self.handlers.give_back(&mut self.context, returned);
+        for orphan in connection.circuit.unconfirmed() {
+            let outcome = if connection.cannot_have_run(orphan.end) {
+                Outcome::NotRun
+            } else {
+                Outcome::MayHaveRun
+            };
+            self.give_back(peer, orphan, Failure::Disconnected(cause), outcome);
         }
         self.handlers.announce(&mut self.context, Event::Disconnected(peer, cause));
     }

@@ -138,7 +138,7 @@ impl DatagramKey {
             mac.update(datagram);
             return mac.finalize();
         }
-        if self.prepared.as_ref().is_none_or(|(expected, _)| *expected != position) {
+        if !self.is_prepared_for(position) {
             let mut mac = self.start(position);
             mac.update(datagram);
             return mac.finalize();
@@ -150,9 +150,14 @@ impl DatagramKey {
 
     /// Does the part of [`Self::tag`] that needs no datagram, which is a third of a short one's.
     pub fn prepare(&mut self, position: u64) {
-        if self.prepared.as_ref().is_none_or(|(expected, _)| *expected != position) {
+        if !self.is_prepared_for(position) {
             self.prepared = Some((position, self.start(position)));
         }
+    }
+
+    #[inline(always)]
+    fn is_prepared_for(&self, position: u64) -> bool {
+        self.prepared.as_ref().is_some_and(|(expected, _)| *expected == position)
     }
 
     #[inline(always)]

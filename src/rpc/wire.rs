@@ -22,7 +22,7 @@ pub(super) const ONE_WAY: u32 = u32::MAX;
 pub(super) const STREAM_CREDIT: u32 = 64;
 
 #[inline]
-pub(super) fn header(call: u32, word: u32) -> [u8; 8] {
+pub(super) fn header(call: u32, word: u32) -> [u8; HEADER_BYTES] {
     (u64::from(call) << 32 | u64::from(word)).to_be_bytes()
 }
 
@@ -65,7 +65,7 @@ pub(super) const ITEM_MASK: u32 = 0xFF_FFFF;
 
 impl Status {
     #[inline]
-    pub fn header(self, call: u32, items: u32) -> [u8; 8] {
+    pub fn header(self, call: u32, items: u32) -> [u8; HEADER_BYTES] {
         header(call, (self as u32) << 24 | items & ITEM_MASK)
     }
 
