@@ -4,6 +4,7 @@
 #
 #   benches/compare.sh target/release/amcell
 amcell=$(realpath "$1")
+# shellcheck source=benches/hosts.sh
 source "$(dirname "$0")/hosts.sh"
 make_hosts 2
 port=20000

@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Test hosts in network namespaces, joined by a bridge. Source this from bash, as root.
 # Host N is 10.77.0.N and fd77::N. All that it starts or makes is gone when the script exits.
 
@@ -72,7 +73,8 @@ await() {
 # serve HOST ARGUMENTS...: starts `$amcell serve`, with its ID in $server.
 serve() {
     : >"$scratch/serve.out"
-    start "$1" "$amcell" serve "${@:2}" >>"$scratch/serve.out" 2>"$scratch/serve.err"
+    start "$1" "${amcell:?}" serve "${@:2}" >>"$scratch/serve.out" 2>"$scratch/serve.err"
+    # shellcheck disable=SC2034 # The caller reads it.
     server=$!
     await 5 grep -q '^listening on' "$scratch/serve.out"
 }

@@ -4,6 +4,7 @@
 #
 #   benches/loss.sh target/release/amcell
 amcell=$(realpath "$1")
+# shellcheck source=benches/hosts.sh
 source "$(dirname "$0")/hosts.sh"
 make_hosts 2
 start 1 taskset -c 1 "$amcell" serve --listen 10.77.0.1:5348 >/dev/null 2>&1
