@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::wire::Flaw;
+
 /// Traffic so far, of one peer or of a whole endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -46,6 +48,15 @@ pub struct Drops {
     pub unauthenticated: u64,
     /// Datagrams that the operating system would not send.
     pub unsent: u64,
+}
+
+impl Drops {
+    pub(crate) fn count(&mut self, flaw: Flaw) {
+        match flaw {
+            Flaw::Damaged(cells) => self.damaged += cells as u64,
+            Flaw::Malformed => self.malformed += 1,
+        }
+    }
 }
 
 impl Counters {

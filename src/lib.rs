@@ -34,32 +34,36 @@
 //! - [`sim`] is a seeded faulty network for tests.
 //! - [`cell`] is the 53-byte unit that everything travels in.
 
-pub mod cell;
-mod circuit;
 mod counters;
 mod endpoint;
-mod explain;
+mod io;
 pub mod job;
-mod link;
+mod key;
+mod logging;
 mod peer;
+mod proto;
 mod route;
 pub mod rpc;
+mod runtime;
+pub mod sim;
 pub mod splitc;
-mod switchboard;
+mod thread;
 mod time;
-mod transport;
+mod unwind;
+mod wire;
 
 /// The crate whose [`Pod`](bytemuck::Pod) says what is plain data.
 pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
     Args, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Reply, ReplyId, Request,
-    RequestId, Result, Returned, State, Wait, Waiting,
+    RequestId, Result, Returned, State, Wait,
 };
-pub use explain::explain;
-pub use link::{Key, ParseKeyError};
+pub use key::{Key, ParseKeyError};
 pub use peer::{Cause, Peer};
-pub use transport::sim;
+pub use runtime::Waiting;
+pub use thread::spawn_thread;
+pub use wire::{cell, explain};
 
 /// Has the tests compile and run the samples in the manual.
 #[cfg(doctest)]

@@ -1,8 +1,7 @@
 //! Handles to connections, and why connections end.
 
-use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 /// One connection of one endpoint.
 ///
@@ -12,6 +11,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub struct Peer {
     serial: u64,
     slot: u32,
+    owner: Owner,
+}
+
+/// Tells one endpoint's handles from another's. Each default value is a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Owner(u32);
+
+impl Default for Owner {
+    fn default() -> Self {
+        static OWNERS: AtomicU32 = AtomicU32::new(0);
+        Self(OWNERS.fetch_add(1, Ordering::Relaxed))
+    }
 }
 
 /// No two handles share a serial number.
@@ -29,9 +40,14 @@ impl Hash for Peer {
 }
 
 impl Peer {
-    pub(crate) fn new(slot: usize) -> Self {
+    /// A handle that compares greater than all made before it.
+    pub(crate) fn new(owner: Owner, slot: usize) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
-        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), slot: slot as u32 }
+        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), slot: slot as u32, owner }
+    }
+
+    pub(crate) fn owner(self) -> Owner {
+        self.owner
     }
 
     /// A small number that no other current peer of the endpoint has, for indexing a table.
@@ -43,20 +59,26 @@ impl Peer {
 }
 
 /// Why a connection ended, or could not be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Cause {
     /// One side closed the connection, or dropped its endpoint.
+    #[error("the connection was closed")]
     Closed,
     /// Nothing listens on the peer's port.
+    #[error("the peer's port is closed; is its program running?")]
     PortClosed,
-    /// The network has no way to the peer.
+    /// The network has no way to the peer, or a firewall rejects its datagrams.
+    #[error("the network has no way to the peer, or a firewall rejects it")]
     Unreachable,
     /// Nothing was heard for the [peer timeout](crate::Builder::peer_timeout).
+    #[error("the peer was silent for the whole peer timeout")]
     Silent,
     /// The program at the peer's address does not know this connection.
+    #[error("the peer has restarted, or has given this connection up")]
     Restarted,
     /// The two sides speak different wire formats.
+    #[error("the peer speaks wire format {theirs}, and this side {ours}")]
     #[non_exhaustive]
     VersionMismatch {
         /// This side's version.
@@ -65,38 +87,25 @@ pub enum Cause {
         theirs: u8,
     },
     /// The peer has a key, and this side has none.
+    #[error("the peer requires a key, and none was given")]
     KeyRequired,
     /// This side has a key, and the peer has none.
+    #[error("a key was given, but the peer has none")]
     KeyUnexpected,
     /// The two sides have different keys.
+    #[error("wrong key: the peer has a different one")]
     WrongKey,
     /// An endpoint is at its [limit of peers](crate::Builder::max_peers).
+    #[error("the limit on peers has been reached")]
     TooManyPeers,
     /// The peer sent something that no correct endpoint sends.
+    #[error("the peer broke the protocol")]
     ProtocolViolation,
     /// The handle is another endpoint's, or its connection ended long ago.
+    #[error("the peer belongs to another endpoint, or is long gone")]
     Unknown,
+    /// The peer ended the connection before all of its own requests had arrived here. It had
+    /// disconnected, dropped its endpoint, or run out of time to close.
+    #[error("the peer left before all of its requests had arrived")]
+    Abandoned,
 }
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Closed => "the connection was closed",
-            Self::PortClosed => "the peer's port is closed; is its program running?",
-            Self::Unreachable => "the network has no way to the peer",
-            Self::Silent => "the peer was silent for the whole peer timeout",
-            Self::Restarted => "the peer has restarted, or has given this connection up",
-            Self::VersionMismatch { ours, theirs } => {
-                return write!(f, "the peer speaks wire format {theirs}, and this side {ours}");
-            }
-            Self::KeyRequired => "the peer requires a key, and none was given",
-            Self::KeyUnexpected => "a key was given, but the peer has none",
-            Self::WrongKey => "wrong key: the peer has a different one",
-            Self::TooManyPeers => "the limit on peers has been reached",
-            Self::ProtocolViolation => "the peer broke the protocol",
-            Self::Unknown => "the peer belongs to another endpoint, or is long gone",
-        })
-    }
-}
-
-impl std::error::Error for Cause {}

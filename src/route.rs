@@ -1,10 +1,10 @@
 //! Where datagrams go: the words that the protocol and the transports have in common.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use crate::cell::Cell;
+use crate::wire::cell::Cell;
 
-/// Both ends of a path.
+/// The addresses at both ends of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Route {
     pub remote: SocketAddr,
@@ -13,40 +13,58 @@ pub(crate) struct Route {
 }
 
 impl Route {
+    #[inline]
     pub fn to(remote: SocketAddr) -> Self {
         Self { remote: canonical(remote), local: None }
     }
 }
 
-/// Undoes the `::ffff:a.b.c.d` of dual-stack sockets, so that a peer has one address.
+/// The one form of an address by which a peer is known, however it was typed or reported.
+///
+/// A dual-stack socket shows IPv4 as `::ffff:a.b.c.d`. The kernel reports no flow label, and an
+/// interface only for a link-local address.
+#[inline]
 pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
-    match address.ip().to_canonical() {
-        ip @ IpAddr::V4(_) => SocketAddr::new(ip, address.port()),
-        IpAddr::V6(_) => address,
+    let SocketAddr::V6(v6) = address else { return address };
+    if let Some(ip) = v6.ip().to_ipv4_mapped() {
+        return (ip, v6.port()).into();
     }
+    let scope = if v6.ip().is_unicast_link_local() { v6.scope_id() } else { 0 };
+    SocketAddrV6::new(*v6.ip(), v6.port(), 0, scope).into()
 }
 
-/// What the network says of a route.
+/// What the system or the network says of a route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     /// The datagram was dropped before it left. To the protocol that is ordinary loss.
     Dropped,
     TooLarge,
     PortClosed,
+    /// There is no route, or a firewall has said that it rejects the datagram.
     Unreachable,
 }
 
-/// What the protocol needs from the world.
-pub(crate) trait Outlet {
-    /// Sends `cells` as datagrams of `per_datagram` cells. The last may be shorter.
+/// What a transport offers on one route.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    /// How many bytes can wait to be read, if all peers send into one buffer. The protocol then
+    /// divides that among them as credit. `None` means that this peer has room for any window.
+    pub shared_buffer_bytes: Option<usize>,
+    /// Whether the peer is reached through shared memory, and not over a network.
+    pub is_shared_memory: bool,
+}
+
+/// The sending half of a transport, which is all that the protocol sees of it.
+pub(crate) trait DatagramSink {
+    /// Sends `cells` as datagrams of `per_datagram` cells, of which the last may be shorter. It
+    /// never waits. The datagrams may still be lost, repeated, damaged or reordered.
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault>;
 
-    /// Whether sends are piling up, as they do for a neighbour that does not answer ARP.
-    fn is_backed_up(&mut self) -> bool;
+    fn capabilities(&self, route: &Route) -> Capabilities;
 
-    /// How many bytes of datagrams, overhead included, can wait to be received.
-    fn receive_capacity(&self, route: &Route) -> usize;
-
-    /// A number that others cannot guess, or `None` if the system has none to give.
-    fn random(&mut self) -> Option<u64>;
+    /// Whether sends are piling up, as they do for a neighbour that does not answer ARP. The
+    /// protocol then holds back its probes to silent peers, to leave room for the healthy ones.
+    fn is_backed_up(&self) -> bool {
+        false
+    }
 }

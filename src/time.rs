@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// A span in nanoseconds, or a moment as the span since the transport's clock started.
+/// A span in nanoseconds, or a moment as the span since the endpoint's clock started.
 pub(crate) type Nanos = u64;
 
 pub(crate) const MICROSECOND: Nanos = 1_000;

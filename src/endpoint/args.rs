@@ -6,6 +6,8 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use crate::wire::handler_number;
+
 /// What a message can carry: one plain-data value ([`Pod`]) or a slice of them, such as `[u8]`.
 ///
 /// Values travel as their bytes in memory, so both sides must agree on byte order.
@@ -54,7 +56,8 @@ impl<T: Pod> Args for [T] {
         if let Ok(values) = bytemuck::try_cast_slice(bytes) {
             return Some(then(values));
         }
-        // A cell's payload is at an odd address, but should not cost an allocation.
+        // A cell's payload is at an odd address. It is copied to the stack, so that aligning it
+        // needs no allocation.
         let mut aligned = [0_u128; 3];
         if let Some(copy) = bytemuck::cast_slice_mut(&mut aligned).get_mut(..bytes.len()) {
             copy.copy_from_slice(bytes);
@@ -65,16 +68,6 @@ impl<T: Pod> Args for [T] {
         (bytes.len().checked_rem(size_of::<T>())? == 0)
             .then(|| then(&bytemuck::pod_collect_to_vec(bytes)))
     }
-}
-
-/// 32-bit FNV-1a. It is part of the wire format, since both sides derive IDs by it.
-const fn hash(name: &str) -> u32 {
-    let (mut hash, mut index) = (0x811C_9DC5_u32, 0);
-    while index < name.len() {
-        hash = (hash ^ name.as_bytes()[index] as u32).wrapping_mul(0x0100_0193);
-        index += 1;
-    }
-    hash
 }
 
 macro_rules! handler_id {
@@ -95,7 +88,7 @@ macro_rules! handler_id {
             /// The ID whose number is a hash of `name`. Binding fails if two handlers' IDs
             /// collide. Names that start with `amcell.` are the library's.
             pub const fn named(name: &'static str) -> Self {
-                Self { number: hash(name), name: Some(name), args: PhantomData }
+                Self { number: handler_number(name), name: Some(name), args: PhantomData }
             }
 
             /// The number that cells carry.

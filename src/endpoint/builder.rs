@@ -1,26 +1,26 @@
 //! Settings, and binding an endpoint.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::assembly::Workshop;
 use super::context::Context;
-use super::deliver::Dispatcher;
-use super::engine::Engine;
+use super::dispatch::{Dispatcher, Handlers, Reassembler};
 use super::error::{Error, Result};
-use super::idle::{Idler, Waiting};
+use super::outgoing::Answers;
+use super::peers::Peers;
 use super::state::States;
-use super::table::Handlers;
 use super::{Endpoint, resolve};
-use crate::cell::{PAYLOAD_BYTES, VirtualCircuit};
-use crate::circuit::{INITIAL_CREDIT, MAX_WINDOW};
-use crate::link::{Framing, Gate, Key};
-use crate::switchboard::{Limits, Switchboard};
+use crate::io::{Transport, Udp, on_host};
+use crate::key::Key;
+use crate::logging;
+use crate::proto::{Config, Protocol};
+use crate::runtime::{Engine, Host, Idler, Pools, SharedEngine, System, Waiting};
+use crate::sim::Network;
 use crate::time::nanos;
-use crate::transport::sim::Network;
-use crate::transport::{Transport, Udp, lock, on_host};
+use crate::wire::cell::{PAYLOAD_BYTES, VirtualCircuit};
+use crate::wire::{FORMAT_1, Framing};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// A busy peer is spoken for every 25 ms, so a much shorter timeout would condemn it.
@@ -46,6 +46,7 @@ pub struct Builder {
     receive_buffer_bytes: usize,
     peer_timeout: Option<Duration>,
     close_timeout: Duration,
+    has_fast_path: bool,
 }
 
 impl Default for Builder {
@@ -58,7 +59,7 @@ impl Default for Builder {
             bare: None,
             shared_memory: false,
             waiting: Waiting::default(),
-            window_cells: MAX_WINDOW,
+            window_cells: FORMAT_1.max_window_cells,
             post_queue_cells: 1 << 16,
             max_message_bytes: 16 << 20,
             max_reassembly_bytes: None,
@@ -66,6 +67,7 @@ impl Default for Builder {
             receive_buffer_bytes: 4 << 20,
             peer_timeout: Some(Duration::from_secs(30)),
             close_timeout: Duration::from_secs(10),
+            has_fast_path: true,
         }
     }
 }
@@ -120,7 +122,8 @@ impl Builder {
     }
 
     /// How many bytes of partly received messages to hold, for all peers together. The default
-    /// is 256 MiB, or two of the longest messages if that is more.
+    /// is 256 MiB, or two of the longest messages if that is more. When that runs out, only a message
+    /// that holds more than an equal share of it is refused.
     pub fn max_reassembly_bytes(&mut self, bytes: usize) -> &mut Self {
         self.max_reassembly_bytes = Some(bytes);
         self
@@ -152,12 +155,21 @@ impl Builder {
         self
     }
 
+    /// Whether one-cell messages that travel alone may skip the queues. It is for amcell's own
+    /// tests, which show that nothing else depends on it.
+    #[doc(hidden)]
+    pub fn fast_path(&mut self, is_on: bool) -> &mut Self {
+        self.has_fast_path = is_on;
+        self
+    }
+
     /// Binds a UDP socket at the first of the given addresses that works. Port 0 picks a free
     /// port, and `[::]` serves IPv4 as well.
     ///
     /// # Errors
     /// [`Error::Config`] for a bad setting, two handlers with one ID or a spent builder, and
-    /// [`Error::Io`] if no address can be bound. After that the builder can try another.
+    /// [`Error::Io`] if no address can be bound or the system refuses a thread. After that the
+    /// builder can try again.
     pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
         self.validate()?;
         let mut failure = None;
@@ -165,7 +177,7 @@ impl Builder {
             match Udp::bind(address, self.receive_buffer_bytes.min(1 << 30)) {
                 Ok(udp) => {
                     let transport = on_host(udp, self.shared_memory);
-                    return self.spend().assemble(transport);
+                    return self.assemble(transport, Arc::new(System));
                 }
                 Err(error) => failure = Some(cannot_bind(address, &error)),
             }
@@ -196,7 +208,7 @@ impl Builder {
         self.validate()?;
         let address = resolve(address)?[0];
         let transport = network.bind(address).map_err(|error| cannot_bind(address, &error))?;
-        self.spend().assemble(transport)
+        self.assemble(transport, network.host())
     }
 
     fn spend(&mut self) -> Self {
@@ -212,7 +224,12 @@ impl Builder {
         let reserved =
             self.bare.into_iter().flat_map(<[_; 2]>::from).find(|circuit| circuit.vci < 32);
         let mistake = (self.mistake.clone())
-            .or(within("window_cells", self.window_cells, INITIAL_CREDIT as usize, MAX_WINDOW))
+            .or(within(
+                "window_cells",
+                self.window_cells,
+                FORMAT_1.initial_credit,
+                FORMAT_1.max_window_cells,
+            ))
             .or(within(
                 "max_message_bytes",
                 self.max_message_bytes,
@@ -230,51 +247,47 @@ impl Builder {
         mistake.map_or(Ok(()), |message| Err(Error::Config(message)))
     }
 
-    fn assemble(self, mut transport: Box<dyn Transport>) -> Result<Endpoint> {
-        let mut secret = [0_u64; 4];
-        for word in &mut secret {
-            *word = transport
-                .random()
-                .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
-        }
-        let framing = self
-            .bare
-            .map_or_else(Framing::framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming));
-        let gate = Gate::new(framing, self.key, Key::from_bytes(bytemuck::cast(secret)));
-        let limits = Limits {
+    /// Makes the endpoint. The builder is spent only once nothing can fail any more.
+    fn assemble(&mut self, transport: Box<dyn Transport>, host: Arc<dyn Host>) -> Result<Endpoint> {
+        let config = Config {
+            framing: self
+                .bare
+                .map_or(Framing::Framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming)),
+            key: self.key.clone(),
             window_cells: self.window_cells,
             max_message_bytes: self.max_message_bytes as u32,
             max_peers: self.max_peers,
             peer_timeout: self.peer_timeout.map(nanos),
+            has_fast_path: self.has_fast_path,
         };
+        let (source, clock, pools) = (Arc::clone(&host), host.clock(), Pools::default());
+        let protocol = Protocol::new(config, Box::new(move || source.random()))
+            .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
         let local_addr = transport.local_addr();
-        let engine = Engine::new(Switchboard::new(gate, limits), transport);
-        let (clock, waker) = (engine.clock.clone(), Arc::clone(&engine.signal).into());
-        let idler = Idler::new(self.waiting, &clock);
-        let max_reassembly_bytes =
-            self.max_reassembly_bytes.unwrap_or((2 * self.max_message_bytes).max(256 << 20));
-        let dispatcher = Dispatcher {
-            context: Context::new(
-                self.states,
-                clock,
-                waker,
-                self.window_cells,
-                self.post_queue_cells,
-            ),
-            handlers: self.handlers,
-            workshop: Workshop::new(self.max_message_bytes, max_reassembly_bytes),
-        };
-        let (_release, engine) = (engine.release(), Arc::new(Mutex::new(engine)));
-        let kept = Arc::downgrade(&engine);
-        lock(&engine).transport.keep(kept)?;
-        Ok(Endpoint {
-            engine,
-            _release,
-            dispatcher,
-            idler,
-            local_addr,
-            close_timeout: self.close_timeout,
-        })
+        let engine = Engine::new(protocol, transport, clock.clone());
+        let waker = engine.waker();
+        let engine = SharedEngine::new(engine, pools.clone(), host)?;
+        logging::flush();
+
+        let spent = self.spend();
+        let Self { max_message_bytes, window_cells, post_queue_cells, close_timeout, .. } = spent;
+        let idler = Idler::new(spent.waiting, &clock);
+        let (peers, answers) =
+            (Peers::new(pools.cells.clone(), spent.max_peers), Answers::new(pools.cells));
+        let context = Context::new(
+            spent.states,
+            peers,
+            answers,
+            clock,
+            waker,
+            window_cells,
+            post_queue_cells,
+        );
+        let max_total_bytes =
+            spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
+        let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pools.bytes);
+        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler);
+        Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout })
     }
 }
 

@@ -6,18 +6,15 @@ use std::ops::{Index, IndexMut};
 use std::task::Waker;
 use std::time::Instant;
 
-use super::answers::Answers;
 use super::args::{Args, RequestId};
 use super::error::{Error, Result};
+use super::outgoing::Answers;
 use super::peers::Peers;
-use super::returned::{Names, Returned};
+use super::returned::{Names, Returned, UnreadReturns};
 use super::state::{Lent, State, States};
 use crate::peer::Peer;
+use crate::runtime::Clock;
 use crate::time::{NEVER, Nanos};
-use crate::transport::Clock;
-
-/// Sending stops once unread returned requests take this much memory.
-const MAX_RETURNED_BYTES: usize = 1 << 20;
 
 /// The part of an endpoint that handlers can use: its state, its peers, and [`post`](Self::post).
 ///
@@ -37,17 +34,19 @@ pub struct Context {
     pub(super) answers: Answers,
     pub(super) names: Names,
     pub(super) clock: Clock,
+    /// When the wake handlers are due.
     pub(super) alarm: Nanos,
     pub(super) window_cells: usize,
     pub(super) post_cells: usize,
     waker: Waker,
-    returned: Vec<Returned>,
-    returned_bytes: usize,
+    unread: UnreadReturns,
 }
 
 impl Context {
     pub(super) fn new(
         states: States,
+        peers: Peers,
+        answers: Answers,
         clock: Clock,
         waker: Waker,
         window_cells: usize,
@@ -55,16 +54,15 @@ impl Context {
     ) -> Self {
         Self {
             states,
-            peers: Peers::default(),
-            answers: Answers::default(),
+            peers,
+            answers,
             names: Names::default(),
             clock,
             alarm: NEVER,
             window_cells,
             post_cells,
             waker,
-            returned: Vec::new(),
-            returned_bytes: 0,
+            unread: UnreadReturns::default(),
         }
     }
 
@@ -96,18 +94,18 @@ impl Context {
     ) -> Result<()> {
         while self.peers.stage(peer, id.number(), bytes).is_none() {
             self.names.note(id);
-            self.admit(peer, bytes.len(), limit_cells)?;
+            self.make_room(peer, bytes.len(), limit_cells)?;
         }
         Ok(())
     }
 
     /// Lets the next request to `peer` be staged, or says why it cannot be.
     #[inline(never)]
-    pub(super) fn admit(&mut self, peer: Peer, bytes: usize, limit_cells: usize) -> Result<()> {
-        if self.returned_bytes > MAX_RETURNED_BYTES && self.peers.get(peer).is_some() {
+    pub(super) fn make_room(&mut self, peer: Peer, bytes: usize, limit_cells: usize) -> Result<()> {
+        if self.unread.is_over_limit() && self.peers.get(peer).is_some() {
             return Err(Error::ReturnedUnread);
         }
-        self.peers.admit(peer, bytes, self.window_cells, limit_cells)
+        self.peers.make_room(peer, bytes, self.window_cells, limit_cells)
     }
 
     /// The value behind `key`. Indexing does the same, and panics where this fails.
@@ -146,8 +144,8 @@ impl Context {
         body: impl FnOnce(&mut T, &mut Self) -> R,
     ) -> Result<R> {
         /// Puts the value back even if `body` panics.
-        struct Loan<'a>(&'a mut Context, Option<Lent>);
-        impl Loan<'_> {
+        struct StateLoan<'a>(&'a mut Context, Option<Lent>);
+        impl StateLoan<'_> {
             #[inline(always)]
             fn repay(&mut self) {
                 if let Some(lent) = self.1.take() {
@@ -155,13 +153,13 @@ impl Context {
                 }
             }
         }
-        impl Drop for Loan<'_> {
+        impl Drop for StateLoan<'_> {
             fn drop(&mut self) {
                 self.repay();
             }
         }
         let lent = self.states.lend(key);
-        let mut loan = Loan(self, lent);
+        let mut loan = StateLoan(self, lent);
         let Some(value) = loan.1.as_mut().and_then(Lent::value) else {
             return Err(Error::StateUnavailable);
         };
@@ -236,29 +234,20 @@ impl Context {
     }
 
     pub(super) fn has_returned(&self) -> bool {
-        !self.returned.is_empty()
+        !self.unread.is_empty()
     }
 
     pub(super) fn keep_returned(&mut self, returned: Returned) {
-        self.returned_bytes += size_of::<Returned>() + returned.bytes.len();
-        self.returned.push(returned);
+        self.unread.push(returned);
     }
 
     /// Hands over the returned requests of one peer, or of all, as an error.
     #[inline(always)]
     pub(super) fn report_returned(&mut self, peer: Option<Peer>) -> Result<()> {
-        if self.returned.is_empty() { Ok(()) } else { self.take_returned(peer) }
-    }
-
-    #[cold]
-    fn take_returned(&mut self, peer: Option<Peer>) -> Result<()> {
-        let is_wanted = |returned: &mut Returned| peer.is_none_or(|peer| peer == returned.peer);
-        let taken: Vec<_> = self.returned.extract_if(.., is_wanted).collect();
-        self.returned_bytes -= taken
-            .iter()
-            .map(|returned| size_of::<Returned>() + returned.bytes.len())
-            .sum::<usize>();
-        if taken.is_empty() { Ok(()) } else { Err(Error::Returned(taken)) }
+        if self.unread.is_empty() {
+            return Ok(());
+        }
+        self.unread.take(peer).map_or(Ok(()), |requests| Err(Error::Returned(requests)))
     }
 }
 

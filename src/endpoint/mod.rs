@@ -1,28 +1,24 @@
 //! The endpoint: handlers, sending, polling and failures.
 
-mod answers;
 mod args;
-mod assembly;
 mod builder;
+mod close;
 mod connect;
 mod context;
-mod deliver;
+mod departures;
 mod dispatch;
-mod engine;
 mod error;
 mod handlers;
-mod idle;
+mod outgoing;
 mod peers;
 mod register;
 mod returned;
 mod send;
 mod state;
-mod table;
 mod wait;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -31,14 +27,13 @@ pub use builder::Builder;
 pub use context::Context;
 pub use error::{Error, Result};
 pub use handlers::{Event, Reply, Request};
-pub use idle::Waiting;
 pub use returned::{Failure, Outcome, Returned};
 pub use state::State;
 pub use wait::Wait;
 
 use crate::counters::Counters;
 use crate::peer::Peer;
-use crate::transport::lock;
+use crate::runtime::{Idler, SharedEngine, Waiting};
 
 /// One UDP port with its handlers and their state: client and server at once, for any number of
 /// peers.
@@ -48,12 +43,13 @@ use crate::transport::lock;
 ///
 /// Dropping it runs no handler. It gives the peers up to a second to receive what was sent, and
 /// tells them that it has gone. [`close_all`](Self::close_all) also confirms that they handled it.
+///
+/// After a `fork`, only one of the two processes may go on using it. The child can drop its copy
+/// without harm to the parent.
 pub struct Endpoint {
-    engine: Arc<Mutex<engine::Engine>>,
-    /// Must be declared, and so dropped, after `engine`.
-    _release: engine::Release,
-    dispatcher: deliver::Dispatcher,
-    idler: idle::Idler,
+    engine: SharedEngine,
+    dispatcher: dispatch::Dispatcher,
+    idler: Idler,
     local_addr: SocketAddr,
     close_timeout: Duration,
 }
@@ -71,29 +67,34 @@ impl Endpoint {
 
     /// Changes whether waits [spin or sleep](Builder::waiting).
     pub fn set_waiting(&mut self, waiting: Waiting) {
-        self.idler = idle::Idler::new(waiting, &self.clock);
+        self.idler = Idler::new(waiting, &self.clock);
     }
 
     /// Whether traffic to `peer` goes through [shared memory](Builder::shared_memory).
     pub fn uses_shared_memory(&self, peer: Peer) -> bool {
-        let engine = lock(&self.engine);
-        engine
-            .switchboard
-            .connection(peer)
-            .is_some_and(|connection| engine.transport.is_shared_memory(&connection.route))
+        let engine = self.engine.inspect();
+        let connection = engine.protocol.connection(peer);
+        connection
+            .is_some_and(|known| engine.transport.capabilities(known.route()).is_shared_memory)
+    }
+
+    /// How many messages have come by the fast path. It is for amcell's own tests.
+    #[doc(hidden)]
+    pub fn fast_path_messages(&self) -> u64 {
+        self.dispatcher.lone_messages
     }
 
     /// The traffic of all peers, past and present, and of strangers.
     pub fn counters(&self) -> Counters {
         Counters {
             requests_sent: self.peers.requests_sent,
-            ..lock(&self.engine).switchboard.counters()
+            ..self.engine.inspect().protocol.counters()
         }
     }
 
     /// The traffic of one peer, until it disconnects.
     pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
-        let counters = lock(&self.engine).switchboard.connection(peer)?.current_counters();
+        let counters = self.engine.inspect().protocol.connection(peer)?.counters();
         let state = self.peers.get(peer)?;
         Some(Counters { requests_sent: state.confirmed + state.unconfirmed as u64, ..counters })
     }

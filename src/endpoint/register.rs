@@ -6,11 +6,11 @@
 use super::args::{Args, ReplyId, RequestId};
 use super::builder::Builder;
 use super::context::Context;
+use super::dispatch::Handler;
 use super::error::Error;
 use super::handlers::{Event, Reply, Request};
 use super::returned::Returned;
 use super::state::State;
-use super::table::Handler;
 
 impl Builder {
     /// Gives the endpoint a value to own, and returns the key to it.

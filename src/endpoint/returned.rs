@@ -1,5 +1,6 @@
 //! Requests that come back to their sender.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use super::args::{Args, RequestId};
@@ -14,6 +15,47 @@ pub struct Returned {
     pub(super) bytes: Vec<u8>,
     pub(super) failure: Failure,
     pub(super) outcome: Outcome,
+}
+
+/// Sending stops once unread returned requests take this much memory.
+const MAX_UNREAD_BYTES: usize = 1 << 20;
+
+/// The returned requests that no handler has taken, and no poll has reported yet.
+#[derive(Default)]
+pub(super) struct UnreadReturns {
+    /// Each with its place in the order of return. A wait on one peer need not look at the others'.
+    by_peer: HashMap<Peer, Vec<(u64, Returned)>>,
+    count: u64,
+    bytes: usize,
+}
+
+impl UnreadReturns {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    #[inline]
+    pub fn is_over_limit(&self) -> bool {
+        self.bytes > MAX_UNREAD_BYTES
+    }
+
+    pub fn push(&mut self, returned: Returned) {
+        (self.count, self.bytes) = (self.count + 1, self.bytes + returned.memory());
+        self.by_peer.entry(returned.peer).or_default().push((self.count, returned));
+    }
+
+    /// Takes those of one peer, or all, in the order that they came back.
+    #[cold]
+    pub fn take(&mut self, peer: Option<Peer>) -> Option<Vec<Returned>> {
+        let mut taken = match peer {
+            Some(peer) => self.by_peer.remove(&peer)?,
+            None => std::mem::take(&mut self.by_peer).into_values().flatten().collect(),
+        };
+        taken.sort_by_key(|&(place, _)| place);
+        self.bytes -= taken.iter().map(|(_, returned)| returned.memory()).sum::<usize>();
+        Some(taken.into_iter().map(|(_, returned)| returned).collect())
+    }
 }
 
 /// The names of handlers that requests have lately gone to, for messages about those that return.
@@ -44,36 +86,46 @@ pub enum Outcome {
 }
 
 /// Why a request was [`Returned`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {
     /// The peer has no handler with the request's ID.
+    #[error("the peer has no such handler")]
     UnknownHandler,
     /// The arguments do not have the size of the handler's type.
+    #[error("the peer's handler takes arguments of another size")]
     WrongSize,
     /// The handler panicked.
+    #[error("the peer's handler panicked")]
     Panicked,
     /// The request is longer than the peer accepts.
+    #[error("the peer accepts at most {limit} bytes")]
     #[non_exhaustive]
     TooLarge {
         /// The peer's limit in bytes.
         limit: usize,
     },
     /// The peer had no [memory to spare](crate::Builder::max_reassembly_bytes) for the request.
+    #[error("the peer has no memory to spare for it; try again later")]
     Overloaded,
     /// The reply was longer than one of the two sides allows, or has memory to spare for.
+    #[error("its reply is over the limit of {limit} bytes")]
     #[non_exhaustive]
     ReplyTooLarge {
         /// The limit in bytes.
         limit: usize,
     },
     /// This endpoint has no handler with the reply's ID.
+    #[error("this endpoint has no handler for its reply; add one with `on_reply`")]
     UnknownReplyHandler,
     /// The reply does not have the size of its handler's type.
+    #[error("the handler for its reply takes arguments of another size")]
     WrongReplySize,
     /// The reply's handler panicked.
+    #[error("the handler for its reply panicked")]
     ReplyHandlerPanicked,
     /// The connection ended before the answer came.
+    #[error("{0}")]
     Disconnected(Cause),
 }
 
@@ -91,6 +143,10 @@ impl Failure {
 }
 
 impl Returned {
+    fn memory(&self) -> usize {
+        size_of::<Self>() + self.bytes.len()
+    }
+
     /// The peer that the request was for.
     pub fn peer(&self) -> Peer {
         self.peer
@@ -150,8 +206,6 @@ impl fmt::Display for Returned {
 
 impl std::error::Error for Returned {}
 
-impl std::error::Error for Failure {}
-
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -159,30 +213,5 @@ impl fmt::Display for Outcome {
             Self::MayHaveRun => "may have run",
             Self::Ran => "ran",
         })
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::UnknownHandler => f.write_str("the peer has no such handler"),
-            Self::WrongSize => f.write_str("the peer's handler takes arguments of another size"),
-            Self::Panicked => f.write_str("the peer's handler panicked"),
-            Self::TooLarge { limit } => write!(f, "the peer accepts at most {limit} bytes"),
-            Self::Overloaded => {
-                f.write_str("the peer has no memory to spare for it; try again later")
-            }
-            Self::ReplyTooLarge { limit } => {
-                write!(f, "its reply is over the limit of {limit} bytes")
-            }
-            Self::UnknownReplyHandler => {
-                f.write_str("this endpoint has no handler for its reply; add one with `on_reply`")
-            }
-            Self::WrongReplySize => {
-                f.write_str("the handler for its reply takes arguments of another size")
-            }
-            Self::ReplyHandlerPanicked => f.write_str("the handler for its reply panicked"),
-            Self::Disconnected(cause) => cause.fmt(f),
-        }
     }
 }

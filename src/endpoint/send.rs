@@ -4,12 +4,12 @@ use super::Endpoint;
 use super::args::{Args, RequestId};
 use super::error::{Error, Result};
 use crate::peer::Peer;
-use crate::switchboard::Connection;
+use crate::proto::Connection;
 use crate::time::NEVER;
-use crate::transport::lock;
+use crate::wire::Burst;
 
 /// A batch goes out by itself once it fills one send call.
-const FULL_BATCH_CELLS: usize = 45 * 26;
+const FULL_BATCH_CELLS: usize = Burst::MAX_CELLS;
 
 impl Endpoint {
     /// Sends a request, which is on the wire when this returns. While the peer's window is full
@@ -100,7 +100,7 @@ impl Endpoint {
         let mut next = all.next();
         while let Some(args) = next {
             self.batch(peer, id, args)?;
-            next = self.peers.stage_short(peer, id, &mut all, FULL_BATCH_CELLS - 1);
+            next = self.peers.stage_short::<A>(peer, id.number(), &mut all, FULL_BATCH_CELLS - 1);
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Endpoint {
 
     #[inline(never)]
     fn flush_staged(&mut self) {
-        self.dispatcher.flush(&mut lock(&self.engine));
+        self.dispatcher.flush(&mut self.engine.lock());
     }
 
     /// Returns how many cells are now staged for the peer.
@@ -131,17 +131,21 @@ impl Endpoint {
                 return Ok(staged);
             }
             self.names.note(id);
-            self.admit_when_room(peer, bytes.len())?;
+            self.wait_for_room(peer, bytes.len())?;
         }
     }
 
     #[inline(never)]
-    fn admit_when_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
+    fn wait_for_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
         let window_cells = self.window_cells;
         loop {
-            match self.admit(peer, bytes, window_cells) {
+            match self.make_room(peer, bytes, window_cells) {
                 Err(Error::Full) => {
                     self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))?
+                }
+                // This wait fails with the same error, once the peer's requests have all come back.
+                Err(Error::Disconnected { .. }) => {
+                    return self.wait().on(peer).keep_returned().until(|_| false);
                 }
                 outcome => return outcome,
             }
@@ -150,18 +154,15 @@ impl Endpoint {
 
     /// Polls until the requests queued so far have left, or have been returned.
     fn send_now(&mut self, peer: Peer) -> Result<()> {
-        let mut engine = lock(&self.engine);
+        let mut engine = self.engine.lock();
         self.dispatcher.flush(&mut engine);
-        let Some(end) = engine.switchboard.connection(peer).and_then(Connection::end_of_unsent)
-        else {
+        let Some(end) = engine.protocol.connection(peer).and_then(Connection::end_of_unsent) else {
             return Ok(());
         };
         drop(engine);
         self.drive(NEVER, |endpoint| {
-            Ok(lock(&endpoint.engine)
-                .switchboard
-                .connection(peer)
-                .is_none_or(|connection| connection.has_sent(end)))
+            let has_left = |connection: &Connection| connection.has_sent(end);
+            Ok(endpoint.engine.lock().protocol.connection(peer).is_none_or(has_left))
         })
     }
 }

@@ -43,17 +43,18 @@ impl<T> fmt::Debug for State<T> {
     }
 }
 
-type Value = Box<dyn Any + Send>;
+type AnyValue = Box<dyn Any + Send>;
 
 pub(super) struct States {
     owner: u64,
     /// `None` while a handler has the value.
-    values: Vec<Option<Value>>,
-    types: Vec<TypeId>,
+    values: Vec<Option<AnyValue>>,
+    /// The place of the first value of each type. A program has few types, however many values.
+    types: Vec<(TypeId, usize)>,
 }
 
 /// A value that has been taken out, and its place.
-pub(super) struct Lent(usize, Value);
+pub(super) struct Lent(usize, AnyValue);
 
 impl Lent {
     #[inline(always)]
@@ -73,13 +74,15 @@ impl States {
     }
 
     pub fn add<T: Send + 'static>(&mut self, value: T) -> State<T> {
+        if self.find::<T>().is_none() {
+            self.types.push((TypeId::of::<T>(), self.values.len()));
+        }
         self.values.push(Some(Box::new(value)));
-        self.types.push(TypeId::of::<T>());
         State { owner: self.owner, index: self.values.len() - 1, value: PhantomData }
     }
 
     pub fn find<T: 'static>(&self) -> Option<State<T>> {
-        let index = self.types.iter().position(|&known| known == TypeId::of::<T>())?;
+        let &(_, index) = self.types.iter().find(|(known, _)| *known == TypeId::of::<T>())?;
         Some(State { owner: self.owner, index, value: PhantomData })
     }
 

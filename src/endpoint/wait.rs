@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use super::Endpoint;
 use super::context::Context;
-use super::engine::Engine;
 use super::error::{Error, Result};
 use crate::peer::{Cause, Peer};
+use crate::runtime::Engine;
 use crate::time::{NEVER, Nanos, nanos};
-use crate::transport::lock;
 
 impl Endpoint {
     /// Sends what is queued, reads what has arrived and runs its handlers. Returns how many
@@ -51,7 +50,8 @@ impl Endpoint {
     /// Polls until `peer` closes its connection, as a worker serves its master.
     ///
     /// # Errors
-    /// [`Error::Disconnected`] if the peer is lost instead, and otherwise as for [`Wait::until`].
+    /// [`Error::Disconnected`] if the peer is lost instead, or leaves before all of its requests have
+    /// arrived. Otherwise as for [`Wait::until`].
     pub fn wait_closed(&mut self, peer: Peer) -> Result<()> {
         match self.wait().on(peer).until(|_| false) {
             Err(Error::Disconnected { cause: Cause::Closed, .. }) => Ok(()),
@@ -87,7 +87,7 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Io`] if the process is out of descriptors, or the endpoint is simulated.
     pub fn descriptor(&self) -> Result<OwnedFd> {
-        Ok(lock(&self.engine).transport.descriptor()?)
+        Ok(self.engine.inspect().transport.descriptor()?)
     }
 
     /// Readies the endpoint for another event loop's sleep, and returns how long that may be, or
@@ -100,7 +100,7 @@ impl Endpoint {
     /// [`Error::Io`] if the socket is broken.
     pub fn prepare_to_sleep(&mut self) -> Result<Option<Duration>> {
         self.flush();
-        let mut engine = lock(&self.engine);
+        let mut engine = self.engine.lock();
         // This uses up old readiness, so it must come before the look at the waker's flag.
         let has_input = engine.transport.wait(Some(Duration::ZERO))?;
         let timeout = self.longest_sleep(&mut engine, NEVER);
@@ -109,8 +109,7 @@ impl Endpoint {
 
     fn longest_sleep(&self, engine: &mut Engine, deadline: Nanos) -> Option<Duration> {
         let timeout = engine.prepare_to_sleep(deadline.min(self.alarm));
-        let is_idle = engine.signal.may_sleep() && engine.switchboard.turns() == 0;
-        if is_idle { timeout } else { Some(Duration::ZERO) }
+        if engine.may_sleep() { timeout } else { Some(Duration::ZERO) }
     }
 
     /// The one loop behind every wait.
@@ -126,7 +125,7 @@ impl Endpoint {
         }
         self.idler.on_work();
         loop {
-            let step = self.dispatcher.step(&self.engine, self.idler.is_patient())?;
+            let step = self.dispatcher.step(&self.engine, self.idler.may_spin_in_read())?;
             if done(self)? {
                 return Ok(());
             } else if step.started_at >= deadline {
@@ -134,7 +133,7 @@ impl Endpoint {
             } else if step.was_busy || self.peers.has_staged() {
                 self.idler.on_work();
             } else if !self.idler.spin(step.started_at, &self.dispatcher.context.clock) {
-                let mut engine = lock(&self.engine);
+                let mut engine = self.engine.lock();
                 let timeout = self.longest_sleep(&mut engine, deadline);
                 engine.transport.wait(timeout)?;
             }
@@ -189,7 +188,8 @@ impl Wait<'_> {
             if done(endpoint) {
                 return Ok(true);
             }
-            peer.map_or(Ok(()), |peer| endpoint.check_peer(peer)).map(|()| false)
+            let departed = peer.filter(|&peer| endpoint.peers.has_departed(peer));
+            departed.map_or(Ok(false), |peer| Err(endpoint.peers.gone(peer)))
         })
     }
 
@@ -203,7 +203,7 @@ impl Wait<'_> {
         self.until(|context| match peer.map(|peer| (peer, context.peers.get(peer))) {
             None => context.peers.requests_settled == context.peers.requests_sent,
             Some((_, Some(state))) => state.unconfirmed == 0,
-            Some((peer, None)) => !context.peers.departure(peer).had_unconfirmed,
+            Some((peer, None)) => !context.peers.departures.of(peer).had_unconfirmed,
         })
     }
 }

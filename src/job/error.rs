@@ -1,23 +1,25 @@
 //! The errors of a job.
 
-use std::fmt;
-
 use crate::Cause;
 
 /// A result whose error is a job's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong in a job. After a failed collective, all later ones of that team fail too.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The job could not be joined. The text says why, and what to set.
+    #[error("cannot join the job: {0}")]
     Join(String),
     /// The endpoint is not the one that joined the job, or the team has been released.
+    #[error("this endpoint has no such job or team; use the one from `Job::join`")]
     NotJoined,
     /// Ranks called different collectives, or gave different roots or sizes. The text says how.
+    #[error("ranks disagree: {0}")]
     Mismatch(String),
     /// A rank that the call depends on has gone.
+    #[error("rank {rank} has gone: {cause}")]
     #[non_exhaustive]
     RankLost {
         /// Its rank in the job.
@@ -26,8 +28,10 @@ pub enum Error {
         cause: Cause,
     },
     /// The collective failed at another rank. The text is that rank's error.
+    #[error("the team has failed: {0}")]
     Aborted(String),
     /// A rank was named that the team does not have.
+    #[error("there is no rank {rank} among {size}")]
     #[non_exhaustive]
     NoSuchRank {
         /// The rank named.
@@ -36,6 +40,7 @@ pub enum Error {
         size: usize,
     },
     /// The endpoint failed.
+    #[error(transparent)]
     Endpoint(crate::Error),
 }
 
@@ -47,28 +52,6 @@ impl Error {
             crate::Error::Disconnected { cause, .. } => Self::RankLost { rank, cause },
             other => other.into(),
         }
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Join(why) => write!(f, "cannot join the job: {why}"),
-            Self::NotJoined => {
-                f.write_str("this endpoint has no such job or team; use the one from `Job::join`")
-            }
-            Self::Mismatch(how) => write!(f, "ranks disagree: {how}"),
-            Self::RankLost { rank, cause } => write!(f, "rank {rank} has gone: {cause}"),
-            Self::Aborted(why) => write!(f, "the team has failed: {why}"),
-            Self::NoSuchRank { rank, size } => write!(f, "there is no rank {rank} among {size}"),
-            Self::Endpoint(error) => error.fmt(f),
-        }
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        if let Self::Endpoint(error) = self { error.source() } else { None }
     }
 }
 

@@ -66,7 +66,7 @@ pub(super) struct Membership {
 }
 
 #[derive(Default)]
-pub(super) struct Channel {
+pub(super) struct TeamInbox {
     signatures: VecDeque<Signature>,
     pub blocks: VecDeque<Vec<u8>>,
     partial: Vec<u8>,
@@ -79,7 +79,7 @@ pub(super) struct Roster {
     pub ranks: HashMap<Peer, usize>,
     pub teams: HashMap<u64, Membership>,
     /// By team and by the sender's job rank. A team's first messages can come before it is made.
-    pub channels: HashMap<(u64, usize), Channel>,
+    pub inboxes: HashMap<(u64, usize), TeamInbox>,
     pub aborted_teams: BTreeSet<u64>,
     pub failed_teams: HashMap<u64, String>,
     /// Aborts, and the agreements of teams, that wait for room in a post queue.
@@ -99,18 +99,18 @@ pub(super) fn install(builder: &mut Builder) -> State<Roster> {
         }
     });
     builder.on_request_with(AGREE, key, |roster, mut request, Agreement { team, signature }| {
-        if let Some(channel) = roster.channel(team, request.peer()) {
-            channel.signatures.push_back(signature);
+        if let Some(inbox) = roster.inbox(team, request.peer()) {
+            inbox.signatures.push_back(signature);
         }
         // The rank meets any error again when it waits.
         let _ = roster.advance(&mut request, team);
     });
     builder.on_request_with(PIECE, key, |roster, request, message| {
         if let Some((team, [is_last, piece @ ..])) = message.split_first_chunk()
-            && let Some(channel) = roster.channel(u64::from_le_bytes(*team), request.peer())
+            && let Some(inbox) = roster.inbox(u64::from_le_bytes(*team), request.peer())
         {
-            channel.partial.extend_from_slice(piece);
-            channel.blocks.extend((*is_last == 1).then(|| std::mem::take(&mut channel.partial)));
+            inbox.partial.extend_from_slice(piece);
+            inbox.blocks.extend((*is_last == 1).then(|| std::mem::take(&mut inbox.partial)));
         }
     });
     builder.on_request_with(ABORT, key, |roster, _, message| {
@@ -149,9 +149,9 @@ pub(super) fn install(builder: &mut Builder) -> State<Roster> {
 }
 
 impl Roster {
-    fn channel(&mut self, team: u64, peer: Peer) -> Option<&mut Channel> {
+    fn inbox(&mut self, team: u64, peer: Peer) -> Option<&mut TeamInbox> {
         let rank = *self.ranks.get(&peer).filter(|_| !self.failed_teams.contains_key(&team))?;
-        Some(self.channels.entry((team, rank)).or_default())
+        Some(self.inboxes.entry((team, rank)).or_default())
     }
 
     /// The connection to a job rank, unless it has ended.
@@ -184,7 +184,7 @@ impl Roster {
             let [to, from] = [rank + distance, rank + size - distance]
                 .map(|other| membership.members[other % size]);
             let next = if is_sent {
-                let signatures = &mut self.channels.entry((team, from)).or_default().signatures;
+                let signatures = &mut self.inboxes.entry((team, from)).or_default().signatures;
                 match signatures.front() {
                     Some(theirs) if *theirs == signature => signatures.pop_front(),
                     Some(theirs) => {

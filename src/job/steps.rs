@@ -116,9 +116,9 @@ impl Team {
         let from = self.job_rank(endpoint.state(self.key)?, from)?;
         self.await_with(endpoint, |roster, context| {
             match roster
-                .channels
+                .inboxes
                 .get_mut(&(self.id, from))
-                .and_then(|channel| channel.blocks.pop_front())
+                .and_then(|inbox| inbox.blocks.pop_front())
             {
                 None => roster
                     .check_team(self.id)

@@ -130,7 +130,7 @@ impl Team {
             for member in
                 roster.teams.remove(&self.id).into_iter().flat_map(|membership| membership.members)
             {
-                roster.channels.remove(&(self.id, member));
+                roster.inboxes.remove(&(self.id, member));
             }
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::calls::{Calls, Home};
+use super::calls::{Calls, TicketShared};
 use super::codec::Message;
 use super::error::{Error, Result};
 use super::ticket::{CallId, Hold, Stream, Ticket};
@@ -34,12 +34,12 @@ pub struct Call<A, R>(pub(super) Plan<A>, PhantomData<fn() -> R>);
 pub struct StreamCall<A, T>(pub(super) Plan<A>, PhantomData<fn() -> T>);
 
 /// How a call is queued: by an endpoint, which can wait for room, or by a handler, which cannot.
-enum Sender<'a> {
+enum CallSender<'a> {
     Endpoint(&'a mut Endpoint),
     Handler(&'a mut Context),
 }
 
-impl Sender<'_> {
+impl CallSender<'_> {
     #[inline]
     fn context(&mut self) -> &mut Context {
         match self {
@@ -51,25 +51,25 @@ impl Sender<'_> {
 
 impl<A: Serialize> Plan<A> {
     #[inline(always)]
-    fn send(&self, mut sender: Sender, peer: Peer, is_stream: bool) -> Result<Hold> {
+    fn send(&self, mut sender: CallSender, peer: Peer, is_stream: bool) -> Result<Hold> {
         let mut message = Message::new();
         let Some(()) = message.encode(&self.args) else { return Err(Error::BadArguments) };
         let deadline = self.timeout.and_then(|timeout| sender.context().now().checked_add(timeout));
-        if let (Some(deadline), Sender::Endpoint(endpoint)) = (deadline, &mut sender) {
+        if let (Some(deadline), CallSender::Endpoint(endpoint)) = (deadline, &mut sender) {
             wait_for_room(endpoint, peer, deadline)?;
         }
         let context = sender.context();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(context.now()));
-        let (number, home) = context.state_mut(self.key)?.open(peer, self.procedure.number())?;
-        let home = match home {
-            Some(home) => home,
-            None => Home::of(self.key, context),
+        let (number, shared) = context.state_mut(self.key)?.open(peer, self.procedure.number())?;
+        let shared = match shared {
+            Some(shared) => shared,
+            None => TicketShared::of(self.key, context),
         };
         let message = message.with_header(wire::header(number, wire::timeout_word(timeout)));
 
         let sent = match &mut sender {
-            Sender::Endpoint(endpoint) => endpoint.batch(peer, self.procedure, message),
-            Sender::Handler(context) => context.post(peer, self.procedure, message),
+            CallSender::Endpoint(endpoint) => endpoint.batch(peer, self.procedure, message),
+            CallSender::Handler(context) => context.post(peer, self.procedure, message),
         };
         let id = CallId { key: self.key, number };
         if let Err(error) = sent {
@@ -77,7 +77,7 @@ impl<A: Serialize> Plan<A> {
         } else if is_stream || deadline.is_some() {
             set_extras(sender.context(), id, is_stream, deadline);
         }
-        Ok(Hold::new(number, home))
+        Ok(Hold::new(number, shared))
     }
 
     fn send_one_way(&self, send: impl FnOnce(&[u8]) -> crate::Result<()>) -> Result<()> {
@@ -152,7 +152,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     /// If the call cannot be sent. It has then not run.
     #[inline(always)]
     pub fn start(&self, endpoint: &mut Endpoint) -> Result<Ticket<R>> {
-        self.ticket(Sender::Endpoint(endpoint), self.0.peer)
+        self.ticket(CallSender::Endpoint(endpoint), self.0.peer)
     }
 
     /// As [`start`](Self::start), without waiting, so that handlers can use it.
@@ -160,7 +160,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     /// # Errors
     /// [`Error::Busy`] if the peer's post queue is full, and otherwise as for `start`.
     pub fn post(&self, context: &mut Context) -> Result<Ticket<R>> {
-        self.ticket(Sender::Handler(context), self.0.peer)
+        self.ticket(CallSender::Handler(context), self.0.peer)
     }
 
     /// [Posts](Self::post) the call, and has `callback` run with its result or any error, as a
@@ -184,7 +184,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         let calls = context.state_mut(key)?;
         let (number, _) = calls.open(self.0.peer, 0)?;
         calls.close(number, Err(error));
-        Ok(Ticket { hold: Hold::new(number, Home::of(key, context)), result: PhantomData })
+        Ok(Ticket { hold: Hold::new(number, TicketShared::of(key, context)), result: PhantomData })
     }
 
     /// Starts the call to each of `peers`, in place of the client's own peer. A peer that cannot
@@ -204,8 +204,8 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
 
     /// Posting first keeps one peer's full window from delaying the calls to the others.
     fn post_or_start(&self, endpoint: &mut Endpoint, peer: Peer) -> Result<Ticket<R>> {
-        match self.ticket(Sender::Handler(endpoint), peer) {
-            Err(Error::Busy) => self.ticket(Sender::Endpoint(endpoint), peer),
+        match self.ticket(CallSender::Handler(endpoint), peer) {
+            Err(Error::Busy) => self.ticket(CallSender::Endpoint(endpoint), peer),
             outcome => outcome,
         }
     }
@@ -229,7 +229,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     }
 
     #[inline(always)]
-    fn ticket(&self, sender: Sender, peer: Peer) -> Result<Ticket<R>> {
+    fn ticket(&self, sender: CallSender, peer: Peer) -> Result<Ticket<R>> {
         Ok(Ticket { hold: self.0.send(sender, peer, false)?, result: PhantomData })
     }
 }
@@ -252,7 +252,7 @@ impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
     /// If the call cannot be sent.
     pub fn start(&self, endpoint: &mut Endpoint) -> Result<Stream<T>> {
         Ok(Stream {
-            hold: self.0.send(Sender::Endpoint(endpoint), self.0.peer, true)?,
+            hold: self.0.send(CallSender::Endpoint(endpoint), self.0.peer, true)?,
             item: PhantomData,
         })
     }
@@ -263,7 +263,7 @@ impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
     /// If the call cannot be sent.
     pub fn post(&self, context: &mut Context) -> Result<Stream<T>> {
         Ok(Stream {
-            hold: self.0.send(Sender::Handler(context), self.0.peer, true)?,
+            hold: self.0.send(CallSender::Handler(context), self.0.peer, true)?,
             item: PhantomData,
         })
     }

@@ -15,13 +15,15 @@ use super::entry::{Callback, Extras, Inflow, MAX_CALLS, NO_PLACE, place};
 use super::error::{Error, Result};
 use super::mailbox::Mailbox;
 use super::outbox::Outbox;
-use super::wire::{self, ANSWER, ITEM_MASK, LATE_ANSWER, STEER, STREAM_CREDIT, Status};
+use super::wire::{
+    self, ANSWER, AnswerCode, CREDIT_OR_CANCEL, ITEM_MASK, LATE_ANSWER, STREAM_CREDIT,
+};
 use crate::{Builder, Cause, Context, Event, Outcome, Peer, Returned, State};
 
-type Entry = super::entry::Entry<Arc<Home>>;
+type CallEntry = super::entry::CallEntry<Arc<TicketShared>>;
 
 pub(super) struct Calls {
-    entries: Vec<Entry>,
+    entries: Vec<CallEntry>,
     /// The last place to have been freed, which leads to the others.
     free: u32,
     deadlines: BTreeSet<(Instant, u32)>,
@@ -29,25 +31,25 @@ pub(super) struct Calls {
     /// Callbacks to run after the current change, and at the next wake-up.
     callbacks: Vec<Callback>,
     next_wake: Vec<Callback>,
-    home: Arc<Home>,
+    shared: Arc<TicketShared>,
 }
 
 /// All that a ticket needs besides its number, so that it fits two registers.
 #[derive(Default)]
-pub(super) struct Home {
+pub(super) struct TicketShared {
     key: OnceLock<State<Calls>>,
     /// The numbers of calls whose tickets were dropped.
     dropped: Mailbox<u32>,
 }
 
-impl Home {
-    /// A new reference to the home of the table behind `key`, which must be the context's.
+impl TicketShared {
+    /// A new reference to what tickets share of the table behind `key`, which must be the context's.
     #[inline(never)]
     pub fn of(key: State<Calls>, context: &Context) -> Arc<Self> {
-        let home = Arc::clone(&context[key].home);
-        home.key.get_or_init(|| key);
-        home.dropped.attach(context);
-        home
+        let shared = Arc::clone(&context[key].shared);
+        shared.key.get_or_init(|| key);
+        shared.dropped.attach(context);
+        shared
     }
 
     #[inline(never)]
@@ -67,10 +69,10 @@ pub(super) fn install(builder: &mut Builder) -> State<Calls> {
         entries: Vec::new(),
         free: NO_PLACE,
         deadlines: BTreeSet::new(),
-        outbox: Outbox::new(STEER),
+        outbox: Outbox::new(CREDIT_OR_CANCEL),
         callbacks: Vec::new(),
         next_wake: Vec::new(),
-        home: Arc::default(),
+        shared: Arc::default(),
     });
     builder.on_reply(ANSWER, move |mut reply, message| {
         on_message(key, reply.peer(), &mut reply, message)
@@ -109,7 +111,10 @@ fn on_other_message(key: State<Calls>, peer: Peer, context: &mut Context, messag
     if context[key].open_entry(peer, number).is_some() {
         _ = update(key, context, |calls, context| calls.on_answer(context, number, word, value));
     } else {
-        log::warn!("a one-way call failed: {}", Status::of(word).error());
+        super::log(
+            log::Level::Warn,
+            format_args!("a one-way call failed: {}", AnswerCode::of(word).error()),
+        );
     }
 }
 
@@ -130,16 +135,16 @@ pub(super) fn update<R>(
 }
 
 impl Calls {
-    /// Enters a call. Returns its number, and a spare `home` for its ticket if there is one.
+    /// Enters a call. Returns its number, and a spare reference for its ticket if there is one.
     #[inline(always)]
-    pub fn open(&mut self, peer: Peer, procedure: u32) -> Result<(u32, Option<Arc<Home>>)> {
+    pub fn open(&mut self, peer: Peer, procedure: u32) -> Result<(u32, Option<Arc<TicketShared>>)> {
         if self.free == NO_PLACE {
             self.add_place(peer);
         }
         let Some(entry) = self.entries.get_mut(self.free as usize) else { return Err(Error::Busy) };
         self.free = entry.next_free;
         (entry.peer, entry.procedure, entry.is_open, entry.is_held) = (peer, procedure, true, true);
-        Ok((entry.number, entry.spare_home.take()))
+        Ok((entry.number, entry.spare_shared.take()))
     }
 
     #[cold]
@@ -149,7 +154,7 @@ impl Calls {
         }
         let number = self.entries.len() as u32;
         self.free = number;
-        self.entries.push(Entry::new(number, peer));
+        self.entries.push(CallEntry::new(number, peer));
     }
 
     /// Takes back a call that could not be sent.
@@ -176,7 +181,7 @@ impl Calls {
         if self.is_ready(number) {
             // Not on the spot: the caller may hold state that it needs, or be retrying in a loop.
             self.next_wake.push(callback);
-            return self.home.dropped.wake();
+            return self.shared.dropped.wake();
         }
         let slot = &mut self.extras(number).callback;
         *slot = Some(match slot.take() {
@@ -186,12 +191,12 @@ impl Calls {
     }
 
     #[inline]
-    fn held_entry(&self, number: u32) -> Option<&Entry> {
+    fn held_entry(&self, number: u32) -> Option<&CallEntry> {
         self.entries.get(place(number)).filter(|entry| entry.number == number && entry.is_held)
     }
 
     #[inline(always)]
-    fn open_entry(&mut self, peer: Peer, number: u32) -> Option<&mut Entry> {
+    fn open_entry(&mut self, peer: Peer, number: u32) -> Option<&mut CallEntry> {
         self.entries
             .get_mut(place(number))
             .filter(|entry| entry.is_open && (entry.number, entry.peer) == (number, peer))
@@ -216,15 +221,19 @@ impl Calls {
         self.entries[place(number)].has_ended
     }
 
-    /// Takes the result of a call that has ended, and releases it with its ticket's `home`.
+    /// Takes the result of a call that has ended, and releases it with its ticket's reference.
     #[inline(always)]
-    pub fn take<R: DeserializeOwned>(&mut self, number: u32, home: Option<Arc<Home>>) -> Result<R> {
+    pub fn take<R: DeserializeOwned>(
+        &mut self,
+        number: u32,
+        shared: Option<Arc<TicketShared>>,
+    ) -> Result<R> {
         let entry = &mut self.entries[place(number)];
         if entry.has_ended
             && entry.extras.is_none()
             && let Some(value) = codec::decode(entry.short_result())
         {
-            entry.spare_home = home;
+            entry.spare_shared = shared;
             entry.vacate(&mut self.free);
             return Ok(value);
         }
@@ -312,8 +321,8 @@ impl Calls {
         let stream = stream.map(|stream| {
             Some(stream).filter(|stream| stream.received & ITEM_MASK == word & ITEM_MASK)
         });
-        match (Status::of(word), stream) {
-            (Status::Item, Some(Some(stream)))
+        match (AnswerCode::of(word), stream) {
+            (AnswerCode::Item, Some(Some(stream)))
                 if is_wanted && stream.items.len() < STREAM_CREDIT as usize =>
             {
                 stream.items.push_back(value.to_vec());
@@ -321,9 +330,9 @@ impl Calls {
                 let callback = self.extras(number).callback.take();
                 self.callbacks.extend(callback);
             }
-            (Status::Item, _) => self.abort(context, number, Error::BadResult),
-            (Status::End, Some(Some(_))) => self.close(number, Ok(())),
-            (Status::Done, None) => {
+            (AnswerCode::Item, _) => self.abort(context, number, Error::BadResult),
+            (AnswerCode::End, Some(Some(_))) => self.close(number, Ok(())),
+            (AnswerCode::Done, None) => {
                 entry.set_result(value);
                 self.close(number, Ok(()));
             }
@@ -339,7 +348,7 @@ impl Calls {
         if is_call {
             self.close(number, Err(Error::of_returned(returned)));
         }
-        is_call || returned.handler() == STEER.number()
+        is_call || returned.handler() == CREDIT_OR_CANCEL.number()
     }
 
     fn on_lost(&mut self, peer: Peer, cause: Cause) {
@@ -353,7 +362,7 @@ impl Calls {
 
     pub fn on_wake(&mut self, context: &mut Context) {
         self.callbacks.append(&mut self.next_wake);
-        for number in self.home.dropped.take() {
+        for number in self.shared.dropped.take() {
             // A dropped call runs on, but nobody is left to give a stream credit.
             if self.entries[place(number)]
                 .extras

@@ -10,6 +10,8 @@ use super::wire::HEADER_BYTES;
 const MAX_STACK_BYTES: usize = 128 << 10;
 
 const SHORT_BYTES: usize = 48;
+/// A message that is used again and again keeps no more memory than this.
+const MAX_KEPT_BYTES: usize = 1 << 20;
 
 /// A header and a value: on the stack if they are not much more than a cell, and else on the heap.
 pub(super) struct Message {
@@ -37,6 +39,14 @@ impl Message {
         let bytes = self.short.get_mut(..self.length).unwrap_or(&mut self.long);
         bytes[..HEADER_BYTES].copy_from_slice(&header);
         bytes
+    }
+
+    /// Gives back the memory of a very long value, once that has been sent.
+    #[inline(always)]
+    pub fn trim(&mut self) {
+        if self.long.capacity() > MAX_KEPT_BYTES {
+            *self = Self::new();
+        }
     }
 
     #[inline(never)]

@@ -6,7 +6,8 @@ use std::time::Instant;
 use super::error::{Error, Result};
 use crate::{Context, Peer};
 
-/// The low bits of a call's number are its place. The rest count reuses, against a late `STEER`.
+/// The low bits of a call's number are its place in the table. The rest count how often that place has
+/// been used, so that a late message about an earlier call is not taken for one about this.
 pub(super) const PLACE_BITS: u32 = 22;
 pub(super) const NO_PLACE: u32 = u32::MAX;
 pub(super) const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
@@ -21,7 +22,7 @@ pub(super) fn place(number: u32) -> usize {
 pub(super) type Callback = Box<dyn FnOnce(&mut Context) + Send>;
 
 /// `H` is what a ticket holds besides its number.
-pub(super) struct Entry<H> {
+pub(super) struct CallEntry<H> {
     pub number: u32,
     pub peer: Peer,
     pub procedure: u32,
@@ -35,13 +36,13 @@ pub(super) struct Entry<H> {
     pub short_result: [u8; SHORT_BYTES],
     pub short_length: u8,
     pub extras: Option<Box<Extras>>,
-    /// While the place is free: the next that is, and its last ticket's `home`, which saves the next
-    /// ticket two atomic operations.
+    /// While the place is free: the next free place, and what its last ticket held. Reusing that saves
+    /// the next ticket two atomic operations.
     pub next_free: u32,
-    pub spare_home: Option<H>,
+    pub spare_shared: Option<H>,
 }
 
-impl<H> Entry<H> {
+impl<H> CallEntry<H> {
     /// A free place.
     pub fn new(place: u32, peer: Peer) -> Self {
         Self {
@@ -55,7 +56,7 @@ impl<H> Entry<H> {
             short_length: 0,
             extras: None,
             next_free: NO_PLACE,
-            spare_home: None,
+            spare_shared: None,
         }
     }
 

@@ -1,7 +1,5 @@
 //! Why a call failed.
 
-use std::fmt;
-
 use crate::{Cause, Failure, Outcome, Returned};
 
 /// A result whose error is a failed call.
@@ -9,31 +7,42 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call gave no result. An application's own errors are not here: they are part of the
 /// procedure's result type.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The peer has no such procedure.
+    #[error("the peer has no such procedure; does it serve this service, under this name?")]
     UnknownProcedure,
     /// The server could not decode the arguments, so the procedure did not run.
+    #[error("the arguments could not be encoded or decoded; do both sides have the same types?")]
     BadArguments,
     /// The result could not be encoded by the server, or decoded here.
+    #[error("the result could not be encoded or decoded; do both sides have the same types?")]
     BadResult,
     /// The procedure panicked.
+    #[error("the procedure panicked")]
     Panicked,
     /// The procedure dropped its [`Responder`](super::Responder) or [`Sink`](super::Sink)
     /// without finishing.
+    #[error("the procedure was dropped without an answer")]
     Abandoned,
     /// Too many calls are pending, here or on the server. The procedure did not run.
+    #[error("too many calls are pending; try again later")]
     Busy,
     /// The call's timeout passed. The procedure may have run.
+    #[error("the call timed out")]
     TimedOut,
     /// The call was cancelled. The procedure may have run.
+    #[error("the call was cancelled")]
     Cancelled,
     /// The arguments are longer than a message may be, so the procedure did not run.
+    #[error("the arguments are too large; raise `max_message_bytes` on both sides")]
     ArgumentsTooLarge,
     /// The result is longer than a message may be.
+    #[error("the result is too large; raise `max_message_bytes` on both sides")]
     ResultTooLarge,
     /// The connection ended.
+    #[error("the peer was lost ({outcome}): {cause}")]
     #[non_exhaustive]
     PeerLost {
         /// Why it ended.
@@ -42,9 +51,11 @@ pub enum Error {
         outcome: Outcome,
     },
     /// The endpoint behind a [`Handle`](super::Handle) has stopped.
+    #[error("the endpoint's thread has stopped")]
     Stopped,
     /// The endpoint is not the client's, or could not send the call or wait for it.
-    Endpoint(crate::Error),
+    #[error(transparent)]
+    Endpoint(#[from] crate::Error),
 }
 
 impl Error {
@@ -83,50 +94,6 @@ impl Error {
             crate::Error::TimedOut => Self::TimedOut,
             other => Self::Endpoint(other),
         }
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::UnknownProcedure => {
-                "the peer has no such procedure; does it serve this service, under this name?"
-            }
-            Self::BadArguments => {
-                "the arguments could not be encoded or decoded; do both sides have the same types?"
-            }
-            Self::BadResult => {
-                "the result could not be encoded or decoded; do both sides have the same types?"
-            }
-            Self::Panicked => "the procedure panicked",
-            Self::Abandoned => "the procedure was dropped without an answer",
-            Self::Busy => "too many calls are pending; try again later",
-            Self::TimedOut => "the call timed out",
-            Self::Cancelled => "the call was cancelled",
-            Self::ArgumentsTooLarge => {
-                "the arguments are too large; raise `max_message_bytes` on both sides"
-            }
-            Self::ResultTooLarge => {
-                "the result is too large; raise `max_message_bytes` on both sides"
-            }
-            Self::PeerLost { cause, outcome } => {
-                return write!(f, "the peer was lost ({outcome}): {cause}");
-            }
-            Self::Stopped => "the endpoint's thread has stopped",
-            Self::Endpoint(error) => return error.fmt(f),
-        })
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        if let Self::Endpoint(error) = self { error.source() } else { None }
-    }
-}
-
-impl From<crate::Error> for Error {
-    fn from(error: crate::Error) -> Self {
-        Self::Endpoint(error)
     }
 }
 

@@ -17,11 +17,11 @@ use crate::Endpoint;
 
 const MAX_QUEUED_TASKS: usize = 1 << 16;
 
-type Task = Box<dyn FnOnce(&mut Endpoint) + Send>;
+type QueuedTask = Box<dyn FnOnce(&mut Endpoint) + Send>;
 
 #[derive(Default)]
-struct Shared {
-    tasks: Mailbox<Task>,
+struct HandleShared {
+    tasks: Mailbox<QueuedTask>,
     is_stopping: AtomicBool,
 }
 
@@ -30,11 +30,11 @@ struct Shared {
 ///
 /// When the last clone is dropped, the thread drops the endpoint and ends.
 #[derive(Clone)]
-pub struct Handle(Arc<Owner>);
+pub struct Handle(Arc<HandleOwner>);
 
-struct Owner(Arc<Shared>);
+struct HandleOwner(Arc<HandleShared>);
 
-impl Drop for Owner {
+impl Drop for HandleOwner {
     fn drop(&mut self) {
         self.0.is_stopping.store(true, Ordering::SeqCst);
         self.0.tasks.wake();
@@ -44,11 +44,14 @@ impl Drop for Owner {
 impl Handle {
     /// Moves `endpoint` to a new thread, which polls it and so runs its handlers and services.
     ///
+    /// That thread [takes no signals](crate::spawn_thread), and a process that a handler starts
+    /// inherits that. Use [`with_driver`](Self::with_driver) for a thread of your own.
+    ///
     /// # Errors
     /// If the system cannot start a thread.
     pub fn spawn(endpoint: Endpoint) -> io::Result<Self> {
         let (handle, drive) = Self::with_driver(endpoint);
-        std::thread::Builder::new().name("amcell-rpc".into()).spawn(drive)?;
+        crate::spawn_thread("amcell-rpc", drive)?;
         Ok(handle)
     }
 
@@ -56,7 +59,7 @@ impl Handle {
     /// its choice, or as a task of a [simulated network](crate::sim::Network::spawn).
     #[must_use = "the handle does nothing unless its driver is run"]
     pub fn with_driver(mut endpoint: Endpoint) -> (Self, impl FnOnce() + Send + 'static) {
-        let owner = Owner(Arc::default());
+        let owner = HandleOwner(Arc::default());
         owner.0.tasks.attach(&endpoint);
         let driver = Driver(Arc::clone(&owner.0));
         (Self(Arc::new(owner)), move || driver.run(&mut endpoint))
@@ -92,19 +95,22 @@ impl Handle {
     }
 }
 
-struct Driver(Arc<Shared>);
+struct Driver(Arc<HandleShared>);
 
 impl Driver {
     fn run(&self, endpoint: &mut Endpoint) {
         let is_stopping = || self.0.is_stopping.load(Ordering::SeqCst);
-        while !is_stopping() || self.0.tasks.has_letters() {
+        while !is_stopping() || self.0.tasks.has_items() {
             // The first poll keeps a steady stream of tasks from starving the endpoint.
-            let has_work = |_: &mut _| self.0.tasks.has_letters() || is_stopping();
+            let has_work = |_: &mut _| self.0.tasks.has_items() || is_stopping();
             match endpoint.poll().and_then(|_| endpoint.poll_until(has_work)) {
                 Err(error @ crate::Error::Io(_)) => {
-                    return log::error!("the endpoint has stopped: {error}");
+                    return super::log(
+                        log::Level::Error,
+                        format_args!("the endpoint has stopped: {error}"),
+                    );
                 }
-                Err(error) => log::warn!("{error}"),
+                Err(error) => super::log(log::Level::Warn, format_args!("{error}")),
                 Ok(()) => {}
             }
             for task in self.0.tasks.take() {

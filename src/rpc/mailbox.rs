@@ -5,15 +5,15 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 
 pub(super) struct Mailbox<T> {
-    letters: Mutex<Vec<T>>,
-    has_letters: AtomicBool,
+    items: Mutex<Vec<T>>,
+    has_items: AtomicBool,
     /// A builder has no waker yet, so this is set when the mailbox is first handed out.
     waker: OnceLock<Waker>,
 }
 
 impl<T> Default for Mailbox<T> {
     fn default() -> Self {
-        Self { letters: Mutex::default(), has_letters: false.into(), waker: OnceLock::new() }
+        Self { items: Mutex::default(), has_items: false.into(), waker: OnceLock::new() }
     }
 }
 
@@ -23,9 +23,9 @@ impl<T> Mailbox<T> {
         self.waker.get_or_init(|| context.waker());
     }
 
-    pub fn put(&self, letter: T) {
-        lock(&self.letters).push(letter);
-        self.has_letters.store(true, Ordering::SeqCst);
+    pub fn put(&self, item: T) {
+        lock(&self.items).push(item);
+        self.has_items.store(true, Ordering::SeqCst);
         self.wake();
     }
 
@@ -36,17 +36,17 @@ impl<T> Mailbox<T> {
     }
 
     pub fn len(&self) -> usize {
-        lock(&self.letters).len()
+        lock(&self.items).len()
     }
 
     #[inline]
-    pub fn has_letters(&self) -> bool {
-        self.has_letters.load(Ordering::SeqCst)
+    pub fn has_items(&self) -> bool {
+        self.has_items.load(Ordering::SeqCst)
     }
 
     pub fn take(&self) -> Vec<T> {
-        self.has_letters.store(false, Ordering::SeqCst);
-        std::mem::take(&mut lock(&self.letters))
+        self.has_items.store(false, Ordering::SeqCst);
+        std::mem::take(&mut lock(&self.items))
     }
 }
 

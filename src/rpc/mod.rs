@@ -83,3 +83,9 @@ impl Rpc {
         Ok(())
     }
 }
+
+/// Logs a line. If the program's logger panics, no call fails and no thread ends because of it.
+#[cold]
+fn log(level: log::Level, text: std::fmt::Arguments<'_>) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| log::log!(level, "{text}")));
+}

@@ -8,8 +8,10 @@ use std::time::Instant;
 
 use super::mailbox::Mailbox;
 use super::outbox::Outbox;
-use super::responder::{Letter, Source, Token, Voice, Word};
-use super::wire::{self, HEADER_BYTES, LATE_ANSWER, ONE_WAY, STEER, STREAM_CREDIT, Status};
+use super::responder::{ItemSource, QueuedReply, ReplyHandle, Token, Word};
+use super::wire::{
+    self, AnswerCode, CREDIT_OR_CANCEL, HEADER_BYTES, LATE_ANSWER, ONE_WAY, STREAM_CREDIT,
+};
 use crate::{Builder, Context, Event, Failure, Peer, Returned, State};
 
 /// All peers together may have this many times one peer's pending calls.
@@ -17,21 +19,21 @@ const PEERS_AT_THE_LIMIT: usize = 16;
 
 type CallKey = (Peer, u32);
 
-struct Entry {
+struct PendingCall {
     token: Arc<Token>,
     deadline: Option<Instant>,
     items: u32,
-    source: Option<Source>,
+    source: Option<ItemSource>,
 }
 
 pub(super) struct Pending {
-    entries: BTreeMap<CallKey, Entry>,
+    entries: BTreeMap<CallKey, PendingCall>,
     deadlines: BTreeSet<(Instant, CallKey)>,
     /// Responders and sinks that the service holds. Cancelled ones count, as they take memory.
     held: BTreeMap<Peer, usize>,
     total_held: usize,
     pub max_per_peer: usize,
-    mailbox: Arc<Mailbox<Letter>>,
+    mailbox: Arc<Mailbox<QueuedReply>>,
     outbox: Outbox,
 }
 
@@ -45,9 +47,9 @@ pub(super) fn install(builder: &mut Builder) -> State<Pending> {
         mailbox: Arc::default(),
         outbox: Outbox::new(LATE_ANSWER),
     });
-    builder.on_request_with(STEER, key, |pending, mut request, message| {
+    builder.on_request_with(CREDIT_OR_CANCEL, key, |pending, mut request, message| {
         if let Some((number, credit, _)) = wire::split(message) {
-            pending.on_steer((request.peer(), number), credit, &mut request);
+            pending.on_credit_or_cancel((request.peer(), number), credit, &mut request);
         }
     });
     builder.on_wake_with(key, Pending::on_wake);
@@ -55,7 +57,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Pending> {
     builder.on_event_with(key, |pending, context, event| {
         let Event::Disconnected(peer, _) = event else { return };
         while let Some((&call, _)) = pending.entries.range((peer, 0)..=(peer, u32::MAX)).next() {
-            pending.cut_short(context, call, Status::Cancelled);
+            pending.cut_short(context, call, AnswerCode::Cancelled);
         }
     });
     key
@@ -63,14 +65,14 @@ pub(super) fn install(builder: &mut Builder) -> State<Pending> {
 
 impl Pending {
     /// Enters a call, unless there are too many.
-    pub fn admit(
+    pub fn enter(
         &mut self,
         context: &mut Context,
         call @ (peer, number): CallKey,
         deadline: Option<Instant>,
-    ) -> Option<Voice> {
-        if self.mailbox.has_letters() {
-            self.read_letters(context);
+    ) -> Option<ReplyHandle> {
+        if self.mailbox.has_items() {
+            self.read_mailbox(context);
         }
         let is_full = self.held.get(&peer).copied().unwrap_or(0) >= self.max_per_peer
             || self.total_held >= self.max_per_peer.saturating_mul(PEERS_AT_THE_LIMIT);
@@ -88,13 +90,13 @@ impl Pending {
         if number != ONE_WAY {
             self.entries.insert(
                 call,
-                Entry { token: Arc::clone(&token), deadline, items: 0, source: None },
+                PendingCall { token: Arc::clone(&token), deadline, items: 0, source: None },
             );
             self.deadlines.extend(deadline.map(|deadline| (deadline, call)));
             deadline.inspect(|&deadline| context.wake_at(deadline));
         }
         self.mailbox.attach(context);
-        Some(Voice { token, mailbox: Arc::clone(&self.mailbox), last_word: None })
+        Some(ReplyHandle { token, mailbox: Arc::clone(&self.mailbox), last_word: None })
     }
 
     fn let_go(&mut self, peer: Peer) {
@@ -106,16 +108,16 @@ impl Pending {
 
     fn on_wake(&mut self, context: &mut Context) {
         self.outbox.retry(context);
-        self.read_letters(context);
+        self.read_mailbox(context);
         while let Some(&(deadline, call)) = self.deadlines.first() {
             if deadline > context.now() {
                 return context.wake_at(deadline);
             }
-            self.cut_short(context, call, Status::TimedOut);
+            self.cut_short(context, call, AnswerCode::TimedOut);
         }
     }
 
-    fn read_letters(&mut self, context: &mut Context) {
+    fn read_mailbox(&mut self, context: &mut Context) {
         for (token, word) in self.mailbox.take() {
             let call = (token.peer, token.number);
             // The number may be a newer call's by now.
@@ -123,7 +125,7 @@ impl Pending {
                 self.entries.get_mut(&call).filter(|entry| Arc::ptr_eq(&entry.token, &token)),
                 word,
             ) {
-                (None, Word::Answer(Status::Item, _)) => {}
+                (None, Word::Answer(AnswerCode::Item, _)) => {}
                 (None, _) => self.let_go(token.peer),
                 (Some(entry), Word::Feed(source)) => {
                     entry.source = Some(source);
@@ -131,7 +133,7 @@ impl Pending {
                 }
                 (Some(_), Word::Answer(status, message)) => {
                     self.answer(context, call, status, message);
-                    if status != Status::Item {
+                    if status != AnswerCode::Item {
                         self.let_go(token.peer);
                     }
                 }
@@ -141,14 +143,16 @@ impl Pending {
 
     /// Sends items from a call's iterator while it has credit.
     fn draw(&mut self, context: &mut Context, call: CallKey) {
-        while let Some(Entry { token, source: Some(source), .. }) = self.entries.get_mut(&call)
+        while let Some(PendingCall { token, source: Some(source), .. }) =
+            self.entries.get_mut(&call)
             && token.credit.load(Ordering::Relaxed) > 0
         {
             token.credit.fetch_sub(1, Ordering::Relaxed);
-            match catch_unwind(AssertUnwindSafe(source)).unwrap_or(Some(Err(Status::Panicked))) {
-                Some(Ok(message)) => self.answer(context, call, Status::Item, message),
+            match catch_unwind(AssertUnwindSafe(source)).unwrap_or(Some(Err(AnswerCode::Panicked)))
+            {
+                Some(Ok(message)) => self.answer(context, call, AnswerCode::Item, message),
                 Some(Err(status)) => self.answer(context, call, status, vec![0; HEADER_BYTES]),
-                None => self.answer(context, call, Status::End, vec![0; HEADER_BYTES]),
+                None => self.answer(context, call, AnswerCode::End, vec![0; HEADER_BYTES]),
             }
         }
     }
@@ -157,19 +161,19 @@ impl Pending {
         &mut self,
         context: &mut Context,
         call @ (peer, number): CallKey,
-        mut status: Status,
+        mut status: AnswerCode,
         mut message: Vec<u8>,
     ) {
         let Some(entry) = self.entries.get_mut(&call) else { return };
         if message.len() < HEADER_BYTES {
-            (status, message) = (Status::BadResult, vec![0; HEADER_BYTES]);
+            (status, message) = (AnswerCode::BadResult, vec![0; HEADER_BYTES]);
         } else if message.len() > context.max_message_bytes(peer).max(HEADER_BYTES) {
-            (status, message) = (Status::ResultTooLarge, vec![0; HEADER_BYTES]);
+            (status, message) = (AnswerCode::ResultTooLarge, vec![0; HEADER_BYTES]);
         }
         message[..HEADER_BYTES].copy_from_slice(&status.header(number, entry.items));
         entry.items = entry.items.wrapping_add(1);
         self.outbox.send(context, peer, &message);
-        if status != Status::Item
+        if status != AnswerCode::Item
             && let Some(entry) = self.entries.remove(&call)
         {
             entry.token.is_over.store(true, Ordering::Relaxed);
@@ -181,12 +185,12 @@ impl Pending {
     }
 
     /// Ends a call without its procedure, and lets the service know.
-    fn cut_short(&mut self, context: &mut Context, call: CallKey, status: Status) {
+    fn cut_short(&mut self, context: &mut Context, call: CallKey, status: AnswerCode) {
         self.answer(context, call, status, vec![0; HEADER_BYTES]);
         self.mailbox.wake();
     }
 
-    fn on_steer(&mut self, call: CallKey, credit: u32, context: &mut Context) {
+    fn on_credit_or_cancel(&mut self, call: CallKey, credit: u32, context: &mut Context) {
         let Some(entry) = self.entries.get(&call) else { return };
         // A caller that gives credit for items still waiting here would make them pile up.
         let has = entry.token.credit.load(Ordering::Relaxed);
@@ -194,7 +198,7 @@ impl Pending {
             || self.outbox.waiting_for(call.0)
                 > self.max_per_peer.saturating_mul(STREAM_CREDIT as usize);
         if credit == 0 || is_greedy {
-            return self.cut_short(context, call, Status::Cancelled);
+            return self.cut_short(context, call, AnswerCode::Cancelled);
         }
         entry.token.credit.fetch_add(credit, Ordering::Relaxed);
         self.draw(context, call);
@@ -207,13 +211,13 @@ impl Pending {
         if let Some((number, word, _)) = wire::split(returned.bytes()).filter(|_| is_ours)
             && returned.failure() == Failure::Overloaded
         {
-            match Status::of(word) {
-                Status::Done => self.outbox.send(
+            match AnswerCode::of(word) {
+                AnswerCode::Done => self.outbox.send(
                     context,
                     returned.peer(),
-                    &Status::ResultTooLarge.header(number, 0),
+                    &AnswerCode::ResultTooLarge.header(number, 0),
                 ),
-                _ => self.cut_short(context, (returned.peer(), number), Status::ResultTooLarge),
+                _ => self.cut_short(context, (returned.peer(), number), AnswerCode::ResultTooLarge),
             }
         }
         is_ours

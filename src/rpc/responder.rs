@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::codec;
 use super::mailbox::Mailbox;
-use super::wire::{HEADER_BYTES, Status};
+use super::wire::{AnswerCode, HEADER_BYTES};
 use crate::Peer;
 
 /// What the dispatcher and the holder of a responder both know of a call.
@@ -21,54 +21,56 @@ pub(super) struct Token {
 }
 
 /// Gives the next encoded item, with room for a header in front.
-pub(super) type Source = Box<dyn FnMut() -> Option<Result<Vec<u8>, Status>> + Send>;
+pub(super) type ItemSource = Box<dyn FnMut() -> Option<Result<Vec<u8>, AnswerCode>> + Send>;
 
 pub(super) enum Word {
     /// A message with room for a header in front. Any but an item is the holder's last word.
-    Answer(Status, Vec<u8>),
-    Feed(Source),
+    Answer(AnswerCode, Vec<u8>),
+    Feed(ItemSource),
 }
 
-pub(super) type Letter = (Arc<Token>, Word);
+pub(super) type QueuedReply = (Arc<Token>, Word);
 
 /// The right to answer a call, which is used up exactly once.
-pub(super) struct Voice {
+pub(super) struct ReplyHandle {
     pub token: Arc<Token>,
-    pub mailbox: Arc<Mailbox<Letter>>,
+    pub mailbox: Arc<Mailbox<QueuedReply>>,
     pub last_word: Option<Word>,
 }
 
-impl Drop for Voice {
+impl Drop for ReplyHandle {
     fn drop(&mut self) {
-        let silence = if std::thread::panicking() { Status::Panicked } else { Status::Abandoned };
+        let silence =
+            if std::thread::panicking() { AnswerCode::Panicked } else { AnswerCode::Abandoned };
         let word = self.last_word.take().unwrap_or_else(|| bare(silence));
         self.mailbox.put((Arc::clone(&self.token), word));
     }
 }
 
-fn bare(status: Status) -> Word {
+fn bare(status: AnswerCode) -> Word {
     Word::Answer(status, vec![0; HEADER_BYTES])
 }
 
-fn encoded<T: Serialize>(value: &T) -> Result<Vec<u8>, Status> {
-    codec::to_vec(value).ok_or(Status::BadResult)
+fn encoded<T: Serialize>(value: &T) -> Result<Vec<u8>, AnswerCode> {
+    codec::to_vec(value).ok_or(AnswerCode::BadResult)
 }
 
 /// Answers a `deferred` procedure, at any later time and from any thread.
 ///
 /// If it is dropped instead, the caller gets [`Error::Abandoned`](super::Error::Abandoned).
 #[must_use = "a dropped responder fails its call"]
-pub struct Responder<R>(Voice, PhantomData<fn(R)>);
+pub struct Responder<R>(ReplyHandle, PhantomData<fn(R)>);
 
 impl<R: Serialize> Responder<R> {
-    pub(super) fn new(voice: Voice) -> Self {
-        Self(voice, PhantomData)
+    pub(super) fn new(handle: ReplyHandle) -> Self {
+        Self(handle, PhantomData)
     }
 
     /// Sends the result, with the endpoint's current or next poll.
     pub fn respond(mut self, result: R) {
-        self.0.last_word =
-            Some(encoded(&result).map_or_else(bare, |message| Word::Answer(Status::Done, message)));
+        self.0.last_word = Some(
+            encoded(&result).map_or_else(bare, |message| Word::Answer(AnswerCode::Done, message)),
+        );
     }
 
     /// Whether nobody wants the result: the call is one-way, or the caller has cancelled, passed
@@ -83,11 +85,11 @@ impl<R: Serialize> Responder<R> {
 /// If it is dropped without [`finish`](Self::finish) or [`feed`](Self::feed), the caller gets the
 /// items so far, and then [`Error::Abandoned`](super::Error::Abandoned).
 #[must_use = "a dropped sink fails its call"]
-pub struct Sink<T>(Voice, PhantomData<fn(T)>);
+pub struct Sink<T>(ReplyHandle, PhantomData<fn(T)>);
 
 impl<T: Serialize> Sink<T> {
-    pub(super) fn new(voice: Voice) -> Self {
-        Self(voice, PhantomData)
+    pub(super) fn new(handle: ReplyHandle) -> Self {
+        Self(handle, PhantomData)
     }
 
     /// Sends all of `items` and ends the stream. They are drawn only as the caller reads, so the
@@ -104,7 +106,7 @@ impl<T: Serialize> Sink<T> {
     /// Gives the item back if the call is cancelled, or the caller is 64 items behind. When either
     /// changes, the endpoint's [`on_wake`](crate::Builder::on_wake) handlers run.
     pub fn try_send(&mut self, item: T) -> Result<(), T> {
-        let Voice { token, mailbox, .. } = &self.0;
+        let ReplyHandle { token, mailbox, .. } = &self.0;
         if self.is_cancelled() || token.credit.load(Ordering::Relaxed) == 0 {
             return Err(item);
         }
@@ -112,14 +114,14 @@ impl<T: Serialize> Sink<T> {
         // An item with no room in front tells the dispatcher that it could not be encoded.
         mailbox.put((
             Arc::clone(token),
-            Word::Answer(Status::Item, encoded(&item).unwrap_or_default()),
+            Word::Answer(AnswerCode::Item, encoded(&item).unwrap_or_default()),
         ));
         Ok(())
     }
 
     /// Ends the stream.
     pub fn finish(mut self) {
-        self.0.last_word = Some(bare(Status::End));
+        self.0.last_word = Some(bare(AnswerCode::End));
     }
 
     /// As [`Responder::is_cancelled`].

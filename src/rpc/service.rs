@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::responder::{Responder, Sink, Voice};
-use super::wire::{self, ANSWER, ONE_WAY, Status};
+use super::responder::{ReplyHandle, Responder, Sink};
+use super::wire::{self, ANSWER, AnswerCode, ONE_WAY};
 use super::{Rpc, codec};
 use crate::{Builder, Context, Peer, Request, RequestId, State};
 
@@ -169,7 +169,7 @@ impl DerefMut for Caller<'_> {
 /// Becomes a procedure's responder or sink.
 #[doc(hidden)]
 #[expect(missing_debug_implementations, reason = "only the macro sees it")]
-pub struct Later(Voice);
+pub struct Later(ReplyHandle);
 
 impl<R: Serialize> From<Later> for Responder<R> {
     fn from(later: Later) -> Self {
@@ -208,10 +208,11 @@ impl Rpc {
             }
             match answer.encode(&result) {
                 Some(()) => {
-                    request.reply(ANSWER, answer.with_header(Status::Done.header(number, 0)))
+                    request.reply(ANSWER, answer.with_header(AnswerCode::Done.header(number, 0)))
                 }
-                None => refuse(request, number, Status::BadResult),
+                None => refuse(request, number, AnswerCode::BadResult),
             }
+            answer.trim();
         });
     }
 
@@ -228,14 +229,16 @@ impl Rpc {
                 return;
             };
             let peer = request.peer();
-            let admitted = request.with_state(self.pending, |pending, context| {
-                pending.admit(context, (peer, number), deadline)
+            let entered = request.with_state(self.pending, |pending, context| {
+                pending.enter(context, (peer, number), deadline)
             });
-            let Ok(Some(voice)) = admitted else { return refuse(request, number, Status::Busy) };
+            let Ok(Some(handle)) = entered else {
+                return refuse(request, number, AnswerCode::Busy);
+            };
             let mut caller = Caller { context: &mut request, rpc: self, peer, deadline };
             // The responder reports a panic as it is dropped, unless the call is one-way.
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                procedure(service, &mut caller, args, Later(voice))
+                procedure(service, &mut caller, args, Later(handle))
             }));
             if let (Err(panic), ONE_WAY) = (outcome, number) {
                 std::panic::resume_unwind(panic);
@@ -252,7 +255,7 @@ fn unpack<'a, A: DeserializeOwned>(
 ) -> Option<(Request<'a>, u32, Option<Instant>, A)> {
     let (number, word, bytes) = wire::split(message)?;
     let Some(args) = codec::decode(bytes) else {
-        refuse(request, number, Status::BadArguments);
+        refuse(request, number, AnswerCode::BadArguments);
         return None;
     };
     let deadline = wire::timeout_of(word).map(|timeout| request.now() + timeout);
@@ -260,6 +263,6 @@ fn unpack<'a, A: DeserializeOwned>(
 }
 
 #[cold]
-fn refuse(request: Request<'_>, number: u32, status: Status) {
+fn refuse(request: Request<'_>, number: u32, status: AnswerCode) {
     request.reply(ANSWER, &status.header(number, 0));
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use super::calls::{Calls, Home, update};
+use super::calls::{Calls, TicketShared, update};
 use super::error::{Error, Result};
 use crate::{Context, Endpoint, State};
 
@@ -72,35 +72,35 @@ impl CallId {
 pub(super) struct Hold {
     number: u32,
     /// Gone only when the call has been released.
-    home: Option<Arc<Home>>,
+    shared: Option<Arc<TicketShared>>,
 }
 
 impl Hold {
     #[inline(always)]
-    pub fn new(number: u32, home: Arc<Home>) -> Self {
-        Self { number, home: Some(home) }
+    pub fn new(number: u32, shared: Arc<TicketShared>) -> Self {
+        Self { number, shared: Some(shared) }
     }
 
     #[inline(always)]
     pub fn id(&self) -> CallId {
-        let home = self.home.as_ref().expect("taking the result uses the hold up");
-        CallId { key: home.key(), number: self.number }
+        let shared = self.shared.as_ref().expect("taking the result uses the hold up");
+        CallId { key: shared.key(), number: self.number }
     }
 
     #[inline(always)]
     fn take<R: DeserializeOwned>(mut self, calls: &mut Calls) -> Result<R> {
-        let (number, home) = (self.number, self.home.take());
+        let (number, shared) = (self.number, self.shared.take());
         // Its drop has nothing left to do, and would not be inlined.
         std::mem::forget(self);
-        calls.take(number, home)
+        calls.take(number, shared)
     }
 }
 
 impl Drop for Hold {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(home) = self.home.take() {
-            home.abandon(self.number);
+        if let Some(shared) = self.shared.take() {
+            shared.abandon(self.number);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{ReplyId, RequestId};
 pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.rpc.answer");
 pub(super) const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.late-answer");
 /// The call's number, and how many more items the caller will take. None cancels the call.
-pub(super) const STEER: RequestId<[u8]> = RequestId::named("amcell.rpc.steer");
+pub(super) const CREDIT_OR_CANCEL: RequestId<[u8]> = RequestId::named("amcell.rpc.steer");
 
 pub(super) const HEADER_BYTES: usize = 8;
 
@@ -47,7 +47,7 @@ pub(super) fn timeout_of(word: u32) -> Option<Duration> {
 
 /// The top byte of an answer's second word. The rest counts a stream's items so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Status {
+pub(super) enum AnswerCode {
     Done = 0,
     Item = 1,
     End = 2,
@@ -63,7 +63,7 @@ pub(super) enum Status {
 
 pub(super) const ITEM_MASK: u32 = 0xFF_FFFF;
 
-impl Status {
+impl AnswerCode {
     #[inline]
     pub fn header(self, call: u32, items: u32) -> [u8; HEADER_BYTES] {
         header(call, (self as u32) << 24 | items & ITEM_MASK)
@@ -71,7 +71,7 @@ impl Status {
 
     #[inline]
     pub fn of(word: u32) -> Self {
-        use Status::*;
+        use AnswerCode::*;
         let all = [
             Done,
             Item,

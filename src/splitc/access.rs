@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use super::Memory;
 use super::error::{Error, Result};
 use super::pointer::GlobalPtr;
-use super::shared::{Awaited, BLOCKING, Landing, PLAIN, Shared, split};
-use super::wire::{ACCESS, Action, CONTIGUOUS, HEADER_BYTES, Header, INDEXED, STRIDED};
+use super::shared::{Awaited, BLOCKING, Destination, PLAIN, Shared, split};
+use super::wire::{ACCESS, AccessHeader, Action, CONTIGUOUS, HEADER_BYTES, INDEXED, STRIDED};
 use crate::{Context, Endpoint};
 
 /// Long accesses are cut into messages of about this size, which overlap on the wire.
@@ -62,7 +62,7 @@ impl Shape<'_> {
 
     /// Appends the words for up to `most` elements from the `done`-th, and fills in the header.
     #[inline]
-    fn describe(self, done: usize, most: usize, header: &mut Header, words: &mut Vec<u8>) {
+    fn describe(self, done: usize, most: usize, header: &mut AccessHeader, words: &mut Vec<u8>) {
         let mut push = |word: usize| words.extend_from_slice(&(word as u64).to_ne_bytes());
         let left = (self.count() - done).min(most);
         let (selection, offset, count) = match self {
@@ -92,13 +92,13 @@ pub(super) struct Access<'a, T> {
     pub values: &'a [T],
     /// The code of the number type, for an addition.
     pub number: u8,
-    pub landing: Landing,
+    pub destination: Destination,
 }
 
 impl<'a, T> Access<'a, T> {
     #[inline]
     pub fn new(action: Action, at: GlobalPtr<T>, shape: Shape<'a>, values: &'a [T]) -> Self {
-        Self { action, at, shape, values, number: 0, landing: Landing::Nowhere }
+        Self { action, at, shape, values, number: 0, destination: Destination::Nowhere }
     }
 }
 
@@ -132,8 +132,15 @@ impl Memory {
             let (action, index) = (access.action as u8, access.at.index() as u64);
             let (number, wants_reply, region) =
                 (access.number, wants_reply.into(), access.at.region());
-            let mut header =
-                Header { action, number, wants_reply, region, type_tag, index, ..Header::zeroed() };
+            let mut header = AccessHeader {
+                action,
+                number,
+                wants_reply,
+                region,
+                type_tag,
+                index,
+                ..AccessHeader::zeroed()
+            };
             message.clear();
             message.extend_from_slice(&[0; HEADER_BYTES]);
             access.shape.describe(done, most.max(1), &mut header, &mut message);
@@ -143,11 +150,18 @@ impl Memory {
                 &access.values[piece.start * operands..piece.end * operands],
             ));
             if is_local {
-                endpoint.state_mut(self.key)?.execute_here(&message, access.landing)?;
+                endpoint.state_mut(self.key)?.execute_here(&message, access.destination)?;
             } else {
-                self.send(endpoint, rank, peer, &message, header.wants_reply == 1, access.landing)?;
+                self.send(
+                    endpoint,
+                    rank,
+                    peer,
+                    &message,
+                    header.wants_reply == 1,
+                    access.destination,
+                )?;
             }
-            if let Landing::Local(_, offset) = &mut access.landing {
+            if let Destination::Local(_, offset) = &mut access.destination {
                 *offset += piece.len() * size;
             }
             done = piece.end;
@@ -167,14 +181,14 @@ impl Memory {
         peer: crate::Peer,
         message: &[u8],
         wants_reply: bool,
-        landing: Landing,
+        destination: Destination,
     ) -> Result<()> {
         // A batch runs handlers only before it takes the message, so the reply cannot come first.
         endpoint.batch(peer, ACCESS, message).map_err(|error| Error::of_sending(rank, error))?;
         let shared = endpoint.state_mut(self.key)?;
         shared.targets[rank].is_unfenced = !wants_reply;
         if wants_reply {
-            shared.expect(rank, Awaited { counter: self.counter, landing });
+            shared.expect(rank, Awaited { counter: self.counter, destination });
         }
         Ok(())
     }
@@ -194,7 +208,7 @@ impl Memory {
         output: &mut [T],
     ) -> Result<()> {
         let issued = Self { counter: BLOCKING, ..self }
-            .issue(endpoint, Access { landing: Landing::Fetched, ..access });
+            .issue(endpoint, Access { destination: Destination::Fetched, ..access });
         if endpoint.state(self.key)?.blocking > 0 {
             self.await_until(endpoint, |shared, _| Ok(shared.blocking == 0))?;
         }
@@ -229,7 +243,8 @@ impl Memory {
 
     /// Asks for a reply from each rank whose last access will give none.
     pub(super) fn ping_unfenced(self, endpoint: &mut Endpoint) -> Result<()> {
-        let ping = Header { action: Action::Ping as u8, wants_reply: 1, ..Header::zeroed() };
+        let ping =
+            AccessHeader { action: Action::Ping as u8, wants_reply: 1, ..AccessHeader::zeroed() };
         let mut outcome = Ok(());
         for rank in 0..endpoint.state(self.key)?.targets.len() {
             let target = &mut endpoint[self.key].targets[rank];
@@ -241,7 +256,7 @@ impl Memory {
                     peer,
                     bytes_of(&ping),
                     true,
-                    Landing::Nowhere,
+                    Destination::Nowhere,
                 ));
             }
         }
@@ -251,19 +266,19 @@ impl Memory {
 
 impl Shared {
     #[inline]
-    fn execute_here(&mut self, message: &[u8], landing: Landing) -> Result<()> {
+    fn execute_here(&mut self, message: &[u8], destination: Destination) -> Result<()> {
         let Some((header, body)) = split(message) else { return Ok(()) };
-        match landing {
-            Landing::Nowhere | Landing::Fetched => {
+        match destination {
+            Destination::Nowhere | Destination::Fetched => {
                 Ok(self.heap.execute(&header, body, &mut self.fetched)?)
             }
-            Landing::Local(..) => {
+            Destination::Local(..) => {
                 let mut read = std::mem::take(&mut self.fetched);
                 let outcome = self
                     .heap
                     .execute(&header, body, &mut read)
                     .map_err(Error::from)
-                    .and_then(|()| self.land(landing, &read));
+                    .and_then(|()| self.land(destination, &read));
                 read.clear();
                 self.fetched = read;
                 outcome

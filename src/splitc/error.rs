@@ -1,33 +1,40 @@
 //! The errors of global memory.
 
-use std::fmt;
-
 /// A result whose error is global memory's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong with global memory. An access that is refused changes nothing.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The access goes past the end of its rank's part of the region, or there is no such rank.
     /// The text says how.
+    #[error("out of range: {0}")]
     OutOfRange(String),
     /// The region has been freed, or was never allocated.
+    #[error("the region has been freed, or was never allocated")]
     Freed,
     /// The region holds another type than the pointer's.
+    #[error("the region holds another type than the pointer's")]
     WrongType,
     /// The pointer must be to this rank's own memory.
+    #[error("the pointer must be to this rank's own memory")]
     NotLocal,
     /// The arguments of a call do not go together. The text says how.
+    #[error("{0}")]
     InvalidArgument(String),
     /// A rank could not get the memory.
+    #[error("a rank is out of memory")]
     CannotAllocate,
     /// The element type is empty, over 64 KiB, or aligned to more than 16 bytes.
+    #[error("an element must have 1 to 65,536 bytes, and be aligned to at most 16")]
     UnsuitableElement,
     /// A lock was taken by its holder, or released by a rank that does not hold it.
+    #[error("a lock was taken by its holder, or released by a rank that does not hold it")]
     LockMisused,
     /// A rank was lost, a collective failed, or the endpoint did.
-    Job(crate::job::Error),
+    #[error(transparent)]
+    Job(#[from] crate::job::Error),
 }
 
 impl Error {
@@ -38,41 +45,9 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::OutOfRange(how) => return write!(f, "out of range: {how}"),
-            Self::Freed => "the region has been freed, or was never allocated",
-            Self::WrongType => "the region holds another type than the pointer's",
-            Self::NotLocal => "the pointer must be to this rank's own memory",
-            Self::InvalidArgument(how) => how,
-            Self::CannotAllocate => "a rank is out of memory",
-            Self::UnsuitableElement => {
-                "an element must have 1 to 65,536 bytes, and be aligned to at most 16"
-            }
-            Self::LockMisused => {
-                "a lock was taken by its holder, or released by a rank that does not hold it"
-            }
-            Self::Job(error) => return error.fmt(f),
-        })
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        if let Self::Job(error) = self { error.source() } else { None }
-    }
-}
-
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         crate::Error::from(error).into()
-    }
-}
-
-impl From<crate::job::Error> for Error {
-    fn from(error: crate::job::Error) -> Self {
-        Self::Job(error)
     }
 }
 
@@ -84,24 +59,24 @@ impl From<crate::Error> for Error {
 
 /// Why the owner refuses an access, as it goes on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Refusal {
+pub(super) enum AccessRefusal {
     OutOfRange = 0,
     Freed = 1,
     WrongType = 2,
 }
 
-impl Refusal {
+impl AccessRefusal {
     pub fn from_code(code: u8) -> Self {
         [Self::OutOfRange, Self::Freed].get(usize::from(code)).copied().unwrap_or(Self::WrongType)
     }
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
+impl From<AccessRefusal> for Error {
+    fn from(refusal: AccessRefusal) -> Self {
         match refusal {
-            Refusal::OutOfRange => Self::OutOfRange("the owner refused the access".into()),
-            Refusal::Freed => Self::Freed,
-            Refusal::WrongType => Self::WrongType,
+            AccessRefusal::OutOfRange => Self::OutOfRange("the owner refused the access".into()),
+            AccessRefusal::Freed => Self::Freed,
+            AccessRefusal::WrongType => Self::WrongType,
         }
     }
 }

@@ -7,8 +7,8 @@ use std::ops::Range;
 use bytemuck::pod_read_unaligned;
 
 use super::element::adder;
-use super::error::Refusal;
-use super::wire::{Action, CONTIGUOUS, Header, INDEXED, STRIDED};
+use super::error::AccessRefusal;
+use super::wire::{AccessHeader, Action, CONTIGUOUS, INDEXED, STRIDED};
 
 /// No honest access reads more than this, and a stride of 0 could ask for any amount.
 const MAX_ACCESS_BYTES: usize = 1 << 20;
@@ -51,17 +51,17 @@ impl Heap {
     #[inline]
     pub fn execute(
         &mut self,
-        header: &Header,
+        header: &AccessHeader,
         body: &[u8],
         output: &mut Vec<u8>,
-    ) -> Result<(), Refusal> {
-        let action = Action::from_code(header.action).ok_or(Refusal::WrongType)?;
+    ) -> Result<(), AccessRefusal> {
+        let action = Action::from_code(header.action).ok_or(AccessRefusal::WrongType)?;
         if action == Action::Ping {
             return Ok(());
         }
-        let part = self.parts.get_mut(&header.region).ok_or(Refusal::Freed)?;
+        let part = self.parts.get_mut(&header.region).ok_or(AccessRefusal::Freed)?;
         let (size, count) = (part.element_bytes, header.count as usize);
-        let (selection, values) = Selection::read(header, body).ok_or(Refusal::OutOfRange)?;
+        let (selection, values) = Selection::read(header, body).ok_or(AccessRefusal::OutOfRange)?;
         let operands = match action {
             Action::Get => 0,
             Action::CompareAndSwap => 2,
@@ -71,14 +71,14 @@ impl Heap {
         let cannot_add = add.is_none() && matches!(action, Action::Add | Action::FetchAdd);
         if part.type_tag != header.type_tag || values.len() != operands * count * size || cannot_add
         {
-            return Err(Refusal::WrongType);
+            return Err(AccessRefusal::WrongType);
         }
         let mut is_inside = count * size <= MAX_ACCESS_BYTES;
         if is_inside {
             selection.for_each_run(|run| is_inside &= run.end <= part.length);
         }
         if !is_inside {
-            return Err(Refusal::OutOfRange);
+            return Err(AccessRefusal::OutOfRange);
         }
 
         let (bytes, mut values) = (part.bytes_mut(), values);
@@ -133,7 +133,7 @@ fn word(bytes: &[u8]) -> usize {
 impl<'a> Selection<'a> {
     /// The selection, and the values after it.
     #[inline]
-    fn read(header: &Header, body: &'a [u8]) -> Option<(Self, &'a [u8])> {
+    fn read(header: &AccessHeader, body: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (start, count) = (usize::try_from(header.index).ok()?, header.count as usize);
         match header.selection {
             CONTIGUOUS => Some((Self::Contiguous { start, count }, body)),
@@ -191,7 +191,7 @@ mod tests {
         for _ in 0..200_000 {
             let mut word = || if rng.u8(..8) == 0 { rng.u64(..) } else { rng.u64(..12) };
             let body: Vec<_> = (0..word() % 7).map(|_| word()).collect();
-            let mut header = Header {
+            let mut header = AccessHeader {
                 action: word() as u8,
                 selection: (word() % 4) as u8,
                 number: word() as u8,

@@ -9,7 +9,7 @@ use super::access::{Access, Shape, Stride};
 use super::element::Element;
 use super::error::{Error, Result};
 use super::pointer::GlobalPtr;
-use super::shared::Landing;
+use super::shared::Destination;
 use super::wire::Action;
 use crate::Endpoint;
 
@@ -180,8 +180,8 @@ impl Memory {
         shape: Shape,
     ) -> Result<()> {
         endpoint.state(self.key)?.check_local(into, shape.count())?;
-        let landing = Landing::Local(into.region(), into.index() * size_of::<T>());
-        self.issue(endpoint, Access { landing, ..Access::new(Action::Get, from, shape, &[]) })
+        let destination = Destination::Local(into.region(), into.index() * size_of::<T>());
+        self.issue(endpoint, Access { destination, ..Access::new(Action::Get, from, shape, &[]) })
     }
 
     /// Starts setting one element.

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytemuck::pod_read_unaligned;
 
-use super::error::{Error, Refusal, Result};
+use super::error::{AccessRefusal, Error, Result};
 use super::heap::{Heap, Part};
 use super::pointer::GlobalPtr;
-use super::wire::{ACCESS, DONE, HEADER_BYTES, Header, REFUSED};
+use super::wire::{ACCESS, AccessHeader, DONE, HEADER_BYTES, REFUSED};
 use crate::job::{self, Job};
 use crate::{Builder, Context, Failure, Peer, Returned, State};
 
@@ -18,7 +18,7 @@ pub(super) const BLOCKING: u64 = 1;
 
 /// Where what an access reads is to go.
 #[derive(Clone, Copy)]
-pub(super) enum Landing {
+pub(super) enum Destination {
     Nowhere,
     /// On the end of [`Shared::fetched`].
     Fetched,
@@ -28,7 +28,7 @@ pub(super) enum Landing {
 
 pub(super) struct Awaited {
     pub counter: u64,
-    pub landing: Landing,
+    pub destination: Destination,
 }
 
 /// The traffic to one rank.
@@ -77,7 +77,11 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
         reply[key].on_answer(peer, true, Ok(bytes));
     });
     builder.on_reply_with(REFUSED, key, |shared, reply, [wanted_reply, code]| {
-        shared.on_answer(reply.peer(), wanted_reply != 0, Err(Refusal::from_code(code).into()));
+        shared.on_answer(
+            reply.peer(),
+            wanted_reply != 0,
+            Err(AccessRefusal::from_code(code).into()),
+        );
     });
     builder.intercept_returned_with(key, |shared, _, returned| {
         let header = split(returned.bytes()).filter(|_| returned.handler() == ACCESS.number());
@@ -87,7 +91,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
 }
 
 #[inline]
-pub(super) fn split(message: &[u8]) -> Option<(Header, &[u8])> {
+pub(super) fn split(message: &[u8]) -> Option<(AccessHeader, &[u8])> {
     message.split_at_checked(HEADER_BYTES).map(|(header, body)| (pod_read_unaligned(header), body))
 }
 
@@ -165,30 +169,30 @@ impl Shared {
             .rank_of(peer)
             .filter(|_| was_awaited)
             .and_then(|rank| self.targets[rank].awaited.pop_front());
-        let Awaited { counter, landing } = awaited
+        let Awaited { counter, destination } = awaited
             .inspect(|_| self.awaited -= 1)
-            .unwrap_or(Awaited { counter: PLAIN, landing: Landing::Nowhere });
+            .unwrap_or(Awaited { counter: PLAIN, destination: Destination::Nowhere });
         match counter {
             PLAIN => {}
             BLOCKING => self.blocking -= 1,
             _ if self.counters.get(&counter) == Some(&1) => _ = self.counters.remove(&counter),
             _ => _ = self.counters.entry(counter).and_modify(|count| *count -= 1),
         }
-        if let Err(error) = answer.and_then(|bytes| self.land(landing, bytes)) {
+        if let Err(error) = answer.and_then(|bytes| self.land(destination, bytes)) {
             self.errors.entry(counter).or_insert(error);
         }
     }
 
     #[inline]
-    pub fn land(&mut self, landing: Landing, bytes: &[u8]) -> Result<()> {
-        match landing {
-            Landing::Nowhere => {}
-            Landing::Fetched => self.fetched.extend_from_slice(bytes),
-            Landing::Local(region, offset) => {
-                let part = self.heap.parts.get_mut(&region).ok_or(Refusal::Freed)?;
+    pub fn land(&mut self, destination: Destination, bytes: &[u8]) -> Result<()> {
+        match destination {
+            Destination::Nowhere => {}
+            Destination::Fetched => self.fetched.extend_from_slice(bytes),
+            Destination::Local(region, offset) => {
+                let part = self.heap.parts.get_mut(&region).ok_or(AccessRefusal::Freed)?;
                 part.bytes_mut()
                     .get_mut(offset..offset + bytes.len())
-                    .ok_or(Refusal::OutOfRange)?
+                    .ok_or(AccessRefusal::OutOfRange)?
                     .copy_from_slice(bytes);
             }
         }

@@ -4,18 +4,18 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{ReplyId, RequestId};
 
-/// A [`Header`], then its selection's words, then any values.
+/// An [`AccessHeader`], then its selection's words, then any values.
 pub(super) const ACCESS: RequestId<[u8]> = RequestId::named("amcell.splitc.access");
 /// What was read, if anything. Replies come in order, so they need not say what they answer.
 pub(super) const DONE: ReplyId<[u8]> = ReplyId::named("amcell.splitc.done");
 /// Whether the access wanted a reply, and the refusal's code.
 pub(super) const REFUSED: ReplyId<[u8; 2]> = ReplyId::named("amcell.splitc.refused");
 
-pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+pub(super) const HEADER_BYTES: usize = size_of::<AccessHeader>();
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Header {
+pub(super) struct AccessHeader {
     pub action: u8,
     pub selection: u8,
     /// The [number type](super::Element) of an addition.

@@ -1,0 +1,128 @@
+//! Ending connections: closing, disconnecting, and dropping the endpoint.
+
+use std::io;
+use std::time::Duration;
+
+use super::Endpoint;
+use super::error::{Error, Result};
+use crate::logging::log_now;
+use crate::peer::{Cause, Peer};
+use crate::proto::Connection;
+use crate::time::{NEVER, Nanos, SECOND, nanos};
+
+/// How long a dropped endpoint keeps trying to deliver what it has sent.
+const DROP_TIME: Nanos = SECOND;
+
+impl Endpoint {
+    /// Closes a connection once both sides have handled all that the other has sent, polling
+    /// meanwhile. At the [close timeout](crate::Builder::close_timeout) it disconnects instead.
+    ///
+    /// # Errors
+    /// [`Error::Returned`] with any requests that were not confirmed. [`Error::Disconnected`] if
+    /// the peer was lost, or left such requests to an [`on_returned`](crate::Builder::on_returned)
+    /// handler. [`Error::TimedOut`], and [`Error::Io`] if the socket is broken.
+    pub fn close(&mut self, peer: Peer) -> Result<()> {
+        let closed = self.close_each(&[peer]);
+        self.report_returned(Some(peer)).and(closed)?;
+        let departure = self.peers.departures.of(peer);
+        let is_clean = departure.cause == Cause::Closed && !departure.had_unconfirmed;
+        if is_clean { Ok(()) } else { Err(self.peers.gone(peer)) }
+    }
+
+    /// [Closes](Self::close) every connection, all at once. A peer that is lost meanwhile is no
+    /// error in itself: its event has the cause, and its requests are returned as usual.
+    ///
+    /// # Errors
+    /// [`Error::Returned`] with any requests that were not confirmed, [`Error::TimedOut`], and
+    /// [`Error::Io`] if the socket is broken.
+    pub fn close_all(&mut self) -> Result<()> {
+        let connected = self.peers.iter().map(|state| state.peer);
+        let peers = Vec::from_iter(connected.chain(self.peers.departures.under_way()));
+        let closed = self.close_each(&peers);
+        self.report_returned(None).and(closed)
+    }
+
+    /// Ends a connection at once, and runs no more of its requests. The next poll returns the
+    /// unconfirmed requests, and announces the end.
+    pub fn disconnect(&mut self, peer: Peer) {
+        if let Some(state) = self.peers.get_mut(peer) {
+            state.is_disconnected = true;
+        }
+        self.change_connections(&[peer], |connection| connection.abandon(Cause::Closed));
+    }
+
+    fn close_each(&mut self, peers: &[Peer]) -> Result<()> {
+        self.change_connections(peers, Connection::close);
+        let mut left = peers.to_vec();
+        let mut have_all_departed = |endpoint: &mut Self| {
+            while left.pop_if(|peer| endpoint.peers.has_departed(*peer)).is_some() {}
+            Ok(left.is_empty())
+        };
+        match self.drive(self.clock.now() + nanos(self.close_timeout), &mut have_all_departed) {
+            Err(Error::TimedOut) => {}
+            outcome => return outcome,
+        }
+        let mut is_done = true;
+        self.change_connections(peers, |connection| {
+            is_done &= connection.is_all_but_closed();
+            connection.abandon(Cause::Closed);
+        });
+        self.drive(NEVER, have_all_departed)?;
+        if is_done { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    /// Applies `change` to the connections that `peers` still have, after what was staged for them.
+    fn change_connections(&mut self, peers: &[Peer], mut change: impl FnMut(&mut Connection)) {
+        self.flush();
+        let mut engine = self.engine.lock();
+        for &peer in peers {
+            engine.protocol.connection_mut(peer).map(&mut change);
+        }
+        engine.read_clock();
+        engine.transmit();
+    }
+
+    fn all_connections(&self) -> Vec<Peer> {
+        self.engine.lock().protocol.connections().map(Connection::peer).collect()
+    }
+
+    /// Runs the protocol, and no handler, until the peers have all that was sent.
+    fn linger(&mut self) -> io::Result<()> {
+        let mut waiting = self.all_connections();
+        let mut engine = self.engine.lock();
+        let deadline = engine.read_clock() + DROP_TIME;
+        loop {
+            let now = engine.read_clock();
+            let received = engine.take_in_without_handlers()?;
+            let timeout = engine.prepare_to_sleep(deadline);
+            let has_all = |peer: &mut Peer| {
+                engine.protocol.connection(*peer).is_none_or(Connection::is_delivered)
+            };
+            while waiting.pop_if(has_all).is_some() {}
+            if now >= deadline || waiting.is_empty() {
+                return Ok(());
+            }
+            engine.transport.wait(if received { Some(Duration::ZERO) } else { timeout })?;
+        }
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // After a fork the connections are still the parent's. Only this copy of the sockets is closed.
+        if self.engine.is_inherited() {
+            return;
+        }
+        self.flush();
+        let lingered = self.linger();
+        self.change_connections(&self.all_connections(), |connection| {
+            connection.abandon(Cause::Closed)
+        });
+        if let Err(error) = lingered {
+            log_now!(Debug, "cannot finish sending: {error}");
+        }
+        for state in self.peers.iter() {
+            log_now!(Info, "disconnected from {}: {}", state.address, Cause::Closed);
+        }
+    }
+}

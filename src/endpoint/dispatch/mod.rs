@@ -1,0 +1,173 @@
+//! One poll, from datagrams to handlers and back to datagrams.
+//!
+//! The engine is unlocked while handlers run, so the keeper can speak for a slow one. This folder is
+//! the only place where the program's handlers are called.
+
+mod deliver;
+mod ending;
+mod fast_path;
+mod pace;
+mod reassembly;
+mod table;
+
+use std::collections::HashMap;
+
+pub(super) use reassembly::Reassembler;
+pub(super) use table::{Handler, Handlers};
+
+use super::context::Context;
+use super::error::Result;
+use crate::logging;
+use crate::peer::Peer;
+use crate::proto::{Cells, Turn};
+use crate::runtime::{Engine, Intake, Locked, SharedEngine};
+use crate::time::{MILLISECOND, NEVER, Nanos};
+use deliver::Delivery;
+use ending::Returning;
+
+/// A poll starts no further handler after about this long, and serves at most this many peers.
+const POLL_TIME: Nanos = MILLISECOND;
+const POLL_TURNS: usize = 64;
+
+pub(super) struct Dispatcher {
+    pub context: Context,
+    pub reassembler: Reassembler,
+    handlers: Handlers,
+    /// The ended connections whose requests have not all been returned yet.
+    returning: HashMap<Peer, Returning>,
+    /// How many messages have come by the fast path, for tests to show that it has run.
+    pub lone_messages: u64,
+}
+
+/// What a poll did.
+#[derive(Clone, Copy)]
+pub(super) struct Step {
+    pub started_at: Nanos,
+    /// How many requests and replies it handled.
+    pub messages: usize,
+    /// Whether it found anything to do.
+    pub was_busy: bool,
+}
+
+impl Dispatcher {
+    pub fn new(context: Context, mut handlers: Handlers, reassembler: Reassembler) -> Self {
+        handlers.sort();
+        Self { context, reassembler, handlers, returning: HashMap::new(), lone_messages: 0 }
+    }
+
+    /// Polls once. If it `may_spin`, its read can wait for a few microseconds.
+    #[inline]
+    pub fn step(&mut self, shared: &SharedEngine, may_spin: bool) -> Result<Step> {
+        logging::flush();
+        let mut engine = shared.lock();
+        if self.context.peers.has_staged() {
+            self.flush(&mut engine);
+        }
+        let now = engine.read_clock();
+        let is_woken = engine.take_wake_up() || self.context.alarm <= now;
+        let may_spin = may_spin && !is_woken && engine.protocol.turns() == 0;
+        let mut step = Step { started_at: now, messages: 0, was_busy: true };
+
+        match engine.take_in(may_spin)? {
+            Intake::Lone(lone) => {
+                drop(engine);
+                engine = self.run_lone(shared, &lone, &mut step.messages);
+            }
+            _ if engine.protocol.turns() > 0 => {
+                engine = self.run_turns(shared, engine, &mut step.messages)
+            }
+            intake => step.was_busy = matches!(intake, Intake::Some),
+        }
+
+        // A handler may have used the waker.
+        if is_woken || engine.take_wake_up() {
+            step.was_busy = true;
+            drop(engine);
+            self.context.alarm = NEVER;
+            self.handlers.wake(&mut self.context);
+            engine = shared.lock();
+            engine.read_clock();
+        }
+        // An acknowledgement that fell due during the handlers is left for the program's next
+        // request to carry. If there is none, the next poll finds nothing to do, and sends it.
+        if self.context.peers.has_staged() {
+            self.flush(&mut engine);
+        } else if !step.was_busy || engine.protocol.must_transmit(step.started_at) {
+            engine.transmit();
+        }
+        Ok(step)
+    }
+
+    /// Sends the staged requests, and all else that can be sent.
+    #[inline(never)]
+    pub fn flush(&mut self, engine: &mut Engine) {
+        if !self.send_lone_request(engine) {
+            engine.read_clock();
+            self.context.peers.hand_over(&mut engine.protocol);
+        }
+        engine.transmit();
+    }
+
+    /// Gives each peer that is waiting for one a turn, as far as the poll's time allows.
+    #[inline(never)]
+    fn run_turns<'a>(
+        &mut self,
+        shared: &'a SharedEngine,
+        mut engine: Locked<'a>,
+        messages: &mut usize,
+    ) -> Locked<'a> {
+        let stop_at = engine.now + POLL_TIME;
+        // A peer that has just had its last cells handled gets one more turn, for its end.
+        let mut turns = engine.protocol.turns().min(POLL_TURNS);
+        while let Some(turn) = (turns > 0).then(|| engine.protocol.take_turn()).flatten() {
+            turns -= 1;
+            match turn {
+                Turn::Cells(mut cells) => {
+                    drop(engine);
+                    let (peer, mut delivery) = (cells.peer, Delivery::new(cells.peer));
+                    let stop_at = self.deadline_for(peer, stop_at);
+                    let is_sound =
+                        self.run_cells(shared, &mut cells, &mut delivery, stop_at).is_ok();
+                    *messages += delivery.messages;
+                    engine = shared.lock();
+                    self.finish_turn(&mut engine, cells, delivery.confirmed, is_sound);
+                    if engine.protocol.is_end_next(peer) {
+                        turns += 1;
+                        continue;
+                    }
+                }
+                Turn::End(peer, cause) => {
+                    engine = self.run_end(shared, engine, peer, cause, stop_at)
+                }
+            }
+            if engine.now >= stop_at {
+                break;
+            }
+        }
+        engine
+    }
+
+    /// When a turn of `peer` must stop. `disconnect` promises all that is left at the next poll.
+    fn deadline_for(&self, peer: Peer, stop_at: Nanos) -> Nanos {
+        if self.context.peers.get(peer).is_some_and(|state| state.is_disconnected) {
+            NEVER
+        } else {
+            stop_at
+        }
+    }
+
+    fn finish_turn(&mut self, engine: &mut Engine, cells: Cells, confirmed: usize, is_sound: bool) {
+        let Context { peers, answers, .. } = &mut self.context;
+        let (now, peer) = (engine.read_clock(), cells.peer);
+        let has_output = peers.has_staged() || answers.len() > 0;
+        let answered = peers.confirm(peer, confirmed, is_sound);
+        peers.hand_over(&mut engine.protocol);
+        let backlog =
+            answers.hand_over(|answers| engine.protocol.finish_turn(now, cells, answers, answered));
+        peers.set_backlog(peer, backlog);
+        // Nothing should wait for the next peer's handlers, which may be slow.
+        if has_output || engine.protocol.turns() > 0 {
+            engine.transmit();
+        }
+    }
+}

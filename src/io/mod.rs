@@ -1,0 +1,76 @@
+//! Transports: they move datagrams and wait for them, and know nothing of what is in them.
+//!
+//! To add one, implement [`Transport`], and choose it in `Builder::bind`. One that serves only some
+//! peers wraps [`Udp`] for the rest, as shared memory does. The simulated network is a third.
+
+#[cfg(target_os = "linux")]
+mod shm;
+mod udp;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::task::Waker;
+use std::time::Duration;
+
+pub(crate) use udp::Udp;
+
+use crate::route::{DatagramSink, Fault, Route};
+use crate::time::Nanos;
+use crate::wire::cell::{CELL_BYTES, Cell};
+
+/// The cells that the largest read can hold: 64 KiB, rounded up.
+const READ_CELLS: usize = 1237;
+
+/// What a read has found. The transport lends it out until its next call.
+pub(crate) enum Arrival<'a> {
+    /// One datagram, or several from one sender end to end.
+    Cells(&'a Route, &'a mut [Cell]),
+    /// A datagram that is not a whole number of cells.
+    Malformed,
+    /// The network's report about datagrams that were sent to this address.
+    Fault(SocketAddr, Fault),
+}
+
+impl<'a> Arrival<'a> {
+    /// The arrival of the first `bytes` of `buffer`.
+    #[inline(always)]
+    pub fn of_bytes(route: &'a Route, buffer: &'a mut [Cell], bytes: usize) -> Self {
+        match buffer.get_mut(..bytes / CELL_BYTES) {
+            Some(cells) if bytes > 0 && bytes == size_of_val(cells) => Self::Cells(route, cells),
+            _ => Self::Malformed,
+        }
+    }
+}
+
+/// A way to reach peers. Every call is made under the engine's lock, by the program's thread or the
+/// keeper, so none may run the program's code, and only [`wait`](Self::wait) may block.
+pub(crate) trait Transport: DatagramSink + Send {
+    /// The way to `remote`, or why this transport has none.
+    fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route>;
+
+    /// Reads once. If it `may_spin`, it can try for a few microseconds. An error means that the
+    /// transport is broken for good.
+    fn receive(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Arrival<'_>>>;
+
+    /// Sleeps until there may be something to read, the waker is used, or the time is up. Returns
+    /// whether there may be something to read.
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool>;
+
+    /// Ends a [`wait`](Self::wait) from another thread.
+    fn waker(&self) -> Waker;
+
+    /// A descriptor that becomes readable when [`wait`](Self::wait) would return.
+    fn descriptor(&self) -> io::Result<OwnedFd>;
+
+    fn local_addr(&self) -> SocketAddr;
+}
+
+/// UDP, with shared memory to neighbours if that is wanted and the system has it.
+pub(crate) fn on_host(udp: Udp, shared_memory: bool) -> Box<dyn Transport> {
+    match shared_memory {
+        #[cfg(target_os = "linux")]
+        true => shm::SharedMemory::around(udp),
+        _ => Box::new(udp),
+    }
+}

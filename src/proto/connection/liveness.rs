@@ -1,0 +1,159 @@
+//! Keep-alive: asking a quiet peer whether it is still there, and deciding that it is not.
+
+use crate::peer::Cause;
+use crate::time::{MILLISECOND, Nanos, SECOND};
+
+/// How soon after traffic a quiet peer is first checked. Later checks are further apart.
+const FIRST_CHECK: Nanos = 250 * MILLISECOND;
+/// Sets the pace of checks when there is no timeout.
+const PACE_WITHOUT_TIMEOUT: Nanos = 30 * SECOND;
+/// A timer that is later than this shows that this process was stopped. That time is not counted as
+/// the peer's silence.
+const MAX_TIMER_LAG: Nanos = 100 * MILLISECOND;
+
+/// Resets, refusals and ICMP errors are easy to forge, so the peer gets a few chances to speak.
+const DOUBT_CHECKS: u8 = 4;
+const DOUBT_INTERVAL: Nanos = 50 * MILLISECOND;
+
+pub(super) struct Liveness {
+    timeout: Option<Nanos>,
+    /// When the peer was last heard, or last checked.
+    since: Nanos,
+    /// The silence before `since`, counted only while we were running.
+    silence: Nanos,
+    /// Checks since the peer was last heard.
+    checks: u64,
+    /// How long after the peer was last heard it is next checked.
+    quiet_interval: Nanos,
+    /// Why the peer is said to be gone, and how many more checks it gets.
+    doubt: Option<(Cause, u8)>,
+}
+
+impl Liveness {
+    pub fn new(now: Nanos, timeout: Option<Nanos>) -> Self {
+        Self {
+            timeout,
+            since: now,
+            silence: 0,
+            checks: 0,
+            quiet_interval: FIRST_CHECK,
+            doubt: None,
+        }
+    }
+
+    #[inline]
+    pub fn on_heard(&mut self, now: Nanos) {
+        (self.since, self.silence, self.checks, self.doubt) = (now, 0, 0, None);
+    }
+
+    /// Notes that the connection is in use, so that its loss should be noticed soon.
+    #[inline]
+    pub fn on_traffic(&mut self) {
+        self.quiet_interval = FIRST_CHECK;
+    }
+
+    /// Ends the connection for `cause` shortly, unless the peer is heard first.
+    pub fn doubt(&mut self, now: Nanos, cause: Cause) {
+        match &mut self.doubt {
+            None => (self.since, self.doubt) = (now, Some((cause, DOUBT_CHECKS))),
+            // What the peer says tells more than what the network says.
+            Some((known @ (Cause::PortClosed | Cause::Unreachable), _)) => *known = cause,
+            Some(_) => {}
+        }
+    }
+
+    /// Whether the peer has let a check go unanswered.
+    pub fn is_overdue(&self) -> bool {
+        self.checks > 1
+    }
+
+    /// Lowers the timeout to `timeout`, unless it is lower already.
+    pub fn limit_timeout(&mut self, timeout: Nanos) {
+        self.timeout = Some(self.timeout.map_or(timeout, |current| current.min(timeout)));
+    }
+
+    #[inline]
+    fn interval(&self) -> Nanos {
+        let pace = self.timeout.map_or(PACE_WITHOUT_TIMEOUT, |t| t.min(PACE_WITHOUT_TIMEOUT));
+        match (self.doubt, self.checks) {
+            (Some(_), _) => DOUBT_INTERVAL,
+            (None, 0) => self.quiet_interval.min(pace / 4),
+            (None, _) => pace / 32,
+        }
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Nanos {
+        self.since + self.interval()
+    }
+
+    /// Called at the deadline. Unless it gives the peer up, the caller sends it a probe.
+    pub fn check(&mut self, now: Nanos) -> Result<(), Cause> {
+        let counted = (now - self.since).min(self.interval() + MAX_TIMER_LAG);
+        (self.since, self.silence) = (now, self.silence + counted);
+        self.checks += 1;
+        self.quiet_interval = (2 * self.quiet_interval).min(PACE_WITHOUT_TIMEOUT);
+        match &mut self.doubt {
+            Some((cause, 1)) => return Err(*cause),
+            Some((_, checks_left)) => *checks_left -= 1,
+            None => {}
+        }
+        if self.timeout.is_some_and(|timeout| self.silence >= timeout) {
+            return Err(self.doubt.map_or(Cause::Silent, |(cause, _)| cause));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks at each deadline, and returns when and why the peer is given up.
+    fn run(liveness: &mut Liveness, until: Nanos) -> Option<(Nanos, Cause)> {
+        while liveness.deadline() < until {
+            let now = liveness.deadline();
+            if let Err(cause) = liveness.check(now) {
+                return Some((now, cause));
+            }
+        }
+        None
+    }
+
+    #[test]
+    fn silence_counts_from_the_last_datagram_and_only_while_this_process_runs() {
+        let mut liveness = Liveness::new(0, Some(8 * SECOND));
+        assert_eq!(run(&mut liveness, 7 * SECOND), None);
+        liveness.on_heard(7 * SECOND);
+        liveness.on_traffic();
+        assert_eq!(liveness.check(1000 * SECOND), Ok(()));
+        assert_eq!(run(&mut liveness, Nanos::MAX), Some((1_007_750 * MILLISECOND, Cause::Silent)));
+        assert_eq!(run(&mut Liveness::new(0, None), 1000 * SECOND), None);
+    }
+
+    #[test]
+    fn a_peer_that_answers_is_asked_less_and_less_often_down_to_a_quarter_of_the_timeout() {
+        let (mut liveness, mut now) = (Liveness::new(0, Some(8 * SECOND)), 0);
+        let pauses = [(); 5].map(|()| {
+            let pause = liveness.deadline() - now;
+            now += pause;
+            liveness.check(now).unwrap();
+            liveness.on_heard(now);
+            pause / MILLISECOND
+        });
+        assert_eq!(pauses, [250, 500, 1000, 2000, 2000]);
+    }
+
+    #[test]
+    fn a_report_that_the_peer_is_gone_is_believed_only_if_it_then_stays_silent() {
+        let mut liveness = Liveness::new(0, None);
+        liveness.doubt(0, Cause::Restarted);
+        assert_eq!(run(&mut liveness, 199 * MILLISECOND), None);
+        liveness.on_heard(199 * MILLISECOND);
+        assert_eq!(run(&mut liveness, SECOND), None);
+        for cause in [Cause::PortClosed, Cause::WrongKey, Cause::Unreachable] {
+            liveness.doubt(SECOND, cause);
+        }
+        assert_eq!(run(&mut liveness, Nanos::MAX), Some((1200 * MILLISECOND, Cause::WrongKey)));
+    }
+}

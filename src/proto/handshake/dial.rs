@@ -1,0 +1,119 @@
+//! The caller's half of the handshake: a hello to each of the host's addresses, and then a join to
+//! the first that answers.
+
+use std::net::SocketAddr;
+
+use crate::route::Route;
+use crate::time::{MILLISECOND, Nanos};
+use crate::wire::{MAX_CHOICES, Offer, Setup};
+
+/// The wait for an answer starts at the first of these, and doubles up to the second.
+const FIRST_RETRY: Nanos = 5 * MILLISECOND;
+const LAST_RETRY: Nanos = 500 * MILLISECOND;
+
+pub(in crate::proto) struct Dial {
+    routes: Vec<Route>,
+    /// One bit for each route that the network has turned down.
+    rejected: u8,
+    /// The route that answered, and its cookie.
+    answer: Option<(u8, u64)>,
+    retry_at: Nanos,
+    interval: Nanos,
+}
+
+impl Dial {
+    pub fn new(now: Nanos, routes: Vec<Route>) -> Self {
+        debug_assert!((1..=MAX_CHOICES).contains(&routes.len()));
+        Self { routes, rejected: 0, answer: None, retry_at: now, interval: FIRST_RETRY }
+    }
+
+    /// When the next [attempt](Self::attempt) is due.
+    pub fn retry_at(&self) -> Nanos {
+        self.retry_at
+    }
+
+    pub fn retry_now(&mut self, now: Nanos) {
+        self.retry_at = now;
+    }
+
+    /// Whether the next attempt repeats one that has had no answer.
+    pub fn is_retry(&self) -> bool {
+        self.interval > FIRST_RETRY
+    }
+
+    /// The cells to send now, each with its route.
+    pub fn attempt(&mut self, now: Nanos, offer: Offer) -> Vec<(Route, Setup)> {
+        self.retry_at = now + self.interval;
+        self.interval = (2 * self.interval).min(LAST_RETRY);
+        match self.answer {
+            Some((choice, cookie)) => {
+                vec![(self.routes[usize::from(choice)], Setup::Join { cookie, offer, choice })]
+            }
+            None => (self.routes.iter().zip(0..))
+                .map(|(&route, choice)| (route, Setup::Hello { from: offer.id, choice }))
+                .collect(),
+        }
+    }
+
+    /// Returns whether the challenge was news: the first, or a new cookie from the same address.
+    pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64) -> bool {
+        let is_news = usize::from(choice) < self.routes.len()
+            && self.answer.is_none_or(|(chosen, known)| chosen == choice && known != cookie);
+        if is_news {
+            (self.answer, self.retry_at, self.interval) =
+                (Some((choice, cookie)), now, FIRST_RETRY);
+        }
+        is_news
+    }
+
+    /// The route that has answered.
+    pub fn chosen(&self) -> Option<Route> {
+        self.answer.map(|(choice, _)| self.routes[usize::from(choice)])
+    }
+
+    /// Notes that the network turned `remote` down, and returns whether no hope is left.
+    pub fn on_rejected(&mut self, remote: SocketAddr) -> bool {
+        if let Some(index) = self.routes.iter().position(|route| route.remote == remote) {
+            self.rejected |= 1 << index;
+        }
+        let all = self.rejected.count_ones() as usize == self.routes.len();
+        self.chosen().map_or(all, |route| route.remote == remote)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40 };
+
+    fn routes() -> [Route; 2] {
+        ["10.0.0.1:1", "[fd00::1]:1"].map(|text| Route::to(text.parse().unwrap()))
+    }
+
+    #[test]
+    fn every_address_is_tried_with_growing_pauses_until_one_answers() {
+        let mut dial = Dial::new(0, routes().into());
+        let pauses = [(); 9].map(|()| {
+            let now = dial.retry_at();
+            assert_eq!(dial.attempt(now, OFFER).len(), 2);
+            (dial.retry_at() - now) / MILLISECOND
+        });
+        assert_eq!(pauses, [5, 10, 20, 40, 80, 160, 320, 500, 500]);
+
+        let challenges = [(2, 5), (1, 5), (1, 5), (0, 6), (1, 6)];
+        let news = challenges.map(|(choice, cookie)| dial.on_challenge(9, choice, cookie));
+        assert_eq!((news, dial.retry_at()), ([false, true, false, false, true], 9));
+        let join = Setup::Join { cookie: 6, offer: OFFER, choice: 1 };
+        assert_eq!(dial.attempt(9, OFFER), [(routes()[1], join)]);
+    }
+
+    #[test]
+    fn hope_ends_when_all_addresses_or_the_chosen_one_are_rejected() {
+        let [a, b] = routes().map(|route| route.remote);
+        let mut dial = Dial::new(0, routes().into());
+        assert_eq!([a, a, b].map(|remote| dial.on_rejected(remote)), [false, false, true]);
+        dial.on_challenge(0, 0, 5);
+        assert_eq!([b, a].map(|remote| dial.on_rejected(remote)), [false, true]);
+    }
+}

@@ -1,0 +1,229 @@
+//! The link gives back what ATM had and UDP lacks: a datagram belongs to one connection, comes
+//! from its peer, and is never so late that its sequence numbers mislead.
+//!
+//! A connection's sizes and checks are its link's. Nothing above the link asks which kind it is.
+
+mod protection;
+mod replay;
+
+use crate::key::Key;
+use crate::wire::cell::Cell;
+use crate::wire::{Acks, Burst, Datagram, Flaw, Format, Framing, LinkCell, Offer};
+use protection::Protection;
+use replay::{Age, ReplayWindow};
+
+/// One side's sealing and checking of a connection's datagrams.
+pub(super) struct Link {
+    format: &'static Format,
+    framing: Framing,
+    /// `None` on a bare link, which has no link cells, and trusts its path to keep order.
+    framed: Option<Framed>,
+}
+
+/// What it takes to write and check link cells.
+pub(super) struct Framed {
+    remote_id: u64,
+    protection: Protection,
+    /// The position of the next datagram. It is the nonce of a keyed link, so it only grows.
+    cells_sent: u64,
+    replay: ReplayWindow,
+}
+
+/// A datagram that has passed the link's checks.
+pub(super) struct Checked<'a> {
+    /// Those of its link cell, if it has one.
+    pub acks: Option<Acks>,
+    /// The cells after the link cell.
+    pub cells: &'a [Cell],
+    /// Whether it is newer than all before it, and so no replay. If not, it is still safe to read.
+    pub is_newest: bool,
+}
+
+/// Why a link drops a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rejection {
+    Flaw(Flaw),
+    Stale,
+    Unauthenticated,
+}
+
+impl Link {
+    pub fn new(
+        format: &'static Format,
+        framing: Framing,
+        key: Option<&Key>,
+        [local, remote]: [Offer; 2],
+    ) -> Self {
+        let framed = framing.has_connection_ids().then(|| Framed {
+            remote_id: remote.id,
+            protection: Protection::new(format, key, local, remote),
+            cells_sent: 0,
+            replay: ReplayWindow::new(format.max_lateness_cells),
+        });
+        debug_assert!(key.is_none() || framed.is_some(), "a bare link has no room for a tag");
+        Self { format, framing, framed }
+    }
+
+    #[inline]
+    pub fn format(&self) -> &'static Format {
+        self.format
+    }
+
+    /// How many cells a datagram may carry, from the most to the fewest.
+    pub fn datagram_sizes(&self) -> &'static [usize] {
+        if self.has_link_cells() { self.format.datagram_sizes } else { &[1] }
+    }
+
+    /// Whether each datagram names its connection and carries acknowledgements. If not, only status
+    /// cells acknowledge.
+    #[inline(always)]
+    pub fn has_link_cells(&self) -> bool {
+        self.framed.is_some()
+    }
+
+    /// Whether a reset for the connection `id` is about this link. A bare one has no IDs to compare.
+    pub fn is_reset_by(&self, id: u64) -> bool {
+        self.framed.as_ref().is_none_or(|framed| framed.remote_id == id)
+    }
+
+    /// Whether no datagram has been sealed. Only then may another link take this one's place.
+    pub fn is_unused(&self) -> bool {
+        self.framed.as_ref().is_none_or(|framed| framed.cells_sent == 0)
+    }
+
+    /// Empties `burst`, for datagrams of this link that each carry up to `cells`.
+    #[inline]
+    pub fn start(&self, burst: &mut Burst, cells: usize) {
+        burst.restart(self.framing, cells);
+    }
+
+    /// Writes the link cell of each datagram in `burst`.
+    #[inline]
+    pub fn seal(&mut self, burst: &mut Burst, acks: Acks) {
+        let Some(framed) = &mut self.framed else { return };
+        let per_datagram = burst.per_datagram();
+        for datagram in burst.cells().chunks_mut(per_datagram) {
+            let link_cell = framed.next_link_cell(datagram.len(), acks);
+            framed.protection.seal(&link_cell, datagram);
+        }
+    }
+
+    /// The part that writes link cells, for sealing a datagram that is not in a burst.
+    #[inline(always)]
+    pub fn framed(&mut self) -> Option<&mut Framed> {
+        self.framed.as_mut()
+    }
+
+    /// Checks a datagram's checksums, its sender and its age. Unless it is the newest so far, neither
+    /// it nor the link is changed, so it can be checked again.
+    #[inline(always)]
+    pub fn check<'a>(&mut self, datagram: Datagram<'a>) -> Result<Checked<'a>, Rejection> {
+        datagram.check().map_err(Rejection::Flaw)?;
+        let cells = datagram.cells;
+        let Some(framed) = &mut self.framed else {
+            return Ok(Checked { acks: None, cells, is_newest: true });
+        };
+        let link_cell = LinkCell::decode(&cells[0]).ok_or(Rejection::Flaw(Flaw::Malformed))?;
+        if !framed.protection.is_authentic(link_cell.position, cells) {
+            return Err(Rejection::Unauthenticated);
+        }
+        let is_newest = match framed.replay.record(link_cell.position, cells.len()) {
+            Age::Newest => true,
+            Age::Late => false,
+            Age::Stale => return Err(Rejection::Stale),
+        };
+        Ok(Checked { acks: Some(link_cell.acks), cells: &cells[1..], is_newest })
+    }
+}
+
+impl Framed {
+    #[inline(always)]
+    fn next_link_cell(&mut self, cells: usize, acks: Acks) -> LinkCell {
+        let position = self.cells_sent;
+        self.cells_sent += cells as u64;
+        LinkCell { to: self.remote_id, position, acks }
+    }
+
+    /// Makes `datagram` one that carries only `cell`, as cell `number` of its lane.
+    #[inline(always)]
+    pub fn seal_one(&mut self, datagram: &mut [Cell; 2], cell: &Cell, number: u64, acks: Acks) {
+        let link_cell = self.next_link_cell(datagram.len(), acks);
+        self.protection.seal_one(&link_cell, datagram, cell, number as u16);
+    }
+
+    /// Uses the wait for an answer to start on the tags of the next datagram each way.
+    #[inline]
+    pub fn prepare_tags(&mut self) {
+        self.protection.prepare(self.cells_sent, self.replay.next_position());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::FORMAT_1;
+    use crate::wire::cell::{Kind, VirtualCircuit};
+
+    fn link(key: Option<u8>, ids: [u64; 2]) -> Link {
+        let key = key.map(|byte| Key::from_bytes([byte; 32]));
+        let offers = ids.map(|id| Offer { id, nonce: id + 100, max_message_bytes: 40 });
+        Link::new(FORMAT_1, Framing::Framed, key.as_ref(), offers)
+    }
+
+    fn request() -> Cell {
+        Cell::new(VirtualCircuit::new(0, 32), Kind::Request, 0, 7, b"x").unwrap()
+    }
+
+    fn send(link: &mut Link, cells: usize) -> Vec<Cell> {
+        let mut burst = Burst::new();
+        link.start(&mut burst, 26);
+        burst.push_run(&vec![request(); cells], 5);
+        link.seal(&mut burst, Acks::default());
+        burst.cells().to_vec()
+    }
+
+    fn receive(link: &mut Link, sent: &[Cell]) -> Result<bool, Rejection> {
+        let mut cells = sent.to_vec();
+        let datagram = Framing::Framed.next_datagram(&mut &mut cells[..]).unwrap();
+        let verdict = link.check(datagram).map(|checked| checked.is_newest);
+        assert!(cells == sent, "the check has changed the datagram");
+        verdict
+    }
+
+    #[test]
+    fn only_the_peer_with_the_same_key_is_believed() {
+        for (key, cells) in [None, Some(1)].into_iter().flat_map(|key| [(key, 1), (key, 26)]) {
+            let datagram = send(&mut link(key, [1, 2]), cells);
+            assert_eq!(receive(&mut link(key, [2, 1]), &datagram), Ok(true));
+            for mut other in [link(Some(2), [2, 1]), link(key, [2, 3]), link(key, [1, 2])] {
+                assert_eq!(receive(&mut other, &datagram), Err(Rejection::Unauthenticated));
+            }
+        }
+    }
+
+    #[test]
+    fn a_replay_is_never_the_newest_and_becomes_stale() {
+        let (mut sender, mut receiver) = (link(Some(1), [1, 2]), link(Some(1), [2, 1]));
+        let first = send(&mut sender, 1);
+        assert_eq!([(); 2].map(|()| receive(&mut receiver, &first)), [Ok(true), Ok(false)]);
+        for _ in 0..8192 / 27 + 1 {
+            assert_eq!(receive(&mut receiver, &send(&mut sender, 26)), Ok(true));
+        }
+        assert_eq!(receive(&mut receiver, &first), Err(Rejection::Stale));
+    }
+
+    #[test]
+    fn a_cell_sealed_alone_has_the_bytes_of_a_burst_of_one() {
+        for key in [None, Some(1)] {
+            let (mut alone, mut in_burst) = (link(key, [1, 2]), link(key, [1, 2]));
+            for is_prepared in [false, true, false] {
+                let (framed, mut datagram) = (alone.framed().unwrap(), [request(); 2]);
+                if is_prepared {
+                    framed.prepare_tags();
+                }
+                framed.seal_one(&mut datagram, &request(), 5, Acks::default());
+                assert!(datagram[..] == send(&mut in_burst, 1));
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The tag in a link cell, which shows that the datagram comes from the connection's peer.
+
+use aegis::aegis128l::Aegis128LMac;
+use aegis::aegis128x2::Aegis128X2Mac;
+
+use crate::key::Key;
+use crate::wire::cell::{Cell, seal_pair};
+use crate::wire::{self, Format, Framing, LinkCell, Offer, Tag};
+
+pub(super) enum Protection {
+    /// The tag is the sender's connection ID, which someone off the path would have to guess.
+    SenderId { local: u64, remote: u64 },
+    /// The tag is a MAC of the whole datagram.
+    Mac(Box<Macs>),
+}
+
+pub(super) struct Macs {
+    outgoing: DirectionMac,
+    incoming: DirectionMac,
+}
+
+impl Protection {
+    pub fn new(format: &Format, key: Option<&Key>, local: Offer, remote: Offer) -> Self {
+        let Some(key) = key else { return Self::SenderId { local: local.id, remote: remote.id } };
+        Self::Mac(Box::new(Macs {
+            outgoing: DirectionMac::new(format, key, &local.direction_to(remote)),
+            incoming: DirectionMac::new(format, key, &remote.direction_to(local)),
+        }))
+    }
+
+    /// Writes `link_cell` at the head of `datagram`, whose other cells are sealed.
+    #[inline(always)]
+    pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) {
+        match self {
+            Self::SenderId { local, .. } => {
+                let tagged = link_cell.encode(LinkCell::plain_tag(*local));
+                datagram[0].seal_from(&tagged, Framing::LINK_HEADER, 0);
+            }
+            Self::Mac(macs) => macs.outgoing.sign(link_cell, datagram),
+        }
+    }
+
+    /// As [`Self::seal`], and seals `cell` as the datagram's only other one.
+    #[inline(always)]
+    pub fn seal_one(
+        &mut self,
+        link_cell: &LinkCell,
+        datagram: &mut [Cell; 2],
+        cell: &Cell,
+        sequence: u16,
+    ) {
+        if let Self::SenderId { local, .. } = *self {
+            // This tag does not depend on the other cell, so both CRCs can be computed at once.
+            let tagged = link_cell.encode(LinkCell::plain_tag(local));
+            let headers = [Framing::LINK_HEADER, Framing::DATA_HEADER];
+            return seal_pair(datagram, [&tagged, cell], headers, sequence);
+        }
+        datagram[1].seal_from(cell, Framing::DATA_HEADER, sequence);
+        self.seal(link_cell, datagram);
+    }
+
+    /// Whether the tag is right. The datagram is changed only while this runs.
+    #[inline(always)]
+    pub fn is_authentic(&mut self, position: u64, datagram: &mut [Cell]) -> bool {
+        match self {
+            Self::SenderId { remote, .. } => {
+                wire::tag(&datagram[0]) == LinkCell::plain_tag(*remote)
+            }
+            Self::Mac(macs) => macs.incoming.verify(position, datagram),
+        }
+    }
+
+    /// Starts on the tags of short datagrams at these positions, to have less to do when they come.
+    #[inline]
+    pub fn prepare(&mut self, outgoing: u64, incoming: u64) {
+        if let Self::Mac(macs) = self {
+            macs.outgoing.prepare(outgoing);
+            macs.incoming.prepare(incoming);
+        }
+    }
+}
+
+/// The AEGIS MACs of one direction of one connection.
+struct DirectionMac {
+    /// For short datagrams. The other MAC has two lanes, which make up for its slower start.
+    short_key: [u8; 16],
+    long_key: [u8; 16],
+    max_short_bytes: usize,
+    /// A short datagram's MAC that has been started ahead of time, and the position that it is for.
+    prepared: Option<(u64, Aegis128LMac<16>)>,
+}
+
+impl DirectionMac {
+    fn new(format: &Format, key: &Key, direction: &[u8]) -> Self {
+        let [short_key, long_key] = format.mac_purposes.map(|name| key.derive(name, direction));
+        Self { short_key, long_key, max_short_bytes: format.max_short_mac_bytes, prepared: None }
+    }
+
+    /// The MAC covers the datagram with zeros in place of the tag and of the link cell's CRC-10.
+    #[inline(never)]
+    fn sign(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) {
+        datagram[0] = link_cell.encode(Tag::default());
+        datagram[0].put(0, Framing::LINK_HEADER);
+        let tag = self.tag(link_cell.position, bytemuck::cast_slice(datagram));
+        datagram[0].seal_from(&link_cell.encode(tag), Framing::LINK_HEADER, 0);
+    }
+
+    #[inline(never)]
+    fn verify(&mut self, position: u64, datagram: &mut [Cell]) -> bool {
+        let as_received = datagram[0];
+        wire::set_tag(&mut datagram[0], Tag::default());
+        datagram[0].clear_crc();
+        let expected = self.tag(position, bytemuck::cast_slice(datagram));
+        datagram[0] = as_received;
+        constant_time_eq::constant_time_eq_16(&wire::tag(&as_received), &expected)
+    }
+
+    /// The nonce is the `position`, which no two datagrams under one key share.
+    #[inline]
+    fn tag(&mut self, position: u64, datagram: &[u8]) -> Tag {
+        if datagram.len() > self.max_short_bytes {
+            let mut mac = Aegis128X2Mac::<16>::new_with_nonce(&self.long_key, &nonce(position));
+            mac.update(datagram);
+            return mac.finalize();
+        }
+        if !self.is_prepared_for(position) {
+            let mut mac = self.start(position);
+            mac.update(datagram);
+            return mac.finalize();
+        }
+        // The state is large, so it takes the datagram in before it is moved out.
+        self.prepared.iter_mut().for_each(|(_, mac)| mac.update(datagram));
+        self.prepared.take().map(|(_, mac)| mac.finalize()).expect("it was there just now")
+    }
+
+    /// Does the part of [`Self::tag`] that needs no datagram, which is a third of a short one's.
+    fn prepare(&mut self, position: u64) {
+        if !self.is_prepared_for(position) {
+            self.prepared = Some((position, self.start(position)));
+        }
+    }
+
+    #[inline(always)]
+    fn is_prepared_for(&self, position: u64) -> bool {
+        self.prepared.as_ref().is_some_and(|(expected, _)| *expected == position)
+    }
+
+    #[inline(always)]
+    fn start(&self, position: u64) -> Aegis128LMac<16> {
+        Aegis128LMac::new_with_nonce(&self.short_key, &nonce(position))
+    }
+}
+
+fn nonce(position: u64) -> [u8; 16] {
+    u128::from(position).to_be_bytes()
+}

@@ -1,0 +1,213 @@
+//! The protocol joined to a transport: the part of an endpoint that the keeper can run too.
+
+use std::io;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::clock::Clock;
+use super::wake::WakeFlag;
+use crate::io::{Arrival, Transport};
+use crate::logging::{self, Line};
+use crate::proto::{Lone, Protocol, SetupAnswer};
+use crate::time::{NEVER, Nanos};
+
+/// One poll makes no more reads than this, and stops at about this many cells.
+const MAX_READS: usize = 64;
+const ENOUGH_CELLS: usize = 1024;
+/// More lone messages than this without a gap are a stream, whose answers should share datagrams.
+const MAX_LONE_READS: usize = 4;
+/// How many polls' worth the keeper reads at a visit.
+const KEEPER_POLLS: usize = 64;
+
+pub(crate) struct Engine {
+    pub protocol: Protocol,
+    pub transport: Box<dyn Transport>,
+    /// The last reading of the clock.
+    pub now: Nanos,
+    clock: Clock,
+    wake_flag: Arc<WakeFlag>,
+    /// Reads since one found nothing. After any, more is probably waiting.
+    reads_in_a_row: usize,
+    /// Whether the program has polled since the keeper last looked.
+    was_polled: bool,
+    /// What the keeper had to log, which waits for the program's thread.
+    keeper_lines: Vec<Line>,
+}
+
+/// What a poll has read.
+pub(crate) enum Intake {
+    Nothing,
+    /// Datagrams or faults, which may have given connections turns.
+    Some,
+    /// A message that has come by the fast path, and must now be handled.
+    Lone(Lone),
+}
+
+/// What is left to do for a read once the transport has its buffer back.
+struct Read {
+    cells: usize,
+    answer: Option<SetupAnswer>,
+}
+
+impl Engine {
+    pub fn new(protocol: Protocol, transport: Box<dyn Transport>, clock: Clock) -> Self {
+        Self {
+            wake_flag: Arc::new(WakeFlag::new(transport.waker())),
+            protocol,
+            transport,
+            now: 0,
+            clock,
+            reads_in_a_row: 0,
+            was_polled: true,
+            keeper_lines: Vec::new(),
+        }
+    }
+
+    /// Ends the endpoint's sleep from any thread, and makes [`Self::take_wake_up`] true.
+    pub fn waker(&self) -> Waker {
+        Arc::clone(&self.wake_flag).into()
+    }
+
+    /// Whether the waker has been used since this was last asked.
+    #[inline]
+    pub fn take_wake_up(&self) -> bool {
+        self.wake_flag.take()
+    }
+
+    #[inline]
+    pub fn read_clock(&mut self) -> Nanos {
+        self.now = self.clock.now();
+        self.now
+    }
+
+    /// The protocol, with a way to read the clock later and the transport, for the fast path.
+    #[inline(always)]
+    pub fn split(&mut self) -> (&mut Protocol, &mut dyn Transport, impl FnOnce() -> Nanos) {
+        let Self { protocol, transport, clock, now, .. } = self;
+        (protocol, &mut **transport, || {
+            *now = clock.now();
+            *now
+        })
+    }
+
+    /// Reads what has arrived for a poll of the program's, and fires timers. If it `may_spin`, the
+    /// first read can wait for a few microseconds.
+    #[inline(always)]
+    pub fn take_in(&mut self, may_spin: bool) -> io::Result<Intake> {
+        self.was_polled = true;
+        if !self.keeper_lines.is_empty() {
+            self.keeper_lines.drain(..).for_each(logging::note);
+        }
+        let mut arrival = self.transport.receive(self.now, may_spin)?;
+        if let Some(Arrival::Cells(_, read)) = &mut arrival
+            && self.reads_in_a_row < MAX_LONE_READS
+            && let Some(lone) = self.protocol.take_lone(self.now, read)
+        {
+            self.reads_in_a_row += 1;
+            return Ok(Intake::Lone(lone));
+        }
+        let first = arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival));
+        Ok(if self.take_in_from(first)? { Intake::Some } else { Intake::Nothing })
+    }
+
+    /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had arrived.
+    pub fn take_in_without_handlers(&mut self) -> io::Result<bool> {
+        let first = self.read()?;
+        self.take_in_from(first)
+    }
+
+    #[inline(always)]
+    fn read(&mut self) -> io::Result<Option<Read>> {
+        let arrival = self.transport.receive(self.now, false)?;
+        Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival)))
+    }
+
+    /// Goes on reading after a first read, and then fires timers.
+    #[inline(never)]
+    fn take_in_from(&mut self, mut last: Option<Read>) -> io::Result<bool> {
+        let (mut reads, mut cells) = (0, 0);
+        loop {
+            let Some(read) = last else {
+                self.reads_in_a_row = 0;
+                break;
+            };
+            if let Some(answer) = read.answer {
+                self.protocol.send_answer(answer, &mut *self.transport);
+            }
+            self.reads_in_a_row = self.reads_in_a_row.saturating_add(1);
+            (reads, cells) = (reads + 1, cells + read.cells);
+            // After a pause, handlers run at once, and not after a further read that finds nothing.
+            if self.reads_in_a_row == 1 && self.protocol.turns() > 0 {
+                return Ok(true);
+            } else if reads == MAX_READS || cells >= ENOUGH_CELLS {
+                break;
+            }
+            last = self.read()?;
+        }
+        self.protocol.on_timers(self.now, &*self.transport);
+        Ok(reads > 0)
+    }
+
+    /// Sends all that can be sent, as of the last reading of the clock.
+    #[inline(never)]
+    pub fn transmit(&mut self) {
+        self.protocol.transmit(self.now, &mut *self.transport);
+    }
+
+    /// Also sends the acknowledgements that were being held back.
+    fn transmit_with_acks(&mut self) {
+        self.transmit();
+        self.protocol.hasten_acks(self.now);
+        self.transmit();
+    }
+
+    /// Sends what must not wait for a sleep, and returns how long the sleep may be.
+    pub fn prepare_to_sleep(&mut self, deadline: Nanos) -> Option<Duration> {
+        let now = self.read_clock();
+        self.transmit_with_acks();
+        let until = deadline.min(self.protocol.next_timer());
+        (until != NEVER).then(|| Duration::from_nanos(until.saturating_sub(now)))
+    }
+
+    /// Says that a sleep is about to begin, and returns false if there is work for the handlers.
+    pub fn may_sleep(&self) -> bool {
+        self.wake_flag.may_sleep() && self.protocol.turns() == 0
+    }
+
+    /// The keeper's visit: runs the protocol, unless the program is keeping up with it.
+    pub(super) fn make_progress(&mut self) {
+        if std::mem::take(&mut self.was_polled) && self.reads_in_a_row == 0 {
+            return;
+        }
+        let mut has_read = false;
+        for _ in 0..KEEPER_POLLS {
+            let now = self.read_clock();
+            // The program meets any error itself when it next polls.
+            let received = self.take_in_without_handlers().unwrap_or(false);
+            self.transmit_with_acks();
+            has_read |= received;
+            if !received && self.protocol.next_timer() > now {
+                break;
+            }
+        }
+        logging::keep(&mut self.keeper_lines, logging::take());
+        // Another event loop may be asleep on readiness that has just been used up.
+        if has_read || self.protocol.turns() > 0 {
+            self.wake_flag.interrupt_sleep();
+        }
+    }
+}
+
+/// Gives the protocol what one read has found.
+#[inline(never)]
+fn feed(protocol: &mut Protocol, now: Nanos, arrival: Arrival<'_>) -> Read {
+    match arrival {
+        Arrival::Cells(&route, read) => {
+            return Read { cells: read.len(), answer: protocol.on_read(now, route, read) };
+        }
+        Arrival::Malformed => protocol.on_malformed(),
+        Arrival::Fault(remote, fault) => protocol.on_fault(now, remote, fault),
+    }
+    Read { cells: 0, answer: None }
+}

@@ -1,0 +1,98 @@
+//! The keeper: the one background thread of a process. It speaks for endpoints whose programs are
+//! busy, which is how a peer tells busy from dead.
+//!
+//! `fork` copies only the calling thread, so a child has no keeper until it needs one. The fork
+//! waits for the keeper to finish its round, so the child inherits no lock that is held.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, Weak};
+use std::time::Duration;
+
+use crate::unwind::{lock, shielded};
+
+pub(crate) const KEEPER_INTERVAL: Duration = Duration::from_millis(25);
+
+/// What the keeper does for an endpoint.
+pub(crate) trait BackgroundProgress: Send + Sync {
+    /// Acknowledges, retransmits and answers probes if the program has not. It must not wait, or run
+    /// any of the program's code, as that would hold up every other endpoint.
+    fn visit(&self);
+}
+
+struct Kept {
+    /// The thread runs exactly while this is not empty.
+    endpoints: Vec<Weak<dyn BackgroundProgress>>,
+    has_fork_handlers: bool,
+}
+
+static KEPT: Mutex<Kept> = Mutex::new(Kept { endpoints: Vec::new(), has_fork_handlers: false });
+/// Held for each round. It is apart from `KEPT` so that binding an endpoint need not wait for one.
+static ROUND: Mutex<()> = Mutex::new(());
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// Both locks, while this thread forks.
+    static HELD: RefCell<Option<(MutexGuard<'static, ()>, MutexGuard<'static, Kept>)>> =
+        const { RefCell::new(None) };
+}
+
+/// How many forks lie between the first process that had an endpoint and this one. An endpoint that
+/// was made at another count has been inherited.
+#[inline(always)]
+pub(super) fn forks() -> u64 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+pub(super) fn keep(endpoint: Weak<dyn BackgroundProgress>) -> io::Result<()> {
+    let mut kept = lock(&KEPT);
+    if !kept.has_fork_handlers {
+        // SAFETY: the handlers are plain functions that do not unwind.
+        match unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } {
+            0 => kept.has_fork_handlers = true,
+            error => return Err(io::Error::from_raw_os_error(error)),
+        }
+    }
+    if kept.endpoints.is_empty() {
+        crate::thread::spawn_thread("amcell-keeper", run)?;
+    }
+    kept.endpoints.push(endpoint);
+    Ok(())
+}
+
+fn run() {
+    let mut round = Vec::new();
+    loop {
+        std::thread::sleep(KEEPER_INTERVAL);
+        let _in_round = lock(&ROUND);
+        let mut kept = lock(&KEPT);
+        kept.endpoints.retain(|endpoint| endpoint.strong_count() > 0);
+        if kept.endpoints.is_empty() {
+            return;
+        }
+        round.clone_from(&kept.endpoints);
+        drop(kept);
+        for endpoint in round.drain(..).filter_map(|endpoint| endpoint.upgrade()) {
+            // A bug that one endpoint meets must not leave all the others without a keeper.
+            shielded(|| endpoint.visit());
+        }
+    }
+}
+
+extern "C" fn before_fork() {
+    let _ = HELD.try_with(|held| held.replace(Some((lock(&ROUND), lock(&KEPT)))));
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD.try_with(RefCell::take);
+}
+
+/// The parent's endpoints are not the child's to speak for.
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    if let Ok(Some((_round, mut kept))) = HELD.try_with(RefCell::take) {
+        kept.endpoints.clear();
+    }
+}

@@ -1,0 +1,109 @@
+//! The lock around an engine, which the program's thread shares with the keeper.
+
+use std::cell::Cell;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use super::engine::Engine;
+use super::host::Host;
+use super::keeper::{BackgroundProgress, forks};
+use super::pool::Pools;
+use crate::logging::log_later;
+use crate::unwind::lock;
+
+/// While this lives, none of the program's code may run: no handler, logger or destructor.
+pub(crate) type Locked<'a> = MutexGuard<'a, Engine>;
+
+/// The endpoint's handle to its engine.
+pub(crate) struct SharedEngine {
+    kept: Arc<KeptEngine>,
+    /// Declared after `kept`, so that it is dropped after it.
+    _release: Release,
+    host: Arc<dyn Host>,
+    /// The count of [`forks`] in the process whose keeper visits this engine.
+    kept_at_fork: Cell<u64>,
+}
+
+/// All that the keeper can reach of an endpoint.
+struct KeptEngine {
+    engine: Mutex<Engine>,
+    pools: Pools,
+    /// Declared last, so that its end shows that the engine's sockets are closed.
+    _life: Arc<()>,
+}
+
+/// Waits, as it is dropped, until its engine is gone. The keeper may hold that a moment longer than
+/// the endpoint does, and the port must be free when the endpoint's drop returns.
+struct Release(Weak<()>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        while self.0.strong_count() > 0 {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl SharedEngine {
+    /// Puts `engine` in the care of the host's keeper.
+    pub fn new(engine: Engine, pools: Pools, host: Arc<dyn Host>) -> io::Result<Self> {
+        let life = Arc::new(());
+        let shared = Self {
+            _release: Release(Arc::downgrade(&life)),
+            kept: Arc::new(KeptEngine { engine: Mutex::new(engine), pools, _life: life }),
+            host,
+            kept_at_fork: Cell::new(forks()),
+        };
+        shared.keep()?;
+        Ok(shared)
+    }
+
+    fn keep(&self) -> io::Result<()> {
+        self.host.keep(Arc::<KeptEngine>::downgrade(&self.kept))
+    }
+
+    /// Whether this process has the engine from a `fork`, and has not used it. It is then still the
+    /// parent's, and nothing may be sent or read for it here.
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.kept_at_fork.get() != forks()
+    }
+
+    /// Locks the engine to use it. A child that uses an inherited one takes it over, as a program
+    /// does that binds its port and then becomes a daemon.
+    #[inline(always)]
+    pub fn lock(&self) -> Locked<'_> {
+        if self.is_inherited() {
+            self.take_over();
+        }
+        self.inspect()
+    }
+
+    /// Locks the engine only to look at it.
+    #[inline(always)]
+    pub fn inspect(&self) -> Locked<'_> {
+        lock(&self.kept.engine)
+    }
+
+    #[cold]
+    fn take_over(&self) {
+        self.kept_at_fork.set(forks());
+        if let Err(error) = self.keep() {
+            log_later!(
+                Warn,
+                "peers will take this process for dead while it does not poll: {error}"
+            );
+        }
+    }
+}
+
+impl BackgroundProgress for KeptEngine {
+    fn visit(&self) {
+        self.pools.cells.on_visit();
+        self.pools.bytes.on_visit();
+        // A program that sleeps in the endpoint holds the lock, and needs no help.
+        if let Ok(mut engine) = self.engine.try_lock() {
+            engine.make_progress();
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The bytes on the wire, and nothing else: no state, no time and no decisions.
+//!
+//! Every offset, code and size of a wire format is in this folder, and `docs/wire-format.md`
+//! describes them. The rest of the crate sees only the typed values that are decoded here.
+
+pub mod cell;
+
+mod burst;
+mod control;
+mod explain;
+mod format;
+mod framing;
+mod lane;
+mod link_cell;
+mod message;
+mod setup;
+mod status;
+
+pub(crate) use burst::Burst;
+pub(crate) use control::{Tag, set_tag, tag};
+pub use explain::explain;
+pub(crate) use format::{FORMAT_1, Format, MAX_CARRIED_CELLS};
+pub(crate) use framing::{Addressee, Datagram, Flaw, Framing};
+pub(crate) use lane::{Lane, PerLane, run_length};
+pub(crate) use link_cell::{Ack, Acks, LinkCell};
+pub(crate) use message::{Receipt, cells_for, handler_number, push_message};
+pub(crate) use setup::{MAX_CHOICES, Offer, Refusal, Setup};
+pub(crate) use status::{Farewell, MAX_SACK_RANGES, SackRange, Status, widen};
