@@ -196,6 +196,9 @@ fn bad_arguments_get_a_message_that_names_the_cause() {
     for (arguments, cause) in [
         (&*format!("serve --listen {address}"), "cannot bind"),
         ("ping 127.0.0.1:port", "HOST:PORT"),
+        ("ping fe80::1", "fe80::1%eth0"),
+        ("ping [fe80::1%no-such-interface]:5348", "such an interface"),
+        ("ping [::1]5348", "HOST:PORT"),
         ("ping 127.0.0.1:1 --bare 1/5:1/100", "reserved"),
         ("ping 127.0.0.1:1 --bare 1:100", "two circuits"),
         ("ping 127.0.0.1:1 --key-file /no/such/key", "/no/such/key"),

@@ -96,6 +96,37 @@ fn ranks_join_through_a_folder_and_leave_it_empty() {
 }
 
 #[test]
+fn the_folder_that_holds_a_jobs_key_is_private() {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = format!("{}/private-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let rank = |rank: usize| {
+        let place = [("SLURM_PROCID", rank), ("SLURM_STEP_NUM_TASKS", 2), ("SLURM_JOB_ID", 7)];
+        let place = place.map(|(name, number)| (name, number.to_string()));
+        [&place[..], &[("AMCELL_RENDEZVOUS", folder.clone())]].concat()
+    };
+    let inside = |folder: &std::path::Path| {
+        Vec::from_iter(folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()))
+    };
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| start_ranks(&[rank(0)]));
+        let (mut job, mut files) = (Vec::new(), Vec::new());
+        while files.is_empty() && !first.is_finished() {
+            job = inside(folder.as_ref());
+            files = job.iter().flat_map(|job| inside(job)).collect();
+        }
+        // A file may be renamed meanwhile, but the job's folder stays until the other rank comes.
+        let modes = Vec::from_iter(
+            job.iter()
+                .chain(&files)
+                .filter_map(|path| Some(path.metadata().ok()?.permissions().mode())),
+        );
+        assert!(start_ranks(&[rank(1)])[0].status.success());
+        assert!(!modes.is_empty() && modes.iter().all(|mode| mode & 0o077 == 0), "{modes:?}");
+    });
+    std::fs::remove_dir(folder).unwrap();
+}
+
+#[test]
 fn a_launcher_that_cannot_be_used_is_an_error_and_not_a_job_of_one() {
     let cases: [(&[_], _); 5] = [
         (&[("PMI_FD", "987"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")], "PMI_FD is 987"),

@@ -167,3 +167,55 @@ fn a_peer_that_keeps_talking_does_not_keep_the_buffers_of_a_long_message() {
     let kept = live_bytes() - before;
     assert!(kept < 1 << 20, "{kept} bytes");
 }
+
+amcell::rpc::service! {
+    trait Mirror for MirrorClient {
+        fn reflect(text: String) -> String;
+    }
+}
+
+impl Mirror for () {
+    fn reflect(&mut self, _: &mut Caller, text: String) -> String {
+        text
+    }
+}
+
+#[test]
+fn the_buffers_of_a_long_message_are_given_back_in_seconds_even_by_a_program_that_does_not_poll() {
+    let _turn = take_turn();
+    for closes in [true, false] {
+        let network = Network::new(1, Faults::none());
+        let [mut server, mut client] = [echoing(), echoing()];
+        ().serve(&mut server);
+        let rpc = Rpc::install(&mut client);
+        let mut server = server.bind_simulated(&network, "10.0.0.1:1").unwrap();
+        network.spawn(move || server.poll_until(|_| false));
+        let mut client = client.bind_simulated(&network, "10.0.0.2:1").unwrap();
+        let (peer, before) = (client.connect("10.0.0.1:1").unwrap(), live_bytes());
+        client.request(peer, ECHO, &vec![0; 12 << 20]).unwrap();
+        MirrorClient::new(rpc, peer).reflect("x".repeat(6 << 20)).call(&mut client).unwrap();
+        if closes {
+            client.close(peer).unwrap();
+        }
+        network.sleep(Duration::from_secs(3)).unwrap();
+        let kept = live_bytes() - before;
+        assert!(kept < 1 << 20, "{kept} bytes");
+    }
+}
+
+#[test]
+fn the_start_of_a_long_message_takes_only_the_memory_of_what_has_come() {
+    let _turn = take_turn();
+    let network = Network::new(1, Faults::none());
+    let mut server = echoing().bind_simulated(&network, "10.0.0.1:1").unwrap();
+    let mut client = echoing().bind_simulated(&network, "10.0.0.2:1").unwrap();
+    let peer = client.connect("10.0.0.1:1").unwrap();
+    client.try_request(peer, ECHO, &vec![0; 16 << 20]).unwrap();
+    let before = live_bytes();
+    while server.counters().cells_received < 1000 {
+        client.poll_for(Duration::from_micros(10)).unwrap();
+        server.poll().unwrap();
+    }
+    let taken = live_bytes() - before;
+    assert!((40_000..1 << 20).contains(&taken), "{taken} bytes");
+}

@@ -127,7 +127,9 @@ fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
     let explain = |error: io::Error| {
         io::Error::new(
             error.kind(),
-            format!("cannot resolve the address ({error}); expected HOST:PORT"),
+            format!(
+                "cannot resolve the address ({error}); expected HOST:PORT, or HOST%INTERFACE:PORT with no brackets for a link-local one"
+            ),
         )
     };
     let addresses: Vec<_> = address.to_socket_addrs().map_err(explain)?.collect();

@@ -3,6 +3,7 @@
 //! To add one, implement [`Transport`], and choose it in `Builder::bind`. One that serves only some
 //! peers wraps [`Udp`] for the rest, as shared memory does. The simulated network is a third.
 
+mod readiness;
 #[cfg(target_os = "linux")]
 mod shm;
 mod udp;

@@ -1,15 +1,18 @@
 //! Ending connections on purpose.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use amcell::sim::{Faults, Network};
-use amcell::{Cause, Error, Outcome, RequestId};
+use amcell::{Builder, Cause, Endpoint, Error, Event, Outcome, Peer, RequestId};
 
-use crate::rig::{ECHO, ECHOED, NOTE, Rig, idle, logging, millis, on_every_rig, returned};
+use crate::rig::{
+    ECHO, ECHOED, NOTE, PATIENCE, Rig, idle, logging, millis, on_every_rig, returned, seeds,
+};
 
 #[test]
 fn a_close_delivers_what_both_sides_sent() {
-    for seed in 0..100 {
+    for seed in seeds(0..100) {
         let rig = Rig::simulated(seed, Faults::hostile().loss(0.3));
         let ((server, server_log), (client, log)) = (logging(), logging());
         let (server, mut client, peer) = rig.pair(server, client);
@@ -92,7 +95,7 @@ fn a_disconnect_says_which_requests_will_never_run() {
 fn lone_requests_with_slow_handlers_end_confirmed_or_returned_however_the_connection_ends() {
     const STEP: RequestId<u64> = RequestId::named("step");
     let addresses = ["10.0.0.1:1", "10.0.0.2:1"];
-    for seed in 0..60 {
+    for seed in seeds(0..60) {
         let faults = if seed % 2 == 0 { Faults::hostile() } else { Faults::none() };
         let network = Arc::new(Network::new(seed, faults));
         let sides = [0, 1].map(|side| {
@@ -133,5 +136,163 @@ fn lone_requests_with_slow_handlers_end_confirmed_or_returned_however_the_connec
             let mut not_run = back.iter().filter(|request| request.outcome() == Outcome::NotRun);
             assert!(not_run.all(|request| request.args(STEP) >= Some(ran)), "seed {seed}");
         }
+    }
+}
+
+/// A server that waits for its one client to close, and a client that has posted it 50,000 notes.
+/// The result has what `wait_closed` gave, and how many notes ran.
+fn posted_to_a_waiting_server(
+    rig: &Rig,
+    client: Builder,
+) -> (Endpoint, Peer, impl FnOnce() -> (amcell::Result<()>, usize)) {
+    let (builder, log) = logging();
+    let (server, mut client, peer) = rig.pair(builder, client);
+    idle(&mut client, millis(1));
+    let mut server = server.stop();
+    let back = server.peers().next().unwrap();
+    (0..50_000).try_for_each(|number| client.post(peer, NOTE, number)).unwrap();
+    (client, peer, rig.spawn(move || (server.wait_closed(back), server[log].notes.len())))
+}
+
+/// Runs `action` on the network as another program, after `time`.
+fn after(network: &Arc<Network>, time: Duration, action: impl FnOnce(&Network) + Send + 'static) {
+    let shared = Arc::clone(network);
+    network.spawn(move || {
+        shared.sleep(time).unwrap();
+        action(&shared);
+    });
+}
+
+#[test]
+fn a_peer_that_is_killed_while_it_closes_has_not_closed() {
+    let rig = Rig::perfect();
+    let (mut client, peer, server) = posted_to_a_waiting_server(&rig, logging().0);
+    let address = client.local_addr();
+    after(rig.network(), Duration::from_micros(100), move |network| network.kill(address));
+    // To the killed endpoint, its socket has broken.
+    assert!(matches!(client.close(peer), Err(Error::Io(_))));
+    let (outcome, ran) = server();
+    assert!(ran < 50_000, "the test came too late");
+    assert!(
+        matches!(outcome, Err(Error::Disconnected { cause: Cause::PortClosed, .. })),
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn a_socket_that_breaks_during_a_close_is_its_error() {
+    for closes_all in [false, true] {
+        let rig = Rig::perfect();
+        let (_server, mut client, peer) = rig.pair(logging().0, logging().0);
+        rig.network().kill(client.local_addr());
+        let outcome = if closes_all { client.close_all() } else { client.close(peer) };
+        assert!(matches!(outcome, Err(Error::Io(_))), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_close_outlasts_an_outage_that_is_within_the_timeouts() {
+    for micros in [0, 15, 100, 300] {
+        let rig = Rig::perfect();
+        let (mut client, peer, server) = posted_to_a_waiting_server(&rig, logging().0);
+        let address = client.local_addr();
+        after(rig.network(), Duration::from_micros(micros), move |network| {
+            network.set_isolated(address, true);
+            network.sleep(millis(3000)).unwrap();
+            network.set_isolated(address, false);
+        });
+        client.close(peer).unwrap();
+        assert!(matches!(server(), (Ok(()), 50_000)) && rig.network().elapsed() > millis(3000));
+    }
+}
+
+#[test]
+fn a_close_fails_if_the_peer_is_killed_with_requests_of_its_own_still_to_come() {
+    for micros in [0, 15, 100] {
+        let rig = Rig::perfect();
+        let (server, mut client, peer) = rig.pair(logging().0, logging().0);
+        idle(&mut client, millis(1));
+        let mut server = server.stop();
+        let (back, address) = (server.peers().next().unwrap(), server.local_addr());
+        (0..50_000).try_for_each(|number| server.post(back, NOTE, number)).unwrap();
+        let _server = rig.serve(server);
+        idle(&mut client, Duration::from_micros(50));
+        after(rig.network(), Duration::from_micros(micros), move |network| network.kill(address));
+        let outcome = client.close(peer);
+        assert!(
+            matches!(outcome, Err(Error::Disconnected { cause: Cause::PortClosed, .. })),
+            "{outcome:?}"
+        );
+    }
+}
+
+#[test]
+fn a_peer_that_gives_up_with_requests_unsent_has_not_closed_either() {
+    let ways: [fn(Endpoint, Peer); 3] = [
+        |mut client, peer| drop(returned(client.close(peer))),
+        |mut client, peer| client.disconnect(peer),
+        |client, _| drop(client),
+    ];
+    for leave in ways {
+        // On this path 50,000 requests take longer than a close or a drop waits.
+        let (rig, (mut client, _)) = (Rig::perfect(), logging());
+        client.close_timeout(millis(500));
+        let (client, peer, server) = posted_to_a_waiting_server(&rig, client);
+        rig.network().set_faults(Faults::none().latency(millis(100)));
+        leave(client, peer);
+        let (outcome, ran) = server();
+        assert!(ran < 50_000, "the path is too fast for the test");
+        assert!(
+            matches!(outcome, Err(Error::Disconnected { cause: Cause::Abandoned, .. })),
+            "{outcome:?}"
+        );
+    }
+}
+
+#[test]
+fn a_close_fails_even_if_a_handler_has_taken_the_requests_that_were_lost() {
+    let (rig, (mut client, _)) = (Rig::perfect(), logging());
+    client.on_returned(|_, _| {});
+    let (server, mut client, peer) = rig.pair(logging().0, client);
+    idle(&mut client, millis(1));
+    let mut server = server.stop();
+    client.request(peer, NOTE, 1).unwrap();
+    let back = server.peers().next().unwrap();
+    server.disconnect(back);
+    assert!(matches!(client.close(peer), Err(Error::Disconnected { cause: Cause::Closed, .. })));
+}
+
+#[test]
+fn how_each_of_thousands_of_peers_has_left_is_still_known() {
+    // They are all there at once, or each comes after the last has gone.
+    for at_once in [3000, 1] {
+        let rig = Rig::perfect();
+        let (builder, log) = logging();
+        let server = rig.serve(rig.bind(builder));
+        for first in (0..3000).step_by(at_once) {
+            let mut clients = Vec::from_iter((0..at_once).map(|_| rig.bind(logging().0)));
+            let peers = Vec::from_iter(
+                clients.iter_mut().map(|client| client.connect(server.address).unwrap()),
+            );
+            for ((mut client, peer), number) in clients.into_iter().zip(peers).zip(first..) {
+                client.request(peer, NOTE, 0).unwrap();
+                client.wait_handled(peer).unwrap();
+                if number % 2 == 0 {
+                    client.close(peer).unwrap()
+                } else {
+                    rig.network().kill(client.local_addr())
+                }
+            }
+        }
+        rig.network().sleep(PATIENCE).unwrap();
+        let mut server = server.stop();
+        let connected =
+            |event: &Event| if let Event::Connected(peer) = event { Some(*peer) } else { None };
+        let peers = Vec::from_iter(server[log].events.iter().filter_map(connected));
+        let closed = peers.into_iter().map(|peer| match server.wait_closed(peer) {
+            Err(Error::Disconnected { cause: Cause::PortClosed | Cause::Restarted, .. }) => false,
+            outcome => outcome.is_ok() || panic!("{outcome:?}"),
+        });
+        assert!(closed.eq((0..3000).map(|number| number % 2 == 0)));
     }
 }

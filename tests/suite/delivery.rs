@@ -5,7 +5,7 @@ use std::time::Duration;
 use amcell::sim::{Faults, Network};
 use amcell::{Counters, Endpoint, Error, Key, Peer, ReplyId, RequestId, State};
 
-use crate::rig::{ECHO, NOTE, Rig, logging, millis, on_every_rig};
+use crate::rig::{ECHO, NOTE, Rig, builder, logging, millis, on_every_rig, seeds};
 
 const NUMBERED: RequestId<[u8]> = RequestId::named("numbered");
 const ANSWER: ReplyId<[u8]> = ReplyId::named("answer");
@@ -43,7 +43,7 @@ struct Side {
 }
 
 fn side(network: &Network, rng: &mut fastrand::Rng, keyed: bool) -> Side {
-    let mut builder = Endpoint::builder();
+    let mut builder = builder();
     let progress = builder.state(Progress::default());
     builder.window_cells([16, 200, 4096, 4096][rng.usize(..4)]);
     if keyed {
@@ -119,15 +119,11 @@ fn flood_both_ways(seed: u64) -> Counters {
 
 #[test]
 fn a_thousand_seeds_deliver_once_and_in_order() {
-    let seeds = std::env::var("AMCELL_TEST_SEED").map_or(0..1000, |seed| {
-        let seed: u64 = seed.parse().unwrap();
-        seed..seed + 1
-    });
-    let all: Vec<_> = seeds.map(flood_both_ways).collect();
+    let all: Vec<_> = seeds(0..1000).map(flood_both_ways).collect();
     let total = |count: fn(&Counters) -> u64| all.iter().map(count).sum::<u64>();
     // Otherwise the faults were not really met.
     assert!(
-        all.len() == 1
+        all.len() < 100
             || total(|c| c.drops.stale) > 0
                 && total(|c| c.drops.damaged) > 0
                 && total(|c| c.drops.duplicate) > 0

@@ -6,7 +6,9 @@ use std::time::Duration;
 use amcell::sim::Faults;
 use amcell::{Cause, Endpoint, Error, Event, Failure, Outcome, RequestId};
 
-use crate::rig::{ECHO, NOTE, PATIENCE, Rig, connect_failure, idle, logging, millis, returned};
+use crate::rig::{
+    ECHO, NOTE, PATIENCE, Rig, connect_failure, idle, logging, millis, returned, seeds,
+};
 
 #[test]
 fn a_killed_peer_returns_each_unconfirmed_request_within_a_second() {
@@ -158,7 +160,7 @@ fn connecting_to_nothing_fails_with_the_reason() {
 /// back as not run, so nothing may run twice, and nothing confirmed may be missing.
 #[test]
 fn two_hundred_random_kills_hang_nothing_and_run_nothing_twice() {
-    for seed in 0..200 {
+    for seed in seeds(0..200) {
         let rig = Rig::simulated(seed, Faults::hostile());
         let (network, mut rng) = (rig.network(), fastrand::Rng::with_seed(seed));
         let (builder, mut log) = logging();

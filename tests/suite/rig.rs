@@ -20,6 +20,25 @@ pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+/// The seeds that a test runs: `usual`, or those in `AMCELL_TEST_SEED`, as in `7` or `1000..11000`.
+pub fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let Ok(text) = std::env::var("AMCELL_TEST_SEED") else { return usual };
+    let number = |text: &str| text.parse::<u64>().expect("AMCELL_TEST_SEED is N or N..M");
+    text.split_once("..")
+        .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+}
+
+/// A builder whose fast path is off if `AMCELL_TEST_FAST_PATH` says so.
+pub fn builder() -> Builder {
+    let mut builder = Endpoint::builder();
+    builder.fast_path(has_fast_path());
+    builder
+}
+
+fn has_fast_path() -> bool {
+    std::env::var("AMCELL_TEST_FAST_PATH").as_deref() != Ok("off")
+}
+
 /// What an endpoint from [`logging`] has seen.
 #[derive(Default)]
 pub struct Log {
@@ -38,7 +57,7 @@ impl Log {
 }
 
 pub fn logging() -> (Builder, State<Log>) {
-    let mut builder = Endpoint::builder();
+    let mut builder = builder();
     let log = builder.state(Log::default());
     builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
     builder.on_reply_with(ECHOED, log, |log, _, bytes| log.echoes.push(bytes.to_vec()));
@@ -67,7 +86,7 @@ pub fn idle(endpoint: &mut Endpoint, time: Duration) {
 }
 
 pub enum Rig {
-    Simulated(Network),
+    Simulated(Arc<Network>),
     Udp,
     SharedMemory,
 }
@@ -83,14 +102,14 @@ pub type Datagrams = Arc<Mutex<Vec<(SocketAddr, SocketAddr, Vec<u8>)>>>;
 
 impl Rig {
     pub fn simulated(seed: u64, faults: Faults) -> Self {
-        Self::Simulated(Network::new(seed, faults))
+        Self::Simulated(Arc::new(Network::new(seed, faults)))
     }
 
     pub fn perfect() -> Self {
         Self::simulated(1, Faults::none())
     }
 
-    pub fn network(&self) -> &Network {
+    pub fn network(&self) -> &Arc<Network> {
         let Self::Simulated(network) = self else { panic!("not a simulated rig") };
         network
     }
@@ -107,7 +126,7 @@ impl Rig {
     }
 
     pub fn bind(&self, mut builder: Builder) -> Endpoint {
-        builder.shared_memory(matches!(self, Self::SharedMemory));
+        builder.shared_memory(matches!(self, Self::SharedMemory)).fast_path(has_fast_path());
         match self {
             Self::Simulated(network) => builder.bind_simulated(network, "10.0.0.1:0"),
             Self::Udp | Self::SharedMemory => builder.bind("127.0.0.1:0"),

@@ -227,3 +227,77 @@ fn shared_memory_is_closed_to_another_user() {
     });
     assert_eq!(as_nobody(), (false, false));
 }
+
+#[test]
+fn asking_two_servers_in_turn_loses_no_reply_when_the_connected_socket_moves() {
+    // The second pair of servers is called from different addresses, which needs a new socket.
+    let mut cases = vec![("127.0.0.1", ["127.0.0.1", "127.0.0.1"])];
+    cases.extend(has_ipv6().then_some(("[::]", ["127.0.0.1", "[::1]"])));
+    for (own, hosts) in cases {
+        // One thread runs all three, so a datagram is never late, and any that is resent was lost.
+        let mut servers = hosts.map(|host| logging().0.bind(format!("{host}:0")).unwrap());
+        let mut client = logging().0.bind(format!("{own}:0")).unwrap();
+        let peers = servers.each_ref().map(|server| client.connect(server.local_addr()).unwrap());
+        for round in 0..40 {
+            let (server, peer) = (&mut servers[round % 2], peers[round % 2]);
+            for _ in 0..200 {
+                while client.try_request(peer, ECHO, b"x").is_err() {}
+                server.poll().unwrap();
+            }
+            while client.unconfirmed(peers[1 - round % 2]) > 0 {
+                client.poll().unwrap();
+                servers.iter_mut().for_each(|server| _ = server.poll().unwrap());
+            }
+        }
+        let resent = servers.each_ref().map(|server| server.counters().cells_retransmitted);
+        assert_eq!(resent, [0, 0], "from {own}");
+    }
+}
+
+/// Tries to bind the server's port again and again while clients come and go, as `user` if one is
+/// given. Returns whether that ever worked.
+fn can_intrude(user: Option<u32>) -> bool {
+    let server = Rig::Udp.serve(Rig::Udp.bind(logging().0));
+    let (address, (stop, stopped)) = (server.address, std::sync::mpsc::channel::<()>());
+    let intruder = Rig::Udp.spawn(move || {
+        #[cfg(target_os = "linux")]
+        if let Some(user) = user {
+            rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(user)).unwrap();
+        }
+        let socket =
+            socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.set_reuse_port(user.is_some()).unwrap();
+        let is_running = || stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty);
+        std::iter::repeat_with(is_running)
+            .take_while(|&goes_on| goes_on)
+            .any(|_| socket.bind(&address.into()).is_ok())
+    });
+    for _ in 0..60 {
+        let mut client = logging().0.waiting(Waiting::Sleep).bind("127.0.0.1:0").unwrap();
+        let talk = |client: &mut Endpoint| {
+            let peer = client.start_connect(address)?;
+            (0..140).try_for_each(|_| {
+                client.request(peer, ECHO, b"x")?;
+                client.wait().on(peer).timeout(millis(5000)).until_handled()
+            })
+        };
+        if talk(&mut client).is_err() {
+            break;
+        }
+    }
+    drop(stop);
+    intruder()
+}
+
+#[test]
+fn no_program_can_take_a_servers_port_while_clients_come_and_go() {
+    assert!(!can_intrude(None));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs root, to become another user"]
+fn a_port_is_closed_to_another_user() {
+    assert!(!can_intrude(Some(65534)));
+}

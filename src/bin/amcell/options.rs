@@ -1,5 +1,6 @@
 //! Options that several commands share.
 
+use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -76,19 +77,26 @@ pub fn bind_towards(mut builder: Builder, server: &[SocketAddr]) -> amcell::Resu
     }
 }
 
-/// Resolves `HOST:PORT`, or `HOST` with the default port.
+/// Resolves `HOST:PORT`, or `HOST` with the default port. An IPv6 address can name its interface,
+/// as in `[fe80::1%eth0]:5348`.
 pub fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
-    if let Ok(ip) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
-        return Ok(vec![SocketAddr::new(ip, DEFAULT_PORT)]);
-    }
-    let resolved = if text.contains(':') {
-        text.to_socket_addrs()
-    } else {
-        (text, DEFAULT_PORT).to_socket_addrs()
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+    let is_ip = |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<IpAddr>().is_ok());
+    let (host, port) = match bracketed {
+        Some((host, "")) => (host, None),
+        Some((host, rest)) => (host, Some(rest.strip_prefix(':').unwrap_or_default())),
+        // An interface's name has no colon, so one after it starts the port.
+        None if is_ip(text) && text.rfind('%').is_none_or(|at| !text[at..].contains(':')) => {
+            (text, None)
+        }
+        None => text.rsplit_once(':').map_or((text, None), |(host, port)| (host, Some(port))),
     };
-    Ok(resolved
-        .map_err(|error| format!("cannot resolve {text:?} ({error}); expected HOST:PORT"))?
-        .collect())
+    let failure =
+        |why: &dyn Display| format!("cannot resolve {text:?} ({why}); expected HOST:PORT");
+    let port = port.map_or(Ok(DEFAULT_PORT), str::parse).map_err(|_| failure(&"invalid port"))?;
+    let hint = if host.contains('%') { "; is there such an interface?" } else { "" };
+    let addresses = (host, port).to_socket_addrs();
+    Ok(addresses.map_err(|error| failure(&format_args!("{error}{hint}")))?.collect())
 }
 
 fn circuits(text: &str) -> Result<(VirtualCircuit, VirtualCircuit), String> {

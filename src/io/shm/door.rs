@@ -8,7 +8,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::time::Duration;
 
 use mio::net::{UnixListener, UnixStream};
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Poll, Token};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -18,6 +18,7 @@ use super::MAX_NEIGHBOURS;
 use super::mapping::Mapping;
 use super::neighbour::Neighbour;
 use super::ring::RING_WORDS;
+use crate::io::readiness;
 use crate::logging::log_later;
 
 /// A caller's greeting is its UDP address as text, padded to this length, with its memory attached.
@@ -35,8 +36,8 @@ pub(super) struct Door {
 impl Door {
     /// Opens the door beside the UDP port at `address`.
     pub fn open(address: SocketAddr) -> io::Result<Self> {
-        let (poll, mut listener) = (Poll::new()?, UnixListener::bind_addr(&name(address)?)?);
-        watch(&poll, &mut listener)?;
+        let (poll, listener) = (Poll::new()?, UnixListener::bind_addr(&name(address)?)?);
+        watch(&poll, &listener)?;
         let events = Events::with_capacity(2 * MAX_NEIGHBOURS + 1);
         Ok(Self { poll, events, listener, callers: Vec::new() })
     }
@@ -57,7 +58,7 @@ impl Door {
     /// Offers new memory to the endpoint at `remote`, which will know this one as `own`.
     pub fn call(&self, own: SocketAddr, remote: SocketAddr) -> io::Result<Neighbour> {
         let wildcard = SocketAddr::from(([0; 4], remote.port()));
-        let mut socket = UnixStream::connect_addr(&name(remote)?)
+        let socket = UnixStream::connect_addr(&name(remote)?)
             .or_else(|_| UnixStream::connect_addr(&name(wildcard)?))?;
         if !is_same_user(&socket) {
             return Err(io::ErrorKind::PermissionDenied.into());
@@ -65,7 +66,7 @@ impl Door {
         // Whatever can fail on this side comes before the greeting, after which the other relies on us.
         let file = Mapping::create(2 * RING_WORDS)?;
         let mapping = Mapping::open(&file, 2 * RING_WORDS)?;
-        watch(&self.poll, &mut socket)?;
+        watch(&self.poll, &socket)?;
         let (files, mut space) =
             ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -79,22 +80,20 @@ impl Door {
     /// Lets in up to `room` callers. One that cannot be served is hung up on, or left waiting if
     /// there is not even a descriptor for that. Either way it goes on by UDP.
     pub fn accept(&mut self, room: usize) -> Vec<Neighbour> {
-        while let Ok((mut socket, _)) = self.listener.accept() {
+        while let Ok((socket, _)) = self.listener.accept() {
             if self.callers.len() < room
                 && is_same_user(&socket)
-                && watch(&self.poll, &mut socket).is_ok()
+                && watch(&self.poll, &socket).is_ok()
             {
                 self.callers.push(socket);
             }
         }
         let mut neighbours = Vec::new();
-        for mut socket in std::mem::take(&mut self.callers) {
+        for socket in std::mem::take(&mut self.callers) {
             // Watching afresh announces again a hang-up that came together with the greeting.
-            let token = Token(socket.as_raw_fd() as usize);
+            let fd = socket.as_raw_fd();
             let greeting = read_greeting(&socket).and_then(|greeting| {
-                self.poll
-                    .registry()
-                    .reregister(&mut socket, token, Interest::READABLE)
+                readiness::watch_afresh(self.poll.registry(), fd, Token(fd as usize))
                     .map(|()| greeting)
             });
             match greeting {
@@ -121,9 +120,8 @@ fn name(address: SocketAddr) -> io::Result<std::os::unix::net::SocketAddr> {
     ))
 }
 
-fn watch(poll: &Poll, source: &mut (impl mio::event::Source + AsRawFd)) -> io::Result<()> {
-    let token = Token(source.as_raw_fd() as usize);
-    poll.registry().register(source, token, Interest::READABLE)
+fn watch(poll: &Poll, socket: &impl AsRawFd) -> io::Result<()> {
+    readiness::watch(poll.registry(), socket.as_raw_fd(), Token(socket.as_raw_fd() as usize))
 }
 
 fn is_same_user(socket: &UnixStream) -> bool {

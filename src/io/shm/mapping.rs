@@ -61,3 +61,18 @@ impl Drop for Mapping {
         let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), 8 * self.words) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_memory_cannot_be_resized_and_memory_that_could_be_is_not_mapped() {
+        let file = Mapping::create(512).unwrap();
+        assert!([0, 8192].into_iter().all(|bytes| rustix::fs::ftruncate(&file, bytes).is_err()));
+        assert!(Mapping::open(&file, 512).is_ok() && Mapping::open(&file, 1024).is_err());
+        let unsealed = rustix::fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        rustix::fs::ftruncate(&unsealed, 4096).unwrap();
+        assert!(Mapping::open(&unsealed, 512).is_err());
+    }
+}

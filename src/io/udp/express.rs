@@ -7,12 +7,12 @@
 use std::io;
 use std::net::SocketAddr;
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry};
+use mio::Registry;
 
 use super::EXPRESS;
 use super::bind::Bound;
 use super::socket::Socket;
+use crate::io::readiness;
 use crate::logging::log_later;
 use crate::route::{Route, canonical};
 
@@ -52,7 +52,7 @@ impl Express {
 
     #[cold]
     fn unwatch(&mut self, registry: &Registry) {
-        self.is_watched = registry.deregister(&mut SourceFd(&self.socket.raw_fd())).is_err();
+        self.is_watched = readiness::unwatch(registry, self.socket.raw_fd()).is_err();
         self.reads_since_sleep = 0;
     }
 
@@ -60,8 +60,8 @@ impl Express {
     pub fn before_sleep(&mut self, registry: &Registry) -> io::Result<()> {
         self.reads_since_sleep = 0;
         if !self.is_watched {
-            let source = &mut SourceFd(&self.socket.raw_fd());
-            registry.register(source, EXPRESS, Interest::READABLE).inspect_err(|_| self.park())?;
+            readiness::watch(registry, self.socket.raw_fd(), EXPRESS)
+                .inspect_err(|_| self.park())?;
             self.is_watched = true;
         }
         Ok(())

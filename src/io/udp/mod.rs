@@ -21,10 +21,9 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Poll, Token};
 
-use super::{Arrival, READ_CELLS, Transport};
+use super::{Arrival, READ_CELLS, Transport, readiness};
 use crate::logging::log_later;
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
 use crate::time::{MICROSECOND, Nanos};
@@ -63,7 +62,7 @@ impl Udp {
         let (socket, bound) = bind::bind(address, receive_buffer_bytes)?;
         let main = Socket::new(socket, bound.address)?;
         let poll = Poll::new()?;
-        poll.registry().register(&mut SourceFd(&main.raw_fd()), MAIN, Interest::READABLE)?;
+        readiness::watch(poll.registry(), main.raw_fd(), MAIN)?;
         Ok(Self {
             main,
             express: None,
@@ -81,7 +80,7 @@ impl Udp {
     /// Makes a sleep end when `fd` becomes readable.
     #[cfg(target_os = "linux")]
     pub(super) fn wake_for(&self, fd: std::os::fd::RawFd) -> io::Result<()> {
-        self.poll.registry().register(&mut SourceFd(&fd), WAKER, Interest::READABLE)
+        readiness::watch(self.poll.registry(), fd, WAKER)
     }
 
     /// The buffer that reads go into, for a transport that wraps this one to use as well.
@@ -203,13 +202,26 @@ impl Transport for Udp {
             _ => {}
         }
         let bound = self.bound.address;
-        if self.bound.is_dual_stack || canonical(bound).is_ipv6() == route.remote.is_ipv6() {
-            return Ok(route);
+        let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        if !self.bound.is_dual_stack && canonical(bound).is_ipv6() != route.remote.is_ipv6() {
+            return refuse(format!(
+                "an endpoint bound to {bound} cannot reach {remote}; `bind_any` reaches both IPv4 and IPv6"
+            ));
         }
-        let message = format!(
-            "an endpoint bound to {bound} cannot reach {remote}; `bind_any` reaches both IPv4 and IPv6"
-        );
-        Err(io::Error::new(io::ErrorKind::InvalidInput, message))
+        if let (SocketAddr::V6(remote), SocketAddr::V6(bound)) = (&mut route.remote, bound)
+            && remote.ip().is_unicast_link_local()
+            && remote.scope_id() == 0
+        {
+            // Every interface has such addresses, so only a socket that is bound to one can tell.
+            if bound.scope_id() == 0 {
+                let ip = remote.ip();
+                return refuse(format!(
+                    "{ip} is link-local, so it needs its interface, as in {ip}%eth0"
+                ));
+            }
+            remote.set_scope_id(bound.scope_id());
+        }
+        Ok(route)
     }
 
     fn receive(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Arrival<'_>>> {

@@ -1,0 +1,135 @@
+//! What ten times as many of each thing cost to set up: `cargo bench --bench scale`.
+//!
+//! It fails if any costs over 30 times as much. Work that grows with the square costs 100 times.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use amcell::sim::{Faults, Network};
+use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, Result};
+
+const MAX_RATIO: f64 = 30.0;
+const UNKNOWN: RequestId<()> = RequestId::named("unknown");
+
+/// Sets up this many of something, and returns how long the part in question took.
+type Case = fn(usize) -> Result<Duration>;
+
+fn timed(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+    let started = Instant::now();
+    work().map(|()| started.elapsed())
+}
+
+fn address(index: usize) -> SocketAddr {
+    SocketAddr::from(([10, 1, (index >> 16) as u8, (index >> 8) as u8], 1 + (index & 255) as u16))
+}
+
+fn registering(register: impl FnOnce(&mut Builder)) -> Result<Duration> {
+    timed(|| {
+        let mut builder = Endpoint::builder();
+        register(&mut builder);
+        builder.bind("127.0.0.1:0").map(drop)
+    })
+}
+
+/// An endpoint that is calling `count` addresses at which nobody answers.
+fn calling(network: &Network, count: usize) -> Result<(Endpoint, Vec<Peer>)> {
+    network.set_filter(|_, _, _| false);
+    let mut endpoint =
+        Endpoint::builder().max_peers(count).bind_simulated(network, "10.0.0.1:1")?;
+    let peers =
+        (0..count).map(|index| endpoint.start_connect(address(index))).collect::<Result<_>>()?;
+    Ok((endpoint, peers))
+}
+
+const CASES: [(&str, usize, Case); 7] = [
+    ("handlers", 20_000, |count| {
+        registering(|builder| {
+            // Named IDs are hashes, so they come in no order.
+            for id in (0..count as u32).map(|number| number.wrapping_mul(0x9E37_79B1)) {
+                builder.on_request(RequestId::<()>::new(id), |_, ()| {});
+                builder.on_reply(ReplyId::<()>::new(id), |_, ()| {});
+            }
+        })
+    }),
+    ("states, each followed by a look for a layer's", 5000, |count| {
+        registering(|builder| {
+            for number in 0..count {
+                builder.state(number);
+                std::hint::black_box(builder.find_state::<Builder>());
+            }
+        })
+    }),
+    ("simulated endpoints on free ports", 3000, |count| {
+        let (network, mut endpoints) = (Network::new(1, Faults::none()), Vec::new());
+        timed(|| {
+            (0..count).try_for_each(|_| {
+                Endpoint::builder()
+                    .bind_simulated(&network, "10.0.0.1:0")
+                    .map(|one| endpoints.push(one))
+            })
+        })
+    }),
+    ("calls to peers", 5000, |count| {
+        let network = Network::new(1, Faults::none());
+        timed(|| calling(&network, count).map(drop))
+    }),
+    ("disconnections, and a wait for each", 5000, |count| {
+        let network = Network::new(1, Faults::none());
+        let (mut endpoint, peers) = calling(&network, count)?;
+        timed(|| {
+            peers.iter().for_each(|&peer| endpoint.disconnect(peer));
+            peers.iter().for_each(|&peer| _ = endpoint.wait_closed(peer));
+            Ok(())
+        })
+    }),
+    ("peers whose returned requests are read one by one", 5000, |count| {
+        let network = Network::new(1, Faults::none());
+        let (mut endpoint, peers) = calling(&network, count)?;
+        peers.iter().try_for_each(|&peer| endpoint.post(peer, UNKNOWN, ()))?;
+        peers.iter().for_each(|&peer| endpoint.disconnect(peer));
+        endpoint.wait().keep_returned().until_handled()?;
+        timed(|| {
+            assert!(peers.iter().all(|&peer| endpoint.wait_handled(peer).is_err()));
+            Ok(())
+        })
+    }),
+    ("clients that leave together with requests waiting", 1500, |count| {
+        let network = Network::new(1, Faults::none());
+        let mut builder = Endpoint::builder();
+        let gone = builder.state(0);
+        builder.on_event_with(gone, |gone, _, event| {
+            *gone += usize::from(matches!(event, amcell::Event::Disconnected(..)))
+        });
+        let mut server = builder.bind_simulated(&network, "10.0.0.1:1")?;
+        let mut clients = Vec::new();
+        for index in 0..count {
+            let mut client = Endpoint::builder().bind_simulated(&network, address(index))?;
+            let peer = client.start_connect(server.local_addr())?;
+            client.post(peer, UNKNOWN, ()).map(|()| clients.push((client, peer)))?;
+        }
+        clients.iter_mut().for_each(|(client, _)| client.flush());
+        // The keeper makes the connections, and takes in the requests and the farewells.
+        network.sleep(Duration::from_secs(1))?;
+        clients.iter_mut().for_each(|(client, peer)| client.disconnect(*peer));
+        network.sleep(Duration::from_secs(1))?;
+        timed(|| server.poll_until(|server| server[gone] == count))
+    }),
+];
+
+fn main() -> Result<ExitCode> {
+    let mut code = ExitCode::SUCCESS;
+    for (name, count, case) in CASES {
+        // Whatever else the machine does can only add time, so the best of a few runs counts.
+        let best = |count| {
+            (0..3).try_fold(Duration::MAX, |best, _| case(count).map(|time| best.min(time)))
+        };
+        let (few, many) = (best(count)?, best(10 * count)?);
+        let ratio = many.div_duration_f64(few);
+        println!("{count:>6} {name:<52}{few:>9.2?}, ten times as many {many:>9.2?}:{ratio:>6.1} x");
+        if ratio > MAX_RATIO {
+            code = ExitCode::FAILURE;
+        }
+    }
+    Ok(code)
+}

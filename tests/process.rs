@@ -1,0 +1,389 @@
+//! What the rest of the process can do to an endpoint: fork, signals, loggers, sandboxes and limits.
+//!
+//! Each of these changes the whole process, so each test runs in one of its own.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use amcell::{Builder, Endpoint, Error, Peer, ReplyId, RequestId};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use seccompiler::{
+    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+const ECHO: RequestId<[u8]> = RequestId::named("echo");
+const ECHOED: ReplyId<[u8]> = ReplyId::named("echoed");
+const TIMEOUT: Duration = Duration::from_millis(800);
+const CASE: &str = "AMCELL_TEST_CASE";
+
+/// A command that runs the current test again, as `case`.
+fn again(case: usize) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    command.env(CASE, case.to_string());
+    command
+}
+
+fn current_case() -> Option<usize> {
+    Some(std::env::var(CASE).ok()?.parse().unwrap())
+}
+
+/// Runs `test` with each of `cases`, in a new process each time.
+fn in_own_processes<T>(cases: &[T], test: impl Fn(&T)) {
+    if let Some(case) = current_case() {
+        // SAFETY: it takes no pointer. The signal ends a test that hangs.
+        unsafe { libc::alarm(120) };
+        return test(&cases[case]);
+    }
+    for case in 0..cases.len() {
+        let output = again(case).output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(
+            output.status.success() && text.contains("1 passed"),
+            "case {case}: {}\n{text}",
+            output.status
+        );
+    }
+}
+
+fn in_own_process(test: impl Fn()) {
+    in_own_processes(&[()], |()| test());
+}
+
+/// Forks. The child runs `body` and exits. The parent gets `given` back, and a way to wait for
+/// whether the child has succeeded.
+fn fork<T>(given: T, body: impl FnOnce(T)) -> (T, impl FnOnce() -> bool) {
+    // SAFETY: the test's other threads hold no lock that the child takes, which is what is tested.
+    let child = unsafe { libc::fork() };
+    assert!(child >= 0);
+    if child == 0 {
+        // SAFETY: neither call takes a pointer.
+        unsafe {
+            libc::alarm(60);
+            libc::_exit(catch_unwind(AssertUnwindSafe(|| body(given))).is_err().into())
+        }
+    }
+    (given, move || {
+        let child = rustix::process::Pid::from_raw(child);
+        let (_, status) = rustix::process::waitpid(child, rustix::process::WaitOptions::empty())
+            .unwrap()
+            .unwrap();
+        status.exit_status() == Some(0)
+    })
+}
+
+fn echoing() -> Builder {
+    let mut builder = Endpoint::builder();
+    builder.peer_timeout(Some(TIMEOUT));
+    builder
+        .on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes))
+        .on_reply(ECHOED, |_, _| {});
+    builder
+}
+
+fn serve(mut server: Endpoint) -> SocketAddr {
+    let address = server.local_addr();
+    std::thread::spawn(move || server.poll_until(|_| false));
+    address
+}
+
+fn connect(address: SocketAddr) -> (Endpoint, Peer) {
+    let mut client = echoing().bind("127.0.0.1:0").unwrap();
+    let peer = client.connect(address).unwrap();
+    (client, peer)
+}
+
+/// Enough round trips for a connected socket, and then one that needs batches.
+fn exchange(client: &mut Endpoint, peer: Peer) {
+    for size in [40; 200].into_iter().chain([200_000]) {
+        client.request(peer, ECHO, &vec![0; size]).unwrap();
+        client.wait_handled(peer).unwrap();
+    }
+}
+
+/// Does not poll for longer than the peer's timeout, so only the keeper can keep the connection.
+fn compute_and_exchange(client: &mut Endpoint, peer: Peer) {
+    std::thread::sleep(2 * TIMEOUT);
+    exchange(client, peer);
+}
+
+#[test]
+fn a_forked_child_that_binds_has_a_keeper_of_its_own() {
+    in_own_process(|| {
+        let address = serve(echoing().bind("127.0.0.1:0").unwrap());
+        let (_, has_succeeded) = fork((), |()| {
+            let (mut client, peer) = connect(address);
+            compute_and_exchange(&mut client, peer);
+        });
+        assert!(has_succeeded());
+    });
+}
+
+#[test]
+fn a_forked_child_can_drop_what_it_has_inherited_at_any_moment() {
+    in_own_processes(&[false, true], |&shared_memory| {
+        let address = serve(echoing().shared_memory(shared_memory).bind("127.0.0.1:0").unwrap());
+        let mut client = echoing().shared_memory(shared_memory).bind("127.0.0.1:0").unwrap();
+        let peer = client.connect(address).unwrap();
+        // These make the keeper's rounds long, so that some forks come in the middle of one.
+        let mut all =
+            (client, Vec::from_iter((0..100).map(|_| echoing().bind("127.0.0.1:0").unwrap())));
+        exchange(&mut all.0, peer);
+        for _ in 0..100 {
+            all.0.post(peer, ECHO, b"is sent once, by the parent").unwrap();
+            let has_succeeded;
+            (all, has_succeeded) = fork(all, |all| assert_eq!(all.0.counters().drops.duplicate, 0));
+            assert!(has_succeeded());
+        }
+        exchange(&mut all.0, peer);
+        assert_eq!(all.0.uses_shared_memory(peer), shared_memory);
+    });
+}
+
+#[test]
+fn a_forked_child_can_take_over_an_endpoint_as_a_daemon_does() {
+    in_own_process(|| {
+        let address = serve(echoing().bind("127.0.0.1:0").unwrap());
+        let (_, has_succeeded) = fork((), |()| {
+            let (client, peer) = connect(address);
+            let (reader, writer) = std::io::pipe().unwrap();
+            let ((_client, reader, writer), _) =
+                fork((client, reader, writer), |(mut client, _, mut writer)| {
+                    // The parent is still there, and its keeper would take our datagrams.
+                    std::thread::sleep(TIMEOUT / 8);
+                    client.poll().unwrap();
+                    compute_and_exchange(&mut client, peer);
+                    std::io::Write::write_all(&mut writer, b"done").unwrap();
+                });
+            drop(writer);
+            // Replacing the program ends the parent's use of the endpoint, as an exit would.
+            let mut verdict = Command::new("grep");
+            panic!(
+                "{}",
+                std::os::unix::process::CommandExt::exec(
+                    verdict.args(["-q", "done"]).stdin(reader)
+                )
+            );
+        });
+        assert!(has_succeeded());
+    });
+}
+
+#[test]
+fn a_signal_that_is_blocked_after_the_bind_goes_to_sigwait() {
+    in_own_process(|| {
+        // In the child there is no thread but this one and amcell's.
+        let (_, has_succeeded) = fork((), |()| {
+            let handle =
+                amcell::rpc::Handle::spawn(echoing().bind("127.0.0.1:0").unwrap()).unwrap();
+            handle.run(|_| ()).wait().unwrap();
+            std::thread::sleep(TIMEOUT / 8);
+            for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGUSR1, libc::SIGRTMIN()] {
+                let (mut set, mut received) = (std::mem::MaybeUninit::uninit(), 0);
+                // SAFETY: `sigemptyset` initializes the set before any other call reads it.
+                unsafe {
+                    libc::sigemptyset(set.as_mut_ptr());
+                    libc::sigaddset(set.as_mut_ptr(), signal);
+                    libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+                    libc::kill(libc::getpid(), signal);
+                    libc::sigwait(set.as_ptr(), &raw mut received);
+                }
+                assert_eq!(received, signal);
+            }
+        });
+        assert!(has_succeeded());
+    });
+}
+
+/// Panics or blocks for ever, unless the thread is called `spared`.
+struct BadLogger {
+    blocks: AtomicBool,
+    calls: AtomicUsize,
+}
+
+impl log::Log for BadLogger {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, _: &log::Record) {
+        if std::thread::current().name() != Some("spared") {
+            self.calls.fetch_add(1, Ordering::SeqCst);
+            while self.blocks.load(Ordering::SeqCst) {
+                std::thread::park();
+            }
+            panic!("the logger panics");
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+#[test]
+fn a_logger_that_panics_or_blocks_stops_no_keeper() {
+    static LOGGER: BadLogger =
+        BadLogger { blocks: AtomicBool::new(false), calls: AtomicUsize::new(0) };
+    in_own_processes(&[false, true], |&blocks| {
+        LOGGER.blocks.store(blocks, Ordering::SeqCst);
+        log::set_logger(&LOGGER).unwrap();
+        log::set_max_level(log::LevelFilter::Trace);
+        let spared = || std::thread::Builder::new().name("spared".into());
+        let test = move || {
+            // The keeper opens this one's connection, and then its own thread meets the logger.
+            let mut logging = echoing().bind("127.0.0.1:0").unwrap();
+            let (mut client, peer) = connect(logging.local_addr());
+            std::thread::sleep(TIMEOUT / 8);
+            std::thread::spawn(move || logging.poll_until(|_| false));
+            client.poll_for(2 * TIMEOUT).unwrap();
+            assert!(client.check_peer(peer).is_ok() && LOGGER.calls.load(Ordering::SeqCst) > 0);
+            if !blocks {
+                exchange(&mut client, peer);
+            }
+            let mut other = echoing().bind("127.0.0.1:0").unwrap();
+            let (mut client, peer) = connect(other.local_addr());
+            spared().spawn(move || other.poll_until(|_| false)).unwrap();
+            compute_and_exchange(&mut client, peer);
+        };
+        spared().spawn(test).unwrap().join().unwrap();
+    });
+}
+
+/// Makes a system call fail with `error` on all threads, if its arguments from the second on are `values`.
+fn refuse(call: libc::c_long, values: &[libc::c_int], error: libc::c_int) {
+    let equals = |(&value, index)| {
+        SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value as u64)
+    };
+    let conditions = values.iter().zip(1..).map(equals).collect::<Result<Vec<_>, _>>().unwrap();
+    let rules = [(call, Vec::from_iter(SeccompRule::new(conditions).ok()))];
+    let (refusal, cpu) =
+        (SeccompAction::Errno(error as u32), std::env::consts::ARCH.try_into().unwrap());
+    let filter = SeccompFilter::new(rules.into(), SeccompAction::Allow, refusal, cpu).unwrap();
+    seccompiler::apply_filter_all_threads(&seccompiler::BpfProgram::try_from(filter).unwrap())
+        .unwrap();
+}
+
+#[test]
+fn a_sandbox_may_refuse_any_socket_option_or_call_that_is_not_needed() {
+    use libc::*;
+    let cases: &[&[(c_long, &[c_int])]] = &[
+        &[(SYS_setsockopt, &[IPPROTO_IP, IP_MTU_DISCOVER])],
+        &[(SYS_setsockopt, &[IPPROTO_IP, IP_RECVERR])],
+        &[(SYS_setsockopt, &[IPPROTO_IP, IP_PKTINFO])],
+        &[(SYS_setsockopt, &[IPPROTO_IPV6])],
+        &[(SYS_setsockopt, &[SOL_SOCKET, SO_REUSEPORT])],
+        &[(SYS_setsockopt, &[]), (SYS_getsockopt, &[])],
+        &[(SYS_setsockopt, &[SOL_UDP]), (SYS_sendmmsg, &[]), (SYS_recvmmsg, &[])],
+        &[(SYS_connect, &[])],
+        &[(SYS_memfd_create, &[])],
+        &[(SYS_accept4, &[])],
+    ];
+    let cases = Vec::from_iter(cases.iter().flat_map(|case| [(case, EPERM), (case, ENOSYS)]));
+    in_own_processes(&cases, |&(refused, error)| {
+        refused.iter().for_each(|&(call, values)| refuse(call, values, error));
+        for shared_memory in [false, true] {
+            let port =
+                serve(echoing().shared_memory(shared_memory).bind("0.0.0.0:0").unwrap()).port();
+            let mut client = echoing().shared_memory(shared_memory).bind_any().unwrap();
+            let peer = client.connect(("127.0.0.1", port)).unwrap();
+            exchange(&mut client, peer);
+        }
+    });
+}
+
+#[test]
+fn a_bind_that_the_system_refuses_says_why_and_can_be_tried_again() {
+    let cases = [
+        (libc::SYS_socket, libc::EMFILE, "Too many open files"),
+        (libc::SYS_epoll_create1, libc::EMFILE, "Too many open files"),
+        (libc::SYS_eventfd2, libc::ENOMEM, "memory"),
+        (libc::SYS_getrandom, libc::EIO, "random numbers"),
+        (libc::SYS_clone3, libc::EAGAIN, "cannot start the thread"),
+    ];
+    in_own_processes(&cases, |&(call, error, cause)| {
+        let mut builder = echoing();
+        refuse(call, &[], error);
+        if call == libc::SYS_clone3 {
+            refuse(libc::SYS_clone, &[], error);
+        }
+        for _ in 0..2 {
+            let outcome = builder.bind("127.0.0.1:0");
+            assert!(
+                matches!(&outcome, Err(Error::Io(error)) if error.to_string().contains(cause)),
+                "{outcome:?}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_socket_that_may_no_longer_be_read_is_an_error_and_not_a_silent_spin() {
+    in_own_process(|| {
+        let mut endpoint = echoing().bind("127.0.0.1:0").unwrap();
+        let peer = endpoint.connect(endpoint.local_addr()).unwrap();
+        for call in [libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_recvmmsg] {
+            refuse(call, &[], libc::EPERM);
+        }
+        assert!(matches!(endpoint.poll(), Err(Error::Io(_))));
+        assert!(matches!(endpoint.close(peer), Err(Error::Io(_))));
+    });
+}
+
+fn limit(resource: Resource, value: u64) {
+    setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) }).unwrap();
+}
+
+#[test]
+fn clients_beyond_what_a_server_can_share_memory_with_use_udp() {
+    // A new neighbour takes two descriptors for a moment, and either can be the one too many.
+    if current_case().is_some() {
+        limit(Resource::Nofile, 40);
+        let mut server =
+            echoing().peer_timeout(None).shared_memory(true).bind("127.0.0.1:0").unwrap();
+        println!("\nserving at {}", server.local_addr());
+        return server.poll_for(Duration::from_secs(120)).unwrap();
+    }
+    for is_gradual in [false, true] {
+        let mut server = again(0).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(server.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let address: SocketAddr =
+            lines.find_map(|line| line.strip_prefix("serving at ")?.parse().ok()).unwrap();
+        let shared = catch_unwind(|| {
+            let mut clients = Vec::from_iter((0..60).map(|_| {
+                let mut builder = echoing();
+                let mut client = builder
+                    .peer_timeout(Some(10 * TIMEOUT))
+                    .shared_memory(true)
+                    .bind("127.0.0.1:0")
+                    .unwrap();
+                let peer = if is_gradual {
+                    client.connect(address)
+                } else {
+                    client.start_connect(address)
+                };
+                (client, peer.unwrap())
+            }));
+            clients.iter_mut().for_each(|(client, peer)| exchange(client, *peer));
+            clients.iter().filter(|(client, peer)| client.uses_shared_memory(*peer)).count()
+        });
+        server.kill().and_then(|()| server.wait()).unwrap();
+        assert!(shared.is_ok_and(|count| (1..40).contains(&count)));
+    }
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_stops_only_shared_memory() {
+    in_own_process(|| {
+        limit(Resource::Fsize, 1 << 16);
+        let address = serve(echoing().shared_memory(true).bind("127.0.0.1:0").unwrap());
+        let mut client = echoing().shared_memory(true).bind("127.0.0.1:0").unwrap();
+        let peer = client.connect(address).unwrap();
+        exchange(&mut client, peer);
+        assert!(!client.uses_shared_memory(peer));
+    });
+}
