@@ -87,6 +87,7 @@ impl Reassembler {
 
     /// Takes `cells` up to the end of a message. Returns how many it took, and the message if that
     /// is the end. Its buffer should come back by [`Self::recycle`].
+    #[inline]
     pub(super) fn feed(
         &mut self,
         peer: Peer,
@@ -96,13 +97,23 @@ impl Reassembler {
         let full = cells.iter().take_while(|cell| cell.is_continued()).count();
         let (last, owner) = (cells.get(full), (peer.index(), lane));
         let tail = last.map_or(&[][..], Cell::payload);
-        if !self.is_mid_message(peer, lane) {
-            self.begin(owner);
-        }
-        if let Some(bytes) = self.make_room(owner, full * PAYLOAD_BYTES + tail.len()) {
+        let added = full * PAYLOAD_BYTES + tail.len();
+        let append = |bytes: &mut Vec<u8>| {
             bytes.extend(cells[..full].iter().flat_map(Cell::padded_payload));
             bytes.extend_from_slice(tail);
+        };
+        if !self.is_mid_message(peer, lane) {
+            let room = self.max_message_bytes.min(self.max_total_bytes - self.total_bytes);
+            if last.is_some() && added <= room {
+                // All of it is here, so it is never among the partial messages.
+                let mut bytes = std::mem::take(&mut self.spare);
+                bytes.reserve(added);
+                append(&mut bytes);
+                return (full + 1, Some(Ok(bytes)));
+            }
+            self.begin(owner);
         }
+        self.make_room(owner, added).map(append);
         let whole = last.map(|_| self.end(owner, Progress::Between));
         debug_assert!(self.total_bytes <= self.max_total_bytes);
         (full + usize::from(last.is_some()), whole)
@@ -117,6 +128,7 @@ impl Reassembler {
         }
     }
 
+    #[inline]
     pub(super) fn recycle(&mut self, mut bytes: Vec<u8>) {
         self.was_large = Pool::<u8>::is_large(bytes.len());
         bytes.clear();
