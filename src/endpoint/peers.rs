@@ -10,7 +10,7 @@ use super::departures::{Departure, Departures};
 use super::error::{Error, Result};
 use super::outgoing::{Staged, Staging};
 use crate::peer::{Cause, Peer};
-use crate::proto::{Answered, Protocol};
+use crate::proto::{Confirmation, Protocol};
 use crate::runtime::Pool;
 use crate::wire::cell::{Cell, PAYLOAD_BYTES};
 
@@ -148,8 +148,8 @@ impl Peers {
         })
     }
 
-    /// Raises the peer's quota for a request of `bytes`, and for all that fit the window after it,
-    /// unless `limit_cells` are unconfirmed. That request must then be staged.
+    /// Allows a request of `bytes` to be staged, and then more until the window is full. It fails if
+    /// `limit_cells` are unconfirmed already. If it succeeds, that request must be staged.
     #[inline]
     pub fn make_room(
         &mut self,
@@ -202,14 +202,14 @@ impl Peers {
 
     /// Notes that the answers to `requests` have been handled.
     #[inline(always)]
-    pub fn confirm(&mut self, peer: Peer, requests: usize, are_sound: bool) -> Answered {
+    pub fn confirm(&mut self, peer: Peer, requests: usize, are_sound: bool) -> Confirmation {
         let state = find(&mut self.slots, peer).expect("a peer with answers has not departed");
         let are_all = state.unconfirmed == requests;
         let are_short = state.unconfirmed == state.unconfirmed_cells();
         state.unconfirmed -= requests;
         state.confirmed += requests as u64;
         self.requests_settled += requests as u64;
-        Answered { requests, are_all, are_short, are_sound }
+        Confirmation { requests, are_all, are_short, are_sound }
     }
 
     /// Notes how many cells the peer's request lane still holds.

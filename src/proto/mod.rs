@@ -20,10 +20,10 @@ mod turn;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-pub(crate) use connection::{Answered, Connection, Lone};
+pub(crate) use connection::{Confirmation, Connection, Lone};
 pub(crate) use lanes::{UnconfirmedRequest, UnconfirmedRequests};
-pub(crate) use receive::SetupAnswer;
-pub(crate) use turn::{Cells, Turn};
+pub(crate) use receive::SetupResponse;
+pub(crate) use turn::{Turn, TurnInput};
 
 use crate::counters::Counters;
 use crate::key::Key;
@@ -95,7 +95,7 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 /// - In each receive lane, the cells from `consumed` to `received` are lent or in the inbox, and no
 ///   cell lies beyond the window.
 /// - The endpoint's count of a peer's unconfirmed cells is never below the request lane's.
-/// - A link is keyed only before its first datagram, so no nonce repeats.
+/// - A link is given keys only before its first datagram, and keeps them, so no nonce repeats.
 pub(crate) struct Protocol {
     config: Config,
     random: Random,

@@ -10,13 +10,13 @@ use crate::wire::cell::Cell;
 use crate::wire::{Addressee, Datagram, Setup};
 
 /// The one cell that answers a read which belongs to no connection.
-#[must_use = "pass it to `send_answer`"]
-pub(crate) struct SetupAnswer(Route, Setup);
+#[must_use = "pass it to `send_response`"]
+pub(crate) struct SetupResponse(Route, Setup);
 
 impl Protocol {
     /// Takes in one read: any number of datagrams from one sender, end to end.
     ///
-    /// There is at most one cell in answer, so a stranger is never sent more than it sent. It is
+    /// There is at most one cell in response, so a stranger is never sent more than it sent. It is
     /// returned and not sent, because the transport is still lending out `read`.
     #[inline]
     pub fn on_read(
@@ -24,8 +24,8 @@ impl Protocol {
         now: Nanos,
         route: Route,
         mut read: &mut [Cell],
-    ) -> Option<SetupAnswer> {
-        let mut answer = None;
+    ) -> Option<SetupResponse> {
+        let mut response = None;
         while let Some(datagram) = self.config.framing.next_datagram(&mut read) {
             let addressee = self.config.framing.addressee(&datagram);
             let slot = match addressee {
@@ -35,19 +35,19 @@ impl Protocol {
             };
             match slot {
                 Some(slot) => self.on_datagram(now, slot, datagram),
-                None => answer = self.on_stray(now, route, addressee, &datagram).or(answer),
+                None => response = self.on_stray(now, route, addressee, &datagram).or(response),
             }
         }
-        answer.map(|setup| SetupAnswer(route, setup))
+        response.map(|setup| SetupResponse(route, setup))
     }
 
     #[cold]
-    pub fn send_answer(
+    pub fn send_response(
         &mut self,
-        SetupAnswer(route, setup): SetupAnswer,
+        SetupResponse(route, setup): SetupResponse,
         sink: &mut dyn DatagramSink,
     ) {
-        // The caller asks again if the answer is lost.
+        // The caller asks again if the response is lost.
         if self.handshake.send(&route, setup, sink, &mut self.strays).is_err() {
             self.strays.drops.unsent += 1;
         }
@@ -82,7 +82,7 @@ impl Protocol {
         self.schedule(slot);
     }
 
-    /// Takes in a datagram that belongs to no connection, and returns the answer to it.
+    /// Takes in a datagram that belongs to no connection, and returns the response to it.
     #[cold]
     fn on_stray(
         &mut self,

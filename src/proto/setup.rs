@@ -54,7 +54,7 @@ impl Protocol {
         Ok(slot)
     }
 
-    /// Takes in a set-up cell, and returns the answer to it.
+    /// Takes in a set-up cell, and returns the response to it.
     pub(super) fn on_setup(
         &mut self,
         now: Nanos,
@@ -64,10 +64,10 @@ impl Protocol {
     ) -> Option<Setup> {
         self.strays.datagrams_received += 1;
         match self.handshake.judge(now, route.remote, cell, setup) {
-            Verdict::Answer(answer) => return Some(answer),
-            Verdict::Unauthenticated(answer) => {
+            Verdict::Respond(response) => return Some(response),
+            Verdict::Unauthenticated(response) => {
                 self.strays.drops.unauthenticated += 1;
-                return answer;
+                return response;
             }
             Verdict::Join { offer, .. } if self.is_reflected(offer) => {}
             Verdict::Join { offer, choice } => {

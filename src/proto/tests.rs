@@ -83,7 +83,7 @@ impl Side {
 
     fn receive(&mut self, now: Nanos, mut datagram: Vec<Cell>) {
         if let Some(answer) = self.protocol.on_read(now, Route::to(remote()), &mut datagram) {
-            self.protocol.send_answer(answer, &mut self.outbox);
+            self.protocol.send_response(answer, &mut self.outbox);
         }
     }
 
@@ -98,7 +98,7 @@ impl Side {
 
     fn run(&mut self, now: Nanos, turn: Turn) {
         let mut cells = match turn {
-            Turn::Cells(cells) => cells,
+            Turn::Input(cells) => cells,
             Turn::End(peer, cause) => {
                 let left = self.protocol.known_connection(peer).take_unconfirmed().count();
                 self.ended.push((cause, left));
@@ -120,9 +120,9 @@ impl Side {
                 .extend(Some(cell.payload()).filter(|_| cell.kind() == Kind::Reply).unwrap_or(&[]));
         }
         cells.used = crate::wire::PerLane::from_fn(|lane| cells.inboxes[lane].len());
-        let answered =
-            Answered { requests: confirmed, are_all: false, are_short: false, are_sound: true };
-        self.protocol.finish_turn(now, cells, &mut answers, answered);
+        let confirmation =
+            Confirmation { requests: confirmed, are_all: false, are_short: false, are_sound: true };
+        self.protocol.finish_turn(now, cells, &mut answers, confirmation);
     }
 }
 

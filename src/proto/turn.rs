@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::Protocol;
-use super::connection::Answered;
+use super::connection::Confirmation;
 use super::table::TurnState;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
@@ -13,7 +13,7 @@ use crate::wire::cell::Cell;
 /// What one peer has for the handlers.
 pub(crate) enum Turn {
     /// The dispatcher handles as many as it has time for, and calls [`Protocol::finish_turn`].
-    Cells(Cells),
+    Input(TurnInput),
     /// The connection has ended, and all of its cells have been handled. The dispatcher calls
     /// [`Protocol::remove`] once it has told the program, or [`Protocol::defer_end`] if that takes
     /// more turns.
@@ -21,7 +21,7 @@ pub(crate) enum Turn {
 }
 
 /// A peer's cells, lent to the dispatcher so that it can run handlers without the lock.
-pub(crate) struct Cells {
+pub(crate) struct TurnInput {
     pub peer: Peer,
     /// Set in a connection's first turn: its address, and the longest message that it takes.
     pub opened: Option<(SocketAddr, usize)>,
@@ -79,7 +79,7 @@ impl Protocol {
             return Some(Turn::End(connection.peer(), cause));
         }
         let offer = connection.remote_offer().filter(|_| is_first);
-        Some(Turn::Cells(Cells {
+        Some(Turn::Input(TurnInput {
             peer: connection.peer(),
             opened: offer
                 .map(|offer| (connection.route().remote, offer.max_message_bytes as usize)),
@@ -95,14 +95,14 @@ impl Protocol {
     pub fn finish_turn(
         &mut self,
         now: Nanos,
-        cells: Cells,
+        cells: TurnInput,
         answers: &mut Vec<Cell>,
-        answered: Answered,
+        confirmation: Confirmation,
     ) -> usize {
         let connection = self.known_connection(cells.peer);
         connection.restore_inboxes(cells.inboxes, cells.used);
         connection.on_handled(now, answers);
-        let backlog = connection.confirm(now, answered);
+        let backlog = connection.confirm(now, confirmation);
         self.leave_turn(cells.peer, TurnState::Idle);
         self.schedule(cells.peer.index());
         backlog

@@ -9,7 +9,7 @@ use super::clock::Clock;
 use super::wake::WakeFlag;
 use crate::io::{Arrival, Transport};
 use crate::logging::{self, Line};
-use crate::proto::{Lone, Protocol, SetupAnswer};
+use crate::proto::{Lone, Protocol, SetupResponse};
 use crate::time::{NEVER, Nanos};
 
 /// One poll makes no more reads than this, and stops at about this many cells.
@@ -27,7 +27,7 @@ pub(crate) struct Engine {
     pub now: Nanos,
     clock: Clock,
     wake_flag: Arc<WakeFlag>,
-    /// Reads since one found nothing. After any, more is probably waiting.
+    /// Reads in a row that have found something. While this is not 0, more may be waiting.
     reads_in_a_row: usize,
     /// Whether the program has polled since the keeper last looked.
     was_polled: bool,
@@ -47,7 +47,7 @@ pub(crate) enum Intake {
 /// What is left to do for a read once the transport has its buffer back.
 struct Read {
     cells: usize,
-    answer: Option<SetupAnswer>,
+    response: Option<SetupResponse>,
 }
 
 impl Engine {
@@ -132,8 +132,8 @@ impl Engine {
                 self.reads_in_a_row = 0;
                 break;
             };
-            if let Some(answer) = read.answer {
-                self.protocol.send_answer(answer, &mut *self.transport);
+            if let Some(response) = read.response {
+                self.protocol.send_response(response, &mut *self.transport);
             }
             self.reads_in_a_row = self.reads_in_a_row.saturating_add(1);
             (reads, cells) = (reads + 1, cells + read.cells);
@@ -204,10 +204,10 @@ impl Engine {
 fn feed(protocol: &mut Protocol, now: Nanos, arrival: Arrival<'_>) -> Read {
     match arrival {
         Arrival::Cells(&route, read) => {
-            return Read { cells: read.len(), answer: protocol.on_read(now, route, read) };
+            return Read { cells: read.len(), response: protocol.on_read(now, route, read) };
         }
         Arrival::Malformed => protocol.on_malformed(),
         Arrival::Fault(remote, fault) => protocol.on_fault(now, remote, fault),
     }
-    Read { cells: 0, answer: None }
+    Read { cells: 0, response: None }
 }

@@ -1,5 +1,5 @@
-//! The keeper: the one background thread of a process. It speaks for endpoints whose programs are
-//! busy, which is how a peer tells busy from dead.
+//! The keeper: the one background thread of a process. It acknowledges and answers probes for
+//! endpoints whose programs are busy, which is how a peer tells busy from dead.
 //!
 //! `fork` copies only the calling thread, so a child has no keeper until it needs one. The fork
 //! waits for the keeper to finish its round, so the child inherits no lock that is held.
@@ -89,7 +89,7 @@ extern "C" fn in_parent() {
     let _ = HELD.try_with(RefCell::take);
 }
 
-/// The parent's endpoints are not the child's to speak for.
+/// The parent's keeper goes on with the parent's endpoints, so the child's must leave them alone.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     if let Ok(Some((_round, mut kept))) = HELD.try_with(RefCell::take) {

@@ -23,9 +23,12 @@ pub(crate) struct Pools {
     pub bytes: Pool<u8>,
 }
 
-/// Clones share their buffers. Each is empty, and is kept with the visits that it has been idle for.
+/// Clones share their buffers.
 #[derive(Clone)]
-pub(crate) struct Pool<T>(Arc<Mutex<Vec<(Vec<T>, u32)>>>);
+pub(crate) struct Pool<T>(Arc<Mutex<Vec<Spare<T>>>>);
+
+/// An empty buffer, and how many visits have found it unused.
+type Spare<T> = (Vec<T>, u32);
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {

@@ -168,7 +168,9 @@ impl Drop for Network {
             }
         }
         let panic = self.simulation.world().filter_panic.take_if(|_| !std::thread::panicking());
-        panic.into_iter().for_each(|panic| resume_unwind(panic));
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
     }
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Format {
     /// How many cells a datagram may carry after its link cell. The first is tried first, and each
     /// later one is for a path that has lost the one before.
     pub datagram_sizes: &'static [usize],
-    /// The longest datagram that has the MAC that starts quickly. Longer ones have the other.
+    /// Datagrams up to this size use a MAC that is cheap to start, and longer ones a faster one.
     pub max_short_mac_bytes: usize,
     /// The names under which the keys of those two MACs are derived.
     pub mac_purposes: [&'static str; 2],

@@ -69,6 +69,15 @@ pub fn play(script: &[u8]) {
                     let _ = ends[side].try_request(peer, ECHO, &vec![0; next().pow(2) / 16]);
                 }
             }
+            3 if operation & 0x70 == 0 => {
+                if let Ok(peer) = ends[side].start_connect(addresses[side]) {
+                    if next() % 2 == 0 {
+                        ends[side].disconnect(peer)
+                    } else {
+                        _ = ends[side].close(peer)
+                    }
+                }
+            }
             3 => network.set_faults(Faults::none().loss(next() as f64 / 400.0)),
             _ => {
                 let seen = seen.lock().unwrap();
@@ -106,7 +115,7 @@ pub fn play(script: &[u8]) {
 
 #[test]
 fn no_script_breaks_an_endpoint() {
-    for seed in 0..3000 {
+    for seed in crate::rig::seeds(0..3000) {
         let mut script = vec![0; 600];
         fastrand::Rng::with_seed(seed).fill(&mut script);
         assert!(std::panic::catch_unwind(|| play(&script)).is_ok(), "script seed {seed}");

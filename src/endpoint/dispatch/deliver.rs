@@ -8,7 +8,7 @@ use crate::endpoint::handlers::Event;
 use crate::endpoint::returned::{Failure, Outcome, Returned};
 use crate::logging::log_now;
 use crate::peer::Peer;
-use crate::proto::{Cells, UnconfirmedRequest};
+use crate::proto::{TurnInput, UnconfirmedRequest};
 use crate::runtime::SharedEngine;
 use crate::time::Nanos;
 use crate::wire::cell::{Cell, Kind};
@@ -38,7 +38,7 @@ impl Dispatcher {
     pub(super) fn run_cells(
         &mut self,
         shared: &SharedEngine,
-        cells: &mut Cells,
+        cells: &mut TurnInput,
         delivery: &mut Delivery,
         stop_at: Nanos,
     ) -> Result<(), Violation> {
@@ -63,7 +63,7 @@ impl Dispatcher {
         &mut self,
         lane: Lane,
         shared: &SharedEngine,
-        cells: &mut Cells,
+        cells: &mut TurnInput,
         delivery: &mut Delivery,
         stop_at: Nanos,
     ) -> Result<(), Violation> {

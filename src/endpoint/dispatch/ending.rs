@@ -1,7 +1,7 @@
 //! Telling the program that a connection has ended: first its unconfirmed requests, then the event.
 //!
 //! There can be tens of thousands of those, and a handler for each, so this may take many turns.
-//! From the first, the peer is gone for every call. Waits that name it last until the event.
+//! Once it has begun, calls treat the peer as disconnected. Waits that name it end only after the event.
 
 use std::net::SocketAddr;
 

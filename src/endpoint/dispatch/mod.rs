@@ -1,6 +1,6 @@
 //! One poll, from datagrams to handlers and back to datagrams.
 //!
-//! The engine is unlocked while handlers run, so the keeper can speak for a slow one. This folder is
+//! The engine is unlocked while handlers run, so the keeper can run the protocol during a slow one. This folder is
 //! the only place where the program's handlers are called.
 
 mod deliver;
@@ -19,7 +19,7 @@ use super::context::Context;
 use super::error::Result;
 use crate::logging;
 use crate::peer::Peer;
-use crate::proto::{Cells, Turn};
+use crate::proto::{Turn, TurnInput};
 use crate::runtime::{Engine, Intake, Locked, SharedEngine};
 use crate::time::{MILLISECOND, NEVER, Nanos};
 use deliver::Delivery;
@@ -122,7 +122,7 @@ impl Dispatcher {
         while let Some(turn) = (turns > 0).then(|| engine.protocol.take_turn()).flatten() {
             turns -= 1;
             match turn {
-                Turn::Cells(mut cells) => {
+                Turn::Input(mut cells) => {
                     drop(engine);
                     let (peer, mut delivery) = (cells.peer, Delivery::new(cells.peer));
                     let stop_at = self.deadline_for(peer, stop_at);
@@ -147,7 +147,8 @@ impl Dispatcher {
         engine
     }
 
-    /// When a turn of `peer` must stop. `disconnect` promises all that is left at the next poll.
+    /// When a turn of `peer` must stop. There is no deadline after `disconnect`, which promises that
+    /// the next poll returns all of the peer's requests.
     fn deadline_for(&self, peer: Peer, stop_at: Nanos) -> Nanos {
         if self.context.peers.get(peer).is_some_and(|state| state.is_disconnected) {
             NEVER
@@ -156,7 +157,13 @@ impl Dispatcher {
         }
     }
 
-    fn finish_turn(&mut self, engine: &mut Engine, cells: Cells, confirmed: usize, is_sound: bool) {
+    fn finish_turn(
+        &mut self,
+        engine: &mut Engine,
+        cells: TurnInput,
+        confirmed: usize,
+        is_sound: bool,
+    ) {
         let Context { peers, answers, .. } = &mut self.context;
         let (now, peer) = (engine.read_clock(), cells.peer);
         let has_output = peers.has_staged() || answers.len() > 0;

@@ -1,4 +1,4 @@
-//! The door: the Unix sockets through which neighbours offer their memory, ring, and hang up.
+//! The door: the Unix sockets through which neighbours offer their memory, wake us, and hang up.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

@@ -38,8 +38,8 @@ pub(crate) struct SharedMemory {
     udp: Udp,
     door: Door,
     neighbours: Vec<Neighbour>,
-    /// Indexes into `neighbours`. Two that called each other at once have two entries there, and
-    /// their address leads to the later one.
+    /// Indexes into `neighbours`. If two endpoints call each other at once, each has two entries
+    /// for the other, and the address leads to the newer.
     by_remote: HashMap<SocketAddr, usize>,
     by_fd: HashMap<RawFd, usize>,
     last_sent: usize,
@@ -121,7 +121,7 @@ impl SharedMemory {
         let (mut has_news, mut has_callers) = (false, false);
         for (fd, has_hung_up) in self.door.events() {
             match self.by_fd.get(&fd) {
-                Some(&index) => self.neighbours[index].on_ring(has_hung_up),
+                Some(&index) => self.neighbours[index].on_doorbell(has_hung_up),
                 None => has_callers = true,
             }
             self.has_hang_ups |= has_hung_up;

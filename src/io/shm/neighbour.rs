@@ -105,7 +105,7 @@ impl Neighbour {
     }
 
     /// Silences the doorbell.
-    pub fn on_ring(&mut self, has_hung_up: bool) {
+    pub fn on_doorbell(&mut self, has_hung_up: bool) {
         let _ = self.socket.read(&mut [0; 256]);
         self.has_hung_up |= has_hung_up;
     }

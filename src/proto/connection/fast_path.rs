@@ -14,7 +14,7 @@
 use bytemuck::Zeroable;
 
 use super::path::Path;
-use super::transfer::Answered;
+use super::transfer::Confirmation;
 use super::{Connection, State};
 use crate::peer::Peer;
 use crate::proto::lanes::ActivePeers;
@@ -39,7 +39,7 @@ pub(super) struct FastPath {
 struct Deferred {
     at: Nanos,
     acks: Acks,
-    /// How many requests it has answered. If any, they are all that the lane holds.
+    /// How many requests it has answered. If not 0, that is every request in the lane.
     confirmed: usize,
 }
 
@@ -105,19 +105,19 @@ impl Connection {
 
     /// Ends the handling of a lone answer. Returns how many cells of requests are unconfirmed.
     #[inline(always)]
-    pub fn finish_lone_answer(&mut self, now: Nanos, answered: Answered) -> usize {
+    pub fn finish_lone_answer(&mut self, now: Nanos, confirmation: Confirmation) -> usize {
         self.lanes.receive.replies.end_loan(1);
         self.on_handled(now, &mut Vec::new());
         // If every request has been sent and answered, none will be left, and no check can fail.
         let requests = &self.lanes.send.requests;
         let can_defer =
-            answered.are_all && answered.are_sound && requests.next() == requests.back();
+            confirmation.are_all && confirmation.are_sound && requests.next() == requests.back();
         match &mut self.fast_path.deferred {
             Some(deferred) if can_defer => {
-                deferred.confirmed = answered.requests;
+                deferred.confirmed = confirmation.requests;
                 0
             }
-            _ => self.confirm(now, answered),
+            _ => self.confirm(now, confirmation),
         }
     }
 

@@ -20,7 +20,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub(crate) use fast_path::Lone;
-pub(crate) use transfer::Answered;
+pub(crate) use transfer::Confirmation;
 
 use super::Config;
 use super::handshake::{Dial, Handshake};

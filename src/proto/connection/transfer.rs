@@ -11,7 +11,7 @@ use crate::wire::{Burst, Datagram, Lane, PerLane};
 
 /// The answers to our requests that the dispatcher has handled.
 #[derive(Clone, Copy)]
-pub(crate) struct Answered {
+pub(crate) struct Confirmation {
     /// How many requests they were for.
     pub requests: usize,
     /// Whether those were all the requests that there were.
@@ -150,8 +150,8 @@ impl Connection {
 
     /// Forgets the requests that were answered, and returns how many cells of requests are left. A
     /// peer that has broken the protocol is cut off.
-    pub(in crate::proto) fn confirm(&mut self, now: Nanos, answered: Answered) -> usize {
-        let Answered { requests, are_short, are_sound, .. } = answered;
+    pub(in crate::proto) fn confirm(&mut self, now: Nanos, confirmation: Confirmation) -> usize {
+        let Confirmation { requests, are_short, are_sound, .. } = confirmation;
         self.apply_deferred();
         if !(self.release_requests(now, requests, are_short) && are_sound) {
             self.lanes.receive.replies.discard();
@@ -177,7 +177,8 @@ impl Connection {
         debug_assert!(!self.fast_path.has_deferred());
         let lanes = &mut self.lanes.send;
         let Some(end) = lanes.requests.end_of_requests(count, are_short) else { return false };
-        // An answer shows that its request has arrived. On a bare link it can be the first to.
+        // An answer shows that its request has arrived. On a bare link it can come before the
+        // acknowledgement does.
         match self.state.path_mut() {
             Some(path) => path.recovery.acknowledge(now, lanes, Lane::Requests, end, None),
             None => lanes.requests.on_received(end),

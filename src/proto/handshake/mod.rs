@@ -1,7 +1,7 @@
 //! The handshake: hello, challenge, join, welcome.
 //!
 //! The callee's half stores nothing until a join shows, by its cookie, that the caller receives at
-//! its address. Each answer is one cell, as was the question. The caller's half is [`Dial`]. What
+//! its address. It responds to one cell with one cell. The caller's half is [`Dial`]. What
 //! both sides have agreed on is a [`Link`].
 
 mod cookie;
@@ -31,8 +31,8 @@ pub(super) struct Handshake {
 /// What a set-up cell comes to, once its tag and cookie have been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
-    /// The cell needs only this answer.
-    Answer(Setup),
+    /// The cell needs only this response.
+    Respond(Setup),
     /// The cell lacks the right key. A hello is told why.
     Unauthenticated(Option<Setup>),
     /// A caller that receives at its address asks for a connection.
@@ -74,12 +74,12 @@ impl Handshake {
     pub fn judge(&self, now: Nanos, sender: SocketAddr, cell: &Cell, setup: Setup) -> Verdict {
         let challenge = |to, choice| {
             let cookie = self.cookies.make(now, sender, to);
-            Verdict::Answer(Setup::Challenge { to, cookie, choice })
+            Verdict::Respond(Setup::Challenge { to, cookie, choice })
         };
         match (setup, self.authenticate(cell)) {
             (Setup::ForeignHello { from, choice }, _) => {
                 let reason = Refusal::Version(FORMAT_1.version);
-                Verdict::Answer(Setup::Refusal { to: from, reason, choice })
+                Verdict::Respond(Setup::Refusal { to: from, reason, choice })
             }
             (Setup::Refusal { to, reason, .. }, _) => Verdict::Refused { to, cause: cause(reason) },
             (Setup::Reset { id }, _) => Verdict::Reset { id },
@@ -176,13 +176,13 @@ mod tests {
     fn a_join_needs_a_fresh_cookie_and_is_given_one_if_it_has_none() {
         for keys in [[None; 2], [Some(1); 2]] {
             let answer = judge(0, keys, Setup::Hello { from: 7, choice: 3 });
-            let Verdict::Answer(Setup::Challenge { to: 7, cookie, choice: 3 }) = answer else {
+            let Verdict::Respond(Setup::Challenge { to: 7, cookie, choice: 3 }) = answer else {
                 panic!("{answer:?}")
             };
             let join = |cookie| Setup::Join { cookie, offer: OFFER, choice: 3 };
             assert_eq!(judge(0, keys, join(cookie)), Verdict::Join { offer: OFFER, choice: 3 });
             assert_eq!(judge(0, keys, join(!cookie)), answer);
-            assert!(matches!(judge(60 * SECOND, keys, join(cookie)), Verdict::Answer(_)));
+            assert!(matches!(judge(60 * SECOND, keys, join(cookie)), Verdict::Respond(_)));
         }
     }
 

@@ -35,7 +35,7 @@ pub(super) struct Recovery {
     congestion: Congestion,
     probes: Probes,
     /// How long an overtaken cell may still turn up. It is zero until the path is seen to reorder.
-    reorder_window: Nanos,
+    reorder_delay: Nanos,
     /// The lane that went first in the last burst.
     first_lane: Lane,
     max_credit: u64,
@@ -56,7 +56,7 @@ impl Recovery {
             path_size: PathSize::new(datagram_sizes),
             congestion: Congestion::new(format),
             probes: Probes::new(),
-            reorder_window: 0,
+            reorder_delay: 0,
             first_lane: Lane::Replies,
             max_credit: format.max_window_cells as u64,
         }
@@ -217,7 +217,7 @@ impl Recovery {
             }
             self.path_size.on_delivered(length(&range.cells), burst_cells);
             latest = latest.max(Some(SendOrder { sent_at: at, cell: range.cells.start }));
-            // A resent cell gives no sample (Karn's rule). Nor does one that had to be asked about.
+            // A resent cell gives no sample (Karn's rule). Nor does one that a probe has followed.
             if !range.is_resend && probes == self.probes.sent() {
                 sample = Some(now - at);
             }
@@ -250,7 +250,7 @@ impl Recovery {
 
     fn on_reordering(&mut self) {
         let round_trip = self.round_trip.smoothed();
-        self.reorder_window = (self.reorder_window + round_trip / 4).min(2 * round_trip);
+        self.reorder_delay = (self.reorder_delay + round_trip / 4).min(2 * round_trip);
     }
 
     /// A cell is lost if it is missing though the `latest` cell, or a later probe, has arrived. The
@@ -268,7 +268,7 @@ impl Recovery {
         let mut any = false;
         self.sent[lane].declare_lost(|range| {
             let SentBurst { at, probes, cells: burst_cells } = range.burst;
-            let due = SendOrder { sent_at: at + self.reorder_window, cell: range.cells.start };
+            let due = SendOrder { sent_at: at + self.reorder_delay, cell: range.cells.start };
             // A probe's answer condemns cells past the horizon too. They may have arrived, but
             // waiting to hear of them could last for ever.
             let is_lost =
@@ -281,7 +281,7 @@ impl Recovery {
             is_lost
         });
         if any {
-            self.reorder_window -= self.reorder_window.div_ceil(16);
+            self.reorder_delay -= self.reorder_delay.div_ceil(16);
             self.probes.on_progress();
         }
     }
@@ -295,7 +295,7 @@ impl Recovery {
                 self.round_trip.record(sample);
             }
         } else if status.probe.is_some() {
-            // A peer that asks is polling. If it still lacks cells of ours, ask back at once.
+            // A probe shows that the peer is running. If it still lacks cells of ours, probe it now.
             let is_overdue = |at| now - at > self.round_trip.min();
             if self.sent.any(|sent| sent.oldest_sent_at().is_some_and(is_overdue)) {
                 self.probes.request();

@@ -62,7 +62,7 @@ fn exactly_the_overtaken_cells_are_resent_and_before_new_ones() {
     sender.hear(2, &[(4, 5), (6, 8)], None);
     assert_eq!(sender.send(1), [2, 3, 5, 10]);
     sender.hear(2, &[(4, 5), (6, 8)], None);
-    assert_eq!(sender.send(0), [], "the same report again says nothing of the second copies");
+    assert_eq!(sender.send(0), [0; 0], "the same report again says nothing of the second copies");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_path_that_is_seen_to_reorder_gets_more_time() {
     assert_eq!(sender.send(1), [2], "cell 0 turned up before it was resent");
     sender.send(1);
     sender.hear(2, &[(3, 4)], None);
-    assert_eq!(sender.send(0), []);
+    assert_eq!(sender.send(0), [0; 0]);
 }
 
 #[test]
