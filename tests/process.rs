@@ -323,13 +323,13 @@ fn a_bind_that_the_system_refuses_says_why_and_can_be_tried_again() {
 
 #[test]
 fn a_socket_that_may_no_longer_be_read_is_an_error_and_not_a_silent_spin() {
-    in_own_process(|| {
+    in_own_processes(&[libc::EPERM, libc::EACCES], |&error| {
         let mut endpoint = echoing().bind("127.0.0.1:0").unwrap();
         let peer = endpoint.connect(endpoint.local_addr()).unwrap();
         for call in [libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_recvmmsg] {
-            refuse(call, &[], libc::EPERM);
+            refuse(call, &[], error);
         }
-        assert!(matches!(endpoint.poll(), Err(Error::Io(_))));
+        assert!(matches!(endpoint.poll_for(10 * TIMEOUT), Err(Error::Io(_))));
         assert!(matches!(endpoint.close(peer), Err(Error::Io(_))));
     });
 }

@@ -45,10 +45,11 @@ impl Endpoint {
     /// Ends a connection at once, and runs no more of its requests. The next poll returns the
     /// unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
-        if let Some(state) = self.peers.get_mut(peer) {
-            state.is_disconnected = true;
-        }
         self.change_connections(&[peer], |connection| connection.abandon(Cause::Closed));
+        if let Some(state) = self.peers.get_mut(peer).filter(|state| !state.is_disconnected) {
+            state.is_disconnected = true;
+            self.engine.lock().protocol.serve_first(peer);
+        }
     }
 
     fn close_each(&mut self, peers: &[Peer]) -> Result<()> {

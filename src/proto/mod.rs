@@ -16,8 +16,8 @@ mod table;
 mod tests;
 mod timers;
 mod turn;
+mod turn_queue;
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 pub(crate) use connection::{Confirmation, Connection, Lone};
@@ -36,6 +36,7 @@ use lanes::ActivePeers;
 use recovery::ACK_DELAY;
 use table::ConnectionTable;
 use timers::Timers;
+use turn_queue::TurnQueue;
 
 /// Bounds the work of one poll when many peers' timers are due together.
 const MAX_TIMERS_AT_ONCE: usize = 128;
@@ -107,7 +108,7 @@ pub(crate) struct Protocol {
     /// The slots of connections that may have something to send.
     dirty: Vec<usize>,
     /// The slots of connections that wait for a turn.
-    ready: VecDeque<usize>,
+    ready: TurnQueue,
     /// Timers have fired, and only a transmission sets them again.
     has_unset_timers: bool,
     /// Counts that belong to no current connection.
@@ -128,7 +129,7 @@ impl Protocol {
             active_peers: ActivePeers::default(),
             burst: Burst::new(),
             dirty: Vec::new(),
-            ready: VecDeque::new(),
+            ready: TurnQueue::default(),
             has_unset_timers: false,
             strays: Counters::default(),
         })
@@ -206,7 +207,9 @@ impl Protocol {
     fn forget(&mut self, slot: usize) {
         self.timers.cancel(slot);
         let entry = self.table.remove(slot);
-        debug_assert!(!entry.is_dirty && entry.connection.ended().is_some());
+        debug_assert!(
+            !entry.is_dirty && !self.ready.contains(slot) && entry.connection.ended().is_some()
+        );
         self.strays.add(&entry.connection.counters());
     }
 

@@ -57,7 +57,7 @@ impl Protocol {
     /// no other waits for its handler. If not, nothing has changed.
     #[inline(always)]
     pub fn take_lone(&mut self, now: Nanos, read: &mut [Cell]) -> Option<Lone> {
-        if !self.ready.is_empty() {
+        if self.turns() > 0 {
             return None;
         }
         let datagram = Datagram::of_one_cell(read)?;

@@ -13,23 +13,14 @@ pub(super) struct TableEntry {
     pub connection: Connection,
     /// Whether its slot is in the list for the next transmission.
     pub is_dirty: bool,
-    pub turn: TurnState,
+    /// Whether the dispatcher has its turn at this moment.
+    pub is_in_turn: bool,
     /// Whether the endpoint has, or is about to get, its [`Peer`], and so must hear of its end.
     pub is_known: bool,
     /// It has opened, and the endpoint has yet to hear of that.
     pub must_announce: bool,
     addresses: Vec<SocketAddr>,
     remote_id: Option<u64>,
-}
-
-/// Where a connection is in the round of turns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum TurnState {
-    Idle,
-    /// Its slot is in the queue.
-    Ready,
-    /// The dispatcher has its turn.
-    Running,
 }
 
 /// Indexing by a slot that holds no connection is a bug, and panics. Every list of slots drops a
@@ -63,7 +54,7 @@ impl ConnectionTable {
         self.slots[slot] = Some(Box::new(TableEntry {
             connection,
             is_dirty: false,
-            turn: TurnState::Idle,
+            is_in_turn: false,
             is_known: false,
             must_announce: false,
             addresses: Vec::new(),

@@ -413,3 +413,32 @@ fn the_recorded_exchanges_of_format_1_are_understood_from_both_sides() {
     }
     assert_eq!(played, 6);
 }
+
+#[test]
+fn a_gap_shows_that_requests_are_missing_even_if_the_peer_never_says_so() {
+    let mut pair = Pair::connected();
+    pair.a.send(0..1);
+    pair.run(10 * MICROSECOND, 0);
+    pair.a.send(1..2);
+    pair.run(10 * MICROSECOND, 1);
+    pair.a.connection().abandon(Cause::Closed);
+    pair.a.poll(pair.now);
+    pair.b.receive(pair.now, pair.a.outbox.0.pop().unwrap());
+    pair.b.poll(pair.now);
+    assert_eq!(pair.b.ended, [(Cause::Abandoned, 0)]);
+}
+
+#[test]
+fn a_side_that_has_had_all_requests_still_waits_for_its_whole_timeout_to_deliver_the_answers() {
+    for (peer_timeout, has_ended) in [(Some(120 * SECOND), false), (None, true)] {
+        let config = Config { peer_timeout, ..config() };
+        let mut pair =
+            Pair { a: Side::new(config.clone(), 100..), b: Side::new(config, 200..), now: 0 };
+        pair.a.dial(0);
+        pair.run(MILLISECOND, usize::MAX);
+        pair.a.send(0..3);
+        pair.a.connection().close();
+        pair.run(60 * SECOND, 1);
+        assert_eq!((pair.b.requests.len(), pair.b.ended.len()), (3, has_ended.into()));
+    }
+}

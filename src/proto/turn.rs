@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 
 use super::Protocol;
 use super::connection::Confirmation;
-use super::table::TurnState;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
 use crate::wire::PerLane;
@@ -43,7 +42,7 @@ impl Protocol {
     #[inline]
     pub(super) fn schedule(&mut self, slot: usize) {
         let entry = &self.table[slot];
-        if entry.turn != TurnState::Idle || !entry.is_known {
+        if entry.is_in_turn || !entry.is_known || self.ready.contains(slot) {
             return;
         }
         let has_cells = entry.must_announce || entry.connection.has_work();
@@ -52,9 +51,15 @@ impl Protocol {
         {
             return;
         }
-        self.table[slot].turn = TurnState::Ready;
         // An end goes first, so that a program soon stops sending to a peer that has gone.
         if has_cells { self.ready.push_back(slot) } else { self.ready.push_front(slot) }
+    }
+
+    /// Moves `peer` to the front of the queue, if it is waiting for a turn.
+    pub fn serve_first(&mut self, peer: Peer) {
+        if self.connection(peer).is_some() && self.ready.contains(peer.index()) {
+            self.ready.push_front(peer.index());
+        }
     }
 
     /// Whether an earlier connection to the same address has ended, and the endpoint has not heard
@@ -70,9 +75,8 @@ impl Protocol {
 
     #[inline]
     pub fn take_turn(&mut self) -> Option<Turn> {
-        let entry = &mut self.table[self.ready.pop_front()?];
-        debug_assert_eq!(entry.turn, TurnState::Ready);
-        entry.turn = TurnState::Running;
+        let entry = &mut self.table[self.ready.pop()?];
+        entry.is_in_turn = true;
         let (is_first, connection) =
             (std::mem::take(&mut entry.must_announce), &mut entry.connection);
         if let Some(cause) = connection.ended().filter(|_| !is_first && !connection.has_work()) {
@@ -103,7 +107,7 @@ impl Protocol {
         connection.restore_inboxes(cells.inboxes, cells.used);
         connection.on_handled(now, answers);
         let backlog = connection.confirm(now, confirmation);
-        self.leave_turn(cells.peer, TurnState::Idle);
+        self.leave_turn(cells.peer);
         self.schedule(cells.peer.index());
         backlog
     }
@@ -112,21 +116,19 @@ impl Protocol {
     #[inline]
     pub fn is_end_next(&self, peer: Peer) -> bool {
         let connection = &self.table[peer.index()].connection;
-        self.ready.front() == Some(&peer.index())
-            && connection.ended().is_some()
-            && !connection.has_work()
+        self.ready.is_first(peer.index()) && connection.ended().is_some() && !connection.has_work()
     }
 
     /// Gives a connection another [`Turn::End`], after the other peers have had their turns.
     pub fn defer_end(&mut self, peer: Peer) {
-        self.leave_turn(peer, TurnState::Ready);
+        self.leave_turn(peer);
         self.ready.push_back(peer.index());
     }
 
     /// Forgets a connection whose end the program has been told of. It must have been transmitted
     /// since it last changed, so that its farewell has gone out.
     pub fn remove(&mut self, peer: Peer) {
-        self.leave_turn(peer, TurnState::Idle);
+        self.leave_turn(peer);
         let addresses = self.table.addresses(peer.index()).to_vec();
         self.forget(peer.index());
         // A successor may have been waiting for this.
@@ -137,9 +139,9 @@ impl Protocol {
     }
 
     #[inline]
-    fn leave_turn(&mut self, peer: Peer, next: TurnState) {
+    fn leave_turn(&mut self, peer: Peer) {
         let entry = &mut self.table[peer.index()];
-        debug_assert_eq!((entry.connection.peer(), entry.turn), (peer, TurnState::Running));
-        entry.turn = next;
+        debug_assert!(entry.is_in_turn && entry.connection.peer() == peer);
+        entry.is_in_turn = false;
     }
 }

@@ -10,6 +10,7 @@ use crate::rig::{ECHO, NOTE, Rig, idle, logging, millis};
 
 /// Is logged like a note, and takes as many milliseconds as its second number says.
 const WORK: RequestId<[u64; 2]> = RequestId::named("work");
+const OTHER_WORK: RequestId<[u64; 2]> = RequestId::named("other work");
 
 /// Takes `time` of the rig's clock, as a handler that computes does.
 fn computer(rig: &Rig) -> impl Fn(Duration) + Send + use<> {
@@ -28,6 +29,11 @@ fn computer(rig: &Rig) -> impl Fn(Duration) + Send + use<> {
 fn working(rig: &Rig) -> (Builder, amcell::State<crate::rig::Log>) {
     let ((mut builder, log), compute) = (logging(), computer(rig));
     builder.on_request_with(WORK, log, move |log, _, [number, time]| {
+        log.notes.push(number);
+        compute(millis(time));
+    });
+    let compute = computer(rig);
+    builder.on_request_with(OTHER_WORK, log, move |log, _, [number, time]| {
         log.notes.push(number);
         compute(millis(time));
     });
@@ -110,7 +116,8 @@ fn handlers_that_turn_slow_overrun_a_poll_by_a_few_at_most() {
         // The server's keeper takes all of the requests in before the first poll.
         let mut server = server.stop();
         for number in 0..quick + 30 {
-            client.post(peer, WORK, [number, if number < quick { 0 } else { 10 }]).unwrap();
+            let id = if number < quick + 3 { WORK } else { OTHER_WORK };
+            client.post(peer, id, [number, if number < quick { 0 } else { 10 }]).unwrap();
         }
         while server.counters().cells_received < quick + 30 {
             idle(&mut client, millis(5));
@@ -155,4 +162,23 @@ fn peers_that_stop_just_short_of_a_long_message_leave_the_others_their_share() {
     client.wait_handled(peer).unwrap();
     assert_eq!(client[log].echoes.len(), 3);
     rig.network().set_filter(|_, _, _| true);
+}
+
+#[test]
+fn a_disconnect_takes_effect_at_the_next_poll_however_busy_the_endpoint_is() {
+    let rig = Rig::perfect();
+    let (builder, log) = working(&rig);
+    let mut server = rig.bind(builder);
+    let mut clients = [(); 2].map(|()| rig.bind(logging().0));
+    for client in &mut clients {
+        let peer = client.connect(server.local_addr()).unwrap();
+        (0..10).try_for_each(|number| client.request(peer, WORK, [number, 10])).unwrap();
+    }
+    server.poll_until(|server| server.peers().count() == 2).unwrap();
+    server.poll().unwrap();
+    for (gone, peer) in (1..).zip(Vec::from_iter(server.peers()).into_iter().rev()) {
+        server.disconnect(peer);
+        server.poll().unwrap();
+        assert_eq!(server[log].causes().len(), gone);
+    }
 }

@@ -37,9 +37,15 @@ impl Pace {
                 (self.clock.now() < self.stop_at).then_some(())?;
                 self.time_at = self.done + self.done.min(MAX_UNTIMED);
             }
-            self.watch_at = self.time_at.min(self.done + MAX_UNWATCHED);
+            self.watch_at = self.time_at.min((self.done + 1).next_multiple_of(MAX_UNWATCHED));
         }
         Some(self.time_at - self.done)
+    }
+
+    /// How many messages have been handled. The tick is due at each multiple of [`MAX_UNWATCHED`].
+    #[inline(always)]
+    pub fn done(&self) -> usize {
+        self.done
     }
 
     #[inline]

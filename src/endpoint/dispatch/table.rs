@@ -78,6 +78,7 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn each(&mut self, kind: Kind, mut handle: impl FnMut(&[u8]) -> Option<bool>) -> Option<()> {
         let (id, mut bytes, mut done) = (self.id, self.first, 0);
+        let before = self.following.map_or(0, |(_, pace)| pace.done());
         let mut following = self.following.map_or(&[][..], |(cells, _)| cells).iter();
         loop {
             let goes_on = handle(bytes)?;
@@ -85,7 +86,7 @@ impl<'a> Run<'a> {
             // This is stored each time, as the next handler may panic.
             self.done = done;
             let may_be_late = || {
-                done % MAX_UNWATCHED == 0
+                (before + done) % MAX_UNWATCHED == 0
                     && self.following.is_some_and(|(_, pace)| pace.has_ticked())
             };
             match following.next() {

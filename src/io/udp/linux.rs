@@ -15,6 +15,10 @@ use super::syscalls::{self, Details, Envelope, MAX_BATCH};
 use crate::logging::log_later;
 use crate::route::{Fault, Route};
 
+/// A security module refuses a read with `EACCES`, which an ICMP report can cause too. That fails one
+/// read, so this many failures in a row mean that the socket is broken.
+const MAX_UNEXPLAINED_ERRORS: u16 = 4096;
+
 /// How a batch of datagrams is handed to the kernel. Each falls back to the next if it is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Batching {
@@ -39,6 +43,8 @@ pub(super) struct Linux {
     /// Whether the socket has many addresses, and reads tell which of them was called.
     reads_local_address: bool,
     has_errors: bool,
+    /// Reads in a row that have failed with nothing in the error queue to say why.
+    unexplained_errors: u16,
     /// The datagram at the head of the queue has been read, and is yet to be taken off.
     has_peeked: bool,
     /// Until then, a connected socket may hold what others sent before it was connected.
@@ -79,6 +85,7 @@ impl Linux {
             origin: Route::to(bound),
             reads_local_address,
             has_errors: false,
+            unexplained_errors: 0,
             has_peeked: false,
             has_been_empty: false,
         }
@@ -253,7 +260,7 @@ impl Linux {
     #[inline(always)]
     fn on_receive_error(&mut self, error: io::Error) -> io::Result<Option<Found>> {
         if error.raw_os_error() == Some(libc::EAGAIN) {
-            self.has_been_empty = true;
+            (self.has_been_empty, self.unexplained_errors) = (true, 0);
             return Ok(None);
         }
         self.on_rare_error(error)
@@ -268,7 +275,13 @@ impl Linux {
         }
         // Any other is the echo of an ICMP report, and must not look like an empty socket.
         self.has_errors = true;
-        Ok(Some(self.next_error().unwrap_or(Found::Fault(Fault::Dropped))))
+        let report = self.next_error();
+        self.unexplained_errors =
+            if report.is_some() { 0 } else { self.unexplained_errors.saturating_add(1) };
+        if self.unexplained_errors > MAX_UNEXPLAINED_ERRORS {
+            return Err(error);
+        }
+        Ok(Some(report.unwrap_or(Found::Fault(Fault::Dropped))))
     }
 
     #[cold]
@@ -285,6 +298,7 @@ impl Linux {
 
     #[inline]
     fn found(&mut self, bytes: usize, remote: Option<SocketAddr>, local: Option<IpAddr>) -> Found {
+        self.unexplained_errors = 0;
         // A datagram from nowhere counts as an empty one, which is malformed.
         let Some(remote) = remote else { return Found::Bytes(0) };
         self.origin =

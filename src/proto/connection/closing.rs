@@ -14,8 +14,8 @@ use crate::route::DatagramSink;
 use crate::time::{Nanos, SECOND};
 use crate::wire::{Burst, Farewell, PerLane, widen};
 
-/// How long a closing side that has nothing outstanding waits for a silent peer, even where peers
-/// have no timeout.
+/// How long a closing side that has nothing outstanding waits for a silent peer, if peers have no
+/// timeout.
 const LINGER: Nanos = 30 * SECOND;
 
 pub(super) struct Ending {
@@ -88,14 +88,16 @@ impl Connection {
         if is_answered {
             self.end(Cause::Closed, u64::MAX, true);
         } else if peer_end.is_some() {
-            self.liveness.limit_timeout(LINGER);
+            self.liveness.ensure_timeout(LINGER);
         }
     }
 
-    /// Whether the peer has announced requests that have not all arrived.
+    /// Whether the peer is known to have requests that have not arrived: it has said where they
+    /// end, or some cells show that others are missing.
     fn lacks_requests(&self) -> bool {
-        let received = self.lanes.receive.requests.received();
-        matches!(self.state, State::Closing { peer_end: Some(end), .. } if received < end)
+        let lane = &self.lanes.receive.requests;
+        lane.is_incomplete()
+            || matches!(self.state, State::Closing { peer_end: Some(end), .. } if lane.received() < end)
     }
 
     /// Whether the connection is closing, and would lose no request if it ended now.

@@ -67,6 +67,11 @@ impl Liveness {
         self.checks > 1
     }
 
+    /// Sets the timeout to `timeout` if there is none.
+    pub fn ensure_timeout(&mut self, timeout: Nanos) {
+        self.timeout.get_or_insert(timeout);
+    }
+
     /// Lowers the timeout to `timeout`, unless it is lower already.
     pub fn limit_timeout(&mut self, timeout: Nanos) {
         self.timeout = Some(self.timeout.map_or(timeout, |current| current.min(timeout)));

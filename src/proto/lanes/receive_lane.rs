@@ -33,7 +33,7 @@ pub(in crate::proto) struct ReceiveLane {
     window: u64,
     /// The format's largest window. A cell that seems further ahead is in fact an old one.
     max_ahead: usize,
-    /// Whether the last cell consumed left its message unfinished.
+    /// Whether the last cell received in order left its message unfinished.
     is_mid_message: bool,
 }
 
@@ -70,7 +70,13 @@ impl ReceiveLane {
     /// Whether all that has arrived has been handled, and ends with a whole message.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        self.received == self.consumed && !self.is_mid_message && !self.has_gaps()
+        self.received == self.consumed && !self.is_incomplete()
+    }
+
+    /// Whether what has arrived shows that more was sent: there is a gap, or half a message.
+    #[inline(always)]
+    pub fn is_incomplete(&self) -> bool {
+        self.is_mid_message || self.has_gaps()
     }
 
     /// Whether `cell` has the next number.
@@ -83,11 +89,17 @@ impl ReceiveLane {
     #[inline]
     pub(super) fn accept(&mut self, cells: &[Cell]) -> usize {
         if self.is_next(&cells[0]) && !self.has_gaps() && cells.len() as u64 <= self.room() {
-            self.inbox.extend_from_slice(cells);
-            self.received += cells.len() as u64;
+            self.append(cells);
             return cells.len();
         }
         self.accept_out_of_order(cells)
+    }
+
+    #[inline(always)]
+    fn append(&mut self, cells: &[Cell]) {
+        self.inbox.extend_from_slice(cells);
+        self.received += cells.len() as u64;
+        self.is_mid_message = cells.last().is_some_and(Cell::is_continued);
     }
 
     /// Takes the next cell, which goes straight to its handler and not into the inbox.
@@ -109,8 +121,7 @@ impl ReceiveLane {
         if self.early.front().is_some_and(|early| early.start == self.received)
             && let Some(early) = self.early.pop_front()
         {
-            self.received = early.end();
-            self.inbox.extend_from_slice(&early.cells);
+            self.append(&early.cells);
         }
         new
     }
@@ -185,7 +196,6 @@ impl ReceiveLane {
     #[inline]
     pub fn restore(&mut self, mut lent: Vec<Cell>, used: usize) {
         debug_assert_eq!(self.lent, lent.len());
-        self.is_mid_message = lent[..used].last().map_or(self.is_mid_message, Cell::is_continued);
         self.end_loan(used);
         if used == lent.len() {
             lent.clear();
