@@ -87,7 +87,7 @@ impl Endpoint {
     /// The traffic of all peers, past and present, and of strangers.
     pub fn counters(&self) -> Counters {
         Counters {
-            requests_sent: self.peers.requests_sent,
+            requests_sent: self.peers.requests_sent(),
             ..self.engine.inspect().protocol.counters()
         }
     }
@@ -96,7 +96,7 @@ impl Endpoint {
     pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
         let counters = self.engine.inspect().protocol.connection(peer)?.counters();
         let state = self.peers.get(peer)?;
-        Some(Counters { requests_sent: state.confirmed + state.unconfirmed as u64, ..counters })
+        Some(Counters { requests_sent: state.requests_sent(), ..counters })
     }
 }
 

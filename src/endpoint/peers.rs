@@ -23,7 +23,9 @@ pub(super) struct PeerState {
     pub max_message_bytes: usize,
     /// Requests whose answers have not been handled, staged ones included.
     pub unconfirmed: usize,
-    pub confirmed: u64,
+    confirmed: u64,
+    /// How many requests had been made at the last hand-over.
+    handed_over: u64,
     /// The cells of those that the protocol has. It is never below the request lane's own count.
     backlog: usize,
     staged: Staged,
@@ -33,7 +35,8 @@ pub(super) struct Peers {
     slots: Vec<Option<PeerState>>,
     staging: Staging,
     pub departures: Departures,
-    pub requests_sent: u64,
+    /// How many requests have been handed over. Staged ones are added then, to keep staging short.
+    requests_handed_over: u64,
     /// Of those, how many have been confirmed or returned.
     pub requests_settled: u64,
 }
@@ -50,7 +53,7 @@ impl Peers {
             slots: Vec::new(),
             staging: Staging::new(pool),
             departures: Departures::new(max_peers),
-            requests_sent: 0,
+            requests_handed_over: 0,
             requests_settled: 0,
         }
     }
@@ -73,6 +76,7 @@ impl Peers {
             max_message_bytes,
             unconfirmed: 0,
             confirmed: 0,
+            handed_over: 0,
             backlog: 0,
             staged: Staged::default(),
         });
@@ -119,15 +123,16 @@ impl Peers {
     /// If it is not, [`Self::make_room`] tells why.
     #[inline(always)]
     pub fn stage(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Option<usize> {
-        let state = find(&mut self.slots, peer)?;
-        // Every limit allows one cell, so a short message of a known size needs no comparison.
-        let is_too_large = bytes.len() > PAYLOAD_BYTES && bytes.len() > state.max_message_bytes;
-        if !state.staged.is_within_quota() || is_too_large {
+        let state = find(&mut self.slots, peer).filter(|state| state.staged.is_within_quota())?;
+        // Every limit allows one cell, so only a longer message is compared with the peer's.
+        if bytes.len() <= PAYLOAD_BYTES {
+            state.staged.push(handler, bytes);
+        } else if bytes.len() <= state.max_message_bytes {
+            self.staging.push_long(&mut state.staged, handler, bytes);
+        } else {
             return None;
         }
-        self.staging.push(&mut state.staged, handler, bytes);
         state.unconfirmed += 1;
-        self.requests_sent += 1;
         Some(state.staged.cells().len())
     }
 
@@ -142,10 +147,7 @@ impl Peers {
         most: usize,
     ) -> Option<A::Value<'a>> {
         let Some(state) = find(&mut self.slots, peer) else { return all.next() };
-        state.staged.push_short::<A>(handler, all, most, |count| {
-            state.unconfirmed += count;
-            self.requests_sent += count as u64;
-        })
+        state.staged.push_short::<A>(handler, all, most, |count| state.unconfirmed += count)
     }
 
     /// Allows a request of `bytes` to be staged, and then more until the window is full. It fails if
@@ -173,6 +175,18 @@ impl Peers {
         !self.staging.peers().is_empty()
     }
 
+    /// How many requests have been accepted, for all peers past and present.
+    pub fn requests_sent(&self) -> u64 {
+        let with_staged = self.staging.peers().iter().filter_map(|&peer| self.get(peer));
+        self.requests_handed_over
+            + with_staged.map(|state| state.requests_sent() - state.handed_over).sum::<u64>()
+    }
+
+    /// Whether every request has been confirmed or returned.
+    pub fn is_settled(&self) -> bool {
+        !self.has_staged() && self.requests_settled == self.requests_handed_over
+    }
+
     /// The staged request, if there is just one cell for all peers together.
     #[inline(always)]
     pub fn only_staged(&self) -> Option<(Peer, &Cell)> {
@@ -194,6 +208,8 @@ impl Peers {
         while let Some(peer) = self.staging.pop() {
             let state =
                 find(&mut self.slots, peer).expect("a peer is removed only after a hand-over");
+            self.requests_handed_over += state.requests_sent() - state.handed_over;
+            state.handed_over = state.requests_sent();
             state.backlog += state.staged.cells().len();
             let in_lane = self.staging.hand_over(&mut state.staged, |cells| queue(peer, cells));
             debug_assert!(state.backlog >= in_lane, "{} < {in_lane}", state.backlog);
@@ -222,6 +238,11 @@ impl Peers {
 }
 
 impl PeerState {
+    #[inline]
+    pub fn requests_sent(&self) -> u64 {
+        self.confirmed + self.unconfirmed as u64
+    }
+
     /// A second request is always let in, so that messages longer than the window overlap.
     #[inline]
     pub fn has_room(&self, limit_cells: usize) -> bool {

@@ -201,7 +201,7 @@ impl Wait<'_> {
     pub fn until_handled(self) -> Result<()> {
         let peer = self.peer;
         self.until(|context| match peer.map(|peer| (peer, context.peers.get(peer))) {
-            None => context.peers.requests_settled == context.peers.requests_sent,
+            None => context.peers.is_settled(),
             Some((_, Some(state))) => state.unconfirmed == 0,
             Some((peer, None)) => !context.peers.departures.of(peer).had_unconfirmed,
         })

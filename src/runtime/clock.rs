@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use super::keeper;
 use crate::time::{Nanos, SECOND, nanos};
 
 #[derive(Clone, Debug)]
@@ -33,16 +34,19 @@ impl Clock {
         }
     }
 
-    /// A number that changes at least at each tick of the system's scheduler, which is every 1 to
-    /// 10 ms. Where the system has a coarse clock, it costs a fraction of [`Self::now`].
+    /// A number that changes as time passes, and costs only a load to read. The keeper changes it at
+    /// each of its rounds, and in a simulation it is the time itself.
+    #[inline(always)]
+    pub fn beats(&self) -> &AtomicU64 {
+        self.simulated.as_deref().unwrap_or(&keeper::BEATS)
+    }
+
+    /// Has the [beats](Self::beats) change within a few milliseconds from now.
     #[inline]
-    pub fn tick(&self) -> u64 {
-        #[cfg(any(target_os = "linux", target_os = "freebsd"))]
+    pub fn beat_quickly(&self) {
         if self.simulated.is_none() {
-            let time = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
-            return time.tv_sec as u64 * SECOND + time.tv_nsec as u64;
+            keeper::beat_quickly();
         }
-        self.now() / crate::time::MILLISECOND
     }
 
     /// Simulated time passes only during a sleep, so spinning there would never end.

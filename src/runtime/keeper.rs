@@ -7,13 +7,16 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Weak};
-use std::time::Duration;
+use std::thread::Thread;
+use std::time::{Duration, Instant};
 
 use crate::unwind::{lock, shielded};
 
 pub(crate) const KEEPER_INTERVAL: Duration = Duration::from_millis(25);
+/// How often the keeper wakes, only to count a beat, while long runs of handlers ask for that.
+const QUICK_BEAT: Duration = Duration::from_millis(2);
 
 /// What the keeper does for an endpoint.
 pub(crate) trait BackgroundProgress: Send + Sync {
@@ -25,12 +28,18 @@ pub(crate) trait BackgroundProgress: Send + Sync {
 struct Kept {
     /// The thread runs exactly while this is not empty.
     endpoints: Vec<Weak<dyn BackgroundProgress>>,
+    thread: Option<Thread>,
     has_fork_handlers: bool,
 }
 
-static KEPT: Mutex<Kept> = Mutex::new(Kept { endpoints: Vec::new(), has_fork_handlers: false });
+static KEPT: Mutex<Kept> =
+    Mutex::new(Kept { endpoints: Vec::new(), thread: None, has_fork_handlers: false });
 /// Held for each round. It is apart from `KEPT` so that binding an endpoint need not wait for one.
 static ROUND: Mutex<()> = Mutex::new(());
+/// Counts the times that the keeper has woken.
+pub(super) static BEATS: AtomicU64 = AtomicU64::new(0);
+/// At 0 the keeper sleeps until its next round. Each time that it wakes, it counts this down.
+static QUICK_BEATS_LEFT: AtomicU8 = AtomicU8::new(0);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -63,9 +72,10 @@ pub(super) fn keep(endpoint: Weak<dyn BackgroundProgress>) -> io::Result<()> {
 }
 
 fn run() {
+    lock(&KEPT).thread = Some(std::thread::current());
     let mut round = Vec::new();
     loop {
-        std::thread::sleep(KEEPER_INTERVAL);
+        beat_until(Instant::now() + KEEPER_INTERVAL);
         let _in_round = lock(&ROUND);
         let mut kept = lock(&KEPT);
         kept.endpoints.retain(|endpoint| endpoint.strong_count() > 0);
@@ -78,6 +88,25 @@ fn run() {
             // A bug that one endpoint meets must not leave all the others without a keeper.
             shielded(|| endpoint.visit());
         }
+    }
+}
+
+/// Has [`BEATS`] change within [`QUICK_BEAT`]. That takes a system call only after a pause.
+#[inline]
+pub(super) fn beat_quickly() {
+    if QUICK_BEATS_LEFT.load(Ordering::Relaxed) < 2
+        && QUICK_BEATS_LEFT.swap(2, Ordering::SeqCst) == 0
+    {
+        lock(&KEPT).thread.iter().for_each(Thread::unpark);
+    }
+}
+
+fn beat_until(deadline: Instant) {
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        let counted =
+            QUICK_BEATS_LEFT.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| n.checked_sub(1));
+        std::thread::park_timeout(if counted == Ok(2) { left.min(QUICK_BEAT) } else { left });
+        BEATS.fetch_add(1, Ordering::Relaxed);
     }
 }
 

@@ -109,7 +109,10 @@ fn returning_a_lost_peers_requests_to_a_slow_handler_holds_up_only_waits_that_na
 
 #[test]
 fn handlers_that_turn_slow_overrun_a_poll_by_a_few_at_most() {
-    for (rig, quick) in [(Rig::perfect(), 140), (Rig::perfect(), 1025), (Rig::Udp, 140)] {
+    // On a real and busy machine the keeper, whose beat shows that time has passed, can be late.
+    for (rig, quick, most) in
+        [(Rig::perfect(), 140, 1), (Rig::perfect(), 1025, 1), (Rig::Udp, 140, 15)]
+    {
         let (builder, log) = working(&rig);
         let (server, mut client, peer) = rig.pair(builder, logging().0);
         idle(&mut client, millis(1));
@@ -128,7 +131,7 @@ fn handlers_that_turn_slow_overrun_a_poll_by_a_few_at_most() {
             let before = slow_so_far(&server);
             server.poll().unwrap();
             assert!(
-                slow_so_far(&server) - before <= 4,
+                slow_so_far(&server) - before <= most,
                 "{} in one poll",
                 slow_so_far(&server) - before
             );

@@ -91,7 +91,8 @@ impl Dispatcher {
                 cells.used[lane] += self.run_long(lane, shared, delivery, rest)?;
             } else {
                 let run = Run {
-                    following: Some((&rest[1..most.min(rest.len())], &pace)),
+                    following: &rest[1..most.min(rest.len())],
+                    watch: pace.watch(),
                     reply_room: cells.reply_room,
                     ..Run::of_one(peer, first.handler(), first.payload())
                 };

@@ -1,51 +1,66 @@
 //! Noticing that a poll's time is up, without reading the clock for every handler.
 //!
 //! The clock costs as much as a quick handler, so it is read after 1, 2, 4... messages and then after
-//! every 128th. Handlers can turn slow between two such reads. So after every fourth there is a
-//! look at the scheduler's tick, which is much cheaper, and the clock is read if that has moved.
+//! every 128th. Handlers can turn slow between two such reads. So after each one there is a look at
+//! the clock's [beat](Clock::beats), which costs one load, and the clock is read if that has moved.
+
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::runtime::Clock;
 use crate::time::Nanos;
 
 const MAX_UNTIMED: usize = 128;
-pub(super) const MAX_UNWATCHED: usize = 4;
+/// Up to this many handlers may run between two reads of the clock with only the slow beat.
+const MAX_UNWATCHED: usize = 4;
 
 pub(super) struct Pace {
     clock: Clock,
     stop_at: Nanos,
-    /// How many messages have been handled.
+    /// How many messages have been handled, and at which count to read the clock next.
     done: usize,
-    /// The counts at which to read the clock, and to look at its tick.
     time_at: usize,
-    watch_at: usize,
-    /// The tick at the last reading of the clock.
-    tick: u64,
+    /// The count of beats at the last reading of the clock.
+    beats: u64,
+}
+
+/// What a loop over handlers needs of its pace.
+#[derive(Clone, Copy)]
+pub(super) struct Watch<'a>(&'a AtomicU64, u64);
+
+impl Watch<'_> {
+    /// One for a single handler, after which nobody looks at it.
+    #[inline(always)]
+    pub fn unused() -> Self {
+        static STILL: AtomicU64 = AtomicU64::new(0);
+        Self(&STILL, 0)
+    }
+
+    /// Whether time may be up, so that it is time for another [`Pace::allowance`].
+    #[inline(always)]
+    pub fn has_moved(self) -> bool {
+        self.0.load(Ordering::Relaxed) != self.1
+    }
 }
 
 impl Pace {
+    #[inline]
     pub fn new(clock: &Clock, stop_at: Nanos) -> Self {
-        Self { clock: clock.clone(), stop_at, done: 0, time_at: 1, watch_at: 1, tick: 0 }
+        Self { clock: clock.clone(), stop_at, done: 0, time_at: 1, beats: 0 }
     }
 
     /// How many messages may be handled before asking again, or `None` if time is up. The first
-    /// always may. A caller that handles many must also ask [`Self::has_ticked`] as it goes.
+    /// always may. A caller that handles many must also look at the [`Self::watch`] after each.
     #[inline]
     pub fn allowance(&mut self) -> Option<usize> {
-        if self.done >= self.watch_at {
-            if self.done >= self.time_at || self.has_ticked() {
-                self.tick = self.clock.tick();
-                (self.clock.now() < self.stop_at).then_some(())?;
-                self.time_at = self.done + self.done.min(MAX_UNTIMED);
+        if self.done >= self.time_at || self.done > 0 && self.watch().has_moved() {
+            self.beats = self.clock.beats().load(Ordering::Relaxed);
+            (self.clock.now() < self.stop_at).then_some(())?;
+            self.time_at = self.done + self.done.min(MAX_UNTIMED);
+            if self.done > MAX_UNWATCHED {
+                self.clock.beat_quickly();
             }
-            self.watch_at = self.time_at.min((self.done + 1).next_multiple_of(MAX_UNWATCHED));
         }
         Some(self.time_at - self.done)
-    }
-
-    /// How many messages have been handled. The tick is due at each multiple of [`MAX_UNWATCHED`].
-    #[inline(always)]
-    pub fn done(&self) -> usize {
-        self.done
     }
 
     #[inline]
@@ -53,35 +68,31 @@ impl Pace {
         self.done += messages;
     }
 
-    /// Whether time may be up, so that it is time for another [`Self::allowance`].
-    #[inline(never)]
-    pub fn has_ticked(&self) -> bool {
-        self.clock.tick() != self.tick
+    #[inline(always)]
+    pub fn watch(&self) -> Watch<'_> {
+        Watch(self.clock.beats(), self.beats)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
-    use std::sync::atomic::{AtomicU64, Ordering};
 
     use super::*;
     use crate::time::MILLISECOND;
 
     #[test]
-    fn however_many_quick_handlers_come_first_only_a_few_slow_ones_follow() {
+    fn however_many_quick_handlers_come_first_the_first_slow_one_is_noticed() {
         for quick in 0..600 {
             let now = Arc::new(AtomicU64::new(0));
-            let (mut pace, mut slow) =
-                (Pace::new(&Clock::simulated(Arc::clone(&now)), MILLISECOND), 0);
+            let mut pace = Pace::new(&Clock::simulated(Arc::clone(&now)), MILLISECOND);
             while pace.allowance().is_some() {
                 if pace.done >= quick {
                     now.fetch_add(10 * MILLISECOND, Ordering::Relaxed);
-                    slow += 1;
                 }
                 pace.count(1);
             }
-            assert!((1..=MAX_UNWATCHED).contains(&slow), "{slow} after {quick}");
+            assert_eq!(pace.done, quick + 1);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::pace::{MAX_UNWATCHED, Pace};
+use super::pace::Watch;
 use crate::endpoint::args::Args;
 use crate::endpoint::context::Context;
 use crate::endpoint::handlers::{Event, Reply, Request};
@@ -35,7 +35,8 @@ pub(in crate::endpoint) struct Run<'a> {
     pub(super) id: u32,
     pub(super) first: &'a [u8],
     /// The cells after it, of which the run takes as many as fit, and as the pace has time for.
-    pub(super) following: Option<(&'a [Cell], &'a Pace)>,
+    pub(super) following: &'a [Cell],
+    pub(super) watch: Watch<'a>,
     /// Requests stop once this many cells of answers have been made.
     pub(super) reply_room: usize,
     /// How many handlers have returned.
@@ -45,7 +46,15 @@ pub(in crate::endpoint) struct Run<'a> {
 impl<'a> Run<'a> {
     #[inline(always)]
     pub(super) fn of_one(peer: Peer, id: u32, bytes: &'a [u8]) -> Self {
-        Self { peer, id, first: bytes, following: None, reply_room: 0, done: 0 }
+        Self {
+            peer,
+            id,
+            first: bytes,
+            following: &[],
+            watch: Watch::unused(),
+            reply_room: 0,
+            done: 0,
+        }
     }
 
     #[inline(always)]
@@ -78,19 +87,14 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn each(&mut self, kind: Kind, mut handle: impl FnMut(&[u8]) -> Option<bool>) -> Option<()> {
         let (id, mut bytes, mut done) = (self.id, self.first, 0);
-        let before = self.following.map_or(0, |(_, pace)| pace.done());
-        let mut following = self.following.map_or(&[][..], |(cells, _)| cells).iter();
+        let (mut following, watch) = (self.following.iter(), self.watch);
         loop {
             let goes_on = handle(bytes)?;
             done += 1;
             // This is stored each time, as the next handler may panic.
             self.done = done;
-            let may_be_late = || {
-                (before + done) % MAX_UNWATCHED == 0
-                    && self.following.is_some_and(|(_, pace)| pace.has_ticked())
-            };
             match following.next() {
-                Some(cell) if goes_on && cell.ends(kind, id) && !may_be_late() => {
+                Some(cell) if goes_on && cell.ends(kind, id) && !watch.has_moved() => {
                     bytes = cell.payload()
                 }
                 _ => return Some(()),

@@ -30,6 +30,12 @@ impl Staged {
         self.cells.len() < self.quota
     }
 
+    /// Stages a request that is [within the quota](Self::is_within_quota).
+    #[inline(always)]
+    pub fn push(&mut self, handler: u32, bytes: &[u8]) {
+        push_message(&mut self.cells, Kind::Request, handler, bytes);
+    }
+
     /// Stages the one-cell requests at the start of `all`, within the quota and up to `most` cells.
     /// Returns the first that it did not stage. `count` is told how many it did, even if the
     /// iterator panics.
@@ -104,13 +110,11 @@ impl Staging {
         }
     }
 
-    /// Stages a request that is [within the quota](Staged::is_within_quota).
-    #[inline(always)]
-    pub fn push(&self, staged: &mut Staged, handler: u32, bytes: &[u8]) {
-        if bytes.len() > PAYLOAD_BYTES {
-            self.pool.reserve(&mut staged.cells, cells_for(bytes.len()));
-        }
-        push_message(&mut staged.cells, Kind::Request, handler, bytes);
+    /// As [`Staged::push`], for a request that may need a large buffer.
+    #[inline(never)]
+    pub fn push_long(&self, staged: &mut Staged, handler: u32, bytes: &[u8]) {
+        self.pool.reserve(&mut staged.cells, cells_for(bytes.len()));
+        staged.push(handler, bytes);
     }
 
     /// Takes a peer off the list. Its requests must then be [handed over](Self::hand_over).

@@ -16,19 +16,32 @@ impl SendLane {
     /// that they `are_short`, a cell each, saves looking for their last cells.
     #[inline]
     pub fn end_of_requests(&self, count: usize, are_short: bool) -> Option<u64> {
-        let searched = || {
-            let ends = self.queued().zip(1..).filter(|(cell, _)| !cell.is_continued());
-            std::iter::once(0).chain(ends.map(|(_, end)| end)).nth(count)
-        };
-        debug_assert!(!are_short || searched().is_none_or(|cells| cells == count));
-        let cells = if are_short { count } else { searched()? };
+        debug_assert!(
+            !are_short || self.cells_of_requests(count).is_none_or(|cells| cells == count)
+        );
+        let cells = if are_short { count } else { self.cells_of_requests(count)? };
         Some(self.front() + cells as u64).filter(|&end| end <= self.next())
+    }
+
+    /// How many cells the oldest `count` requests have, if that many are queued.
+    fn cells_of_requests(&self, mut count: usize) -> Option<usize> {
+        let mut cells = 0;
+        for piece in self.queued() {
+            for cell in piece {
+                if count == 0 {
+                    return Some(cells);
+                }
+                count -= usize::from(!cell.is_continued());
+                cells += 1;
+            }
+        }
+        (count == 0).then_some(cells)
     }
 
     /// The oldest request that is queued.
     pub fn oldest_request(&self) -> Option<UnconfirmedRequest> {
         let mut bytes = Vec::new();
-        for (cell, cells) in self.queued().zip(1..) {
+        for (cell, cells) in self.queued().flatten().zip(1..) {
             bytes.extend_from_slice(cell.payload());
             if !cell.is_continued() {
                 let may_have_run = self.front() + cells <= self.next();

@@ -120,10 +120,10 @@ impl SendLane {
         }
     }
 
-    /// The cells from the [front](Self::front) on.
+    /// The cells from the [front](Self::front) on, piece by piece.
     #[inline]
-    pub(super) fn queued(&self) -> impl Iterator<Item = &Cell> {
-        self.queue.pieces(0..self.queue.len()).flatten()
+    pub(super) fn queued(&self) -> impl Iterator<Item = &[Cell]> {
+        self.queue.pieces(0..self.queue.len())
     }
 
     /// Moves the end of the peer's credit, and returns whether that has unblocked the lane.
