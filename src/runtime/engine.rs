@@ -9,8 +9,10 @@ use super::clock::Clock;
 use super::wake::WakeFlag;
 use crate::io::{Arrival, Transport};
 use crate::logging::{self, Line};
+use crate::peer::Peer;
 use crate::proto::{Lone, Protocol, SetupResponse};
 use crate::time::{NEVER, Nanos};
+use crate::wire::cell::Cell;
 
 /// One poll makes no more reads than this, and stops at about this many cells.
 const MAX_READS: usize = 64;
@@ -40,8 +42,8 @@ pub(crate) enum Intake {
     Nothing,
     /// Datagrams or faults, which may have given connections turns.
     Some,
-    /// A message that has come by the fast path, and must now be handled.
-    Lone(Lone),
+    /// A message from this peer that has come by the fast path, and must now be handled.
+    Lone(Peer),
 }
 
 /// What is left to do for a read once the transport has its buffer back.
@@ -93,8 +95,11 @@ impl Engine {
 
     /// Reads what has arrived for a poll of the program's, and fires timers. If it `may_spin`, the
     /// first read can wait for a few microseconds.
+    ///
+    /// A lone message is copied to `lone_cell`. As part of the result it would be copied twice more,
+    /// and each such copy stalls the CPU.
     #[inline(always)]
-    pub fn take_in(&mut self, may_spin: bool) -> io::Result<Intake> {
+    pub fn take_in(&mut self, may_spin: bool, lone_cell: &mut Cell) -> io::Result<Intake> {
         self.was_polled = true;
         if !self.keeper_lines.is_empty() {
             self.keeper_lines.drain(..).for_each(logging::note);
@@ -102,10 +107,11 @@ impl Engine {
         let mut arrival = self.transport.receive(self.now, may_spin)?;
         if let Some(Arrival::Cells(_, read)) = &mut arrival
             && self.reads_in_a_row < MAX_LONE_READS
-            && let Some(lone) = self.protocol.take_lone(self.now, read)
+            && let Some(Lone { peer, cell }) = self.protocol.take_lone(self.now, read)
         {
             self.reads_in_a_row += 1;
-            return Ok(Intake::Lone(lone));
+            *lone_cell = *cell;
+            return Ok(Intake::Lone(peer));
         }
         let first = arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival));
         Ok(if self.take_in_from(first)? { Intake::Some } else { Intake::Nothing })

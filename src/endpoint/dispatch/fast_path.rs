@@ -4,11 +4,11 @@
 use super::Dispatcher;
 use super::deliver::Delivery;
 use super::table::Run;
-use crate::proto::Lone;
+use crate::peer::Peer;
 use crate::route::DatagramSink;
 use crate::runtime::{Engine, Locked, SharedEngine};
 use crate::wire::Lane;
-use crate::wire::cell::Kind;
+use crate::wire::cell::{Cell, Kind};
 
 impl Dispatcher {
     /// Runs a lone message's handler, and takes the lock again.
@@ -19,7 +19,8 @@ impl Dispatcher {
     pub(super) fn run_lone<'a>(
         &mut self,
         shared: &'a SharedEngine,
-        &Lone { peer, ref cell }: &Lone,
+        peer: Peer,
+        cell: &Cell,
         messages: &mut usize,
     ) -> Locked<'a> {
         self.lone_messages += 1;

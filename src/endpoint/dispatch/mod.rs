@@ -12,6 +12,8 @@ mod table;
 
 use std::collections::HashMap;
 
+use bytemuck::Zeroable;
+
 pub(super) use reassembly::Reassembler;
 pub(super) use table::{Handler, Handlers};
 
@@ -22,6 +24,7 @@ use crate::peer::Peer;
 use crate::proto::{Turn, TurnInput};
 use crate::runtime::{Engine, Intake, Locked, SharedEngine};
 use crate::time::{MILLISECOND, NEVER, Nanos};
+use crate::wire::cell::Cell;
 use deliver::Delivery;
 use ending::Returning;
 
@@ -68,10 +71,11 @@ impl Dispatcher {
         let may_spin = may_spin && !is_woken && engine.protocol.turns() == 0;
         let mut step = Step { started_at: now, messages: 0, was_busy: true };
 
-        match engine.take_in(may_spin)? {
-            Intake::Lone(lone) => {
+        let mut lone_cell = Cell::zeroed();
+        match engine.take_in(may_spin, &mut lone_cell)? {
+            Intake::Lone(peer) => {
                 drop(engine);
-                engine = self.run_lone(shared, &lone, &mut step.messages);
+                engine = self.run_lone(shared, peer, &lone_cell, &mut step.messages);
             }
             _ if engine.protocol.turns() > 0 => {
                 engine = self.run_turns(shared, engine, &mut step.messages)

@@ -24,9 +24,9 @@ use crate::wire::cell::Cell;
 use crate::wire::{Acks, Datagram, Lane};
 
 /// A message that has been received, and must be handled before any other.
-pub(crate) struct Lone {
+pub(crate) struct Lone<'a> {
     pub peer: Peer,
-    pub cell: Cell,
+    pub cell: &'a Cell,
 }
 
 pub(super) struct FastPath {
@@ -57,12 +57,12 @@ impl Connection {
     /// Takes in a datagram with one cell after its link cell, if that cell is a whole message and the
     /// next to be handled. If not, nothing has changed.
     #[inline(always)]
-    pub(in crate::proto) fn take_lone(
+    pub(in crate::proto) fn take_lone<'a>(
         &mut self,
         now: Nanos,
-        datagram: Datagram<'_>,
+        datagram: Datagram<'a>,
         active_peers: &mut ActivePeers,
-    ) -> Option<Lone> {
+    ) -> Option<Lone<'a>> {
         let (State::Open(path), true) = (&mut self.state, self.fast_path.is_on) else {
             return None;
         };
@@ -81,7 +81,7 @@ impl Connection {
         self.fast_path.deferred = checked.acks.map(|acks| Deferred { at: now, acks, confirmed: 0 });
         self.lanes.receive[lane].accept_as_lent();
         self.note_arrival(now, 1, true, false, active_peers);
-        Some(Lone { peer: self.peer, cell: checked.cells[0] })
+        Some(Lone { peer: self.peer, cell: &checked.cells[0] })
     }
 
     /// Ends the handling of a lone request, and leaves `answer` empty. An answer of one cell is sent
