@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Runs two commits' benchmarks in turns, and prints their medians and the ratio of new to old.
-# A commit can be "." for the working tree. Needs jq.
+# "paired" is the median of that ratio over the turns. On a machine whose speed drifts, many short
+# turns make it much the steadier figure. A commit can be "." for the working tree. Needs jq.
 #
 #   benches/versus.sh e8b1c09 .
-#   RUNS=9 benches/versus.sh HEAD~1 HEAD "latency --size 40,4K" rpc
+#   RUNS=60 benches/versus.sh HEAD~1 HEAD "latency --quick --size 40,4K" "rpc --quick"
 set -euo pipefail
 # shellcheck source=benches/commit.sh
 source "$(dirname "$0")/commit.sh"
@@ -30,7 +31,7 @@ keep_build() {
 keep_build old "$1"
 keep_build new "$2"
 
-printf '%-10s %-20s %8s %-17s %12s %12s %8s\n' benchmark row size figure "$1" "$2" new/old
+printf '%-10s %-20s %8s %-17s %12s %12s %8s %8s\n' benchmark row size figure "$1" "$2" new/old paired
 for benchmark in "${benchmarks[@]}"; do
     read -ra words <<<"$benchmark"
     for run in $(seq "$runs"); do
@@ -45,7 +46,7 @@ for benchmark in "${benchmarks[@]}"; do
         group_by([.name, .size])[] as $rows
         | ("p50_ns", "p99_ns", "per_second", "bytes_per_second") as $figure
         | [("old", "new") as $side | [$rows[] | select(.side == $side)[$figure] | values]]
-        | select(all(length > 0)) | map(median)
-        | [$rows[0].name, $rows[0].size // "-", $figure, .[0], .[1], .[1] / .[0]] | @tsv' "$scratch/rows" |
-        while read -ra row; do printf '%-10s %-20s %8s %-17s %12.0f %12.0f %8.3f\n' "${words[0]}" "${row[@]}"; done
+        | select(all(length > 0)) | map(median) + [transpose | map(.[1] / .[0]) | median]
+        | [$rows[0].name, $rows[0].size // "-", $figure, .[0], .[1], .[1] / .[0], .[2]] | @tsv' "$scratch/rows" |
+        while read -ra row; do printf '%-10s %-20s %8s %-17s %12.0f %12.0f %8.3f %8.3f\n' "${words[0]}" "${row[@]}"; done
 done

@@ -24,7 +24,8 @@ const FAULTS: [libc::c_int; 7] = [
 /// # Errors
 /// If the system cannot start a thread.
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    // A thread starts with its parent's mask, so blocking here leaves no moment in which it is open.
+    // A thread starts with its parent's mask, so blocking here leaves no moment in which it is
+    // open.
     let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initializes `blocked` before it is read, and `before` is only written.
     let error = unsafe {

@@ -1,4 +1,5 @@
-//! What the rest of the process can do to an endpoint: fork, signals, loggers, sandboxes and limits.
+//! What the rest of the process can do to an endpoint: fork, signals, loggers, sandboxes and
+//! limits.
 //!
 //! Each of these changes the whole process, so each test runs in one of its own.
 #![cfg(target_os = "linux")]
@@ -254,7 +255,8 @@ fn a_logger_that_panics_or_blocks_stops_no_keeper() {
     });
 }
 
-/// Makes a system call fail with `error` on all threads, if its arguments from the second on are `values`.
+/// Makes a system call fail with `error` on all threads, if its arguments from the second on are
+/// `values`.
 fn refuse(call: libc::c_long, values: &[libc::c_int], error: libc::c_int) {
     let equals = |(&value, index)| {
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value as u64)

@@ -121,8 +121,8 @@ impl Builder {
         self
     }
 
-    /// How many bytes of partly received messages to hold, for all peers together. The default
-    /// is 256 MiB, or two of the longest messages if that is more. When that runs out, only a message
+    /// How many bytes of partly received messages to hold, for all peers together. The default is
+    /// 256 MiB, or two of the longest messages if that is more. When that runs out, only a message
     /// that holds more than an equal share of it is refused.
     pub fn max_reassembly_bytes(&mut self, bytes: usize) -> &mut Self {
         self.max_reassembly_bytes = Some(bytes);

@@ -110,7 +110,8 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // After a fork the connections are still the parent's. Only this copy of the sockets is closed.
+        // After a fork the connections are still the parent's. Only this copy of the sockets is
+        // closed.
         if self.engine.is_inherited() {
             return;
         }

@@ -31,7 +31,8 @@ impl Endpoint {
     /// connection opens, and come back if it cannot be made.
     ///
     /// # Errors
-    /// [`Error::Connect`] at the limit of peers, or [`Error::Io`] for an address that cannot be used.
+    /// [`Error::Connect`] at the limit of peers, or [`Error::Io`] for an address that cannot be
+    /// used.
     pub fn start_connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
         let addresses = resolve(address)?;
         let engine = &mut *self.engine.lock();

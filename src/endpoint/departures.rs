@@ -26,7 +26,8 @@ pub(super) struct Departures {
     clean: VecDeque<Peer>,
     unclean: VecDeque<Peer>,
     max_unclean: usize,
-    /// The newest handle whose unclean end has been forgotten. No handle up to it can be vouched for.
+    /// The newest handle whose unclean end has been forgotten. No handle up to it can be vouched
+    /// for.
     forgotten: Option<Peer>,
     /// The mark that this endpoint's handles bear, once one has departed.
     owner: Option<Owner>,

@@ -1,7 +1,7 @@
 //! The endpoint's own record of each peer.
 //!
-//! The protocol has one too, under the engine's lock. This one lets a request be checked against its
-//! window and staged without taking that lock.
+//! The protocol has one too, under the engine's lock. This one lets a request be checked against
+//! its window and staged without taking that lock.
 
 use std::net::SocketAddr;
 
@@ -119,8 +119,8 @@ impl Peers {
         Error::Disconnected { peer, cause: self.departures.of(peer).cause }
     }
 
-    /// Stages a request if it is within the peer's quota, and returns how many cells are now staged.
-    /// If it is not, [`Self::make_room`] tells why.
+    /// Stages a request if it is within the peer's quota, and returns how many cells are now
+    /// staged. If it is not, [`Self::make_room`] tells why.
     #[inline(always)]
     pub fn stage(&mut self, peer: Peer, handler: u32, bytes: &[u8]) -> Option<usize> {
         let state = find(&mut self.slots, peer).filter(|state| state.staged.is_within_quota())?;
@@ -150,8 +150,8 @@ impl Peers {
         state.staged.push_short::<A>(handler, all, most, |count| state.unconfirmed += count)
     }
 
-    /// Allows a request of `bytes` to be staged, and then more until the window is full. It fails if
-    /// `limit_cells` are unconfirmed already. If it succeeds, that request must be staged.
+    /// Allows a request of `bytes` to be staged, and then more until the window is full. It fails
+    /// if `limit_cells` are unconfirmed already. If it succeeds, that request must be staged.
     #[inline]
     pub fn make_room(
         &mut self,

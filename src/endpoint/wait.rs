@@ -50,8 +50,8 @@ impl Endpoint {
     /// Polls until `peer` closes its connection, as a worker serves its master.
     ///
     /// # Errors
-    /// [`Error::Disconnected`] if the peer is lost instead, or leaves before all of its requests have
-    /// arrived. Otherwise as for [`Wait::until`].
+    /// [`Error::Disconnected`] if the peer is lost instead, or leaves before all of its requests
+    /// have arrived. Otherwise as for [`Wait::until`].
     pub fn wait_closed(&mut self, peer: Peer) -> Result<()> {
         match self.wait().on(peer).until(|_| false) {
             Err(Error::Disconnected { cause: Cause::Closed, .. }) => Ok(()),

@@ -53,8 +53,8 @@ impl Protocol {
         }
     }
 
-    /// Takes in `read` by the [fast path](super::connection::fast_path), if it is a lone message and
-    /// no other waits for its handler. If not, nothing has changed.
+    /// Takes in `read` by the [fast path](super::connection::fast_path), if it is a lone message
+    /// and no other waits for its handler. If not, nothing has changed.
     #[inline(always)]
     pub fn take_lone<'a>(&mut self, now: Nanos, read: &'a mut [Cell]) -> Option<Lone<'a>> {
         if self.turns() > 0 {

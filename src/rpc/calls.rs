@@ -43,7 +43,8 @@ pub(super) struct TicketShared {
 }
 
 impl TicketShared {
-    /// A new reference to what tickets share of the table behind `key`, which must be the context's.
+    /// A new reference to what tickets share of the table behind `key`, which must be the
+    /// context's.
     #[inline(never)]
     pub fn of(key: State<Calls>, context: &Context) -> Arc<Self> {
         let shared = Arc::clone(&context[key].shared);

@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::error::{Error, Result};
 use crate::{Context, Peer};
 
-/// The low bits of a call's number are its place in the table. The rest count how often that place has
-/// been used, so that a late message about an earlier call is not taken for one about this.
+/// The low bits of a call's number are its place in the table. The rest count how often that place
+/// has been used, so that a late message about an earlier call is not taken for one about this.
 pub(super) const PLACE_BITS: u32 = 22;
 pub(super) const NO_PLACE: u32 = u32::MAX;
 pub(super) const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
@@ -36,8 +36,8 @@ pub(super) struct CallEntry<H> {
     pub short_result: [u8; SHORT_BYTES],
     pub short_length: u8,
     pub extras: Option<Box<Extras>>,
-    /// While the place is free: the next free place, and what its last ticket held. Reusing that saves
-    /// the next ticket two atomic operations.
+    /// While the place is free: the next free place, and what its last ticket held. Reusing that
+    /// saves the next ticket two atomic operations.
     pub next_free: u32,
     pub spare_shared: Option<H>,
 }

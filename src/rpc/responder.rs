@@ -74,7 +74,8 @@ impl<R: Serialize> Responder<R> {
     }
 
     /// Whether nobody wants the result: the call is one-way, or the caller has cancelled, passed
-    /// its deadline or gone. When that happens, the endpoint's [`on_wake`](crate::Builder::on_wake) handlers run.
+    /// its deadline or gone. When that happens, the endpoint's [`on_wake`](crate::Builder::on_wake)
+    /// handlers run.
     pub fn is_cancelled(&self) -> bool {
         self.0.token.is_over.load(Ordering::Relaxed)
     }

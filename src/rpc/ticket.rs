@@ -34,7 +34,8 @@ impl CallId {
         })
     }
 
-    /// Runs `callback` from a poll once the call is ready, or at once if the context is a stranger's.
+    /// Runs `callback` from a poll once the call is ready, or at once if the context is a
+    /// stranger's.
     fn when_ready(
         self,
         context: &mut Context,

@@ -34,8 +34,8 @@ impl Clock {
         }
     }
 
-    /// A number that changes as time passes, and costs only a load to read. The keeper changes it at
-    /// each of its rounds, and in a simulation it is the time itself.
+    /// A number that changes as time passes, and costs only a load to read. The keeper changes it
+    /// at each of its rounds, and in a simulation it is the time itself.
     #[inline(always)]
     pub fn beats(&self) -> &AtomicU64 {
         self.simulated.as_deref().unwrap_or(&keeper::BEATS)

@@ -96,8 +96,8 @@ impl Engine {
     /// Reads what has arrived for a poll of the program's, and fires timers. If it `may_spin`, the
     /// first read can wait for a few microseconds.
     ///
-    /// A lone message is copied to `lone_cell`. As part of the result it would be copied twice more,
-    /// and each such copy stalls the CPU.
+    /// A lone message is copied to `lone_cell`. As part of the result it would be copied twice
+    /// more, and each such copy stalls the CPU.
     #[inline(always)]
     pub fn take_in(&mut self, may_spin: bool, lone_cell: &mut Cell) -> io::Result<Intake> {
         self.was_polled = true;
@@ -117,7 +117,8 @@ impl Engine {
         Ok(if self.take_in_from(first)? { Intake::Some } else { Intake::Nothing })
     }
 
-    /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had arrived.
+    /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had
+    /// arrived.
     pub fn take_in_without_handlers(&mut self) -> io::Result<bool> {
         let first = self.read()?;
         self.take_in_from(first)

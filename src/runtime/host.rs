@@ -13,7 +13,8 @@ pub(crate) trait Host: Send + Sync {
     /// A number that others cannot guess, or `None` if there is none to give.
     fn random(&self) -> Option<u64>;
 
-    /// Has `endpoint` visited every [`KEEPER_INTERVAL`](super::KEEPER_INTERVAL) for as long as it lives.
+    /// Has `endpoint` visited every [`KEEPER_INTERVAL`](super::KEEPER_INTERVAL) for as long as it
+    /// lives.
     fn keep(&self, endpoint: Weak<dyn BackgroundProgress>) -> io::Result<()>;
 }
 

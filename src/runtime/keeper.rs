@@ -20,8 +20,8 @@ const QUICK_BEAT: Duration = Duration::from_millis(2);
 
 /// What the keeper does for an endpoint.
 pub(crate) trait BackgroundProgress: Send + Sync {
-    /// Acknowledges, retransmits and answers probes if the program has not. It must not wait, or run
-    /// any of the program's code, as that would hold up every other endpoint.
+    /// Acknowledges, retransmits and answers probes if the program has not. It must not wait, or
+    /// run any of the program's code, as that would hold up every other endpoint.
     fn visit(&self);
 }
 

@@ -279,8 +279,9 @@ impl Memory {
     }
 
     /// Puts `values`, and then adds 1 to `signal`, which must be at the same rank. Whoever sees the
-    /// signal there sees the values, unless the owner had no [memory to spare](crate::Failure::Overloaded)
-    /// for them, which the next `sync` here reports. It is sent at once.
+    /// signal there sees the values, unless the owner had no [memory to
+    /// spare](crate::Failure::Overloaded) for them, which the next `sync` here reports. It is sent
+    /// at once.
     pub fn put_with_signal<T: Pod>(
         self,
         endpoint: &mut Endpoint,

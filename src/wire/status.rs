@@ -29,8 +29,8 @@ pub(crate) fn widen(low: u32, floor: u64) -> u64 {
     floor + u64::from(low.wrapping_sub(floor as u32))
 }
 
-/// Cells that arrived beyond a gap: a selective acknowledgement, as in RFC 2018. An unused entry has
-/// a length of 0.
+/// Cells that arrived beyond a gap: a selective acknowledgement, as in RFC 2018. An unused entry
+/// has a length of 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SackRange {
     pub lane: Lane,

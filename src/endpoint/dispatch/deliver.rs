@@ -104,8 +104,8 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Takes in the cells of a long message that are at the start of `cells`, and handles it if it is
-    /// then whole. Returns how many cells it took.
+    /// Takes in the cells of a long message that are at the start of `cells`, and handles it if it
+    /// is then whole. Returns how many cells it took.
     fn run_long(
         &mut self,
         lane: Lane,

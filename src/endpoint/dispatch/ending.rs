@@ -1,7 +1,8 @@
 //! Telling the program that a connection has ended: first its unconfirmed requests, then the event.
 //!
 //! There can be tens of thousands of those, and a handler for each, so this may take many turns.
-//! Once it has begun, calls treat the peer as disconnected. Waits that name it end only after the event.
+//! Once it has begun, calls treat the peer as disconnected. Waits that name it end only after the
+//! event.
 
 use std::net::SocketAddr;
 

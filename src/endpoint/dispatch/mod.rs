@@ -1,7 +1,7 @@
 //! One poll, from datagrams to handlers and back to datagrams.
 //!
-//! The engine is unlocked while handlers run, so the keeper can run the protocol during a slow one. This folder is
-//! the only place where the program's handlers are called.
+//! The engine is unlocked while handlers run, so the keeper can run the protocol during a slow one.
+//! This folder is the only place where the program's handlers are called.
 
 mod deliver;
 mod ending;
@@ -151,8 +151,8 @@ impl Dispatcher {
         engine
     }
 
-    /// When a turn of `peer` must stop. There is no deadline after `disconnect`, which promises that
-    /// the next poll returns all of the peer's requests.
+    /// When a turn of `peer` must stop. There is no deadline after `disconnect`, which promises
+    /// that the next poll returns all of the peer's requests.
     fn deadline_for(&self, peer: Peer, stop_at: Nanos) -> Nanos {
         if self.context.peers.get(peer).is_some_and(|state| state.is_disconnected) {
             NEVER

@@ -1,8 +1,9 @@
 //! Noticing that a poll's time is up, without reading the clock for every handler.
 //!
-//! The clock costs as much as a quick handler, so it is read after 1, 2, 4... messages and then after
-//! every 128th. Handlers can turn slow between two such reads. So after each one there is a look at
-//! the clock's [beat](Clock::beats), which costs one load, and the clock is read if that has moved.
+//! The clock costs as much as a quick handler, so it is read after 1, 2, 4... messages and then
+//! after every 128th. Handlers can turn slow between two such reads. So after each one there is a
+//! look at the clock's [beat](Clock::beats), which costs one load, and the clock is read if that
+//! has moved.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

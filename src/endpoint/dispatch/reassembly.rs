@@ -1,8 +1,8 @@
 //! Putting long messages back together, within one limit on memory for all peers.
 //!
 //! While there is room, a message takes what it needs. When there is none, each has a right to an
-//! equal share, and the newest of those that hold more is dropped. So peers that stop halfway cannot
-//! shut the others out, and under overload the oldest messages still finish.
+//! equal share, and the newest of those that hold more is dropped. So peers that stop halfway
+//! cannot shut the others out, and under overload the oldest messages still finish.
 
 use crate::peer::Peer;
 use crate::runtime::Pool;
@@ -139,7 +139,8 @@ impl Reassembler {
     }
 
     fn begin(&mut self, owner @ (index, lane): (usize, Lane)) {
-        // Only the bytes in use are charged, so just one unfinished message may have a spare buffer.
+        // Only the bytes in use are charged, so just one unfinished message may have a spare
+        // buffer.
         let mut bytes = Vec::new();
         if self.partials.is_empty() {
             if self.was_large {

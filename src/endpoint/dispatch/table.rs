@@ -180,7 +180,8 @@ impl Handlers {
         self.returned.is_some() || !self.interceptors.is_empty()
     }
 
-    /// Offers a returned request to the layers and then to the program. Gives it back if none takes it.
+    /// Offers a returned request to the layers and then to the program. Gives it back if none takes
+    /// it.
     pub(super) fn offer_back(
         &mut self,
         context: &mut Context,

@@ -105,7 +105,8 @@ impl Staging {
             }
             self.peers.push(peer);
         } else {
-            // Posts beyond the window come through here one by one, and can add up to a large buffer.
+            // Posts beyond the window come through here one by one, and can add up to a large
+            // buffer.
             self.pool.reserve(&mut staged.cells, 1);
         }
     }

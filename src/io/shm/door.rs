@@ -63,7 +63,8 @@ impl Door {
         if !is_same_user(&socket) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        // Whatever can fail on this side comes before the greeting, after which the other relies on us.
+        // Whatever can fail on this side comes before the greeting, after which the other relies on
+        // us.
         let file = Mapping::create(2 * RING_WORDS)?;
         let mapping = Mapping::open(&file, 2 * RING_WORDS)?;
         watch(&self.poll, &socket)?;

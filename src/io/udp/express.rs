@@ -1,8 +1,8 @@
 //! The express socket: a second socket on the endpoint's port, connected to its busiest peer.
 //!
 //! Being connected, it skips the route lookup. Being watched by epoll only around a sleep, it skips
-//! the wake-up call. Together that is a sixth of a round trip. The kernel gives it all of its peer's
-//! datagrams, so it is never closed while it may hold some.
+//! the wake-up call. Together that is a sixth of a round trip. The kernel gives it all of its
+//! peer's datagrams, so it is never closed while it may hold some.
 
 use std::io;
 use std::net::SocketAddr;
@@ -130,7 +130,8 @@ impl Favourite {
                 old.socket.connect(&route).map(|()| old.route = Some(route))
             }
             Some(old) if old.route.is_some() => {
-                // It is bound to another address. It is replaced once it has been found empty again.
+                // It is bound to another address. It is replaced once it has been found empty
+                // again.
                 old.park();
                 self.waiting = Some(route);
                 Ok(())

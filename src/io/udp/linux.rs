@@ -15,8 +15,8 @@ use super::syscalls::{self, Details, Envelope, MAX_BATCH};
 use crate::logging::log_later;
 use crate::route::{Fault, Route};
 
-/// A security module refuses a read with `EACCES`, which an ICMP report can cause too. That fails one
-/// read, so this many failures in a row mean that the socket is broken.
+/// A security module refuses a read with `EACCES`, which an ICMP report can cause too. That fails
+/// one read, so this many failures in a row mean that the socket is broken.
 const MAX_UNEXPLAINED_ERRORS: u16 = 4096;
 
 /// How a batch of datagrams is handed to the kernel. Each falls back to the next if it is refused.
@@ -52,7 +52,8 @@ pub(super) struct Linux {
 }
 
 impl Linux {
-    /// Sets the options that the system allows. Without one, the socket does what the portable one does.
+    /// Sets the options that the system allows. Without one, the socket does what the portable one
+    /// does.
     pub fn new(socket: UdpSocket, bound: SocketAddr, mut batching: Batching) -> Self {
         let set = |level, name, value| {
             let outcome = syscalls::set_option(socket.as_fd(), level, name, value);
@@ -96,7 +97,8 @@ impl Linux {
         let (main, socket) =
             (SockRef::from(&self.socket), super::bind::unbound(local, receive_buffer_bytes)?);
         // `SO_REUSEPORT` lets in only sockets of the same user, where `SO_REUSEADDR` would let in
-        // anyone's. It is on for this one call, so that no other program of that user can join later.
+        // anyone's. It is on for this one call, so that no other program of that user can join
+        // later.
         socket.set_reuse_port(true)?;
         main.set_reuse_port(true)?;
         let bound = socket.bind(&local.into());

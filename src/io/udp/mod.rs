@@ -149,8 +149,9 @@ impl Udp {
     /// Gives the express socket to the peer that has earned it, unless the main one has something
     /// to read. The express one has just been found empty.
     ///
-    /// A peer's datagrams go to one socket before the move and to the other after it. If either held
-    /// some, later ones could be read first, and their sender would take the earlier ones for lost.
+    /// A peer's datagrams go to one socket before the move and to the other after it. If either
+    /// held some, later ones could be read first, and their sender would take the earlier ones for
+    /// lost.
     #[cold]
     fn serve_favourite(&mut self) -> io::Result<Option<Found>> {
         let found = self.main.receive(bytemuck::cast_slice_mut(&mut self.buffer), false)?;

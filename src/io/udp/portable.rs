@@ -57,8 +57,8 @@ pub(super) fn for_family(address: SocketAddr, is_ipv6: bool) -> SocketAddr {
 /// What an error means for a route.
 ///
 /// A full queue is ordinary loss. So is a packet that this host's firewall drops (`EPERM`), as such
-/// rules often drop only a share. A firewall that says that it rejects gives `EACCES` over IPv6, and
-/// `EHOSTUNREACH` over IPv4.
+/// rules often drop only a share. A firewall that says that it rejects gives `EACCES` over IPv6,
+/// and `EHOSTUNREACH` over IPv4.
 pub(super) fn fault_of(error: &io::Error) -> Fault {
     match error.raw_os_error().unwrap_or_default() {
         libc::EMSGSIZE => Fault::TooLarge,

@@ -9,7 +9,8 @@ use super::linux::{Batching, Linux};
 use super::portable::Portable;
 use crate::route::{Fault, Route};
 
-/// What a read has found. Where it came from is [apart](Socket::origin), so that this fits a register.
+/// What a read has found. Where it came from is [apart](Socket::origin), so that this fits a
+/// register.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::io) enum Found {
     Bytes(u32),

@@ -3,8 +3,8 @@
 //!
 //! A side that closes says `Closing`, with the end of its request lane, and the other answers in
 //! kind. Each goes on until its own requests are confirmed and the other's are answered. The first
-//! to get there says `Gone`. Nothing acknowledges that, so a side that has nothing outstanding takes
-//! the loss of its peer for a lost `Gone`. Any other loss is reported with its cause.
+//! to get there says `Gone`. Nothing acknowledges that, so a side that has nothing outstanding
+//! takes the loss of its peer for a lost `Gone`. Any other loss is reported with its cause.
 
 use super::path::Path;
 use super::{Connection, State};
@@ -104,19 +104,22 @@ impl Connection {
     fn has_nothing_outstanding(&self) -> bool {
         let State::Closing { peer_end, .. } = self.state else { return false };
         let PerLane { requests, replies } = &self.lanes.send;
-        // A peer with nothing to send answers our `Closing` with `Gone` alone. Until we hear either,
-        // it must have acknowledged all our answers, and have sent no further request with that.
+        // A peer with nothing to send answers our `Closing` with `Gone` alone. Until we hear
+        // either, it must have acknowledged all our answers, and have sent no further request with
+        // that.
         let peer_seems_done = || self.lanes.receive.requests.is_idle() && replies.backlog() == 0;
         requests.is_finished()
             && if peer_end.is_some() { !self.lacks_requests() } else { peer_seems_done() }
     }
 
-    /// Whether a close that has run out of time has still done its job, and lacks only its last word.
+    /// Whether a close that has run out of time has still done its job, and lacks only its last
+    /// word.
     pub fn is_all_but_closed(&self) -> bool {
         self.has_nothing_outstanding() && self.lanes.receive.requests.is_idle()
     }
 
-    /// Ends the connection because the peer has been given up. Requests that have arrived still run.
+    /// Ends the connection because the peer has been given up. Requests that have arrived still
+    /// run.
     pub(super) fn on_peer_lost(&mut self, cause: Cause) {
         self.end(self.cause_unless_closed(cause), u64::MAX, true);
     }

@@ -1,8 +1,8 @@
 //! The fast path, for a one-cell message that travels alone, as each does in a round trip.
 //!
 //! Like TCP's header prediction, it takes only what is exactly as expected, and leaves all else to
-//! the general path in [`transfer`](super::transfer). It has no bookkeeping of its own. It calls the
-//! same steps, in an order that gets the next datagram out sooner:
+//! the general path in [`transfer`](super::transfer). It has no bookkeeping of its own. It calls
+//! the same steps, in an order that gets the next datagram out sooner:
 //!
 //! - A cell that arrives goes to its handler without passing through the inbox.
 //! - A cell that is sent goes on the wire first, and into its lane afterwards.
@@ -54,8 +54,8 @@ impl FastPath {
 }
 
 impl Connection {
-    /// Takes in a datagram with one cell after its link cell, if that cell is a whole message and the
-    /// next to be handled. If not, nothing has changed.
+    /// Takes in a datagram with one cell after its link cell, if that cell is a whole message and
+    /// the next to be handled. If not, nothing has changed.
     #[inline(always)]
     pub(in crate::proto) fn take_lone<'a>(
         &mut self,
@@ -84,8 +84,8 @@ impl Connection {
         Some(Lone { peer: self.peer, cell: &checked.cells[0] })
     }
 
-    /// Ends the handling of a lone request, and leaves `answer` empty. An answer of one cell is sent
-    /// at once if there is a `sink`, which the caller leaves out if more is about to be sent.
+    /// Ends the handling of a lone request, and leaves `answer` empty. An answer of one cell is
+    /// sent at once if there is a `sink`, which the caller leaves out if more is about to be sent.
     #[inline(always)]
     pub fn finish_lone_request(
         &mut self,

@@ -105,8 +105,8 @@ impl Connection {
 
 /// From the lanes to the handlers, and back.
 impl Connection {
-    /// How many cells of answers the handlers may make. Nobody is left to take an ended connection's,
-    /// so they are thrown away, and must not hold its last requests up.
+    /// How many cells of answers the handlers may make. Nobody is left to take an ended
+    /// connection's, so they are thrown away, and must not hold its last requests up.
     #[inline]
     pub(in crate::proto) fn reply_room(&self) -> usize {
         if self.ended().is_some() { self.lanes.window_cells() } else { self.lanes.reply_room() }

@@ -81,7 +81,8 @@ impl Link {
         self.framed.is_some()
     }
 
-    /// Whether a reset for the connection `id` is about this link. A bare one has no IDs to compare.
+    /// Whether a reset for the connection `id` is about this link. A bare one has no IDs to
+    /// compare.
     pub fn is_reset_by(&self, id: u64) -> bool {
         self.framed.as_ref().is_none_or(|framed| framed.remote_id == id)
     }
@@ -114,8 +115,8 @@ impl Link {
         self.framed.as_mut()
     }
 
-    /// Checks a datagram's checksums, its sender and its age. Unless it is the newest so far, neither
-    /// it nor the link is changed, so it can be checked again.
+    /// Checks a datagram's checksums, its sender and its age. Unless it is the newest so far,
+    /// neither it nor the link is changed, so it can be checked again.
     #[inline(always)]
     pub fn check<'a>(&mut self, datagram: Datagram<'a>) -> Result<Checked<'a>, Rejection> {
         datagram.check().map_err(Rejection::Flaw)?;

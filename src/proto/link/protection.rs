@@ -82,7 +82,8 @@ impl Protection {
 
 /// The AEGIS MACs of one direction of one connection.
 struct DirectionMac {
-    /// AEGIS-128L is for short datagrams. AEGIS-128X2 starts more slowly, and then runs twice as wide.
+    /// AEGIS-128L is for short datagrams. AEGIS-128X2 starts more slowly, and then runs twice as
+    /// wide.
     short_key: [u8; 16],
     long_key: [u8; 16],
     max_short_bytes: usize,

@@ -153,8 +153,8 @@ impl Recovery {
         self.sent[lane].push(SentRange { cells, burst, is_resend });
     }
 
-    /// Takes back the burst sent at `now`, which the path has refused for its size. Returns false if
-    /// there is no smaller size to try.
+    /// Takes back the burst sent at `now`, which the path has refused for its size. Returns false
+    /// if there is no smaller size to try.
     pub fn on_too_large(&mut self, now: Nanos) -> bool {
         let has_shrunk = self.path_size.shrink(now);
         if has_shrunk {
@@ -191,8 +191,8 @@ impl Recovery {
         }
     }
 
-    /// Records that the cells of `lane` before `received` have arrived. With a `status`, also records
-    /// those that it reports beyond gaps, and works out which have not arrived.
+    /// Records that the cells of `lane` before `received` have arrived. With a `status`, also
+    /// records those that it reports beyond gaps, and works out which have not arrived.
     #[inline]
     pub fn acknowledge(
         &mut self,
@@ -295,7 +295,8 @@ impl Recovery {
                 self.round_trip.record(sample);
             }
         } else if status.probe.is_some() {
-            // A probe shows that the peer is running. If it still lacks cells of ours, probe it now.
+            // A probe shows that the peer is running. If it still lacks cells of ours, probe it
+            // now.
             let is_overdue = |at| now - at > self.round_trip.min();
             if self.sent.any(|sent| sent.oldest_sent_at().is_some_and(is_overdue)) {
                 self.probes.request();

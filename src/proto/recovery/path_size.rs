@@ -54,7 +54,8 @@ impl PathSize {
 
     pub fn on_lost(&mut self, burst_cells: usize, sent_at: Nanos, now: Nanos) {
         let cells = burst_cells.min(self.sizes[self.step]);
-        // Losing the smallest datagram says nothing of size, and a round trip's losses count as one.
+        // Losing the smallest datagram says nothing of size, and a round trip's losses count as
+        // one.
         if cells <= 1 || sent_at < self.counted_at {
             return;
         }

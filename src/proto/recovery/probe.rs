@@ -1,5 +1,5 @@
-//! Asking a peer that owes us news for a status, with exponential backoff, like QUIC's probe timeout
-//! (RFC 9002, section 6.2).
+//! Asking a peer that owes us news for a status, with exponential backoff, like QUIC's probe
+//! timeout (RFC 9002, section 6.2).
 
 use crate::time::{NEVER, Nanos, SECOND};
 

@@ -79,7 +79,8 @@ impl SentRanges {
         self.in_flight.push_back(range);
     }
 
-    /// Takes up to `most` consecutive lost cells, which the caller must send and [push](Self::push).
+    /// Takes up to `most` consecutive lost cells, which the caller must send and
+    /// [push](Self::push).
     #[inline]
     pub fn take_lost(&mut self, most: usize) -> Option<Range<u64>> {
         let lost = self.lost.front_mut().filter(|_| most > 0)?;
@@ -116,15 +117,16 @@ impl SentRanges {
         false
     }
 
-    /// Forgets `cells`, which have arrived, and shows `on_arrived` those that were in flight. Returns
-    /// whether some had been taken for lost.
+    /// Forgets `cells`, which have arrived, and shows `on_arrived` those that were in flight.
+    /// Returns whether some had been taken for lost.
     #[cold]
     pub fn acknowledge_range(
         &mut self,
         cells: &Range<u64>,
         mut on_arrived: impl FnMut(&SentRange),
     ) -> bool {
-        // Each list is rotated once all the way, which keeps its order and lets an entry split in two.
+        // Each list is rotated once all the way, which keeps its order and lets an entry split in
+        // two.
         for _ in 0..self.in_flight.len() {
             let Some(range) = self.in_flight.pop_front() else { break };
             let [before, inside, after] = split(&range.cells, cells).map(|part| range.part(part));

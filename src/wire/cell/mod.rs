@@ -242,7 +242,8 @@ impl Cell {
         let mut cell = Self::zeroed();
         let head = u64::from(kind as u8) << 46 | u64::from(handler);
         cell.put(PAYLOAD.start - 8, head.to_be_bytes());
-        // Copied as words, the bytes stay in registers. As an array they would pass through the stack.
+        // Copied as words, the bytes stay in registers. As an array they would pass through the
+        // stack.
         for (index, &word) in part.as_chunks().0.iter().enumerate() {
             cell.put(PAYLOAD.start + 8 * index, u64::from_ne_bytes(word).to_ne_bytes());
         }
