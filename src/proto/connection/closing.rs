@@ -18,6 +18,10 @@ use crate::wire::{Burst, Farewell, PerLane, widen};
 /// timeout.
 const LINGER: Nanos = 30 * SECOND;
 
+/// A peer whose windows hold further requests back has at least this many on their way. One that
+/// lacks the answers to fewer had no more to send.
+const STREAM_REQUESTS: u64 = 8;
+
 pub(super) struct Ending {
     cause: Cause,
     /// From this cell on, the peer has said that our requests will not run.
@@ -43,7 +47,12 @@ impl Connection {
         self.lanes.send.requests.close();
         self.state = match self.state.take() {
             State::Open(path) => {
-                State::Closing { path: Path { wants_status: true, ..path }, peer_end: None }
+                let sent_before = self.lanes.send.requests.next() + self.lanes.send.replies.next();
+                State::Closing {
+                    path: Path { wants_status: true, ..path },
+                    peer_end: None,
+                    sent_before,
+                }
             }
             other => other,
         };
@@ -61,7 +70,7 @@ impl Connection {
         match farewell {
             Farewell::Closing(end) => {
                 self.close();
-                let State::Closing { path, peer_end } = &mut self.state else {
+                let State::Closing { path, peer_end, .. } = &mut self.state else {
                     unreachable!("only an established connection takes in datagrams")
                 };
                 let end = widen(end, self.lanes.receive.requests.consumed());
@@ -79,15 +88,13 @@ impl Connection {
     /// Ends a closing connection once both sides have handled everything.
     #[cold]
     pub(super) fn advance_close(&mut self) {
-        let State::Closing { peer_end, .. } = self.state else { return };
+        let State::Closing { peer_end: Some(end), .. } = self.state else { return };
         if !self.has_nothing_outstanding() {
             return;
         }
-        let is_answered = peer_end == Some(self.lanes.receive.requests.consumed())
-            && self.lanes.send.replies.backlog() == 0;
-        if is_answered {
+        if end == self.lanes.receive.requests.consumed() && self.lanes.send.replies.backlog() == 0 {
             self.end(Cause::Closed, u64::MAX, true);
-        } else if peer_end.is_some() {
+        } else {
             self.liveness.ensure_timeout(LINGER);
         }
     }
@@ -102,14 +109,15 @@ impl Connection {
 
     /// Whether the connection is closing, and would lose no request if it ended now.
     fn has_nothing_outstanding(&self) -> bool {
-        let State::Closing { peer_end, .. } = self.state else { return false };
+        let State::Closing { peer_end, sent_before, .. } = self.state else { return false };
         let PerLane { requests, replies } = &self.lanes.send;
-        // A peer with nothing to send answers our `Closing` with `Gone` alone. Until we hear
-        // either, it must have acknowledged all our answers, and have sent no further request with
-        // that.
-        let peer_seems_done = || self.lanes.receive.requests.is_idle() && replies.backlog() == 0;
-        requests.is_finished()
-            && if peer_end.is_some() { !self.lacks_requests() } else { peer_seems_done() }
+        // The peer's `Closing` can be lost together with its `Gone`. Without either, it has nothing
+        // more to send if it was there to hear our `Closing`, or was not in the middle of a stream.
+        let was_there = || requests.received() + replies.received() > sent_before;
+        let theirs = &self.lanes.receive.requests;
+        let unsettled = || replies.requests_answered() + theirs.received() - theirs.consumed();
+        let seems_done = || was_there() || unsettled() < STREAM_REQUESTS;
+        requests.is_finished() && !self.lacks_requests() && (peer_end.is_some() || seems_done())
     }
 
     /// Whether a close that has run out of time has still done its job, and lacks only its last

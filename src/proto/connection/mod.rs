@@ -54,6 +54,8 @@ enum State {
     Closing {
         path: Path,
         peer_end: Option<u64>,
+        /// How many cells of both lanes had been sent when it began to close.
+        sent_before: u64,
     },
     Ended(Ending),
 }

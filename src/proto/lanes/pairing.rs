@@ -1,6 +1,8 @@
 //! Finding the requests that answers belong to, and those that will get none.
 
 use super::send_lane::SendLane;
+use crate::wire::Receipt;
+use crate::wire::cell::{Cell, Kind};
 
 /// A copy of a request that has had no answer, to be returned to the program.
 pub(crate) struct UnconfirmedRequest {
@@ -36,6 +38,16 @@ impl SendLane {
             }
         }
         (count == 0).then_some(cells)
+    }
+
+    /// For a reply lane: how many requests are answered by the cells that it still keeps.
+    pub fn requests_answered(&self) -> u64 {
+        let count =
+            |cell: &Cell| match Receipt::decode(cell).filter(|_| cell.kind() == Kind::Receipt) {
+                Some(Receipt::Handled(count)) => u64::from(count),
+                _ => u64::from(!cell.is_continued()),
+            };
+        self.queued().flatten().map(count).sum()
     }
 
     /// The oldest request that is queued.
@@ -88,7 +100,6 @@ impl Iterator for UnconfirmedRequests {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::cell::Kind;
     use crate::wire::push_message;
 
     /// Requests of 1, 3, 1 and 2 cells, of which the first 6 cells have been sent.
