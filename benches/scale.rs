@@ -123,11 +123,12 @@ const CASES: [(&str, usize, Case); 7] = [
 fn main() -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for (name, count, case) in CASES {
-        // Whatever else the machine does can only add time, so the best of a few runs counts.
-        let best = |count| {
-            (0..3).try_fold(Duration::MAX, |best, _| case(count).map(|time| best.min(time)))
-        };
-        let (few, many) = (best(count)?, best(10 * count)?);
+        // Whatever else the machine does can only add time, so the best run of each size counts.
+        // The sizes take turns, so that a slow spell cannot fall on only one of them.
+        let (mut few, mut many) = (Duration::MAX, Duration::MAX);
+        for _ in 0..5 {
+            (few, many) = (few.min(case(count)?), many.min(case(10 * count)?));
+        }
         let ratio = many.div_duration_f64(few);
         println!("{count:>6} {name:<52}{few:>9.2?}, ten times as many {many:>9.2?}:{ratio:>6.1} x");
         if ratio > MAX_RATIO {
