@@ -1,8 +1,13 @@
 //! What a simulated network does to datagrams.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::time::{Nanos, nanos};
+use crate::time::{Nanos, SECOND, nanos};
+
+/// What IPv4 and UDP add to a datagram.
+const HEADER_BYTES: usize = 28;
 
 /// The faults of a simulated [`Network`](super::Network). Chances are from 0 to 1, per datagram.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,6 +21,8 @@ pub struct Faults {
     reordering: (f64, Duration),
     stragglers: (f64, Duration),
     max_datagram_bytes: usize,
+    /// Bits a second, and the bytes of the queue.
+    bottleneck: Option<(u64, usize)>,
 }
 
 impl Default for Faults {
@@ -36,6 +43,7 @@ impl Faults {
             reordering: (0.0, Duration::ZERO),
             stragglers: (0.0, Duration::ZERO),
             max_datagram_bytes: usize::MAX,
+            bottleneck: None,
         }
     }
 
@@ -97,6 +105,13 @@ impl Faults {
         self.max_datagram_bytes = bytes;
         self
     }
+
+    /// Limits what reaches each endpoint, from all senders together, to `bits_per_second` of IPv4
+    /// packets. Up to `queue_bytes` wait for their turn, and any more are dropped.
+    pub const fn bottleneck(mut self, bits_per_second: u64, queue_bytes: usize) -> Self {
+        self.bottleneck = Some((bits_per_second, queue_bytes));
+        self
+    }
 }
 
 /// The seeded dice that apply [`Faults`].
@@ -104,15 +119,24 @@ pub(super) struct Weather {
     pub faults: Faults,
     pub rng: fastrand::Rng,
     burst_left: u32,
+    /// When the bottleneck before each address will have sent all that is in its queue.
+    busy_until: BTreeMap<SocketAddr, Nanos>,
 }
 
 impl Weather {
     pub fn new(seed: u64, faults: Faults) -> Self {
-        Self { faults, rng: fastrand::Rng::with_seed(seed), burst_left: 0 }
+        let rng = fastrand::Rng::with_seed(seed);
+        Self { faults, rng, burst_left: 0, busy_until: BTreeMap::new() }
     }
 
     /// Calls `deliver` with each copy of `datagram` that gets through, and its delay.
-    pub fn carry(&mut self, datagram: &[u8], mut deliver: impl FnMut(Nanos, Vec<u8>)) {
+    pub fn carry(
+        &mut self,
+        now: Nanos,
+        to: SocketAddr,
+        datagram: &[u8],
+        mut deliver: impl FnMut(Nanos, Vec<u8>),
+    ) {
         let Faults {
             latency,
             loss,
@@ -122,10 +146,12 @@ impl Weather {
             reordering,
             stragglers,
             max_datagram_bytes,
+            bottleneck: _,
         } = self.faults;
         if datagram.len() > max_datagram_bytes {
             return;
         }
+        let Some(queued) = self.queue(now, to, datagram.len()) else { return };
         if self.burst_left == 0 && self.happens(burst.0) {
             self.burst_left = self.rng.u32(..=burst.1);
         }
@@ -133,7 +159,7 @@ impl Weather {
         self.burst_left = self.burst_left.saturating_sub(1);
         let copies = if lost { 0 } else { 1 + usize::from(self.happens(duplication)) };
         // Time must pass, or an endless exchange would never reach a deadline.
-        let latency = nanos(latency).max(1);
+        let latency = queued + nanos(latency).max(1);
         for _ in 0..copies {
             let mut bytes = datagram.to_vec();
             if !bytes.is_empty() && self.happens(corruption) {
@@ -144,6 +170,23 @@ impl Weather {
         if let Some(delay) = self.delay(stragglers) {
             deliver(latency + delay, datagram.to_vec());
         }
+    }
+
+    /// How long a datagram takes to get through the bottleneck, or `None` if its queue is full.
+    fn queue(&mut self, now: Nanos, to: SocketAddr, bytes: usize) -> Option<Nanos> {
+        let Some((bits_per_second, queue_bytes)) = self.faults.bottleneck else { return Some(0) };
+        let time = |bytes: usize| {
+            let nanos =
+                (bytes as u128 * u128::from(8 * SECOND)).checked_div(bits_per_second.into());
+            nanos.map(|nanos| nanos.min(Nanos::MAX as u128 / 4) as Nanos)
+        };
+        let busy_until = self.busy_until.entry(to).or_default();
+        let (wait, own) = (busy_until.saturating_sub(now), time(bytes + HEADER_BYTES)?);
+        // An idle link takes any packet, however small its queue is.
+        (wait == 0 || wait + own <= time(queue_bytes)?).then(|| {
+            *busy_until = now + wait + own;
+            wait + own
+        })
     }
 
     fn happens(&mut self, chance: f64) -> bool {

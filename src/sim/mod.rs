@@ -27,6 +27,7 @@
 //! ```
 
 mod faults;
+mod nat;
 mod socket;
 mod world;
 
@@ -84,6 +85,13 @@ impl Network {
         } else {
             set.remove(&address)
         };
+    }
+
+    /// Has the others see the endpoint that is bound to `address` at `public`, as a NAT would. The
+    /// address at which they saw it before becomes a closed port. The filter and
+    /// [`set_isolated`](Self::set_isolated) know the endpoint by its public address.
+    pub fn set_public_address(&self, address: SocketAddr, public: SocketAddr) {
+        self.simulation.world().nat.map(address, public);
     }
 
     /// Closes the port at `address` with no word to its peers, as SIGKILL would. The endpoint's

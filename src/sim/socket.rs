@@ -64,8 +64,9 @@ impl DatagramSink for SimSocket {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
         let mut world = self.simulation.world();
         self.port(&mut world).ok_or(Fault::Dropped)?;
+        let (from, to) = (world.nat.public(self.address), route.remote);
         for datagram in cells.chunks(per_datagram) {
-            let (from, to, bytes) = (self.address, route.remote, bytemuck::cast_slice(datagram));
+            let bytes = bytemuck::cast_slice(datagram);
             if world.passes(from, to, bytes) {
                 world.send(self.simulation.now(), from, to, bytes);
             }

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::faults::Weather;
+use super::nat::Nat;
 use crate::route::Fault;
 use crate::runtime::{BackgroundProgress, Clock, Host, KEEPER_INTERVAL};
 use crate::time::{NEVER, Nanos, SECOND, nanos};
@@ -62,6 +63,7 @@ pub(super) struct World {
     pub weather: Weather,
     pub ports: BTreeMap<SocketAddr, Port>,
     pub isolated: BTreeSet<SocketAddr>,
+    pub nat: Nat,
     pub tasks: Vec<TaskState>,
     pub filter: Option<Filter>,
     pub serial: u64,
@@ -110,7 +112,7 @@ impl World {
         if self.isolated.contains(&from) || self.isolated.contains(&to) {
             return;
         }
-        self.weather.carry(datagram, |delay, bytes| {
+        self.weather.carry(now, to, datagram, |delay, bytes| {
             self.serial += 1;
             self.in_transit.insert(
                 (now + delay, self.serial),
@@ -122,17 +124,21 @@ impl World {
     fn deliver_until(&mut self, now: Nanos) {
         while let Some(entry) = self.in_transit.first_entry().filter(|entry| entry.key().0 <= now) {
             let mut packet = entry.remove();
-            if !self.ports.contains_key(&packet.to) {
+            if self.port_behind(packet.to).is_none() {
                 packet = Packet {
                     from: packet.to,
                     to: packet.from,
                     content: Content::Fault(Fault::PortClosed),
                 };
             }
-            if let Some(port) = self.ports.get_mut(&packet.to) {
+            if let Some(port) = self.port_behind(packet.to) {
                 port.inbox.push_back(packet);
             }
         }
+    }
+
+    fn port_behind(&mut self, public: SocketAddr) -> Option<&mut Port> {
+        self.ports.get_mut(&self.nat.private(public)?)
     }
 
     fn can_run(&self, now: Nanos, task: usize) -> bool {
@@ -158,6 +164,7 @@ impl Simulation {
             weather,
             ports: BTreeMap::new(),
             isolated: BTreeSet::new(),
+            nat: Nat::default(),
             tasks: vec![first],
             kept: Vec::new(),
             filter: None,
