@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-/// One connection of one endpoint.
+/// One connection of one endpoint, or a further [channel](crate::Endpoint::open_channel) on one.
 ///
 /// A handle is never reused: after a reconnection the same remote program is a new `Peer`, and
 /// calls with the old one fail.
@@ -108,4 +108,12 @@ pub enum Cause {
     /// disconnected, dropped its endpoint, or run out of time to close.
     #[error("the peer left before all of its requests had arrived")]
     Abandoned,
+    /// The peer's address has changed, and the connection could not follow it. That needs wire
+    /// format 2 on both sides, and an answer from the new address.
+    #[error("the peer's address has changed, and the connection could not follow it")]
+    AddressChanged,
+    /// This side has as many [channels](crate::Endpoint::open_channel) open on the connection as it
+    /// can.
+    #[error("the limit on a connection's channels has been reached")]
+    TooManyChannels,
 }

@@ -47,10 +47,11 @@ pub(crate) enum Fault {
 /// What a transport offers on one route.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
-    /// How many bytes can wait to be read, if all peers send into one buffer. The protocol then
-    /// divides that among them as credit. `None` means that this peer has room for any window.
-    pub shared_buffer_bytes: Option<usize>,
-    /// Whether the peer is reached through shared memory, and not over a network.
+    /// The most cells that may follow a link cell. Only a transport that never fragments a datagram
+    /// can find out whether a larger one than usual fits the path.
+    pub max_carried_cells: usize,
+    /// Whether the peer is reached through shared memory, and not over a network. It then has a
+    /// buffer of its own, with room for a window that does not grow.
     pub is_shared_memory: bool,
 }
 

@@ -19,10 +19,12 @@ use crate::proto::{Config, Protocol};
 use crate::runtime::{Engine, Host, Idler, Pools, SharedEngine, System, Waiting};
 use crate::sim::Network;
 use crate::time::nanos;
-use crate::wire::cell::{PAYLOAD_BYTES, VirtualCircuit};
-use crate::wire::{FORMAT_1, Framing};
+use crate::wire::cell::{CELL_BYTES, PAYLOAD_BYTES, VirtualCircuit};
+use crate::wire::{FORMAT_1, FORMAT_2, Format, Framing, MAX_CARRIED_CELLS, MIN_WINDOW_CELLS};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
+/// What a window has on a short path, and the most that one can be fixed at.
+const BASE_WINDOW_CELLS: usize = FORMAT_1.max_window_cells;
 /// A busy peer is spoken for every 25 ms, so a much shorter timeout would condemn it.
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -38,7 +40,9 @@ pub struct Builder {
     bare: Option<(VirtualCircuit, VirtualCircuit)>,
     shared_memory: bool,
     waiting: Waiting,
-    window_cells: usize,
+    window_cells: Option<usize>,
+    window_budget_bytes: usize,
+    max_datagram_bytes: usize,
     post_queue_cells: usize,
     max_message_bytes: usize,
     max_reassembly_bytes: Option<usize>,
@@ -46,7 +50,9 @@ pub struct Builder {
     receive_buffer_bytes: usize,
     peer_timeout: Option<Duration>,
     close_timeout: Duration,
+    icmp_grace: Option<Duration>,
     has_fast_path: bool,
+    format: &'static Format,
 }
 
 impl Default for Builder {
@@ -59,7 +65,9 @@ impl Default for Builder {
             bare: None,
             shared_memory: false,
             waiting: Waiting::default(),
-            window_cells: FORMAT_1.max_window_cells,
+            window_cells: None,
+            window_budget_bytes: 256 << 20,
+            max_datagram_bytes: usize::MAX,
             post_queue_cells: 1 << 16,
             max_message_bytes: 16 << 20,
             max_reassembly_bytes: None,
@@ -67,7 +75,9 @@ impl Default for Builder {
             receive_buffer_bytes: 4 << 20,
             peer_timeout: Some(Duration::from_secs(30)),
             close_timeout: Duration::from_secs(10),
+            icmp_grace: None,
             has_fast_path: true,
+            format: FORMAT_2,
         }
     }
 }
@@ -101,10 +111,26 @@ impl Builder {
         self
     }
 
-    /// How many cells may be unconfirmed, or waiting for their handlers, in each lane of each
-    /// peer: 16 to 4,096, which is the default.
+    /// Fixes how many cells may be unconfirmed, or waiting for their handlers, in each lane of each
+    /// peer: 16 to 4,096. Without this, a window has 4,096, and grows as far as its path needs.
     pub fn window_cells(&mut self, cells: usize) -> &mut Self {
-        self.window_cells = cells;
+        self.window_cells = Some(cells);
+        self
+    }
+
+    /// The memory that all windows together may grow into, beyond their first 4,096 cells. Those
+    /// that need it get equal shares. A cell takes 53 bytes, and one window has at most 2,097,152.
+    /// The default is 256 MiB.
+    pub fn window_budget_bytes(&mut self, bytes: usize) -> &mut Self {
+        self.window_budget_bytes = bytes;
+        self
+    }
+
+    /// The most UDP payload to put in a datagram, which is at least 106 bytes. Peers then stay
+    /// within this too, or within 1,431 bytes if that is more. Without it, a connection finds the
+    /// largest size that its path carries, up to 8,957 bytes.
+    pub fn max_datagram_bytes(&mut self, bytes: usize) -> &mut Self {
+        self.max_datagram_bytes = bytes;
         self
     }
 
@@ -129,14 +155,14 @@ impl Builder {
         self
     }
 
-    /// How many connections to have at once. The default is 16,384.
+    /// How many connections and further channels to have at once. The default is 16,384.
     pub fn max_peers(&mut self, peers: usize) -> &mut Self {
         self.max_peers = peers;
         self
     }
 
     /// The socket receive buffer to ask for, 4 MiB by default. The system may give less, and
-    /// senders are paced to fit what it gives.
+    /// senders on a short path are held to what it gives. Windows do not depend on it.
     pub fn receive_buffer_bytes(&mut self, bytes: usize) -> &mut Self {
         self.receive_buffer_bytes = bytes;
         self
@@ -146,6 +172,14 @@ impl Builder {
     /// `None` for never, which suits a debugger. A peer that is only busy is not silent.
     pub fn peer_timeout(&mut self, timeout: Option<Duration>) -> &mut Self {
         self.peer_timeout = timeout;
+        self
+    }
+
+    /// How long a connection outlasts ICMP's word that the peer's port is closed. A firewall or a
+    /// NAT can say that for a moment, but so does the host of a peer that has died. The default is
+    /// 0.6 s, or 0.2 s on loopback, and about two round trips more.
+    pub fn icmp_grace(&mut self, grace: Duration) -> &mut Self {
+        self.icmp_grace = Some(grace);
         self
     }
 
@@ -160,6 +194,13 @@ impl Builder {
     #[doc(hidden)]
     pub fn fast_path(&mut self, is_on: bool) -> &mut Self {
         self.has_fast_path = is_on;
+        self
+    }
+
+    /// The version of the newest wire format to offer. It is for amcell's own tests.
+    #[doc(hidden)]
+    pub fn newest_format(&mut self, version: u8) -> &mut Self {
+        self.format = Format::up_to(version);
         self
     }
 
@@ -224,12 +265,17 @@ impl Builder {
         let reserved =
             self.bare.into_iter().flat_map(<[_; 2]>::from).find(|circuit| circuit.vci < 32);
         let mistake = (self.mistake.clone())
-            .or(within(
-                "window_cells",
-                self.window_cells,
-                FORMAT_1.initial_credit,
-                FORMAT_1.max_window_cells,
-            ))
+            .or((self.window_cells)
+                .and_then(|cells| {
+                    within("window_cells", cells, MIN_WINDOW_CELLS, BASE_WINDOW_CELLS)
+                })
+                .map(|mistake| mistake + ", or be left unset to grow with the path"))
+            .or((self.max_datagram_bytes < 2 * CELL_BYTES).then(|| {
+                format!(
+                    "max_datagram_bytes is {}; it must be at least 106",
+                    self.max_datagram_bytes
+                )
+            }))
             .or(within(
                 "max_message_bytes",
                 self.max_message_bytes,
@@ -249,12 +295,19 @@ impl Builder {
 
     /// Makes the endpoint. The builder is spent only once nothing can fail any more.
     fn assemble(&mut self, transport: Box<dyn Transport>, host: Arc<dyn Host>) -> Result<Endpoint> {
+        let window_cells =
+            self.window_cells.map_or([BASE_WINDOW_CELLS, usize::MAX], |cells| [cells; 2]);
         let config = Config {
             framing: self
                 .bare
                 .map_or(Framing::Framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming)),
             key: self.key.clone(),
-            window_cells: self.window_cells,
+            format: self.format,
+            window_cells,
+            buffer_bytes: transport.buffer_bytes(),
+            budget_cells: self.window_budget_bytes / CELL_BYTES,
+            max_carried_cells: (self.max_datagram_bytes / CELL_BYTES - 1).min(MAX_CARRIED_CELLS),
+            icmp_grace: self.icmp_grace.map(nanos),
             max_message_bytes: self.max_message_bytes as u32,
             max_peers: self.max_peers,
             peer_timeout: self.peer_timeout.map(nanos),
@@ -270,19 +323,13 @@ impl Builder {
         logging::flush();
 
         let spent = self.spend();
-        let Self { max_message_bytes, window_cells, post_queue_cells, close_timeout, .. } = spent;
+        let Self { max_message_bytes, post_queue_cells, close_timeout, .. } = spent;
         let idler = Idler::new(spent.waiting, &clock);
-        let (peers, answers) =
-            (Peers::new(pools.cells.clone(), spent.max_peers), Answers::new(pools.cells));
-        let context = Context::new(
-            spent.states,
-            peers,
-            answers,
-            clock,
-            waker,
-            window_cells,
-            post_queue_cells,
+        let (peers, answers) = (
+            Peers::new(pools.cells.clone(), spent.max_peers, window_cells[0]),
+            Answers::new(pools.cells),
         );
+        let context = Context::new(spent.states, peers, answers, clock, waker, post_queue_cells);
         let max_total_bytes =
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pools.bytes);

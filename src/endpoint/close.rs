@@ -7,7 +7,7 @@ use super::Endpoint;
 use super::error::{Error, Result};
 use crate::logging::log_now;
 use crate::peer::{Cause, Peer};
-use crate::proto::Connection;
+use crate::proto::{Channel, ChannelMut};
 use crate::time::{NEVER, Nanos, SECOND, nanos};
 
 /// How long a dropped endpoint keeps trying to deliver what it has sent.
@@ -16,6 +16,9 @@ const DROP_TIME: Nanos = SECOND;
 impl Endpoint {
     /// Closes a connection once both sides have handled all that the other has sent, polling
     /// meanwhile. At the [close timeout](crate::Builder::close_timeout) it disconnects instead.
+    ///
+    /// A further [channel](Self::open_channel) is closed alone. A connection is closed with all of
+    /// its channels.
     ///
     /// # Errors
     /// [`Error::Returned`] with any requests that were not confirmed. [`Error::Disconnected`] if
@@ -42,10 +45,10 @@ impl Endpoint {
         self.report_returned(None).and(closed)
     }
 
-    /// Ends a connection at once, and runs no more of its requests. The next poll returns the
+    /// Ends a connection or a channel at once, and runs no more of its requests. The next poll returns the
     /// unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
-        self.change_connections(&[peer], |connection| connection.abandon(Cause::Closed));
+        self.change_channels(&[peer], |channel| channel.abandon(Cause::Closed));
         if let Some(state) = self.peers.get_mut(peer).filter(|state| !state.is_disconnected) {
             state.is_disconnected = true;
             self.engine.lock().protocol.serve_first(peer);
@@ -53,7 +56,7 @@ impl Endpoint {
     }
 
     fn close_each(&mut self, peers: &[Peer]) -> Result<()> {
-        self.change_connections(peers, Connection::close);
+        self.change_channels(peers, |channel| channel.close());
         let mut left = peers.to_vec();
         let mut have_all_departed = |endpoint: &mut Self| {
             while left.pop_if(|peer| endpoint.peers.has_departed(*peer)).is_some() {}
@@ -64,41 +67,40 @@ impl Endpoint {
             outcome => return outcome,
         }
         let mut is_done = true;
-        self.change_connections(peers, |connection| {
-            is_done &= connection.is_all_but_closed();
-            connection.abandon(Cause::Closed);
+        self.change_channels(peers, |channel| {
+            is_done &= channel.is_all_but_closed();
+            channel.abandon(Cause::Closed);
         });
         self.drive(NEVER, have_all_departed)?;
         if is_done { Ok(()) } else { Err(Error::TimedOut) }
     }
 
-    /// Applies `change` to the connections that `peers` still have, after what was staged for them.
-    fn change_connections(&mut self, peers: &[Peer], mut change: impl FnMut(&mut Connection)) {
+    /// Applies `change` to the channels that `peers` still have, after what was staged for them.
+    fn change_channels(&mut self, peers: &[Peer], mut change: impl FnMut(&mut ChannelMut<'_>)) {
         self.flush();
         let mut engine = self.engine.lock();
         for &peer in peers {
-            engine.protocol.connection_mut(peer).map(&mut change);
+            engine.protocol.channel_mut(peer).as_mut().map(&mut change);
         }
         engine.read_clock();
         engine.transmit();
     }
 
-    fn all_connections(&self) -> Vec<Peer> {
-        self.engine.lock().protocol.connections().map(Connection::peer).collect()
+    fn channels(&self, is_wanted: impl Fn(&&Channel) -> bool) -> Vec<Peer> {
+        self.engine.lock().protocol.channels().filter(is_wanted).map(Channel::peer).collect()
     }
 
     /// Runs the protocol, and no handler, until the peers have all that was sent.
     fn linger(&mut self) -> io::Result<()> {
-        let mut waiting = self.all_connections();
+        let mut waiting = self.channels(|_| true);
         let mut engine = self.engine.lock();
         let deadline = engine.read_clock() + DROP_TIME;
         loop {
             let now = engine.read_clock();
             let received = engine.take_in_without_handlers()?;
             let timeout = engine.prepare_to_sleep(deadline);
-            let has_all = |peer: &mut Peer| {
-                engine.protocol.connection(*peer).is_none_or(Connection::is_delivered)
-            };
+            let has_all =
+                |peer: &mut Peer| engine.protocol.channel(*peer).is_none_or(Channel::is_delivered);
             while waiting.pop_if(has_all).is_some() {}
             if now >= deadline || waiting.is_empty() {
                 return Ok(());
@@ -117,8 +119,8 @@ impl Drop for Endpoint {
         }
         self.flush();
         let lingered = self.linger();
-        self.change_connections(&self.all_connections(), |connection| {
-            connection.abandon(Cause::Closed)
+        self.change_channels(&self.channels(|channel| channel.is_first()), |channel| {
+            channel.abandon(Cause::Closed)
         });
         if let Err(error) = lingered {
             log_now!(Debug, "cannot finish sending: {error}");

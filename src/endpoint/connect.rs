@@ -1,4 +1,4 @@
-//! Opening connections.
+//! Opening connections, and further channels on them.
 
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 
@@ -6,6 +6,7 @@ use super::context::Context;
 use super::error::{Error, Result};
 use super::{Endpoint, resolve};
 use crate::peer::Peer;
+use crate::proto::MAX_CHANNELS;
 use crate::wire::MAX_CHOICES;
 
 impl Endpoint {
@@ -18,12 +19,17 @@ impl Endpoint {
     pub fn connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
         let addresses = resolve(address)?;
         let peer = self.start_connect(&addresses[..])?;
-        let address = self.peer_addr(peer).unwrap_or(addresses[0]);
+        self.wait_open(peer)?;
+        Ok(peer)
+    }
+
+    fn wait_open(&mut self, peer: Peer) -> Result<()> {
+        let address = self.peer_addr(peer).ok_or_else(|| self.peers.gone(peer))?;
         let is_open =
             |context: &mut Context| context.peers.get(peer).is_some_and(|state| state.is_open);
         match self.wait().on(peer).keep_returned().until(is_open) {
             Err(Error::Disconnected { cause, .. }) => Err(Error::Connect { address, cause }),
-            outcome => outcome.map(|()| peer),
+            outcome => outcome,
         }
     }
 
@@ -57,6 +63,50 @@ impl Endpoint {
         let limit = self.dispatcher.reassembler.max_message_bytes();
         self.dispatcher.context.peers.ensure(peer, address, limit);
         Ok(peer)
+    }
+
+    /// How many further channels each side can have open on one connection.
+    pub const MAX_CHANNELS: usize = MAX_CHANNELS;
+
+    /// Opens another channel on the connection that `peer` is or belongs to. That takes no round
+    /// trip, and it waits only if the connection is still being made.
+    ///
+    /// A channel is a [`Peer`] of its own on both sides, with its own order, windows and
+    /// [events](crate::Event). The channels of a connection take fair turns on its path, so a long
+    /// message on one does not hold up a call on another. A channel can be [closed](Self::close)
+    /// alone, and ends with its connection at the latest.
+    ///
+    /// ```
+    /// # use amcell::{Endpoint, RequestId};
+    /// # const STORE: RequestId<[u8]> = RequestId::named("store");
+    /// # let mut endpoint = Endpoint::builder().on_request(STORE, |_, _| {}).bind("127.0.0.1:0")?;
+    /// let server = endpoint.connect(endpoint.local_addr())?;
+    /// let uploads = endpoint.open_channel(server)?;
+    /// endpoint.post(uploads, STORE, &vec![0; 1 << 20])?;
+    /// endpoint.request(server, STORE, b"this does not wait for the megabyte")?;
+    /// endpoint.close(uploads)?;
+    /// # Ok::<(), amcell::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Disconnected`] if `peer` has gone. Otherwise [`Error::Connect`], whose cause says
+    /// whether this side is at [`MAX_CHANNELS`](Self::MAX_CHANNELS) or at its limit of peers, or the
+    /// connection is closing, or has wire format 1, as a bare one does. If the peer is at its own
+    /// limit of peers, the channel ends with that cause, and its requests come back.
+    pub fn open_channel(&mut self, peer: Peer) -> Result<Peer> {
+        self.wait_open(peer)?;
+        let peers = &mut self.dispatcher.context.peers;
+        let state = peers.get(peer).ok_or_else(|| peers.gone(peer))?;
+        let (connection, address, limit) =
+            (state.connection, state.address, state.max_message_bytes);
+        let engine = &mut *self.engine.lock();
+        let now = engine.read_clock();
+        let opened = engine.protocol.open_channel(now, peer);
+        let channel = opened.map_err(|cause| Error::Connect { address, cause })?;
+        engine.transmit();
+        let state = peers.ensure(channel, address, limit);
+        (state.is_open, state.connection) = (true, connection);
+        Ok(channel)
     }
 }
 

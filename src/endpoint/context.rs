@@ -36,7 +36,6 @@ pub struct Context {
     pub(super) clock: Clock,
     /// When the wake handlers are due.
     pub(super) alarm: Nanos,
-    pub(super) window_cells: usize,
     pub(super) post_cells: usize,
     waker: Waker,
     unread: UnreadReturns,
@@ -49,7 +48,6 @@ impl Context {
         answers: Answers,
         clock: Clock,
         waker: Waker,
-        window_cells: usize,
         post_cells: usize,
     ) -> Self {
         Self {
@@ -59,7 +57,6 @@ impl Context {
             names: Names::default(),
             clock,
             alarm: NEVER,
-            window_cells,
             post_cells,
             waker,
             unread: UnreadReturns::default(),
@@ -80,32 +77,32 @@ impl Context {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        let limit_cells = self.window_cells.saturating_add(self.post_cells);
-        self.stage(peer, id, A::as_bytes(&args), limit_cells)
+        self.stage(peer, id, A::as_bytes(&args), self.post_cells)
     }
 
+    /// Stages a request if fewer cells are unconfirmed than the window and `extra_cells`.
     #[inline(always)]
     pub(super) fn stage<A: ?Sized>(
         &mut self,
         peer: Peer,
         id: RequestId<A>,
         bytes: &[u8],
-        limit_cells: usize,
+        extra_cells: usize,
     ) -> Result<()> {
         while self.peers.stage(peer, id.number(), bytes).is_none() {
             self.names.note(id);
-            self.make_room(peer, bytes.len(), limit_cells)?;
+            self.make_room(peer, bytes.len(), extra_cells)?;
         }
         Ok(())
     }
 
     /// Lets the next request to `peer` be staged, or says why it cannot be.
     #[inline(never)]
-    pub(super) fn make_room(&mut self, peer: Peer, bytes: usize, limit_cells: usize) -> Result<()> {
+    pub(super) fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
         if self.unread.is_over_limit() && self.peers.get(peer).is_some() {
             return Err(Error::ReturnedUnread);
         }
-        self.peers.make_room(peer, bytes, self.window_cells, limit_cells)
+        self.peers.make_room(peer, bytes, extra_cells)
     }
 
     /// The value behind `key`. Indexing does the same, and panics where this fails.
@@ -176,7 +173,7 @@ impl Context {
         self.states.find()
     }
 
-    /// The peers that are connected.
+    /// The peers that are connected. Each further [channel](crate::Endpoint::open_channel) is one.
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
         self.peers.iter().filter(|state| state.is_open).map(|state| state.peer)
     }
@@ -190,7 +187,14 @@ impl Context {
         if self.peers.get(peer).is_some() { Ok(()) } else { Err(self.peers.gone(peer)) }
     }
 
-    /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected).
+    /// The connection that `peer` is a further [channel](crate::Endpoint::open_channel) of, or
+    /// `peer` itself if it is a connection. It is `None` once `peer` has disconnected.
+    pub fn connection_of(&self, peer: Peer) -> Option<Peer> {
+        self.peers.get(peer).map(|state| state.connection)
+    }
+
+    /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected). It changes
+    /// if the peer moves.
     pub fn peer_addr(&self, peer: Peer) -> Option<SocketAddr> {
         self.peers.get(peer).map(|state| state.address)
     }
@@ -211,7 +215,7 @@ impl Context {
     /// Whether a request to `peer` would be taken without waiting for its window.
     #[inline(always)]
     pub fn has_room(&self, peer: Peer) -> bool {
-        self.peers.get(peer).is_some_and(|state| state.has_room(self.window_cells))
+        self.peers.get(peer).is_some_and(|state| state.has_room(0))
     }
 
     /// The endpoint's time: the real one, or that of its [simulated network](crate::sim).

@@ -73,9 +73,8 @@ impl Endpoint {
     /// Whether traffic to `peer` goes through [shared memory](Builder::shared_memory).
     pub fn uses_shared_memory(&self, peer: Peer) -> bool {
         let engine = self.engine.inspect();
-        let connection = engine.protocol.connection(peer);
-        connection
-            .is_some_and(|known| engine.transport.capabilities(known.route()).is_shared_memory)
+        let route = engine.protocol.route(peer);
+        route.is_some_and(|route| engine.transport.capabilities(route).is_shared_memory)
     }
 
     /// How many messages have come by the fast path. It is for amcell's own tests.
@@ -94,7 +93,7 @@ impl Endpoint {
 
     /// The traffic of one peer, until it disconnects.
     pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
-        let counters = self.engine.inspect().protocol.connection(peer)?.counters();
+        let counters = self.engine.inspect().protocol.peer_counters(peer)?;
         let state = self.peers.get(peer)?;
         Some(Counters { requests_sent: state.requests_sent(), ..counters })
     }

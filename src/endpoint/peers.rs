@@ -10,12 +10,14 @@ use super::departures::{Departure, Departures};
 use super::error::{Error, Result};
 use super::outgoing::{Staged, Staging};
 use crate::peer::{Cause, Peer};
-use crate::proto::{Confirmation, Protocol};
+use crate::proto::{Backlog, Confirmation, Protocol};
 use crate::runtime::Pool;
 use crate::wire::cell::{Cell, PAYLOAD_BYTES};
 
 pub(super) struct PeerState {
     pub peer: Peer,
+    /// The first channel of its connection.
+    pub connection: Peer,
     pub address: SocketAddr,
     pub is_open: bool,
     /// The program has called `disconnect`, and so has been promised the end at its next poll.
@@ -28,11 +30,15 @@ pub(super) struct PeerState {
     handed_over: u64,
     /// The cells of those that the protocol has. It is never below the request lane's own count.
     backlog: usize,
+    /// How many cells may be unconfirmed, as the protocol last said.
+    window: usize,
     staged: Staged,
 }
 
 pub(super) struct Peers {
     slots: Vec<Option<PeerState>>,
+    /// The window of a peer that the protocol has said nothing of yet.
+    first_window: usize,
     staging: Staging,
     pub departures: Departures,
     /// How many requests have been handed over. Staged ones are added then, to keep staging short.
@@ -48,9 +54,10 @@ fn find(slots: &mut [Option<PeerState>], peer: Peer) -> Option<&mut PeerState> {
 }
 
 impl Peers {
-    pub fn new(pool: Pool<Cell>, max_peers: usize) -> Self {
+    pub fn new(pool: Pool<Cell>, max_peers: usize, first_window: usize) -> Self {
         Self {
             slots: Vec::new(),
+            first_window,
             staging: Staging::new(pool),
             departures: Departures::new(max_peers),
             requests_handed_over: 0,
@@ -70,6 +77,7 @@ impl Peers {
         }
         let state = self.slots[peer.index()].get_or_insert_with(|| PeerState {
             peer,
+            connection: peer,
             address,
             is_open: false,
             is_disconnected: false,
@@ -78,6 +86,7 @@ impl Peers {
             confirmed: 0,
             handed_over: 0,
             backlog: 0,
+            window: self.first_window,
             staged: Staged::default(),
         });
         debug_assert_eq!(state.peer, peer, "a slot is reused only after its peer has departed");
@@ -151,22 +160,16 @@ impl Peers {
     }
 
     /// Allows a request of `bytes` to be staged, and then more until the window is full. It fails
-    /// if `limit_cells` are unconfirmed already. If it succeeds, that request must be staged.
+    /// if that and `extra_cells` are unconfirmed already. If it succeeds, the request must be staged.
     #[inline]
-    pub fn make_room(
-        &mut self,
-        peer: Peer,
-        bytes: usize,
-        window_cells: usize,
-        limit_cells: usize,
-    ) -> Result<()> {
+    pub fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
         let Some(state) = find(&mut self.slots, peer) else { return Err(self.gone(peer)) };
         if bytes > state.max_message_bytes {
             return Err(Error::TooLarge { bytes, limit: state.max_message_bytes });
-        } else if !state.has_room(limit_cells) {
+        } else if !state.has_room(extra_cells) {
             return Err(Error::Full);
         }
-        self.staging.set_quota(peer, &mut state.staged, window_cells.saturating_sub(state.backlog));
+        self.staging.set_quota(peer, &mut state.staged, state.window.saturating_sub(state.backlog));
         Ok(())
     }
 
@@ -198,13 +201,13 @@ impl Peers {
     /// Moves all staged requests into their request lanes.
     #[inline]
     pub fn hand_over(&mut self, protocol: &mut Protocol) {
-        self.hand_over_by(|peer, cells| protocol.known_connection(peer).queue_requests(cells));
+        self.hand_over_by(|peer, cells| protocol.known_channel(peer).queue_requests(cells));
     }
 
-    /// Gives each peer's staged cells to `queue`. That must leave the vector empty, and return how
-    /// many cells the request lane then holds.
+    /// Gives each peer's staged cells to `queue`. That must leave the vector empty, and return what
+    /// the request lane then holds.
     #[inline(always)]
-    pub fn hand_over_by(&mut self, mut queue: impl FnMut(Peer, &mut Vec<Cell>) -> usize) {
+    pub fn hand_over_by(&mut self, mut queue: impl FnMut(Peer, &mut Vec<Cell>) -> Backlog) {
         while let Some(peer) = self.staging.pop() {
             let state =
                 find(&mut self.slots, peer).expect("a peer is removed only after a hand-over");
@@ -212,7 +215,8 @@ impl Peers {
             state.handed_over = state.requests_sent();
             state.backlog += state.staged.cells().len();
             let in_lane = self.staging.hand_over(&mut state.staged, |cells| queue(peer, cells));
-            debug_assert!(state.backlog >= in_lane, "{} < {in_lane}", state.backlog);
+            debug_assert!(state.backlog >= in_lane.unconfirmed);
+            state.window = in_lane.window;
         }
     }
 
@@ -228,11 +232,11 @@ impl Peers {
         Confirmation { requests, are_all, are_short, are_sound }
     }
 
-    /// Notes how many cells the peer's request lane still holds.
+    /// Notes what the peer's request lane still holds.
     #[inline(always)]
-    pub fn set_backlog(&mut self, peer: Peer, cells: usize) {
+    pub fn set_backlog(&mut self, peer: Peer, backlog: Backlog) {
         if let Some(state) = self.get_mut(peer) {
-            state.backlog = cells;
+            (state.backlog, state.window) = (backlog.unconfirmed, backlog.window);
         }
     }
 }
@@ -245,8 +249,8 @@ impl PeerState {
 
     /// A second request is always let in, so that messages longer than the window overlap.
     #[inline]
-    pub fn has_room(&self, limit_cells: usize) -> bool {
-        self.unconfirmed_cells() < limit_cells || self.unconfirmed < 2
+    pub fn has_room(&self, extra_cells: usize) -> bool {
+        self.unconfirmed_cells() < self.window.saturating_add(extra_cells) || self.unconfirmed < 2
     }
 
     #[inline]

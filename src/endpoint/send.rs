@@ -4,12 +4,12 @@ use super::Endpoint;
 use super::args::{Args, RequestId};
 use super::error::{Error, Result};
 use crate::peer::Peer;
-use crate::proto::Connection;
+use crate::proto::Channel;
 use crate::time::NEVER;
 use crate::wire::Burst;
 
 /// A batch goes out by itself once it fills one send call.
-const FULL_BATCH_CELLS: usize = Burst::MAX_CELLS;
+const FULL_BATCH_CELLS: usize = Burst::FULL_CELLS;
 
 impl Endpoint {
     /// Sends a request, which is on the wire when this returns. While the peer's window is full
@@ -43,8 +43,7 @@ impl Endpoint {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        let window_cells = self.window_cells;
-        self.stage(peer, id, A::as_bytes(&args), window_cells)?;
+        self.stage(peer, id, A::as_bytes(&args), 0)?;
         self.flush();
         Ok(())
     }
@@ -137,9 +136,8 @@ impl Endpoint {
 
     #[inline(never)]
     fn wait_for_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
-        let window_cells = self.window_cells;
         loop {
-            match self.make_room(peer, bytes, window_cells) {
+            match self.make_room(peer, bytes, 0) {
                 Err(Error::Full) => {
                     self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))?
                 }
@@ -156,13 +154,13 @@ impl Endpoint {
     fn send_now(&mut self, peer: Peer) -> Result<()> {
         let mut engine = self.engine.lock();
         self.dispatcher.flush(&mut engine);
-        let Some(end) = engine.protocol.connection(peer).and_then(Connection::end_of_unsent) else {
+        let Some(end) = engine.protocol.channel(peer).and_then(Channel::end_of_unsent) else {
             return Ok(());
         };
         drop(engine);
         self.drive(NEVER, |endpoint| {
-            let has_left = |connection: &Connection| connection.has_sent(end);
-            Ok(endpoint.engine.lock().protocol.connection(peer).is_none_or(has_left))
+            let has_left = |channel: &Channel| channel.has_sent(end);
+            Ok(endpoint.engine.lock().protocol.channel(peer).is_none_or(has_left))
         })
     }
 }

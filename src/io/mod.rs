@@ -65,6 +65,10 @@ pub(crate) trait Transport: DatagramSink + Send {
     fn descriptor(&self) -> io::Result<OwnedFd>;
 
     fn local_addr(&self) -> SocketAddr;
+
+    /// How many bytes from the network can wait to be read. The protocol divides that among the
+    /// peers as credit.
+    fn buffer_bytes(&self) -> usize;
 }
 
 /// UDP, with shared memory to neighbours if that is wanted and the system has it.

@@ -4,6 +4,8 @@
 //! time go in. Datagrams come out through a [`DatagramSink`], and cells for the handlers as
 //! [`Turn`]s. [`Protocol`] says who may call what.
 
+mod channel;
+mod channels;
 mod connection;
 mod handshake;
 mod lanes;
@@ -15,26 +17,28 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod transmit;
 mod turn;
 mod turn_queue;
 
 use std::time::Duration;
 
-pub(crate) use connection::{Confirmation, Connection, Lone};
+pub(crate) use channel::{Backlog, Channel, ChannelMut, Confirmation, Lone};
+pub(crate) use connection::MAX_CHANNELS;
 pub(crate) use lanes::{UnconfirmedRequest, UnconfirmedRequests};
 pub(crate) use receive::SetupResponse;
-pub(crate) use turn::{Turn, TurnInput};
+pub(crate) use recovery::MAX_ACK_DELAY;
+pub(crate) use turn::{Opened, Turn, TurnInput};
 
 use crate::counters::Counters;
 use crate::key::Key;
 use crate::peer::Peer;
-use crate::route::DatagramSink;
+use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
-use crate::wire::{Burst, Framing};
+use crate::wire::{Burst, Format, Framing};
 use handshake::Handshake;
-use lanes::ActivePeers;
-use recovery::ACK_DELAY;
-use table::ConnectionTable;
+use lanes::{ActivePeers, Budget};
+use table::Table;
 use timers::Timers;
 use turn_queue::TurnQueue;
 
@@ -46,10 +50,21 @@ const MAX_TIMERS_AT_ONCE: usize = 128;
 pub(crate) struct Config {
     pub framing: Framing,
     pub key: Option<Key>,
-    pub window_cells: usize,
+    /// The newest format to offer.
+    pub format: &'static Format,
+    /// What each window has at least, and at most.
+    pub window_cells: [usize; 2],
+    /// What all windows together may have beyond the least.
+    pub budget_cells: usize,
+    /// How many bytes can wait to be read. All peers but neighbours send into that one buffer.
+    pub buffer_bytes: usize,
+    /// The most cells to put after a link cell.
+    pub max_carried_cells: usize,
     pub max_message_bytes: u32,
     pub max_peers: usize,
     pub peer_timeout: Option<Nanos>,
+    /// `None` has it suit the path.
+    pub icmp_grace: Option<Nanos>,
     /// Whether lone messages may skip the queues. Only tests turn this off.
     pub has_fast_path: bool,
 }
@@ -72,46 +87,51 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 ///
 /// **Only the program's thread** may do the rest:
 ///
-/// - [`dial`](Self::dial), and change a connection through [`connection_mut`](Self::connection_mut).
+/// - [`dial`](Self::dial), [`open_channel`](Self::open_channel), and change a channel through
+///   [`channel_mut`](Self::channel_mut).
 /// - [`take_turn`](Self::take_turn) or [`take_lone`](Self::take_lone), and then unlock to run
 ///   handlers. There is one such loan at a time, and it is finished before the next.
-/// - [`remove`](Self::remove) a connection, in its [`Turn::End`].
+/// - [`remove`](Self::remove) a channel, in its [`Turn::End`].
 ///
 /// # What the keeper may change
 ///
 /// Between an unlock and the next lock by the program's thread, the keeper may have received more
-/// cells, had cells acknowledged, sent queued ones, and opened or ended connections. It never
+/// cells, had cells acknowledged, sent queued ones, opened or ended connections and channels, and followed
+/// peers to new addresses. It never
 /// consumes a cell, never confirms a request whose answer has not been handled, and never removes a
-/// connection that the endpoint knows of. So a [`Peer`] that the endpoint holds stays valid.
+/// channel that the endpoint knows of. So a [`Peer`] that the endpoint holds stays valid.
 ///
 /// # Invariants
 ///
-/// Debug builds assert these, most of them for each connection that is transmitted.
+/// Debug builds assert these, most of them for each channel that is transmitted.
 ///
-/// - A connection that has changed is dirty until the next `transmit`.
+/// - A channel that has changed is dirty until the next `transmit`.
 /// - The bookkeeping that the fast path has deferred is applied before a send lane is changed, or
-///   read for anything that it could affect. Until then its connection is dirty.
+///   read for anything that it could affect. Until then its channel is dirty.
 /// - In each send lane, `front <= received <= next <= back`.
 /// - The cells in flight are the sum of the sent ranges, which lie from `received` to `next`.
-/// - In each receive lane, the cells from `consumed` to `received` are lent or in the inbox, and no
-///   cell lies beyond the window.
+///   A pipe's cells in flight are those of its channels.
+/// - In each receive lane, the cells from `consumed` to `received` are lent or wait for the
+///   handlers, and no cell lies beyond the window or the credit that was given.
+/// - The windows' loans are within the budget.
 /// - The endpoint's count of a peer's unconfirmed cells is never below the request lane's.
 /// - A link is given keys only before its first datagram, and keeps them, so no nonce repeats.
 pub(crate) struct Protocol {
     config: Config,
     random: Random,
     handshake: Handshake,
-    table: ConnectionTable,
+    table: Table,
     timers: Timers,
     active_peers: ActivePeers,
+    budget: Budget,
     burst: Burst,
-    /// The slots of connections that may have something to send.
+    /// The slots of channels that may have something to send.
     dirty: Vec<usize>,
-    /// The slots of connections that wait for a turn.
+    /// The slots of channels that wait for a turn.
     ready: TurnQueue,
     /// Timers have fired, and only a transmission sets them again.
     has_unset_timers: bool,
-    /// Counts that belong to no current connection.
+    /// Counts that belong to no current channel.
     strays: Counters,
 }
 
@@ -121,12 +141,18 @@ impl Protocol {
         let cookie_secret = [random()?, random()?, random()?, random()?];
         let cookie_secret = Key::from_bytes(bytemuck::cast(cookie_secret));
         Some(Self {
-            handshake: Handshake::new(config.framing, config.key.clone(), cookie_secret),
+            handshake: Handshake::new(
+                config.framing,
+                config.format,
+                config.key.clone(),
+                cookie_secret,
+            ),
+            active_peers: ActivePeers::new(config.buffer_bytes),
+            budget: Budget::new(config.budget_cells),
             config,
             random,
-            table: ConnectionTable::default(),
+            table: Table::default(),
             timers: Timers::default(),
-            active_peers: ActivePeers::default(),
             burst: Burst::new(),
             dirty: Vec::new(),
             ready: TurnQueue::default(),
@@ -146,103 +172,81 @@ impl Protocol {
         for _ in 0..MAX_TIMERS_AT_ONCE {
             let Some(slot) = self.timers.pop_due(now) else { break };
             self.has_unset_timers = true;
-            self.mark_dirty(slot).on_timer(now, sink);
+            self.mark_dirty(slot);
+            self.table.channel_mut(slot).on_timer(now, sink, &mut self.budget);
         }
     }
 
-    /// Makes the acknowledgements that are being held back due now. A sleep is too coarse to time
-    /// them by.
-    pub fn hasten_acks(&mut self, now: Nanos) {
-        while let Some(slot) = self.timers.pop_due(now + ACK_DELAY) {
+    /// Makes the acknowledgements due now that would be `within` this time. A sleep is too coarse
+    /// to time them by.
+    pub fn hasten_acks(&mut self, now: Nanos, within: Nanos) {
+        while let Some(slot) = self.timers.pop_due(now + within) {
             self.has_unset_timers = true;
-            self.mark_dirty(slot).hasten_ack(now);
+            self.mark_dirty(slot).channel.hasten_ack(now, now + within);
         }
     }
 
-    /// Whether [`Self::transmit`] may have something to send. If not, it can wait for the next poll
-    /// or request, and the program gets its reply that much sooner.
-    #[inline]
-    pub fn must_transmit(&self, now: Nanos) -> bool {
-        match *self.dirty {
-            [] => false,
-            [slot] => self.has_unset_timers || !self.table[slot].connection.is_at_rest(now),
-            _ => true,
-        }
-    }
-
-    /// Sends all that can be sent.
-    #[inline]
-    pub fn transmit(&mut self, now: Nanos, sink: &mut dyn DatagramSink) {
-        self.has_unset_timers = false;
-        while let Some(slot) = self.dirty.pop() {
-            let entry = &mut self.table[slot];
-            entry.is_dirty = false;
-            let connection = &mut entry.connection;
-            let buffer = sink.capabilities(connection.route()).shared_buffer_bytes;
-            connection.set_buffer_share(buffer.map(|bytes| self.active_peers.part_of(bytes)));
-            let deadline = connection.transmit(now, &self.handshake, &mut self.burst, sink);
-            if cfg!(debug_assertions) {
-                connection.assert_invariants();
-            }
-            if connection.ended().is_some() && !entry.is_known {
-                self.forget(slot);
-            } else {
-                self.timers.advance(slot, deadline);
-                self.schedule(slot);
-            }
-        }
-    }
-
-    /// Marks a connection for the next [`Self::transmit`].
-    #[inline]
-    fn mark_dirty(&mut self, slot: usize) -> &mut Connection {
-        let entry = &mut self.table[slot];
-        if !std::mem::replace(&mut entry.is_dirty, true) {
+    /// Marks a channel for the next [`Self::transmit`].
+    #[inline(always)]
+    fn mark_dirty(&mut self, slot: usize) -> ChannelMut<'_> {
+        if !std::mem::replace(&mut self.table[slot].is_dirty, true) {
             self.dirty.push(slot);
         }
-        &mut entry.connection
+        self.table.channel_mut(slot)
     }
 
-    /// Takes a connection out of the table. It must be in no list that holds its slot.
+    /// Takes a channel out of the table. It must be in no list that holds its slot.
     fn forget(&mut self, slot: usize) {
         self.timers.cancel(slot);
-        let entry = self.table.remove(slot);
+        let mut entry = self.table.remove(slot);
         debug_assert!(
-            !entry.is_dirty && !self.ready.contains(slot) && entry.connection.ended().is_some()
+            !entry.is_dirty && !self.ready.contains(slot) && entry.channel.ended().is_some()
         );
-        self.strays.add(&entry.connection.counters());
+        entry.channel.repay(&mut self.budget);
+        self.strays.add(&entry.channel.counters);
     }
 
-    /// The connection of `peer`, unless that has been removed or is another endpoint's.
+    /// The channel of `peer`, unless that has been removed or is another endpoint's.
     #[inline]
-    pub fn connection(&self, peer: Peer) -> Option<&Connection> {
-        Some(&self.table.get(peer.index())?.connection).filter(|known| known.peer() == peer)
+    pub fn channel(&self, peer: Peer) -> Option<&Channel> {
+        Some(&self.table.get(peer.index())?.channel).filter(|known| known.peer() == peer)
     }
 
-    /// As [`Self::connection`], to change. It is marked for the next [`Self::transmit`].
+    /// As [`Self::channel`], to change. It is marked for the next [`Self::transmit`].
     #[inline]
-    pub fn connection_mut(&mut self, peer: Peer) -> Option<&mut Connection> {
-        self.connection(peer)?;
+    pub fn channel_mut(&mut self, peer: Peer) -> Option<ChannelMut<'_>> {
+        self.channel(peer)?;
         Some(self.mark_dirty(peer.index()))
     }
 
-    /// As [`Self::connection_mut`], for a peer that the endpoint has not seen the end of.
-    #[inline]
-    pub fn known_connection(&mut self, peer: Peer) -> &mut Connection {
-        let connection = self.mark_dirty(peer.index());
-        debug_assert_eq!(connection.peer(), peer);
-        connection
+    /// As [`Self::channel_mut`], for a peer that the endpoint has not seen the end of.
+    #[inline(always)]
+    pub fn known_channel(&mut self, peer: Peer) -> ChannelMut<'_> {
+        debug_assert!(self.channel(peer).is_some());
+        self.mark_dirty(peer.index())
     }
 
-    pub fn connections(&self) -> impl Iterator<Item = &Connection> {
-        self.table.connections()
+    pub fn channels(&self) -> impl Iterator<Item = &Channel> {
+        self.table.channels()
     }
 
-    /// The counters of all connections, past and present.
+    pub fn route(&self, peer: Peer) -> Option<&Route> {
+        self.channel(peer).map(|_| self.table.connection(peer.index()).route())
+    }
+
+    /// The counters of one channel, with the round trip of its connection.
+    pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
+        let counters = self.channel(peer)?.counters;
+        let round_trip =
+            self.table.connection(peer.index()).path().and_then(|path| path.pipe.round_trip());
+        Some(Counters { round_trip: round_trip.map(Duration::from_nanos), ..counters })
+    }
+
+    /// The counters of all channels, past and present.
     pub fn counters(&self) -> Counters {
         let mut total = self.strays;
         let (mut sum, mut measured) = (Duration::ZERO, 0);
-        for counters in self.connections().map(Connection::counters) {
+        for counters in self.channels().filter_map(|channel| self.peer_counters(channel.peer())) {
             total.add(&counters);
             sum += counters.round_trip.unwrap_or_default();
             measured += u32::from(counters.round_trip.is_some());

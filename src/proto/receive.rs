@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 
 use super::Protocol;
-use super::connection::Lone;
+use super::channel::Lone;
+use super::connection::Found;
+use super::link::Checked;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
@@ -26,15 +28,15 @@ impl Protocol {
         mut read: &mut [Cell],
     ) -> Option<SetupResponse> {
         let mut response = None;
-        while let Some(datagram) = self.config.framing.next_datagram(&mut read) {
-            let addressee = self.config.framing.addressee(&datagram);
+        while let Some(datagram) = self.handshake.framing.next_datagram(&mut read) {
+            let addressee = self.handshake.framing.addressee(&datagram);
             let slot = match addressee {
                 Addressee::Id(id) => self.table.with_id(id),
-                Addressee::Address => self.table.live_at(route.remote).next().map(|(slot, _)| slot),
+                Addressee::Address => self.table.live_at(route.remote).next(),
                 Addressee::Setup(_) | Addressee::Nobody => None,
             };
             match slot {
-                Some(slot) => self.on_datagram(now, slot, datagram),
+                Some(slot) => self.on_datagram(now, route, slot, datagram),
                 None => response = self.on_stray(now, route, addressee, &datagram).or(response),
             }
         }
@@ -53,33 +55,72 @@ impl Protocol {
         }
     }
 
-    /// Takes in `read` by the [fast path](super::connection::fast_path), if it is a lone message
+    /// Takes in `read` by the [fast path](super::channel::fast_path), if it is a lone message
     /// and no other waits for its handler. If not, nothing has changed.
     #[inline(always)]
-    pub fn take_lone<'a>(&mut self, now: Nanos, read: &'a mut [Cell]) -> Option<Lone<'a>> {
+    pub fn take_lone<'a>(
+        &mut self,
+        now: Nanos,
+        from: &Route,
+        read: &'a mut [Cell],
+    ) -> Option<Lone<'a>> {
         if self.turns() > 0 {
             return None;
         }
         let datagram = Datagram::of_one_cell(read)?;
-        let Addressee::Id(id) = self.config.framing.addressee(&datagram) else { return None };
-        let slot = self.table.with_id(id)?;
-        let entry = Some(&mut self.table[slot]).filter(|entry| !entry.must_announce)?;
-        let lone = entry.connection.take_lone(now, datagram, &mut self.active_peers)?;
+        let Addressee::Id(id) = self.handshake.framing.addressee(&datagram) else { return None };
+        let mut slot = self.table.with_id(id)?;
+        if let number @ 1.. = datagram.channel() {
+            let Found::Live(further) = self.table.connection(slot).directory.as_ref()?.find(number)
+            else {
+                return None;
+            };
+            slot = further;
+        }
+        if self.table[slot].must_announce {
+            return None;
+        }
+        let mut channel =
+            Some(self.table.channel_mut(slot)).filter(|it| it.connection.is_settled_at(from))?;
+        let lone = channel.take_lone(now, datagram, &mut self.active_peers)?;
         self.mark_dirty(slot);
         Some(lone)
     }
 
+    /// Takes in a datagram for the connection in `first`.
     #[inline]
-    fn on_datagram(&mut self, now: Nanos, slot: usize, datagram: Datagram<'_>) {
-        let connection = &mut self.table[slot].connection;
-        let Some(checked) = connection.check(datagram) else { return };
-        if !connection.is_established() {
-            // Only a peer that has had our welcome or our join can make a datagram that passes.
-            self.open(now, slot);
+    fn on_datagram(&mut self, now: Nanos, from: Route, first: usize, datagram: Datagram<'_>) {
+        let owner = self.table.channel_mut(first);
+        let Some(checked) = owner.connection.check(datagram, &mut owner.channel.counters.drops)
+        else {
+            return;
+        };
+        if !(owner.connection.is_open() && owner.connection.is_settled_at(&from)) {
+            self.on_news_of_peer(now, from, first, &checked);
         }
-        self.table[slot].connection.on_datagram(now, checked, &mut self.active_peers);
-        self.mark_dirty(slot);
-        self.schedule(slot);
+        let slot = match checked.lanes.channel {
+            0 => Some(first),
+            number => self.find_further(now, first, number, checked.cells),
+        };
+        if let Some(slot) = slot {
+            self.table.channel_mut(slot).on_datagram(now, from, checked, &mut self.active_peers);
+            self.mark_dirty(slot);
+            self.schedule(slot);
+        }
+    }
+
+    /// Takes in a connection's first datagram, or one that bears on its peer's address.
+    #[cold]
+    fn on_news_of_peer(&mut self, now: Nanos, from: Route, first: usize, checked: &Checked<'_>) {
+        if !self.table.connection(first).is_open() {
+            // Only a peer that has had our welcome or our join can make a datagram that passes.
+            self.open(now, first);
+        }
+        let owner = self.table.channel_mut(first);
+        if owner.connection.on_source(now, from, checked, &mut self.random) {
+            owner.channel.request_probe();
+        }
+        self.mark_dirty(first);
     }
 
     /// Takes in a datagram that belongs to no connection, and returns the response to it.
@@ -108,6 +149,12 @@ impl Protocol {
         Some(Setup::Reset { id })
     }
 
+    /// Notes that a read has found nothing.
+    #[inline]
+    pub fn on_drained(&mut self, now: Nanos) {
+        self.active_peers.on_drained(now);
+    }
+
     /// Counts a read that is not a whole number of cells.
     pub fn on_malformed(&mut self) {
         self.strays.drops.malformed += 1;
@@ -116,8 +163,8 @@ impl Protocol {
     /// Takes in the network's report about datagrams to `remote`.
     #[cold]
     pub fn on_fault(&mut self, now: Nanos, remote: SocketAddr, fault: Fault) {
-        for slot in self.table.live_slots_at(remote, |_| true) {
-            self.mark_dirty(slot).on_fault(now, remote, fault);
+        for slot in Vec::from_iter(self.table.live_at(remote)) {
+            self.mark_dirty(slot).connection.on_fault(now, remote, fault);
         }
     }
 }

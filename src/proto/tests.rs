@@ -7,7 +7,7 @@ use crate::peer::Cause;
 use crate::route::{Capabilities, Fault, Route};
 use crate::time::{MICROSECOND, MILLISECOND, SECOND};
 use crate::wire::cell::{Cell, Kind, VirtualCircuit};
-use crate::wire::{Addressee, Offer, Receipt, Setup, push_message};
+use crate::wire::{Addressee, FORMAT_1, FORMAT_2, Offer, Receipt, Setup, push_message};
 
 #[derive(Default)]
 struct Outbox(Vec<Vec<Cell>>);
@@ -19,7 +19,7 @@ impl DatagramSink for Outbox {
     }
 
     fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { shared_buffer_bytes: None, is_shared_memory: false }
+        Capabilities { max_carried_cells: 26, is_shared_memory: false }
     }
 }
 
@@ -40,7 +40,12 @@ fn config() -> Config {
     Config {
         framing: Framing::Framed,
         key: None,
-        window_cells: 64,
+        format: FORMAT_2,
+        window_cells: [64; 2],
+        budget_cells: 0,
+        buffer_bytes: 8 << 20,
+        max_carried_cells: 26,
+        icmp_grace: None,
         max_message_bytes: 1000,
         max_peers: 10,
         peer_timeout: Some(30 * SECOND),
@@ -70,8 +75,8 @@ impl Side {
         self.protocol.dial(now, vec![Route::to(remote())], false).unwrap()
     }
 
-    fn connection(&mut self) -> &mut Connection {
-        self.protocol.connection_mut(*self.opened.last().unwrap()).unwrap()
+    fn connection(&mut self) -> ChannelMut<'_> {
+        self.protocol.channel_mut(*self.opened.last().unwrap()).unwrap()
     }
 
     /// Queues a request for each of `bytes`.
@@ -100,7 +105,7 @@ impl Side {
         let mut cells = match turn {
             Turn::Input(cells) => cells,
             Turn::End(peer, cause) => {
-                let left = self.protocol.known_connection(peer).take_unconfirmed().count();
+                let left = self.protocol.known_channel(peer).take_unconfirmed().count();
                 self.ended.push((cause, left));
                 self.protocol.transmit(now, &mut self.outbox);
                 return self.protocol.remove(peer);
@@ -295,7 +300,7 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
         for now in (now..).step_by(1000).take(100) {
             let mut request = Vec::new();
             push_message(&mut request, Kind::Request, 7, &[now as u8]);
-            let connection = a.protocol.known_connection(a.opened[0]);
+            let mut connection = a.protocol.known_channel(a.opened[0]);
             if !connection.send_lone(
                 crate::wire::Lane::Requests,
                 &request[0],
@@ -307,11 +312,13 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
             a.poll(now);
             let mut datagram = a.outbox.0.pop().unwrap();
             wire.push(datagram.clone());
-            if let Some(Lone { peer, cell }) = b.protocol.take_lone(now, &mut datagram) {
+            if let Some(Lone { peer, cell }) =
+                b.protocol.take_lone(now, &Route::to(remote()), &mut datagram)
+            {
                 let mut answer = Vec::new();
                 Receipt::Handled(1).push(&mut answer);
                 b.requests.extend(cell.payload());
-                b.protocol.known_connection(peer).finish_lone_request(
+                b.protocol.known_channel(peer).finish_lone_request(
                     now,
                     &mut answer,
                     Some(&mut b.outbox),
@@ -334,6 +341,7 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
 /// The datagrams of the recorded exchanges, each with whether the caller sent it.
 fn recordings() -> impl Iterator<Item = (Config, Vec<(bool, Vec<Cell>)>)> {
     let circuit = VirtualCircuit::new(1, 100);
+    let config = || Config { format: FORMAT_1, ..config() };
     let configs = [
         config(),
         Config { key: Some(Key::from_bytes([1; 32])), ..config() },
@@ -379,7 +387,7 @@ fn the_recorded_exchanges_of_format_1_are_understood_from_both_sides() {
             for bytes in [8, 8, 410, 0] {
                 push_message(&mut cells, Kind::Request, 7, &vec![0; bytes]);
             }
-            side.protocol.known_connection(peer).queue_requests(&mut cells);
+            side.protocol.known_channel(peer).queue_requests(&mut cells);
         }
         for (now, (_, datagram)) in
             (1..).zip(recording.iter().filter(|(by_caller, _)| *by_caller != is_caller))

@@ -1,9 +1,10 @@
 //! Turns: the peers that have something for the handlers are served one at a time, round robin.
 
+use std::mem::take;
 use std::net::SocketAddr;
 
 use super::Protocol;
-use super::connection::Confirmation;
+use super::channel::{Backlog, Confirmation};
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
 use crate::wire::PerLane;
@@ -13,7 +14,7 @@ use crate::wire::cell::Cell;
 pub(crate) enum Turn {
     /// The dispatcher handles as many as it has time for, and calls [`Protocol::finish_turn`].
     Input(TurnInput),
-    /// The connection has ended, and all of its cells have been handled. The dispatcher calls
+    /// The channel has ended, and all of its cells have been handled. The dispatcher calls
     /// [`Protocol::remove`] once it has told the program, or [`Protocol::defer_end`] if that takes
     /// more turns.
     End(Peer, Cause),
@@ -22,13 +23,25 @@ pub(crate) enum Turn {
 /// A peer's cells, lent to the dispatcher so that it can run handlers without the lock.
 pub(crate) struct TurnInput {
     pub peer: Peer,
-    /// Set in a connection's first turn: its address, and the longest message that it takes.
-    pub opened: Option<(SocketAddr, usize)>,
+    /// Set in a channel's first turn.
+    pub opened: Option<Opened>,
+    /// Set in the first turn after the peer has moved.
+    pub new_address: Option<SocketAddr>,
     pub inboxes: PerLane<Vec<Cell>>,
     /// How many cells of each inbox have been handled.
     pub used: PerLane<usize>,
     /// Requests run only while fewer than this many cells of answers have been made.
     pub reply_room: usize,
+}
+
+/// What the endpoint needs to know of a channel that has opened.
+#[derive(Clone, Copy)]
+pub(crate) struct Opened {
+    pub address: SocketAddr,
+    /// The longest message that the peer takes.
+    pub max_message_bytes: usize,
+    /// The first channel of its connection.
+    pub connection: Peer,
 }
 
 impl Protocol {
@@ -38,63 +51,97 @@ impl Protocol {
         self.ready.len()
     }
 
-    /// Queues the connection for a turn if it needs one.
+    /// Queues the channel for a turn if it needs one.
     #[inline]
     pub(super) fn schedule(&mut self, slot: usize) {
         let entry = &self.table[slot];
         if entry.is_in_turn || !entry.is_known || self.ready.contains(slot) {
             return;
         }
-        let has_cells = entry.must_announce || entry.connection.has_work();
-        if !has_cells && entry.connection.ended().is_none()
-            || entry.must_announce && self.has_predecessor(slot)
-        {
+        let has_cells = entry.must_announce || entry.has_moved || entry.channel.has_work();
+        if !(has_cells || self.is_over(slot)) || entry.must_announce && self.has_predecessor(slot) {
             return;
         }
         // An end goes first, so that a program soon stops sending to a peer that has gone.
         if has_cells { self.ready.push_back(slot) } else { self.ready.push_front(slot) }
     }
 
-    /// Moves `peer` to the front of the queue, if it is waiting for a turn.
-    pub fn serve_first(&mut self, peer: Peer) {
-        if self.connection(peer).is_some() && self.ready.contains(peer.index()) {
+    /// Whether the channel has ended, and nothing of it is left to come before that is told. A
+    /// connection's end comes after those of its further channels.
+    #[inline]
+    fn is_over(&self, slot: usize) -> bool {
+        let channel = &self.table[slot].channel;
+        channel.ended().is_some() && !channel.has_work() && self.table.further_channels(slot) == 0
+    }
+
+    /// Moves `peer` to the front of the queue, or returns false if it is not waiting for a turn.
+    pub fn serve_first(&mut self, peer: Peer) -> bool {
+        let is_waiting = self.channel(peer).is_some() && self.ready.contains(peer.index());
+        if is_waiting {
             self.ready.push_front(peer.index());
         }
+        is_waiting
     }
 
     /// Whether an earlier connection to the same address has ended, and the endpoint has not heard
-    /// that yet. Nothing of that one may run after its successor has been announced.
+    /// that yet. Nothing of that one may run after its successor has been announced. A
+    /// further channel waits for its connection to be.
     #[cold]
     fn has_predecessor(&self, slot: usize) -> bool {
-        let successor = &self.table[slot].connection;
-        self.table.slots_at(successor.route().remote).map(|slot| &self.table[slot]).any(|entry| {
-            let earlier = &entry.connection;
+        let (successor, first) = (&self.table[slot].channel, self.table[slot].first);
+        if slot != first {
+            return self.table[first].must_announce;
+        }
+        let address = self.table.connection(slot).route().remote;
+        self.table.slots_at(address).map(|slot| &self.table[slot]).any(|entry| {
+            let earlier = &entry.channel;
             entry.is_known && earlier.ended().is_some() && earlier.peer() < successor.peer()
         })
     }
 
     #[inline]
     pub fn take_turn(&mut self) -> Option<Turn> {
-        let entry = &mut self.table[self.ready.pop()?];
+        let slot = self.ready.pop()?;
+        let (is_over, entry) = (self.is_over(slot), &mut self.table[slot]);
         entry.is_in_turn = true;
-        let (is_first, connection) =
-            (std::mem::take(&mut entry.must_announce), &mut entry.connection);
-        if let Some(cause) = connection.ended().filter(|_| !is_first && !connection.has_work()) {
-            return Some(Turn::End(connection.peer(), cause));
+        let peer = entry.channel.peer();
+        if let Some(cause) = entry.channel.ended().filter(|_| is_over && !entry.must_announce) {
+            return Some(Turn::End(peer, cause));
         }
-        let offer = connection.remote_offer().filter(|_| is_first);
+        let (reply_room, inboxes) = (entry.channel.reply_room(), entry.channel.lend_inboxes());
+        let (is_new, has_moved) = (take(&mut entry.must_announce), take(&mut entry.has_moved));
         Some(Turn::Input(TurnInput {
-            peer: connection.peer(),
-            opened: offer
-                .map(|offer| (connection.route().remote, offer.max_message_bytes as usize)),
-            reply_room: connection.reply_room(),
-            inboxes: connection.lend_inboxes(),
+            peer,
+            opened: is_new.then(|| self.announce(slot)),
+            new_address: has_moved.then(|| self.table.connection(slot).route().remote),
+            reply_room,
+            inboxes,
             used: PerLane::default(),
         }))
     }
 
-    /// Takes back a turn's cells, with the `answers` that the handlers made. Returns how many cells
-    /// of requests to the peer are still unconfirmed.
+    #[cold]
+    fn announce(&mut self, slot: usize) -> Opened {
+        let (connection, first) = (self.table.connection(slot), self.table[slot].first);
+        let opened = Opened {
+            address: connection.route().remote,
+            max_message_bytes: connection
+                .remote_offer()
+                .map_or(0, |it| it.max_message_bytes as usize),
+            connection: self.table[first].channel.peer(),
+        };
+        // Channels that the peer has opened meanwhile have been waiting for this.
+        if self.table.further_channels(slot) > 0 {
+            let is_further = |other: &usize| self.table[*other].first == slot;
+            let slots = self.table.channels().map(|channel| channel.peer().index());
+            Vec::from_iter(slots.filter(is_further))
+                .into_iter()
+                .for_each(|slot| self.schedule(slot));
+        }
+        opened
+    }
+
+    /// Takes back a turn's cells, with the `answers` that the handlers made.
     #[inline]
     pub fn finish_turn(
         &mut self,
@@ -102,11 +149,11 @@ impl Protocol {
         cells: TurnInput,
         answers: &mut Vec<Cell>,
         confirmation: Confirmation,
-    ) -> usize {
-        let connection = self.known_connection(cells.peer);
-        connection.restore_inboxes(cells.inboxes, cells.used);
-        connection.on_handled(now, answers);
-        let backlog = connection.confirm(now, confirmation);
+    ) -> Backlog {
+        let mut channel = self.known_channel(cells.peer);
+        channel.channel.restore_inboxes(cells.inboxes, cells.used);
+        channel.on_handled(now, answers);
+        let backlog = channel.confirm(now, confirmation);
         self.leave_turn(cells.peer);
         self.schedule(cells.peer.index());
         backlog
@@ -115,25 +162,25 @@ impl Protocol {
     /// Whether the next turn is the [`Turn::End`] of `peer`.
     #[inline]
     pub fn is_end_next(&self, peer: Peer) -> bool {
-        let connection = &self.table[peer.index()].connection;
-        self.ready.is_first(peer.index()) && connection.ended().is_some() && !connection.has_work()
+        self.ready.is_first(peer.index()) && self.is_over(peer.index())
     }
 
-    /// Gives a connection another [`Turn::End`], after the other peers have had their turns.
+    /// Gives a channel another [`Turn::End`], after the other peers have had their turns.
     pub fn defer_end(&mut self, peer: Peer) {
         self.leave_turn(peer);
         self.ready.push_back(peer.index());
     }
 
-    /// Forgets a connection whose end the program has been told of. It must have been transmitted
+    /// Forgets a channel whose end the program has been told of. It must have been transmitted
     /// since it last changed, so that its farewell has gone out.
     pub fn remove(&mut self, peer: Peer) {
         self.leave_turn(peer);
         let addresses = self.table.addresses(peer.index()).to_vec();
+        let first = Some(self.table[peer.index()].first).filter(|&first| first != peer.index());
         self.forget(peer.index());
-        // A successor may have been waiting for this.
+        // Its connection's end, or a successor, may have been waiting for this.
         let successors = addresses.into_iter().flat_map(|address| self.table.slots_at(address));
-        for slot in Vec::from_iter(successors) {
+        for slot in Vec::from_iter(successors.chain(first)) {
             self.schedule(slot);
         }
     }
@@ -141,7 +188,7 @@ impl Protocol {
     #[inline]
     fn leave_turn(&mut self, peer: Peer) {
         let entry = &mut self.table[peer.index()];
-        debug_assert!(entry.is_in_turn && entry.connection.peer() == peer);
+        debug_assert!(entry.is_in_turn && entry.channel.peer() == peer);
         entry.is_in_turn = false;
     }
 }

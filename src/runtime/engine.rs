@@ -10,8 +10,8 @@ use super::wake::WakeFlag;
 use crate::io::{Arrival, Transport};
 use crate::logging::{self, Line};
 use crate::peer::Peer;
-use crate::proto::{Lone, Protocol, SetupResponse};
-use crate::time::{NEVER, Nanos};
+use crate::proto::{Lone, MAX_ACK_DELAY, Protocol, SetupResponse};
+use crate::time::{MILLISECOND, NEVER, Nanos};
 use crate::wire::cell::Cell;
 
 /// One poll makes no more reads than this, and stops at about this many cells.
@@ -21,6 +21,8 @@ const ENOUGH_CELLS: usize = 1024;
 const MAX_LONE_READS: usize = 4;
 /// How many polls' worth the keeper reads at a visit.
 const KEEPER_POLLS: usize = 64;
+/// The system rounds a sleep up to a multiple of this.
+const SLEEP_STEP: Nanos = MILLISECOND;
 
 pub(crate) struct Engine {
     pub protocol: Protocol,
@@ -105,9 +107,9 @@ impl Engine {
             self.keeper_lines.drain(..).for_each(logging::note);
         }
         let mut arrival = self.transport.receive(self.now, may_spin)?;
-        if let Some(Arrival::Cells(_, read)) = &mut arrival
+        if let Some(Arrival::Cells(from, read)) = &mut arrival
             && self.reads_in_a_row < MAX_LONE_READS
-            && let Some(Lone { peer, cell }) = self.protocol.take_lone(self.now, read)
+            && let Some(Lone { peer, cell }) = self.protocol.take_lone(self.now, from, read)
         {
             self.reads_in_a_row += 1;
             *lone_cell = *cell;
@@ -137,6 +139,7 @@ impl Engine {
         loop {
             let Some(read) = last else {
                 self.reads_in_a_row = 0;
+                self.protocol.on_drained(self.now);
                 break;
             };
             if let Some(response) = read.response {
@@ -162,17 +165,17 @@ impl Engine {
         self.protocol.transmit(self.now, &mut *self.transport);
     }
 
-    /// Also sends the acknowledgements that were being held back.
-    fn transmit_with_acks(&mut self) {
+    /// Also sends the acknowledgements that would be due `within` this time.
+    fn transmit_with_acks(&mut self, within: Nanos) {
         self.transmit();
-        self.protocol.hasten_acks(self.now);
+        self.protocol.hasten_acks(self.now, within);
         self.transmit();
     }
 
     /// Sends what must not wait for a sleep, and returns how long the sleep may be.
     pub fn prepare_to_sleep(&mut self, deadline: Nanos) -> Option<Duration> {
         let now = self.read_clock();
-        self.transmit_with_acks();
+        self.transmit_with_acks(SLEEP_STEP);
         let until = deadline.min(self.protocol.next_timer());
         (until != NEVER).then(|| Duration::from_nanos(until.saturating_sub(now)))
     }
@@ -192,7 +195,7 @@ impl Engine {
             let now = self.read_clock();
             // The program meets any error itself when it next polls.
             let received = self.take_in_without_handlers().unwrap_or(false);
-            self.transmit_with_acks();
+            self.transmit_with_acks(MAX_ACK_DELAY);
             has_read |= received;
             if !received && self.protocol.next_timer() > now {
                 break;

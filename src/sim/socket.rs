@@ -12,6 +12,7 @@ use super::world::{Content, Port, Simulation, WaitFor, World};
 use crate::io::{Arrival, Transport};
 use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos, nanos};
+use crate::wire::MAX_CARRIED_CELLS;
 use crate::wire::cell::Cell;
 
 /// A program that reads nothing this often at one instant is spinning, so time moves on for it.
@@ -75,7 +76,7 @@ impl DatagramSink for SimSocket {
     }
 
     fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { shared_buffer_bytes: Some(8 << 20), is_shared_memory: false }
+        Capabilities { max_carried_cells: MAX_CARRIED_CELLS, is_shared_memory: false }
     }
 }
 
@@ -120,6 +121,10 @@ impl Transport for SimSocket {
 
     fn local_addr(&self) -> SocketAddr {
         self.address
+    }
+
+    fn buffer_bytes(&self) -> usize {
+        8 << 20
     }
 
     fn waker(&self) -> Waker {

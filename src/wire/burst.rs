@@ -1,10 +1,14 @@
 //! The buffer in which a batch of datagrams is laid out for one send call.
 
-use super::cell::{Cell, HeaderBytes, copy_sealed};
-use super::format::MAX_CARRIED_CELLS;
-use super::framing::Framing;
+use std::ops::Range;
 
-/// 45 full datagrams are the most that fit the 65,507 bytes of one segmented send.
+use super::cell::{CELL_BYTES, Cell, HeaderBytes, copy_sealed};
+use super::format::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
+use super::framing::Framing;
+use super::lane::{Base, Lane, PerLane};
+
+/// One segmented send takes 65,507 bytes, which is 45 datagrams for an MTU of 1500.
+const BUFFER_CELLS: usize = 65_507 / CELL_BYTES;
 const MAX_DATAGRAMS: usize = 45;
 
 /// Datagrams end to end. Each framed one has a gap at its head, which the link fills last.
@@ -18,36 +22,48 @@ pub(crate) struct Burst {
     /// How many cells at the head of each datagram are the link's: 1, or 0 on a bare link.
     link_cells: usize,
     header: HeaderBytes,
+    /// The most cells that it can carry at the current size.
+    capacity: usize,
+    /// The number of the first cell of each lane in it, which decides the base for the rest.
+    firsts: PerLane<Option<u64>>,
 }
 
 impl Burst {
-    /// The most cells that a burst can carry.
-    pub const MAX_CELLS: usize = MAX_DATAGRAMS * MAX_CARRIED_CELLS;
+    /// The cells that a full burst carries at an MTU of 1500. At 9000 it carries a few more.
+    pub const FULL_CELLS: usize = MAX_DATAGRAMS * ETHERNET_CELLS;
 
     pub fn new() -> Self {
         Self {
-            buffer: bytemuck::zeroed_vec(MAX_DATAGRAMS + Self::MAX_CELLS),
+            buffer: bytemuck::zeroed_vec(BUFFER_CELLS),
             length: 0,
             datagram_end: 0,
             carried: 0,
             per_datagram: 1,
             link_cells: 0,
-            header: Framing::DATA_HEADER,
+            header: Framing::data_header(0),
+            capacity: 0,
+            firsts: PerLane::default(),
         }
     }
 
-    /// Empties the burst, for datagrams that each carry up to `carried_per_datagram` cells.
+    /// Empties the burst, for datagrams of `channel` that each carry up to `carried_per_datagram` cells.
     #[inline]
-    pub fn restart(&mut self, framing: Framing, carried_per_datagram: usize) {
+    pub fn restart(&mut self, framing: Framing, channel: u32, carried_per_datagram: usize) {
         debug_assert!((1..=MAX_CARRIED_CELLS).contains(&carried_per_datagram));
         (self.link_cells, self.header) = match framing {
-            Framing::Framed => (1, Framing::DATA_HEADER),
+            Framing::Framed => (1, Framing::data_header(channel)),
             Framing::Bare { outgoing, .. } => (0, outgoing),
         };
         self.per_datagram = carried_per_datagram + self.link_cells;
         self.length = self.link_cells;
         self.datagram_end = self.per_datagram;
-        self.carried = 0;
+        (self.carried, self.firsts) = (0, PerLane::default());
+        self.capacity = carried_per_datagram
+            * if carried_per_datagram <= ETHERNET_CELLS {
+                MAX_DATAGRAMS
+            } else {
+                BUFFER_CELLS / self.per_datagram
+            };
     }
 
     /// How many cells have been pushed.
@@ -59,13 +75,27 @@ impl Burst {
     /// How many more cells can be pushed.
     #[inline]
     pub fn room(&self) -> usize {
-        MAX_DATAGRAMS * (self.per_datagram - self.link_cells) - self.carried
+        self.capacity - self.carried
     }
 
-    /// Appends and seals cells of one lane, the first of which is number `first` there.
+    /// The numbers that further cells of `lane` can have. Others need another base, and so another
+    /// burst.
     #[inline]
-    pub fn push_run(&mut self, mut cells: &[Cell], first: u64) {
-        debug_assert!(cells.len() <= self.room());
+    pub fn reach(&self, lane: Lane) -> Range<u64> {
+        self.firsts[lane].map_or(0..u64::MAX, Base::reach)
+    }
+
+    #[inline]
+    pub fn bases(&self) -> PerLane<Base> {
+        PerLane::from_fn(|lane| Base::of(self.firsts[lane].unwrap_or(0)))
+    }
+
+    /// Appends and seals cells of `lane`, the first of which is number `first` there.
+    #[inline]
+    pub fn push_run(&mut self, lane: Lane, mut cells: &[Cell], first: u64) {
+        self.firsts[lane].get_or_insert(first);
+        debug_assert!(cells.len() <= self.room() && self.reach(lane).start <= first);
+        debug_assert!(first + cells.len() as u64 <= self.reach(lane).end);
         let mut sequence = first as u16;
         while !cells.is_empty() {
             let header = self.header;

@@ -1,7 +1,10 @@
 //! Cells in words, for people who are looking at the wire.
 
 use super::cell::{Cell, Kind};
-use super::{Acks, Farewell, Lane, LinkCell, Receipt, Setup, Status};
+use super::{
+    Acks, FORMAT_1, FORMAT_2, Farewell, Lane, LinkCell, Offer, PathCell, Receipt, SackRange, Setup,
+    Status,
+};
 
 /// Says in one line what a cell means to amcell. The wording is for people, and may change.
 pub fn explain(cell: &Cell) -> String {
@@ -22,7 +25,15 @@ pub fn explain(cell: &Cell) -> String {
             None => format!("receipt {sequence} of an unknown kind"),
         },
         Kind::Control => (LinkCell::decode(cell).map(link_cell))
-            .or_else(|| Status::decode(cell).map(status))
+            .or_else(|| {
+                let decode = |format| Status::decode(format, std::slice::from_ref(cell));
+                decode(FORMAT_1).or(decode(FORMAT_2)).map(|(found, _)| status(found))
+            })
+            .or_else(|| {
+                let parts = Vec::from_iter(Status::more_ranges(cell)?.map(range));
+                Some(format!("status, continued: {}", parts.join("; ")))
+            })
+            .or_else(|| PathCell::decode(cell).map(path_cell))
             .or_else(|| Setup::decode(cell).map(setup))
             .unwrap_or_else(|| "control cell of an unknown kind or version".into()),
     }
@@ -34,47 +45,72 @@ fn acks(acks: &Acks) -> String {
     format!("has request cells to {requests} and reply cells to {replies}")
 }
 
-fn link_cell(cell: LinkCell) -> String {
+fn link_cell(LinkCell { version, to, position, lanes }: LinkCell) -> String {
+    let (acks, channel) = (acks(&lanes.acks), lanes.channel);
+    let text = format!("link cell for connection {to:016x} at position {position}; {acks}");
+    if version == FORMAT_1.version {
+        return text;
+    }
+    let [requests, replies] = Lane::BOTH.map(|lane| lanes.bases[lane].first());
     format!(
-        "link cell for connection {:016x} at position {}; {}",
-        cell.to,
-        cell.position,
-        acks(&cell.acks)
+        "{text}; format {version}, channel {channel}, requests count from {requests} and replies from {replies}"
     )
 }
 
+fn range(SackRange { lane, offset, length, follows_omission }: SackRange) -> String {
+    let name = if lane == Lane::Requests { "request" } else { "reply" };
+    let omission = if follows_omission { ", after ranges that are left out" } else { "" };
+    format!("has {length} {name} cells at +{offset}{omission}")
+}
+
 fn status(status: Status) -> String {
-    let mut parts = vec![format!("status: {}", acks(&status.acks))];
-    for (lane, name) in [(Lane::Requests, "request"), (Lane::Replies, "reply")] {
-        let ranges = status.ranges_of(lane);
-        parts.extend(
-            ranges.map(|range| format!("has {} {name} cells at +{}", range.length, range.offset)),
-        );
-    }
+    let mut parts = Vec::from_iter(status.acks.as_ref().map(acks));
+    parts.extend(status.ranges.into_iter().map(range));
     parts.extend(status.probe.map(|number| format!("probe {number}")));
     parts.extend(status.echo.map(|number| format!("answers probe {number}")));
     parts.extend(status.saw_duplicate.then(|| "saw a duplicate".into()));
+    parts.extend((status.duplicates > 0).then(|| format!("{} duplicates", status.duplicates)));
     parts.extend(status.farewell.map(|farewell| match farewell {
         Farewell::Closing(end) => format!("closing after request cell {end}"),
-        Farewell::Gone(end) => format!("gone, running no request cell from {end}"),
+        Farewell::Gone { not_run_from, end } => {
+            let after = end.map(|end| format!(" after request cell {end}")).unwrap_or_default();
+            format!("gone{after}, running no request cell from {not_run_from}")
+        }
+        Farewell::NoChannel => "has no such channel".into(),
     }));
-    parts.join("; ")
+    format!("status: {}", if parts.is_empty() { "no gaps".into() } else { parts.join("; ") })
+}
+
+fn path_cell(cell: PathCell) -> String {
+    match cell {
+        PathCell::Challenge(token) => format!("path challenge {token:016x}"),
+        PathCell::Response(token) => format!("path response {token:016x}"),
+        PathCell::Padding => "padding, to test a datagram size".into(),
+        PathCell::SizeAck(cells) => format!("size acknowledgement: {cells} cells of padding came"),
+    }
 }
 
 fn setup(setup: Setup) -> String {
+    let terms = |offer: Offer| format!("format {}, credit {}", offer.version, offer.credit);
     match setup {
-        Setup::Hello { from, .. } => format!("hello from connection {from:016x}"),
+        Setup::Hello { from, newest, .. } => {
+            format!("hello from connection {from:016x}, up to format {newest}")
+        }
         Setup::ForeignHello { from, .. } => {
             format!("hello in another version from connection {from:016x}")
         }
-        Setup::Challenge { to, cookie, .. } => {
-            format!("challenge to connection {to:016x}, cookie {cookie:016x}")
+        Setup::Challenge { to, cookie, newest, .. } => {
+            format!("challenge to connection {to:016x}, cookie {cookie:016x}, format {newest}")
         }
         Setup::Join { cookie, offer, .. } => {
-            format!("join from connection {:016x}, cookie {cookie:016x}", offer.id)
+            format!(
+                "join from connection {:016x}, cookie {cookie:016x}, {}",
+                offer.id,
+                terms(offer)
+            )
         }
         Setup::Welcome { to, offer } => {
-            format!("welcome to connection {to:016x} from {:016x}", offer.id)
+            format!("welcome to connection {to:016x} from {:016x}, {}", offer.id, terms(offer))
         }
         Setup::Refusal { to, reason, .. } => format!("refusal of connection {to:016x}: {reason:?}"),
         Setup::Reset { id } => format!("reset: connection {id:016x} is unknown"),

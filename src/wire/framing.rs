@@ -1,9 +1,13 @@
 //! How cells are grouped into datagrams, and the ATM headers that they carry.
 
 use super::cell::{Cell, Header, HeaderBytes, VirtualCircuit, have_valid_crcs};
-use super::format::MAX_CARRIED_CELLS;
+use super::format::ETHERNET_CELLS;
+use super::lane::{Base, PerLane};
 use super::link_cell::LinkCell;
 use super::setup::Setup;
+
+/// ATM reserves the circuits below this.
+const FIRST_VCI: u16 = 32;
 
 /// The two ways to put cells into datagrams. All connections of an endpoint use the same one.
 #[derive(Clone, Copy, Debug)]
@@ -43,8 +47,14 @@ pub(crate) enum Flaw {
 impl Framing {
     /// The header of a framed link's link cells and set-up cells.
     pub const LINK_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, 0)).encode();
-    /// The header of the cells that follow a link cell.
-    pub const DATA_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, 32)).encode();
+    /// The header of the cells that follow a link cell on a connection's first channel.
+    const FIRST_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, FIRST_VCI)).encode();
+
+    /// The header of the cells that follow a link cell on `channel`.
+    #[inline(always)]
+    pub fn data_header(channel: u32) -> HeaderBytes {
+        if channel == 0 { Self::FIRST_HEADER } else { further_header(channel) }
+    }
 
     pub fn bare(outgoing: VirtualCircuit, incoming: VirtualCircuit) -> Self {
         Self::Bare { outgoing: Header::new(outgoing).encode(), incoming }
@@ -71,7 +81,7 @@ impl Framing {
             Self::Bare { incoming, .. } => (1, is_on_circuit(first, incoming)),
             Self::Framed => {
                 // The next link cell shows where this datagram ends.
-                let data = count_data_cells(rest);
+                let data = count_data_cells(rest, Self::data_header(LinkCell::channel_of(first)));
                 let is_other = |cell: &&Cell| !cell.has_header(Self::LINK_HEADER);
                 let others = rest[data..].iter().take_while(is_other).count();
                 (1 + data + others, first.has_header(Self::LINK_HEADER) && others == 0)
@@ -94,17 +104,25 @@ impl Framing {
     }
 }
 
-/// How many cells at the start of `cells` have the data header.
+/// Channels take the VCIs in turn, and start again after the last.
+#[inline(never)]
+fn further_header(channel: u32) -> HeaderBytes {
+    let vci = FIRST_VCI + (channel % (u32::from(u16::MAX - FIRST_VCI) + 1)) as u16;
+    Header::new(VirtualCircuit::new(0, vci)).encode()
+}
+
+/// How many cells at the start of `cells` have `header`.
 #[inline]
-fn count_data_cells(cells: &[Cell]) -> usize {
+fn count_data_cells(cells: &[Cell], header: HeaderBytes) -> usize {
     // Most datagrams of a stream are full, which a loop of fixed length shows without branching.
-    if let Some((full, after)) = cells.split_first_chunk::<MAX_CARRIED_CELLS>()
-        && Cell::all_have_header(full, Framing::DATA_HEADER)
-        && after.first().is_none_or(|next| next.has_header(Framing::LINK_HEADER))
+    let mut count = 0;
+    while let Some(full) = cells[count..].first_chunk::<ETHERNET_CELLS>()
+        && full[0].has_header(header)
+        && Cell::all_have_header(full, header)
     {
-        return full.len();
+        count += full.len();
     }
-    cells.iter().take_while(|cell| cell.has_header(Framing::DATA_HEADER)).count()
+    count + cells[count..].iter().take_while(|cell| cell.has_header(header)).count()
 }
 
 /// A switch may mark congestion and loss priority, so those bits are not compared.
@@ -118,8 +136,20 @@ impl<'a> Datagram<'a> {
     #[inline(always)]
     pub fn of_one_cell(read: &'a mut [Cell]) -> Option<Self> {
         matches!(read, [link, cell]
-            if link.has_header(Framing::LINK_HEADER) && cell.has_header(Framing::DATA_HEADER))
+            if link.has_header(Framing::LINK_HEADER) && cell.has_header(Framing::data_header(LinkCell::channel_of(link))))
         .then_some(Self { cells: read, has_right_headers: true })
+    }
+
+    /// The channel that it says that it is on.
+    #[inline(always)]
+    pub fn channel(&self) -> u32 {
+        LinkCell::channel_of(&self.cells[0])
+    }
+
+    /// What it says that the numbers of its cells are counted from.
+    #[inline(always)]
+    pub fn bases(&self) -> PerLane<Base> {
+        LinkCell::decode(&self.cells[0]).map(|cell| cell.lanes.bases).unwrap_or_default()
     }
 
     /// Checks every header and CRC-10.
@@ -147,7 +177,8 @@ mod tests {
     use crate::wire::cell::Kind;
 
     fn framed(carried: usize) -> Vec<Cell> {
-        let link = LinkCell { to: 9, position: 0, acks: Default::default() }.encode([0; 16]);
+        let link =
+            LinkCell { version: 2, to: 9, position: 0, lanes: Default::default() }.encode([0; 16]);
         let cell = Cell::new(VirtualCircuit::new(0, 32), Kind::Request, 0, 7, b"x").unwrap();
         [vec![link.sealed(Framing::LINK_HEADER)], vec![cell; carried]].concat()
     }

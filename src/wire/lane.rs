@@ -1,9 +1,9 @@
 //! The two lanes of each direction, and how cells are numbered in them.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 use super::cell::{Cell, Kind, SEQUENCE_MASK};
-use super::format::MAX_CARRIED_CELLS;
+use super::format::{ETHERNET_CELLS, Format};
 
 /// One of the two ordered streams of cells that go each way on a connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,14 +88,42 @@ impl<T> IndexMut<Lane> for PerLane<T> {
     }
 }
 
-impl Cell {
-    /// How far this cell is ahead of the lane's cell number `expected`. It is negative for a cell
-    /// that is behind, which is any that would be `max_ahead` or more ahead.
+/// The high bits that format 2 gives the cells of one lane in a datagram. Their numbers lie within
+/// 2^14 from the base, which is a multiple of 2^13.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Base(pub(super) u16);
+
+impl Base {
+    const SHIFT: u32 = 13;
+
+    /// The highest base for the cell `number`.
     #[inline(always)]
-    pub(crate) fn offset_from(&self, expected: u64, max_ahead: usize) -> isize {
-        let ahead = usize::from(self.sequence().wrapping_sub(expected as u16) & SEQUENCE_MASK);
-        let numbers = usize::from(SEQUENCE_MASK) + 1;
-        if ahead < max_ahead { ahead as isize } else { ahead as isize - numbers as isize }
+    pub fn of(number: u64) -> Self {
+        Self((number >> Self::SHIFT) as u16 & 0xFFF)
+    }
+
+    /// The numbers of the cells that can have the same base as the cell `number`.
+    #[inline(always)]
+    pub fn reach(number: u64) -> Range<u64> {
+        let start = number >> Self::SHIFT << Self::SHIFT;
+        start..start + u64::from(SEQUENCE_MASK) + 1
+    }
+
+    /// The lowest number that it stands for.
+    #[inline(always)]
+    pub(super) fn first(self) -> u32 {
+        u32::from(self.0) << Self::SHIFT
+    }
+
+    /// How far `cell` is ahead of the lane's cell number `expected`. It is negative for a cell that
+    /// is behind, which is any that would be a whole window or more ahead.
+    #[inline(always)]
+    pub fn offset(self, cell: &Cell, expected: u64, format: &Format) -> isize {
+        let above = cell.sequence().wrapping_sub(self.first() as u16) & SEQUENCE_MASK;
+        let number = self.first() + u32::from(above);
+        let ahead = (number.wrapping_sub(expected as u32) & format.number_mask) as isize;
+        let is_ahead = ahead < format.max_window_cells as isize;
+        if is_ahead { ahead } else { ahead - format.number_mask as isize - 1 }
     }
 }
 
@@ -106,19 +134,19 @@ pub(crate) fn run_length(cells: &[Cell]) -> usize {
     let before_wrap = usize::from(SEQUENCE_MASK - (first & SEQUENCE_MASK)) + 1;
     let cells = &cells[..cells.len().min(before_wrap)];
     // A full datagram is usually one run, which a loop of fixed length shows without branching.
-    if let Ok(full) = <&[Cell; MAX_CARRIED_CELLS]>::try_from(cells) {
-        let mut differences = 0;
+    let mut length = 0;
+    while let Some(full) = cells[length..].first_chunk::<ETHERNET_CELLS>() {
+        let (expected, mut differences) = (first + length as u16, 0);
         for (index, cell) in full.iter().enumerate() {
-            differences |= cell.flow().wrapping_sub(index as u16) ^ first;
+            differences |= cell.flow().wrapping_sub(index as u16) ^ expected;
         }
-        if differences == 0 {
-            return full.len();
+        if differences != 0 {
+            break;
         }
+        length += full.len();
     }
-    let mut expected = first;
-    let breaks = |cell: &Cell| {
-        let next = expected.wrapping_add(1);
-        cell.flow() != std::mem::replace(&mut expected, next)
-    };
-    cells.iter().position(breaks).unwrap_or(cells.len())
+    while cells.get(length).is_some_and(|cell| cell.flow() == first + length as u16) {
+        length += 1;
+    }
+    length
 }

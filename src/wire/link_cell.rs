@@ -2,27 +2,45 @@
 
 use super::cell::Cell;
 use super::control::{FIRST_AT, LINK, SECOND_AT, THIRD_AT, Tag, set_tag, word};
-use super::format::FORMAT_1;
-use super::lane::PerLane;
+use super::format::{FORMAT_1, FORMAT_2};
+use super::lane::{Base, PerLane};
 
 /// Where a receiver stands in one lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Ack {
-    /// The low 32 bits of the number of cells received without a gap.
+    /// The low bits of the number of cells received without a gap.
     pub received: u32,
     /// How many cells past those may be sent.
-    pub credit: u16,
+    pub credit: u32,
 }
 
 pub(crate) type Acks = PerLane<Ack>;
 
-const ACK_BYTES: usize = 6;
+/// Each lane has six bytes, in both formats.
+const LANE_BYTES: usize = 6;
+/// Format 2 has the channel in the second half of the bytes that format 1 has for the position.
+const CHANNEL_AT: usize = SECOND_AT + 4;
+
+impl Ack {
+    /// The most credit up to `cells` that format 2 can state: eight bits, shifted left.
+    #[inline(always)]
+    pub fn round_credit(cells: u32) -> u32 {
+        let shift = credit_shift(cells);
+        cells >> shift << shift
+    }
+}
 
 #[inline(always)]
+fn credit_shift(cells: u32) -> u32 {
+    24 - (cells | 0xFF).leading_zeros()
+}
+
+/// Writes acknowledgements as format 1 has them.
+#[inline(always)]
 pub(super) fn put_acks(cell: &mut Cell, at: usize, acks: Acks) {
-    for (at, ack) in [(at, acks.requests), (at + ACK_BYTES, acks.replies)] {
+    for (at, ack) in [(at, acks.requests), (at + LANE_BYTES, acks.replies)] {
         cell.put(at, ack.received.to_be_bytes());
-        cell.put(at + 4, ack.credit.to_be_bytes());
+        cell.put(at + 4, (ack.credit as u16).to_be_bytes());
     }
 }
 
@@ -30,45 +48,137 @@ pub(super) fn put_acks(cell: &mut Cell, at: usize, acks: Acks) {
 pub(super) fn acks_at(cell: &Cell, at: usize) -> Acks {
     let ack = |at| Ack {
         received: u32::from_be_bytes(cell.field(at)),
-        credit: u16::from_be_bytes(cell.field(at + 4)),
+        credit: u16::from_be_bytes(cell.field(at + 4)).into(),
     };
-    PerLane { requests: ack(at), replies: ack(at + ACK_BYTES) }
+    PerLane { requests: ack(at), replies: ack(at + LANE_BYTES) }
+}
+
+/// One lane's 48 bits in format 2: 12 of base, 24 of cells received, and 12 of credit.
+#[inline(always)]
+fn pack(base: Base, ack: Ack) -> u64 {
+    let shift = credit_shift(ack.credit);
+    debug_assert!(shift < 16);
+    u64::from(base.0) << 36
+        | u64::from(ack.received & FORMAT_2.ack_mask) << 12
+        | u64::from(shift << 8 | ack.credit >> shift)
+}
+
+/// Reads the low 48 bits of `bits`.
+#[inline(always)]
+fn unpack(bits: u64) -> (Base, Ack) {
+    let received = (bits >> 12) as u32 & FORMAT_2.ack_mask;
+    let credit = (bits as u32 & 0xFF) << (bits >> 8 & 0xF);
+    (Base((bits >> 36) as u16 & 0xFFF), Ack { received, credit })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LinkCell {
+    pub version: u8,
     /// The connection ID that the receiver chose.
     pub to: u64,
-    /// How many cells of any kind were sent before this one.
+    /// How many cells of any kind were sent before this one. Format 2 sends the low 32 bits.
     pub position: u64,
+    pub lanes: LaneFields,
+}
+
+/// What a link cell says about the lanes. Format 1 has only the acknowledgements.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct LaneFields {
+    /// The channel that the whole datagram belongs to.
+    pub channel: u32,
     pub acks: Acks,
+    /// What the sequence numbers of the datagram's cells are counted from.
+    pub bases: PerLane<Base>,
 }
 
 impl LinkCell {
     /// The cell, still without its header and checksums.
     #[inline(always)]
     pub fn encode(&self, tag: Tag) -> Cell {
-        let mut cell = Cell::control(LINK, FORMAT_1.version);
+        let LaneFields { channel, acks, bases } = self.lanes;
+        let mut cell = Cell::control(LINK, self.version);
         cell.put(FIRST_AT, self.to.to_be_bytes());
-        cell.put(SECOND_AT, self.position.to_be_bytes());
-        put_acks(&mut cell, THIRD_AT, self.acks);
+        if self.version == FORMAT_1.version {
+            cell.put(SECOND_AT, self.position.to_be_bytes());
+            put_acks(&mut cell, THIRD_AT, acks);
+        } else {
+            let (requests, replies) =
+                (pack(bases.requests, acks.requests), pack(bases.replies, acks.replies));
+            cell.put(SECOND_AT, (self.position << 32 | u64::from(channel)).to_be_bytes());
+            cell.put(THIRD_AT, (requests << 16 | replies >> 32).to_be_bytes());
+            cell.put(THIRD_AT + 8, (replies as u32).to_be_bytes());
+        }
         set_tag(&mut cell, tag);
         cell
     }
 
+    /// The position is as it was sent. See [`Self::widen_position`].
     #[inline(always)]
     pub fn decode(cell: &Cell) -> Option<Self> {
-        (cell.control_fields()? == (LINK, FORMAT_1.version)).then(|| Self {
-            to: word(cell, FIRST_AT),
-            position: word(cell, SECOND_AT),
-            acks: acks_at(cell, THIRD_AT),
-        })
+        let (LINK, version @ (1 | 2)) = cell.control_fields()? else { return None };
+        let (to, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
+        if version == FORMAT_1.version {
+            let lanes = LaneFields { acks: acks_at(cell, THIRD_AT), ..LaneFields::default() };
+            return Some(Self { version, to, position: second, lanes });
+        }
+        // Each word ends with the lane's six bytes.
+        let requests = unpack(word(cell, THIRD_AT - 2));
+        let replies = unpack(word(cell, THIRD_AT + LANE_BYTES - 2));
+        let lanes = LaneFields {
+            channel: second as u32,
+            acks: PerLane { requests: requests.1, replies: replies.1 },
+            bases: PerLane { requests: requests.0, replies: replies.0 },
+        };
+        Some(Self { version, to, position: second >> 32, lanes })
     }
 
-    /// The tag of a link that has no key: the sender's connection ID. It keeps the datagrams of two
-    /// set-ups that crossed from being mixed up.
+    /// The channel that `cell` names, if it is a link cell of format 2.
     #[inline(always)]
-    pub fn plain_tag(sender: u64) -> Tag {
-        u128::from(sender).to_be_bytes()
+    pub(super) fn channel_of(cell: &Cell) -> u32 {
+        let has_channel = cell.control_fields() == Some((LINK, FORMAT_2.version));
+        if has_channel { u32::from_be_bytes(cell.field(CHANNEL_AT)) } else { 0 }
+    }
+
+    /// Takes a position of 32 bits for the one nearest to `expected` (RFC 9000, appendix A.3). The
+    /// tag covers all 64, so a datagram for which this is wrong fails its check.
+    #[inline(always)]
+    pub fn widen_position(&mut self, expected: u64) {
+        if self.version != FORMAT_1.version {
+            let ahead = (self.position as u32).wrapping_sub(expected as u32) as i32;
+            self.position = expected.wrapping_add_signed(ahead.into());
+        }
+    }
+
+    /// The tag of a link that has no key: the sender's connection ID, which keeps the datagrams of
+    /// two set-ups that crossed from being mixed up. Format 2 has the whole position before it.
+    #[inline(always)]
+    pub fn plain_tag(&self, sender: u64) -> Tag {
+        let position = if self.version == FORMAT_1.version { 0 } else { self.position };
+        bytemuck::cast([position.to_be_bytes(), sender.to_be_bytes()])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_2_keeps_every_field_and_widens_the_position_across_a_wrap() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..10_000 {
+            let wanted = rng.u32(..=1 << 21) >> rng.u8(..22);
+            let credit = Ack::round_credit(wanted);
+            assert!(credit <= wanted && wanted - credit <= wanted / 128);
+            let lanes = LaneFields {
+                channel: rng.u32(..),
+                acks: PerLane::from_fn(|_| Ack { received: rng.u32(..1 << 24), credit }),
+                bases: PerLane::from_fn(|_| Base::of(rng.u64(..))),
+            };
+            let position = (3 << 32) + rng.u64(..2000) - 1000;
+            let sent = LinkCell { version: 2, to: rng.u64(..), position, lanes };
+            let mut read = LinkCell::decode(&sent.encode([7; 16])).unwrap();
+            read.widen_position(position + rng.u64(..1 << 31) - (1 << 30));
+            assert_eq!(read, sent);
+        }
     }
 }

@@ -13,16 +13,21 @@ mod framing;
 mod lane;
 mod link_cell;
 mod message;
+mod path_cell;
 mod setup;
 mod status;
 
 pub(crate) use burst::Burst;
 pub(crate) use control::{Tag, set_tag, tag};
 pub use explain::explain;
-pub(crate) use format::{FORMAT_1, Format, MAX_CARRIED_CELLS};
+pub(crate) use format::{
+    ETHERNET_CELLS, FALLBACK_CELLS, FORMAT_1, FORMAT_2, Format, MAX_CARRIED_CELLS,
+    MAX_SHORT_MAC_BYTES, MIN_WINDOW_CELLS,
+};
 pub(crate) use framing::{Addressee, Datagram, Flaw, Framing};
-pub(crate) use lane::{Lane, PerLane, run_length};
-pub(crate) use link_cell::{Ack, Acks, LinkCell};
+pub(crate) use lane::{Base, Lane, PerLane, run_length};
+pub(crate) use link_cell::{Ack, Acks, LaneFields, LinkCell};
 pub(crate) use message::{Receipt, cells_for, handler_number, push_message};
+pub(crate) use path_cell::PathCell;
 pub(crate) use setup::{MAX_CHOICES, Offer, Refusal, Setup};
-pub(crate) use status::{Farewell, MAX_SACK_RANGES, SackRange, Status, widen};
+pub(crate) use status::{Farewell, SackRange, Status, widen};

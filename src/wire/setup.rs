@@ -4,9 +4,9 @@ use super::cell::{Cell, HEADER_BYTES};
 use super::control::{
     CHALLENGE, FIRST_AT, HELLO, JOIN, REFUSAL, RESET, SECOND_AT, TAG_AT, THIRD_AT, WELCOME, word,
 };
-use super::format::FORMAT_1;
+use super::format::{FORMAT_1, FORMAT_2, Format, MIN_WINDOW_CELLS};
 
-/// The version byte of every set-up cell.
+/// The version byte of every set-up cell but the joins and welcomes of later formats.
 const VERSION: u8 = FORMAT_1.version;
 
 /// How many of a host's addresses one set-up can try, as a `choice` has three bits.
@@ -20,12 +20,47 @@ pub(crate) struct Offer {
     /// Makes the keys of this connection differ from those of any other.
     pub nonce: u64,
     pub max_message_bytes: u32,
+    /// The version of the connection's format.
+    pub version: u8,
+    /// The credit that each lane to this side starts with.
+    pub credit: u16,
 }
 
 impl Offer {
+    /// The offer as `format` carries it. Format 1 has a fixed credit, and format 2 takes the room
+    /// for its credit from the nonce.
+    pub fn in_format(self, format: &Format) -> Self {
+        Self::from_terms(
+            self.id,
+            format.version,
+            self.terms(format.version),
+            self.max_message_bytes,
+        )
+    }
+
+    /// The eight bytes after the ID. In format 2 the first two are for features, of which there are
+    /// none yet.
+    fn terms(self, version: u8) -> u64 {
+        if version == FORMAT_1.version {
+            return self.nonce;
+        }
+        u64::from(self.credit) << 32 | u64::from(self.nonce as u32)
+    }
+
+    fn from_terms(id: u64, version: u8, terms: u64, max_message_bytes: u32) -> Self {
+        let (nonce, credit) = if version == FORMAT_1.version {
+            (terms, MIN_WINDOW_CELLS as u16)
+        } else {
+            (u64::from(terms as u32), (terms >> 32) as u16)
+        };
+        Self { id, nonce, max_message_bytes, version, credit }
+    }
+
     /// What the keys of the direction from this side to `receiver` are derived from.
     pub fn direction_to(self, receiver: Self) -> [u8; 32] {
-        bytemuck::cast([self.id, self.nonce, receiver.id, receiver.nonce].map(u64::to_be_bytes))
+        bytemuck::cast(
+            [self, receiver].map(|side| [side.id, side.terms(side.version)].map(u64::to_be_bytes)),
+        )
     }
 }
 
@@ -46,11 +81,15 @@ pub(crate) enum Setup {
     Hello {
         from: u64,
         choice: u8,
+        /// The version of the newest format that the caller speaks.
+        newest: u8,
     },
     Challenge {
         to: u64,
         cookie: u64,
         choice: u8,
+        /// The version of the newest format that both sides speak.
+        newest: u8,
     },
     Join {
         cookie: u64,
@@ -89,21 +128,32 @@ impl Setup {
     /// The cell, still without its header, tag and checksums.
     pub fn encode(&self) -> Cell {
         let (code, choice, first, second) = match *self {
-            Self::Hello { from, choice } | Self::ForeignHello { from, choice } => {
+            Self::Hello { from, choice, .. } | Self::ForeignHello { from, choice } => {
                 (HELLO, choice, 0, from)
             }
-            Self::Challenge { to, cookie, choice } => (CHALLENGE, choice, to, cookie),
+            Self::Challenge { to, cookie, choice, .. } => (CHALLENGE, choice, to, cookie),
             Self::Join { cookie, offer, choice } => (JOIN, choice, cookie, offer.id),
             Self::Welcome { to, offer } => (WELCOME, 0, to, offer.id),
             Self::Refusal { to, reason, choice } => (REFUSAL, choice, to, reason.code()),
             Self::Reset { id } => (RESET, 0, id, 0),
         };
-        let mut cell = Cell::control(choice << 3 | code, VERSION);
+        let version = match self {
+            Self::Join { offer, .. } | Self::Welcome { offer, .. } => offer.version,
+            _ => VERSION,
+        };
+        let mut cell = Cell::control(choice << 3 | code, version);
         cell.put(FIRST_AT, first.to_be_bytes());
         cell.put(SECOND_AT, second.to_be_bytes());
-        if let Self::Join { offer, .. } | Self::Welcome { offer, .. } = self {
-            cell.put(THIRD_AT, offer.nonce.to_be_bytes());
-            cell.put(THIRD_AT + 8, offer.max_message_bytes.to_be_bytes());
+        match *self {
+            Self::Join { offer, .. } | Self::Welcome { offer, .. } => {
+                cell.put(THIRD_AT, offer.terms(version).to_be_bytes());
+                cell.put(THIRD_AT + 8, offer.max_message_bytes.to_be_bytes());
+            }
+            // A side that knows only format 1 sends zero here, and does not look at it.
+            Self::Hello { newest, .. } | Self::Challenge { newest, .. } if newest > VERSION => {
+                cell.put(THIRD_AT, [newest])
+            }
+            _ => {}
         }
         cell
     }
@@ -112,18 +162,17 @@ impl Setup {
         let (code, version) = cell.control_fields()?;
         let choice = code >> 3;
         let (first, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
-        let offer = Offer {
-            id: second,
-            nonce: word(cell, THIRD_AT),
-            max_message_bytes: u32::from_be_bytes(cell.field(THIRD_AT + 8)),
-        };
+        let max_message_bytes = u32::from_be_bytes(cell.field(THIRD_AT + 8));
+        let offer = Offer::from_terms(second, version, word(cell, THIRD_AT), max_message_bytes);
+        let is_known = (VERSION..=FORMAT_2.version).contains(&version);
+        let newest = cell.0[THIRD_AT].max(VERSION);
         let refusal = |reason| Self::Refusal { to: first, reason, choice };
         Some(match (code & 7, version == VERSION) {
-            (HELLO, true) => Self::Hello { from: second, choice },
+            (HELLO, true) => Self::Hello { from: second, choice, newest },
             (HELLO, false) => Self::ForeignHello { from: second, choice },
-            (CHALLENGE, true) => Self::Challenge { to: first, cookie: second, choice },
-            (JOIN, true) => Self::Join { cookie: first, offer, choice },
-            (WELCOME, true) => Self::Welcome { to: first, offer },
+            (CHALLENGE, true) => Self::Challenge { to: first, cookie: second, choice, newest },
+            (JOIN, _) if is_known => Self::Join { cookie: first, offer, choice },
+            (WELCOME, _) if is_known => Self::Welcome { to: first, offer },
             (REFUSAL, true) => refusal(Refusal::from_code(second)?),
             (REFUSAL, false) => refusal(Refusal::Version(version)),
             (RESET, true) => Self::Reset { id: first },

@@ -1,42 +1,58 @@
-//! The status cell: probes, their answers, selective acknowledgements and farewells.
+//! The status: probes, their answers, selective acknowledgements and farewells.
+//!
+//! In format 1 it is one cell. In format 2, further cells can follow with more ranges.
 
 use std::ops::Range;
 
 use super::cell::Cell;
-use super::control::STATUS;
+use super::control::{MORE_RANGES, STATUS_1, STATUS_2};
+use super::format::{FORMAT_1, Format};
 use super::lane::Lane;
 use super::link_cell::{Acks, acks_at, put_acks};
-
-/// How many ranges of cells beyond a gap one status cell can report.
-pub(crate) const MAX_SACK_RANGES: usize = 6;
 
 const PROBE: u8 = 1;
 const ECHO: u8 = 2;
 const CLOSING: u8 = 4;
 const GONE: u8 = 8;
 const DUPLICATE: u8 = 16;
+const NO_CHANNEL: u8 = 32;
 
 const PROBE_AT: usize = 7;
 const ECHO_AT: usize = 9;
-const ACKS_AT: usize = 11;
-const END_AT: usize = 23;
-const RANGES_AT: usize = 27;
 
-/// The full number whose low 32 bits are `low`, taken at or after `floor`. A number that was
-/// before `floor` comes out billions too high, which callers reject as never sent.
-#[inline]
-pub(crate) fn widen(low: u32, floor: u64) -> u64 {
-    floor + u64::from(low.wrapping_sub(floor as u32))
+/// Where format 1 has its other fields.
+mod v1 {
+    pub const ACKS_AT: usize = 11;
+    pub const END_AT: usize = 23;
+    pub const RANGES_AT: [usize; 6] = [27, 31, 35, 39, 43, 47];
 }
 
-/// Cells that arrived beyond a gap: a selective acknowledgement, as in RFC 2018. An unused entry
-/// has a length of 0.
+mod v2 {
+    pub const END_AT: usize = 11;
+    pub const GONE_AT: usize = 15;
+    pub const DUPLICATES_AT: usize = 19;
+    pub const RANGES_AT: [usize; 5] = [21, 27, 33, 39, 45];
+    pub const MORE_RANGES_AT: [usize; 7] = [9, 15, 21, 27, 33, 39, 45];
+    /// A status is sent in at most this many cells, and no more of one are read.
+    pub const MAX_CELLS: usize = 12;
+}
+
+/// The full number whose bits in `mask` are `low`, taken at or after `floor`. A number that was
+/// before `floor` comes out far too high, which callers reject as never sent.
+#[inline]
+pub(crate) fn widen(low: u32, floor: u64, mask: u32) -> u64 {
+    floor + u64::from(low.wrapping_sub(floor as u32) & mask)
+}
+
+/// Cells that arrived beyond a gap: a selective acknowledgement, as in RFC 2018.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SackRange {
     pub lane: Lane,
     /// Counted from the lane's cumulative acknowledgement.
-    pub offset: u16,
-    pub length: u16,
+    pub offset: u32,
+    pub length: u32,
+    /// Whether ranges just before this one were left out for lack of room. Only format 2 says so.
+    pub follows_omission: bool,
 }
 
 impl SackRange {
@@ -47,89 +63,203 @@ impl SackRange {
     }
 }
 
-/// How the sender of a status is leaving. Both forms hold a count of request cells.
+/// How the sender of a status is leaving its channel. The numbers count request cells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Farewell {
     /// It will send no request cell past this one.
     Closing(u32),
-    /// It has left, and none of the peer's request cells past this one will run.
-    Gone(u32),
+    /// It has left, and none of the peer's request cells from `not_run_from` on will run. Format 2
+    /// also says where its own requests `end`.
+    Gone { not_run_from: u32, end: Option<u32> },
+    /// It has no such channel. This answers a `Gone`, or refuses a channel that is being opened.
+    NoChannel,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Status {
     /// Asks for a status that echoes this number.
     pub probe: Option<u16>,
     /// The number of the probe that this answers.
     pub echo: Option<u16>,
-    pub acks: Acks,
+    /// Format 1 repeats those of the link cell here, as a bare link has none.
+    pub acks: Option<Acks>,
     pub farewell: Option<Farewell>,
-    /// A cell arrived twice, so perhaps it was resent too hastily.
+    /// A cell has arrived twice since the last status, so perhaps it was resent too hastily.
     pub saw_duplicate: bool,
-    /// Each lane's first ranges, in order. A lane that needs them gets at least half.
-    pub ranges: [SackRange; MAX_SACK_RANGES],
+    /// The low bits of how many cells have ever arrived twice. Only format 2 has this.
+    pub duplicates: u16,
+    /// Each lane's ranges are in order. A lane that needs them gets at least half of the room.
+    pub ranges: Vec<SackRange>,
 }
 
 impl Status {
+    /// How many ranges fit a status in a datagram that carries `cells`.
+    pub fn max_ranges(format: &Format, cells: usize) -> usize {
+        if format.version == FORMAT_1.version {
+            return v1::RANGES_AT.len();
+        }
+        v2::RANGES_AT.len() + (cells.min(v2::MAX_CELLS) - 1) * v2::MORE_RANGES_AT.len()
+    }
+
+    /// Whether a status with too many ranges keeps the highest as well as the lowest.
+    pub fn can_omit_middle(format: &Format) -> bool {
+        format.version != FORMAT_1.version
+    }
+
     pub fn ranges_of(&self, lane: Lane) -> impl Iterator<Item = &SackRange> {
         self.ranges.iter().filter(move |range| range.length > 0 && range.lane == lane)
     }
 
     /// The first cell of `lane` that this status may be silent about for lack of room.
-    pub fn horizon(&self, lane: Lane, received: u64) -> u64 {
-        let reported = self.ranges_of(lane).count();
-        if self.ranges[MAX_SACK_RANGES - 1].length == 0 || reported < MAX_SACK_RANGES / 2 {
-            return u64::MAX;
-        }
-        self.ranges_of(lane).last().map_or(received, |range| range.cells(received).end)
+    pub fn horizon(&self, format: &Format, lane: Lane, received: u64) -> u64 {
+        let lowest = || self.ranges_of(lane).take_while(|range| !range.follows_omission);
+        let is_whole = if Self::can_omit_middle(format) {
+            self.ranges_of(lane).all(|range| !range.follows_omission)
+        } else {
+            self.ranges.len() < v1::RANGES_AT.len() || lowest().count() < v1::RANGES_AT.len() / 2
+        };
+        let end = lowest().last().map_or(received, |range| range.cells(received).end);
+        if is_whole { u64::MAX } else { end }
     }
 
-    pub fn encode(&self) -> Cell {
-        let (farewell, end) = match self.farewell {
-            None => (0, 0),
-            Some(Farewell::Closing(end)) => (CLOSING, end),
-            Some(Farewell::Gone(end)) => (GONE, end),
+    /// Gives `push` its cells, still without headers and checksums.
+    pub fn encode(&self, format: &Format, mut push: impl FnMut(Cell)) {
+        let (farewell, end, not_run_from) = match self.farewell {
+            None => (0, 0, 0),
+            Some(Farewell::Closing(end)) => (CLOSING, end, 0),
+            Some(Farewell::Gone { not_run_from, end }) => (GONE, end.unwrap_or(0), not_run_from),
+            Some(Farewell::NoChannel) => (NO_CHANNEL, 0, 0),
         };
         let flags = self.probe.map_or(0, |_| PROBE)
             | self.echo.map_or(0, |_| ECHO)
             | if self.saw_duplicate { DUPLICATE } else { 0 }
             | farewell;
-        let mut cell = Cell::control(STATUS, flags);
+        let is_format_1 = format.version == FORMAT_1.version;
+        let mut cell = Cell::control(if is_format_1 { STATUS_1 } else { STATUS_2 }, flags);
         cell.put(PROBE_AT, self.probe.unwrap_or(0).to_be_bytes());
         cell.put(ECHO_AT, self.echo.unwrap_or(0).to_be_bytes());
-        put_acks(&mut cell, ACKS_AT, self.acks);
-        cell.put(END_AT, end.to_be_bytes());
-        for (index, range) in self.ranges.iter().enumerate() {
-            let at = RANGES_AT + 4 * index;
-            cell.put(at, ((range.lane as u16) << 15 | range.offset).to_be_bytes());
-            cell.put(at + 2, range.length.to_be_bytes());
+        if is_format_1 {
+            put_acks(&mut cell, v1::ACKS_AT, self.acks.unwrap_or_default());
+            cell.put(v1::END_AT, if farewell == GONE { not_run_from } else { end }.to_be_bytes());
+            for (at, range) in v1::RANGES_AT.into_iter().zip(&self.ranges) {
+                let bits = (range.lane as u32) << 31 | range.offset << 16 | range.length;
+                cell.put(at, bits.to_be_bytes());
+            }
+            return push(cell);
         }
-        cell
+        cell.put(v2::END_AT, end.to_be_bytes());
+        cell.put(v2::GONE_AT, not_run_from.to_be_bytes());
+        cell.put(v2::DUPLICATES_AT, self.duplicates.to_be_bytes());
+        let (first, more) = self.ranges.split_at(self.ranges.len().min(v2::RANGES_AT.len()));
+        push(with_wide_ranges(cell, &v2::RANGES_AT, first));
+        for ranges in more.chunks(v2::MORE_RANGES_AT.len()) {
+            push(with_wide_ranges(Cell::control(MORE_RANGES, 0), &v2::MORE_RANGES_AT, ranges));
+        }
     }
 
-    #[inline]
-    pub fn decode(cell: &Cell) -> Option<Self> {
-        let (STATUS, flags) = cell.control_fields()? else {
+    /// Reads the status at the start of `cells`, and returns it with the cells after it.
+    pub fn decode<'a>(format: &Format, cells: &'a [Cell]) -> Option<(Self, &'a [Cell])> {
+        let (cell, mut rest) = cells.split_first()?;
+        let is_format_1 = format.version == FORMAT_1.version;
+        let (code, flags) = cell.control_fields()?;
+        if code != if is_format_1 { STATUS_1 } else { STATUS_2 } {
             return None;
-        };
+        }
         let half = |at| u16::from_be_bytes(cell.field(at));
-        let end = u32::from_be_bytes(cell.field(END_AT));
-        let farewell = if flags & GONE != 0 {
-            Some(Farewell::Gone(end))
-        } else {
-            (flags & CLOSING != 0).then_some(Farewell::Closing(end))
-        };
-        Some(Self {
+        let number = |at| u32::from_be_bytes(cell.field(at));
+        let mut status = Self {
             probe: (flags & PROBE != 0).then(|| half(PROBE_AT)),
             echo: (flags & ECHO != 0).then(|| half(ECHO_AT)),
-            acks: acks_at(cell, ACKS_AT),
-            farewell,
             saw_duplicate: flags & DUPLICATE != 0,
-            ranges: std::array::from_fn(|index| {
-                let at = RANGES_AT + 4 * index;
-                let lane = Lane::BOTH[usize::from(half(at) >> 15)];
-                SackRange { lane, offset: half(at) & 0x7FFF, length: half(at + 2) }
-            }),
-        })
+            ..Self::default()
+        };
+        let (end, gone);
+        if is_format_1 {
+            end = number(v1::END_AT);
+            gone = Farewell::Gone { not_run_from: end, end: None };
+            status.acks = Some(acks_at(cell, v1::ACKS_AT));
+            let ranges = v1::RANGES_AT.into_iter().map(number).map(|bits| SackRange {
+                lane: Lane::BOTH[(bits >> 31) as usize],
+                offset: bits >> 16 & 0x7FFF,
+                length: bits & 0xFFFF,
+                follows_omission: false,
+            });
+            status.ranges.extend(ranges.filter(|range| range.length > 0));
+        } else {
+            end = number(v2::END_AT);
+            gone = Farewell::Gone { not_run_from: number(v2::GONE_AT), end: Some(end) };
+            status.duplicates = half(v2::DUPLICATES_AT);
+            status.ranges.extend(wide_ranges(cell, &v2::RANGES_AT));
+            for more in rest.iter().take(v2::MAX_CELLS - 1).map_while(Self::more_ranges) {
+                status.ranges.extend(more);
+                rest = &rest[1..];
+            }
+        }
+        status.farewell = match flags {
+            _ if flags & GONE != 0 => Some(gone),
+            _ if flags & CLOSING != 0 => Some(Farewell::Closing(end)),
+            _ => (flags & NO_CHANNEL != 0 && !is_format_1).then_some(Farewell::NoChannel),
+        };
+        Some((status, rest))
+    }
+
+    /// The ranges in `cell`, if it is one that continues a status.
+    pub(super) fn more_ranges(cell: &Cell) -> Option<impl Iterator<Item = SackRange>> {
+        (cell.control_fields()?.0 == MORE_RANGES).then(|| wide_ranges(cell, &v2::MORE_RANGES_AT))
+    }
+}
+
+/// A range of format 2 has 48 bits: the lane, the mark of an omission, 22 of offset and 24 of
+/// length.
+fn with_wide_ranges(mut cell: Cell, places: &[usize], ranges: &[SackRange]) -> Cell {
+    for (&at, range) in places.iter().zip(ranges) {
+        let marks = (range.lane as u32) << 23 | u32::from(range.follows_omission) << 22;
+        let [_, _, bytes @ ..] =
+            (u64::from(marks | range.offset) << 24 | u64::from(range.length)).to_be_bytes();
+        cell.put(at, bytes);
+    }
+    cell
+}
+
+fn wide_ranges(cell: &Cell, places: &[usize]) -> impl Iterator<Item = SackRange> {
+    let ranges =
+        places.iter().map(|at| u64::from_be_bytes(cell.field(at - 2))).map(|bits| SackRange {
+            lane: Lane::BOTH[(bits >> 47 & 1) as usize],
+            follows_omission: bits >> 46 & 1 == 1,
+            offset: (bits >> 24) as u32 & 0x3F_FFFF,
+            length: bits as u32 & 0xFF_FFFF,
+        });
+    ranges.filter(|range| range.length > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::FORMAT_2;
+
+    #[test]
+    fn a_status_of_format_2_takes_as_many_cells_as_its_ranges_need() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (count, expected) in [(0, 1), (5, 1), (6, 2), (82, 12)] {
+            let range = |_| SackRange {
+                lane: Lane::BOTH[rng.usize(..2)],
+                offset: rng.u32(..1 << 21),
+                length: rng.u32(1..=1 << 21),
+                follows_omission: rng.bool(),
+            };
+            let status = Status {
+                echo: Some(9),
+                farewell: Some(Farewell::Gone { not_run_from: 1 << 31, end: Some(77) }),
+                duplicates: 65_535,
+                ranges: (0..count).map(range).collect(),
+                ..Status::default()
+            };
+            let mut cells = Vec::new();
+            status.encode(FORMAT_2, |cell| cells.push(cell));
+            assert!(cells.len() == expected && count <= Status::max_ranges(FORMAT_2, expected));
+            cells.push(Cell([0; 53]));
+            assert_eq!(Status::decode(FORMAT_2, &cells), Some((status, &cells[expected..])));
+            assert_eq!(Status::decode(FORMAT_1, &cells), None);
+        }
     }
 }

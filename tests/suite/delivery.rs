@@ -45,7 +45,13 @@ struct Side {
 fn side(network: &Network, rng: &mut fastrand::Rng, keyed: bool) -> Side {
     let mut builder = builder();
     let progress = builder.state(Progress::default());
-    builder.window_cells([16, 200, 4096, 4096][rng.usize(..4)]);
+    if let Some(cells) = [Some(16), Some(200), Some(4096), None][rng.usize(..4)] {
+        builder.window_cells(cells);
+    }
+    // A quarter of the sides, and so almost half of the pairs, have only format 1.
+    if rng.u8(..4) == 0 {
+        builder.newest_format(1);
+    }
     if keyed {
         builder.key(Key::from_bytes([7; 32]));
     }

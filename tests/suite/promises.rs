@@ -88,7 +88,7 @@ fn a_panic_in_the_networks_filter_reaches_the_test_and_spares_the_endpoint() {
 fn a_peer_that_closes_is_noticed_at_once_and_a_quiet_one_that_is_killed_at_the_next_probe() {
     // The last case has been quiet for so long that it is probed at a quarter of the timeout.
     for (quiet, is_killed, expected) in
-        [(1, false, 0..1), (1, true, 445..455), (60_000, true, 200..7701)]
+        [(1, false, 0..1), (1, true, 845..855), (60_000, true, 200..7701)]
     {
         let rig = Rig::perfect();
         let (server, mut client, peer) = rig.pair(logging().0, logging().0);
@@ -138,7 +138,7 @@ fn one_address_can_have_four_connections() {
 }
 
 #[test]
-fn a_connection_keeps_to_its_address_and_needs_both_of_its_ids() {
+fn a_datagram_needs_both_ids_and_its_answer_goes_to_the_known_address() {
     let rig = Rig::perfect();
     let (builder, log) = logging();
     let (server, mut client, peer) = rig.pair(builder, logging().0);
@@ -157,7 +157,12 @@ fn a_connection_keeps_to_its_address_and_needs_both_of_its_ids() {
     };
     assert_eq!(answers_to(Some(14)), [(elsewhere, 53)], "the receiver's ID is wrong: a reset");
     assert_eq!(answers_to(Some(50)), [], "the sender's ID is wrong");
-    assert_eq!(answers_to(None), [(client.local_addr(), 106)]);
+    let answers = answers_to(None);
+    assert_eq!(
+        answers,
+        [(client.local_addr(), 159), (elsewhere, 106)],
+        "only a challenge goes there"
+    );
     rig.network().set_isolated(client.local_addr(), false);
     client.wait_handled(peer).unwrap();
     assert_eq!(server.stop()[log].notes, [1]);

@@ -8,12 +8,12 @@ use amcell::{Builder, Key, RequestId};
 use crate::rig::{ECHO, NOTE, Rig, idle, logging, millis};
 
 /// A seeded exchange with every kind of cell in it, one datagram to a line.
-fn transcript(configure: fn(&mut Builder)) -> String {
+fn transcript(format: u8, configure: fn(&mut Builder)) -> String {
     let rig = Rig::perfect();
     let datagrams = rig.record();
     let [server, client] = [(); 2].map(|()| {
         let mut builder = logging().0;
-        configure(&mut builder);
+        configure(builder.newest_format(format));
         builder
     });
     let (server, mut client, peer) = rig.pair(server, client);
@@ -37,9 +37,9 @@ fn transcript(configure: fn(&mut Builder)) -> String {
 #[test]
 fn the_bytes_on_the_wire_are_those_of_format_1() {
     let transcripts = [
-        transcript(|_| {}),
-        transcript(|builder| _ = builder.key(Key::from_bytes([1; 32]))),
-        transcript(|builder| {
+        transcript(1, |_| {}),
+        transcript(1, |builder| _ = builder.key(Key::from_bytes([1; 32]))),
+        transcript(2, |builder| {
             _ = builder.bare(VirtualCircuit::new(1, 100), VirtualCircuit::new(1, 100))
         }),
     ];

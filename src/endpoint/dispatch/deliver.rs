@@ -8,7 +8,7 @@ use crate::endpoint::handlers::Event;
 use crate::endpoint::returned::{Failure, Outcome, Returned};
 use crate::logging::log_now;
 use crate::peer::Peer;
-use crate::proto::{TurnInput, UnconfirmedRequest};
+use crate::proto::{Opened, TurnInput, UnconfirmedRequest};
 use crate::runtime::SharedEngine;
 use crate::time::Nanos;
 use crate::wire::cell::{Cell, Kind};
@@ -43,12 +43,16 @@ impl Dispatcher {
         stop_at: Nanos,
     ) -> Result<(), Violation> {
         let peer = cells.peer;
-        if let Some((address, their_limit)) = cells.opened {
-            let limit = their_limit.min(self.reassembler.max_message_bytes());
+        if let Some(Opened { address, max_message_bytes, connection }) = cells.opened {
+            let limit = max_message_bytes.min(self.reassembler.max_message_bytes());
             let state = self.context.peers.ensure(peer, address, limit);
             (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
+            state.connection = connection;
             log_now!(Info, "connected to {address}");
             self.handlers.announce(&mut self.context, Event::Connected(peer));
+        }
+        if let Some((address, state)) = cells.new_address.zip(self.context.peers.get_mut(peer)) {
+            state.address = address;
         }
         self.context.answers.max_reply_bytes = self.context.max_message_bytes(peer);
         // Each lane has a pace of its own, so each gets at least one message handled.
@@ -241,8 +245,7 @@ impl Dispatcher {
     ) -> Result<(), Violation> {
         let (peer, mut engine) = (delivery.peer, shared.lock());
         let now = engine.read_clock();
-        let request =
-            engine.protocol.known_connection(peer).failed_request(now, delivery.confirmed);
+        let request = engine.protocol.known_channel(peer).failed_request(now, delivery.confirmed);
         drop(engine);
         let request = request.ok_or(Violation)?;
         self.context.peers.confirm(peer, std::mem::replace(&mut delivery.confirmed, 1), true);

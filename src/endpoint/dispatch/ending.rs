@@ -78,11 +78,11 @@ impl Dispatcher {
     fn begin_end(&mut self, engine: &mut Engine, peer: Peer, cause: Cause) -> Returning {
         // This puts the peer's staged requests with the rest, and sends its farewell.
         self.flush(engine);
-        let connection = engine.protocol.known_connection(peer);
+        let mut channel = engine.protocol.known_channel(peer);
         let state = self.context.peers.remove(peer, cause);
         let state = state.expect("the endpoint has dialed the peer, or has announced it");
         self.reassembler.forget(peer);
-        let requests = connection.take_unconfirmed();
+        let requests = channel.take_unconfirmed();
         Returning {
             address: state.address,
             requests,

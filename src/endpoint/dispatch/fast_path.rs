@@ -1,5 +1,5 @@
 //! The dispatcher's end of the fast path: a lone message is handled without a turn, and a lone
-//! request is sent without a queue. `proto/connection/fast_path.rs` decides what qualifies.
+//! request is sent without a queue. `proto/channel/fast_path.rs` decides what qualifies.
 
 use super::Dispatcher;
 use super::deliver::Delivery;
@@ -36,7 +36,7 @@ impl Dispatcher {
             let Engine { protocol, transport, now, .. } = &mut *engine;
             let sink = is_all.then_some(&mut **transport as &mut dyn DatagramSink);
             self.context.answers.hand_over(|answer| {
-                protocol.known_connection(peer).finish_lone_request(*now, answer, sink);
+                protocol.known_channel(peer).finish_lone_request(*now, answer, sink);
             });
             if is_all {
                 engine.transmit();
@@ -52,7 +52,7 @@ impl Dispatcher {
         let answered = self.context.peers.confirm(peer, delivery.confirmed, verdict.is_ok());
         let mut engine = shared.lock();
         let now = engine.now;
-        let backlog = engine.protocol.known_connection(peer).finish_lone_answer(now, answered);
+        let backlog = engine.protocol.known_channel(peer).finish_lone_answer(now, answered);
         self.context.peers.set_backlog(peer, backlog);
         engine
     }
@@ -63,12 +63,12 @@ impl Dispatcher {
     pub(super) fn send_lone_request(&mut self, engine: &mut Engine) -> bool {
         let Some((peer, cell)) = self.context.peers.only_staged() else { return false };
         let (protocol, transport, read_clock) = engine.split();
-        let connection = protocol.known_connection(peer);
-        let is_sent = connection.send_lone(Lane::Requests, cell, transport, read_clock);
+        let mut channel = protocol.known_channel(peer);
+        let is_sent = channel.send_lone(Lane::Requests, cell, transport, read_clock);
         if is_sent {
             self.context.peers.hand_over_by(|_, cells| {
                 cells.clear();
-                connection.queue_requests(cells)
+                channel.backlog()
             });
         }
         is_sent

@@ -135,7 +135,9 @@ impl Dispatcher {
                     *messages += delivery.messages;
                     engine = shared.lock();
                     self.finish_turn(&mut engine, cells, delivery.confirmed, is_sound);
-                    if engine.protocol.is_end_next(peer) {
+                    // A turn has at most an inbox of answers, and after `disconnect` all are due.
+                    let is_hurried = stop_at == NEVER && engine.protocol.serve_first(peer);
+                    if is_hurried || engine.protocol.is_end_next(peer) {
                         turns += 1;
                         continue;
                     }

@@ -20,6 +20,7 @@ use super::{Arrival, Transport, Udp};
 use crate::logging::log_later;
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos};
+use crate::wire::ETHERNET_CELLS;
 use crate::wire::cell::Cell;
 use door::Door;
 use neighbour::Neighbour;
@@ -170,8 +171,7 @@ impl DatagramSink for SharedMemory {
 
     fn capabilities(&self, route: &Route) -> Capabilities {
         match self.usable(route.remote) {
-            // A ring holds a full window of each lane.
-            Some(_) => Capabilities { shared_buffer_bytes: None, is_shared_memory: true },
+            Some(_) => Capabilities { max_carried_cells: ETHERNET_CELLS, is_shared_memory: true },
             None => self.udp.capabilities(route),
         }
     }
@@ -247,5 +247,9 @@ impl Transport for SharedMemory {
 
     fn local_addr(&self) -> SocketAddr {
         self.udp.local_addr()
+    }
+
+    fn buffer_bytes(&self) -> usize {
+        self.udp.buffer_bytes()
     }
 }

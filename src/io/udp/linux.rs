@@ -42,6 +42,7 @@ pub(super) struct Linux {
     pub origin: Route,
     /// Whether the socket has many addresses, and reads tell which of them was called.
     reads_local_address: bool,
+    pub never_fragments: bool,
     has_errors: bool,
     /// Reads in a row that have failed with nothing in the error queue to say why.
     unexplained_errors: u16,
@@ -63,10 +64,12 @@ impl Linux {
             outcome.is_ok()
         };
         // A dual-stack socket needs the IPv4 options as well.
-        set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO);
+        let mut never_fragments =
+            set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO);
         set(libc::IPPROTO_IP, libc::IP_RECVERR, 1);
         let (level, packet_info) = if bound.is_ipv6() {
-            set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO);
+            never_fragments &=
+                set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO);
             set(libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1);
             (libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)
         } else {
@@ -85,6 +88,7 @@ impl Linux {
             only: None,
             origin: Route::to(bound),
             reads_local_address,
+            never_fragments,
             has_errors: false,
             unexplained_errors: 0,
             has_peeked: false,

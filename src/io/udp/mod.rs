@@ -28,6 +28,7 @@ use crate::logging::log_later;
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
 use crate::time::{MICROSECOND, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
+use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 use express::{Express, Favourite};
 pub(super) use socket::Found;
 use socket::Socket;
@@ -182,8 +183,9 @@ impl DatagramSink for Udp {
     }
 
     fn capabilities(&self, _: &Route) -> Capabilities {
-        let shared_buffer_bytes = Some(self.bound.receive_buffer_bytes);
-        Capabilities { shared_buffer_bytes, is_shared_memory: false }
+        let max_carried_cells =
+            if self.main.never_fragments() { MAX_CARRIED_CELLS } else { ETHERNET_CELLS };
+        Capabilities { max_carried_cells, is_shared_memory: false }
     }
 
     fn is_backed_up(&self) -> bool {
@@ -258,6 +260,10 @@ impl Transport for Udp {
 
     fn local_addr(&self) -> SocketAddr {
         self.bound.address
+    }
+
+    fn buffer_bytes(&self) -> usize {
+        self.bound.receive_buffer_bytes
     }
 }
 

@@ -106,6 +106,16 @@ impl Socket {
         }
     }
 
+    /// Whether a datagram that is too large for the path fails, and is not sent in fragments.
+    #[inline]
+    pub fn never_fragments(&self) -> bool {
+        match &self.calls {
+            #[cfg(target_os = "linux")]
+            Calls::Linux(socket) => socket.never_fragments,
+            Calls::Portable(_) => false,
+        }
+    }
+
     /// Bytes that the kernel has taken and not yet sent, where it tells.
     pub fn unsent_bytes(&self) -> usize {
         match &self.calls {

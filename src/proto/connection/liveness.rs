@@ -11,11 +11,11 @@ const PACE_WITHOUT_TIMEOUT: Nanos = 30 * SECOND;
 /// the peer's silence.
 const MAX_TIMER_LAG: Nanos = 100 * MILLISECOND;
 
-/// Resets, refusals and ICMP errors are easy to forge, so the peer gets a few chances to speak.
-const DOUBT_CHECKS: u8 = 4;
+/// Resets, refusals and ICMP errors are easy to forge, so a peer that is said to be gone is asked
+/// this often whether it is.
 const DOUBT_INTERVAL: Nanos = 50 * MILLISECOND;
 
-pub(super) struct Liveness {
+pub(in crate::proto) struct Liveness {
     timeout: Option<Nanos>,
     /// When the peer was last heard, or last checked.
     since: Nanos,
@@ -26,7 +26,7 @@ pub(super) struct Liveness {
     /// How long after the peer was last heard it is next checked.
     quiet_interval: Nanos,
     /// Why the peer is said to be gone, and how many more checks it gets.
-    doubt: Option<(Cause, u8)>,
+    doubt: Option<(Cause, u32)>,
 }
 
 impl Liveness {
@@ -52,12 +52,16 @@ impl Liveness {
         self.quiet_interval = FIRST_CHECK;
     }
 
-    /// Ends the connection for `cause` shortly, unless the peer is heard first.
-    pub fn doubt(&mut self, now: Nanos, cause: Cause) {
+    /// Ends the connection for `cause` after about `grace`, unless the peer is heard first.
+    pub fn doubt(&mut self, now: Nanos, cause: Cause, grace: Nanos) {
+        let checks = (grace.saturating_add(DOUBT_INTERVAL / 2) / DOUBT_INTERVAL)
+            .clamp(1, u32::MAX.into()) as u32;
         match &mut self.doubt {
-            None => (self.since, self.doubt) = (now, Some((cause, DOUBT_CHECKS))),
+            None => (self.since, self.doubt) = (now, Some((cause, checks))),
             // What the peer says tells more than what the network says.
-            Some((known @ (Cause::PortClosed | Cause::Unreachable), _)) => *known = cause,
+            Some((known @ (Cause::PortClosed | Cause::Unreachable), left)) => {
+                (*known, *left) = (cause, checks.min(*left))
+            }
             Some(_) => {}
         }
     }
@@ -152,12 +156,12 @@ mod tests {
     #[test]
     fn a_report_that_the_peer_is_gone_is_believed_only_if_it_then_stays_silent() {
         let mut liveness = Liveness::new(0, None);
-        liveness.doubt(0, Cause::Restarted);
+        liveness.doubt(0, Cause::Restarted, 200 * MILLISECOND);
         assert_eq!(run(&mut liveness, 199 * MILLISECOND), None);
         liveness.on_heard(199 * MILLISECOND);
         assert_eq!(run(&mut liveness, SECOND), None);
         for cause in [Cause::PortClosed, Cause::WrongKey, Cause::Unreachable] {
-            liveness.doubt(SECOND, cause);
+            liveness.doubt(SECOND, cause, 200 * MILLISECOND);
         }
         assert_eq!(run(&mut liveness, Nanos::MAX), Some((1200 * MILLISECOND, Cause::WrongKey)));
     }

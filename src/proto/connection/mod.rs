@@ -1,43 +1,44 @@
-//! One connection, from set-up to its end.
+//! One connection, from set-up to its end: all that its [channels](super::channel) have in common.
 //!
 //! ```text
 //!            dial                welcome, or the peer's first datagram
 //!   New ------------> Dialing ------------------------+
-//!    |                   ^                            v       close, on either side
-//!    |    join           | dial                      Open -------------------------> Closing
+//!    |                   ^                            v
+//!    |    join           | dial                      Open          any state ----------> Ended
 //!    +------------> Accepted -------------------------^
-//!                              the peer's first datagram        any state ----------> Ended
+//!                              the peer's first datagram
 //! ```
+//!
+//! Its first channel does its timers and its sending, and the two end together.
 
-mod closing;
-pub(super) mod fast_path;
+mod directory;
 mod liveness;
+mod migration;
 mod opening;
 mod path;
-mod transfer;
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
-pub(crate) use fast_path::Lone;
-pub(crate) use transfer::Confirmation;
+pub(crate) use directory::MAX_CHANNELS;
+pub(super) use directory::{Directory, Found};
+pub(super) use migration::Move;
+pub(super) use path::Path;
 
 use super::Config;
-use super::handshake::{Dial, Handshake};
-use super::lanes::{Activity, Lanes};
-use super::link::Link;
-use crate::counters::Counters;
-use crate::peer::{Cause, Peer};
-use crate::route::{DatagramSink, Fault, Route};
-use crate::time::{NEVER, Nanos, SECOND};
-use crate::wire::{Burst, Offer};
-use closing::Ending;
-use fast_path::FastPath;
+use super::handshake::Dial;
+use super::link::{Checked, Link, Rejection};
+use crate::counters::Drops;
+use crate::peer::Cause;
+use crate::route::{Fault, Route};
+use crate::time::{MILLISECOND, Nanos};
+use crate::wire::{Datagram, Offer};
 use liveness::Liveness;
-use path::Path;
 
-/// A peer that is heard often is never quiet, so its buffers are trimmed this often anyway.
-const TRIM_INTERVAL: Nanos = SECOND;
+/// How long the peer has to show that a refusal, a reset or an ICMP error was false.
+const GRACE: Nanos = 200 * MILLISECOND;
+/// A firewall or a NAT on the way can reject datagrams for a moment. This outlasts that, and the
+/// quarter of a second after which a peer that has moved asks why it hears nothing.
+const NETWORK_ICMP_GRACE: Nanos = 600 * MILLISECOND;
 
 enum State {
     /// Only between two steps of one call: before it is dialed or accepted, or between two states.
@@ -50,77 +51,66 @@ enum State {
     /// We have answered a join, which may be a replay until the caller sends a datagram.
     Accepted(Link),
     Open(Path),
-    /// Our request lane is closed. `peer_end` is where the peer's ends, once it has said so.
-    Closing {
-        path: Path,
-        peer_end: Option<u64>,
-        /// How many cells of both lanes had been sent when it began to close.
-        sent_before: u64,
-    },
-    Ended(Ending),
+    /// The path is kept until the farewells have gone out.
+    Ended(End, Option<Box<Path>>),
 }
 
 impl State {
-    /// The way to the peer, in the two states in which cells cross.
-    #[inline(always)]
-    fn path(&self) -> Option<&Path> {
-        match self {
-            Self::Open(path) | Self::Closing { path, .. } => Some(path),
-            _ => None,
-        }
-    }
-
-    #[inline(always)]
-    fn path_mut(&mut self) -> Option<&mut Path> {
-        match self {
-            Self::Open(path) | Self::Closing { path, .. } => Some(path),
-            _ => None,
-        }
-    }
-
     fn take(&mut self) -> Self {
         std::mem::replace(self, Self::New)
     }
 }
 
-pub(crate) struct Connection {
+/// How a channel, or a connection with all of its channels, has come to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum End {
+    /// Both sides have handled everything.
+    Agreed,
+    /// The peer has said that it has gone.
+    PeerLeft,
+    /// The peer has no room for the channel.
+    Refused,
+    /// The peer has been given up. Requests that have arrived still run.
+    Lost(Cause),
+    /// The peer has made a new connection. There is no farewell, which on a bare link the new one
+    /// would take for its own.
+    Replaced,
+    /// This side has ended it, and runs no more of the peer's requests.
+    Abandoned(Cause),
+}
+
+pub(super) struct Connection {
     state: State,
-    peer: Peer,
     route: Route,
+    /// Where the peer's datagrams come from. A host with many addresses can answer from another
+    /// than the one that was called.
+    source: Route,
     local_offer: Offer,
     remote_offer: Option<Offer>,
     /// Whether it was dialed to this endpoint's own address.
     is_to_self: bool,
-    /// These outlive the states: requests queue before it opens, and handlers run after it ends.
-    lanes: Lanes,
-    liveness: Liveness,
-    activity: Activity,
-    fast_path: FastPath,
-    counters: Counters,
-    trim_at: Nanos,
+    /// When this side first sent its join or its welcome.
+    set_up_at: Nanos,
+    icmp_grace: Option<Nanos>,
+    pub liveness: Liveness,
+    /// Its further channels, once it has had any.
+    pub directory: Option<Box<Directory>>,
 }
 
 impl Connection {
-    pub(super) fn new(now: Nanos, peer: Peer, route: Route, offer: Offer, config: &Config) -> Self {
+    pub fn new(now: Nanos, route: Route, offer: Offer, config: &Config) -> Self {
         Self {
             state: State::New,
-            peer,
             route,
+            source: route,
             local_offer: offer,
             remote_offer: None,
             is_to_self: false,
-            lanes: Lanes::new(config.window_cells),
+            set_up_at: now,
+            icmp_grace: config.icmp_grace,
             liveness: Liveness::new(now, config.peer_timeout),
-            activity: Activity::default(),
-            fast_path: FastPath::new(config.has_fast_path),
-            counters: Counters::default(),
-            trim_at: now + TRIM_INTERVAL,
+            directory: None,
         }
-    }
-
-    #[inline]
-    pub fn peer(&self) -> Peer {
-        self.peer
     }
 
     #[inline]
@@ -128,110 +118,124 @@ impl Connection {
         &self.route
     }
 
-    /// Whether it is open or closing.
-    #[inline]
-    pub(super) fn is_established(&self) -> bool {
-        self.state.path().is_some()
+    /// The way to the peer, while it is open.
+    #[inline(always)]
+    pub fn path(&self) -> Option<&Path> {
+        if let State::Open(path) = &self.state { Some(path) } else { None }
     }
 
-    pub fn counters(&self) -> Counters {
-        let round_trip = self.state.path().and_then(|path| path.recovery.round_trip());
-        Counters { round_trip: round_trip.map(Duration::from_nanos), ..self.counters }
+    #[inline(always)]
+    pub fn path_mut(&mut self) -> Option<&mut Path> {
+        if let State::Open(path) = &mut self.state { Some(path) } else { None }
+    }
+
+    /// The path with its route, until the farewells have gone out.
+    #[inline(always)]
+    pub fn outlet(&mut self) -> Option<(&mut Path, &Route)> {
+        match &mut self.state {
+            State::Open(path) => Some((path, &self.route)),
+            State::Ended(_, Some(path)) => Some((path, &self.route)),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.path().is_some()
+    }
+
+    #[inline]
+    pub fn ended(&self) -> Option<End> {
+        if let State::Ended(end, _) = self.state { Some(end) } else { None }
+    }
+
+    pub fn end(&mut self, end: End) {
+        let path =
+            if let State::Open(path) = self.state.take() { Some(Box::new(path)) } else { None };
+        self.state = State::Ended(end, path);
+    }
+
+    /// Drops the path of a connection that has ended, once nothing more is to be sent.
+    pub fn hang_up(&mut self) {
+        if let State::Ended(_, path) = &mut self.state {
+            *path = None;
+        }
+    }
+
+    /// Whether a further channel has not ended.
+    #[inline]
+    pub fn has_live_channels(&self) -> bool {
+        self.directory.as_ref().is_some_and(|directory| directory.has_live())
+    }
+
+    /// Has the link check a datagram. One that fails is counted and dropped.
+    #[inline]
+    pub fn check<'a>(&mut self, datagram: Datagram<'a>, drops: &mut Drops) -> Option<Checked<'a>> {
+        let link = match &mut self.state {
+            State::Open(path) => &mut path.link,
+            State::Accepted(link) => link,
+            // Until the welcome, a cell that names no connection may be from an earlier one.
+            State::Dialing { crossed: Some(link), .. } if link.has_link_cells() => link,
+            _ => return None,
+        };
+        match link.check(datagram) {
+            Ok(checked) => return Some(checked),
+            Err(Rejection::Flaw(flaw)) => drops.count(flaw),
+            Err(Rejection::Stale) => drops.stale += 1,
+            Err(Rejection::Unauthenticated) => drops.unauthenticated += 1,
+        }
+        None
+    }
+
+    /// Whether a reset that names `id` is about this connection.
+    pub fn is_reset_by(&self, id: u64) -> bool {
+        self.path().is_some_and(|path| path.link.is_reset_by(id))
     }
 
     /// Takes in what the system or the network has said of datagrams to `remote`.
-    pub(super) fn on_fault(&mut self, now: Nanos, remote: SocketAddr, fault: Fault) {
+    pub fn on_fault(&mut self, now: Nanos, remote: SocketAddr, fault: Fault) {
         let cause = match fault {
             Fault::PortClosed => Cause::PortClosed,
             Fault::Unreachable => Cause::Unreachable,
             Fault::Dropped | Fault::TooLarge => return,
         };
-        let is_fatal = match &mut self.state {
-            State::Dialing { dial, .. } => dial.on_rejected(remote),
+        if let State::Dialing { dial, .. } = &mut self.state {
+            if dial.on_rejected(remote) {
+                self.doubt(now, cause);
+            }
+        } else if fault == Fault::PortClosed {
             // Routes come back, so a connection that has been made waits out an unreachable host.
-            _ => fault == Fault::PortClosed,
-        };
-        if is_fatal {
-            self.doubt(now, cause);
+            let usual = if remote.ip().is_loopback() { GRACE } else { NETWORK_ICMP_GRACE };
+            let grace = self.icmp_grace.unwrap_or(usual + self.time_to_answer());
+            self.liveness.doubt(now, cause, grace);
         }
     }
 
     /// Ends the connection for `cause` shortly, unless the peer is heard first.
-    pub(super) fn doubt(&mut self, now: Nanos, cause: Cause) {
-        self.liveness.doubt(now, cause);
+    pub fn doubt(&mut self, now: Nanos, cause: Cause) {
+        self.liveness.doubt(now, cause, GRACE + self.time_to_answer());
     }
 
-    /// Acts on whichever deadlines have passed.
-    pub(super) fn on_timer(&mut self, now: Nanos, sink: &dyn DatagramSink) {
-        if self.ended().is_some() {
-            return;
-        }
-        self.apply_deferred();
-        let is_closing = self.is_closing();
-        if let Some(Path { recovery, .. }) = self.state.path_mut()
-            && recovery.arm_probe_timer(now, &self.lanes.send, is_closing) <= now
-        {
-            recovery.on_probe_timeout(now, || sink.is_backed_up());
-        }
-        let is_quiet = self.liveness.deadline() <= now;
-        if is_quiet || now >= self.trim_at {
-            self.trim_at = now + TRIM_INTERVAL;
-            self.lanes.trim();
-            self.state.path_mut().into_iter().for_each(|path| path.recovery.trim());
-        }
-        if is_quiet {
-            self.check_liveness(now, sink);
-        }
-    }
-
-    /// Gives a quiet peer up, or asks whether it is there.
-    fn check_liveness(&mut self, now: Nanos, sink: &dyn DatagramSink) {
-        if let Err(cause) = self.liveness.check(now) {
-            return self.on_peer_lost(cause);
-        }
-        if let State::Dialing { dial, .. } = &mut self.state {
-            dial.retry_now(now);
-        } else if let Some(Path { recovery, .. }) = self.state.path_mut() {
-            recovery.on_idle(&self.lanes.send);
-            if !(self.liveness.is_overdue() && sink.is_backed_up()) {
-                recovery.request_probe();
+    /// Called when the peer has been quiet for too long. Unless this gives the peer up, an open
+    /// connection's first channel sends it a probe.
+    pub fn check_liveness(&mut self, now: Nanos) -> Result<(), Cause> {
+        let is_elsewhere = self.has_candidate();
+        self.liveness
+            .check(now)
+            .map_err(|cause| if is_elsewhere { Cause::AddressChanged } else { cause })?;
+        match &mut self.state {
+            State::Dialing { dial, .. } => dial.retry_now(now),
+            State::Open(path) => {
+                path.pipe.on_idle(now);
+                path.waiting.shrink_to(4);
             }
+            _ => {}
         }
+        Ok(())
     }
 
-    /// Sends all that is due, and returns when to call [`Self::on_timer`].
-    #[inline(never)]
-    pub(super) fn transmit(
-        &mut self,
-        now: Nanos,
-        handshake: &Handshake,
-        burst: &mut Burst,
-        sink: &mut dyn DatagramSink,
-    ) -> Nanos {
-        self.apply_deferred();
-        if let State::Closing { .. } = self.state {
-            self.advance_close();
-        }
-        let deadline = match self.state {
-            State::Open(_) | State::Closing { .. } => self.send_bursts(now, burst, sink),
-            State::Dialing { .. } => self.redial(now, handshake, sink),
-            State::Accepted(_) => NEVER,
-            State::Ended(_) => {
-                self.say_farewell(now, burst, sink);
-                return NEVER;
-            }
-            State::New => unreachable!("a new connection is dialed or accepted in the same call"),
-        };
-        deadline.min(self.liveness.deadline())
-    }
-
-    pub(super) fn assert_invariants(&self) {
-        debug_assert!(!self.fast_path.has_deferred());
-        self.lanes.assert_invariants();
-        if let Some(path) = self.state.path() {
-            path.recovery.assert_invariants(&self.lanes.send);
-            let is_closing = matches!(self.state, State::Closing { .. });
-            debug_assert_eq!(is_closing, self.lanes.send.requests.is_closed());
-        }
+    /// How long two questions to the peer can take, one after the other.
+    fn time_to_answer(&self) -> Nanos {
+        self.path().map_or(0, |path| 2 * path.pipe.probe_timeout())
     }
 }

@@ -2,41 +2,43 @@
 
 use super::liveness::Liveness;
 use super::path::Path;
-use super::{Connection, State};
+use super::{Connection, Directory, State};
+use crate::counters::Counters;
 use crate::proto::Config;
 use crate::proto::handshake::{Dial, Handshake};
 use crate::proto::link::Link;
+use crate::proto::recovery::{PathSize, Pipe};
 use crate::route::{DatagramSink, Route};
 use crate::time::{NEVER, Nanos, SECOND};
-use crate::wire::Offer;
+use crate::wire::{Format, Offer};
 
 /// How long an accepted caller has to send its first datagram, even where peers have no timeout.
 const ACCEPT_TIMEOUT: Nanos = 30 * SECOND;
 
 impl Connection {
     #[inline]
-    pub(in crate::proto) fn local_offer(&self) -> Offer {
+    pub fn local_offer(&self) -> Offer {
         self.local_offer
     }
 
-    pub(in crate::proto) fn remote_offer(&self) -> Option<Offer> {
+    pub fn remote_offer(&self) -> Option<Offer> {
         self.remote_offer
     }
 
-    pub(in crate::proto) fn is_to_self(&self) -> bool {
+    pub fn is_to_self(&self) -> bool {
         self.is_to_self
     }
 
-    pub(in crate::proto) fn is_dialing(&self) -> bool {
+    pub fn is_dialing(&self) -> bool {
         matches!(self.state, State::Dialing { .. })
     }
 
-    pub(in crate::proto) fn is_accepted(&self) -> bool {
+    pub fn is_accepted(&self) -> bool {
         matches!(self.state, State::Accepted(_))
     }
 
     /// Starts calling. An accepted connection keeps its link, in case the peer's call is genuine.
-    pub(in crate::proto) fn dial(&mut self, dial: Dial, is_to_self: bool) {
+    pub fn dial(&mut self, dial: Dial, is_to_self: bool) {
         let crossed = match self.state.take() {
             State::New => None,
             State::Accepted(link) => Some(link),
@@ -45,22 +47,23 @@ impl Connection {
         (self.state, self.is_to_self) = (State::Dialing { dial, crossed }, is_to_self);
     }
 
-    pub(in crate::proto) fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64) {
+    pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64, version: u8) {
         if let State::Dialing { dial, .. } = &mut self.state
-            && dial.on_challenge(now, choice, cookie)
+            && dial.on_challenge(now, choice, cookie, version)
         {
+            self.set_up_at = now;
             self.liveness.on_heard(now);
         }
     }
 
     /// The route that has answered our hello. A welcome before that is not for this call.
-    pub(in crate::proto) fn chosen_route(&self) -> Option<Route> {
+    pub fn chosen_route(&self) -> Option<Route> {
         if let State::Dialing { dial, .. } = &self.state { dial.chosen() } else { None }
     }
 
-    /// Gives the connection the link that a join or a welcome has led to.
-    pub(in crate::proto) fn set_link(&mut self, link: Link, route: Route, remote: Offer) {
-        (self.route, self.remote_offer) = (route, Some(remote));
+    /// Gives the connection the link that a join or a welcome from `source` has led to.
+    pub fn set_link(&mut self, link: Link, [route, source]: [Route; 2], remote: Offer) {
+        (self.route, self.source, self.remote_offer) = (route, source, Some(remote));
         match &mut self.state {
             State::New => {
                 self.state = State::Accepted(link);
@@ -74,29 +77,40 @@ impl Connection {
         }
     }
 
-    /// Opens a connection that has its link. If the program has closed it meanwhile, it goes
-    /// straight on to closing.
-    pub(in crate::proto) fn open(&mut self, now: Nanos, config: &Config) {
+    /// Opens a connection that has its link.
+    pub fn open(&mut self, now: Nanos, config: &Config) {
         let (State::Accepted(link) | State::Dialing { crossed: Some(link), .. }) =
             self.state.take()
         else {
             unreachable!("only a connection that has a link is opened, and only once")
         };
-        self.lanes.open(link.format());
-        self.state = State::Open(Path::new(link));
+        let most = if link.has_link_cells() { config.max_carried_cells } else { 1 };
+        let size = PathSize::new(most, link.format().has_path_cells);
+        // The join or the welcome may have been repeated, so this is only an upper bound.
+        let pipe = Pipe::new(link.format(), size, now - self.set_up_at);
+        self.state = State::Open(Path::new(link, pipe));
         self.liveness = Liveness::new(now, config.peer_timeout);
-        if self.lanes.send.requests.is_closed() {
-            self.close();
-        }
+    }
+
+    /// The format of an open connection, and the offers of this side and the peer.
+    pub fn terms(&self) -> Option<(&'static Format, [Offer; 2])> {
+        Some((self.path()?.link.format(), [self.local_offer, self.remote_offer?]))
+    }
+
+    /// The further channels of a connection that has opened.
+    pub fn directory(&mut self) -> &mut Directory {
+        let offers = [self.local_offer, self.remote_offer.expect("it has had a link")];
+        self.directory.get_or_insert_with(|| Box::new(Directory::new(offers)))
     }
 
     /// Sends the hellos or the join if they are due, and returns when they next are.
     #[cold]
-    pub(super) fn redial(
+    pub fn redial(
         &mut self,
         now: Nanos,
         handshake: &Handshake,
         sink: &mut dyn DatagramSink,
+        counters: &mut Counters,
     ) -> Nanos {
         let State::Dialing { dial, .. } = &mut self.state else { return NEVER };
         if dial.retry_at() > now {
@@ -106,7 +120,7 @@ impl Connection {
         let attempts = dial.attempt(now, self.local_offer);
         let retry_at = dial.retry_at();
         for (route, setup) in attempts.into_iter().filter(|_| !must_hold_back) {
-            if let Err(fault) = handshake.send(&route, setup, sink, &mut self.counters) {
+            if let Err(fault) = handshake.send(&route, setup, sink, counters) {
                 self.on_fault(now, route.remote, fault);
             }
         }

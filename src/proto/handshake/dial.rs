@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use crate::route::Route;
 use crate::time::{MILLISECOND, Nanos};
-use crate::wire::{MAX_CHOICES, Offer, Setup};
+use crate::wire::{Format, MAX_CHOICES, Offer, Setup};
 
 /// The wait for an answer starts at the first of these, and doubles up to the second.
 const FIRST_RETRY: Nanos = 5 * MILLISECOND;
@@ -15,8 +15,8 @@ pub(in crate::proto) struct Dial {
     routes: Vec<Route>,
     /// One bit for each route that the network has turned down.
     rejected: u8,
-    /// The route that answered, and its cookie.
-    answer: Option<(u8, u64)>,
+    /// The route that answered, its cookie, and the version of the format that it has chosen.
+    answer: Option<(u8, u64, u8)>,
     retry_at: Nanos,
     interval: Nanos,
 }
@@ -41,34 +41,37 @@ impl Dial {
         self.interval > FIRST_RETRY
     }
 
-    /// The cells to send now, each with its route.
+    /// The cells to send now, each with its route. `offer` is in the newest format.
     pub fn attempt(&mut self, now: Nanos, offer: Offer) -> Vec<(Route, Setup)> {
         self.retry_at = now + self.interval;
         self.interval = (2 * self.interval).min(LAST_RETRY);
         match self.answer {
-            Some((choice, cookie)) => {
+            Some((choice, cookie, version)) => {
+                let offer = offer.in_format(Format::up_to(version));
                 vec![(self.routes[usize::from(choice)], Setup::Join { cookie, offer, choice })]
             }
             None => (self.routes.iter().zip(0..))
-                .map(|(&route, choice)| (route, Setup::Hello { from: offer.id, choice }))
+                .map(|(&route, choice)| {
+                    (route, Setup::Hello { from: offer.id, choice, newest: offer.version })
+                })
                 .collect(),
         }
     }
 
     /// Returns whether the challenge was news: the first, or a new cookie from the same address.
-    pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64) -> bool {
+    pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64, version: u8) -> bool {
         let is_news = usize::from(choice) < self.routes.len()
-            && self.answer.is_none_or(|(chosen, known)| chosen == choice && known != cookie);
+            && self.answer.is_none_or(|(chosen, known, _)| chosen == choice && known != cookie);
         if is_news {
             (self.answer, self.retry_at, self.interval) =
-                (Some((choice, cookie)), now, FIRST_RETRY);
+                (Some((choice, cookie, version)), now, FIRST_RETRY);
         }
         is_news
     }
 
     /// The route that has answered.
     pub fn chosen(&self) -> Option<Route> {
-        self.answer.map(|(choice, _)| self.routes[usize::from(choice)])
+        self.answer.map(|(choice, ..)| self.routes[usize::from(choice)])
     }
 
     /// Notes that the network turned `remote` down, and returns whether no hope is left.
@@ -85,7 +88,7 @@ impl Dial {
 mod tests {
     use super::*;
 
-    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40 };
+    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40, version: 2, credit: 99 };
 
     fn routes() -> [Route; 2] {
         ["10.0.0.1:1", "[fd00::1]:1"].map(|text| Route::to(text.parse().unwrap()))
@@ -102,7 +105,7 @@ mod tests {
         assert_eq!(pauses, [5, 10, 20, 40, 80, 160, 320, 500, 500]);
 
         let challenges = [(2, 5), (1, 5), (1, 5), (0, 6), (1, 6)];
-        let news = challenges.map(|(choice, cookie)| dial.on_challenge(9, choice, cookie));
+        let news = challenges.map(|(choice, cookie)| dial.on_challenge(9, choice, cookie, 2));
         assert_eq!((news, dial.retry_at()), ([false, true, false, false, true], 9));
         let join = Setup::Join { cookie: 6, offer: OFFER, choice: 1 };
         assert_eq!(dial.attempt(9, OFFER), [(routes()[1], join)]);
@@ -113,7 +116,7 @@ mod tests {
         let [a, b] = routes().map(|route| route.remote);
         let mut dial = Dial::new(0, routes().into());
         assert_eq!([a, a, b].map(|remote| dial.on_rejected(remote)), [false, false, true]);
-        dial.on_challenge(0, 0, 5);
+        dial.on_challenge(0, 0, 5, 2);
         assert_eq!([b, a].map(|remote| dial.on_rejected(remote)), [false, true]);
     }
 }

@@ -18,12 +18,14 @@ use crate::peer::Cause;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{self, FORMAT_1, Framing, Offer, Refusal, Setup, Tag};
+use crate::wire::{self, FORMAT_1, Format, Framing, Offer, Refusal, Setup, Tag};
 use cookie::Cookies;
 
 /// What an endpoint needs for the handshakes of all its connections.
 pub(super) struct Handshake {
-    framing: Framing,
+    pub framing: Framing,
+    /// The newest format that this endpoint offers.
+    pub newest: &'static Format,
     key: Option<Key>,
     cookies: Cookies,
 }
@@ -45,6 +47,7 @@ pub(super) enum Verdict {
         to: u64,
         cookie: u64,
         choice: u8,
+        format: u8,
     },
     Welcome {
         to: u64,
@@ -61,20 +64,29 @@ pub(super) enum Verdict {
 }
 
 impl Handshake {
-    pub fn new(framing: Framing, key: Option<Key>, cookie_secret: Key) -> Self {
-        Self { framing, key, cookies: Cookies(cookie_secret) }
+    pub fn new(
+        framing: Framing,
+        newest: &'static Format,
+        key: Option<Key>,
+        cookie_secret: Key,
+    ) -> Self {
+        // A bare link has no link cells, which are what later formats have changed.
+        let newest = if framing.has_connection_ids() { newest } else { FORMAT_1 };
+        Self { framing, newest, key, cookies: Cookies(cookie_secret) }
     }
 
     /// The link for a connection to which the two sides have brought these offers.
     pub fn negotiate(&self, local: Offer, remote: Offer) -> Link {
-        Link::new(FORMAT_1, self.framing, self.key.as_ref(), [local, remote])
+        let format = Format::up_to(remote.version);
+        Link::new(format, self.framing, self.key.as_ref(), [local.in_format(format), remote])
     }
 
     /// Judges `cell`, which came from `sender` and reads as `setup`.
     pub fn judge(&self, now: Nanos, sender: SocketAddr, cell: &Cell, setup: Setup) -> Verdict {
-        let challenge = |to, choice| {
-            let cookie = self.cookies.make(now, sender, to);
-            Verdict::Respond(Setup::Challenge { to, cookie, choice })
+        let common = |theirs: u8| theirs.min(self.newest.version);
+        let challenge = |to, choice, theirs| {
+            let (cookie, newest) = (self.cookies.make(now, sender, to), common(theirs));
+            Verdict::Respond(Setup::Challenge { to, cookie, choice, newest })
         };
         match (setup, self.authenticate(cell)) {
             (Setup::ForeignHello { from, choice }, _) => {
@@ -83,21 +95,28 @@ impl Handshake {
             }
             (Setup::Refusal { to, reason, .. }, _) => Verdict::Refused { to, cause: cause(reason) },
             (Setup::Reset { id }, _) => Verdict::Reset { id },
-            (Setup::Hello { from, choice }, Err(reason)) => {
+            (Setup::Hello { from, choice, .. }, Err(reason)) => {
                 Verdict::Unauthenticated(Some(Setup::Refusal { to: from, reason, choice }))
             }
             (_, Err(_)) => Verdict::Unauthenticated(None),
-            (Setup::Hello { from, choice }, Ok(())) => challenge(from, choice),
+            (Setup::Hello { from, choice, newest }, Ok(())) => challenge(from, choice, newest),
+            // Only a challenge from a predecessor at this address can have offered such a format.
+            (Setup::Join { offer, choice, .. }, Ok(())) if offer.version > self.newest.version => {
+                challenge(offer.id, choice, offer.version)
+            }
+            (Setup::Welcome { offer, .. }, Ok(())) if offer.version > self.newest.version => {
+                Verdict::Unauthenticated(None)
+            }
             (Setup::Join { cookie, offer, choice }, Ok(())) => {
                 if self.cookies.is_valid(now, sender, offer.id, cookie) {
                     Verdict::Join { offer, choice }
                 } else {
                     // The cookie may only have expired, or be from before a restart.
-                    challenge(offer.id, choice)
+                    challenge(offer.id, choice, offer.version)
                 }
             }
-            (Setup::Challenge { to, cookie, choice }, Ok(())) => {
-                Verdict::Challenge { to, cookie, choice }
+            (Setup::Challenge { to, cookie, choice, newest }, Ok(())) => {
+                Verdict::Challenge { to, cookie, choice, format: common(newest) }
             }
             (Setup::Welcome { to, offer }, Ok(())) => Verdict::Welcome { to, offer },
         }
@@ -160,13 +179,13 @@ mod tests {
     use super::*;
     use crate::time::SECOND;
 
-    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40 };
+    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40, version: 2, credit: 99 };
 
     /// What a side with the key `ours` makes of `setup` from one with the key `theirs`.
     fn judge(now: Nanos, [ours, theirs]: [Option<u8>; 2], setup: Setup) -> Verdict {
         let [ours, theirs] = [ours, theirs].map(|key| {
             let key = key.map(|byte| Key::from_bytes([byte; 32]));
-            Handshake::new(Framing::Framed, key, Key::from_bytes([9; 32]))
+            Handshake::new(Framing::Framed, wire::FORMAT_2, key, Key::from_bytes([9; 32]))
         });
         let cell = theirs.seal(setup);
         ours.judge(now, "10.0.0.1:1".parse().unwrap(), &cell, Setup::decode(&cell).unwrap())
@@ -175,8 +194,9 @@ mod tests {
     #[test]
     fn a_join_needs_a_fresh_cookie_and_is_given_one_if_it_has_none() {
         for keys in [[None; 2], [Some(1); 2]] {
-            let answer = judge(0, keys, Setup::Hello { from: 7, choice: 3 });
-            let Verdict::Respond(Setup::Challenge { to: 7, cookie, choice: 3 }) = answer else {
+            let answer = judge(0, keys, Setup::Hello { from: 7, choice: 3, newest: 9 });
+            let Verdict::Respond(Setup::Challenge { to: 7, cookie, choice: 3, newest: 2 }) = answer
+            else {
                 panic!("{answer:?}")
             };
             let join = |cookie| Setup::Join { cookie, offer: OFFER, choice: 3 };
@@ -194,7 +214,7 @@ mod tests {
             ([None, Some(1)], Refusal::KeyUnexpected),
         ] {
             let refusal = Setup::Refusal { to: 7, reason, choice: 0 };
-            let hello = Setup::Hello { from: 7, choice: 0 };
+            let hello = Setup::Hello { from: 7, choice: 0, newest: 1 };
             assert_eq!(judge(0, keys, hello), Verdict::Unauthenticated(Some(refusal)));
             let welcome = Setup::Welcome { to: 1, offer: OFFER };
             assert_eq!(judge(0, keys, welcome), Verdict::Unauthenticated(None));

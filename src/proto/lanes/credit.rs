@@ -22,33 +22,74 @@ pub(in crate::proto) struct Activity {
 /// How many of an endpoint's peers are sending.
 #[derive(Default)]
 pub(in crate::proto) struct ActivePeers {
+    /// What can be handed out of the buffer.
+    usable_bytes: u64,
     period: u64,
     current: u64,
     previous: u64,
+    /// When the socket was last found empty, and what has been read since.
+    drained_at: Nanos,
+    undrained_bytes: u64,
+    /// The longest that a crowded buffer has lately gone without being emptied, and when that was.
+    crowding: Option<(Nanos, Nanos)>,
 }
 
 impl ActivePeers {
+    /// Linux frees a quarter of a buffer late, so only five eighths are handed out. The sums are in
+    /// 64 bits, as they overflow a 32-bit `usize`.
+    pub fn new(buffer_bytes: usize) -> Self {
+        Self { usable_bytes: buffer_bytes as u64 * 5 / 8, ..Self::default() }
+    }
+
+    /// How many cells each of so many `peers` could send at once, in a datagram each.
+    pub fn cells_for_each_of(&self, peers: usize) -> usize {
+        (self.usable_bytes / (DATAGRAM_COST_BYTES + CELL_COST_BYTES)) as usize / peers
+    }
+
     #[inline]
     pub fn on_cells(&mut self, now: Nanos, activity: &mut Activity, cells: usize) {
         let period = now / PERIOD;
         if self.period != period {
             let previous = if self.period + 1 == period { self.current } else { 0 };
-            *self = Self { period, current: 0, previous };
+            (self.period, self.current, self.previous) = (period, 0, previous);
         }
         if activity.period != period {
             *activity = Activity { period, cells: 0 };
+        }
+        self.undrained_bytes += DATAGRAM_COST_BYTES + CELL_COST_BYTES * cells as u64;
+        if self.undrained_bytes > self.usable_bytes / 2 {
+            self.on_crowded(now);
         }
         let was_active = activity.cells >= ACTIVE_CELLS;
         activity.cells += cells as u64;
         self.current += u64::from(!was_active && activity.cells >= ACTIVE_CELLS);
     }
 
-    /// One peer's part of a buffer of `bytes`. Linux frees a quarter of a buffer late, so only five
-    /// eighths are handed out. The sums are in 64 bits, as they overflow a 32-bit `usize`.
+    /// Notes that a read has found nothing.
     #[inline]
-    pub fn part_of(&self, bytes: usize) -> u64 {
-        let (usable, peers) = (bytes as u64 * 5 / 8, self.current.max(self.previous));
-        if peers > 1 { usable / peers } else { usable }
+    pub fn on_drained(&mut self, now: Nanos) {
+        (self.drained_at, self.undrained_bytes) = (now, 0);
+    }
+
+    #[inline]
+    fn on_crowded(&mut self, now: Nanos) {
+        let wait = now - self.drained_at;
+        if self.wait_in_buffer(now).is_none_or(|longest| 2 * wait >= longest) {
+            self.crowding = Some((wait, now));
+        }
+    }
+
+    /// How long cells have lately waited in the buffer, if that has been crowded.
+    #[inline]
+    pub fn wait_in_buffer(&self, now: Nanos) -> Option<Nanos> {
+        self.crowding.filter(|&(_, at)| now < at + PERIOD).map(|(wait, _)| wait)
+    }
+
+    /// One peer's part of the buffer, in bytes.
+    #[inline]
+    pub fn part(&self) -> u64 {
+        let peers = self.current.max(self.previous);
+        if peers > 1 { self.usable_bytes / peers } else { self.usable_bytes }
     }
 }
 
@@ -95,16 +136,16 @@ mod tests {
     #[test]
     fn only_peers_that_have_sent_much_lately_divide_the_buffer() {
         let (mut peers, mut activities) =
-            (ActivePeers::default(), [(); 5].map(|()| Activity::default()));
+            (ActivePeers::new(6400), [(); 5].map(|()| Activity::default()));
         for (activity, cells) in activities.iter_mut().zip([1, 8, 8, 26, 26]) {
             peers.on_cells(0, activity, cells);
             peers.on_cells(1, activity, cells);
         }
-        assert_eq!(peers.part_of(6400), 1000);
+        assert_eq!(peers.part(), 1000);
         peers.on_cells(PERIOD, &mut activities[0], 1);
-        assert_eq!(peers.part_of(6400), 1000);
+        assert_eq!(peers.part(), 1000);
         peers.on_cells(2 * PERIOD, &mut activities[0], 1);
-        assert_eq!(peers.part_of(6400), 4000);
+        assert_eq!(peers.part(), 4000);
     }
 
     #[test]
@@ -112,7 +153,7 @@ mod tests {
         let share = |bytes, per_datagram| {
             let mut share = BufferShare::new();
             (0..50).for_each(|_| share.on_datagram(per_datagram));
-            share.set_bytes(Some(ActivePeers::default().part_of(bytes)));
+            share.set_bytes(Some(ActivePeers::new(bytes).part()));
             share.cells()
         };
         assert_eq!([share(0, 1), share(212_992, 1), share(212_992, 26)], [4, 158, 1475]);

@@ -7,58 +7,66 @@
 //! Nothing here knows about loss. That is [`recovery`](super::recovery), which a transport that
 //! loses nothing could do without.
 
+mod budget;
 mod credit;
+mod early;
 mod pairing;
 mod queue;
 mod receive_lane;
 mod send_lane;
+mod windows;
 
+pub(super) use budget::Budget;
 pub(super) use credit::{ActivePeers, Activity, BufferShare};
 pub(crate) use pairing::{UnconfirmedRequest, UnconfirmedRequests};
 pub(super) use receive_lane::ReceiveLane;
 pub(super) use send_lane::SendLane;
+pub(super) use windows::{HOST_TIME, PathLoad};
 
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Format, Lane, PerLane, run_length};
+use crate::wire::{Acks, Base, Format, Lane, Offer, PerLane, run_length};
+use windows::Windows;
 
 /// The capacity that an idle peer's buffers keep.
 const IDLE_CELLS: usize = 8;
 
-/// The four lanes of one connection.
+/// The four lanes of one channel.
 pub(super) struct Lanes {
     pub send: PerLane<SendLane>,
     pub receive: PerLane<ReceiveLane>,
     pub share: BufferShare,
-    window_cells: usize,
+    windows: Windows,
 }
 
 impl Lanes {
     /// Lanes in which requests can queue. Nothing crosses before they are [opened](Self::open).
-    pub fn new(window_cells: usize) -> Self {
+    /// Each window has the first of `window_cells`, and can grow to the second.
+    pub fn new([least, most]: [usize; 2]) -> Self {
         Self {
             send: PerLane::from_fn(|_| SendLane::new()),
-            receive: PerLane::default(),
+            receive: PerLane::from_fn(|_| ReceiveLane::new()),
             share: BufferShare::new(),
-            window_cells,
+            windows: Windows::new(least, most),
         }
     }
 
-    /// Gives each lane the credit that `format` starts it with.
-    pub fn open(&mut self, format: &Format) {
-        self.window_cells = self.window_cells.min(format.max_window_cells);
-        self.send.for_each(|lane| lane.open(format));
-        self.receive.for_each(|lane| lane.open(format, self.window_cells));
+    /// Gives each lane the credit that its receiver has offered.
+    pub fn open(&mut self, format: &'static Format, [local, remote]: [Offer; 2]) {
+        self.windows.most = self.windows.most.min(format.max_window_cells);
+        self.send.for_each(|lane| lane.open(remote.credit));
+        let credit = local.in_format(format).credit;
+        self.receive.for_each(|lane| lane.open(format, credit, self.windows.least));
     }
 
     /// Sorts the cells of one datagram into their lanes, and returns how many were new.
     #[inline]
-    pub fn accept(&mut self, mut cells: &[Cell]) -> usize {
+    pub fn accept(&mut self, mut cells: &[Cell], bases: PerLane<Base>) -> usize {
         let mut new = 0;
         while let Some(first) = cells.first() {
             let run;
             (run, cells) = cells.split_at(run_length(cells));
             if let Some(lane) = Lane::of(first) {
-                new += self.receive[lane].accept(run);
+                new += self.receive[lane].accept(run, bases[lane]);
             }
         }
         new
@@ -81,21 +89,29 @@ impl Lanes {
         self.receive.any(ReceiveLane::has_gaps)
     }
 
-    pub fn window_cells(&self) -> usize {
-        self.window_cells
+    /// Whether the peer holds credit that should be withdrawn.
+    pub fn is_overcommitted(&self) -> bool {
+        self.receive.any(ReceiveLane::is_overcommitted)
+    }
+
+    /// How many cells of `lane` may be queued and not yet confirmed or acknowledged.
+    #[inline]
+    pub fn send_window(&self, lane: Lane) -> usize {
+        self.windows.send[lane]
     }
 
     /// How many more cells of answers may be made for the peer. A request runs only while this is
     /// above zero, and answers always run. That bounds memory, and rules out deadlock.
     #[inline]
     pub fn reply_room(&self) -> usize {
-        self.window_cells.saturating_sub(self.send.replies.backlog())
+        self.windows.send.replies.saturating_sub(self.send.replies.backlog())
     }
 
     /// Gives back the memory that is not in use at this moment.
-    pub fn trim(&mut self) {
+    pub fn trim(&mut self, budget: &mut Budget) {
         self.send.for_each(SendLane::trim);
         self.receive.for_each(ReceiveLane::trim);
+        self.trim_windows(budget);
     }
 
     pub fn assert_invariants(&self) {

@@ -12,12 +12,25 @@ const MAX_SHORT_CAPACITY: usize = 4 * SHORT_CELLS;
 /// How many used buffers are kept, until the next trim.
 const SPARE_CHUNKS: usize = 2;
 
+struct Chunk {
+    /// How many cells were added before it. A long queue is searched by this.
+    start: u64,
+    cells: Vec<Cell>,
+}
+
+impl Chunk {
+    #[inline]
+    fn end(&self) -> u64 {
+        self.start + self.cells.len() as u64
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Queue {
     /// No chunk is empty, except that the only one may be, while it waits for more cells.
-    chunks: VecDeque<Vec<Cell>>,
-    /// Cells of the first chunk that have been dropped.
-    dropped: usize,
+    chunks: VecDeque<Chunk>,
+    /// How many cells have ever been dropped.
+    dropped: u64,
     length: usize,
     spare: Vec<Vec<Cell>>,
 }
@@ -40,8 +53,10 @@ impl Queue {
         if self.length == 0 {
             self.chunks.clear();
         }
+        let start = self.dropped + self.length as u64;
         self.length += cells.len();
-        self.chunks.push_back(std::mem::replace(cells, self.spare.pop().unwrap_or_default()));
+        let cells = std::mem::replace(cells, self.spare.pop().unwrap_or_default());
+        self.chunks.push_back(Chunk { start, cells });
     }
 
     #[inline]
@@ -52,31 +67,32 @@ impl Queue {
 
     #[inline]
     fn open_chunk(&mut self) -> &mut Vec<Cell> {
-        if self.chunks.back().is_none_or(|last| last.len() >= SHORT_CELLS) {
+        if self.chunks.back().is_none_or(|last| last.cells.len() >= SHORT_CELLS) {
             let is_short = |spare: &mut Vec<Cell>| spare.capacity() <= MAX_SHORT_CAPACITY;
-            self.chunks.push_back(self.spare.pop_if(is_short).unwrap_or_default());
+            let cells = self.spare.pop_if(is_short).unwrap_or_default();
+            self.chunks.push_back(Chunk { start: self.dropped + self.length as u64, cells });
         }
         let last = self.chunks.len() - 1;
-        &mut self.chunks[last]
+        &mut self.chunks[last].cells
     }
 
     /// Drops the first `count` cells.
     #[inline]
     pub fn drop_front(&mut self, count: usize) {
         self.length -= count;
-        self.dropped += count;
+        self.dropped += count as u64;
         while let Some(first) = self.chunks.front_mut()
-            && self.dropped >= first.len()
+            && self.dropped >= first.end()
         {
-            self.dropped -= first.len();
-            let is_short = first.capacity() <= MAX_SHORT_CAPACITY;
-            first.clear();
+            let is_short = first.cells.capacity() <= MAX_SHORT_CAPACITY;
+            first.cells.clear();
+            first.start = self.dropped;
             if self.chunks.len() == 1 && is_short {
                 return;
             }
             let first = self.chunks.pop_front();
             if self.spare.len() < SPARE_CHUNKS {
-                self.spare.extend(first);
+                self.spare.extend(first.map(|chunk| chunk.cells));
             }
         }
     }
@@ -84,11 +100,11 @@ impl Queue {
     /// The cells at the places in `range`, piece by piece.
     #[inline]
     pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = &[Cell]> {
-        let (mut start, mut end) = (self.dropped + range.start, self.dropped + range.end);
-        let pieces = self.chunks.iter().map_while(move |chunk| {
-            let piece = (end > 0).then(|| &chunk[start.min(chunk.len())..end.min(chunk.len())]);
-            (start, end) = (start.saturating_sub(chunk.len()), end.saturating_sub(chunk.len()));
-            piece
+        let [start, end] = [range.start, range.end].map(|place| self.dropped + place as u64);
+        let first = self.chunks.partition_point(|chunk| chunk.end() <= start);
+        let pieces = self.chunks.range(first..).map_while(move |chunk| {
+            let place = |at: u64| (at.clamp(chunk.start, chunk.end()) - chunk.start) as usize;
+            (chunk.start < end).then(|| &chunk.cells[place(start)..place(end)])
         });
         pieces.filter(|piece| !piece.is_empty())
     }
@@ -97,7 +113,7 @@ impl Queue {
     pub fn trim(&mut self) {
         self.spare = Vec::new();
         if self.length == 0 {
-            self.chunks.iter_mut().for_each(|chunk| chunk.shrink_to(super::IDLE_CELLS));
+            self.chunks.iter_mut().for_each(|chunk| chunk.cells.shrink_to(super::IDLE_CELLS));
             self.chunks.shrink_to(1);
         }
     }
@@ -124,8 +140,9 @@ mod tests {
             let start = rng.usize(..=queue.len());
             let range = start..rng.usize(start..=plain.len());
             assert!(queue.pieces(range.clone()).flatten().eq(plain.range(range)));
-            let held: usize = queue.chunks.iter().map(Vec::capacity).sum();
-            assert!(held <= 4 * (queue.dropped + plain.len()) + 8 * SHORT_CELLS);
+            let held: usize = queue.chunks.iter().map(|chunk| chunk.cells.capacity()).sum();
+            let dropped = queue.chunks.front().map_or(0, |first| queue.dropped - first.start);
+            assert!(held <= 4 * (dropped as usize + plain.len()) + 8 * SHORT_CELLS);
         }
     }
 }

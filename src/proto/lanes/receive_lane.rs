@@ -1,47 +1,60 @@
 //! The receiving end of a lane: puts cells in order, and drops those that it has had before.
 
-use std::collections::VecDeque;
-
+use super::early::{EarlyCells, Pieces};
 use crate::wire::cell::Cell;
-use crate::wire::{Ack, Format, Lane, SackRange};
+use crate::wire::{Ack, Base, FORMAT_1, Format, Lane, SackRange};
 
-/// Consecutive cells that arrived beyond a gap.
-struct EarlyCells {
-    start: u64,
-    cells: Vec<Cell>,
-}
-
-impl EarlyCells {
-    fn end(&self) -> u64 {
-        self.start + self.cells.len() as u64
-    }
-}
-
-/// The cells from `consumed` to `received` are lent to the handlers or in the inbox, in that order.
-/// No cell from `consumed + window` on is kept.
-#[derive(Default)]
+/// The cells from `consumed` to `received` are lent to the handlers, in the inbox or in its
+/// overflow, in that order. No cell from the [limit](Self::limit) on is kept.
 pub(in crate::proto) struct ReceiveLane {
     inbox: Vec<Cell>,
+    /// What a full inbox has no room for. A turn's cost then does not depend on the window.
+    overflow: Pieces,
     /// How many cells the handlers have borrowed.
     lent: usize,
-    /// Sorted, and touching neither each other nor `received`.
-    early: VecDeque<EarlyCells>,
+    early: EarlyCells,
     received: u64,
     consumed: u64,
     /// Where the last acknowledgement told the sender to stop.
     granted: u64,
+    /// The furthest that any recent one has. A window that shrinks does not take that back.
+    promised: u64,
     window: u64,
-    /// The format's largest window. A cell that seems further ahead is in fact an old one.
-    max_ahead: usize,
+    /// The credit for cells that are on the wire, and so take no room in the socket's buffer.
+    on_wire: u64,
+    format: &'static Format,
     /// Whether the last cell received in order left its message unfinished.
     is_mid_message: bool,
 }
 
 impl ReceiveLane {
-    pub(super) fn open(&mut self, format: &Format, window_cells: usize) {
-        debug_assert!((format.initial_credit..=format.max_window_cells).contains(&window_cells));
-        self.granted = format.initial_credit as u64;
-        (self.window, self.max_ahead) = (window_cells as u64, format.max_window_cells);
+    pub(super) fn new() -> Self {
+        Self {
+            inbox: Vec::new(),
+            overflow: Pieces::default(),
+            lent: 0,
+            early: EarlyCells::default(),
+            received: 0,
+            consumed: 0,
+            granted: 0,
+            promised: 0,
+            window: 0,
+            on_wire: 0,
+            format: FORMAT_1,
+            is_mid_message: false,
+        }
+    }
+
+    /// Starts a lane whose sender has `credit` before any acknowledgement.
+    pub(super) fn open(&mut self, format: &'static Format, credit: u16, window_cells: usize) {
+        debug_assert!((credit.into()..=format.max_window_cells).contains(&window_cells));
+        (self.format, self.granted, self.window) = (format, credit.into(), window_cells as u64);
+    }
+
+    pub(super) fn set_window(&mut self, cells: usize, on_wire: u64) {
+        debug_assert!(cells <= self.format.max_window_cells);
+        self.promised = self.promised.max(self.highest());
+        (self.window, self.on_wire) = (cells as u64, on_wire);
     }
 
     /// How many cells have arrived without a gap.
@@ -79,27 +92,27 @@ impl ReceiveLane {
         self.is_mid_message || self.has_gaps()
     }
 
-    /// Whether `cell` has the next number.
+    /// Whether `cell`, whose number is counted from `base`, is the next.
     #[inline(always)]
-    pub fn is_next(&self, cell: &Cell) -> bool {
-        cell.offset_from(self.received, self.max_ahead) == 0
+    pub fn is_next(&self, cell: &Cell, base: Base) -> bool {
+        base.offset(cell, self.received, self.format) == 0
     }
 
     /// Takes cells with consecutive sequence numbers, and returns how many were new.
     #[inline]
-    pub(super) fn accept(&mut self, cells: &[Cell]) -> usize {
-        if self.is_next(&cells[0]) && !self.has_gaps() && cells.len() as u64 <= self.room() {
-            self.append(cells);
-            return cells.len();
+    pub(super) fn accept(&mut self, cells: &[Cell], base: Base) -> usize {
+        let room = (self.limit() - self.received) as usize;
+        if !(self.is_next(&cells[0], base) && !self.has_gaps() && cells.len() <= room) {
+            return self.accept_out_of_order(cells, base, room);
         }
-        self.accept_out_of_order(cells)
-    }
-
-    #[inline(always)]
-    fn append(&mut self, cells: &[Cell]) {
-        self.inbox.extend_from_slice(cells);
+        if self.inbox.len() < Pieces::FULL && self.overflow.is_empty() {
+            self.inbox.extend_from_slice(cells);
+        } else {
+            self.overflow.extend(cells);
+        }
         self.received += cells.len() as u64;
         self.is_mid_message = cells.last().is_some_and(Cell::is_continued);
+        cells.len()
     }
 
     /// Takes the next cell, which goes straight to its handler and not into the inbox.
@@ -111,77 +124,91 @@ impl ReceiveLane {
     }
 
     #[cold]
-    fn accept_out_of_order(&mut self, cells: &[Cell]) -> usize {
+    fn accept_out_of_order(&mut self, cells: &[Cell], base: Base, room: usize) -> usize {
         // A run that starts among old cells may still reach new ones.
-        let offset = cells[0].offset_from(self.received, self.max_ahead);
+        let offset = base.offset(&cells[0], self.received, self.format);
         let (old, ahead) = (offset.min(0).unsigned_abs(), offset.max(0).unsigned_abs());
         let cells = cells.get(old..).unwrap_or_default();
-        let fitting = (self.room() as usize).saturating_sub(ahead).min(cells.len());
-        let new = self.merge_early(self.received + ahead as u64, &cells[..fitting]);
-        if self.early.front().is_some_and(|early| early.start == self.received)
-            && let Some(early) = self.early.pop_front()
-        {
-            self.append(&early.cells);
+        let fitting = room.saturating_sub(ahead).min(cells.len());
+        let new = self.early.insert(self.received + ahead as u64, &cells[..fitting]);
+        if let Some((end, pieces)) = self.early.take(self.received) {
+            (self.received, self.is_mid_message) =
+                (end, pieces.last().is_some_and(Cell::is_continued));
+            self.overflow.append(pieces);
+            self.refill();
         }
         new
     }
 
-    /// Merges `cells` into `early`, and returns how many were not there yet.
-    fn merge_early(&mut self, start: u64, cells: &[Cell]) -> usize {
-        if cells.is_empty() {
-            return 0;
-        }
-        let index = self.early.partition_point(|early| early.end() < start);
-        if self.early.get(index).is_none_or(|early| early.start > start) {
-            self.early.insert(index, EarlyCells { start, cells: Vec::new() });
-        }
-        let mut new = 0;
-        loop {
-            let filled = self.early[index].end();
-            let next_start = self.early.get(index + 1).map_or(u64::MAX, |early| early.start);
-            let stop = next_start.min(start + cells.len() as u64);
-            if filled < stop {
-                let part = &cells[(filled - start) as usize..(stop - start) as usize];
-                self.early[index].cells.extend_from_slice(part);
-                new += part.len();
-            }
-            if self.early[index].end() < next_start {
-                return new;
-            }
-            if let Some(next) = self.early.remove(index + 1) {
-                self.early[index].cells.extend_from_slice(&next.cells);
-            }
+    /// Moves cells from the overflow to the inbox, until that is full.
+    #[cold]
+    fn refill(&mut self) {
+        while self.inbox.len() < Pieces::FULL
+            && let Some(piece) = self.overflow.pop_front()
+        {
+            self.inbox.extend_from_slice(&piece);
         }
     }
 
-    /// How many more cells the window holds.
+    /// The number of the first cell that there is no room for.
     #[inline]
-    fn room(&self) -> u64 {
-        self.consumed + self.window - self.received
+    fn limit(&self) -> u64 {
+        self.promised.max(self.consumed + self.window)
     }
 
-    /// What has arrived beyond gaps, for the status cell's report on `lane`.
-    pub fn sack_ranges(&self, lane: Lane) -> impl ExactSizeIterator<Item = SackRange> {
-        self.early.iter().map(move |early| SackRange {
+    /// The number after the highest cell that has arrived.
+    #[inline]
+    fn highest(&self) -> u64 {
+        if self.has_gaps() { self.early.end().unwrap_or(0) } else { self.received }
+    }
+
+    /// How many cells it holds, or has told the sender that it will take.
+    pub(super) fn committed(&self) -> usize {
+        (self.promised.max(self.highest()) - self.consumed) as usize
+    }
+
+    /// What has arrived beyond gaps, for the status's report on `lane`.
+    pub fn sack_ranges(
+        &self,
+        lane: Lane,
+    ) -> impl ExactSizeIterator<Item = SackRange> + DoubleEndedIterator {
+        self.early.ranges().map(move |cells| SackRange {
             lane,
-            offset: (early.start - self.received) as u16,
-            length: early.cells.len() as u16,
+            offset: (cells.start - self.received) as u32,
+            length: (cells.end - cells.start) as u32,
+            follows_omission: false,
         })
     }
 
-    /// Acknowledges what has arrived, with credit for at most `share` cells still on their way.
+    /// The credit that there is room for, if `share` cells fit the socket's buffer. Cells that wait
+    /// beyond a gap have left that buffer.
+    #[inline]
+    fn credit(&self, share: u64) -> u64 {
+        let room = (self.consumed + self.window).saturating_sub(self.received);
+        room.min(self.highest() - self.received + share + self.on_wire)
+    }
+
+    /// Acknowledges what has arrived, and grants the [credit](Self::credit).
     #[inline]
     pub(super) fn grant(&mut self, share: u64) -> Ack {
-        let held = self.early.back().map_or(0, |early| early.end() - self.received);
-        let credit = self.room().min(held + share);
-        self.granted = self.received + credit;
-        Ack { received: self.received as u32, credit: credit as u16 }
+        let mut credit = self.credit(share) as u32;
+        if self.format.version != FORMAT_1.version {
+            credit = Ack::round_credit(credit);
+        }
+        self.granted = self.received + u64::from(credit);
+        self.promised = self.promised.max(self.granted);
+        Ack { received: self.received as u32, credit }
     }
 
     /// Whether the sender has used up over half of the credit that it could have.
     #[inline]
     pub(super) fn is_short_of_credit(&self, share: u64) -> bool {
-        2 * self.granted.saturating_sub(self.received) < self.room().min(share)
+        2 * self.granted.saturating_sub(self.received) < self.credit(share)
+    }
+
+    /// Whether the sender was last given credit that the window no longer has room for.
+    pub(super) fn is_overcommitted(&self) -> bool {
+        self.granted > self.consumed + self.window
     }
 
     /// Lends the handlers all that is in the inbox. More cells can arrive meanwhile.
@@ -203,9 +230,12 @@ impl ReceiveLane {
             lent.drain(..used);
         }
         if !self.inbox.is_empty() {
-            lent.append(&mut self.inbox);
+            self.overflow.push_front(std::mem::take(&mut self.inbox));
         }
         self.inbox = lent;
+        if !self.overflow.is_empty() {
+            self.refill();
+        }
     }
 
     /// Ends a loan of which `used` cells have been handled.
@@ -220,23 +250,22 @@ impl ReceiveLane {
     pub fn discard(&mut self) {
         debug_assert_eq!(self.lent, 0);
         self.inbox.clear();
-        self.early.clear();
+        (self.overflow, self.early) = Default::default();
         self.received = self.consumed;
     }
 
+    /// Gives back unused memory, and no longer honours credit that later acknowledgements withdrew.
     pub(super) fn trim(&mut self) {
         self.inbox.shrink_to(super::IDLE_CELLS);
-        self.early.shrink_to_fit();
+        self.promised = self.granted.max(self.highest());
     }
 
     pub(super) fn assert_invariants(&self) {
-        debug_assert_eq!(self.received - self.consumed, (self.lent + self.inbox.len()) as u64);
-        let mut end = self.received;
-        for early in &self.early {
-            debug_assert!(early.start > end && !early.cells.is_empty());
-            end = early.end();
-        }
-        debug_assert!(end <= self.consumed + self.window);
+        let waiting = self.lent + self.inbox.len() + self.overflow.cells();
+        debug_assert_eq!(self.received - self.consumed, waiting as u64);
+        debug_assert!(self.has_input() || self.overflow.is_empty());
+        debug_assert!(self.early.ranges().next().is_none_or(|first| first.start > self.received));
+        debug_assert!(self.highest() <= self.limit());
     }
 }
 
@@ -245,49 +274,69 @@ mod tests {
     use std::ops::Range;
 
     use super::*;
-    use crate::wire::FORMAT_1;
+    use crate::wire::FORMAT_2;
     use crate::wire::cell::{Kind, VirtualCircuit};
 
-    fn lane(window: usize) -> ReceiveLane {
-        let mut lane = ReceiveLane::default();
-        lane.open(FORMAT_1, window);
+    fn lane(format: &'static Format, window: usize) -> ReceiveLane {
+        let mut lane = ReceiveLane::new();
+        lane.open(format, 16, window);
         lane
     }
 
-    /// Cells whose handler IDs are their full numbers.
-    fn cells(numbers: Range<u64>) -> Vec<Cell> {
-        let circuit = VirtualCircuit::new(0, 32);
-        numbers
-            .map(|n| Cell::new(circuit, Kind::Request, n as u16, n as u32, &[]).unwrap())
-            .collect()
+    /// Gives the lane cells whose handler IDs are their full numbers.
+    fn accept(lane: &mut ReceiveLane, numbers: Range<u64>) -> u64 {
+        let (circuit, base) = (VirtualCircuit::new(0, 32), Base::of(numbers.start));
+        let cell = |n| Cell::new(circuit, Kind::Request, n as u16, n as u32, &[]).unwrap();
+        lane.accept(&Vec::from_iter(numbers.map(cell)), base) as u64
     }
 
     #[test]
     fn runs_in_any_order_come_out_once_and_in_order_while_the_numbers_wrap() {
-        let (mut rng, mut lane, mut new) = (fastrand::Rng::with_seed(1), lane(100), 0);
-        while lane.consumed() < 40_000 {
-            let behind = if rng.u8(..10) == 0 { rng.u64(..8192) } else { 30 };
-            let start = (lane.received() + rng.u64(..160)).saturating_sub(behind);
-            new += lane.accept(&cells(start..start + rng.u64(1..27))) as u64;
-            let (first, lent) = (lane.consumed(), lane.lend());
-            assert!(lent.iter().zip(first..).all(|(cell, n)| cell.handler() == n as u32));
-            let used = rng.usize(..=lent.len());
-            lane.restore(lent, used);
-            lane.assert_invariants();
-            let early = lane.sack_ranges(Lane::Requests).map(|range| u64::from(range.length));
-            assert_eq!(new, lane.received() + early.sum::<u64>());
+        for (format, window, spread) in [(FORMAT_1, 100, 160), (FORMAT_2, 30_000, 40_000)] {
+            let (mut rng, mut lane) = (fastrand::Rng::with_seed(1), lane(format, window));
+            let first = (1 << 32) - 50_000;
+            (lane.received, lane.consumed) = (first, first);
+            let mut new = first;
+            while lane.consumed() < first + 100_000 {
+                let is_very_late = rng.u8(..10) == 0;
+                let behind = if is_very_late { rng.u64(..format.max_lateness_cells) } else { 30 };
+                let start = lane.received() + (rng.u64(..spread) >> rng.u8(..12)) - behind;
+                new += accept(&mut lane, start..start + rng.u64(1..27));
+                if rng.u8(..8) == 0 {
+                    let (first, lent) = (lane.consumed(), lane.lend());
+                    assert!(lent.iter().zip(first..).all(|(cell, n)| cell.handler() == n as u32));
+                    assert!(lent.len() < 2 * Pieces::FULL);
+                    let used = rng.usize(..=lent.len());
+                    lane.restore(lent, used);
+                }
+                lane.assert_invariants();
+                let early = lane.sack_ranges(Lane::Requests).map(|range| u64::from(range.length));
+                assert_eq!(new, lane.received() + early.sum::<u64>());
+            }
         }
     }
 
     #[test]
-    fn credit_is_the_room_in_the_window_up_to_the_share_of_the_buffer() {
-        let mut lane = lane(100);
-        lane.accept(&cells(0..10));
+    fn credit_is_the_room_in_the_window_up_to_the_share_of_the_buffer_and_the_wire() {
+        let mut lane = lane(FORMAT_1, 100);
+        accept(&mut lane, 0..10);
         assert!(lane.is_short_of_credit(1000));
         assert_eq!([1000, 20].map(|share| lane.grant(share).credit), [90, 20]);
         assert!(!lane.is_short_of_credit(20));
-        // Cells that wait beyond a gap have left the socket's buffer.
-        lane.accept(&cells(20..40));
+        accept(&mut lane, 20..40);
         assert_eq!(lane.grant(20), Ack { received: 10, credit: 50 });
+        lane.set_window(100, 7);
+        assert_eq!(lane.grant(20).credit, 57);
+    }
+
+    #[test]
+    fn a_window_that_shrinks_honours_its_credit_until_it_is_trimmed() {
+        let mut lane = lane(FORMAT_2, 100);
+        lane.grant(1000);
+        lane.set_window(20, 0);
+        assert!(lane.is_overcommitted() && accept(&mut lane, 50..60) == 10);
+        assert_eq!((lane.grant(1000).credit, lane.committed()), (20, 100));
+        lane.trim();
+        assert_eq!((accept(&mut lane, 58..70), lane.committed()), (0, 60));
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::queue::Queue;
 use crate::wire::cell::Cell;
-use crate::wire::{Burst, Format};
+use crate::wire::{Burst, Lane};
 
 /// Cells are numbered from 0, and `front <= received <= next <= back` always holds:
 ///
@@ -28,9 +28,9 @@ impl SendLane {
         Self { queue: Queue::default(), front: 0, received: 0, next: 0, granted: 0, end: u64::MAX }
     }
 
-    pub(super) fn open(&mut self, format: &Format) {
+    pub(super) fn open(&mut self, credit: u16) {
         debug_assert_eq!(self.next, 0);
-        self.granted = format.initial_credit as u64;
+        self.granted = credit.into();
     }
 
     /// Queues `cells`, and leaves that vector empty.
@@ -94,6 +94,12 @@ impl SendLane {
         self.next < self.granted
     }
 
+    /// How many cells the peer will take beyond those that it has received.
+    #[inline]
+    pub(super) fn credit(&self) -> usize {
+        self.granted.saturating_sub(self.received) as usize
+    }
+
     /// How many cells wait for their first sending, and have credit.
     #[inline]
     pub fn sendable(&self) -> usize {
@@ -109,13 +115,13 @@ impl SendLane {
         start..self.next
     }
 
-    /// Seals the queued `cells` into `burst`.
+    /// Seals the queued `cells` into `burst`, as cells of `lane`.
     #[inline]
-    pub fn copy_to(&self, burst: &mut Burst, cells: &Range<u64>) {
+    pub fn copy_to(&self, burst: &mut Burst, lane: Lane, cells: &Range<u64>) {
         let places = (cells.start - self.front) as usize..(cells.end - self.front) as usize;
         let mut number = cells.start;
         for piece in self.queue.pieces(places) {
-            burst.push_run(piece, number);
+            burst.push_run(lane, piece, number);
             number += piece.len() as u64;
         }
     }
@@ -187,14 +193,13 @@ impl SendLane {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::FORMAT_1;
 
     #[test]
     fn cells_go_out_as_far_as_credit_and_the_end_of_the_lane_allow() {
         let mut lane = SendLane::new();
         lane.append(&mut vec![Cell([0; 53]); 30]);
         assert_eq!(lane.sendable(), 0, "there is no credit before the connection opens");
-        lane.open(FORMAT_1);
+        lane.open(16);
         assert_eq!(lane.advance(lane.sendable()), 0..16);
         assert_eq!([16, 10, 99, 100].map(|end| lane.set_granted(end)), [false, false, true, false]);
 

@@ -8,7 +8,7 @@ mod replay;
 
 use crate::key::Key;
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Burst, Datagram, Flaw, Format, Framing, LinkCell, Offer};
+use crate::wire::{Acks, Burst, Datagram, Flaw, Format, Framing, LaneFields, LinkCell, Offer};
 use protection::Protection;
 use replay::{Age, ReplayWindow};
 
@@ -22,6 +22,7 @@ pub(super) struct Link {
 
 /// What it takes to write and check link cells.
 pub(super) struct Framed {
+    version: u8,
     remote_id: u64,
     protection: Protection,
     /// The position of the next datagram. It is the nonce of a keyed link, so it only grows.
@@ -31,8 +32,10 @@ pub(super) struct Framed {
 
 /// A datagram that has passed the link's checks.
 pub(super) struct Checked<'a> {
-    /// Those of its link cell, if it has one.
-    pub acks: Option<Acks>,
+    /// What its link cell says. On a bare link, all of that is zero.
+    pub lanes: LaneFields,
+    /// Its place among the peer's datagrams. A bare link has no such thing.
+    pub position: Option<u64>,
     /// The cells after the link cell.
     pub cells: &'a [Cell],
     /// Whether it is newer than all before it, and so no replay. If not, it is still safe to read.
@@ -55,6 +58,7 @@ impl Link {
         [local, remote]: [Offer; 2],
     ) -> Self {
         let framed = framing.has_connection_ids().then(|| Framed {
+            version: format.version,
             remote_id: remote.id,
             protection: Protection::new(format, key, local, remote),
             cells_sent: 0,
@@ -67,11 +71,6 @@ impl Link {
     #[inline]
     pub fn format(&self) -> &'static Format {
         self.format
-    }
-
-    /// How many cells a datagram may carry, from the most to the fewest.
-    pub fn datagram_sizes(&self) -> &'static [usize] {
-        if self.has_link_cells() { self.format.datagram_sizes } else { &[1] }
     }
 
     /// Whether each datagram names its connection and carries acknowledgements. If not, only status
@@ -92,19 +91,20 @@ impl Link {
         self.framed.as_ref().is_none_or(|framed| framed.cells_sent == 0)
     }
 
-    /// Empties `burst`, for datagrams of this link that each carry up to `cells`.
+    /// Empties `burst`, for datagrams of `channel` that each carry up to `cells`.
     #[inline]
-    pub fn start(&self, burst: &mut Burst, cells: usize) {
-        burst.restart(self.framing, cells);
+    pub fn start(&self, burst: &mut Burst, channel: u32, cells: usize) {
+        burst.restart(self.framing, channel, cells);
     }
 
     /// Writes the link cell of each datagram in `burst`.
     #[inline]
-    pub fn seal(&mut self, burst: &mut Burst, acks: Acks) {
+    pub fn seal(&mut self, burst: &mut Burst, channel: u32, acks: Acks) {
         let Some(framed) = &mut self.framed else { return };
-        let per_datagram = burst.per_datagram();
+        let (per_datagram, bases) = (burst.per_datagram(), burst.bases());
         for datagram in burst.cells().chunks_mut(per_datagram) {
-            let link_cell = framed.next_link_cell(datagram.len(), acks);
+            let link_cell =
+                framed.next_link_cell(datagram.len(), LaneFields { channel, acks, bases });
             framed.protection.seal(&link_cell, datagram);
         }
     }
@@ -122,10 +122,17 @@ impl Link {
         datagram.check().map_err(Rejection::Flaw)?;
         let cells = datagram.cells;
         let Some(framed) = &mut self.framed else {
-            return Ok(Checked { acks: None, cells, is_newest: true });
+            return Ok(Checked {
+                lanes: LaneFields::default(),
+                position: None,
+                cells,
+                is_newest: true,
+            });
         };
-        let link_cell = LinkCell::decode(&cells[0]).ok_or(Rejection::Flaw(Flaw::Malformed))?;
-        if !framed.protection.is_authentic(link_cell.position, cells) {
+        let mut link_cell = LinkCell::decode(&cells[0]).ok_or(Rejection::Flaw(Flaw::Malformed))?;
+        link_cell.widen_position(framed.replay.next_position());
+        if link_cell.version != framed.version || !framed.protection.is_authentic(&link_cell, cells)
+        {
             return Err(Rejection::Unauthenticated);
         }
         let is_newest = match framed.replay.record(link_cell.position, cells.len()) {
@@ -133,22 +140,29 @@ impl Link {
             Age::Late => false,
             Age::Stale => return Err(Rejection::Stale),
         };
-        Ok(Checked { acks: Some(link_cell.acks), cells: &cells[1..], is_newest })
+        let LinkCell { lanes, position, .. } = link_cell;
+        Ok(Checked { lanes, position: Some(position), cells: &cells[1..], is_newest })
     }
 }
 
 impl Framed {
     #[inline(always)]
-    fn next_link_cell(&mut self, cells: usize, acks: Acks) -> LinkCell {
+    fn next_link_cell(&mut self, cells: usize, lanes: LaneFields) -> LinkCell {
         let position = self.cells_sent;
         self.cells_sent += cells as u64;
-        LinkCell { to: self.remote_id, position, acks }
+        LinkCell { version: self.version, to: self.remote_id, position, lanes }
     }
 
     /// Makes `datagram` one that carries only `cell`, as cell `number` of its lane.
     #[inline(always)]
-    pub fn seal_one(&mut self, datagram: &mut [Cell; 2], cell: &Cell, number: u64, acks: Acks) {
-        let link_cell = self.next_link_cell(datagram.len(), acks);
+    pub fn seal_one(
+        &mut self,
+        datagram: &mut [Cell; 2],
+        cell: &Cell,
+        number: u64,
+        lanes: LaneFields,
+    ) {
+        let link_cell = self.next_link_cell(datagram.len(), lanes);
         self.protection.seal_one(&link_cell, datagram, cell, number as u16);
     }
 
@@ -162,13 +176,19 @@ impl Framed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::FORMAT_1;
     use crate::wire::cell::{Kind, VirtualCircuit};
+    use crate::wire::{FORMAT_1, FORMAT_2, Lane};
 
-    fn link(key: Option<u8>, ids: [u64; 2]) -> Link {
+    /// A format, and the byte that a key is made of.
+    type Terms = (&'static Format, Option<u8>);
+    const ALL_TERMS: [Terms; 4] =
+        [(FORMAT_1, None), (FORMAT_1, Some(1)), (FORMAT_2, None), (FORMAT_2, Some(1))];
+
+    fn link((format, key): Terms, ids: [u64; 2]) -> Link {
         let key = key.map(|byte| Key::from_bytes([byte; 32]));
-        let offers = ids.map(|id| Offer { id, nonce: id + 100, max_message_bytes: 40 });
-        Link::new(FORMAT_1, Framing::Framed, key.as_ref(), offers)
+        let offer =
+            |id| Offer { id, nonce: id + 100, max_message_bytes: 40, version: 2, credit: 16 };
+        Link::new(format, Framing::Framed, key.as_ref(), ids.map(|id| offer(id).in_format(format)))
     }
 
     fn request() -> Cell {
@@ -177,9 +197,9 @@ mod tests {
 
     fn send(link: &mut Link, cells: usize) -> Vec<Cell> {
         let mut burst = Burst::new();
-        link.start(&mut burst, 26);
-        burst.push_run(&vec![request(); cells], 5);
-        link.seal(&mut burst, Acks::default());
+        link.start(&mut burst, 0, 26);
+        burst.push_run(Lane::Requests, &vec![request(); cells], 5);
+        link.seal(&mut burst, 0, Acks::default());
         burst.cells().to_vec()
     }
 
@@ -191,12 +211,23 @@ mod tests {
         verdict
     }
 
+    /// Has the sender's next datagrams, with this many cells in all, be lost.
+    fn skip(sender: &mut Link, cells: u64) {
+        sender.framed().unwrap().cells_sent += cells;
+    }
+
     #[test]
-    fn only_the_peer_with_the_same_key_is_believed() {
-        for (key, cells) in [None, Some(1)].into_iter().flat_map(|key| [(key, 1), (key, 26)]) {
-            let datagram = send(&mut link(key, [1, 2]), cells);
-            assert_eq!(receive(&mut link(key, [2, 1]), &datagram), Ok(true));
-            for mut other in [link(Some(2), [2, 1]), link(key, [2, 3]), link(key, [1, 2])] {
+    fn only_the_peer_with_the_same_key_and_format_is_believed() {
+        for (terms, cells) in ALL_TERMS.into_iter().flat_map(|terms| [(terms, 1), (terms, 26)]) {
+            let datagram = send(&mut link(terms, [1, 2]), cells);
+            assert_eq!(receive(&mut link(terms, [2, 1]), &datagram), Ok(true));
+            let other_format = (Format::up_to(3 - terms.0.version), terms.1);
+            for mut other in [
+                link((terms.0, Some(2)), [2, 1]),
+                link(other_format, [2, 1]),
+                link(terms, [2, 3]),
+                link(terms, [1, 2]),
+            ] {
                 assert_eq!(receive(&mut other, &datagram), Err(Rejection::Unauthenticated));
             }
         }
@@ -204,25 +235,42 @@ mod tests {
 
     #[test]
     fn a_replay_is_never_the_newest_and_becomes_stale() {
-        let (mut sender, mut receiver) = (link(Some(1), [1, 2]), link(Some(1), [2, 1]));
-        let first = send(&mut sender, 1);
-        assert_eq!([(); 2].map(|()| receive(&mut receiver, &first)), [Ok(true), Ok(false)]);
-        for _ in 0..8192 / 27 + 1 {
-            assert_eq!(receive(&mut receiver, &send(&mut sender, 26)), Ok(true));
+        for terms in ALL_TERMS {
+            let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
+            let first = send(&mut sender, 1);
+            assert_eq!([(); 2].map(|()| receive(&mut receiver, &first)), [Ok(true), Ok(false)]);
+            skip(&mut sender, terms.0.max_lateness_cells - 4);
+            for verdict in [Ok(false), Err(Rejection::Stale)] {
+                assert_eq!(receive(&mut receiver, &send(&mut sender, 1)), Ok(true));
+                assert_eq!(receive(&mut receiver, &first), verdict);
+            }
         }
-        assert_eq!(receive(&mut receiver, &first), Err(Rejection::Stale));
+    }
+
+    #[test]
+    fn a_datagram_whose_short_position_has_come_round_again_is_not_believed() {
+        for terms in [ALL_TERMS[2], ALL_TERMS[3]] {
+            let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
+            skip(&mut sender, 100);
+            let first = send(&mut sender, 1);
+            for _ in 0..4 {
+                skip(&mut sender, (1 << 30) - 10);
+                assert_eq!(receive(&mut receiver, &send(&mut sender, 1)), Ok(true));
+            }
+            assert_eq!(receive(&mut receiver, &first), Err(Rejection::Unauthenticated));
+        }
     }
 
     #[test]
     fn a_cell_sealed_alone_has_the_bytes_of_a_burst_of_one() {
-        for key in [None, Some(1)] {
-            let (mut alone, mut in_burst) = (link(key, [1, 2]), link(key, [1, 2]));
+        for terms in ALL_TERMS {
+            let (mut alone, mut in_burst) = (link(terms, [1, 2]), link(terms, [1, 2]));
             for is_prepared in [false, true, false] {
                 let (framed, mut datagram) = (alone.framed().unwrap(), [request(); 2]);
                 if is_prepared {
                     framed.prepare_tags();
                 }
-                framed.seal_one(&mut datagram, &request(), 5, Acks::default());
+                framed.seal_one(&mut datagram, &request(), 5, LaneFields::default());
                 assert!(datagram[..] == send(&mut in_burst, 1));
             }
         }

@@ -5,7 +5,7 @@ use aegis::aegis128x2::Aegis128X2Mac;
 
 use crate::key::Key;
 use crate::wire::cell::{Cell, seal_pair};
-use crate::wire::{self, Format, Framing, LinkCell, Offer, Tag};
+use crate::wire::{self, Format, Framing, LinkCell, MAX_SHORT_MAC_BYTES, Offer, Tag};
 
 pub(super) enum Protection {
     /// The tag is the sender's connection ID, which someone off the path would have to guess.
@@ -33,7 +33,7 @@ impl Protection {
     pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) {
         match self {
             Self::SenderId { local, .. } => {
-                let tagged = link_cell.encode(LinkCell::plain_tag(*local));
+                let tagged = link_cell.encode(link_cell.plain_tag(*local));
                 datagram[0].seal_from(&tagged, Framing::LINK_HEADER, 0);
             }
             Self::Mac(macs) => macs.outgoing.sign(link_cell, datagram),
@@ -49,24 +49,25 @@ impl Protection {
         cell: &Cell,
         sequence: u16,
     ) {
+        let header = Framing::data_header(link_cell.lanes.channel);
         if let Self::SenderId { local, .. } = *self {
             // This tag does not depend on the other cell, so both CRCs can be computed at once.
-            let tagged = link_cell.encode(LinkCell::plain_tag(local));
-            let headers = [Framing::LINK_HEADER, Framing::DATA_HEADER];
+            let tagged = link_cell.encode(link_cell.plain_tag(local));
+            let headers = [Framing::LINK_HEADER, header];
             return seal_pair(datagram, [&tagged, cell], headers, sequence);
         }
-        datagram[1].seal_from(cell, Framing::DATA_HEADER, sequence);
+        datagram[1].seal_from(cell, header, sequence);
         self.seal(link_cell, datagram);
     }
 
     /// Whether the tag is right. The datagram is changed only while this runs.
     #[inline(always)]
-    pub fn is_authentic(&mut self, position: u64, datagram: &mut [Cell]) -> bool {
+    pub fn is_authentic(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) -> bool {
         match self {
             Self::SenderId { remote, .. } => {
-                wire::tag(&datagram[0]) == LinkCell::plain_tag(*remote)
+                wire::tag(&datagram[0]) == link_cell.plain_tag(*remote)
             }
-            Self::Mac(macs) => macs.incoming.verify(position, datagram),
+            Self::Mac(macs) => macs.incoming.verify(link_cell.position, datagram),
         }
     }
 
@@ -86,7 +87,6 @@ struct DirectionMac {
     /// wide.
     short_key: [u8; 16],
     long_key: [u8; 16],
-    max_short_bytes: usize,
     /// A short datagram's MAC that has been started ahead of time, and the position that it is for.
     prepared: Option<(u64, Aegis128LMac<16>)>,
 }
@@ -94,7 +94,7 @@ struct DirectionMac {
 impl DirectionMac {
     fn new(format: &Format, key: &Key, direction: &[u8]) -> Self {
         let [short_key, long_key] = format.mac_purposes.map(|name| key.derive(name, direction));
-        Self { short_key, long_key, max_short_bytes: format.max_short_mac_bytes, prepared: None }
+        Self { short_key, long_key, prepared: None }
     }
 
     /// The MAC covers the datagram with zeros in place of the tag and of the link cell's CRC-10.
@@ -119,7 +119,7 @@ impl DirectionMac {
     /// The nonce is the `position`, which no two datagrams under one key share.
     #[inline]
     fn tag(&mut self, position: u64, datagram: &[u8]) -> Tag {
-        if datagram.len() > self.max_short_bytes {
+        if datagram.len() > MAX_SHORT_MAC_BYTES {
             let mut mac = Aegis128X2Mac::<16>::new_with_nonce(&self.long_key, &nonce(position));
             mac.update(datagram);
             return mac.finalize();

@@ -1,30 +1,40 @@
 //! Asking a peer that owes us news for a status, with exponential backoff, like QUIC's probe
 //! timeout (RFC 9002, section 6.2).
 
-use crate::time::{NEVER, Nanos, SECOND};
+use std::collections::VecDeque;
 
+use crate::time::{NEVER, Nanos, SECOND};
+use crate::wire::{Lane, PerLane};
+
+/// The backoff stops here, or at the timeout itself on a path that is longer.
 const MAX_INTERVAL: Nanos = SECOND / 2;
+/// An answer to an older probe is ignored. At the longest interval these span half a minute.
+const MAX_REMEMBERED: usize = 64;
 
 pub(super) struct Probes {
-    /// How many have been sent, and so the number of the last.
-    sent: u64,
-    /// When the last was sent, until it has been answered.
-    unanswered_since: Option<Nanos>,
+    /// The number of the last one sent.
+    last: u16,
+    /// When the latest were sent, back to the last that has been answered.
+    unanswered: VecDeque<Nanos>,
     is_wanted: bool,
-    /// When the timer was started, or `NEVER` while it is stopped.
-    waiting_since: Nanos,
-    /// Timeouts since the last progress.
+    /// When each lane's timer was started, or `NEVER` while it is stopped. Each has its own, so
+    /// that progress in one does not hide a loss at the end of the other.
+    waiting_since: PerLane<Nanos>,
+    /// Timeouts since the last progress, and when the last one was.
     backoff: u32,
+    timed_out_at: Nanos,
 }
 
 impl Probes {
     pub fn new() -> Self {
-        Self { sent: 0, unanswered_since: None, is_wanted: false, waiting_since: NEVER, backoff: 0 }
-    }
-
-    #[inline]
-    pub fn sent(&self) -> u64 {
-        self.sent
+        Self {
+            last: 0,
+            unanswered: VecDeque::new(),
+            is_wanted: false,
+            waiting_since: PerLane::from_fn(|_| NEVER),
+            backoff: 0,
+            timed_out_at: 0,
+        }
     }
 
     pub fn request(&mut self) {
@@ -36,51 +46,67 @@ impl Probes {
         self.is_wanted
     }
 
-    /// Numbers the probe that is about to go out, if one is wanted.
-    pub fn take(&mut self, now: Nanos) -> Option<u16> {
-        std::mem::take(&mut self.is_wanted).then(|| {
-            self.sent += 1;
-            self.unanswered_since = Some(now);
-            self.sent as u16
-        })
+    /// Numbers the probe that is wanted, and is about to go out.
+    pub fn take(&mut self, at: Nanos) -> u16 {
+        if self.unanswered.len() == MAX_REMEMBERED {
+            self.unanswered.pop_front();
+        }
+        self.unanswered.push_back(at);
+        (self.is_wanted, self.last) = (false, self.last.wrapping_add(1));
+        self.last
     }
 
-    /// The full number of the latest probe whose low bits are `echo`.
-    pub fn widen(&self, echo: u16) -> u64 {
-        self.sent.saturating_sub(u64::from((self.sent as u16).wrapping_sub(echo)))
+    /// When the probe `echo` was sent, if this is its first answer. Any number of others may have
+    /// followed it, so there are samples of the round trip however short the timeout is.
+    pub fn on_echo(&mut self, echo: u16) -> Option<Nanos> {
+        let later = usize::from(self.last.wrapping_sub(echo));
+        let answered = self.unanswered.len().checked_sub(later)?;
+        self.unanswered.drain(..answered).next_back()
     }
 
-    /// Returns a sample of the round trip, if this is the first answer to the last probe.
-    pub fn on_echo(&mut self, now: Nanos, echo: u16) -> Option<Nanos> {
-        let is_last = self.widen(echo) == self.sent;
-        self.unanswered_since.take_if(|_| is_last).map(|sent_at| now - sent_at)
-    }
-
-    /// Stops the timer and resets its backoff, as the peer has told us something new.
+    /// Stops the timer of `lane` and resets the backoff, as the peer has told us something new.
     #[inline]
-    pub fn on_progress(&mut self) {
-        (self.waiting_since, self.backoff) = (NEVER, 0);
+    pub fn on_progress(&mut self, lane: Lane) {
+        (self.waiting_since[lane], self.backoff) = (NEVER, 0);
     }
 
-    /// Keeps the timer running while the sender `is_waiting`, and returns when it runs out.
+    /// Keeps the timer of each lane running while it `is_waiting`, and returns when one runs out.
     #[inline]
-    pub fn arm(&mut self, now: Nanos, is_waiting: bool, timeout: Nanos) -> Nanos {
-        if !is_waiting {
-            self.on_progress();
+    pub fn arm(
+        &mut self,
+        now: Nanos,
+        is_waiting: PerLane<bool>,
+        timeout: impl FnOnce() -> Nanos,
+    ) -> Nanos {
+        let since = |lane| if is_waiting[lane] { self.waiting_since[lane].min(now) } else { NEVER };
+        self.waiting_since = PerLane::from_fn(since);
+        let since = self.waiting_since.requests.min(self.waiting_since.replies);
+        if since == NEVER {
+            self.backoff = 0;
             return NEVER;
         }
-        self.waiting_since = self.waiting_since.min(now);
-        self.waiting_since + (timeout.min(MAX_INTERVAL) << self.backoff).min(MAX_INTERVAL)
+        let timeout = timeout();
+        since + (timeout.min(MAX_INTERVAL) << self.backoff).min(MAX_INTERVAL).max(timeout)
     }
 
     pub fn on_timeout(&mut self, now: Nanos) {
-        self.waiting_since = now;
+        (self.waiting_since, self.timed_out_at) = (PerLane::from_fn(|_| now), now);
         self.backoff = (self.backoff + 1).min(16);
     }
 
-    /// Whether several probes in a row have brought no progress.
-    pub fn is_stalled(&self) -> bool {
-        self.backoff > 3
+    /// How many timeouts there have been since the last progress.
+    #[inline]
+    pub fn timeouts(&self) -> u32 {
+        self.backoff
+    }
+
+    #[inline]
+    pub fn timed_out_at(&self) -> Nanos {
+        self.timed_out_at
+    }
+
+    pub fn trim(&mut self) {
+        self.unanswered.shrink_to(4);
     }
 }
 
@@ -89,28 +115,30 @@ mod tests {
     use super::*;
     use crate::time::MILLISECOND;
 
+    const BOTH: PerLane<bool> = PerLane { requests: true, replies: true };
+
     #[test]
-    fn the_pause_doubles_up_to_a_limit_and_progress_resets_it() {
+    fn the_pause_doubles_up_to_a_limit_and_progress_resets_it_for_its_own_lane() {
         let (mut probes, mut now) = (Probes::new(), 0);
         let pauses = [(); 6].map(|()| {
-            let due = probes.arm(now, true, 50 * MILLISECOND);
-            assert_eq!(probes.arm(now + 1, true, 50 * MILLISECOND), due, "it is not restarted");
+            let due = probes.arm(now, BOTH, || 50 * MILLISECOND);
+            assert_eq!(probes.arm(now + 1, BOTH, || 50 * MILLISECOND), due, "it is not restarted");
             probes.on_timeout(due);
             (due - std::mem::replace(&mut now, due)) / MILLISECOND
         });
-        assert!(pauses == [50, 100, 200, 400, 500, 500] && probes.is_stalled());
-        probes.on_progress();
-        assert_eq!(probes.arm(now, true, 7), now + 7);
+        assert_eq!(pauses, [50, 100, 200, 400, 500, 500]);
+        assert_eq!(probes.arm(now, BOTH, || SECOND), now + SECOND);
+        probes.on_progress(Lane::Requests);
+        assert_eq!(probes.arm(now + 5, BOTH, || 7), now + 7);
+        probes.on_progress(Lane::Replies);
+        assert_eq!(probes.arm(now + 6, BOTH, || 7), now + 12);
     }
 
     #[test]
-    fn only_the_first_answer_to_the_last_probe_is_a_sample_even_when_numbers_wrap() {
-        let mut probes = Probes { sent: 65_534, ..Probes::new() };
-        let numbers = [10, 20].map(|now| {
-            probes.request();
-            probes.take(now)
-        });
-        assert_eq!((numbers, probes.take(30)), ([Some(65_535), Some(0)], None));
-        assert_eq!([65_535, 0, 0].map(|echo| probes.on_echo(50, echo)), [None, Some(30), None]);
+    fn the_first_answer_to_any_recent_probe_says_when_it_was_sent_even_when_numbers_wrap() {
+        let mut probes = Probes { last: 65_533, ..Probes::new() };
+        assert_eq!([10, 20, 30].map(|now| probes.take(now)), [65_534, 65_535, 0]);
+        let sent_at = [1, 65_535, 65_535, 65_534, 0].map(|echo| probes.on_echo(echo));
+        assert_eq!(sent_at, [None, Some(20), None, None, Some(30)]);
     }
 }

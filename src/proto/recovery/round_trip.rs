@@ -1,55 +1,63 @@
 //! The round-trip estimate, smoothed as in RFC 6298.
 
-use super::acks::ACK_DELAY;
-use crate::time::{MICROSECOND, MILLISECOND, Nanos};
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 
-/// Stands in for the round trip until there is a sample.
-const ASSUMED: Nanos = MILLISECOND;
+/// The range of the guess that stands in for the round trip until there is a sample.
+const MIN_GUESS: Nanos = MILLISECOND;
+const MAX_GUESS: Nanos = SECOND;
 /// The least that a timeout allows for variation.
 const GRANULARITY: Nanos = 50 * MICROSECOND;
 
-#[derive(Default)]
 pub(super) struct RoundTrip {
-    smoothed: Option<Nanos>,
+    smoothed: Nanos,
     variation: Nanos,
-    min: Nanos,
+    /// The shortest sample, once there is one.
+    min: Option<Nanos>,
 }
 
 impl RoundTrip {
+    pub fn new(guess: Nanos) -> Self {
+        Self {
+            smoothed: guess.clamp(MIN_GUESS, MAX_GUESS),
+            variation: guess.min(MAX_GUESS) / 8,
+            min: None,
+        }
+    }
+
     #[inline]
     pub fn record(&mut self, sample: Nanos) {
-        *self = match self.smoothed {
-            None => Self { smoothed: Some(sample), variation: sample / 2, min: sample },
-            Some(smoothed) => {
+        *self = match self.min {
+            None => Self { smoothed: sample, variation: sample / 2, min: Some(sample) },
+            Some(min) => {
                 // One pause of the peer must not slow loss recovery for the next fifty trips.
-                let sample = sample.min(4 * smoothed + GRANULARITY);
+                let sample = sample.min(4 * self.smoothed + GRANULARITY);
                 Self {
-                    smoothed: Some((7 * smoothed + sample) / 8),
-                    variation: (3 * self.variation + smoothed.abs_diff(sample)) / 4,
-                    min: self.min.min(sample),
+                    smoothed: (7 * self.smoothed + sample) / 8,
+                    variation: (3 * self.variation + self.smoothed.abs_diff(sample)) / 4,
+                    min: Some(min.min(sample)),
                 }
             }
         };
     }
 
     pub fn measured(&self) -> Option<Nanos> {
-        self.smoothed
+        self.min.and(Some(self.smoothed))
     }
 
     #[inline]
     pub fn smoothed(&self) -> Nanos {
-        self.smoothed.unwrap_or(ASSUMED)
+        self.smoothed
     }
 
     /// The shortest sample, or 0 before the first.
     pub fn min(&self) -> Nanos {
-        self.min
+        self.min.unwrap_or(0)
     }
 
-    /// How long to wait for an acknowledgement before asking for one (RFC 9002, section 6.2.1).
+    /// The longest that a round trip is expected to take.
     #[inline]
-    pub fn probe_timeout(&self) -> Nanos {
-        self.smoothed() + (4 * self.variation).max(GRANULARITY) + ACK_DELAY
+    pub fn longest(&self) -> Nanos {
+        self.smoothed + (4 * self.variation).max(GRANULARITY)
     }
 }
 
@@ -58,12 +66,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_timeout_settles_near_the_round_trip_and_one_long_pause_moves_it_little() {
-        let mut round_trip = RoundTrip::default();
+    fn the_estimate_settles_near_the_round_trip_and_one_long_pause_moves_it_little() {
+        let mut round_trip = RoundTrip::new(80 * MILLISECOND);
+        assert_eq!((round_trip.longest(), round_trip.measured()), (120 * MILLISECOND, None));
         (0..100).for_each(|_| round_trip.record(10 * MICROSECOND));
-        assert_eq!(round_trip.probe_timeout(), 160 * MICROSECOND);
+        assert_eq!(round_trip.longest(), 60 * MICROSECOND);
         round_trip.record(1000 * MILLISECOND);
-        assert_eq!(round_trip.probe_timeout(), 200 * MICROSECOND);
+        assert_eq!(round_trip.longest(), 100 * MICROSECOND);
         assert_eq!(round_trip.min(), 10 * MICROSECOND);
     }
 }

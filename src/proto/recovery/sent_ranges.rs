@@ -3,185 +3,225 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::length;
 use crate::time::Nanos;
 
 /// The circumstances in which a burst was sent.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::proto) struct SentBurst {
     pub(super) at: Nanos,
-    /// How many probes had been sent.
-    pub(super) probes: u64,
     /// How many cells the whole burst carried.
-    pub(super) cells: usize,
+    pub(super) cells: u16,
 }
 
-/// Consecutive cells that went out together, and are in flight.
+/// Consecutive cells that last went out together.
 #[derive(Clone, Debug)]
 pub(super) struct SentRange {
     pub cells: Range<u64>,
     pub burst: SentBurst,
-    pub is_resend: bool,
+    /// How often they had been sent before that.
+    pub resends: u8,
 }
 
 impl SentRange {
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        (self.cells.end - self.cells.start) as usize
+    }
+
     #[inline]
     fn part(&self, cells: Range<u64>) -> Self {
         Self { cells, ..*self }
     }
 }
 
-/// A cell is in at most one range, which is either in flight or lost.
+/// Ranges in the order of their numbers. Acknowledgements and losses are near the front, and new
+/// ranges at the back, so none of those costs more in a longer list.
+#[derive(Default)]
+struct RangeList {
+    ranges: VecDeque<SentRange>,
+    /// The sum of their lengths.
+    cells: usize,
+}
+
+impl RangeList {
+    #[inline(always)]
+    fn insert(&mut self, range: SentRange) {
+        self.cells += range.length();
+        if self.ranges.back().is_none_or(|last| last.cells.end <= range.cells.start) {
+            return self.ranges.push_back(range);
+        }
+        self.ranges.insert(self.first_after(range.cells.start), range);
+    }
+
+    /// The place of the first range that ends after `cell`.
+    #[inline]
+    fn first_after(&self, cell: u64) -> usize {
+        if self.ranges.front().is_none_or(|first| first.cells.end > cell) {
+            return 0;
+        }
+        self.ranges.partition_point(|range| range.cells.end <= cell)
+    }
+
+    /// Takes `cells` out, and shows `each` the parts of ranges that they were.
+    #[inline]
+    fn remove(&mut self, cells: &Range<u64>, mut each: impl FnMut(&SentRange)) {
+        let mut place = self.first_after(cells.start);
+        while let Some(range) = self.ranges.get_mut(place).filter(|it| it.cells.start < cells.end) {
+            let Range { start, end } = range.cells;
+            let inside = range.part(start.max(cells.start)..end.min(cells.end));
+            match (start < cells.start, cells.end < end) {
+                (false, false) if place == 0 => drop(self.ranges.pop_front()),
+                (false, false) => drop(self.ranges.remove(place)),
+                (false, true) => range.cells.start = cells.end,
+                (true, has_rest) => {
+                    (range.cells.end, place) = (cells.start, place + 1);
+                    if has_rest {
+                        self.ranges.insert(place, inside.part(cells.end..end));
+                    }
+                }
+            }
+            self.cells -= inside.length();
+            each(&inside);
+        }
+    }
+
+    /// Moves the ranges below `end` for which `is_lost` says so to `lost`. Ranges with no more than
+    /// `fewest_resends` were sent in the order of their numbers, so the first of those that is not
+    /// lost ends the search.
+    fn move_lost(
+        &mut self,
+        end: u64,
+        fewest_resends: u8,
+        lost: &mut Self,
+        is_lost: &mut impl FnMut(&SentRange) -> bool,
+    ) {
+        let mut place = 0;
+        while let Some(range) = self.ranges.get(place).filter(|range| range.cells.start < end) {
+            if is_lost(range) {
+                self.cells -= range.length();
+                self.ranges.remove(place).into_iter().for_each(|range| lost.insert(range));
+            } else if range.resends <= fewest_resends {
+                return;
+            } else {
+                place += 1;
+            }
+        }
+    }
+}
+
+/// A cell is in at most one of the lists.
 #[derive(Default)]
 pub(super) struct SentRanges {
-    /// In the order sent.
-    in_flight: VecDeque<SentRange>,
-    /// The sum of their lengths.
-    cells_in_flight: usize,
-    /// Cells that wait to be sent again.
-    lost: VecDeque<Range<u64>>,
-    /// Below this cell, resends may have put the ranges out of numerical order.
-    unordered_below: u64,
-    /// The number after the highest cell sent.
-    end: u64,
+    /// In flight for the first time.
+    first: RangeList,
+    /// Only there after a loss.
+    repair: Option<Box<Repair>>,
+}
+
+#[derive(Default)]
+struct Repair {
+    /// Waiting to be sent again.
+    lost: RangeList,
+    /// In flight again.
+    resent: RangeList,
 }
 
 impl SentRanges {
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.cells_in_flight
-    }
-
-    #[inline]
-    pub fn has_lost(&self) -> bool {
-        !self.lost.is_empty()
+        self.first.cells + self.repair.as_ref().map_or(0, |repair| repair.resent.cells)
     }
 
     #[inline]
     pub fn lost_cells(&self) -> usize {
-        self.lost.iter().map(length).sum()
+        self.repair.as_ref().map_or(0, |repair| repair.lost.cells)
     }
 
-    #[inline]
-    pub fn oldest_sent_at(&self) -> Option<Nanos> {
-        self.in_flight.front().map(|range| range.burst.at)
-    }
-
+    /// Records cells as in flight.
     #[inline(always)]
     pub fn push(&mut self, range: SentRange) {
-        if range.is_resend {
-            self.unordered_below = self.end;
-        } else {
-            debug_assert_eq!(range.cells.start, self.end);
-            self.end = range.cells.end;
+        match range.resends {
+            0 => self.first.insert(range),
+            _ => self.repair.get_or_insert_default().resent.insert(range),
         }
-        self.cells_in_flight += length(&range.cells);
-        self.in_flight.push_back(range);
     }
 
-    /// Takes up to `most` consecutive lost cells, which the caller must send and
-    /// [push](Self::push).
+    /// Takes up to `most` of the lowest lost cells, if they are consecutive and within `reach`. The
+    /// caller must send and [push](Self::push) them.
     #[inline]
-    pub fn take_lost(&mut self, most: usize) -> Option<Range<u64>> {
-        let lost = self.lost.front_mut().filter(|_| most > 0)?;
-        let taken = lost.start..lost.end.min(lost.start + most as u64);
-        lost.start = taken.end;
-        if lost.is_empty() {
-            self.lost.pop_front();
-        }
+    pub fn take_lost(&mut self, most: usize, reach: Range<u64>) -> Option<SentRange> {
+        let lost = &mut self.repair.as_mut()?.lost;
+        let first = lost.ranges.front().filter(|it| most > 0 && reach.contains(&it.cells.start))?;
+        let Range { start, end } = first.cells;
+        let taken = first.part(start..end.min(start + most as u64).min(reach.end));
+        lost.remove(&taken.cells, |_| {});
         Some(taken)
     }
 
-    /// As [`Self::acknowledge_range`], for `cells` before which all have been acknowledged. Without
-    /// loss they are at the front of the list, so the rest of it need not be looked at.
+    /// Forgets `cells`, which have arrived. `each` is shown their ranges, and whether those had
+    /// been taken for lost.
     #[inline]
-    pub fn acknowledge_prefix(
-        &mut self,
-        cells: Range<u64>,
-        mut on_arrived: impl FnMut(&SentRange),
-    ) -> bool {
-        if cells.start < self.unordered_below || self.has_lost() {
-            return self.acknowledge_range(&cells, on_arrived);
+    pub fn acknowledge(&mut self, cells: &Range<u64>, mut each: impl FnMut(&SentRange, bool)) {
+        if cells.is_empty() {
+            return;
         }
-        while let Some(range) = self.in_flight.front_mut()
-            && range.cells.start < cells.end
-        {
-            let arrived = range.part(range.cells.start..range.cells.end.min(cells.end));
-            range.cells.start = arrived.cells.end;
-            if range.cells.is_empty() {
-                self.in_flight.pop_front();
-            }
-            self.cells_in_flight -= length(&arrived.cells);
-            on_arrived(&arrived);
+        self.first.remove(cells, |range| each(range, false));
+        if let Some(repair) = &mut self.repair {
+            repair.acknowledge(cells, &mut each);
         }
-        false
     }
 
-    /// Forgets `cells`, which have arrived, and shows `on_arrived` those that were in flight.
-    /// Returns whether some had been taken for lost.
-    #[cold]
-    pub fn acknowledge_range(
-        &mut self,
-        cells: &Range<u64>,
-        mut on_arrived: impl FnMut(&SentRange),
-    ) -> bool {
-        // Each list is rotated once all the way, which keeps its order and lets an entry split in
-        // two.
-        for _ in 0..self.in_flight.len() {
-            let Some(range) = self.in_flight.pop_front() else { break };
-            let [before, inside, after] = split(&range.cells, cells).map(|part| range.part(part));
-            if !inside.cells.is_empty() {
-                self.cells_in_flight -= length(&inside.cells);
-                on_arrived(&inside);
-            }
-            self.in_flight
-                .extend([before, after].into_iter().filter(|part| !part.cells.is_empty()));
+    /// Queues for retransmission the ranges in flight for which `is_lost` says so. It must say so
+    /// of a range if it does of one that was sent later. Only first copies below the first of
+    /// `ends`, and later ones below the second, are looked at.
+    pub fn declare_lost(&mut self, ends: [u64; 2], mut is_lost: impl FnMut(&SentRange) -> bool) {
+        if self.in_flight() > 0 {
+            let Repair { lost, resent } = &mut **self.repair.get_or_insert_default();
+            resent.move_lost(ends[1], 1, lost, &mut is_lost);
+            self.first.move_lost(ends[0], 0, lost, &mut is_lost);
         }
-        let mut was_not_lost = false;
-        for _ in 0..self.lost.len() {
-            let Some(lost) = self.lost.pop_front() else { break };
-            let [before, inside, after] = split(&lost, cells);
-            was_not_lost |= !inside.is_empty();
-            self.lost.extend([before, after].into_iter().filter(|part| !part.is_empty()));
-        }
-        was_not_lost
     }
 
-    /// Queues for retransmission each range in flight for which `is_lost` says so.
-    pub fn declare_lost(&mut self, mut is_lost: impl FnMut(&SentRange) -> bool) {
-        self.in_flight.retain(|range| {
-            let lost = is_lost(range);
-            if lost {
-                self.cells_in_flight -= length(&range.cells);
-                self.lost.push_back(range.cells.clone());
+    /// Queues for retransmission all that was in the last burst, which was sent `at` this time.
+    pub fn take_back(&mut self, at: Nanos) {
+        let Repair { lost, resent } = &mut **self.repair.get_or_insert_default();
+        for list in [resent, &mut self.first] {
+            let unsent = Vec::from_iter(list.ranges.iter().filter(|it| it.burst.at == at).cloned());
+            for range in unsent {
+                list.remove(&range.cells, |_| {});
+                lost.insert(range);
             }
-            !lost
-        });
+        }
     }
 
     pub fn trim(&mut self) {
-        if self.in_flight.is_empty() {
-            self.in_flight.shrink_to(4);
-            self.lost.shrink_to_fit();
+        self.repair.take_if(|repair| repair.lost.cells + repair.resent.cells == 0);
+        if self.first.cells == 0 {
+            self.first.ranges.shrink_to(4);
         }
     }
 
     /// `unacknowledged` is from the lane's `received` to its `next`.
     pub fn assert_invariants(&self, unacknowledged: Range<u64>) {
-        let in_flight = self.in_flight.iter().map(|range| &range.cells);
-        debug_assert_eq!(in_flight.clone().map(length).sum::<usize>(), self.cells_in_flight);
-        debug_assert_eq!(self.end, unacknowledged.end);
-        debug_assert!(self.cells_in_flight + self.lost_cells() <= length(&unacknowledged));
-        debug_assert!(in_flight.chain(&self.lost).all(|cells| {
-            !cells.is_empty() && unacknowledged.start <= cells.start && cells.end <= self.end
-        }));
+        let Range { start, end } = unacknowledged;
+        debug_assert!((self.in_flight() + self.lost_cells()) as u64 <= end - start);
+        let repair = self.repair.iter().flat_map(|repair| [&repair.lost, &repair.resent]);
+        // Walking through a long list at each step would make a large transfer quadratic.
+        for list in repair.chain([&self.first]).filter(|list| list.ranges.len() < 100) {
+            debug_assert_eq!(list.ranges.iter().map(SentRange::length).sum::<usize>(), list.cells);
+            debug_assert!(list.ranges.iter().all(|range| !range.cells.is_empty()));
+            let bounds = list.ranges.iter().flat_map(|range| [range.cells.start, range.cells.end]);
+            debug_assert!([start].into_iter().chain(bounds).chain([end]).is_sorted());
+        }
     }
 }
 
-/// The parts of `whole` before, inside and after `cut`.
-fn split(whole: &Range<u64>, cut: &Range<u64>) -> [Range<u64>; 3] {
-    let [start, end] = [cut.start, cut.end].map(|at| at.clamp(whole.start, whole.end));
-    [whole.start..start, start..end, end..whole.end]
+impl Repair {
+    #[inline(never)]
+    fn acknowledge(&mut self, cells: &Range<u64>, each: &mut impl FnMut(&SentRange, bool)) {
+        self.resent.remove(cells, |range| each(range, false));
+        self.lost.remove(cells, |range| each(range, true));
+    }
 }
 
 #[cfg(test)]
@@ -198,52 +238,49 @@ mod tests {
     #[test]
     fn agrees_with_a_table_that_has_an_entry_for_each_cell() {
         let (mut rng, mut sent) = (fastrand::Rng::with_seed(1), SentRanges::default());
-        let (mut fates, mut received) = (Vec::new(), 0);
-        let burst = SentBurst { at: 0, probes: 0, cells: 1 };
+        let (mut fates, mut received) = (Vec::<(Fate, Nanos)>::new(), 0);
         let places = |cells: &Range<u64>| cells.start as usize..cells.end as usize;
-        for _ in 0..20_000 {
+        for now in 20..20_000 {
             let end = fates.len() as u64;
             match rng.u8(..12) {
                 0..4 => {
-                    let resend = sent.take_lost(rng.usize(..9));
-                    let cells = resend.clone().unwrap_or(end..end + rng.u64(1..9));
-                    fates.resize(fates.len().max(cells.end as usize), Fate::Lost);
-                    assert!(fates[places(&cells)].iter().all(|&fate| fate == Fate::Lost));
-                    fates[places(&cells)].fill(Fate::InFlight);
-                    sent.push(SentRange { cells, burst, is_resend: resend.is_some() });
+                    let lost = sent.take_lost(rng.usize(..9), 0..u64::MAX);
+                    let resends = lost.as_ref().map_or(0, |lost| lost.resends + 1);
+                    let cells = lost.map_or(end..end + rng.u64(1..9), |lost| lost.cells);
+                    fates.resize(fates.len().max(cells.end as usize), (Fate::Lost, 0));
+                    assert!(fates[places(&cells)].iter().all(|&(fate, _)| fate == Fate::Lost));
+                    fates[places(&cells)].fill((Fate::InFlight, now));
+                    sent.push(SentRange { cells, burst: SentBurst { at: now, cells: 1 }, resends });
                 }
-                4 => sent.declare_lost(|range| {
-                    let is_lost = rng.u8(..4) == 0;
-                    fates[places(&range.cells)].fill(if is_lost {
-                        Fate::Lost
-                    } else {
-                        Fate::InFlight
-                    });
-                    is_lost
-                }),
+                4 => {
+                    let before = now - rng.u64(..20);
+                    sent.declare_lost([u64::MAX; 2], |range| range.burst.at < before);
+                    for (fate, at) in &mut fates[received as usize..] {
+                        *fate = if *fate == Fate::InFlight && *at < before {
+                            Fate::Lost
+                        } else {
+                            *fate
+                        };
+                    }
+                }
                 kind => {
                     let start = if kind < 8 { received } else { rng.u64(received..=end) };
-                    let (cells, mut seen) = (start..end.min(start + rng.u64(..9)), 0);
-                    let count = |range: &SentRange| seen += length(&range.cells);
-                    let was_not_lost = if kind < 8 {
-                        received = cells.end;
-                        sent.acknowledge_prefix(cells.clone(), count)
-                    } else {
-                        sent.acknowledge_range(&cells, count)
-                    };
+                    let (cells, mut seen) = (start..end.min(start + rng.u64(..9)), [0; 2]);
+                    received = if kind < 8 { cells.end } else { received };
+                    sent.acknowledge(&cells, |range, is_lost| {
+                        seen[usize::from(is_lost)] += range.length()
+                    });
                     let covered = &mut fates[places(&cells)];
-                    assert_eq!(was_not_lost, covered.contains(&Fate::Lost));
-                    assert_eq!(
-                        seen,
-                        covered.iter().filter(|&&fate| fate == Fate::InFlight).count()
-                    );
-                    covered.fill(Fate::Arrived);
+                    let count = |fate| covered.iter().filter(|(is, _)| *is == fate).count();
+                    assert_eq!(seen, [Fate::InFlight, Fate::Lost].map(count));
+                    covered.fill((Fate::Arrived, 0));
                 }
             }
-            let count = |fate| fates[received as usize..].iter().filter(|&&is| is == fate).count();
+            let count =
+                |fate| fates[received as usize..].iter().filter(|(is, _)| *is == fate).count();
             assert_eq!(
-                (sent.in_flight(), sent.lost_cells()),
-                (count(Fate::InFlight), count(Fate::Lost))
+                [sent.in_flight(), sent.lost_cells()],
+                [Fate::InFlight, Fate::Lost].map(count)
             );
             sent.assert_invariants(received..fates.len() as u64);
         }

@@ -13,15 +13,14 @@
 
 use bytemuck::Zeroable;
 
-use super::path::Path;
-use super::transfer::Confirmation;
-use super::{Connection, State};
+use super::transfer::{Backlog, Confirmation};
+use super::{ChannelMut, State};
 use crate::peer::Peer;
 use crate::proto::lanes::ActivePeers;
 use crate::route::DatagramSink;
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Datagram, Lane};
+use crate::wire::{Acks, Base, Datagram, Lane, LaneFields};
 
 /// A message that has been received, and must be handled before any other.
 pub(crate) struct Lone<'a> {
@@ -53,7 +52,7 @@ impl FastPath {
     }
 }
 
-impl Connection {
+impl ChannelMut<'_> {
     /// Takes in a datagram with one cell after its link cell, if that cell is a whole message and
     /// the next to be handled. If not, nothing has changed.
     #[inline(always)]
@@ -63,25 +62,25 @@ impl Connection {
         datagram: Datagram<'a>,
         active_peers: &mut ActivePeers,
     ) -> Option<Lone<'a>> {
-        let (State::Open(path), true) = (&mut self.state, self.fast_path.is_on) else {
-            return None;
-        };
+        let channel = &mut *self.channel;
+        let (State::Open, true) = (channel.state, channel.fast_path.is_on) else { return None };
         let cell = &datagram.cells[1];
         let lane = Lane::of(cell)?;
-        let is_expected = self.lanes.receive[lane].is_idle()
-            && self.lanes.receive[lane].is_next(cell)
+        let is_expected = channel.lanes.receive[lane].is_idle()
+            && channel.lanes.receive[lane].is_next(cell, datagram.bases()[lane])
             && !cell.is_continued()
-            && !path.acks.has_report(&self.lanes)
-            && (lane == Lane::Replies || self.lanes.reply_room() > 0);
-        if !is_expected {
-            return None;
-        }
+            && !channel.acks.has_report(&channel.lanes)
+            && (lane == Lane::Replies || channel.lanes.reply_room() > 0);
+        let path = self.connection.path_mut().filter(|_| is_expected)?;
         let checked = path.link.check(datagram).ok().filter(|checked| checked.is_newest)?;
         self.apply_deferred();
-        self.fast_path.deferred = checked.acks.map(|acks| Deferred { at: now, acks, confirmed: 0 });
-        self.lanes.receive[lane].accept_as_lent();
+        let channel = &mut *self.channel;
+        channel.advance_to(checked.position.unwrap_or(0));
+        channel.fast_path.deferred =
+            Some(Deferred { at: now, acks: checked.lanes.acks, confirmed: 0 });
+        channel.lanes.receive[lane].accept_as_lent();
         self.note_arrival(now, 1, true, false, active_peers);
-        Some(Lone { peer: self.peer, cell: &checked.cells[0] })
+        Some(Lone { peer: self.channel.peer, cell: &checked.cells[0] })
     }
 
     /// Ends the handling of a lone request, and leaves `answer` empty. An answer of one cell is
@@ -93,7 +92,7 @@ impl Connection {
         answer: &mut Vec<Cell>,
         sink: Option<&mut dyn DatagramSink>,
     ) {
-        self.lanes.receive.requests.end_loan(1);
+        self.channel.lanes.receive.requests.end_loan(1);
         if let ([cell], Some(sink)) = (answer.as_slice(), sink)
             && self.send_lone(Lane::Replies, cell, sink, || now)
         {
@@ -103,19 +102,20 @@ impl Connection {
         }
     }
 
-    /// Ends the handling of a lone answer. Returns how many cells of requests are unconfirmed.
+    /// Ends the handling of a lone answer.
     #[inline(always)]
-    pub fn finish_lone_answer(&mut self, now: Nanos, confirmation: Confirmation) -> usize {
-        self.lanes.receive.replies.end_loan(1);
-        self.on_handled(now, &mut Vec::new());
+    pub fn finish_lone_answer(&mut self, now: Nanos, confirmation: Confirmation) -> Backlog {
+        let channel = &mut *self.channel;
+        channel.lanes.receive.replies.end_loan(1);
+        channel.on_consumed(now);
         // If every request has been sent and answered, none will be left, and no check can fail.
-        let requests = &self.lanes.send.requests;
+        let requests = &channel.lanes.send.requests;
         let can_defer =
             confirmation.are_all && confirmation.are_sound && requests.next() == requests.back();
-        match &mut self.fast_path.deferred {
+        match &mut channel.fast_path.deferred {
             Some(deferred) if can_defer => {
                 deferred.confirmed = confirmation.requests;
-                0
+                Backlog { unconfirmed: 0, ..channel.backlog() }
             }
             _ => self.confirm(now, confirmation),
         }
@@ -132,48 +132,59 @@ impl Connection {
         sink: &mut dyn DatagramSink,
         now: impl FnOnce() -> Nanos,
     ) -> bool {
-        let (State::Open(path), true) = (&mut self.state, self.fast_path.is_on) else {
+        let channel = &mut *self.channel;
+        let (State::Open, true, true) =
+            (channel.state, channel.fast_path.is_on, self.connection.is_open())
+        else {
             return false;
         };
-        let may_go = path.is_quiet(&self.lanes)
-            && path.recovery.budget() > 0
-            && self.lanes.send[lane].has_credit();
+        let Some((path, route)) = self.connection.outlet() else { return false };
+        let may_go =
+            channel.is_quiet() && path.pipe.has_room() && channel.lanes.send[lane].has_credit();
         let Some(link) = path.link.framed().filter(|_| may_go) else { return false };
-        let acks = Path::take_acks(&mut path.acks, &mut self.lanes);
+        channel.acks.on_acknowledged();
+        let number = channel.lanes.send[lane].next();
+        let mut fields = LaneFields {
+            channel: channel.number,
+            acks: channel.lanes.grant(),
+            ..LaneFields::default()
+        };
+        fields.bases[lane] = Base::of(number);
         let mut datagram = [Cell::zeroed(); 2];
-        link.seal_one(&mut datagram, cell, self.lanes.send[lane].next(), acks);
-        let outcome = sink.send(&self.route, &datagram, datagram.len());
+        link.seal_one(&mut datagram, cell, number, fields);
+        let outcome = sink.send(route, &datagram, datagram.len());
 
         let now = now();
         link.prepare_tags();
         self.apply_deferred();
-        let path = self.state.path_mut().expect("deferred work does not end a connection");
-        self.lanes.send[lane].push(cell);
+        let path = self.connection.path_mut().expect("deferred work does not end a connection");
+        let channel = &mut *self.channel;
+        channel.lanes.send[lane].push(cell);
         let (cells, burst) =
-            (self.lanes.send[lane].advance(1), path.recovery.begin_burst(now, 1, 1));
-        path.recovery.on_sent(lane, cells, burst, false, &mut self.counters);
+            (channel.lanes.send[lane].advance(1), path.pipe.begin_burst(now, 1, 1));
+        channel.recovery.on_sent(&mut path.pipe, lane, cells, burst, &mut channel.counters);
         self.note_send(now, outcome, 1);
         true
     }
 
     /// Does the bookkeeping that has been deferred, if any has.
     #[inline(always)]
-    pub(super) fn apply_deferred(&mut self) {
-        if self.fast_path.has_deferred() {
+    pub(in crate::proto) fn apply_deferred(&mut self) {
+        if self.channel.fast_path.has_deferred() {
             self.apply_deferred_acks();
         }
     }
 
     #[inline(never)]
     fn apply_deferred_acks(&mut self) {
-        let Some(Deferred { at, acks, confirmed }) = self.fast_path.deferred.take() else { return };
-        let path =
-            self.state.path_mut().expect("deferred work is applied before a connection ends");
-        path.recovery.on_acks(at, &mut self.lanes.send, acks, None, true);
+        let Some(Deferred { at, acks, confirmed }) = self.channel.fast_path.deferred.take() else {
+            return;
+        };
+        self.on_acks(at, acks, None);
         if confirmed > 0 {
-            let are_short = confirmed == self.lanes.send.requests.backlog();
+            let are_short = confirmed == self.channel.backlog().unconfirmed;
             let is_released = self.release_requests(at, confirmed, are_short);
-            debug_assert!(is_released && self.lanes.send.requests.backlog() == 0);
+            debug_assert!(is_released && self.channel.backlog().unconfirmed == 0);
         }
     }
 }

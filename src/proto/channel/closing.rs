@@ -1,0 +1,241 @@
+//! The ways that a channel ends: by agreement, by one side's word, or with its connection.
+//!
+//! A side that closes says `Closing`, with the end of its request lane, and the other answers in
+//! kind. Each goes on until its own requests are confirmed and the other's are answered. The first
+//! to get there says `Gone`.
+//!
+//! The first channel's end is the connection's, so it says `Closing` only when it is the last.
+//! Nothing acknowledges its `Gone`, so a side that has nothing outstanding takes the loss of its
+//! peer for a lost `Gone`. Any other loss is reported with its cause.
+
+use super::sending::Outlet;
+use super::{Channel, ChannelMut, State};
+use crate::peer::Cause;
+use crate::proto::connection::End;
+use crate::proto::lanes::UnconfirmedRequests;
+use crate::route::Route;
+use crate::time::{Nanos, SECOND};
+use crate::wire::{FORMAT_1, Farewell, PerLane, Setup, widen};
+
+/// How long a closing side that has nothing outstanding waits for a silent peer, if peers have no
+/// timeout.
+const LINGER: Nanos = 30 * SECOND;
+
+/// A peer whose windows hold further requests back has at least this many on their way. One that
+/// lacks the answers to fewer had no more to send.
+const STREAM_REQUESTS: u64 = 8;
+
+impl Channel {
+    #[inline]
+    pub fn ended(&self) -> Option<Cause> {
+        if let State::Ended { cause, .. } = self.state { Some(cause) } else { None }
+    }
+
+    /// Whether either side has begun to close it. That can be before its connection has opened.
+    #[inline]
+    pub(in crate::proto) fn is_closing(&self) -> bool {
+        self.lanes.send.requests.is_closed()
+    }
+
+    /// Has a closing channel say so again, as it may not have been able to before.
+    pub(in crate::proto) fn repeat_closing(&mut self) {
+        self.wants_status |= matches!(self.state, State::Closing { .. });
+    }
+
+    /// Whether the peer is known to have requests that have not arrived: it has said where they
+    /// end, or some cells show that others are missing.
+    fn lacks_requests(&self) -> bool {
+        let lane = &self.lanes.receive.requests;
+        lane.is_incomplete()
+            || matches!(self.state, State::Closing { peer_end: Some(end), .. } if lane.received() < end)
+    }
+
+    fn gone(&self) -> Farewell {
+        let not_run_from = self.lanes.receive.requests.received() as u32;
+        Farewell::Gone { not_run_from, end: Some(self.lanes.send.requests.last() as u32) }
+    }
+}
+
+impl ChannelMut<'_> {
+    /// Sends no more requests. The channel ends once both sides have handled the rest.
+    pub fn close(&mut self) {
+        self.apply_deferred();
+        let channel = &mut *self.channel;
+        channel.lanes.send.requests.close();
+        if matches!(channel.state, State::Open) && self.connection.is_open() {
+            let sent_before =
+                channel.lanes.send.requests.next() + channel.lanes.send.replies.next();
+            (channel.state, channel.wants_status) =
+                (State::Closing { peer_end: None, sent_before }, true);
+        }
+    }
+
+    fn outlives_others(&self) -> bool {
+        self.channel.is_first() && self.connection.has_live_channels()
+    }
+
+    /// What each status says while the channel is closing.
+    #[inline]
+    pub(super) fn closing_farewell(&self) -> Option<Farewell> {
+        (matches!(self.channel.state, State::Closing { .. }) && !self.outlives_others())
+            .then(|| Farewell::Closing(self.channel.lanes.send.requests.last() as u32))
+    }
+
+    #[cold]
+    pub(super) fn on_farewell(&mut self, farewell: Farewell, is_first_word: bool) {
+        match farewell {
+            Farewell::Closing(end) => self.on_closing(end),
+            Farewell::Gone { not_run_from, end } => {
+                end.into_iter().for_each(|end| self.on_closing(end));
+                let front = self.channel.lanes.send.requests.front();
+                self.end_at(End::PeerLeft, widen(not_run_from, front, u32::MAX));
+            }
+            Farewell::NoChannel if is_first_word => self.end_at(End::Refused, 0),
+            Farewell::NoChannel => self.abandon(Cause::ProtocolViolation),
+        }
+    }
+
+    fn on_closing(&mut self, end: u32) {
+        self.close();
+        let channel = &mut *self.channel;
+        let State::Closing { peer_end, .. } = &mut channel.state else {
+            unreachable!("only a live channel of an open connection takes in datagrams")
+        };
+        let end = widen(end, channel.lanes.receive.requests.consumed(), u32::MAX);
+        // The peer may have missed our own `Closing`, so its first one gets an answer.
+        channel.wants_status |= peer_end.replace(end).is_none();
+    }
+
+    /// Ends a closing channel once both sides have handled everything.
+    #[inline]
+    pub(in crate::proto) fn advance_close(&mut self) {
+        let State::Closing { peer_end: Some(end), .. } = self.channel.state else { return };
+        if !self.has_nothing_outstanding() {
+            return;
+        }
+        let lanes = &self.channel.lanes;
+        if end == lanes.receive.requests.consumed() && lanes.send.replies.backlog() == 0 {
+            self.end(End::Agreed);
+        } else if self.channel.is_first() {
+            self.connection.liveness.ensure_timeout(LINGER);
+        }
+    }
+
+    /// Whether the channel is closing, and would lose no request if it ended now.
+    #[cold]
+    fn has_nothing_outstanding(&self) -> bool {
+        let State::Closing { peer_end, sent_before } = self.channel.state else { return false };
+        let PerLane { requests, replies } = &self.channel.lanes.send;
+        // The peer's `Closing` can be lost together with its `Gone`. Without either, it has nothing
+        // more to send if it was there to hear our `Closing`, or was not in the middle of a stream.
+        let was_there = || requests.received() + replies.received() > sent_before;
+        let theirs = &self.channel.lanes.receive.requests;
+        let unsettled = || replies.requests_answered() + theirs.received() - theirs.consumed();
+        let seems_done = || was_there() || unsettled() < STREAM_REQUESTS;
+        requests.is_finished()
+            && !(self.channel.lacks_requests() || self.outlives_others())
+            && (peer_end.is_some() || seems_done())
+    }
+
+    /// Whether a close that has run out of time has still done its job, and lacks only its last
+    /// word.
+    pub fn is_all_but_closed(&self) -> bool {
+        self.has_nothing_outstanding() && self.channel.lanes.receive.requests.is_idle()
+    }
+
+    /// Ends the channel now, and runs no more of the peer's requests.
+    pub fn abandon(&mut self, cause: Cause) {
+        self.end(End::Abandoned(cause));
+    }
+
+    /// Ends the connection if its peer has moved where it cannot be followed, and tells it so.
+    pub(super) fn on_unchecked_move(
+        &mut self,
+        route: Route,
+        since: Nanos,
+        outlet: &mut Outlet<'_>,
+    ) {
+        // A peer that still hears us only answers from elsewhere.
+        if !self.channel.recovery.has_answer_since(since) {
+            self.end(End::Lost(Cause::AddressChanged));
+            let reset = Setup::Reset { id: self.connection.local_offer().id };
+            // If this is lost, the peer's next datagram gets another.
+            let _ = outlet.handshake.send(&route, reset, outlet.sink, &mut self.channel.counters);
+        }
+    }
+
+    pub(in crate::proto) fn end(&mut self, end: End) {
+        self.end_at(end, u64::MAX);
+    }
+
+    fn end_at(&mut self, end: End, not_run_from: u64) {
+        self.apply_deferred();
+        if let End::Abandoned(_) = end {
+            self.channel.lanes.receive.requests.discard();
+        }
+        if self.channel.ended().is_some() {
+            return;
+        }
+        let unless_closed =
+            |cause| if self.has_nothing_outstanding() { Cause::Closed } else { cause };
+        let cause = match end {
+            End::PeerLeft if self.channel.lacks_requests() => Cause::Abandoned,
+            End::Agreed | End::PeerLeft => Cause::Closed,
+            End::Refused => Cause::TooManyPeers,
+            End::Lost(cause) => unless_closed(cause),
+            End::Replaced => unless_closed(Cause::Restarted),
+            End::Abandoned(cause) => cause,
+        };
+        let (channel, connection) = (&mut *self.channel, &mut *self.connection);
+        channel.state = State::Ended { cause, not_run_from };
+        if let Some((path, _)) = connection.outlet() {
+            channel.recovery.give_up(&mut path.pipe);
+            if std::mem::take(&mut channel.is_waiting) {
+                path.waiting.retain(|&slot| slot != channel.peer.index());
+            }
+        }
+        if channel.is_first() {
+            return connection.end(end);
+        }
+        // When the whole connection ends, its own farewell is enough for a channel that is idle.
+        let is_idle = channel.lanes.send.all(|lane| lane.backlog() == 0)
+            && channel.lanes.receive.requests.is_idle();
+        let farewell = match end {
+            _ if connection.ended().is_some() => (!is_idle).then(|| channel.gone()),
+            End::PeerLeft => Some(Farewell::NoChannel),
+            End::Refused => None,
+            _ => Some(channel.gone()),
+        };
+        let directory = connection.directory.as_mut().expect("a further channel is listed");
+        directory.on_ended(channel.number, farewell);
+    }
+
+    /// Tells the peer that the connection has ended, if that is still to do.
+    #[cold]
+    pub(in crate::proto) fn say_farewell(&mut self, outlet: &mut Outlet<'_>) {
+        let is_news = !matches!(self.connection.ended(), Some(End::PeerLeft | End::Replaced));
+        if let Some((path, _)) = self.connection.outlet().filter(|_| is_news) {
+            // The `Gone` of format 1 does not say where our requests end. A peer that may lack some
+            // is told that first, so that it knows whether this is a clean close.
+            let ours = &self.channel.lanes.send.requests;
+            let closing = (path.link.format().version == FORMAT_1.version && !ours.is_delivered())
+                .then(|| Farewell::Closing(ours.last() as u32));
+            let gone = Some(self.channel.gone());
+            self.send_farewells(outlet);
+            // Nothing acknowledges these, so each is said twice.
+            for farewell in [closing, closing, gone, gone].into_iter().flatten() {
+                self.send_farewell(0, farewell, outlet);
+            }
+        }
+        self.connection.hang_up();
+    }
+
+    /// Takes the requests that were left unconfirmed. The farewell must have gone out before.
+    pub fn take_unconfirmed(&mut self) -> UnconfirmedRequests {
+        let State::Ended { not_run_from, .. } = self.channel.state else {
+            unreachable!("the channel has not ended")
+        };
+        debug_assert!(!self.channel.is_first() || self.connection.outlet().is_none());
+        UnconfirmedRequests::take(&mut self.channel.lanes.send.requests, not_run_from)
+    }
+}

@@ -1,0 +1,147 @@
+//! Following a peer to a new address (RFC 9000, section 9).
+//!
+//! A datagram from elsewhere may only be a copy that someone has raced ahead of the original. So
+//! nothing but a small challenge goes to that address until two things hold. Whoever is there has
+//! answered the challenge, which takes the connection's keys. And the old address, though probed,
+//! has stayed silent.
+
+use super::Connection;
+use crate::proto::Random;
+use crate::proto::link::Checked;
+use crate::route::Route;
+use crate::time::{MILLISECOND, NEVER, Nanos};
+use crate::wire::PathCell;
+
+/// The least time that the old address gets to speak up, however short the path is.
+const MIN_WAIT: Nanos = 10 * MILLISECOND;
+/// How much longer than that a new address has to be confirmed.
+const CONFIRMATION_TIME: Nanos = 500 * MILLISECOND;
+
+pub(super) struct Candidate {
+    route: Route,
+    /// The position of the first datagram from there.
+    position: u64,
+    since: Nanos,
+    /// Until then, the old address may still speak up.
+    wait_until: Nanos,
+    token: u64,
+    /// When a challenge may next be sent, and whether a datagram has come to pay for it. With one
+    /// challenge for each, an address gets at most twice the bytes that it has sent (section 8.1).
+    challenge_at: Nanos,
+    is_challenge_due: bool,
+    has_answered: bool,
+}
+
+/// What to do next about a new address.
+pub(in crate::proto) enum Move {
+    Challenge(Route, PathCell),
+    /// The connection has followed the peer.
+    Followed,
+    /// The peer has been at this address `since` then, and the format has no way to check it.
+    Unchecked {
+        route: Route,
+        since: Nanos,
+    },
+}
+
+impl Connection {
+    /// Whether a datagram `from` here is no news about the peer's address.
+    #[inline(always)]
+    pub fn is_settled_at(&self, from: &Route) -> bool {
+        self.source == *from && !self.has_candidate()
+    }
+
+    #[inline(always)]
+    pub fn has_candidate(&self) -> bool {
+        self.path().is_some_and(|path| path.candidate.is_some())
+    }
+
+    /// Takes in where an authentic datagram has come from. Returns whether that is a new candidate,
+    /// so that the old address is to be probed (section 9.3.3).
+    #[cold]
+    pub fn on_source(
+        &mut self,
+        now: Nanos,
+        from: Route,
+        checked: &Checked<'_>,
+        random: &mut Random,
+    ) -> bool {
+        let (is_usual, wait) = (from.remote == self.source.remote, self.time_to_answer());
+        if is_usual && checked.is_newest {
+            // The peer may have begun to call another of this host's addresses.
+            (self.source.local, self.route.local) = (from.local, from.local);
+        }
+        let (Some(path), Some(position)) = (self.path_mut(), checked.position) else {
+            return false;
+        };
+        if is_usual {
+            // After a true move, all that still comes from the old address was sent before it.
+            path.candidate.take_if(|candidate| position >= candidate.position);
+            return false;
+        }
+        if let Some(known) = path.candidate.as_mut().filter(|it| it.route.remote == from.remote) {
+            known.is_challenge_due |= checked.is_newest && now >= known.challenge_at;
+            return false;
+        }
+        // A replay is never the newest (section 9.3).
+        let Some(token) = checked.is_newest.then(random).flatten() else { return false };
+        path.candidate = Some(Box::new(Candidate {
+            route: from,
+            position,
+            since: now,
+            wait_until: now + wait.max(MIN_WAIT),
+            token,
+            challenge_at: now,
+            is_challenge_due: true,
+            has_answered: false,
+        }));
+        true
+    }
+
+    /// Takes in a datagram of `count` cells that starts with `cell`.
+    #[cold]
+    pub fn on_path_cell(&mut self, now: Nanos, from: Route, cell: PathCell, count: usize) {
+        let Some(path) = self.path_mut() else { return };
+        path.on_path_cell(now, cell, count);
+        if let Some(candidate) = path.candidate.as_mut().filter(|it| it.route.remote == from.remote)
+        {
+            candidate.has_answered |= cell == PathCell::Response(candidate.token);
+        }
+    }
+
+    /// When [`Self::next_move`] has something to decide.
+    #[inline]
+    pub fn move_deadline(&self) -> Nanos {
+        let candidate = self.path().and_then(|path| path.candidate.as_ref());
+        candidate
+            .map_or(NEVER, |it| it.wait_until + if it.has_answered { 0 } else { CONFIRMATION_TIME })
+    }
+
+    #[cold]
+    pub fn next_move(&mut self, now: Nanos) -> Option<Move> {
+        let (is_due, old) = (now >= self.move_deadline(), self.route.remote);
+        let path = self.path_mut()?;
+        let can_check = path.link.format().has_path_cells;
+        if !is_due {
+            let candidate = path.candidate.as_mut().filter(|it| can_check && !it.has_answered)?;
+            return std::mem::take(&mut candidate.is_challenge_due).then(|| {
+                candidate.challenge_at = now + path.pipe.probe_timeout();
+                Move::Challenge(candidate.route, PathCell::Challenge(candidate.token))
+            });
+        }
+        let Candidate { route, since, has_answered, .. } = *path.candidate.take()?;
+        if !has_answered {
+            // If the challenges were only lost, the peer's next datagram starts another check.
+            return (!can_check).then_some(Move::Unchecked { route, since });
+        }
+        path.pipe.on_moved(now, route.remote.ip() == old.ip());
+        (self.route, self.source) = (route, route);
+        self.liveness.on_heard(now);
+        Some(Move::Followed)
+    }
+
+    /// Lets the system choose the source address, as the one in use may have left this host.
+    pub fn forget_local_address(&mut self) {
+        (self.route.local, self.source.local) = (None, None);
+    }
+}

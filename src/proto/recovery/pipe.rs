@@ -1,0 +1,248 @@
+//! What a sender knows of the path. All channels of a connection share it.
+
+use super::acks::{ACK_DELAY, hold_time};
+use super::congestion::{Acked, Congestion, Found, INITIAL_WINDOW};
+use super::pacer::{Pacer, Rate};
+use super::path_size::PathSize;
+use super::reordering::Reordering;
+use super::round_trip::RoundTrip;
+use super::sent_ranges::{SentBurst, SentRange};
+use crate::proto::lanes::{HOST_TIME, PathLoad};
+use crate::time::{MILLISECOND, NEVER, Nanos};
+use crate::wire::Format;
+
+/// On a shorter path, a whole window is no more than the pacer would allow in one burst.
+const PACED_FROM: Nanos = MILLISECOND;
+/// A side that only receives has no samples of its own, and its windows need them. It asks for one
+/// after this many cells, at most once a round trip and once in this time.
+const CELLS_PER_SAMPLE: usize = 512;
+const MIN_SAMPLE_INTERVAL: Nanos = 2 * MILLISECOND;
+/// A peer that is busy for a moment must not make a size seem too large.
+const MIN_SIZE_TIMEOUT: Nanos = 30 * MILLISECOND;
+
+pub(in crate::proto) struct Pipe {
+    pub(super) format: &'static Format,
+    pub(super) round_trip: RoundTrip,
+    pub(super) reordering: Reordering,
+    pub size: PathSize,
+    congestion: Congestion,
+    pacer: Pacer,
+    /// The cells of all channels that have been sent, and have neither arrived nor been lost.
+    pub(super) in_flight: usize,
+    /// The time of the last burst or probe. No two have the same, so their times give their order.
+    stamp: Nanos,
+    /// When a sample was last taken or asked for, and how many cells have come since.
+    sampled_at: Nanos,
+    cells_since_sample: usize,
+}
+
+impl Pipe {
+    /// `round_trip` is a guess, which holds until there is a sample.
+    pub fn new(format: &'static Format, size: PathSize, round_trip: Nanos) -> Self {
+        Self {
+            format,
+            round_trip: RoundTrip::new(round_trip),
+            reordering: Reordering::default(),
+            congestion: Congestion::new(0, size.cells()),
+            size,
+            pacer: Pacer::default(),
+            in_flight: 0,
+            stamp: 0,
+            sampled_at: 0,
+            cells_since_sample: 0,
+        }
+    }
+
+    /// The smoothed round trip, once there has been a sample.
+    pub fn round_trip(&self) -> Option<Nanos> {
+        self.round_trip.measured()
+    }
+
+    /// How long this side may hold an acknowledgement back, beyond what it would on a short path.
+    #[inline]
+    pub fn ack_hold_time(&self) -> Nanos {
+        if self.format.delays_acks { hold_time(self.round_trip.smoothed()) } else { 0 }
+    }
+
+    /// How long to wait for an acknowledgement before asking for one (RFC 9002, section 6.2.1).
+    #[inline]
+    pub fn probe_timeout(&self) -> Nanos {
+        // The peer holds its own back for about as long, and its sleep may double that.
+        self.round_trip.longest() + ACK_DELAY + 2 * self.ack_hold_time()
+    }
+
+    /// Called when a burst of `cells` has been sent. Returns the size of a probe to send after it.
+    #[inline]
+    pub fn size_to_probe(&mut self, now: Nanos, cells: usize) -> Option<usize> {
+        let timeout = 2 * self.round_trip.longest();
+        self.size.after_burst(now, cells, timeout.max(MIN_SIZE_TIMEOUT))
+    }
+
+    /// Whether cells spend any time to speak of between the hosts.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.round_trip.smoothed() > HOST_TIME
+    }
+
+    /// What the windows are tuned to. If cells `wait_in_buffer` here, a long round trip does not
+    /// show that they are on the wire. Only what the shortest has beyond that wait does.
+    pub fn load(&self, wait_in_buffer: Option<Nanos>) -> PathLoad {
+        let round_trip = self.round_trip.smoothed();
+        let outside =
+            wait_in_buffer.map_or(round_trip, |wait| self.round_trip.min().saturating_sub(wait));
+        let wire_time = outside.saturating_sub(HOST_TIME);
+        PathLoad { round_trip, wire_time, congestion_window: self.congestion.window() }
+    }
+
+    /// Counts `cells` from the peer, and returns whether to send a probe for the sake of a sample.
+    #[inline]
+    pub fn wants_sample(&mut self, now: Nanos, cells: usize) -> bool {
+        self.cells_since_sample = self.cells_since_sample.saturating_add(cells);
+        let is_due = self.cells_since_sample >= CELLS_PER_SAMPLE
+            && now >= self.sampled_at + self.round_trip.smoothed().max(MIN_SAMPLE_INTERVAL);
+        if is_due {
+            (self.sampled_at, self.cells_since_sample) = (now, 0);
+        }
+        is_due
+    }
+
+    #[inline]
+    pub(super) fn on_sample(&mut self, now: Nanos, sample: Nanos) {
+        self.round_trip.record(sample);
+        (self.sampled_at, self.cells_since_sample) = (now, 0);
+    }
+
+    /// The pace, if there is one. It is above the window's own, so that the window stays the limit.
+    #[inline]
+    fn rate(&self) -> Option<Rate> {
+        let (window, time) = (self.congestion.window() as u64, self.round_trip.smoothed());
+        let extra = if self.congestion.is_in_slow_start() { window } else { window / 4 };
+        (time >= PACED_FROM).then_some(Rate { cells: window + extra, time })
+    }
+
+    /// How many cells may go now. That is whole datagrams, as part of one would waste the wire.
+    #[inline]
+    pub fn allowance(&self, now: Nanos) -> usize {
+        let mut cells = self.congestion.window().saturating_sub(self.in_flight);
+        if let Some(rate) = self.rate() {
+            let unpaced = if self.in_flight == 0 { INITIAL_WINDOW.min(cells / 2) } else { 0 };
+            cells = cells.min(self.pacer.allowance(now, rate).max(unpaced));
+        }
+        cells.next_multiple_of(self.size.cells())
+    }
+
+    /// Whether there is an allowance, as far as can be told without the time.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.in_flight < self.congestion.window() && self.pacer.is_surely_free()
+    }
+
+    /// When there will be an allowance, unless that takes an acknowledgement.
+    pub fn ready_at(&self) -> Nanos {
+        if self.in_flight < self.congestion.window() { self.pacer.free_at() } else { NEVER }
+    }
+
+    /// A time for something that is being sent, which is after those of all before it.
+    #[inline(always)]
+    pub(super) fn stamp(&mut self, now: Nanos) -> Nanos {
+        self.stamp = now.max(self.stamp + 1);
+        self.stamp
+    }
+
+    pub(super) fn last_stamp(&self) -> Nanos {
+        self.stamp
+    }
+
+    /// Starts the record of a burst that carries `cells`, at a time when `sendable` were waiting.
+    #[inline(always)]
+    pub fn begin_burst(&mut self, now: Nanos, sendable: usize, cells: usize) -> SentBurst {
+        let at = self.stamp(now);
+        self.congestion.on_burst(at, self.in_flight + sendable);
+        SentBurst { at, cells: cells as u16 }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_sent(&mut self, at: Nanos, cells: usize) {
+        self.in_flight += cells;
+        match self.rate() {
+            Some(rate) => self.pacer.on_sent(at, cells, rate),
+            None => self.pacer = Pacer::default(),
+        }
+    }
+
+    /// `cells` have arrived, of which the last was sent at `sent_at`.
+    #[inline]
+    pub(super) fn on_acked(
+        &mut self,
+        now: Nanos,
+        cells: usize,
+        sent_at: Nanos,
+        sample: Option<Nanos>,
+    ) {
+        if let Some(sample) = sample {
+            self.on_sample(now, sample);
+        }
+        if self.congestion.is_earned_by(sent_at) {
+            let (round_trip, segment) = (self.round_trip.smoothed(), self.size.cells());
+            self.congestion.on_acked(Acked { now, cells, sent_at, sample, round_trip, segment });
+        }
+    }
+
+    pub(super) fn on_lost(&mut self, now: Nanos, range: &SentRange) {
+        let (SentBurst { at, cells }, now) = (range.burst, now.max(self.stamp));
+        if self.congestion.on_lost(now, at, range.length(), self.size.cells()) {
+            self.reordering.on_loss_event();
+        }
+        if self.size.on_lost(cells.into(), at, now) {
+            // Those losses were not congestion.
+            self.restart(now);
+        }
+    }
+
+    pub(super) fn on_found(&mut self, cells: usize, how: Found) {
+        self.congestion.on_found(cells, how);
+    }
+
+    /// The peer has had cells twice. `cells` is how many, if it says.
+    pub(super) fn on_duplicates(&mut self, now: Nanos, cells: usize) {
+        // Without a resend to blame, it is the network that repeats datagrams.
+        if self.congestion.has_losses() {
+            self.reordering.on_duplicate(now, &self.round_trip);
+            self.on_found(cells, Found::Twice);
+        }
+    }
+
+    pub(super) fn on_persistent_congestion(&mut self) {
+        self.congestion.on_persistent_congestion(self.size.cells());
+    }
+
+    /// Called when the connection has been quiet for a while, so that nothing is known of the
+    /// path's load any more (RFC 5681, section 4.1).
+    pub fn on_idle(&mut self, now: Nanos) {
+        if self.in_flight == 0 && self.congestion.window() != INITIAL_WINDOW {
+            self.restart(now);
+        }
+    }
+
+    /// The peer has moved. What was sent to its old address is no sign of congestion, and only a
+    /// new port is likely to have the same path (RFC 9000, section 9.4).
+    pub fn on_moved(&mut self, now: Nanos, is_same_host: bool) {
+        let now = now.max(self.stamp);
+        self.size.excuse_until(now);
+        if is_same_host {
+            return self.congestion.excuse_until(now);
+        }
+        self.round_trip = RoundTrip::new(self.round_trip.smoothed());
+        self.reordering = Reordering::default();
+        self.size.restart(now);
+        self.restart(now);
+    }
+
+    fn restart(&mut self, now: Nanos) {
+        self.congestion = Congestion::new(now.max(self.stamp), self.size.cells());
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+}

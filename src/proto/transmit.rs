@@ -1,0 +1,167 @@
+//! One transmission: for each channel that has changed, all that it and its connection can send.
+
+use super::Protocol;
+use super::channel::Outlet;
+use super::lanes::{ActivePeers, Budget};
+use super::table::Table;
+use super::timers::Timers;
+use crate::route::DatagramSink;
+use crate::time::{NEVER, Nanos};
+
+/// What a transmission has done to a whole connection, which its further channels must follow.
+#[derive(Clone, Copy, PartialEq)]
+enum Change {
+    None,
+    Moved,
+}
+
+impl Protocol {
+    /// Whether [`Self::transmit`] may have something to send. If not, it can wait for the next poll
+    /// or request, and the program gets its reply that much sooner.
+    #[inline]
+    pub fn must_transmit(&self, now: Nanos) -> bool {
+        match *self.dirty {
+            [] => false,
+            [slot] => {
+                let path = self.table.connection(slot).path();
+                self.has_unset_timers
+                    || !self.table[slot].channel.is_at_rest(now)
+                    || path.is_none_or(|path| !path.waiting.is_empty() || path.is_being_tested())
+            }
+            _ => true,
+        }
+    }
+
+    /// Sends all that can be sent.
+    #[inline]
+    pub fn transmit(&mut self, now: Nanos, sink: &mut dyn DatagramSink) {
+        self.has_unset_timers = false;
+        while let Some(slot) = self.dirty.pop() {
+            self.transmit_channel(now, slot, sink);
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_channel(&mut self, now: Nanos, slot: usize, sink: &mut dyn DatagramSink) {
+        let Self { table, timers, active_peers, budget, burst, handshake, .. } = self;
+        table[slot].is_dirty = false;
+        let outlet = &mut Outlet { now, burst, sink, handshake };
+        let mut deadline = send_cells(table, timers, slot, outlet, active_peers, budget);
+        let (first, mut change) = (table[slot].first, Change::None);
+        if slot == first {
+            deadline = deadline.min(send_for_connection(table, slot, outlet, &mut change));
+        }
+        if slot != first || table.connection(slot).directory.is_some() || change == Change::Moved {
+            self.pass_on(slot, change);
+        }
+        if self.table.connection(slot).ended().is_some() && slot == first {
+            let Self { table, burst, handshake, .. } = self;
+            table.channel_mut(slot).say_farewell(&mut Outlet { now, burst, sink, handshake });
+        }
+        if cfg!(debug_assertions) {
+            self.table.assert_invariants(slot);
+        }
+        let entry = &self.table[slot];
+        if entry.channel.ended().is_none() {
+            self.timers.advance(slot, deadline);
+        } else if !entry.is_known {
+            return self.forget(slot);
+        }
+        self.schedule(slot);
+    }
+
+    /// Has the other channels of a connection follow what has happened to the one in `slot`.
+    #[inline(never)]
+    fn pass_on(&mut self, slot: usize, change: Change) {
+        let first = self.table[slot].first;
+        if slot != first {
+            let has_ended = self.table[slot].channel.ended().is_some();
+            // The first channel keeps the pacer's timer, and sends the others' farewells.
+            let first = self.mark_dirty(first);
+            if has_ended && !first.connection.has_live_channels() {
+                first.channel.repeat_closing();
+            }
+            return;
+        }
+        if change == Change::Moved {
+            self.on_moved(slot);
+        }
+        let first = self.table.channel_mut(slot);
+        let (end, is_closing) = (first.connection.ended(), first.channel.is_closing());
+        let Some(directory) = &mut first.connection.directory else { return };
+        if end.is_some() || is_closing && !std::mem::replace(&mut directory.is_closing, true) {
+            for slot in directory.live_slots() {
+                let mut channel = self.mark_dirty(slot);
+                match end {
+                    Some(end) => channel.end(end),
+                    None => channel.close(),
+                }
+            }
+        }
+    }
+}
+
+/// Sends what the channel in `slot` has, and what others have that wait for the same pipe. Returns
+/// when it next needs its timer.
+#[inline(always)]
+fn send_cells(
+    table: &mut Table,
+    timers: &mut Timers,
+    slot: usize,
+    outlet: &mut Outlet<'_>,
+    active_peers: &ActivePeers,
+    budget: &mut Budget,
+) -> Nanos {
+    let (now, mut channel) = (outlet.now, table.channel_mut(slot));
+    channel.apply_deferred();
+    if !channel.connection.is_open() {
+        return NEVER;
+    }
+    channel.advance_close();
+    channel.tune(now, outlet.sink.capabilities(channel.connection.route()), active_peers, budget);
+    channel.wait_for_turn();
+    while let Some((sender, cells)) =
+        channel.connection.path_mut().and_then(|path| path.next_sender(now))
+    {
+        if sender == slot {
+            channel.send_in_turn(cells, outlet);
+        } else {
+            let mut other = table.channel_mut(sender);
+            other.send_in_turn(cells, outlet);
+            timers.advance(sender, other.arm_timers(now).min(other.channel.trim_deadline()));
+            channel = table.channel_mut(slot);
+        }
+    }
+    channel.send_control(outlet);
+    channel.arm_timers(now).min(channel.channel.trim_deadline())
+}
+
+/// Sends what belongs to the connection of the first channel in `slot`, and returns when that next
+/// needs the timer.
+#[inline(always)]
+fn send_for_connection(
+    table: &mut Table,
+    slot: usize,
+    outlet: &mut Outlet<'_>,
+    change: &mut Change,
+) -> Nanos {
+    let mut first = table.channel_mut(slot);
+    let Some(path) = first.connection.path() else {
+        let counters = &mut first.channel.counters;
+        let retry_at = first.connection.redial(outlet.now, outlet.handshake, outlet.sink, counters);
+        return retry_at.min(first.connection.liveness.deadline());
+    };
+    let mut deadline = path.next_turn_at().min(first.connection.liveness.deadline());
+    if path.is_being_tested() {
+        if first.test_path(outlet) {
+            *change = Change::Moved;
+        }
+        deadline = deadline.min(first.connection.move_deadline());
+    }
+    if first.connection.directory.is_some() && first.connection.is_open() {
+        first.send_farewells(outlet);
+        deadline =
+            first.connection.directory.iter().fold(deadline, |at, it| at.min(it.repeat_at()));
+    }
+    deadline
+}
