@@ -64,6 +64,7 @@ def transfer(
     settings: Settings,
     callers: dict[str, int],
     both: bool = False,
+    size: int | None = None,
     extra: tuple[str, ...] = (),
     prepare: Callable[[Path], None] = lambda _: None,
 ) -> dict[str, Result]:
@@ -74,7 +75,7 @@ def transfer(
     with Path(**settings) as path:
         prepare(path)
         timing = ["--start", str(time.time() + 0.4), "--seconds", str(options.seconds)]
-        send = ["--send", str(options.size)]
+        send = ["--send", str(size or options.size)]
         ends = []
         for protocol, count in callers.items():
             flow = [options.flow, protocol, f"{SERVER}:5348", *timing]
@@ -145,10 +146,25 @@ def eight() -> None:
         )
 
 
+def calls() -> None:
+    for rtt in options.rtt:
+        settings = {"rtt": rtt, "mbit": 100, "queue": options.queue or max(30_000, 12_500 * rtt)}
+        runs = [transfer(settings, {"amcell": 1}, size=16 << 20, extra=("--calls",)) for _ in range(options.runs)]
+        waits = sorted(1000 * wait for run in runs for wait in run["amcell"].reports[1]["waits"])
+        loaded = rtt + settings["queue"] / 12_500
+        print(
+            f"calls        {rtt:>3g} ms  100 Mbit/s, {loaded:.1f} ms with a full queue: {len(waits)} calls beside 16 MiB,"
+            f" median {waits[len(waits) // 2]:.1f} ms, p99 {waits[len(waits) * 99 // 100]:.1f}, longest {waits[-1]:.1f}",
+            flush=True,
+        )
+
+
 def jumbo() -> None:
     def without_offload(path: Path) -> None:
         for host, link in ("c", "eth0"), ("r", "near"), ("r", "far"), ("s", "eth0"):
-            path.run(host, f"ethtool -K {link} tso off gso off gro off tx-udp-segmentation off")
+            words = f"ethtool -K {link} tso off gso off gro off tx-udp-segmentation off"
+            if path.start(host, words, stdout=subprocess.DEVNULL).wait():
+                sys.exit("ethtool has failed")
 
     side_by_side("MTU 9000, no offload", {"veth": 1, "mtu": 9000}, prepare=without_offload)
 
@@ -167,7 +183,7 @@ def numbers(text: str) -> list[float]:
 
 
 TABLES: dict[str, Callable[[], None]] = {name: (lambda name=name: grid(name)) for name in GRID} | {
-    table.__name__: table for table in (share, eight, jumbo, unlimited)
+    table.__name__: table for table in (share, eight, calls, jumbo, unlimited)
 }
 
 if __name__ == "__main__":

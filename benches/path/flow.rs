@@ -8,11 +8,13 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant, SystemTime};
 
-use amcell::{Endpoint, Error, RequestId};
+use amcell::{Endpoint, Error, ReplyId, RequestId};
 use clap::Parser;
 use serde_json::{Value, json};
 
 const DATA: RequestId<[u8]> = RequestId::named("data");
+const CALL: RequestId<()> = RequestId::named("call");
+const RETURN: ReplyId<()> = ReplyId::named("return");
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -38,6 +40,9 @@ struct Flow {
     /// Send messages of this many bytes, as fast as they go
     #[arg(long)]
     send: Option<usize>,
+    /// Send only one, and meanwhile make one small call after another on a channel of their own
+    #[arg(long, requires = "send")]
+    calls: bool,
 }
 
 fn main() -> Result<()> {
@@ -68,6 +73,14 @@ fn amcell(flow: &Flow, end: Instant) -> Result<Value> {
     builder.on_request_with(DATA, received, |received, request, bytes| {
         *received.entry(request.peer()).or_insert(0) += bytes.len();
     });
+    // When the last call was made, and how many seconds each has taken.
+    let calls = builder.state((Instant::now(), Vec::new()));
+    builder.on_request(CALL, |request, ()| request.reply(RETURN, ()));
+    builder.on_reply_with(RETURN, calls, |(called_at, waits), mut reply, ()| {
+        waits.push(std::mem::replace(called_at, Instant::now()).elapsed().as_secs_f64());
+        let channel = reply.peer();
+        reply.post(channel, CALL, ()).expect("there is only one call at a time");
+    });
     builder.on_returned(|_, _| {});
     let endpoint = Box::leak(Box::new(match flow.listen {
         Some(_) => builder.bind(flow.address)?,
@@ -83,6 +96,13 @@ fn amcell(flow: &Flow, end: Instant) -> Result<Value> {
         };
         endpoint.wait().timeout(left()).until(|context| context.peers().next().is_some())?;
         let peer = endpoint.peers().next().expect("the wait was for one");
+        if flow.calls {
+            let channel = endpoint.open_channel(peer)?;
+            endpoint.batch(peer, DATA, &message)?;
+            endpoint[calls].0 = Instant::now();
+            endpoint.post(channel, CALL, ())?;
+            return endpoint.wait_handled(peer);
+        }
         while !left().is_zero() {
             endpoint.wait().timeout(left()).until(|context| context.has_room(peer))?;
             for _ in 0..((48 << 10) / message.len()).max(1) {
@@ -100,6 +120,7 @@ fn amcell(flow: &Flow, end: Instant) -> Result<Value> {
     let counters = endpoint.counters();
     Ok(json!({
         "received": Vec::from_iter(endpoint[received].values()),
+        "waits": endpoint[calls].1,
         "cells_sent": counters.cells_sent,
         "cells_resent": counters.cells_retransmitted,
         "datagrams_sent": counters.datagrams_sent,

@@ -2,12 +2,13 @@
 //!
 //! The seeded test and the fuzzer in `tests/fuzz` both run [`play`].
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use amcell::cell::{Cell, VirtualCircuit};
+use amcell::cell::{Cell, Header, VirtualCircuit};
 use amcell::sim::{Faults, Network};
-use amcell::{Endpoint, Error, ReplyId, RequestId};
+use amcell::{Endpoint, Error, Peer, ReplyId, RequestId};
 
 const ECHO: RequestId<[u8]> = RequestId::new(0);
 const ECHOED: ReplyId<[u8]> = ReplyId::new(0);
@@ -21,15 +22,27 @@ pub fn reseal(datagram: &mut [u8]) {
     }
 }
 
-fn endpoint(network: &Network, bare: bool) -> Endpoint {
+/// The links that a script can choose from by its first byte.
+#[derive(Clone, Copy, PartialEq)]
+enum Link {
+    Bare,
+    Format1,
+    /// With windows that are fixed and small, or that tune themselves.
+    Format2 {
+        is_tuned: bool,
+    },
+}
+
+fn endpoint(network: &Network, link: Link) -> Endpoint {
     let mut builder = Endpoint::builder();
-    builder
-        .max_message_bytes(4000)
-        .window_cells(64)
-        .max_peers(8)
-        .close_timeout(Duration::from_millis(50));
-    if bare {
-        builder.bare(VirtualCircuit::new(0, 32), VirtualCircuit::new(0, 32));
+    builder.max_message_bytes(4000).max_peers(8).close_timeout(Duration::from_millis(50));
+    match link {
+        Link::Bare => builder.bare(VirtualCircuit::new(0, 32), VirtualCircuit::new(0, 32)),
+        Link::Format1 => builder.newest_format(1),
+        Link::Format2 { .. } => builder.window_budget_bytes(1 << 20),
+    };
+    if link != (Link::Format2 { is_tuned: true }) {
+        builder.window_cells(64);
     }
     builder
         .on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes))
@@ -38,18 +51,50 @@ fn endpoint(network: &Network, bare: bool) -> Endpoint {
     builder.bind_simulated(network, "10.0.0.1:0").unwrap()
 }
 
+/// The connection to `address`, one of the endpoint's channels, or a new one.
+fn choose(endpoint: &mut Endpoint, address: SocketAddr, choice: usize) -> Option<Peer> {
+    let open = Vec::from_iter(endpoint.peers());
+    match (choice % 4, open.get(choice / 4 % open.len().max(1))) {
+        (0, Some(&peer)) => endpoint.open_channel(peer).ok(),
+        (1, Some(&peer)) => Some(peer),
+        _ => endpoint.start_connect(address).ok(),
+    }
+}
+
+/// Has a datagram pass as the one at `position`.
+fn make_newest(datagram: &mut [u8], position: u64) {
+    let bytes = position.to_be_bytes();
+    if datagram[6] == 2 {
+        datagram[15..19].copy_from_slice(&bytes[4..]);
+        datagram[35..43].copy_from_slice(&bytes);
+    } else {
+        datagram[15..23].copy_from_slice(&bytes);
+    }
+}
+
+/// Puts the cells of a datagram of format 2 on the circuit of the channel that its link cell names.
+fn set_circuit(datagram: &mut [u8]) {
+    let channel = u32::from_be_bytes(datagram[19..23].try_into().unwrap());
+    let header = Header::new(VirtualCircuit::new(0, 32 + (channel % 65_504) as u16)).to_bytes();
+    datagram.chunks_mut(53).skip(1).for_each(|cell| cell[..5].copy_from_slice(&header));
+}
+
 /// Follows `script`, and panics unless the victim can still serve a newcomer afterwards.
 pub fn play(script: &[u8]) {
     let mut script = script.iter().copied();
-    let (network, bare) =
-        (Network::new(0, Faults::none()), script.next().is_some_and(|byte| byte % 4 == 0));
+    let link = match script.next().unwrap_or(0) % 4 {
+        0 => Link::Bare,
+        1 => Link::Format1,
+        choice => Link::Format2 { is_tuned: choice == 3 },
+    };
+    let network = Network::new(0, Faults::none());
     let seen = Arc::new(Mutex::new(Vec::new()));
     let copies = Arc::clone(&seen);
     network.set_filter(move |from, to, bytes| {
         copies.lock().unwrap().push((from, to, bytes.to_vec()));
         true
     });
-    let mut ends = [(); 2].map(|()| endpoint(&network, bare));
+    let mut ends = [(); 2].map(|()| endpoint(&network, link));
     let addresses = [1, 0].map(|other: usize| ends[other].local_addr());
     let run = |ends: &mut [Endpoint; 2], micros| {
         network.sleep(Duration::from_micros(micros)).unwrap();
@@ -65,12 +110,12 @@ pub fn play(script: &[u8]) {
         match operation % 8 {
             0 => run(&mut ends, 1 << (next() % 18)),
             1 | 2 => {
-                if let Ok(peer) = ends[side].start_connect(addresses[side]) {
+                if let Some(peer) = choose(&mut ends[side], addresses[side], next()) {
                     let _ = ends[side].try_request(peer, ECHO, &vec![0; next().pow(2) / 16]);
                 }
             }
-            3 if operation & 0x70 == 0 => {
-                if let Ok(peer) = ends[side].start_connect(addresses[side]) {
+            3 if operation & 0x60 == 0 => {
+                if let Some(peer) = choose(&mut ends[side], addresses[side], next()) {
                     if next() % 2 == 0 {
                         ends[side].disconnect(peer)
                     } else {
@@ -78,15 +123,20 @@ pub fn play(script: &[u8]) {
                     }
                 }
             }
-            3 => network.set_faults(Faults::none().loss(next() as f64 / 400.0)),
+            3 => {
+                let latency = Duration::from_micros(10 << (next() % 8));
+                network.set_faults(Faults::none().loss(next() as f64 / 400.0).latency(latency))
+            }
             _ => {
                 let seen = seen.lock().unwrap();
-                let (from, to, mut bytes) = seen[seen.len() - 1 - next() % seen.len()].clone();
+                let (mut from, to, mut bytes) = seen[seen.len() - 1 - next() % seen.len()].clone();
                 drop(seen);
-                if operation & 8 != 0 && !bare {
-                    // Passes as the newest datagram.
-                    position += 64;
-                    bytes[15..23].copy_from_slice(&position.to_be_bytes());
+                if operation & 8 != 0 && link != Link::Bare {
+                    position += 256;
+                    make_newest(&mut bytes, position);
+                }
+                if operation & 0x68 == 0x68 {
+                    from.set_port(9);
                 }
                 if operation & 16 != 0 {
                     bytes.extend_from_within(bytes.len() - 53..);
@@ -94,6 +144,9 @@ pub fn play(script: &[u8]) {
                 for _ in 0..next() % 8 {
                     let at = (next() % 3 * 53 + 5 + next() % 48) % bytes.len();
                     bytes[at] = next() as u8;
+                }
+                if bytes[6] == 2 {
+                    set_circuit(&mut bytes);
                 }
                 reseal(&mut bytes);
                 network.inject(from, to, &bytes);
@@ -105,7 +158,10 @@ pub fn play(script: &[u8]) {
     network.set_faults(Faults::none());
     assert!(matches!(ends[1].close_all(), Ok(()) | Err(Error::TimedOut)));
     network.kill(addresses[1]);
-    ends[0] = endpoint(&network, bare);
+    // What is still on its way arrives, and may open channels that take the newcomer's place.
+    network.sleep(Duration::from_millis(2)).unwrap();
+    assert!(matches!(ends[1].close_all(), Ok(()) | Err(Error::TimedOut)));
+    ends[0] = endpoint(&network, link);
     let peer = ends[0].start_connect(addresses[0]).unwrap();
     ends[0].try_request(peer, ECHO, &[0; 100]).unwrap();
     (0..20).for_each(|_| run(&mut ends, 10));

@@ -2,6 +2,7 @@
 
 mod callbacks;
 mod cells;
+mod channels;
 mod closing;
 mod delivery;
 mod failure;
@@ -10,6 +11,7 @@ mod fast_path;
 mod handlers;
 mod hostile;
 mod job;
+mod migration;
 mod paths;
 mod promises;
 mod rig;
@@ -17,5 +19,6 @@ mod rpc;
 mod sockets;
 mod splitc;
 mod strangers;
+mod throughput;
 mod traits;
 mod wire_format;

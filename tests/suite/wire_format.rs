@@ -1,11 +1,13 @@
-//! Wire format 1, byte for byte. If this fails, peers of earlier releases no longer understand us.
+//! The wire formats, byte for byte. If this fails, peers of earlier releases no longer understand us.
 
 use std::fmt::Write;
+use std::net::SocketAddr;
 
 use amcell::cell::VirtualCircuit;
+use amcell::sim::Faults;
 use amcell::{Builder, Key, RequestId};
 
-use crate::rig::{ECHO, NOTE, Rig, idle, logging, millis};
+use crate::rig::{Datagrams, ECHO, NOTE, Rig, idle, logging, millis};
 
 /// A seeded exchange with every kind of cell in it, one datagram to a line.
 fn transcript(format: u8, configure: fn(&mut Builder)) -> String {
@@ -26,10 +28,14 @@ fn transcript(format: u8, configure: fn(&mut Builder)) -> String {
     client.batch(peer, RequestId::<()>::new(7), ()).unwrap();
     client.close(peer).unwrap_err();
     idle(&mut client, millis(1));
+    lines(&datagrams, server.address)
+}
+
+fn lines(datagrams: &Datagrams, server: SocketAddr) -> String {
     let mut text = String::new();
     for (from, _, bytes) in datagrams.lock().unwrap().iter() {
         let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-        writeln!(text, "{} {hex}", if *from == server.address { "<" } else { ">" }).unwrap();
+        writeln!(text, "{} {hex}", if *from == server { "<" } else { ">" }).unwrap();
     }
     text
 }
@@ -46,4 +52,84 @@ fn the_bytes_on_the_wire_are_those_of_format_1() {
     let text = transcripts.join("\n");
     assert!(text == include_str!("wire_format_1.txt"), "the wire now carries:\n{text}");
     assert_eq!(RequestId::<()>::named("foobar").number(), 0xBF9C_F968, "names hash by FNV-1a");
+}
+
+/// An exchange with what only format 2 has: a channel, a status of two cells, a size probe and a
+/// move.
+fn further_transcript() -> String {
+    let rig = Rig::perfect();
+    let datagrams = rig.record();
+    let [server, client] = [(); 2].map(|()| {
+        let mut builder = logging().0;
+        builder.max_datagram_bytes(28 * 53);
+        builder
+    });
+    let (server, mut client, peer) = rig.pair(server, client);
+    let channel = client.open_channel(peer).unwrap();
+    for number in 0..12 {
+        rig.network().set_faults(Faults::none().loss(if number % 2 == 0 { 1.0 } else { 0.0 }));
+        client.request(channel, NOTE, number).unwrap();
+    }
+    client.close(channel).unwrap();
+    client.request(peer, RequestId::<[u8]>::new(7), &[0xCD; 27 * 40]).unwrap();
+    client.wait_handled(peer).unwrap_err();
+    rig.network().set_public_address(client.local_addr(), "10.0.0.2:2".parse().unwrap());
+    client.request(peer, NOTE, 12).unwrap();
+    client.close(peer).unwrap();
+    idle(&mut client, millis(1));
+    lines(&datagrams, server.address)
+}
+
+#[test]
+fn the_bytes_on_the_wire_are_those_of_format_2() {
+    let keyed = transcript(2, |builder| _ = builder.key(Key::from_bytes([1; 32])));
+    let text = [transcript(2, |_| {}), keyed, further_transcript()].join("\n");
+    assert!(text == include_str!("wire_format_2.txt"), "the wire now carries:\n{text}");
+}
+
+#[test]
+fn the_newest_format_that_both_sides_have_is_used_with_no_extra_round_trip() {
+    for (formats, is_keyed) in
+        [[1, 1], [1, 2], [2, 1], [2, 2]].into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
+        let rig = Rig::simulated(1, Faults::none().latency(millis(1)));
+        let [server, client] = formats.map(|format| {
+            let mut builder = logging().0;
+            builder.newest_format(format);
+            if is_keyed {
+                builder.key(Key::from_bytes([1; 32]));
+            }
+            builder
+        });
+        let (_server, mut client, peer) = rig.pair(server, client);
+        assert_eq!(rig.network().elapsed(), millis(4));
+        let datagrams = rig.record();
+        client.request(peer, ECHO, b"x").and_then(|()| client.wait_handled(peer)).unwrap();
+        assert!(
+            datagrams
+                .lock()
+                .unwrap()
+                .iter()
+                .all(|(_, _, bytes)| bytes[6] == formats[0].min(formats[1]))
+        );
+    }
+}
+
+#[test]
+fn a_keyed_offer_of_format_2_cannot_be_stripped() {
+    let rig = Rig::perfect();
+    let [mut server, mut client] = [(); 2].map(|()| {
+        let mut builder = logging().0;
+        builder.key(Key::from_bytes([1; 32]));
+        rig.bind(builder)
+    });
+    let (held, caught) = std::sync::mpsc::channel();
+    rig.network().set_filter(move |_, _, bytes| held.send(bytes.to_vec()).is_err());
+    client.start_connect(server.local_addr()).unwrap();
+    let mut hello = caught.recv().unwrap();
+    assert_eq!(std::mem::take(&mut hello[23]), 2);
+    crate::hostile::reseal(&mut hello);
+    rig.network().inject(client.local_addr(), server.local_addr(), &hello);
+    idle(&mut server, millis(1));
+    assert_eq!((caught.recv().unwrap()[5], server.counters().drops.unauthenticated), (0xC5, 1));
 }

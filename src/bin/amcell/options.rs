@@ -23,6 +23,9 @@ pub struct LinkOptions {
     /// Give up on a peer that is silent for this long, or "never" [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = peer_timeout)]
     pub peer_timeout: Option<PeerTimeout>,
+    /// Keep a connection for this long after ICMP says that the peer's port is closed [default: 0.6, or 0.2 on loopback]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub icmp_grace: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +42,9 @@ impl LinkOptions {
         }
         if let Some(PeerTimeout(timeout)) = self.peer_timeout {
             builder.peer_timeout(timeout);
+        }
+        if let Some(grace) = self.icmp_grace {
+            builder.icmp_grace(grace);
         }
         Ok(builder)
     }

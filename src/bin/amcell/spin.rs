@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 /// How long a baseline waits for its other end.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// The segment size of TCP on a path with an MTU of 1500.
+/// TCP's segment and UDP's payload on a path with an MTU of 1500. Bandwidth on loopback is measured
+/// with these, as no network has loopback's own MTU.
 pub const ETHERNET_MSS: u32 = 1460;
+pub const ETHERNET_DATAGRAM_BYTES: usize = 1472;
 
 /// Tries that take about as long as an endpoint spins before it first yields.
 const TRIES_BEFORE_YIELDING: u32 = 128;

@@ -6,7 +6,7 @@
 use super::congestion::Found;
 use super::sent_ranges::{SentBurst, SentRange};
 use super::{Pipe, Recovery, SendLanes};
-use crate::time::Nanos;
+use crate::time::{NEVER, Nanos};
 use crate::wire::{Acks, Lane, Status, widen};
 
 /// So many timeouts with nothing arriving span over three times the first, which is persistent
@@ -76,7 +76,7 @@ impl Recovery {
             return;
         }
         let (before, delivered) = (self.delivered[lane], &mut self.delivered[lane]);
-        let (mut cells, mut sent_at) = (0, 0);
+        let (mut cells, mut sent_at, mut overtaken_at) = (0, 0, NEVER);
         let mut on_arrived = |range: &SentRange, was_lost: bool| {
             pipe.in_flight -= if was_lost { 0 } else { range.length() };
             (cells, sent_at) = (cells + range.length(), sent_at.max(range.burst.at));
@@ -88,6 +88,7 @@ impl Recovery {
             }
             if range.resends == 0 {
                 delivered.highest = delivered.highest.max(order);
+                overtaken_at = overtaken_at.min(if is_expected { NEVER } else { order.sent_at });
             }
         };
         self.sent[lane].acknowledge(&newly_received, &mut on_arrived);
@@ -111,6 +112,10 @@ impl Recovery {
                 sent_at,
                 is_sound.then(|| now.saturating_sub(highest.sent_at)),
             );
+            // On a path that reorders, the cells that overtake would make the round trip seem short.
+            if (self.probes.timed_out_at()..NEVER).contains(&overtaken_at) {
+                pipe.on_sample(now, now.saturating_sub(overtaken_at));
+            }
             self.probes.on_progress(lane);
         }
     }

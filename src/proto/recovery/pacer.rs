@@ -8,11 +8,18 @@ const QUANTUM: Nanos = 250 * MICROSECOND;
 /// How much unused time is saved up. A sleep can last a millisecond longer than it was meant to.
 const MAX_SAVED: Nanos = 1250 * MICROSECOND;
 
-/// The rate: so many cells in so much time.
+/// The rate: so many cells in each round trip.
 #[derive(Clone, Copy)]
 pub(super) struct Rate {
     pub cells: u64,
     pub time: Nanos,
+}
+
+impl Rate {
+    /// On a short path, acknowledgements end a sleep in time, and the queue is likely to be small.
+    fn max_saved(self) -> Nanos {
+        MAX_SAVED.min(self.time / 4)
+    }
 }
 
 #[derive(Default)]
@@ -27,11 +34,12 @@ impl Pacer {
     /// How many cells may go now.
     pub fn allowance(&self, now: Nanos, rate: Rate) -> usize {
         let Some(saved) = now.checked_sub(self.free_at) else { return 0 };
-        ((saved.min(MAX_SAVED) + QUANTUM) * rate.cells).div_ceil(rate.time) as usize
+        ((saved.min(rate.max_saved()) + QUANTUM.min(rate.time / 8)) * rate.cells)
+            .div_ceil(rate.time) as usize
     }
 
     pub fn on_sent(&mut self, now: Nanos, cells: usize, rate: Rate) {
-        let start = self.free_at.max(now.saturating_sub(MAX_SAVED));
+        let start = self.free_at.max(now.saturating_sub(rate.max_saved()));
         self.free_at = start + cells as u64 * rate.time / rate.cells;
         self.was_in_debt = self.free_at > now;
     }
@@ -54,7 +62,7 @@ mod tests {
 
     #[test]
     fn the_rate_holds_whether_the_sender_spins_or_sleeps_and_a_pause_saves_up_little() {
-        let rate = Rate { cells: 1000, time: MILLISECOND };
+        let rate = Rate { cells: 10_000, time: 10 * MILLISECOND };
         for (step, longest_burst) in [(MICROSECOND, 251), (MILLISECOND, 1250)] {
             let (mut pacer, mut bursts) = (Pacer::default(), Vec::new());
             for now in (SECOND..=SECOND + 100 * MILLISECOND).step_by(step as usize) {

@@ -11,8 +11,8 @@ use crate::proto::lanes::{HOST_TIME, PathLoad};
 use crate::time::{MILLISECOND, NEVER, Nanos};
 use crate::wire::Format;
 
-/// On a shorter path, a whole window is no more than the pacer would allow in one burst.
-const PACED_FROM: Nanos = MILLISECOND;
+/// On a shorter path, acknowledgements alone spread a window well enough.
+const PACED_FROM: Nanos = MILLISECOND / 2;
 /// A side that only receives has no samples of its own, and its windows need them. It asks for one
 /// after this many cells, at most once a round trip and once in this time.
 const CELLS_PER_SAMPLE: usize = 512;
@@ -68,7 +68,9 @@ impl Pipe {
     #[inline]
     pub fn probe_timeout(&self) -> Nanos {
         // The peer holds its own back for about as long, and its sleep may double that.
-        self.round_trip.longest() + ACK_DELAY + 2 * self.ack_hold_time()
+        let longest = self.round_trip.longest() + ACK_DELAY + 2 * self.ack_hold_time();
+        // An earlier probe could not show a loss.
+        longest.max(self.reordering.window())
     }
 
     /// Called when a burst of `cells` has been sent. Returns the size of a probe to send after it.

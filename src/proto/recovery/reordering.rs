@@ -5,7 +5,10 @@
 //! repair.
 
 use super::round_trip::RoundTrip;
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
+
+/// The RFC stops at one round trip. On a short path, jitter is often many times longer than that.
+const SHORT_PATH_LIMIT: Nanos = 20 * MILLISECOND;
 
 #[derive(Default)]
 pub(super) struct Reordering {
@@ -33,9 +36,9 @@ impl Reordering {
         }
     }
 
-    /// The RFC stops at one round trip. On a short path, jitter is often longer than that.
     fn widen_to(&mut self, window: Nanos, round_trip: &RoundTrip) {
-        self.window = self.window.max(window.max(1).min(2 * round_trip.smoothed()));
+        self.window =
+            self.window.max(window.max(1).min(SHORT_PATH_LIMIT.max(round_trip.smoothed())));
     }
 
     /// Paths change, so each loss narrows the window a little.

@@ -13,7 +13,7 @@ use super::{Common, plot};
 use crate::Result;
 use crate::options::size;
 use crate::protocol::{SINK, SPOILED, Side, stamp};
-use crate::spin::Spinning;
+use crate::spin::{ETHERNET_DATAGRAM_BYTES, Spinning};
 
 /// Both amcell and TCP are given small messages in batches of about this size.
 const BATCH_BYTES: usize = 48 << 10;
@@ -40,6 +40,7 @@ impl Bandwidth {
             return Err("a size of 0 has no bandwidth".into());
         }
         let (mut server, mut rows) = (Server::start(&self.common)?, Vec::new());
+        let turns = self.common.format.turns(7.0 / self.size.len() as f64, server.long_round_trip);
         for &size in &self.size {
             let mut floods = Vec::new();
             for (way, name) in server.ways(&[Way::Udp, Way::SharedMemory]) {
@@ -48,22 +49,22 @@ impl Bandwidth {
             if server.offers_baselines() {
                 floods.push(("tcp", tcp(&mut server, size)?));
             }
-            let rates = measure::rates(
-                &format!("{size} bytes"),
-                floods,
-                self.common.format.seconds(7.0) / self.size.len() as u32,
-            )?;
+            let rates = measure::rates(&format!("{size} bytes"), floods, turns)?;
             rows.extend(rates.into_iter().map(|(name, rate)| json!({ "name": name, "size": size, "bytes_per_second": rate.round() as u64 })));
         }
         let mut report = Report {
             benchmark: "bandwidth",
-            caption: "Payload one way, in millions of bytes a second, in packets for an MTU of 1500.",
+            caption: if server.is_on_loopback() {
+                "Payload one way, in millions of bytes a second, in packets for an MTU of 1500."
+            } else {
+                "Payload one way, in millions of bytes a second."
+            },
             columns: &[
                 ("bytes", "size", 1.0),
                 ("MB/s", "bytes_per_second", 1e6),
                 ("/tcp", "rate_over_tcp", 1.0),
             ],
-            settings: json!({ "sizes": self.size, "rounds": measure::RATE_ROUNDS }),
+            settings: json!({ "sizes": self.size, "rounds": turns.rounds() }),
             rows,
         };
         report.compare("bytes_per_second", "tcp", "rate_over_tcp");
@@ -89,7 +90,11 @@ fn stamp_all(batch: &mut [u8], size: usize, number: u64) {
 }
 
 fn amcell(server: &mut Server, way: Way, size: usize) -> Result<Flood<'static>> {
+    let is_on_loopback = server.is_on_loopback();
     let (mut endpoint, peer, is_spoiled) = server.connect(way, |builder| {
+        if is_on_loopback {
+            builder.max_datagram_bytes(ETHERNET_DATAGRAM_BYTES);
+        }
         let is_spoiled = builder.state(false);
         builder.on_reply_with(SPOILED, is_spoiled, |is_spoiled, _, ()| *is_spoiled = true);
         is_spoiled

@@ -14,13 +14,19 @@ use crate::protocol::{ECHO, ECHOED, Side};
 use crate::spin::{self, Spinning};
 
 pub const MESSAGE_BYTES: usize = 40;
-/// amcell's window, and the batch that fills one of its send calls. TCP gets the same.
-pub const WINDOW: u64 = 4096;
+/// amcell's smallest and largest windows, and the batch that fills one of its send calls.
+const WINDOWS: [u64; 2] = [4096, 1 << 21];
 pub const BATCH: u64 = 1170;
 /// Plain UDP has no flow control, so it gets a window that fits a socket's default buffer.
 const RAW_WINDOW: u64 = 128;
 
 const FIXED_ECHO: RequestId<[u8; MESSAGE_BYTES]> = RequestId::new(ECHO.number());
+
+/// How many requests a row that counts its own may have unanswered: as many as amcell's window
+/// allows on this path.
+pub fn window(server: &Server) -> u64 {
+    WINDOWS[usize::from(server.long_round_trip.is_some())]
+}
 
 #[inline]
 fn message(number: u64) -> [u8; MESSAGE_BYTES] {
@@ -113,23 +119,27 @@ pub fn udp(server: &mut Server) -> Result<Flood<'static>> {
 pub fn tcp(server: &mut Server, batched: bool) -> Result<Flood<'static>> {
     let stream =
         server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
-    let per_write = if batched { BATCH } else { 1 };
+    let (per_write, window) = (if batched { BATCH } else { 1 }, window(server));
     Ok(Box::new(move |time: Duration| {
         let mut echoes = Echoes {
             stream: &stream,
-            buffer: vec![0; WINDOW as usize * MESSAGE_BYTES],
+            buffer: vec![0; WINDOWS[0] as usize * MESSAGE_BYTES],
             held: 0,
             verified: 0,
         };
         let (started, mut sent, mut batch) = (Instant::now(), 0, Vec::new());
         while started.elapsed() < time {
-            while sent + per_write > echoes.verified + WINDOW {
+            while sent + per_write > echoes.verified + window {
                 echoes.read()?;
             }
             batch.clear();
             batch.extend((sent..sent + per_write).map(message));
-            Spinning(&stream).write_all(batch.as_flattened())?;
+            echoes.write(batch.as_flattened())?;
             sent += per_write;
+            // A large window never makes it wait, and echoes that are left unread slow TCP down.
+            if window > WINDOWS[0] && sent % BATCH == 0 {
+                while echoes.try_read()? {}
+            }
         }
         while echoes.verified < sent {
             echoes.read()?;
@@ -146,8 +156,37 @@ struct Echoes<'a> {
 }
 
 impl Echoes<'_> {
+    /// The server may be blocked on its echoes, so those are read while there is no room.
+    fn write(&mut self, mut bytes: &[u8]) -> Result {
+        while !bytes.is_empty() {
+            let written = spin::retry(spin::PATIENCE, || match self.stream.write(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.stream.peek(&mut [0]).map(|_| 0)
+                }
+                outcome => outcome,
+            })?;
+            bytes = &bytes[written..];
+            if written == 0 {
+                self.read()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn try_read(&mut self) -> Result<bool> {
+        match self.stream.read(&mut self.buffer[self.held..]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            read => self.verify(read?).map(|()| true),
+        }
+    }
+
     fn read(&mut self) -> Result {
         let read = Spinning(self.stream).read(&mut self.buffer[self.held..])?;
+        self.verify(read)
+    }
+
+    /// Checks the echoes that `read` more bytes have made whole.
+    fn verify(&mut self, read: usize) -> Result {
         let filled = self.held + read;
         let (echoes, rest) = self.buffer[..filled].as_chunks();
         if read == 0

@@ -9,7 +9,7 @@ use hdrhistogram::Histogram;
 use crate::Result;
 
 pub const ROUNDS: u32 = 20;
-pub const RATE_ROUNDS: u32 = 9;
+const RATE_ROUNDS: u32 = 9;
 
 /// Longer than any server spins, so the last row's has let go of the core.
 const PAUSE: Duration = Duration::from_millis(3);
@@ -53,21 +53,47 @@ impl Plan {
 /// Works flat out for about the time given, finishes, and returns how much it did.
 pub type Flood<'a> = Box<dyn FnMut(Duration) -> Result<u64> + 'a>;
 
-/// Each row's median rate over the rounds, after one round to warm up. All take about `time`.
+/// How the rows of a rate take turns.
+#[derive(Clone, Copy)]
+pub struct Turns {
+    /// For all rows together.
+    pub time: Duration,
+    /// On a long path, the least time for each row. A window takes many round trips to open there,
+    /// and shuts again in a pause. So each row has one long turn, straight after its warm-up.
+    pub sustained: Option<Duration>,
+}
+
+impl Turns {
+    pub fn rounds(self) -> u32 {
+        if self.sustained.is_some() { 1 } else { RATE_ROUNDS }
+    }
+}
+
+/// Each row's median rate over the rounds, after a warm-up.
 pub fn rates(
     label: &str,
     floods: Vec<(&'static str, Flood)>,
-    time: Duration,
+    turns: Turns,
 ) -> Result<Vec<(&'static str, f64)>> {
     let mut rows: Vec<_> =
         floods.into_iter().map(|(name, flood)| (name, flood, Vec::new())).collect();
-    let turn = time / (RATE_ROUNDS + 1) / rows.len() as u32;
-    interleave(label, &mut rows, RATE_ROUNDS + 1, |(name, flood, rates), round| {
+    let each = turns.time / rows.len() as u32;
+    let rate = |name: &str, flood: &mut Flood, time| -> Result<f64> {
         let started = Instant::now();
-        let done = flood(turn).map_err(|error| format!("{name}: {error}"))?;
-        rates.extend((round > 0).then(|| done as f64 / started.elapsed().as_secs_f64()));
-        Ok(())
-    })?;
+        let done = flood(time).map_err(|error| format!("{name}: {error}"))?;
+        Ok(done as f64 / started.elapsed().as_secs_f64())
+    };
+    match turns.sustained.map(|least| each.max(least)) {
+        Some(each) => interleave(label, &mut rows, 1, |(name, flood, rates), _| {
+            rate(name, flood, each / 4)?;
+            rate(name, flood, each * 3 / 4).map(|rate| rates.push(rate))
+        }),
+        None => interleave(label, &mut rows, RATE_ROUNDS + 1, |(name, flood, rates), round| {
+            let rate = rate(name, flood, each / (RATE_ROUNDS + 1))?;
+            rates.extend((round > 0).then_some(rate));
+            Ok(())
+        }),
+    }?;
     let median = |(name, _, mut rates): (_, _, Vec<f64>)| {
         rates.sort_by(f64::total_cmp);
         (name, rates[rates.len() / 2])

@@ -144,7 +144,7 @@ impl MemoryBench {
                 }),
             ),
         ];
-        let rates = measure::rates("split-phase", floods, self.format.seconds(4.0))?;
+        let rates = measure::rates("split-phase", floods, self.format.turns(4.0, None))?;
         expect(data.local(&endpoint())?.iter().copied().eq(2..BATCH + 2))?;
 
         let size = |name| if name == "amcell-udp" { MESSAGE_BYTES } else { 8 };

@@ -15,8 +15,12 @@ mod rpc;
 mod server;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::Result;
+
+/// A quarter of these is enough for slow start to reach any rate.
+const SUSTAINED_ROUND_TRIPS: f64 = 80.0;
 
 /// Measure amcell beside plain UDP and TCP.
 #[derive(clap::Subcommand)]
@@ -52,8 +56,15 @@ struct Format {
 
 impl Format {
     /// The time for a part of a benchmark that usually takes `seconds`.
-    fn seconds(&self, seconds: f64) -> std::time::Duration {
-        std::time::Duration::from_secs_f64(if self.quick { seconds / 50.0 } else { seconds })
+    fn seconds(&self, seconds: f64) -> Duration {
+        Duration::from_secs_f64(if self.quick { seconds / 50.0 } else { seconds })
+    }
+
+    /// The turns for rates that usually take `seconds` in all, on a path that may be long.
+    fn turns(&self, seconds: f64, long_round_trip: Option<Duration>) -> measure::Turns {
+        let sustained =
+            long_round_trip.map(|time| self.seconds(SUSTAINED_ROUND_TRIPS * time.as_secs_f64()));
+        measure::Turns { time: self.seconds(seconds), sustained }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::flood::{self, BATCH, MESSAGE_BYTES, WINDOW};
+use super::flood::{self, BATCH, MESSAGE_BYTES};
 use super::report::Report;
 use super::server::{Server, Way};
 use super::{Common, measure};
@@ -30,7 +30,8 @@ impl Rate {
             floods.push(("tcp", flood::tcp(&mut server, false)?));
             floods.push(("tcp-batched", flood::tcp(&mut server, true)?));
         }
-        let rates = measure::rates("rate", floods, self.common.format.seconds(6.0))?;
+        let turns = self.common.format.turns(6.0, server.long_round_trip);
+        let rates = measure::rates("rate", floods, turns)?;
         let row = |(name, rate): (_, f64)| json!({ "name": name, "size": MESSAGE_BYTES, "per_second": rate.round() as u64 });
         let mut report = Report {
             benchmark: "rate",
@@ -40,7 +41,7 @@ impl Rate {
                 ("/udp-raw", "rate_over_udp_raw", 1.0),
                 ("/amcell-udp", "rate_over_amcell_udp", 1.0),
             ],
-            settings: json!({ "rounds": measure::RATE_ROUNDS, "window": WINDOW, "batch": BATCH }),
+            settings: json!({ "rounds": turns.rounds(), "window": flood::window(&server), "batch": BATCH }),
             rows: rates.into_iter().map(row).collect(),
         };
         report.compare("per_second", "udp-raw", "rate_over_udp_raw");

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::Common;
 use super::echo::{AmcellEcho, WRONG_ECHO};
-use super::flood::{self, BATCH, MESSAGE_BYTES, WINDOW};
+use super::flood::{self, BATCH, MESSAGE_BYTES};
 use super::measure::{self, Flood, Plan, Trip};
 use super::report::{Report, latency_row};
 use super::server::{Server, Way};
@@ -39,13 +39,18 @@ impl RpcBench {
             ("amcell-rpc", pipelined(&mut server)?),
             ("amcell-udp", flood::amcell(&mut server, Way::Udp)?),
         ];
-        let rates = measure::rates("pipelined", floods, self.common.format.seconds(3.0))?;
+        let turns = self.common.format.turns(3.0, server.long_round_trip);
+        let rates = measure::rates("pipelined", floods, turns)?;
         let rows = times.iter().zip(rates).map(|((name, times), (_, rate))| {
             let mut row = latency_row(name, MESSAGE_BYTES, times);
             row["per_second"] = json!(rate.round() as u64);
             row
         });
-        let report = Report::beside_plain("rpc", json!({ "window": WINDOW }), rows.collect());
+        let report = Report::beside_plain(
+            "rpc",
+            json!({ "window": flood::window(&server) }),
+            rows.collect(),
+        );
         report.print(&self.common.format, server.describe())
     }
 }
@@ -66,6 +71,7 @@ fn blocking(server: &mut Server) -> Result<impl Trip + use<>> {
 fn pipelined(server: &mut Server) -> Result<Flood<'static>> {
     let (mut endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
     let (calculator, mut tickets) = (CalculatorClient::new(rpc, peer), VecDeque::new());
+    let window = flood::window(server);
     Ok(Box::new(move |time| {
         let (started, mut sent, mut verified) = (Instant::now(), 0, 0);
         loop {
@@ -74,7 +80,7 @@ fn pipelined(server: &mut Server) -> Result<Flood<'static>> {
                 tickets.push_back(calculator.add(sent, 7).start(&mut endpoint)?);
                 sent += 1;
             }
-            let kept = if sending { (WINDOW - BATCH) as usize } else { 0 };
+            let kept = if sending { (window - BATCH) as usize } else { 0 };
             for ticket in tickets.drain(..tickets.len().saturating_sub(kept)) {
                 if ticket.wait(&mut endpoint)? != verified + 7 {
                     return Err(WRONG_ECHO.into());

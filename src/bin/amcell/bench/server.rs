@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use amcell::{Builder, Endpoint, Key, Peer, State};
 use serde_json::{Value, json};
@@ -11,8 +12,11 @@ use socket2::{Domain, Socket, Type};
 use super::Common;
 use super::machine::Cpus;
 use crate::options::{LinkOptions, bind_towards, resolve};
-use crate::protocol::{OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
+use crate::protocol::{ECHO, ECHOED, OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
 use crate::{Result, spin};
+
+/// A path with a shorter round trip is filled by a fixed window, and within a short turn.
+const LONG_ROUND_TRIP: Duration = Duration::from_micros(500);
 
 /// A way for amcell to reach the server. Each is a row.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +34,8 @@ pub struct Server {
     link: LinkOptions,
     address: SocketAddr,
     shares_memory: bool,
+    /// The round trip, if the path is a long one.
+    pub long_round_trip: Option<Duration>,
     cpus: Cpus,
     child: Option<OwnChild>,
 }
@@ -57,6 +63,7 @@ impl Server {
         builder.on_reply_with(SIDE_REFUSED, side, |side, _, why| {
             *side = Err(why.escape_ascii().to_string())
         });
+        builder.on_reply(ECHOED, |_, _| {});
         let mut control = bind_towards(builder, &addresses)?;
         let peer = control.connect(&addresses[..])?;
         let address = control.peer_addr(peer).ok_or("the server has gone")?;
@@ -64,14 +71,30 @@ impl Server {
         if child.is_some() {
             cpus.pin(0);
         }
-        let mut server =
-            Self { control, peer, side, link, address, shares_memory: false, cpus, child };
-        if server.offers_baselines() && address.ip().is_loopback() {
+        let round_trip =
+            if child.is_some() { Duration::ZERO } else { shortest_echo(&mut control, peer)? };
+        let long_round_trip = Some(round_trip).filter(|&time| time >= LONG_ROUND_TRIP);
+        let mut server = Self {
+            control,
+            peer,
+            side,
+            link,
+            address,
+            shares_memory: false,
+            long_round_trip,
+            cpus,
+            child,
+        };
+        if server.offers_baselines() && server.is_on_loopback() {
             // It may be another user's, or at the far end of a tunnel.
             let (endpoint, peer, ()) = server.connect(Way::SharedMemory, |_| ())?;
             server.shares_memory = endpoint.uses_shared_memory(peer);
         }
         Ok(server)
+    }
+
+    pub fn is_on_loopback(&self) -> bool {
+        self.address.ip().is_loopback()
     }
 
     pub fn offers_baselines(&self) -> bool {
@@ -124,7 +147,7 @@ impl Server {
     pub fn tcp(&mut self, side: Side, message_bytes: usize) -> Result<TcpStream> {
         let address = self.open(side, message_bytes, [0; 32])?;
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        if side == Side::TcpSink {
+        if side == Side::TcpSink && self.is_on_loopback() {
             socket.set_tcp_mss(spin::ETHERNET_MSS)?;
         }
         (socket.connect_timeout(&address.into(), spin::PATIENCE))
@@ -165,6 +188,15 @@ impl Drop for RawUdp {
         // If this is lost, the server times out.
         let _ = self.0.send(&[]);
     }
+}
+
+fn shortest_echo(endpoint: &mut Endpoint, peer: Peer) -> Result<Duration> {
+    (0..5).try_fold(Duration::MAX, |shortest, _| {
+        let started = endpoint.now();
+        endpoint.request(peer, ECHO, &[])?;
+        endpoint.wait_handled(peer)?;
+        Ok(shortest.min(endpoint.now() - started))
+    })
 }
 
 fn spawn(cpu: usize) -> Result<(OwnChild, SocketAddr)> {

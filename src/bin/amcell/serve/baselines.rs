@@ -40,7 +40,7 @@ pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
 
 pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, size: usize) -> Result<Opened> {
     let listener = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if side == Side::TcpSink {
+    if side == Side::TcpSink && client.is_loopback() {
         listener.set_tcp_mss(spin::ETHERNET_MSS)?;
     }
     listener.bind(&address.into())?;
