@@ -1,5 +1,5 @@
--- A Wireshark dissector for amcell's wire format 1. It finds framed links on any port, and bare
--- links on port 5348 or through "Decode As".
+-- A Wireshark dissector for amcell's wire formats 1 and 2. It finds framed links on any port, and
+-- bare links on port 5348 or through "Decode As".
 --
 --   tshark -X lua_script:amcell.lua -r capture.pcap -V
 
@@ -8,6 +8,8 @@ local amcell = Proto("amcell", "amcell Active Messages")
 
 local KINDS = { [0] = "request", "reply", "receipt", "control" }
 local CONTROLS = { [0] = "link", "hello", "challenge", "join", "welcome", "refusal", "reset", "status" }
+-- Control cells of type 7, by their choice.
+local FOLLOWERS = { [0] = "status", "status", "ranges", "path challenge", "path response", "padding", "size acknowledgement" }
 local RECEIPTS = { [0] = "handled", "unknown handler", "wrong size", "panicked", "too large", "overloaded", "reply too large" }
 local REFUSALS = { [0] = "other version", "key required", "key unexpected", "wrong key", "too many peers" }
 
@@ -23,6 +25,15 @@ local f = {
     number = ProtoField.uint32("amcell.receipt.number", "Count or limit"),
     control = ProtoField.uint8("amcell.control", "Control", base.DEC, CONTROLS, 0x07),
     version = ProtoField.uint8("amcell.version", "Version"),
+    newest = ProtoField.uint8("amcell.newest_format", "Newest format"),
+    first_credit = ProtoField.uint16("amcell.first_credit", "First credit"),
+    channel = ProtoField.uint32("amcell.channel", "Channel"),
+    request_base = ProtoField.uint32("amcell.base.requests", "Request cells count from"),
+    reply_base = ProtoField.uint32("amcell.base.replies", "Reply cells count from"),
+    duplicates = ProtoField.uint16("amcell.duplicates", "Cells received twice"),
+    no_channel = ProtoField.bool("amcell.no_channel", "No such channel", 8, nil, 0x20),
+    token = ProtoField.uint64("amcell.token", "Token", base.HEX),
+    padding = ProtoField.uint64("amcell.padding", "Cells of padding received"),
     to = ProtoField.uint64("amcell.to", "To connection", base.HEX),
     from = ProtoField.uint64("amcell.from", "From connection", base.HEX),
     cookie = ProtoField.uint64("amcell.cookie", "Cookie", base.HEX),
@@ -31,9 +42,9 @@ local f = {
     limit = ProtoField.uint32("amcell.max_message", "Longest message"),
     tag = ProtoField.bytes("amcell.tag", "Tag"),
     requests = ProtoField.uint32("amcell.ack.requests", "Request cells received"),
-    request_credit = ProtoField.uint16("amcell.ack.request_credit", "Request credit"),
+    request_credit = ProtoField.uint32("amcell.ack.request_credit", "Request credit"),
     replies = ProtoField.uint32("amcell.ack.replies", "Reply cells received"),
-    reply_credit = ProtoField.uint16("amcell.ack.reply_credit", "Reply credit"),
+    reply_credit = ProtoField.uint32("amcell.ack.reply_credit", "Reply credit"),
     probe = ProtoField.uint16("amcell.probe", "Probe"),
     echo = ProtoField.uint16("amcell.echo", "Answers probe"),
     closing = ProtoField.uint32("amcell.closing", "Closing after request cell"),
@@ -90,24 +101,69 @@ local function add_status(tree, cell)
     end
 end
 
+local function add_lanes_2(tree, cell)
+    tree:add(f.position, cell(15, 4))
+    tree:add(f.channel, cell(19, 4))
+    for lane, fields in ipairs({ { f.request_base, f.requests, f.request_credit }, { f.reply_base, f.replies, f.reply_credit } }) do
+        local at = 17 + 6 * lane
+        tree:add(fields[1], cell(at, 2), cell(at, 2):bitfield(0, 12) * 8192)
+        tree:add(fields[2], cell(at + 1, 4), cell(at + 1, 4):bitfield(4, 24))
+        tree:add(fields[3], cell(at + 4, 2), bit.lshift(cell(at + 5, 1):uint(), cell(at + 4, 1):bitfield(4, 4)))
+    end
+end
+
+local function add_ranges_2(tree, cell, first)
+    for at = first, 45, 6 do
+        local place, length = cell(at, 3), cell(at + 3, 3):uint()
+        if length > 0 then
+            local omission = place:bitfield(1, 1) == 1 and ", after ranges that are left out" or ""
+            local text = (" (%d %s cells at +%d%s)"):format(length, KINDS[place:bitfield(0, 1)], place:bitfield(2, 22), omission)
+            tree:add(f.island, cell(at, 6)):append_text(text)
+        end
+    end
+end
+
+local function add_status_2(tree, cell)
+    local flags = cell(6, 1):uint()
+    for _, entry in ipairs({ { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 12, f.closing, 11, 4 }, { 8, f.gone, 15, 4 }, { 32, f.no_channel, 6, 1 } }) do
+        if bit.band(flags, entry[1]) ~= 0 then tree:add(entry[2], cell(entry[3], entry[4])) end
+    end
+    tree:add(f.duplicates, cell(19, 2))
+    add_ranges_2(tree, cell, 21)
+end
+
+local function add_follower(tree, cell)
+    local choice = cell(5, 1):bitfield(2, 3)
+    if choice == 0 then add_status(tree, cell) end
+    if choice == 1 then add_status_2(tree, cell) end
+    if choice == 2 then add_ranges_2(tree, cell, 9) end
+    if choice == 3 or choice == 4 then tree:add(f.token, cell(7, 8)) end
+    if choice == 6 then tree:add(f.padding, cell(7, 8)) end
+    return FOLLOWERS[choice] or "unknown"
+end
+
 -- What the two 64-bit words of each link cell hold.
 local WORDS = {
-    link = { f.to, f.position }, hello = { nil, f.from }, challenge = { f.to, f.cookie },
+    link = { f.to }, hello = { nil, f.from }, challenge = { f.to, f.cookie },
     join = { f.cookie, f.from }, welcome = { f.to, f.from }, refusal = { f.to }, reset = { f.to },
 }
 
 local function add_control(tree, cell)
     local name = CONTROLS[cell(5, 1):bitfield(5, 3)]
     tree:add(f.control, cell(5, 1))
-    if name == "status" then
-        add_status(tree, cell)
-        return name
-    end
+    if name == "status" then return add_follower(tree, cell) end
+    local version = cell(6, 1):uint()
     tree:add(f.version, cell(6, 1))
     for index = 1, 2 do
         if WORDS[name][index] then tree:add(WORDS[name][index], cell(8 * index - 1, 8)) end
     end
-    if name == "link" then add_acks(tree, cell, 23) end
+    if name == "link" and version == 1 then
+        tree:add(f.position, cell(15, 8))
+        add_acks(tree, cell, 23)
+    end
+    if name == "link" and version == 2 then add_lanes_2(tree, cell) end
+    if name == "hello" or name == "challenge" then tree:add(f.newest, cell(23, 1), math.max(1, cell(23, 1):uint())) end
+    if (name == "join" or name == "welcome") and version == 2 then tree:add(f.first_credit, cell(25, 2)) end
     if name == "refusal" then tree:add(f.refusal, cell(22, 1)) end
     if name == "join" or name == "welcome" then tree:add(f.limit, cell(31, 4)) end
     tree:add(f.tag, cell(35, 16))

@@ -219,3 +219,30 @@ fn the_start_of_a_long_message_takes_only_the_memory_of_what_has_come() {
     let taken = live_bytes() - before;
     assert!((40_000..1 << 20).contains(&taken), "{taken} bytes");
 }
+
+#[test]
+fn an_idle_channel_is_smaller_than_a_connection_and_a_grown_window_is_given_back() {
+    let _turn = take_turn();
+    let network = Network::new(1, Faults::none().latency(Duration::from_millis(25)));
+    let mut server = echoing().bind_simulated(&network, "10.0.0.1:1").unwrap();
+    network.spawn(move || server.poll_until(|_| false));
+    let mut client = echoing().bind_simulated(&network, "10.0.0.2:1").unwrap();
+    let peer = client.connect("10.0.0.1:1").unwrap();
+    let settled = |client: &mut Endpoint| {
+        client.wait().until_handled().unwrap();
+        client.poll_for(Duration::from_secs(4)).unwrap();
+        live_bytes()
+    };
+    let before = settled(&mut client);
+    (0..2_000_000).try_for_each(|_| client.batch(peer, ECHO, &[0; 40])).unwrap();
+    assert!(live_bytes() - before > 10 << 20, "the windows have grown");
+    let after = settled(&mut client);
+    assert!(after - before < 1 << 20, "{} bytes", after - before);
+    for _ in 0..Endpoint::MAX_CHANNELS {
+        let channel = client.open_channel(peer).unwrap();
+        client.request(channel, ECHO, &[0; 400]).unwrap();
+    }
+    let each = (settled(&mut client) - after) / (2 * Endpoint::MAX_CHANNELS as isize);
+    println!("an idle channel: {each} bytes on each side");
+    assert!(each < 3000, "{each} bytes");
+}

@@ -339,30 +339,35 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
 }
 
 /// The datagrams of the recorded exchanges, each with whether the caller sent it.
-fn recordings() -> impl Iterator<Item = (Config, Vec<(bool, Vec<Cell>)>)> {
-    let circuit = VirtualCircuit::new(1, 100);
-    let config = || Config { format: FORMAT_1, ..config() };
-    let configs = [
-        config(),
-        Config { key: Some(Key::from_bytes([1; 32])), ..config() },
-        Config { framing: Framing::bare(circuit, circuit), ..config() },
-    ];
+fn recordings(format: &'static Format) -> impl Iterator<Item = (Config, Vec<(bool, Vec<Cell>)>)> {
+    let (circuit, is_first) = (VirtualCircuit::new(1, 100), format.version == FORMAT_1.version);
+    // Today's endpoint offers format 2, and is told by the recording whether the other has it.
+    let config = || Config { window_cells: [4096; 2], ..config() };
+    let configs = [config(), Config { key: Some(Key::from_bytes([1; 32])), ..config() }];
+    let configs = (configs.into_iter())
+        .chain(is_first.then(|| Config { framing: Framing::bare(circuit, circuit), ..config() }));
     let datagram = |line: &str| {
         let byte = |at| u8::from_str_radix(&line[at..at + 2], 16).unwrap();
         let bytes = Vec::from_iter((2..line.len()).step_by(2).map(byte));
         (line.starts_with('>'), bytemuck::cast_slice(&bytes).to_vec())
     };
-    let texts = include_str!("../../tests/suite/wire_format_1.txt").split("\n\n");
-    configs.into_iter().zip(texts.map(move |text| text.lines().map(datagram).collect()))
+    let texts = if is_first {
+        include_str!("../../tests/suite/wire_format_1.txt").split("\n\n")
+    } else {
+        include_str!("../../tests/suite/wire_format_2.txt").split("\n\n")
+    };
+    configs.zip(texts.map(move |text| text.lines().map(datagram).collect()))
 }
 
-/// Today's protocol takes each side of the exchanges that were recorded with the first release. It
+/// Today's protocol takes each side of the exchanges that were recorded when a format was new. It
 /// may answer as it likes, but it must understand every datagram.
 #[test]
-fn the_recorded_exchanges_of_format_1_are_understood_from_both_sides() {
+fn the_recorded_exchanges_of_both_formats_are_understood_from_both_sides() {
     let mut played = 0;
-    for ((config, recording), is_caller) in
-        recordings().flat_map(|one| [(one.clone(), true), (one, false)])
+    for ((config, recording), is_caller) in [FORMAT_1, FORMAT_2]
+        .into_iter()
+        .flat_map(recordings)
+        .flat_map(|one| [(one.clone(), true), (one, false)])
     {
         let setup = |datagram: &[Cell]| {
             let mut cells = datagram.to_vec();
@@ -419,7 +424,7 @@ fn the_recorded_exchanges_of_format_1_are_understood_from_both_sides() {
         }
         played += 1;
     }
-    assert_eq!(played, 6);
+    assert_eq!(played, 10);
 }
 
 #[test]
@@ -448,5 +453,64 @@ fn a_side_that_has_had_all_requests_still_waits_for_its_whole_timeout_to_deliver
         pair.a.connection().close();
         pair.run(60 * SECOND, 1);
         assert_eq!((pair.b.requests.len(), pair.b.ended.len()), (3, has_ended.into()));
+    }
+}
+
+impl Pair {
+    /// Puts a connection at rest where it would be after `cells` more in each lane.
+    fn skip(&mut self, cells: u64) {
+        self.run(SECOND, usize::MAX);
+        for side in [&mut self.a, &mut self.b] {
+            side.connection().skip(cells);
+        }
+    }
+}
+
+#[test]
+fn numbers_wrap_and_datagrams_from_before_the_wrap_run_nothing_in_either_format() {
+    let key = Some(Key::from_bytes([1; 32]));
+    for (seed, format, key) in (0..40)
+        .map(|it| (it, [FORMAT_1, FORMAT_2][it as usize % 2], key.clone().filter(|_| it % 4 < 2)))
+    {
+        let config = Config { format, key, ..config() };
+        let mut pair =
+            Pair { a: Side::new(config.clone(), 100..), b: Side::new(config, 200..), now: 0 };
+        pair.a.dial(0);
+        let (mut rng, mut expected) = (fastrand::Rng::with_seed(seed), Vec::new());
+        let mut history: [Vec<Vec<Cell>>; 2] = Default::default();
+        // Each step ends 100 cells before some field wraps. The last few bring every field round to
+        // where it was for earlier datagrams.
+        for cells in [(1 << 14) - 100, (1 << 24) - (1 << 14) - 200, (1 << 24) - 200]
+            .into_iter()
+            .chain([(1 << 29) - 200; 9])
+        {
+            pair.skip(cells);
+            let Pair { a, b, now } = &mut pair;
+            [&mut *a, &mut *b].into_iter().for_each(|side| side.send(0..200));
+            expected.extend(0..200);
+            while [&*a, &*b].iter().any(|side| side.requests.len() < expected.len()) {
+                *now += 20 * MICROSECOND;
+                let sent = [&mut *a, &mut *b].map(|side| {
+                    side.poll(*now);
+                    std::mem::take(&mut side.outbox.0)
+                });
+                for ((side, mut datagrams), history) in
+                    [&mut *b, &mut *a].into_iter().zip(sent).zip(&mut history)
+                {
+                    history.extend(datagrams.iter().cloned());
+                    datagrams.retain(|_| rng.u8(..10) > 0);
+                    datagrams.extend(rng.choice(history.iter()).cloned());
+                    rng.shuffle(&mut datagrams);
+                    datagrams.into_iter().for_each(|datagram| side.receive(*now, datagram));
+                }
+                assert!(*now < 100 * SECOND, "seed {seed} is stuck");
+            }
+        }
+        pair.a.connection().close();
+        pair.run(SECOND, usize::MAX);
+        for side in [pair.a, pair.b] {
+            assert!(side.requests == expected && side.ended == [(Cause::Closed, 0)], "seed {seed}");
+            assert!(side.protocol.counters().drops.stale > 0);
+        }
     }
 }

@@ -133,3 +133,13 @@ impl ChannelMut<'_> {
         }
     }
 }
+
+#[cfg(test)]
+impl ChannelMut<'_> {
+    /// Puts a channel at rest where it would be after `cells` more in each lane.
+    pub(super) fn skip(&mut self, cells: u64) {
+        self.channel.lanes.send.for_each(|lane| lane.skip(cells));
+        self.channel.lanes.receive.for_each(|lane| lane.skip(cells));
+        self.connection.path_mut().and_then(|path| path.link.framed()).unwrap().skip(2 * cells);
+    }
+}

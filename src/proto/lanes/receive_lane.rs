@@ -254,6 +254,15 @@ impl ReceiveLane {
         self.received = self.consumed;
     }
 
+    #[cfg(test)]
+    pub fn skip(&mut self, cells: u64) {
+        assert!(self.is_idle());
+        for mark in [&mut self.received, &mut self.consumed, &mut self.granted, &mut self.promised]
+        {
+            *mark += cells;
+        }
+    }
+
     /// Gives back unused memory, and no longer honours credit that later acknowledgements withdrew.
     pub(super) fn trim(&mut self) {
         self.inbox.shrink_to(super::IDLE_CELLS);
@@ -295,7 +304,7 @@ mod tests {
         for (format, window, spread) in [(FORMAT_1, 100, 160), (FORMAT_2, 30_000, 40_000)] {
             let (mut rng, mut lane) = (fastrand::Rng::with_seed(1), lane(format, window));
             let first = (1 << 32) - 50_000;
-            (lane.received, lane.consumed) = (first, first);
+            lane.skip(first);
             let mut new = first;
             while lane.consumed() < first + 100_000 {
                 let is_very_late = rng.u8(..10) == 0;

@@ -180,6 +180,14 @@ impl SendLane {
         self.received >= self.last()
     }
 
+    #[cfg(test)]
+    pub fn skip(&mut self, cells: u64) {
+        assert_eq!(self.backlog(), 0);
+        for mark in [&mut self.front, &mut self.received, &mut self.next, &mut self.granted] {
+            *mark += cells;
+        }
+    }
+
     pub(super) fn trim(&mut self) {
         self.queue.trim();
     }

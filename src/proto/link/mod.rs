@@ -166,6 +166,12 @@ impl Framed {
         self.protection.seal_one(&link_cell, datagram, cell, number as u16);
     }
 
+    /// Has the next datagrams, with this many cells in all, be lost.
+    #[cfg(test)]
+    pub fn skip(&mut self, cells: u64) {
+        self.cells_sent += cells;
+    }
+
     /// Uses the wait for an answer to start on the tags of the next datagram each way.
     #[inline]
     pub fn prepare_tags(&mut self) {
@@ -211,11 +217,6 @@ mod tests {
         verdict
     }
 
-    /// Has the sender's next datagrams, with this many cells in all, be lost.
-    fn skip(sender: &mut Link, cells: u64) {
-        sender.framed().unwrap().cells_sent += cells;
-    }
-
     #[test]
     fn only_the_peer_with_the_same_key_and_format_is_believed() {
         for (terms, cells) in ALL_TERMS.into_iter().flat_map(|terms| [(terms, 1), (terms, 26)]) {
@@ -239,7 +240,7 @@ mod tests {
             let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
             let first = send(&mut sender, 1);
             assert_eq!([(); 2].map(|()| receive(&mut receiver, &first)), [Ok(true), Ok(false)]);
-            skip(&mut sender, terms.0.max_lateness_cells - 4);
+            sender.framed().unwrap().skip(terms.0.max_lateness_cells - 4);
             for verdict in [Ok(false), Err(Rejection::Stale)] {
                 assert_eq!(receive(&mut receiver, &send(&mut sender, 1)), Ok(true));
                 assert_eq!(receive(&mut receiver, &first), verdict);
@@ -251,10 +252,10 @@ mod tests {
     fn a_datagram_whose_short_position_has_come_round_again_is_not_believed() {
         for terms in [ALL_TERMS[2], ALL_TERMS[3]] {
             let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
-            skip(&mut sender, 100);
+            sender.framed().unwrap().skip(100);
             let first = send(&mut sender, 1);
             for _ in 0..4 {
-                skip(&mut sender, (1 << 30) - 10);
+                sender.framed().unwrap().skip((1 << 30) - 10);
                 assert_eq!(receive(&mut receiver, &send(&mut sender, 1)), Ok(true));
             }
             assert_eq!(receive(&mut receiver, &first), Err(Rejection::Unauthenticated));
