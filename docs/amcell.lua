@@ -32,6 +32,7 @@ local f = {
     reply_base = ProtoField.uint32("amcell.base.replies", "Reply cells count from"),
     duplicates = ProtoField.uint16("amcell.duplicates", "Cells received twice"),
     no_channel = ProtoField.bool("amcell.no_channel", "No such channel", 8, nil, 0x20),
+    others_cut = ProtoField.bool("amcell.others_cut", "Requests undelivered on other channels", 8, nil, 0x40),
     token = ProtoField.uint64("amcell.token", "Token", base.HEX),
     padding = ProtoField.uint64("amcell.padding", "Cells of padding received"),
     to = ProtoField.uint64("amcell.to", "To connection", base.HEX),
@@ -125,7 +126,7 @@ end
 
 local function add_status_2(tree, cell)
     local flags = cell(6, 1):uint()
-    for _, entry in ipairs({ { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 12, f.closing, 11, 4 }, { 8, f.gone, 15, 4 }, { 32, f.no_channel, 6, 1 } }) do
+    for _, entry in ipairs({ { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 12, f.closing, 11, 4 }, { 8, f.gone, 15, 4 }, { 32, f.no_channel, 6, 1 }, { 64, f.others_cut, 6, 1 } }) do
         if bit.band(flags, entry[1]) ~= 0 then tree:add(entry[2], cell(entry[3], entry[4])) end
     end
     tree:add(f.duplicates, cell(19, 2))

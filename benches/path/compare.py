@@ -88,6 +88,10 @@ def transfer(
             rates = [count * 8e-6 / options.seconds for count in report["received"]]
             (results[protocol].there if host == "s" else results[protocol].back).extend(rates)
             results[protocol].reports.append(report)
+        if "tcp" in results:
+            counts = json.loads(path.run("c", "nstat -aszj TcpOutSegs TcpRetransSegs"))["kernel"]
+            sent = {"cells_sent": sum(counts.values()), "cells_resent": counts["TcpRetransSegs"]}
+            results["tcp"].reports = [sent]
         return results
 
 
@@ -136,12 +140,12 @@ def share() -> None:
 
 def eight() -> None:
     for label, settings in paths():
-        result = transfer(settings, {"amcell": 8})["amcell"]
+        result, tcp = (transfer(settings, {name: 8})[name] for name in ("amcell", "tcp"))
         rates = result.there
         jain = sum(rates) ** 2 / (8 * sum(rate**2 for rate in rates))
         print(
             f"eight        {label}: {sum(rates):.1f} in all, {min(rates):.1f} to {max(rates):.1f} each,"
-            f" Jain's index {jain:.2f}, resent {result.resent():.2f}%",
+            f" Jain's index {jain:.2f}, resent {result.resent():.2f}% (TCP {tcp.resent():.2f}%)",
             flush=True,
         )
 

@@ -18,18 +18,22 @@ impl Endpoint {
     /// meanwhile. At the [close timeout](crate::Builder::close_timeout) it disconnects instead.
     ///
     /// A further [channel](Self::open_channel) is closed alone. A connection is closed with all of
-    /// its channels.
+    /// its channels, and fails if one of them does.
     ///
     /// # Errors
     /// [`Error::Returned`] with any requests that were not confirmed. [`Error::Disconnected`] if
     /// the peer was lost, or left such requests to an [`on_returned`](crate::Builder::on_returned)
     /// handler. [`Error::TimedOut`], and [`Error::Io`] if the socket is broken.
     pub fn close(&mut self, peer: Peer) -> Result<()> {
-        let closed = self.close_each(&[peer]);
-        self.report_returned(Some(peer)).and(closed)?;
-        let departure = self.peers.departures.of(peer);
-        let is_clean = departure.cause == Cause::Closed && !departure.had_unconfirmed;
-        if is_clean { Ok(()) } else { Err(self.peers.gone(peer)) }
+        let mut all = self.engine.lock().protocol.with_channels(peer);
+        all.retain(|&other| other == peer || self.peers.get(other).is_some());
+        let closed = self.close_each(&all);
+        all.iter().try_for_each(|&each| self.report_returned(Some(each))).and(closed)?;
+        let has_failed = |each: &Peer| {
+            let departure = self.peers.departures.of(*each);
+            departure.cause != Cause::Closed || departure.had_unconfirmed
+        };
+        all.into_iter().find(has_failed).map_or(Ok(()), |failed| Err(self.peers.gone(failed)))
     }
 
     /// [Closes](Self::close) every connection, all at once. A peer that is lost meanwhile is no
@@ -48,10 +52,13 @@ impl Endpoint {
     /// Ends a connection or a channel at once, and runs no more of its requests. The next poll returns the
     /// unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
-        self.change_channels(&[peer], |channel| channel.abandon(Cause::Closed));
-        if let Some(state) = self.peers.get_mut(peer).filter(|state| !state.is_disconnected) {
-            state.is_disconnected = true;
-            self.engine.lock().protocol.serve_first(peer);
+        let all = self.engine.lock().protocol.with_channels(peer);
+        self.change_channels(&all, |channel| channel.abandon(Cause::Closed));
+        for peer in all.into_iter().rev() {
+            if let Some(state) = self.peers.get_mut(peer).filter(|state| !state.is_disconnected) {
+                state.is_disconnected = true;
+                self.engine.lock().protocol.serve_first(peer);
+            }
         }
     }
 

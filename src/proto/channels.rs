@@ -28,6 +28,13 @@ impl Protocol {
         Ok(self.table[slot].channel.peer())
     }
 
+    /// `peer` and, if it is a connection, its further channels.
+    pub fn with_channels(&self, peer: Peer) -> Vec<Peer> {
+        let further =
+            self.channel(peer).into_iter().flat_map(|_| self.table.further_channels(peer.index()));
+        [peer].into_iter().chain(further.map(|slot| self.table[slot].channel.peer())).collect()
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.table.len() < self.config.max_peers
     }

@@ -87,14 +87,14 @@ impl Table {
 
     pub fn remove(&mut self, slot: usize) -> Box<TableEntry> {
         if self[slot].first == slot {
-            debug_assert_eq!(self.further_channels(slot), 0);
+            debug_assert!(self.further_channels(slot).next().is_none());
             self.set_addresses(slot, Vec::new());
             self.clear_remote_id(slot);
             let ConnectionEntry { connection, .. } = *self.connections[slot].take().expect(REMOVED);
             self.by_id.remove(&connection.local_offer().id);
             self.last_found = None;
         } else {
-            self.channel_mut(slot).connection.directory().in_table -= 1;
+            self.channel_mut(slot).connection.directory().in_table.remove(&slot);
         }
         self.free.push(slot);
         self.slots[slot].take().expect(REMOVED)
@@ -113,11 +113,14 @@ impl Table {
         ChannelMut { channel: &mut entry.channel, connection }
     }
 
-    /// How many channels must be removed before the one in `slot` can be.
+    /// The slots of the channels that must be removed before the one in `slot` can be.
     #[inline]
-    pub fn further_channels(&self, slot: usize) -> usize {
+    pub fn further_channels(&self, slot: usize) -> impl Iterator<Item = usize> {
         let connection = self.connections[slot].as_ref().map(|entry| &entry.connection);
-        connection.and_then(|it| it.directory.as_ref()).map_or(0, |directory| directory.in_table)
+        connection
+            .and_then(|it| it.directory.as_ref())
+            .into_iter()
+            .flat_map(|it| it.in_table.iter().copied())
     }
 
     fn keys(&mut self, slot: usize) -> &mut ConnectionEntry {

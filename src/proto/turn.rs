@@ -71,7 +71,9 @@ impl Protocol {
     #[inline]
     fn is_over(&self, slot: usize) -> bool {
         let channel = &self.table[slot].channel;
-        channel.ended().is_some() && !channel.has_work() && self.table.further_channels(slot) == 0
+        channel.ended().is_some()
+            && !channel.has_work()
+            && self.table.further_channels(slot).next().is_none()
     }
 
     /// Moves `peer` to the front of the queue, or returns false if it is not waiting for a turn.
@@ -131,12 +133,8 @@ impl Protocol {
             connection: self.table[first].channel.peer(),
         };
         // Channels that the peer has opened meanwhile have been waiting for this.
-        if self.table.further_channels(slot) > 0 {
-            let is_further = |other: &usize| self.table[*other].first == slot;
-            let slots = self.table.channels().map(|channel| channel.peer().index());
-            Vec::from_iter(slots.filter(is_further))
-                .into_iter()
-                .for_each(|slot| self.schedule(slot));
+        for further in Vec::from_iter(self.table.further_channels(slot)) {
+            self.schedule(further);
         }
         opened
     }

@@ -72,9 +72,11 @@ fn status(status: Status) -> String {
     parts.extend((status.duplicates > 0).then(|| format!("{} duplicates", status.duplicates)));
     parts.extend(status.farewell.map(|farewell| match farewell {
         Farewell::Closing(end) => format!("closing after request cell {end}"),
-        Farewell::Gone { not_run_from, end } => {
+        Farewell::Gone { not_run_from, end, has_cut_others } => {
             let after = end.map(|end| format!(" after request cell {end}")).unwrap_or_default();
-            format!("gone{after}, running no request cell from {not_run_from}")
+            let cut =
+                if has_cut_others { ", with requests undelivered on other channels" } else { "" };
+            format!("gone{after}, running no request cell from {not_run_from}{cut}")
         }
         Farewell::NoChannel => "has no such channel".into(),
     }));

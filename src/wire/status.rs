@@ -16,6 +16,7 @@ const CLOSING: u8 = 4;
 const GONE: u8 = 8;
 const DUPLICATE: u8 = 16;
 const NO_CHANNEL: u8 = 32;
+const CUT_OTHERS: u8 = 64;
 
 const PROBE_AT: usize = 7;
 const ECHO_AT: usize = 9;
@@ -69,8 +70,9 @@ pub(crate) enum Farewell {
     /// It will send no request cell past this one.
     Closing(u32),
     /// It has left, and none of the peer's request cells from `not_run_from` on will run. Format 2
-    /// also says where its own requests `end`.
-    Gone { not_run_from: u32, end: Option<u32> },
+    /// also says where its own requests `end`, and on the first channel, whether it leaves requests
+    /// undelivered on others.
+    Gone { not_run_from: u32, end: Option<u32>, has_cut_others: bool },
     /// It has no such channel. This answers a `Gone`, or refuses a channel that is being opened.
     NoChannel,
 }
@@ -127,7 +129,9 @@ impl Status {
         let (farewell, end, not_run_from) = match self.farewell {
             None => (0, 0, 0),
             Some(Farewell::Closing(end)) => (CLOSING, end, 0),
-            Some(Farewell::Gone { not_run_from, end }) => (GONE, end.unwrap_or(0), not_run_from),
+            Some(Farewell::Gone { not_run_from, end, has_cut_others }) => {
+                (GONE | if has_cut_others { CUT_OTHERS } else { 0 }, end.unwrap_or(0), not_run_from)
+            }
             Some(Farewell::NoChannel) => (NO_CHANNEL, 0, 0),
         };
         let flags = self.probe.map_or(0, |_| PROBE)
@@ -176,7 +180,7 @@ impl Status {
         let (end, gone);
         if is_format_1 {
             end = number(v1::END_AT);
-            gone = Farewell::Gone { not_run_from: end, end: None };
+            gone = Farewell::Gone { not_run_from: end, end: None, has_cut_others: false };
             status.acks = Some(acks_at(cell, v1::ACKS_AT));
             let ranges = v1::RANGES_AT.into_iter().map(number).map(|bits| SackRange {
                 lane: Lane::BOTH[(bits >> 31) as usize],
@@ -187,7 +191,11 @@ impl Status {
             status.ranges.extend(ranges.filter(|range| range.length > 0));
         } else {
             end = number(v2::END_AT);
-            gone = Farewell::Gone { not_run_from: number(v2::GONE_AT), end: Some(end) };
+            gone = Farewell::Gone {
+                not_run_from: number(v2::GONE_AT),
+                end: Some(end),
+                has_cut_others: flags & CUT_OTHERS != 0,
+            };
             status.duplicates = half(v2::DUPLICATES_AT);
             status.ranges.extend(wide_ranges(cell, &v2::RANGES_AT));
             for more in rest.iter().take(v2::MAX_CELLS - 1).map_while(Self::more_ranges) {
@@ -249,7 +257,11 @@ mod tests {
             };
             let status = Status {
                 echo: Some(9),
-                farewell: Some(Farewell::Gone { not_run_from: 1 << 31, end: Some(77) }),
+                farewell: Some(Farewell::Gone {
+                    not_run_from: 1 << 31,
+                    end: Some(77),
+                    has_cut_others: true,
+                }),
                 duplicates: 65_535,
                 ranges: (0..count).map(range).collect(),
                 ..Status::default()

@@ -267,7 +267,9 @@ fn channels_that_both_sides_open_and_end_at_random_lose_nothing_and_leave_nothin
                 let left = endpoint.peers().count();
                 if is_first {
                     idle(&mut endpoint, millis(if seed % 3 == 0 { 0 } else { 1000 }));
-                    endpoint.close(connection).unwrap();
+                    // The peer may still be dropping channels that have requests on them.
+                    let closed = endpoint.close(connection);
+                    assert!(closed.is_ok() || seed % 3 == 0, "{closed:?}");
                 }
                 endpoint.wait_closed(connection).unwrap();
                 assert_eq!(endpoint.peers().count(), 0);
@@ -284,4 +286,54 @@ fn channels_that_both_sides_open_and_end_at_random_lose_nothing_and_leave_nothin
             }
         }
     }
+}
+
+#[test]
+fn closing_a_connection_fails_on_both_sides_if_a_channel_of_it_is_cut_off() {
+    for are_channels_heard in [true, false] {
+        let rig = Rig::perfect();
+        let (builder, log) = logging();
+        let (mut leaver, mut stayer) = (rig.bind(logging().0), rig.bind(builder));
+        let theirs = leaver.connect(stayer.local_addr()).unwrap();
+        let channel = leaver.open_channel(theirs).unwrap();
+        stayer.poll_until(|stayer| stayer.peers().count() == 2).unwrap();
+        let [ours, our_channel] = [0, 1].map(|index| stayer.peers().nth(index).unwrap());
+        rig.network().set_filter(|_, _, bytes| bytes[19..23] == [0; 4]);
+        leaver.try_request(channel, NOTE, 1).and(stayer.try_request(our_channel, NOTE, 2)).unwrap();
+        rig.network().set_filter(move |_, _, bytes| are_channels_heard || bytes[19..23] == [0; 4]);
+        leaver.disconnect(theirs);
+        assert_eq!(returned(stayer.close(ours))[0].args(NOTE), Some(2));
+        assert_eq!(stayer[log].causes(), [Cause::Abandoned; 2]);
+    }
+}
+
+#[test]
+fn the_poll_after_a_disconnect_ends_all_channels_and_returns_all_their_requests() {
+    let rig = Rig::perfect();
+    let (builder, log) = logging();
+    let (_server, mut client, peer) = rig.pair(logging().0, builder);
+    let channels = Vec::from_iter((0..200).map(|_| client.open_channel(peer).unwrap()));
+    idle(&mut client, millis(1));
+    channels.iter().try_for_each(|&channel| client.post(channel, NOTE, 1)).unwrap();
+    client.disconnect(peer);
+    assert_eq!((returned(client.poll()).len(), client[log].causes().len()), (200, 201));
+}
+
+#[test]
+fn a_peer_that_denies_a_channel_while_its_handler_runs_is_cut_off_after_that_handler() {
+    const SLOW: RequestId<()> = RequestId::named("slow");
+    let rig = Rig::perfect();
+    let ((mut builder, log), network) = (logging(), std::sync::Arc::clone(rig.network()));
+    builder.on_request(SLOW, move |_, ()| network.sleep(millis(100)).unwrap());
+    let (server, mut client, peer) = rig.pair(builder, logging().0);
+    let datagrams = rig.record();
+    client.request(peer, SLOW, ()).unwrap();
+    idle(&mut client, millis(1));
+    let is_status = |it: &(_, _, Vec<u8>)| it.1 == server.address && it.2.get(58) == Some(&0xCF);
+    let (from, to, mut denial) = datagrams.lock().unwrap().drain(..).rfind(is_status).unwrap();
+    denial[59] = 32;
+    crate::hostile::reseal(&mut denial);
+    rig.network().inject(from, to, &denial);
+    idle(&mut client, millis(200));
+    assert_eq!(server.stop()[log].causes(), [Cause::ProtocolViolation]);
 }

@@ -176,3 +176,16 @@ fn a_closed_port_is_outlasted_for_a_time_that_suits_the_path_or_that_is_set() {
         assert_eq!(client.wait_handled(peer).is_ok(), survives, "{outage} ms with {grace:?}");
     }
 }
+
+#[test]
+fn a_peer_is_followed_to_a_far_longer_path() {
+    let rig = Rig::perfect();
+    let (_server, mut client, peer) = rig.pair(logging().0, logging().0);
+    client.request(peer, NOTE, 0).and_then(|()| client.wait_handled(peer)).unwrap();
+    rig.network().set_faults(Faults::none().latency(millis(400)));
+    // The old address drops what comes for it, and does not say that its port is closed.
+    rig.network().set_isolated(client.local_addr(), true);
+    rig.network().set_public_address(client.local_addr(), ELSEWHERE);
+    client.request(peer, NOTE, 1).unwrap();
+    client.wait().on(peer).timeout(millis(4000)).until_handled().unwrap();
+}

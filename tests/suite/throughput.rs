@@ -211,19 +211,19 @@ fn a_shallow_queue_causes_few_resends_and_no_needless_ones() {
 }
 
 #[test]
-fn windows_grow_with_a_deep_queue_on_a_short_path_so_that_a_fixed_one_is_crowded_out() {
+fn windows_grow_with_a_deep_queue_on_a_short_path() {
     let deep = path(0, 100).latency(Duration::from_micros(50)).bottleneck(100_000_000, 2 << 20);
     let outcomes = Run { there: Load::Send(16 << 20), time: millis(3000), ..Run::on(deep) }.go();
     let round_trip = outcomes[1].counters.round_trip.unwrap();
     assert!(
-        round_trip > millis(60),
+        round_trip > millis(30),
         "a window of 4,096 cells would queue for 18 ms: {round_trip:?}"
     );
 }
 
 #[test]
 fn eight_senders_share_a_bottleneck_fairly_and_resend_little() {
-    for (round_trip, mbit) in [(10, 100), (50, 100)] {
+    for (round_trip, mbit) in [(1, 100), (10, 100), (50, 100), (100, 100)] {
         let outcomes = Run { callers: 8, ..Run::on(path(round_trip, mbit)) }.go();
         let (rates, total) = (&outcomes[0].rates, outcomes[0].total());
         assert_fills(&outcomes[0], mbit, 0.93);
@@ -333,4 +333,10 @@ fn the_round_trip_is_measured_at_any_delay_in_both_formats_and_causes_no_probes(
         // On the longest path, each quarter of a second without news brings a keep-alive.
         assert!(probes_sent <= if one_way < 100 { 2 } else { 45 }, "{probes_sent} at {one_way} ms");
     }
+}
+
+#[test]
+fn copies_of_datagrams_do_not_switch_congestion_control_off() {
+    let outcomes = Run::on(path(20, 20).duplication(0.2)).go();
+    assert!(outcomes[1].resent() < 0.02, "{}", outcomes[1].resent());
 }

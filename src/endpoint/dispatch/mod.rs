@@ -143,7 +143,13 @@ impl Dispatcher {
                     }
                 }
                 Turn::End(peer, cause) => {
-                    engine = self.run_end(shared, engine, peer, cause, stop_at)
+                    let is_hurried = self.deadline_for(peer, stop_at) == NEVER;
+                    engine = self.run_end(shared, engine, peer, cause, stop_at);
+                    // The ends of its connection and that one's other channels may be next.
+                    if is_hurried {
+                        turns += 1;
+                        continue;
+                    }
                 }
             }
             if engine.now >= stop_at {

@@ -11,7 +11,7 @@
 use super::sending::Outlet;
 use super::{Channel, ChannelMut, State};
 use crate::peer::Cause;
-use crate::proto::connection::End;
+use crate::proto::connection::{Directory, End};
 use crate::proto::lanes::UnconfirmedRequests;
 use crate::route::Route;
 use crate::time::{Nanos, SECOND};
@@ -50,9 +50,13 @@ impl Channel {
             || matches!(self.state, State::Closing { peer_end: Some(end), .. } if lane.received() < end)
     }
 
-    fn gone(&self) -> Farewell {
+    fn gone(&self, has_cut_others: bool) -> Farewell {
         let not_run_from = self.lanes.receive.requests.received() as u32;
-        Farewell::Gone { not_run_from, end: Some(self.lanes.send.requests.last() as u32) }
+        Farewell::Gone {
+            not_run_from,
+            end: Some(self.lanes.send.requests.last() as u32),
+            has_cut_others,
+        }
     }
 }
 
@@ -85,13 +89,14 @@ impl ChannelMut<'_> {
     pub(super) fn on_farewell(&mut self, farewell: Farewell, is_first_word: bool) {
         match farewell {
             Farewell::Closing(end) => self.on_closing(end),
-            Farewell::Gone { not_run_from, end } => {
+            Farewell::Gone { not_run_from, end, has_cut_others } => {
                 end.into_iter().for_each(|end| self.on_closing(end));
                 let front = self.channel.lanes.send.requests.front();
-                self.end_at(End::PeerLeft, widen(not_run_from, front, u32::MAX));
+                self.end_at(End::PeerLeft { has_cut_others }, widen(not_run_from, front, u32::MAX));
             }
             Farewell::NoChannel if is_first_word => self.end_at(End::Refused, 0),
-            Farewell::NoChannel => self.abandon(Cause::ProtocolViolation),
+            // The keeper may be here while a handler has some of the cells, so none are discarded.
+            Farewell::NoChannel => self.end(End::Lost(Cause::ProtocolViolation)),
         }
     }
 
@@ -179,8 +184,10 @@ impl ChannelMut<'_> {
         let unless_closed =
             |cause| if self.has_nothing_outstanding() { Cause::Closed } else { cause };
         let cause = match end {
-            End::PeerLeft if self.channel.lacks_requests() => Cause::Abandoned,
-            End::Agreed | End::PeerLeft => Cause::Closed,
+            End::PeerLeft { has_cut_others } if has_cut_others || self.channel.lacks_requests() => {
+                Cause::Abandoned
+            }
+            End::Agreed | End::PeerLeft { .. } => Cause::Closed,
             End::Refused => Cause::TooManyPeers,
             End::Lost(cause) => unless_closed(cause),
             End::Replaced => unless_closed(Cause::Restarted),
@@ -201,28 +208,35 @@ impl ChannelMut<'_> {
         let is_idle = channel.lanes.send.all(|lane| lane.backlog() == 0)
             && channel.lanes.receive.requests.is_idle();
         let farewell = match end {
-            _ if connection.ended().is_some() => (!is_idle).then(|| channel.gone()),
-            End::PeerLeft => Some(Farewell::NoChannel),
+            _ if connection.ended().is_some() => (!is_idle).then(|| channel.gone(false)),
+            End::PeerLeft { .. } => Some(Farewell::NoChannel),
             End::Refused => None,
-            _ => Some(channel.gone()),
+            _ => Some(channel.gone(false)),
         };
-        let directory = connection.directory.as_mut().expect("a further channel is listed");
+        let is_cut = connection.ended().is_some() && !channel.lanes.send.requests.is_delivered();
+        let directory = connection.directory();
+        directory.has_cut_requests |= is_cut;
         directory.on_ended(channel.number, farewell);
     }
 
     /// Tells the peer that the connection has ended, if that is still to do.
     #[cold]
     pub(in crate::proto) fn say_farewell(&mut self, outlet: &mut Outlet<'_>) {
-        let is_news = !matches!(self.connection.ended(), Some(End::PeerLeft | End::Replaced));
+        let is_news =
+            !matches!(self.connection.ended(), Some(End::PeerLeft { .. } | End::Replaced));
         if let Some((path, _)) = self.connection.outlet().filter(|_| is_news) {
             // The `Gone` of format 1 does not say where our requests end. A peer that may lack some
             // is told that first, so that it knows whether this is a clean close.
             let ours = &self.channel.lanes.send.requests;
             let closing = (path.link.format().version == FORMAT_1.version && !ours.is_delivered())
                 .then(|| Farewell::Closing(ours.last() as u32));
-            let gone = Some(self.channel.gone());
-            self.send_farewells(outlet);
+            let directory = self.connection.directory.as_deref();
+            let gone = Some(self.channel.gone(directory.is_some_and(|it| it.has_cut_requests)));
             // Nothing acknowledges these, so each is said twice.
+            let others = directory.map(Directory::unanswered).unwrap_or_default();
+            for &(number, farewell) in others.iter().chain(&others) {
+                self.send_farewell(number, farewell, outlet);
+            }
             for farewell in [closing, closing, gone, gone].into_iter().flatten() {
                 self.send_farewell(0, farewell, outlet);
             }

@@ -140,6 +140,8 @@ impl ChannelMut<'_> {
     pub(super) fn skip(&mut self, cells: u64) {
         self.channel.lanes.send.for_each(|lane| lane.skip(cells));
         self.channel.lanes.receive.for_each(|lane| lane.skip(cells));
-        self.connection.path_mut().and_then(|path| path.link.framed()).unwrap().skip(2 * cells);
+        let link = self.connection.path_mut().and_then(|path| path.link.framed()).unwrap();
+        link.skip(2 * cells);
+        link.skip_incoming(2 * cells);
     }
 }

@@ -56,7 +56,9 @@ impl ChannelMut<'_> {
         let duplicates = cells.len() - channel.lanes.accept(cells, lanes.bases);
         if duplicates > 0 {
             channel.counters.drops.duplicate += duplicates as u64;
-            channel.acks.on_duplicates(duplicates);
+            // A needless resend comes in a new datagram. A copy of an old one, which anyone on the
+            // path can make, must not undo the sender's answer to a real loss.
+            channel.acks.on_duplicates(if is_current { duplicates } else { 0 });
         }
         // The sender should hear of loss and its repair at once. And half a message gets no reply
         // that could carry its acknowledgement.

@@ -52,13 +52,13 @@ impl ChannelMut<'_> {
         path.pipe.size.limit_to(transport.max_carried_cells);
         let is_neighbour = transport.is_shared_memory;
         channel.lanes.share.set_bytes((!is_neighbour).then(|| active_peers.part()));
-        if is_neighbour {
-            return;
-        }
         if channel.lanes.is_tuning()
-            || path.pipe.is_long() && channel.recent_cells() >= TUNED_FROM_CELLS
+            || !is_neighbour && path.pipe.is_long() && channel.recent_cells() >= TUNED_FROM_CELLS
         {
-            let load = path.pipe.load(active_peers.wait_in_buffer(now));
+            let mut load = path.pipe.load(active_peers.wait_in_buffer(now));
+            if is_neighbour {
+                load.wire_time = 0;
+            }
             channel.lanes.tune(now, load, budget);
             if channel.lanes.is_peer_short_of_credit() {
                 channel.acks.on_credit_changed(now);

@@ -7,7 +7,8 @@
 //! An idle channel sends nothing, so its end must not get lost. A side that has ended one repeats
 //! its `Gone` until the peer has shown that it has ended it too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::time::{NEVER, Nanos, SECOND};
 use crate::wire::{Farewell, Offer};
@@ -15,11 +16,13 @@ use crate::wire::{Farewell, Offer};
 /// How many further channels each side of a connection can have open.
 pub(crate) const MAX_CHANNELS: usize = 256;
 /// With those whose end the peer has not acknowledged, a side stays within this.
-const MAX_OWN_RECORDS: usize = 2 * MAX_CHANNELS;
+const MAX_OWN_RECORDS: usize = MAX_CHANNELS + 64;
 /// The peer's are given more room, as they include those that only this side has ended.
-const MAX_PEERS_RECORDS: usize = 3 * MAX_CHANNELS;
+const MAX_PEERS_RECORDS: usize = 2 * MAX_OWN_RECORDS;
 
 const MAX_REPEAT_INTERVAL: Nanos = SECOND / 2;
+/// Farewells are not paced, so only this many are repeated at a time.
+const MAX_REPEATED: usize = 32;
 
 /// The channels that one of the two sides has opened.
 struct Opener {
@@ -39,10 +42,14 @@ pub(in crate::proto) struct Directory {
     gone: BTreeMap<u32, Farewell>,
     repeat_at: Nanos,
     repeats: u32,
+    /// The number of the last one that was repeated.
+    last_repeated: u32,
     /// The farewells for the next transmission.
     owed: BTreeMap<u32, Farewell>,
-    /// How many channels are in the endpoint's table, ended ones included.
-    pub in_table: usize,
+    /// The slots of all that are in the endpoint's table, ended ones included.
+    pub in_table: BTreeSet<usize>,
+    /// Whether one has ended with the connection before its requests were delivered.
+    pub has_cut_requests: bool,
     /// Whether the live channels have been closed, because the connection is closing.
     pub is_closing: bool,
 }
@@ -66,8 +73,10 @@ impl Directory {
             gone: BTreeMap::new(),
             repeat_at: NEVER,
             repeats: 0,
+            last_repeated: 0,
             owed: BTreeMap::new(),
-            in_table: 0,
+            in_table: BTreeSet::new(),
+            has_cut_requests: false,
             is_closing: false,
         }
     }
@@ -104,7 +113,9 @@ impl Directory {
     /// does not otherwise `have_room`, all of those are refused.
     pub fn next_of_peer(&mut self, last: u32, have_room: bool) -> Option<u32> {
         let number = u32::try_from(self.peers.next).ok().filter(|&next| next <= last)?;
-        let is_taken = have_room && self.peers.records < MAX_PEERS_RECORDS;
+        let is_taken = have_room
+            && self.peers.live < MAX_OWN_RECORDS
+            && self.peers.records < MAX_PEERS_RECORDS;
         self.peers.next = 2 + u64::from(if is_taken { number } else { last });
         is_taken.then_some(number)
     }
@@ -113,7 +124,7 @@ impl Directory {
         let opener = self.opener(number);
         (opener.live, opener.records) = (opener.live + 1, opener.records + 1);
         self.live.insert(number, slot);
-        self.in_table += 1;
+        self.in_table.insert(slot);
     }
 
     /// A live channel has ended, with this to say to the peer.
@@ -144,7 +155,13 @@ impl Directory {
     /// The farewells to send now. Those that need an answer get `timeout` for it.
     pub fn take_farewells(&mut self, now: Nanos, timeout: Nanos) -> BTreeMap<u32, Farewell> {
         if now >= self.repeat_at {
-            self.owed.extend(&self.gone);
+            let later = self.gone.range((Excluded(self.last_repeated), Unbounded));
+            for (&number, &gone) in
+                later.chain(self.gone.range(..=self.last_repeated)).take(MAX_REPEATED)
+            {
+                self.owed.insert(number, gone);
+                self.last_repeated = number;
+            }
             (self.repeat_at, self.repeats) = (NEVER, (self.repeats + 1).min(16));
         }
         let interval = (timeout.min(MAX_REPEAT_INTERVAL) << self.repeats).min(MAX_REPEAT_INTERVAL);
@@ -156,6 +173,11 @@ impl Directory {
         std::mem::take(&mut self.owed)
     }
 
+    /// Every `Gone` that the peer has not answered.
+    pub fn unanswered(&self) -> Vec<(u32, Farewell)> {
+        self.gone.iter().map(|(&number, &gone)| (number, gone)).collect()
+    }
+
     pub fn repeat_at(&self) -> Nanos {
         self.repeat_at
     }
@@ -165,7 +187,7 @@ impl Directory {
 mod tests {
     use super::*;
 
-    const GONE: Farewell = Farewell::Gone { not_run_from: 1, end: Some(2) };
+    const GONE: Farewell = Farewell::Gone { not_run_from: 1, end: Some(2), has_cut_others: false };
 
     fn directory(ids: [u64; 2]) -> Directory {
         Directory::new(ids.map(|id| Offer {
@@ -186,6 +208,9 @@ mod tests {
             directory.on_ended(number, Some(GONE));
         }
         assert_eq!(directory.take_farewells(0, 1).len(), MAX_PEERS_RECORDS);
+        let repeated =
+            (1..=20).flat_map(|second| directory.take_farewells(second * SECOND, 1).into_keys());
+        assert!(repeated.eq((2..).step_by(2).take(20 * MAX_REPEATED)));
         assert!(matches!(directory.find(u32::MAX - 1), Found::Ended));
     }
 

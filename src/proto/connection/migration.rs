@@ -4,6 +4,9 @@
 //! nothing but a small challenge goes to that address until two things hold. Whoever is there has
 //! answered the challenge, which takes the connection's keys. And the old address, though probed,
 //! has stayed silent.
+//!
+//! The RFC sends to a new address before it is checked, and takes a response from anywhere. Waiting
+//! costs a few round trips, and is stricter.
 
 use super::Connection;
 use crate::proto::Random;
@@ -14,8 +17,11 @@ use crate::wire::PathCell;
 
 /// The least time that the old address gets to speak up, however short the path is.
 const MIN_WAIT: Nanos = 10 * MILLISECOND;
-/// How much longer than that a new address has to be confirmed.
-const CONFIRMATION_TIME: Nanos = 500 * MILLISECOND;
+/// How much longer than that a new address has to answer. Its path may be far longer than the old
+/// one (section 8.2.4).
+const ANSWER_TIME: Nanos = 3000 * MILLISECOND;
+/// The same for the old address, in a format that cannot ask the new one.
+const PROBE_TIME: Nanos = 500 * MILLISECOND;
 
 pub(super) struct Candidate {
     route: Route,
@@ -24,6 +30,7 @@ pub(super) struct Candidate {
     since: Nanos,
     /// Until then, the old address may still speak up.
     wait_until: Nanos,
+    give_up_at: Nanos,
     token: u64,
     /// When a challenge may next be sent, and whether a datagram has come to pay for it. With one
     /// challenge for each, an address gets at most twice the bytes that it has sent (section 8.1).
@@ -85,11 +92,14 @@ impl Connection {
         }
         // A replay is never the newest (section 9.3).
         let Some(token) = checked.is_newest.then(random).flatten() else { return false };
+        let wait_until = now + wait.max(MIN_WAIT);
+        let time = if path.link.format().has_path_cells { ANSWER_TIME } else { PROBE_TIME };
         path.candidate = Some(Box::new(Candidate {
             route: from,
             position,
             since: now,
-            wait_until: now + wait.max(MIN_WAIT),
+            wait_until,
+            give_up_at: wait_until + time,
             token,
             challenge_at: now,
             is_challenge_due: true,
@@ -113,8 +123,7 @@ impl Connection {
     #[inline]
     pub fn move_deadline(&self) -> Nanos {
         let candidate = self.path().and_then(|path| path.candidate.as_ref());
-        candidate
-            .map_or(NEVER, |it| it.wait_until + if it.has_answered { 0 } else { CONFIRMATION_TIME })
+        candidate.map_or(NEVER, |it| if it.has_answered { it.wait_until } else { it.give_up_at })
     }
 
     #[cold]

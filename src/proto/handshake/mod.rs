@@ -111,8 +111,9 @@ impl Handshake {
                 if self.cookies.is_valid(now, sender, offer.id, cookie) {
                     Verdict::Join { offer, choice }
                 } else {
-                    // The cookie may only have expired, or be from before a restart.
-                    challenge(offer.id, choice, offer.version)
+                    // The cookie may only have expired, or be from before a restart. It may also be
+                    // from an older endpoint, relayed to make the caller settle for its format.
+                    challenge(offer.id, choice, self.newest.version)
                 }
             }
             (Setup::Challenge { to, cookie, choice, newest }, Ok(())) => {
@@ -202,6 +203,9 @@ mod tests {
             let join = |cookie| Setup::Join { cookie, offer: OFFER, choice: 3 };
             assert_eq!(judge(0, keys, join(cookie)), Verdict::Join { offer: OFFER, choice: 3 });
             assert_eq!(judge(0, keys, join(!cookie)), answer);
+            let misled =
+                Setup::Join { cookie: !cookie, offer: OFFER.in_format(FORMAT_1), choice: 3 };
+            assert_eq!(judge(0, keys, misled), answer, "it is offered the newest format again");
             assert!(matches!(judge(60 * SECOND, keys, join(cookie)), Verdict::Respond(_)));
         }
     }

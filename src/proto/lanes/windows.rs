@@ -28,6 +28,9 @@ pub(in crate::proto) struct PathLoad {
     pub round_trip: Nanos,
     /// The part of a round trip that is spent between the hosts.
     pub wire_time: Nanos,
+    /// How long this host has lately left its socket unread. What is on the wire for that time ends
+    /// up in the socket's buffer.
+    pub unread_time: Nanos,
     pub congestion_window: usize,
 }
 
@@ -69,8 +72,7 @@ impl Meter {
             self.on_wire -= (self.on_wire * periods).div_ceil(DECAY_PERIODS);
             (self.since, self.consumed_before) = (now, consumed);
         }
-        let most = if load.wire_time == 0 { 0 } else { u32::MAX.into() };
-        self.on_wire = self.on_wire.max(needed).min(most);
+        self.on_wire = self.on_wire.max(needed).min(u32::MAX.into());
         self.on_wire
     }
 }
@@ -108,7 +110,8 @@ impl Lanes {
             let (receive, send) = (&mut self.receive[lane], &self.send[lane]);
             let on_wire = tuning.meter.update(now, receive.consumed(), receive.has_gaps(), load);
             let window = resize(&mut tuning.receive, on_wire as usize, receive.committed());
-            receive.set_window(window, on_wire);
+            let spared = on_wire.saturating_mul(load.wire_time.saturating_sub(load.unread_time));
+            receive.set_window(window, spared.checked_div(load.wire_time).unwrap_or(0));
             let usable = (SEND_HEADROOM * load.congestion_window).min(send.credit());
             // An empty lane keeps its window until it is trimmed, as more may be about to come.
             let is_in_use = send.backlog() > 0 || tuning.send.is_open();
@@ -146,8 +149,12 @@ mod tests {
 
     #[test]
     fn the_room_rises_at_once_with_the_rate_and_falls_slowly_unless_a_gap_stalls_the_lane() {
-        let load =
-            PathLoad { round_trip: MILLISECOND, wire_time: MILLISECOND / 2, congestion_window: 0 };
+        let load = PathLoad {
+            round_trip: MILLISECOND,
+            wire_time: MILLISECOND / 2,
+            unread_time: 0,
+            congestion_window: 0,
+        };
         let mut meter = Meter::default();
         let steps =
             [(1, 400, false), (2, 400, false), (4, 400, true), (6, 400, false), (99, 400, false)];

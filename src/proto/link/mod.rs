@@ -172,6 +172,12 @@ impl Framed {
         self.cells_sent += cells;
     }
 
+    /// Has the peer's next datagrams, with this many cells in all, be received.
+    #[cfg(test)]
+    pub fn skip_incoming(&mut self, cells: u64) {
+        self.replay.record(self.replay.next_position() + cells - 1, 1);
+    }
+
     /// Uses the wait for an answer to start on the tags of the next datagram each way.
     #[inline]
     pub fn prepare_tags(&mut self) {

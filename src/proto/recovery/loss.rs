@@ -140,13 +140,12 @@ impl Recovery {
             pipe.on_sample(now, now.saturating_sub(at));
             self.answered_probe_at = at;
         }
-        let has_made_progress = self.probes.timeouts() < timeouts;
         let [in_requests, in_replies] = Lane::BOTH.map(|lane| {
             let horizon = status.horizon(pipe.format, lane, lanes[lane].received());
             self.detect_losses(now, pipe, lane, horizon, probed_at)
         });
-        if (in_requests || in_replies) && timeouts >= PERSISTENT_TIMEOUTS && !has_made_progress {
-            pipe.on_persistent_congestion();
+        if (in_requests || in_replies) && timeouts >= PERSISTENT_TIMEOUTS {
+            pipe.on_outage(now);
         }
         // A probe shows that the peer is running again. If we have been backing off, ask it now.
         if status.probe.is_some() && status.echo.is_none() && timeouts > 0 && self.in_flight() > 0 {

@@ -17,7 +17,8 @@ const PACED_FROM: Nanos = MILLISECOND / 2;
 /// after this many cells, at most once a round trip and once in this time.
 const CELLS_PER_SAMPLE: usize = 512;
 const MIN_SAMPLE_INTERVAL: Nanos = 2 * MILLISECOND;
-/// A peer that is busy for a moment must not make a size seem too large.
+/// A peer that is busy for a moment must not make a size seem too large. RFC 8899 waits a second,
+/// as it does not know the round trip.
 const MIN_SIZE_TIMEOUT: Nanos = 30 * MILLISECOND;
 
 pub(in crate::proto) struct Pipe {
@@ -31,6 +32,8 @@ pub(in crate::proto) struct Pipe {
     pub(super) in_flight: usize,
     /// The time of the last burst or probe. No two have the same, so their times give their order.
     stamp: Nanos,
+    /// When cells were last acknowledged, or the peer last moved.
+    progress_at: Nanos,
     /// When a sample was last taken or asked for, and how many cells have come since.
     sampled_at: Nanos,
     cells_since_sample: usize,
@@ -43,11 +46,12 @@ impl Pipe {
             format,
             round_trip: RoundTrip::new(round_trip),
             reordering: Reordering::default(),
-            congestion: Congestion::new(0, size.cells()),
+            congestion: Congestion::new(0, initial_window(&size)),
             size,
             pacer: Pacer::default(),
             in_flight: 0,
             stamp: 0,
+            progress_at: 0,
             sampled_at: 0,
             cells_since_sample: 0,
         }
@@ -87,13 +91,16 @@ impl Pipe {
     }
 
     /// What the windows are tuned to. If cells `wait_in_buffer` here, a long round trip does not
-    /// show that they are on the wire. Only what the shortest has beyond that wait does.
+    /// show that they are on the wire, and only the shortest counts.
     pub fn load(&self, wait_in_buffer: Option<Nanos>) -> PathLoad {
         let round_trip = self.round_trip.smoothed();
-        let outside =
-            wait_in_buffer.map_or(round_trip, |wait| self.round_trip.min().saturating_sub(wait));
-        let wire_time = outside.saturating_sub(HOST_TIME);
-        PathLoad { round_trip, wire_time, congestion_window: self.congestion.window() }
+        let outside = wait_in_buffer.map_or(round_trip, |_| self.round_trip.min());
+        PathLoad {
+            round_trip,
+            wire_time: outside.saturating_sub(HOST_TIME),
+            unread_time: wait_in_buffer.unwrap_or(0),
+            congestion_window: self.congestion.window(),
+        }
     }
 
     /// Counts `cells` from the peer, and returns whether to send a probe for the sake of a sample.
@@ -122,10 +129,19 @@ impl Pipe {
         (time >= PACED_FROM).then_some(Rate { cells: window + extra, time })
     }
 
+    /// What the congestion window has left. It is rounded up to whole datagrams afterwards, so half
+    /// of one is kept back, which makes that the nearest number.
+    #[inline(always)]
+    fn room(&self) -> usize {
+        self.congestion
+            .window()
+            .saturating_sub(self.in_flight + self.in_flight.min(self.size.cells() / 2))
+    }
+
     /// How many cells may go now. That is whole datagrams, as part of one would waste the wire.
     #[inline]
     pub fn allowance(&self, now: Nanos) -> usize {
-        let mut cells = self.congestion.window().saturating_sub(self.in_flight);
+        let mut cells = self.room();
         if let Some(rate) = self.rate() {
             let unpaced = if self.in_flight == 0 { INITIAL_WINDOW.min(cells / 2) } else { 0 };
             cells = cells.min(self.pacer.allowance(now, rate).max(unpaced));
@@ -136,12 +152,12 @@ impl Pipe {
     /// Whether there is an allowance, as far as can be told without the time.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.in_flight < self.congestion.window() && self.pacer.is_surely_free()
+        self.room() > 0 && self.pacer.is_surely_free()
     }
 
     /// When there will be an allowance, unless that takes an acknowledgement.
     pub fn ready_at(&self) -> Nanos {
-        if self.in_flight < self.congestion.window() { self.pacer.free_at() } else { NEVER }
+        if self.room() > 0 { self.pacer.free_at() } else { NEVER }
     }
 
     /// A time for something that is being sent, which is after those of all before it.
@@ -181,12 +197,21 @@ impl Pipe {
         sent_at: Nanos,
         sample: Option<Nanos>,
     ) {
+        self.progress_at = now;
         if let Some(sample) = sample {
             self.on_sample(now, sample);
         }
         if self.congestion.is_earned_by(sent_at) {
             let (round_trip, segment) = (self.round_trip.smoothed(), self.size.cells());
-            self.congestion.on_acked(Acked { now, cells, sent_at, sample, round_trip, segment });
+            self.congestion.on_acked(Acked {
+                now,
+                cells,
+                sent_at,
+                sample,
+                round_trip,
+                is_queueing: self.round_trip.shows_queue(),
+                segment,
+            });
         }
     }
 
@@ -196,8 +221,8 @@ impl Pipe {
             self.reordering.on_loss_event();
         }
         if self.size.on_lost(cells.into(), at, now) {
-            // Those losses were not congestion.
-            self.restart(now);
+            // Those losses may not have been congestion, so slow start may find the rate again.
+            self.restart(now, self.congestion.window());
         }
     }
 
@@ -214,15 +239,20 @@ impl Pipe {
         }
     }
 
-    pub(super) fn on_persistent_congestion(&mut self) {
-        self.congestion.on_persistent_congestion(self.size.cells());
+    /// A channel has found losses after a run of timeouts. If no other has got anything through
+    /// meanwhile, that is persistent congestion (RFC 9002, section 7.6.2).
+    pub(super) fn on_outage(&mut self, now: Nanos) {
+        if now >= self.progress_at + 3 * self.probe_timeout() {
+            self.congestion.on_persistent_congestion(self.size.cells());
+        }
     }
 
     /// Called when the connection has been quiet for a while, so that nothing is known of the
-    /// path's load any more (RFC 5681, section 4.1).
+    /// path's load any more (RFC 5681, section 4.1). The old threshold is forgotten too, and
+    /// HyStart++ stands in for it.
     pub fn on_idle(&mut self, now: Nanos) {
-        if self.in_flight == 0 && self.congestion.window() != INITIAL_WINDOW {
-            self.restart(now);
+        if self.in_flight == 0 && self.congestion.window() > initial_window(&self.size) {
+            self.restart(now, initial_window(&self.size));
         }
     }
 
@@ -230,6 +260,7 @@ impl Pipe {
     /// new port is likely to have the same path (RFC 9000, section 9.4).
     pub fn on_moved(&mut self, now: Nanos, is_same_host: bool) {
         let now = now.max(self.stamp);
+        self.progress_at = now;
         self.size.excuse_until(now);
         if is_same_host {
             return self.congestion.excuse_until(now);
@@ -237,14 +268,19 @@ impl Pipe {
         self.round_trip = RoundTrip::new(self.round_trip.smoothed());
         self.reordering = Reordering::default();
         self.size.restart(now);
-        self.restart(now);
+        self.restart(now, initial_window(&self.size));
     }
 
-    fn restart(&mut self, now: Nanos) {
-        self.congestion = Congestion::new(now.max(self.stamp), self.size.cells());
+    fn restart(&mut self, now: Nanos, window: usize) {
+        self.congestion = Congestion::new(now.max(self.stamp), window);
     }
 
     pub fn in_flight(&self) -> usize {
         self.in_flight
     }
+}
+
+/// A window of datagrams with one cell each is smaller, as each takes a place in a queue.
+fn initial_window(size: &PathSize) -> usize {
+    if size.cells() > 1 { INITIAL_WINDOW } else { INITIAL_WINDOW / 2 }
 }

@@ -13,6 +13,8 @@ pub(super) struct RoundTrip {
     variation: Nanos,
     /// The shortest sample, once there is one.
     min: Option<Nanos>,
+    /// The guess, which is from before this side had sent anything that could fill a queue.
+    unloaded: Nanos,
 }
 
 impl RoundTrip {
@@ -21,13 +23,14 @@ impl RoundTrip {
             smoothed: guess.clamp(MIN_GUESS, MAX_GUESS),
             variation: guess.min(MAX_GUESS) / 8,
             min: None,
+            unloaded: guess,
         }
     }
 
     #[inline]
     pub fn record(&mut self, sample: Nanos) {
         *self = match self.min {
-            None => Self { smoothed: sample, variation: sample / 2, min: Some(sample) },
+            None => Self { smoothed: sample, variation: sample / 2, min: Some(sample), ..*self },
             Some(min) => {
                 // One pause of the peer must not slow loss recovery for the next fifty trips.
                 let sample = sample.min(4 * self.smoothed + GRANULARITY);
@@ -35,6 +38,7 @@ impl RoundTrip {
                     smoothed: (7 * self.smoothed + sample) / 8,
                     variation: (3 * self.variation + self.smoothed.abs_diff(sample)) / 4,
                     min: Some(min.min(sample)),
+                    ..*self
                 }
             }
         };
@@ -52,6 +56,11 @@ impl RoundTrip {
     /// The shortest sample, or 0 before the first.
     pub fn min(&self) -> Nanos {
         self.min.unwrap_or(0)
+    }
+
+    /// Whether round trips take so much longer than they can that the path must have a queue.
+    pub fn shows_queue(&self) -> bool {
+        self.smoothed > self.min().min(self.unloaded) * 5 / 4 + MILLISECOND
     }
 
     /// The longest that a round trip is expected to take.

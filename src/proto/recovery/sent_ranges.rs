@@ -1,6 +1,6 @@
 //! The cells of one lane that have been sent, and are not known to have arrived.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use crate::time::Nanos;
@@ -34,102 +34,116 @@ impl SentRange {
     }
 }
 
-/// Ranges in the order of their numbers. Acknowledgements and losses are near the front, and new
-/// ranges at the back, so none of those costs more in a longer list.
+/// Ranges that follow each other, and have been sent once. Without loss or reordering there are no
+/// others, and they only leave at the front.
 #[derive(Default)]
-struct RangeList {
+struct RangeQueue {
     ranges: VecDeque<SentRange>,
     /// The sum of their lengths.
     cells: usize,
 }
 
-impl RangeList {
-    #[inline(always)]
-    fn insert(&mut self, range: SentRange) {
-        self.cells += range.length();
-        if self.ranges.back().is_none_or(|last| last.cells.end <= range.cells.start) {
-            return self.ranges.push_back(range);
+impl RangeQueue {
+    /// Takes the cells before `end` out, and shows `each` the parts of ranges that they were.
+    #[inline]
+    fn take_before(&mut self, end: u64, mut each: impl FnMut(SentRange)) {
+        while let Some(range) = self.ranges.front_mut().filter(|range| range.cells.start < end) {
+            let taken = range.part(range.cells.start..range.cells.end.min(end));
+            range.cells.start = taken.cells.end;
+            if range.cells.is_empty() {
+                self.ranges.pop_front();
+            }
+            self.cells -= taken.length();
+            each(taken);
         }
-        self.ranges.insert(self.first_after(range.cells.start), range);
+    }
+}
+
+/// Ranges with gaps between them, by the number after their last cell. A peer chooses where they
+/// are cut, so no place may cost more than another.
+#[derive(Default)]
+struct RangeMap {
+    ranges: BTreeMap<u64, SentRange>,
+    cells: usize,
+}
+
+impl RangeMap {
+    fn insert(&mut self, range: SentRange) {
+        if !range.cells.is_empty() {
+            self.cells += range.length();
+            self.ranges.insert(range.cells.end, range);
+        }
     }
 
-    /// The place of the first range that ends after `cell`.
-    #[inline]
-    fn first_after(&self, cell: u64) -> usize {
-        if self.ranges.front().is_none_or(|first| first.cells.end > cell) {
-            return 0;
-        }
-        self.ranges.partition_point(|range| range.cells.end <= cell)
+    /// The first range that has a cell from `start` on.
+    fn first_from(&self, start: u64) -> Option<SentRange> {
+        self.ranges.range(start + 1..).next().map(|(_, range)| range.clone())
     }
 
     /// Takes `cells` out, and shows `each` the parts of ranges that they were.
-    #[inline]
-    fn remove(&mut self, cells: &Range<u64>, mut each: impl FnMut(&SentRange)) {
-        let mut place = self.first_after(cells.start);
-        while let Some(range) = self.ranges.get_mut(place).filter(|it| it.cells.start < cells.end) {
+    fn remove(&mut self, cells: &Range<u64>, mut each: impl FnMut(SentRange)) {
+        while let Some(range) = self.first_from(cells.start).filter(|it| it.cells.start < cells.end)
+        {
             let Range { start, end } = range.cells;
-            let inside = range.part(start.max(cells.start)..end.min(cells.end));
-            match (start < cells.start, cells.end < end) {
-                (false, false) if place == 0 => drop(self.ranges.pop_front()),
-                (false, false) => drop(self.ranges.remove(place)),
-                (false, true) => range.cells.start = cells.end,
-                (true, has_rest) => {
-                    (range.cells.end, place) = (cells.start, place + 1);
-                    if has_rest {
-                        self.ranges.insert(place, inside.part(cells.end..end));
-                    }
-                }
-            }
-            self.cells -= inside.length();
-            each(&inside);
+            self.ranges.remove(&end);
+            self.cells -= range.length();
+            self.insert(range.part(start..cells.start));
+            self.insert(range.part(cells.end..end));
+            each(range.part(start.max(cells.start)..end.min(cells.end)));
         }
     }
 
-    /// Moves the ranges below `end` for which `is_lost` says so to `lost`. Ranges with no more than
-    /// `fewest_resends` were sent in the order of their numbers, so the first of those that is not
-    /// lost ends the search.
+    /// Moves the ranges below `end` for which `is_lost` says so to `lost`. Those that have been sent
+    /// no more than twice went in the order of their numbers, so the first of them that is not lost
+    /// ends the search.
     fn move_lost(
         &mut self,
         end: u64,
-        fewest_resends: u8,
         lost: &mut Self,
         is_lost: &mut impl FnMut(&SentRange) -> bool,
     ) {
-        let mut place = 0;
-        while let Some(range) = self.ranges.get(place).filter(|range| range.cells.start < end) {
-            if is_lost(range) {
-                self.cells -= range.length();
-                self.ranges.remove(place).into_iter().for_each(|range| lost.insert(range));
-            } else if range.resends <= fewest_resends {
+        let (mut from, mut passed) = (0, 0);
+        while let Some(range) = self.first_from(from).filter(|range| range.cells.start < end) {
+            from = range.cells.end;
+            if is_lost(&range) {
+                self.remove(&range.cells, |range| lost.insert(range));
+            } else if range.resends <= 1 || passed == MAX_PASSED {
                 return;
             } else {
-                place += 1;
+                passed += 1;
             }
         }
     }
 }
 
+/// A search for losses passes over at most this many ranges that are not. Any beyond them are found
+/// when those have arrived or been lost.
+const MAX_PASSED: usize = 1024;
+
 /// A cell is in at most one of the lists.
 #[derive(Default)]
 pub(super) struct SentRanges {
-    /// In flight for the first time.
-    first: RangeList,
-    /// Only there after a loss.
+    /// In flight, and after every cell that is known to have arrived.
+    newest: RangeQueue,
+    /// Only there after a gap.
     repair: Option<Box<Repair>>,
 }
 
 #[derive(Default)]
 struct Repair {
+    /// In flight for the first time, though later cells have arrived.
+    overtaken: RangeMap,
     /// Waiting to be sent again.
-    lost: RangeList,
+    lost: RangeMap,
     /// In flight again.
-    resent: RangeList,
+    resent: RangeMap,
 }
 
 impl SentRanges {
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.first.cells + self.repair.as_ref().map_or(0, |repair| repair.resent.cells)
+        self.newest.cells
+            + self.repair.as_ref().map_or(0, |it| it.overtaken.cells + it.resent.cells)
     }
 
     #[inline]
@@ -140,10 +154,11 @@ impl SentRanges {
     /// Records cells as in flight.
     #[inline(always)]
     pub fn push(&mut self, range: SentRange) {
-        match range.resends {
-            0 => self.first.insert(range),
-            _ => self.repair.get_or_insert_default().resent.insert(range),
+        if range.resends > 0 {
+            return self.repair.get_or_insert_default().resent.insert(range);
         }
+        self.newest.cells += range.length();
+        self.newest.ranges.push_back(range);
     }
 
     /// Takes up to `most` of the lowest lost cells, if they are consecutive and within `reach`. The
@@ -151,7 +166,7 @@ impl SentRanges {
     #[inline]
     pub fn take_lost(&mut self, most: usize, reach: Range<u64>) -> Option<SentRange> {
         let lost = &mut self.repair.as_mut()?.lost;
-        let first = lost.ranges.front().filter(|it| most > 0 && reach.contains(&it.cells.start))?;
+        let first = lost.first_from(0).filter(|it| most > 0 && reach.contains(&it.cells.start))?;
         let Range { start, end } = first.cells;
         let taken = first.part(start..end.min(start + most as u64).min(reach.end));
         lost.remove(&taken.cells, |_| {});
@@ -165,9 +180,24 @@ impl SentRanges {
         if cells.is_empty() {
             return;
         }
-        self.first.remove(cells, |range| each(range, false));
-        if let Some(repair) = &mut self.repair {
-            repair.acknowledge(cells, &mut each);
+        if self.repair.is_some()
+            || self.newest.ranges.front().is_some_and(|it| it.cells.start < cells.start)
+        {
+            self.acknowledge_in_repair(cells, &mut each);
+        }
+        self.newest.take_before(cells.end, |range| each(&range, false));
+    }
+
+    #[inline(never)]
+    fn acknowledge_in_repair(
+        &mut self,
+        cells: &Range<u64>,
+        each: &mut impl FnMut(&SentRange, bool),
+    ) {
+        let Repair { overtaken, lost, resent } = &mut **self.repair.get_or_insert_default();
+        self.newest.take_before(cells.start, |range| overtaken.insert(range));
+        for (list, is_lost) in [(overtaken, false), (resent, false), (lost, true)] {
+            list.remove(cells, |range| each(&range, is_lost));
         }
     }
 
@@ -175,29 +205,37 @@ impl SentRanges {
     /// of a range if it does of one that was sent later. Only first copies below the first of
     /// `ends`, and later ones below the second, are looked at.
     pub fn declare_lost(&mut self, ends: [u64; 2], mut is_lost: impl FnMut(&SentRange) -> bool) {
-        if self.in_flight() > 0 {
-            let Repair { lost, resent } = &mut **self.repair.get_or_insert_default();
-            resent.move_lost(ends[1], 1, lost, &mut is_lost);
-            self.first.move_lost(ends[0], 0, lost, &mut is_lost);
+        if let Some(Repair { overtaken, lost, resent }) = self.repair.as_deref_mut() {
+            resent.move_lost(ends[1], lost, &mut is_lost);
+            overtaken.move_lost(ends[0], lost, &mut is_lost);
+        }
+        while let Some(range) =
+            self.newest.ranges.front().filter(|it| it.cells.start < ends[0] && is_lost(it))
+        {
+            let lost = &mut self.repair.get_or_insert_default().lost;
+            self.newest.take_before(range.cells.end, |range| lost.insert(range));
         }
     }
 
     /// Queues for retransmission all that was in the last burst, which was sent `at` this time.
     pub fn take_back(&mut self, at: Nanos) {
-        let Repair { lost, resent } = &mut **self.repair.get_or_insert_default();
-        for list in [resent, &mut self.first] {
-            let unsent = Vec::from_iter(list.ranges.iter().filter(|it| it.burst.at == at).cloned());
-            for range in unsent {
-                list.remove(&range.cells, |_| {});
-                lost.insert(range);
-            }
+        let Repair { lost, resent, .. } = &mut **self.repair.get_or_insert_default();
+        for range in Vec::from_iter(resent.ranges.values().filter(|it| it.burst.at == at).cloned())
+        {
+            resent.remove(&range.cells, |range| lost.insert(range));
+        }
+        if self.newest.ranges.back().is_some_and(|range| range.burst.at == at)
+            && let Some(range) = self.newest.ranges.pop_back()
+        {
+            self.newest.cells -= range.length();
+            lost.insert(range);
         }
     }
 
     pub fn trim(&mut self) {
-        self.repair.take_if(|repair| repair.lost.cells + repair.resent.cells == 0);
-        if self.first.cells == 0 {
-            self.first.ranges.shrink_to(4);
+        self.repair.take_if(|it| it.overtaken.cells + it.lost.cells + it.resent.cells == 0);
+        if self.newest.cells == 0 {
+            self.newest.ranges.shrink_to(4);
         }
     }
 
@@ -205,22 +243,20 @@ impl SentRanges {
     pub fn assert_invariants(&self, unacknowledged: Range<u64>) {
         let Range { start, end } = unacknowledged;
         debug_assert!((self.in_flight() + self.lost_cells()) as u64 <= end - start);
-        let repair = self.repair.iter().flat_map(|repair| [&repair.lost, &repair.resent]);
-        // Walking through a long list at each step would make a large transfer quadratic.
-        for list in repair.chain([&self.first]).filter(|list| list.ranges.len() < 100) {
-            debug_assert_eq!(list.ranges.iter().map(SentRange::length).sum::<usize>(), list.cells);
-            debug_assert!(list.ranges.iter().all(|range| !range.cells.is_empty()));
-            let bounds = list.ranges.iter().flat_map(|range| [range.cells.start, range.cells.end]);
-            debug_assert!([start].into_iter().chain(bounds).chain([end]).is_sorted());
+        let check = |ranges: &mut dyn ExactSizeIterator<Item = &SentRange>, cells: usize| {
+            // Walking through a long list at each step would make a large transfer quadratic.
+            if ranges.len() < 100 {
+                let (sum, last) = ranges.fold((0, start), |(sum, last), range| {
+                    debug_assert!(last <= range.cells.start && !range.cells.is_empty());
+                    (sum + range.length(), range.cells.end)
+                });
+                debug_assert!(sum == cells && last <= end);
+            }
+        };
+        check(&mut self.newest.ranges.iter(), self.newest.cells);
+        for list in self.repair.iter().flat_map(|it| [&it.overtaken, &it.lost, &it.resent]) {
+            check(&mut list.ranges.values(), list.cells);
         }
-    }
-}
-
-impl Repair {
-    #[inline(never)]
-    fn acknowledge(&mut self, cells: &Range<u64>, each: &mut impl FnMut(&SentRange, bool)) {
-        self.resent.remove(cells, |range| each(range, false));
-        self.lost.remove(cells, |range| each(range, true));
     }
 }
 

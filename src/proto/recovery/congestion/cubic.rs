@@ -1,4 +1,6 @@
 //! CUBIC (RFC 9438), with a datagram's cells for its segment.
+//!
+//! It departs from the RFC in three ways, each explained where it happens. All make it send less.
 
 use super::hystart::HyStart;
 use super::{Acked, Controller, min_window};
@@ -10,6 +12,8 @@ const C: f64 = 0.4;
 const BETA: f64 = 0.7;
 /// The growth each round trip that matches Reno's rate in spite of that gentler cut (section 4.3).
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
+/// A window of fewer segments than this is small.
+const SMALL_WINDOW: f64 = 12.0;
 
 pub(super) struct Cubic {
     now: State,
@@ -24,8 +28,6 @@ struct State {
     threshold: f64,
     /// Only the first slow start has this. Later ones end at the threshold (RFC 9406, section 4.3).
     hystart: Option<HyStart>,
-    /// The window before the last cut.
-    prior: f64,
     /// Where the curve levels out.
     plateau: f64,
     epoch: Option<Epoch>,
@@ -47,7 +49,6 @@ impl Cubic {
             window: window as f64,
             threshold: f64::INFINITY,
             hystart: Some(HyStart::new()),
-            prior: 0.0,
             plateau: 0.0,
             epoch: None,
         };
@@ -66,10 +67,19 @@ impl State {
             reno: window,
         });
         // Time in which the window was not in use does not count (section 4.2).
-        epoch.time += seconds((acked.now - epoch.last_ack_at).min(acked.round_trip));
-        epoch.last_ack_at = acked.now;
+        epoch.time += seconds(acked.now.saturating_sub(epoch.last_ack_at).min(acked.round_trip));
+        // The fast path applies acknowledgements late, so those of two channels can be out of order.
+        epoch.last_ack_at = epoch.last_ack_at.max(acked.now);
         let share = (acked.cells as f64 / window).min(1.0);
-        epoch.reno += share * segment * if epoch.reno < self.prior { ALPHA } else { 1.0 };
+        // The RFC doubles this growth beyond the last window. Linux's TCP does not, and would be
+        // crowded out.
+        let mut growth = ALPHA * segment;
+        // Senders that each have a few datagrams in one queue would overflow it every other round
+        // trip. Growing more slowly there keeps their loss near 1%, and larger windows as they are.
+        if acked.is_queueing {
+            growth *= (window / (SMALL_WINDOW * segment)).min(1.0).powi(2);
+        }
+        epoch.reno += share * growth;
         let curve = |time: f64| self.plateau + C * segment * time * time * time;
         if curve(epoch.time) < epoch.reno {
             self.window = window.max(epoch.reno);
@@ -100,7 +110,7 @@ impl Controller for Cubic {
             Some(growth) => {
                 state.window = state.threshold.min(state.window + growth * acked.cells as f64)
             }
-            None => (state.threshold, state.prior) = (state.window, state.window),
+            None => state.threshold = state.window,
         }
     }
 
@@ -116,9 +126,8 @@ impl Controller for Cubic {
         let window = (BETA * before.window).min(held).max(min_window(segment) as f64);
         // A flow that is losing ground gives way sooner (section 4.7).
         let plateau = if held < before.plateau { held * (1.0 + BETA) / 2.0 } else { held };
-        let window = window.min(self.now.window.max(min_window(segment) as f64));
-        self.now =
-            State { window, threshold: window, hystart: None, prior: held, plateau, epoch: None };
+        let window = window.min(self.now.window);
+        self.now = State { window, threshold: window, hystart: None, plateau, epoch: None };
     }
 
     fn on_persistent_congestion(&mut self, segment: usize) {
@@ -149,6 +158,7 @@ mod tests {
                 sent_at,
                 sample: None,
                 round_trip,
+                is_queueing: true,
                 segment: 26,
             });
         }
@@ -171,7 +181,7 @@ mod tests {
         cubic.on_lost(true, 26, 26);
         assert_eq!(
             [20, 36, 20].map(|rounds| run(&mut cubic, &mut now, MILLISECOND, rounds)),
-            [81, 100, 120]
+            [81, 100, 110]
         );
     }
 

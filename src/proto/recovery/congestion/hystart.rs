@@ -1,4 +1,8 @@
 //! HyStart++ (RFC 9406): slow start that ends when a queue builds, and not only when one overflows.
+//!
+//! The RFC judges a round by its shortest sample, and so sees a queue only in the round after the
+//! one that has built it. Here each eight samples are judged by themselves, which is sooner. Its
+//! limit on the growth for each acknowledgement is left out, as the pacer or the credit bounds bursts.
 
 use crate::time::{MILLISECOND, NEVER, Nanos};
 
@@ -14,7 +18,9 @@ const CONSERVATIVE_ROUNDS: u32 = 5;
 pub(super) struct HyStart {
     /// A round ends when a cell that was sent after this has arrived.
     round_start: Nanos,
+    /// How many samples have not been judged yet, and the shortest of them.
     samples: u32,
+    min_recent: Nanos,
     min_this_round: Nanos,
     min_last_round: Nanos,
     /// In conservative slow start: the round trip that began it, and how many rounds it has had.
@@ -26,6 +32,7 @@ impl HyStart {
         Self {
             round_start: 0,
             samples: 0,
+            min_recent: NEVER,
             min_this_round: NEVER,
             min_last_round: NEVER,
             conservative: None,
@@ -37,15 +44,17 @@ impl HyStart {
     pub fn on_acked(&mut self, now: Nanos, sent_at: Nanos, sample: Option<Nanos>) -> Option<f64> {
         if sent_at >= self.round_start {
             self.min_last_round = std::mem::replace(&mut self.min_this_round, NEVER);
-            (self.round_start, self.samples) = (now, 0);
+            self.round_start = now;
             self.conservative.iter_mut().for_each(|(_, rounds)| *rounds += 1);
         }
         if let Some(sample) = sample {
+            self.min_recent = self.min_recent.min(sample);
             (self.min_this_round, self.samples) =
                 (self.min_this_round.min(sample), self.samples + 1);
         }
         if self.samples >= RTT_SAMPLES {
-            let (this, last) = (self.min_this_round, self.min_last_round);
+            let (this, last) = (self.min_recent, self.min_last_round);
+            (self.samples, self.min_recent) = (0, NEVER);
             let threshold = (last / MIN_RTT_DIVISOR).clamp(MIN_RTT_THRESHOLD, MAX_RTT_THRESHOLD);
             self.conservative = match self.conservative {
                 None => (this >= last.saturating_add(threshold)).then_some((this, 0)),
@@ -70,7 +79,7 @@ mod tests {
         round_trips.map(|round_trip| {
             let sent_at = now;
             now += round_trip * MILLISECOND;
-            (0..10).map(|_| hystart.on_acked(now, sent_at, Some(now - sent_at))).last().unwrap()
+            (0..8).map(|_| hystart.on_acked(now, sent_at, Some(now - sent_at))).last().unwrap()
         })
     }
 

@@ -27,6 +27,8 @@ pub(super) struct Acked {
     /// The round trip that it has measured, if any, and the smoothed one.
     pub sample: Option<Nanos>,
     pub round_trip: Nanos,
+    /// Whether that is well above the shortest, which shows a queue on the path.
+    pub is_queueing: bool,
     /// How many cells a datagram carries.
     pub segment: usize,
 }
@@ -84,10 +86,8 @@ pub(super) struct Congestion {
 }
 
 impl Congestion {
-    /// Starts afresh. What was sent until `now` says nothing of the path.
-    pub fn new(now: Nanos, segment: usize) -> Self {
-        // A window of tiny datagrams is smaller, as each costs a queue as much as a full one.
-        let window = if segment > 1 { INITIAL_WINDOW } else { INITIAL_WINDOW / 2 };
+    /// Begins slow start at `window`. What was sent until `now` says nothing of the path.
+    pub fn new(now: Nanos, window: usize) -> Self {
         Self {
             controller: Box::new(cubic::Cubic::new(window)),
             window,
@@ -184,7 +184,7 @@ mod tests {
 
     #[test]
     fn only_a_window_that_is_in_use_grows_and_not_while_it_recovers() {
-        let mut congestion = Congestion::new(0, 26);
+        let mut congestion = Congestion::new(0, INITIAL_WINDOW);
         congestion.on_burst(10, 100);
         assert!(!congestion.is_earned_by(10));
         congestion.on_burst(20, 130);
@@ -195,7 +195,7 @@ mod tests {
 
     #[test]
     fn one_round_trip_has_one_cut_which_is_undone_only_if_all_of_its_cells_are_found() {
-        let mut congestion = Congestion::new(0, 26);
+        let mut congestion = Congestion::new(0, INITIAL_WINDOW);
         assert_eq!([1, 2].map(|sent_at| congestion.on_lost(9, sent_at, 20, 26)), [true, false]);
         let found = [
             (10, Found::BeforeResend),
