@@ -198,12 +198,13 @@ impl Protocol {
     /// Takes a channel out of the table. It must be in no list that holds its slot.
     fn forget(&mut self, slot: usize) {
         self.timers.cancel(slot);
-        let mut entry = self.table.remove(slot);
+        let entry = &mut self.table[slot];
         debug_assert!(
             !entry.is_dirty && !self.ready.contains(slot) && entry.channel.ended().is_some()
         );
         entry.channel.repay(&mut self.budget);
         self.strays.add(&entry.channel.counters);
+        self.table.remove(slot);
     }
 
     /// The channel of `peer`, unless that has been removed or is another endpoint's.

@@ -34,13 +34,23 @@ struct ConnectionEntry {
     remote_id: Option<u64>,
 }
 
+/// A connection lies behind its first channel, so that a message reaches both by one pointer. With
+/// the channel at the start, both kinds of slot point to theirs.
+#[repr(C)]
+struct First(TableEntry, ConnectionEntry);
+
+enum Slot {
+    First(Box<First>),
+    Further(Box<TableEntry>),
+    Free,
+}
+
 /// Indexing by a slot that holds no channel is a bug, and panics. Every list of slots drops a
 /// channel's slot before the channel is removed, and a connection's first channel is removed last.
 #[derive(Default)]
 pub(super) struct Table {
     owner: Owner,
-    slots: Vec<Option<Box<TableEntry>>>,
-    connections: Vec<Option<Box<ConnectionEntry>>>,
+    slots: Vec<Slot>,
     free: Vec<usize>,
     by_id: HashMap<u64, usize>,
     by_remote_id: HashMap<u64, usize>,
@@ -57,66 +67,95 @@ impl Table {
     /// Adds `connection`, with the first channel that `make` builds around a new handle. Returns
     /// their slot.
     pub fn insert(&mut self, connection: Connection, make: impl FnOnce(Peer) -> Channel) -> usize {
-        let (slot, remote) = (self.insert_further(0, make), connection.route().remote);
-        self[slot].first = slot;
+        let (entry, remote) = (self.new_entry(None, make), connection.route().remote);
+        let slot = entry.first;
         self.by_id.insert(connection.local_offer().id, slot);
-        self.connections[slot] =
-            Some(Box::new(ConnectionEntry { connection, addresses: Vec::new(), remote_id: None }));
+        let connection = ConnectionEntry { connection, addresses: Vec::new(), remote_id: None };
+        self.slots[slot] = Slot::First(Box::new(First(entry, connection)));
         self.set_addresses(slot, vec![remote]);
         slot
     }
 
     /// Adds a channel to the connection in `first`, and returns its slot.
     pub fn insert_further(&mut self, first: usize, make: impl FnOnce(Peer) -> Channel) -> usize {
+        let entry = self.new_entry(Some(first), make);
+        let slot = entry.channel.peer().index();
+        self.slots[slot] = Slot::Further(Box::new(entry));
+        slot
+    }
+
+    /// Takes a free slot, and makes the entry for it.
+    fn new_entry(
+        &mut self,
+        first: Option<usize>,
+        make: impl FnOnce(Peer) -> Channel,
+    ) -> TableEntry {
         let slot = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.connections.push(None);
+            self.slots.push(Slot::Free);
             self.slots.len() - 1
         });
-        self.slots[slot] = Some(Box::new(TableEntry {
+        TableEntry {
             channel: make(Peer::new(self.owner, slot)),
-            first,
+            first: first.unwrap_or(slot),
             is_dirty: false,
             is_in_turn: false,
             is_known: false,
             must_announce: false,
             has_moved: false,
-        }));
-        slot
+        }
     }
 
-    pub fn remove(&mut self, slot: usize) -> Box<TableEntry> {
+    pub fn remove(&mut self, slot: usize) {
         if self[slot].first == slot {
             debug_assert!(self.further_channels(slot).next().is_none());
             self.set_addresses(slot, Vec::new());
             self.clear_remote_id(slot);
-            let ConnectionEntry { connection, .. } = *self.connections[slot].take().expect(REMOVED);
-            self.by_id.remove(&connection.local_offer().id);
+            self.by_id.remove(&self.connection(slot).local_offer().id);
             self.last_found = None;
         } else {
             self.channel_mut(slot).connection.directory().in_table.remove(&slot);
         }
         self.free.push(slot);
-        self.slots[slot].take().expect(REMOVED)
+        self.slots[slot] = Slot::Free;
     }
 
     /// The connection of the channel in `slot`.
     #[inline(always)]
     pub fn connection(&self, slot: usize) -> &Connection {
-        &self.connections[self[slot].first].as_ref().expect(REMOVED).connection
+        let owner = self.owned_by(slot).or_else(|| self.owned_by(self[slot].first));
+        &owner.expect(REMOVED).connection
+    }
+
+    /// The connection that the channel in `slot` is the first of.
+    #[inline(always)]
+    fn owned_by(&self, slot: usize) -> Option<&ConnectionEntry> {
+        if let Slot::First(both) = &self.slots[slot] { Some(&both.1) } else { None }
     }
 
     #[inline(always)]
     pub fn channel_mut(&mut self, slot: usize) -> ChannelMut<'_> {
-        let entry = self.slots[slot].as_deref_mut().expect(REMOVED);
-        let connection = &mut self.connections[entry.first].as_mut().expect(REMOVED).connection;
-        ChannelMut { channel: &mut entry.channel, connection }
+        if !matches!(self.slots[slot], Slot::First(_)) {
+            return self.further_mut(slot);
+        }
+        let Slot::First(both) = &mut self.slots[slot] else { unreachable!() };
+        ChannelMut { channel: &mut both.0.channel, connection: &mut both.1.connection }
+    }
+
+    #[cold]
+    fn further_mut(&mut self, slot: usize) -> ChannelMut<'_> {
+        let first = self[slot].first;
+        let Ok([Slot::Further(entry), Slot::First(both)]) =
+            self.slots.get_disjoint_mut([slot, first])
+        else {
+            panic!("{REMOVED}")
+        };
+        ChannelMut { channel: &mut entry.channel, connection: &mut both.1.connection }
     }
 
     /// The slots of the channels that must be removed before the one in `slot` can be.
     #[inline]
     pub fn further_channels(&self, slot: usize) -> impl Iterator<Item = usize> {
-        let connection = self.connections[slot].as_ref().map(|entry| &entry.connection);
+        let connection = self.owned_by(slot).map(|entry| &entry.connection);
         connection
             .and_then(|it| it.directory.as_ref())
             .into_iter()
@@ -124,7 +163,8 @@ impl Table {
     }
 
     fn keys(&mut self, slot: usize) -> &mut ConnectionEntry {
-        self.connections[slot].as_mut().expect(REMOVED)
+        let Slot::First(both) = &mut self.slots[slot] else { panic!("{REMOVED}") };
+        &mut both.1
     }
 
     /// Sets the peer's ID, by which a repeated join finds the connection.
@@ -160,12 +200,16 @@ impl Table {
 
     /// The addresses of the connection in `slot`. A further channel has none.
     pub fn addresses(&self, slot: usize) -> &[SocketAddr] {
-        self.connections[slot].as_ref().map_or(&[], |entry| &entry.addresses)
+        self.owned_by(slot).map_or(&[], |entry| &entry.addresses)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, slot: usize) -> Option<&TableEntry> {
-        self.slots.get(slot)?.as_deref()
+        match self.slots.get(slot)? {
+            Slot::First(both) => Some(&both.0),
+            Slot::Further(entry) => Some(entry),
+            Slot::Free => None,
+        }
     }
 
     /// The slot of the connection to which this side has given `id`.
@@ -188,7 +232,7 @@ impl Table {
     }
 
     pub fn channels(&self) -> impl Iterator<Item = &Channel> {
-        self.slots.iter().flatten().map(|entry| &entry.channel)
+        (0..self.slots.len()).filter_map(|slot| Some(&self.get(slot)?.channel))
     }
 
     pub fn assert_invariants(&self, slot: usize) {
@@ -212,13 +256,17 @@ impl Index<usize> for Table {
 
     #[inline(always)]
     fn index(&self, slot: usize) -> &TableEntry {
-        self.slots[slot].as_deref().expect(REMOVED)
+        self.get(slot).expect(REMOVED)
     }
 }
 
 impl IndexMut<usize> for Table {
     #[inline(always)]
     fn index_mut(&mut self, slot: usize) -> &mut TableEntry {
-        self.slots[slot].as_deref_mut().expect(REMOVED)
+        match &mut self.slots[slot] {
+            Slot::First(both) => &mut both.0,
+            Slot::Further(entry) => entry,
+            Slot::Free => panic!("{REMOVED}"),
+        }
     }
 }

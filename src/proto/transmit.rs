@@ -16,8 +16,8 @@ enum Change {
 }
 
 impl Protocol {
-    /// Whether [`Self::transmit`] may have something to send. If not, it can wait for the next poll
-    /// or request, and the program gets its reply that much sooner.
+    /// Whether [`Self::transmit`] may have something to send. If not, it would only set timers. That
+    /// can wait for a poll that finds nothing to do, which a steady exchange never comes to.
     #[inline]
     pub fn must_transmit(&self, now: Nanos) -> bool {
         match *self.dirty {

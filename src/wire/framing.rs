@@ -2,7 +2,7 @@
 
 use super::cell::{Cell, Header, HeaderBytes, VirtualCircuit, have_valid_crcs};
 use super::format::ETHERNET_CELLS;
-use super::lane::{Base, PerLane};
+use super::lane::{Base, Lane};
 use super::link_cell::LinkCell;
 use super::setup::Setup;
 
@@ -146,10 +146,10 @@ impl<'a> Datagram<'a> {
         LinkCell::channel_of(&self.cells[0])
     }
 
-    /// What it says that the numbers of its cells are counted from.
+    /// What it says that the numbers of its cells in `lane` are counted from.
     #[inline(always)]
-    pub fn bases(&self) -> PerLane<Base> {
-        LinkCell::decode(&self.cells[0]).map(|cell| cell.lanes.bases).unwrap_or_default()
+    pub fn base(&self, lane: Lane) -> Base {
+        LinkCell::base_of(&self.cells[0], lane)
     }
 
     /// Checks every header and CRC-10.

@@ -115,13 +115,18 @@ impl Base {
         u32::from(self.0) << Self::SHIFT
     }
 
+    /// The number of `cell` less `expected`, in the bits that `format` has for it.
+    #[inline(always)]
+    pub fn ahead(self, cell: &Cell, expected: u64, format: &Format) -> u32 {
+        let above = cell.sequence().wrapping_sub(self.first() as u16) & SEQUENCE_MASK;
+        (self.first() + u32::from(above)).wrapping_sub(expected as u32) & format.number_mask
+    }
+
     /// How far `cell` is ahead of the lane's cell number `expected`. It is negative for a cell that
     /// is behind, which is any that would be a whole window or more ahead.
     #[inline(always)]
     pub fn offset(self, cell: &Cell, expected: u64, format: &Format) -> isize {
-        let above = cell.sequence().wrapping_sub(self.first() as u16) & SEQUENCE_MASK;
-        let number = self.first() + u32::from(above);
-        let ahead = (number.wrapping_sub(expected as u32) & format.number_mask) as isize;
+        let ahead = self.ahead(cell, expected, format) as isize;
         let is_ahead = ahead < format.max_window_cells as isize;
         if is_ahead { ahead } else { ahead - format.number_mask as isize - 1 }
     }

@@ -3,7 +3,7 @@
 use super::cell::Cell;
 use super::control::{FIRST_AT, LINK, SECOND_AT, THIRD_AT, Tag, set_tag, word};
 use super::format::{FORMAT_1, FORMAT_2};
-use super::lane::{Base, PerLane};
+use super::lane::{Base, Lane, PerLane};
 
 /// Where a receiver stands in one lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,15 +21,7 @@ const LANE_BYTES: usize = 6;
 /// Format 2 has the channel in the second half of the bytes that format 1 has for the position.
 const CHANNEL_AT: usize = SECOND_AT + 4;
 
-impl Ack {
-    /// The most credit up to `cells` that format 2 can state: eight bits, shifted left.
-    #[inline(always)]
-    pub fn round_credit(cells: u32) -> u32 {
-        let shift = credit_shift(cells);
-        cells >> shift << shift
-    }
-}
-
+/// Format 2 states credit as eight bits shifted left, and so rounds it down by under 1%.
 #[inline(always)]
 fn credit_shift(cells: u32) -> u32 {
     24 - (cells | 0xFF).leading_zeros()
@@ -135,8 +127,15 @@ impl LinkCell {
     /// The channel that `cell` names, if it is a link cell of format 2.
     #[inline(always)]
     pub(super) fn channel_of(cell: &Cell) -> u32 {
-        let has_channel = cell.control_fields() == Some((LINK, FORMAT_2.version));
+        let has_channel = cell.flow() == Cell::control(LINK, FORMAT_2.version).flow();
         if has_channel { u32::from_be_bytes(cell.field(CHANNEL_AT)) } else { 0 }
+    }
+
+    /// The base of `lane` in a link cell. Format 1 has other bits there, which do no harm, as its
+    /// numbers have only the cell's own 14.
+    #[inline(always)]
+    pub(super) fn base_of(cell: &Cell, lane: Lane) -> Base {
+        Base(u16::from_be_bytes(cell.field(THIRD_AT + LANE_BYTES * lane as usize)) >> 4)
     }
 
     /// Takes a position of 32 bits for the one nearest to `expected` (RFC 9000, appendix A.3). The
@@ -167,7 +166,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
             let wanted = rng.u32(..=1 << 21) >> rng.u8(..22);
-            let credit = Ack::round_credit(wanted);
+            let credit = unpack(pack(Base::default(), Ack { received: 0, credit: wanted })).1.credit;
             assert!(credit <= wanted && wanted - credit <= wanted / 128);
             let lanes = LaneFields {
                 channel: rng.u32(..),

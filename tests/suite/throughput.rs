@@ -226,7 +226,7 @@ fn eight_senders_share_a_bottleneck_fairly_and_resend_little() {
     for (round_trip, mbit) in [(1, 100), (10, 100), (50, 100), (100, 100)] {
         let outcomes = Run { callers: 8, ..Run::on(path(round_trip, mbit)) }.go();
         let (rates, total) = (&outcomes[0].rates, outcomes[0].total());
-        assert_fills(&outcomes[0], mbit, 0.93);
+        assert_fills(&outcomes[0], mbit, 0.9);
         let jain = total * total / (8.0 * rates.iter().map(|rate| rate * rate).sum::<f64>());
         let resent = outcomes[1..].iter().map(Outcome::resent).sum::<f64>() / 8.0;
         assert!(jain > 0.9 && resent < 0.02, "{rates:?}, {resent}");

@@ -38,9 +38,6 @@ impl Dispatcher {
             self.context.answers.hand_over(|answer| {
                 protocol.known_channel(peer).finish_lone_request(*now, answer, sink);
             });
-            if is_all {
-                engine.transmit();
-            }
             return engine;
         }
         let verdict = if cell.kind() == Kind::Receipt {

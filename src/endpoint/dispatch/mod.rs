@@ -108,6 +108,8 @@ impl Dispatcher {
         if !self.send_lone_request(engine) {
             engine.read_clock();
             self.context.peers.hand_over(&mut engine.protocol);
+        } else if !engine.protocol.must_transmit(engine.now) {
+            return;
         }
         engine.transmit();
     }

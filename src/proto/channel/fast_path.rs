@@ -67,7 +67,7 @@ impl ChannelMut<'_> {
         let cell = &datagram.cells[1];
         let lane = Lane::of(cell)?;
         let is_expected = channel.lanes.receive[lane].is_idle()
-            && channel.lanes.receive[lane].is_next(cell, datagram.bases()[lane])
+            && channel.lanes.receive[lane].is_next(cell, datagram.base(lane))
             && !cell.is_continued()
             && !channel.acks.has_report(&channel.lanes)
             && (lane == Lane::Replies || channel.lanes.reply_room() > 0);

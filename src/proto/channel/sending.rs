@@ -115,7 +115,7 @@ impl ChannelMut<'_> {
     }
 
     /// When the channel's next probe or acknowledgement falls due.
-    #[inline]
+    #[inline(always)]
     pub(in crate::proto) fn arm_timers(&mut self, now: Nanos) -> Nanos {
         if self.channel.ended().is_some() {
             NEVER
@@ -124,7 +124,7 @@ impl ChannelMut<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn arm_probe_timer(&mut self, now: Nanos) -> Nanos {
         let channel = &mut *self.channel;
         let Some(path) = self.connection.path() else { return NEVER };

@@ -62,10 +62,10 @@ impl EarlyCells {
         self.0.is_empty()
     }
 
-    /// The number after the highest cell.
-    #[inline]
-    pub fn end(&self) -> Option<u64> {
-        self.0.last_key_value().map(|(_, run)| run.end)
+    /// The number after the highest cell, or 0 if there is none.
+    #[cold]
+    pub fn end(&self) -> u64 {
+        self.0.last_key_value().map_or(0, |(_, run)| run.end)
     }
 
     pub fn ranges(&self) -> impl ExactSizeIterator<Item = Range<u64>> + DoubleEndedIterator {

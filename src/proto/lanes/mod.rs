@@ -73,13 +73,13 @@ impl Lanes {
     }
 
     /// Says what has arrived in each lane, and grants the credit that there is room for.
-    #[inline]
+    #[inline(always)]
     pub fn grant(&mut self) -> Acks {
         PerLane::from_fn(|lane| self.receive[lane].grant(self.share.cells()))
     }
 
     /// Whether the peer has used up so much of its credit that it should soon be given more.
-    #[inline]
+    #[inline(always)]
     pub fn is_peer_short_of_credit(&self) -> bool {
         self.receive.any(|lane| lane.is_short_of_credit(self.share.cells()))
     }

@@ -95,7 +95,7 @@ impl ReceiveLane {
     /// Whether `cell`, whose number is counted from `base`, is the next.
     #[inline(always)]
     pub fn is_next(&self, cell: &Cell, base: Base) -> bool {
-        base.offset(cell, self.received, self.format) == 0
+        base.ahead(cell, self.received, self.format) == 0
     }
 
     /// Takes cells with consecutive sequence numbers, and returns how many were new.
@@ -157,9 +157,9 @@ impl ReceiveLane {
     }
 
     /// The number after the highest cell that has arrived.
-    #[inline]
+    #[inline(always)]
     fn highest(&self) -> u64 {
-        if self.has_gaps() { self.early.end().unwrap_or(0) } else { self.received }
+        if self.has_gaps() { self.early.end() } else { self.received }
     }
 
     /// How many cells it holds, or has told the sender that it will take.
@@ -182,26 +182,23 @@ impl ReceiveLane {
 
     /// The credit that there is room for, if `share` cells fit the socket's buffer. Cells that wait
     /// beyond a gap have left that buffer.
-    #[inline]
+    #[inline(always)]
     fn credit(&self, share: u64) -> u64 {
         let room = (self.consumed + self.window).saturating_sub(self.received);
         room.min(self.highest() - self.received + share + self.on_wire)
     }
 
     /// Acknowledges what has arrived, and grants the [credit](Self::credit).
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant(&mut self, share: u64) -> Ack {
-        let mut credit = self.credit(share) as u32;
-        if self.format.version != FORMAT_1.version {
-            credit = Ack::round_credit(credit);
-        }
+        let credit = self.credit(share) as u32;
         self.granted = self.received + u64::from(credit);
         self.promised = self.promised.max(self.granted);
         Ack { received: self.received as u32, credit }
     }
 
     /// Whether the sender has used up over half of the credit that it could have.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_short_of_credit(&self, share: u64) -> bool {
         2 * self.granted.saturating_sub(self.received) < self.credit(share)
     }

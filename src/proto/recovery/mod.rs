@@ -136,6 +136,7 @@ impl Recovery {
     fn record(&mut self, pipe: &mut Pipe, lane: Lane, range: SentRange, counters: &mut Counters) {
         counters.cells_sent += range.length() as u64;
         pipe.on_sent(range.burst.at, range.length());
+        self.probes.start(lane, range.burst.at);
         self.sent[lane].push(range);
     }
 
@@ -179,7 +180,7 @@ impl Recovery {
 
     /// Starts or stops the probe timer as needed, and returns when it runs out. A side that
     /// `awaits_peer`, to open or close, does so even when it has nothing to send.
-    #[inline]
+    #[inline(always)]
     pub fn arm_probe_timer(
         &mut self,
         now: Nanos,

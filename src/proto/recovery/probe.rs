@@ -70,8 +70,14 @@ impl Probes {
         (self.waiting_since[lane], self.backoff) = (NEVER, 0);
     }
 
+    /// Has the timer of `lane` count from `now` at the latest, whenever it is [armed](Self::arm).
+    #[inline(always)]
+    pub fn start(&mut self, lane: Lane, now: Nanos) {
+        self.waiting_since[lane] = self.waiting_since[lane].min(now);
+    }
+
     /// Keeps the timer of each lane running while it `is_waiting`, and returns when one runs out.
-    #[inline]
+    #[inline(always)]
     pub fn arm(
         &mut self,
         now: Nanos,

@@ -45,7 +45,7 @@ struct RangeQueue {
 
 impl RangeQueue {
     /// Takes the cells before `end` out, and shows `each` the parts of ranges that they were.
-    #[inline]
+    #[inline(always)]
     fn take_before(&mut self, end: u64, mut each: impl FnMut(SentRange)) {
         while let Some(range) = self.ranges.front_mut().filter(|range| range.cells.start < end) {
             let taken = range.part(range.cells.start..range.cells.end.min(end));
@@ -175,7 +175,7 @@ impl SentRanges {
 
     /// Forgets `cells`, which have arrived. `each` is shown their ranges, and whether those had
     /// been taken for lost.
-    #[inline]
+    #[inline(always)]
     pub fn acknowledge(&mut self, cells: &Range<u64>, mut each: impl FnMut(&SentRange, bool)) {
         if cells.is_empty() {
             return;
