@@ -28,7 +28,7 @@ use crate::wire::{Acks, Base, Format, Lane, Offer, PerLane, run_length};
 use windows::Windows;
 
 /// The capacity that an idle peer's buffers keep.
-const IDLE_CELLS: usize = 8;
+const IDLE_CELLS: usize = 2;
 
 /// The four lanes of one channel.
 pub(super) struct Lanes {

@@ -23,6 +23,7 @@ pub(super) struct HyStart {
     min_recent: Nanos,
     min_this_round: Nanos,
     min_last_round: Nanos,
+    min_ever: Nanos,
     /// In conservative slow start: the round trip that began it, and how many rounds it has had.
     conservative: Option<(Nanos, u32)>,
 }
@@ -35,6 +36,7 @@ impl HyStart {
             min_recent: NEVER,
             min_this_round: NEVER,
             min_last_round: NEVER,
+            min_ever: NEVER,
             conservative: None,
         }
     }
@@ -49,6 +51,7 @@ impl HyStart {
         }
         if let Some(sample) = sample {
             self.min_recent = self.min_recent.min(sample);
+            self.min_ever = self.min_ever.min(sample);
             (self.min_this_round, self.samples) =
                 (self.min_this_round.min(sample), self.samples + 1);
         }
@@ -64,6 +67,8 @@ impl HyStart {
         }
         match self.conservative {
             None => Some(1.0),
+            // A queue that has stood for a round, and is longer than the path, is no jitter.
+            Some((baseline, 1..)) if baseline > 2 * self.min_ever => None,
             Some((_, rounds)) => (rounds < CONSERVATIVE_ROUNDS).then_some(CONSERVATIVE_GROWTH),
         }
     }
@@ -91,5 +96,6 @@ mod tests {
             [full, full, slow, slow, slow, slow, slow, None]
         );
         assert_eq!(growth([50, 60, 50, 50]), [full, slow, full, full]);
+        assert_eq!(growth([1, 6, 7]), [full, slow, None]);
     }
 }
