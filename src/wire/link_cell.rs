@@ -166,7 +166,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
             let wanted = rng.u32(..=1 << 21) >> rng.u8(..22);
-            let credit = unpack(pack(Base::default(), Ack { received: 0, credit: wanted })).1.credit;
+            let credit =
+                unpack(pack(Base::default(), Ack { received: 0, credit: wanted })).1.credit;
             assert!(credit <= wanted && wanted - credit <= wanted / 128);
             let lanes = LaneFields {
                 channel: rng.u32(..),

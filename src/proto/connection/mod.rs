@@ -40,6 +40,10 @@ const GRACE: Nanos = 200 * MILLISECOND;
 /// quarter of a second after which a peer that has moved asks why it hears nothing.
 const NETWORK_ICMP_GRACE: Nanos = 600 * MILLISECOND;
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly all are open, and a box would cost each message"
+)]
 enum State {
     /// Only between two steps of one call: before it is dialed or accepted, or between two states.
     New,

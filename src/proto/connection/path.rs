@@ -39,7 +39,7 @@ impl Path {
     #[inline]
     pub fn next_sender(&mut self, now: Nanos) -> Option<(usize, usize)> {
         let channels = Some(self.waiting.len()).filter(|&channels| channels > 0)?;
-        let mut cells = Some(self.pipe.allowance(now)).filter(|&cells| cells > 0)?;
+        let mut cells = Some(self.pipe.allowance(now, channels == 1)).filter(|&cells| cells > 0)?;
         if channels > 1 {
             cells = cells.div_ceil(channels).next_multiple_of(self.pipe.size.cells());
         }
@@ -49,7 +49,7 @@ impl Path {
     /// When the pacer lets the next channel send, if that is what it waits for.
     #[inline]
     pub fn next_turn_at(&self) -> Nanos {
-        if self.waiting.is_empty() { NEVER } else { self.pipe.ready_at() }
+        if self.waiting.is_empty() { NEVER } else { self.pipe.ready_at(self.waiting.len() == 1) }
     }
 
     /// Notes that a burst of `cells` has been sent, which may be a reason to try a larger size.

@@ -3,8 +3,11 @@
 
 use crate::time::{MICROSECOND, Nanos};
 
-/// A sender that is not in debt may send this much time's worth, so that datagrams share a call.
-const QUANTUM: Nanos = 250 * MICROSECOND;
+/// Cells leave in bursts of about this much time's worth, and of two datagrams at least. They then
+/// share a system call. Linux's TCP does the same, and loses more than its share at a full queue
+/// beside a sender that is smoother.
+const QUANTUM_TIME: Nanos = 1000 * MICROSECOND;
+const MAX_QUANTUM_DATAGRAMS: usize = 8;
 /// How much unused time is saved up. A sleep can last a millisecond longer than it was meant to.
 const MAX_SAVED: Nanos = 1250 * MICROSECOND;
 
@@ -16,6 +19,13 @@ pub(super) struct Rate {
 }
 
 impl Rate {
+    /// The cells of one burst, in whole datagrams. A round trip has at least five.
+    pub fn quantum(self, datagram: usize) -> usize {
+        let datagrams = (self.cells * QUANTUM_TIME / self.time) as usize / datagram;
+        let most = (self.cells as usize / 5 / datagram).clamp(1, MAX_QUANTUM_DATAGRAMS);
+        datagrams.max(2).min(most) * datagram
+    }
+
     /// On a short path, acknowledgements end a sleep in time, and the queue is likely to be small.
     fn max_saved(self) -> Nanos {
         MAX_SAVED.min(self.time / 4)
@@ -31,11 +41,10 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    /// How many cells may go now.
-    pub fn allowance(&self, now: Nanos, rate: Rate) -> usize {
+    /// How many cells may go now. A sender that is not in debt may always send a `quantum`.
+    pub fn allowance(&self, now: Nanos, rate: Rate, quantum: usize) -> usize {
         let Some(saved) = now.checked_sub(self.free_at) else { return 0 };
-        ((saved.min(rate.max_saved()) + QUANTUM.min(rate.time / 8)) * rate.cells)
-            .div_ceil(rate.time) as usize
+        quantum + (saved.min(rate.max_saved()) * rate.cells / rate.time) as usize
     }
 
     pub fn on_sent(&mut self, now: Nanos, cells: usize, rate: Rate) {
@@ -66,7 +75,7 @@ mod tests {
         for (step, longest_burst) in [(MICROSECOND, 251), (MILLISECOND, 1250)] {
             let (mut pacer, mut bursts) = (Pacer::default(), Vec::new());
             for now in (SECOND..=SECOND + 100 * MILLISECOND).step_by(step as usize) {
-                bursts.push(pacer.allowance(now, rate));
+                bursts.push(pacer.allowance(now, rate, 250));
                 pacer.on_sent(now, bursts[bursts.len() - 1], rate);
             }
             assert_eq!(bursts[0], 1500);

@@ -138,15 +138,18 @@ impl Pipe {
             .saturating_sub(self.in_flight + self.in_flight.min(self.size.cells() / 2))
     }
 
-    /// How many cells may go now. That is whole datagrams, as part of one would waste the wire.
+    /// How many cells may go now. That is whole datagrams, as part of one would waste the wire. A
+    /// sender that `is_alone` waits for room for a whole burst.
     #[inline]
-    pub fn allowance(&self, now: Nanos) -> usize {
-        let mut cells = self.room();
-        if let Some(rate) = self.rate() {
-            let unpaced = if self.in_flight == 0 { INITIAL_WINDOW.min(cells / 2) } else { 0 };
-            cells = cells.min(self.pacer.allowance(now, rate).max(unpaced));
+    pub fn allowance(&self, now: Nanos, is_alone: bool) -> usize {
+        let (room, datagram) = (self.room().next_multiple_of(self.size.cells()), self.size.cells());
+        let Some(rate) = self.rate() else { return room };
+        let quantum = rate.quantum(datagram);
+        if is_alone && room < quantum && self.in_flight > 0 {
+            return 0;
         }
-        cells.next_multiple_of(self.size.cells())
+        let unpaced = if self.in_flight == 0 { INITIAL_WINDOW.min(room / 2) } else { 0 };
+        room.min(self.pacer.allowance(now, rate, quantum).max(unpaced).next_multiple_of(datagram))
     }
 
     /// Whether there is an allowance, as far as can be told without the time.
@@ -156,8 +159,9 @@ impl Pipe {
     }
 
     /// When there will be an allowance, unless that takes an acknowledgement.
-    pub fn ready_at(&self) -> Nanos {
-        if self.room() > 0 { self.pacer.free_at() } else { NEVER }
+    pub fn ready_at(&self, is_alone: bool) -> Nanos {
+        let at = self.pacer.free_at();
+        if self.allowance(at, is_alone) > 0 { at } else { NEVER }
     }
 
     /// A time for something that is being sent, which is after those of all before it.
