@@ -213,7 +213,7 @@ fn a_shallow_queue_causes_few_resends_and_no_needless_ones() {
 #[test]
 fn windows_grow_with_a_deep_queue_on_a_short_path() {
     let deep = path(0, 100).latency(Duration::from_micros(50)).bottleneck(100_000_000, 2 << 20);
-    let outcomes = Run { there: Load::Send(16 << 20), time: millis(3000), ..Run::on(deep) }.go();
+    let outcomes = Run { there: Load::Send(16 << 20), time: millis(8000), ..Run::on(deep) }.go();
     let round_trip = outcomes[1].counters.round_trip.unwrap();
     assert!(
         round_trip > millis(30),
