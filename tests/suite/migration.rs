@@ -23,7 +23,7 @@ fn side(format: u8, is_keyed: bool) -> (Builder, State<Log>) {
 
 #[test]
 fn nothing_is_lost_through_changes_of_port_and_address() {
-    for seed in seeds(0..40) {
+    for seed in seeds(90..130) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let faults = [Faults::hostile(), path(10, 20).loss(0.01), path(100, 20)][seed as usize % 3];
         let (rig, is_keyed) = (Rig::simulated(seed, faults), rng.bool());

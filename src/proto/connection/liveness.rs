@@ -5,6 +5,10 @@ use crate::time::{MILLISECOND, Nanos, SECOND};
 
 /// How soon after traffic a quiet peer is first checked. Later checks are further apart.
 const FIRST_CHECK: Nanos = 250 * MILLISECOND;
+/// This many checks that get no answer are repeated this soon, beyond the time that an answer
+/// takes. A peer that has moved is only found by them, and its old port may be said to be closed.
+const QUICK_RETRIES: u64 = 3;
+const QUICK_RETRY: Nanos = 100 * MILLISECOND;
 /// Sets the pace of checks when there is no timeout.
 const PACE_WITHOUT_TIMEOUT: Nanos = 30 * SECOND;
 /// A timer that is later than this shows that this process was stopped. That time is not counted as
@@ -25,6 +29,8 @@ pub(in crate::proto) struct Liveness {
     checks: u64,
     /// How long after the peer was last heard it is next checked.
     quiet_interval: Nanos,
+    /// How long the answer to the last check can take.
+    time_to_answer: Nanos,
     /// Why the peer is said to be gone, and how many more checks it gets.
     doubt: Option<(Cause, u32)>,
 }
@@ -37,6 +43,7 @@ impl Liveness {
             silence: 0,
             checks: 0,
             quiet_interval: FIRST_CHECK,
+            time_to_answer: 0,
             doubt: None,
         }
     }
@@ -87,6 +94,7 @@ impl Liveness {
         match (self.doubt, self.checks) {
             (Some(_), _) => DOUBT_INTERVAL,
             (None, 0) => self.quiet_interval.min(pace / 4),
+            (None, 1..=QUICK_RETRIES) => (QUICK_RETRY + self.time_to_answer).min(pace / 32),
             (None, _) => pace / 32,
         }
     }
@@ -97,10 +105,10 @@ impl Liveness {
     }
 
     /// Called at the deadline. Unless it gives the peer up, the caller sends it a probe.
-    pub fn check(&mut self, now: Nanos) -> Result<(), Cause> {
+    pub fn check(&mut self, now: Nanos, time_to_answer: Nanos) -> Result<(), Cause> {
         let counted = (now - self.since).min(self.interval() + MAX_TIMER_LAG);
         (self.since, self.silence) = (now, self.silence + counted);
-        self.checks += 1;
+        (self.checks, self.time_to_answer) = (self.checks + 1, time_to_answer);
         self.quiet_interval = (2 * self.quiet_interval).min(PACE_WITHOUT_TIMEOUT);
         match &mut self.doubt {
             Some((cause, 1)) => return Err(*cause),
@@ -122,7 +130,7 @@ mod tests {
     fn run(liveness: &mut Liveness, until: Nanos) -> Option<(Nanos, Cause)> {
         while liveness.deadline() < until {
             let now = liveness.deadline();
-            if let Err(cause) = liveness.check(now) {
+            if let Err(cause) = liveness.check(now, 0) {
                 return Some((now, cause));
             }
         }
@@ -135,8 +143,8 @@ mod tests {
         assert_eq!(run(&mut liveness, 7 * SECOND), None);
         liveness.on_heard(7 * SECOND);
         liveness.on_traffic();
-        assert_eq!(liveness.check(1000 * SECOND), Ok(()));
-        assert_eq!(run(&mut liveness, Nanos::MAX), Some((1_007_750 * MILLISECOND, Cause::Silent)));
+        assert_eq!(liveness.check(1000 * SECOND, 0), Ok(()));
+        assert_eq!(run(&mut liveness, Nanos::MAX), Some((1_007_800 * MILLISECOND, Cause::Silent)));
         assert_eq!(run(&mut Liveness::new(0, None), 1000 * SECOND), None);
     }
 
@@ -146,7 +154,7 @@ mod tests {
         let pauses = [(); 5].map(|()| {
             let pause = liveness.deadline() - now;
             now += pause;
-            liveness.check(now).unwrap();
+            liveness.check(now, 0).unwrap();
             liveness.on_heard(now);
             pause / MILLISECOND
         });

@@ -22,6 +22,8 @@ const MIN_WAIT: Nanos = 10 * MILLISECOND;
 const ANSWER_TIME: Nanos = 3000 * MILLISECOND;
 /// The same for the old address, in a format that cannot ask the new one.
 const PROBE_TIME: Nanos = 500 * MILLISECOND;
+/// The pause between challenges doubles up to this.
+const MAX_CHALLENGE_PAUSE: Nanos = 100 * MILLISECOND;
 
 pub(super) struct Candidate {
     route: Route,
@@ -32,11 +34,23 @@ pub(super) struct Candidate {
     wait_until: Nanos,
     give_up_at: Nanos,
     token: u64,
-    /// When a challenge may next be sent, and whether a datagram has come to pay for it. With one
-    /// challenge for each, an address gets at most twice the bytes that it has sent (section 8.1).
+    /// When a challenge is next due, and how many have been sent.
     challenge_at: Nanos,
-    is_challenge_due: bool,
+    challenges: u32,
+    /// How many more may be. Each cell from there pays for one, which has two cells, so an address
+    /// gets at most twice the bytes that it has sent (section 8.1).
+    allowance: usize,
     has_answered: bool,
+}
+
+impl Candidate {
+    fn decide_at(&self) -> Nanos {
+        if self.has_answered { self.wait_until } else { self.give_up_at }
+    }
+
+    fn next_challenge_at(&self) -> Nanos {
+        if self.allowance > 0 && !self.has_answered { self.challenge_at } else { NEVER }
+    }
 }
 
 /// What to do next about a new address.
@@ -86,14 +100,16 @@ impl Connection {
             path.candidate.take_if(|candidate| position >= candidate.position);
             return false;
         }
+        let (cells, can_check) = (1 + checked.cells.len(), path.link.format().has_path_cells);
         if let Some(known) = path.candidate.as_mut().filter(|it| it.route.remote == from.remote) {
-            known.is_challenge_due |= checked.is_newest && now >= known.challenge_at;
+            known.allowance =
+                known.allowance.saturating_add(usize::from(checked.is_newest && can_check) * cells);
             return false;
         }
         // A replay is never the newest (section 9.3).
         let Some(token) = checked.is_newest.then(random).flatten() else { return false };
         let wait_until = now + wait.max(MIN_WAIT);
-        let time = if path.link.format().has_path_cells { ANSWER_TIME } else { PROBE_TIME };
+        let time = if can_check { ANSWER_TIME } else { PROBE_TIME };
         path.candidate = Some(Box::new(Candidate {
             route: from,
             position,
@@ -102,7 +118,8 @@ impl Connection {
             give_up_at: wait_until + time,
             token,
             challenge_at: now,
-            is_challenge_due: true,
+            challenges: 0,
+            allowance: if can_check { cells } else { 0 },
             has_answered: false,
         }));
         true
@@ -123,18 +140,20 @@ impl Connection {
     #[inline]
     pub fn move_deadline(&self) -> Nanos {
         let candidate = self.path().and_then(|path| path.candidate.as_ref());
-        candidate.map_or(NEVER, |it| if it.has_answered { it.wait_until } else { it.give_up_at })
+        candidate.map_or(NEVER, |it| it.decide_at().min(it.next_challenge_at()))
     }
 
     #[cold]
     pub fn next_move(&mut self, now: Nanos) -> Option<Move> {
-        let (is_due, old) = (now >= self.move_deadline(), self.route.remote);
+        let old = self.route.remote;
         let path = self.path_mut()?;
-        let can_check = path.link.format().has_path_cells;
-        if !is_due {
-            let candidate = path.candidate.as_mut().filter(|it| can_check && !it.has_answered)?;
-            return std::mem::take(&mut candidate.is_challenge_due).then(|| {
-                candidate.challenge_at = now + path.pipe.probe_timeout();
+        let (can_check, candidate) = (path.link.format().has_path_cells, path.candidate.as_mut()?);
+        if now < candidate.decide_at() {
+            return (now >= candidate.next_challenge_at()).then(|| {
+                let pause = path.pipe.probe_timeout() << candidate.challenges.min(16);
+                candidate.challenge_at = now + pause.min(MAX_CHALLENGE_PAUSE);
+                (candidate.challenges, candidate.allowance) =
+                    (candidate.challenges + 1, candidate.allowance - 1);
                 Move::Challenge(candidate.route, PathCell::Challenge(candidate.token))
             });
         }

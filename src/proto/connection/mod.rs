@@ -207,8 +207,9 @@ impl Connection {
             if dial.on_rejected(remote) {
                 self.doubt(now, cause);
             }
-        } else if fault == Fault::PortClosed {
+        } else if fault == Fault::PortClosed && !self.has_candidate() {
             // Routes come back, so a connection that has been made waits out an unreachable host.
+            // And the old port of a peer that is moving is expected to be closed.
             let usual = if remote.ip().is_loopback() { GRACE } else { NETWORK_ICMP_GRACE };
             let grace = self.icmp_grace.unwrap_or(usual + self.time_to_answer());
             self.liveness.doubt(now, cause, grace);
@@ -223,9 +224,9 @@ impl Connection {
     /// Called when the peer has been quiet for too long. Unless this gives the peer up, an open
     /// connection's first channel sends it a probe.
     pub fn check_liveness(&mut self, now: Nanos) -> Result<(), Cause> {
-        let is_elsewhere = self.has_candidate();
+        let (is_elsewhere, time_to_answer) = (self.has_candidate(), self.time_to_answer());
         self.liveness
-            .check(now)
+            .check(now, time_to_answer)
             .map_err(|cause| if is_elsewhere { Cause::AddressChanged } else { cause })?;
         match &mut self.state {
             State::Dialing { dial, .. } => dial.retry_now(now),
