@@ -28,6 +28,8 @@ struct State {
     threshold: f64,
     /// Only the first slow start has this. Later ones end at the threshold (RFC 9406, section 4.3).
     hystart: Option<HyStart>,
+    /// The window before the last cut.
+    prior: f64,
     /// Where the curve levels out.
     plateau: f64,
     epoch: Option<Epoch>,
@@ -49,6 +51,7 @@ impl Cubic {
             window: window as f64,
             threshold: f64::INFINITY,
             hystart: Some(HyStart::new()),
+            prior: 0.0,
             plateau: 0.0,
             epoch: None,
         };
@@ -71,15 +74,17 @@ impl State {
         // The fast path applies acknowledgements late, so those of two channels can be out of order.
         epoch.last_ack_at = epoch.last_ack_at.max(acked.now);
         let share = (acked.cells as f64 / window).min(1.0);
-        // The RFC doubles this growth beyond the last window. Linux's TCP does not, and would be
-        // crowded out.
-        let mut growth = ALPHA * segment;
-        // Senders that each have a few datagrams in one queue would overflow it every other round
-        // trip. Growing more slowly there keeps their loss near 1%, and larger windows as they are.
-        if acked.is_queueing {
-            growth *= (window / (SMALL_WINDOW * segment)).min(1.0).powi(2);
-        }
-        epoch.reno += share * growth;
+        let growth = if acked.is_queueing {
+            // Beside Linux's TCP, which never grows faster than this, the RFC's faster growth would
+            // take too much of a queue. And senders that each have a few datagrams in one would
+            // overflow it every other round trip, so those grow more slowly still.
+            ALPHA * (window / (SMALL_WINDOW * segment)).min(1.0).powi(2)
+        } else if epoch.reno < self.prior {
+            ALPHA
+        } else {
+            1.0
+        };
+        epoch.reno += share * segment * growth;
         let curve = |time: f64| self.plateau + C * segment * time * time * time;
         if curve(epoch.time) < epoch.reno {
             self.window = window.max(epoch.reno);
@@ -110,7 +115,7 @@ impl Controller for Cubic {
             Some(growth) => {
                 state.window = state.threshold.min(state.window + growth * acked.cells as f64)
             }
-            None => state.threshold = state.window,
+            None => (state.threshold, state.prior) = (state.window, state.window),
         }
     }
 
@@ -127,7 +132,8 @@ impl Controller for Cubic {
         // A flow that is losing ground gives way sooner (section 4.7).
         let plateau = if held < before.plateau { held * (1.0 + BETA) / 2.0 } else { held };
         let window = window.min(self.now.window);
-        self.now = State { window, threshold: window, hystart: None, plateau, epoch: None };
+        self.now =
+            State { window, threshold: window, hystart: None, prior: held, plateau, epoch: None };
     }
 
     fn on_persistent_congestion(&mut self, segment: usize) {
@@ -158,7 +164,7 @@ mod tests {
                 sent_at,
                 sample: None,
                 round_trip,
-                is_queueing: true,
+                is_queueing: false,
                 segment: 26,
             });
         }
@@ -181,7 +187,7 @@ mod tests {
         cubic.on_lost(true, 26, 26);
         assert_eq!(
             [20, 36, 20].map(|rounds| run(&mut cubic, &mut now, MILLISECOND, rounds)),
-            [81, 100, 110]
+            [81, 100, 120]
         );
     }
 
