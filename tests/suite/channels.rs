@@ -22,6 +22,7 @@ fn a_channel_is_a_peer_on_both_sides_and_is_closed_alone_or_with_its_connection(
         let [first, second] = [(); 2].map(|()| client.open_channel(peer).unwrap());
         assert_eq!([peer, second].map(|it| client.connection_of(it)), [Some(peer); 2]);
         assert_eq!(client.peer_addr(second), Some(server.address));
+        client.poll_until(|client| client[ours].events.len() == 3).unwrap();
         client.request(first, ECHO, &[1; 5000]).unwrap();
         client.close(first).unwrap();
         assert!(matches!(client.request(first, NOTE, 0), Err(Error::Disconnected { .. })));
