@@ -96,21 +96,29 @@ def transfer(
 
 
 def side_by_side(label: str, settings: Settings, both: bool = False, **more: Any) -> None:
-    """Prints medians. With both ways busy, the ratio is of the two ways together."""
+    """Prints medians. With both ways busy, the ratio is of the two ways together.
+
+    The runs are in pairs that lose the same packets, as the first loss decides much of a transfer.
+    """
     count = more.pop("callers", 1)
 
-    def alone(protocol: str) -> Result:
-        return transfer(settings, {protocol: count}, both, **more)[protocol]
+    def alone(pair: tuple[int, str]) -> Result:
+        seed, protocol = pair
+        return transfer(settings | {"seed": seed}, {protocol: count}, both, **more)[protocol]
 
     with ThreadPoolExecutor(options.parallel) as pool:
-        runs = list(pool.map(alone, ["amcell", "tcp"] * options.runs))
+        runs = list(pool.map(alone, itertools.product(range(1, options.runs + 1), ["amcell", "tcp"])))
+    totals = [sum(run.there + run.back) for run in runs]
+    ratios = [ours / theirs for ours, theirs in zip(totals[::2], totals[1::2], strict=True)]
     ours, theirs = (
         [statistics.median(sum(getattr(run, way)) for run in runs[first::2]) for way in ("there", "back")]
         for first in (0, 1)
     )
     shown = ["/".join(f"{rate:.1f}" for rate in rates[: 1 + both]) for rates in (ours, theirs)]
     resent = statistics.median(run.resent() for run in runs[::2])
-    line = f"{label:<38} amcell {shown[0]:>12}  tcp {shown[1]:>12}  ratio {sum(ours) / sum(theirs):.2f}"
+    line = f"{label:<38} amcell {shown[0]:>12}  tcp {shown[1]:>12}  ratio {statistics.median(ratios):.2f}"
+    if len(ratios) > 1:
+        line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
     line += f"  resent {resent:.2f}%"
     if both:
         line += f"  slower way / bottleneck {min(ours) / settings['mbit']:.2f}"
