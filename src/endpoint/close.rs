@@ -49,8 +49,8 @@ impl Endpoint {
         self.report_returned(None).and(closed)
     }
 
-    /// Ends a connection or a channel at once, and runs no more of its requests. The next poll returns the
-    /// unconfirmed requests, and announces the end.
+    /// Ends a connection or a channel at once, and runs no more of its requests. The next poll
+    /// returns the unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
         let all = self.engine.lock().protocol.with_channels(peer);
         self.change_channels(&all, |channel| channel.abandon(Cause::Closed));

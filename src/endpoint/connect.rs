@@ -90,9 +90,9 @@ impl Endpoint {
     ///
     /// # Errors
     /// [`Error::Disconnected`] if `peer` has gone. Otherwise [`Error::Connect`], whose cause says
-    /// whether this side is at [`MAX_CHANNELS`](Self::MAX_CHANNELS) or at its limit of peers, or the
-    /// connection is closing, or has wire format 1, as a bare one does. If the peer is at its own
-    /// limit of peers, the channel ends with that cause, and its requests come back.
+    /// whether this side is at [`MAX_CHANNELS`](Self::MAX_CHANNELS) or at its limit of peers, or
+    /// the connection is closing, or has wire format 1, as a bare one does. If the peer is at its
+    /// own limit of peers, the channel ends with that cause, and its requests come back.
     pub fn open_channel(&mut self, peer: Peer) -> Result<Peer> {
         self.wait_open(peer)?;
         let peers = &mut self.dispatcher.context.peers;

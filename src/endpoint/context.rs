@@ -193,8 +193,8 @@ impl Context {
         self.peers.get(peer).map(|state| state.connection)
     }
 
-    /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected). It changes
-    /// if the peer moves.
+    /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected). It
+    /// changes if the peer moves.
     pub fn peer_addr(&self, peer: Peer) -> Option<SocketAddr> {
         self.peers.get(peer).map(|state| state.address)
     }

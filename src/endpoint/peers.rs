@@ -160,7 +160,8 @@ impl Peers {
     }
 
     /// Allows a request of `bytes` to be staged, and then more until the window is full. It fails
-    /// if that and `extra_cells` are unconfirmed already. If it succeeds, the request must be staged.
+    /// if that and `extra_cells` are unconfirmed already. If it succeeds, the request must be
+    /// staged.
     #[inline]
     pub fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
         let Some(state) = find(&mut self.slots, peer) else { return Err(self.gone(peer)) };

@@ -81,8 +81,9 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 ///
 /// 1. [`on_read`](Self::on_read), [`on_malformed`](Self::on_malformed) and
 ///    [`on_fault`](Self::on_fault) take in what the transport has found.
-/// 2. [`on_timers`](Self::on_timers) acts on deadlines, at [`next_timer`](Self::next_timer) or later.
-/// 3. [`transmit`](Self::transmit) sends what is due, and sets the timers again. It must come
+/// 2. [`on_timers`](Self::on_timers) acts on deadlines, at [`next_timer`](Self::next_timer) or
+/// later. 3. [`transmit`](Self::transmit) sends what is due, and sets the timers again. It must
+/// come
 ///    between any change and a sleep.
 ///
 /// **Only the program's thread** may do the rest:
@@ -96,10 +97,10 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 /// # What the keeper may change
 ///
 /// Between an unlock and the next lock by the program's thread, the keeper may have received more
-/// cells, had cells acknowledged, sent queued ones, opened or ended connections and channels, and followed
-/// peers to new addresses. It never
-/// consumes a cell, never confirms a request whose answer has not been handled, and never removes a
-/// channel that the endpoint knows of. So a [`Peer`] that the endpoint holds stays valid.
+/// cells, had cells acknowledged, sent queued ones, opened or ended connections and channels, and
+/// followed peers to new addresses. It never consumes a cell, never confirms a request whose answer
+/// has not been handled, and never removes a channel that the endpoint knows of. So a [`Peer`] that
+/// the endpoint holds stays valid.
 ///
 /// # Invariants
 ///

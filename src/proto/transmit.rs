@@ -8,16 +8,9 @@ use super::timers::Timers;
 use crate::route::DatagramSink;
 use crate::time::{NEVER, Nanos};
 
-/// What a transmission has done to a whole connection, which its further channels must follow.
-#[derive(Clone, Copy, PartialEq)]
-enum Change {
-    None,
-    Moved,
-}
-
 impl Protocol {
-    /// Whether [`Self::transmit`] may have something to send. If not, it would only set timers. That
-    /// can wait for a poll that finds nothing to do, which a steady exchange never comes to.
+    /// Whether [`Self::transmit`] may have something to send. If not, it would only set timers.
+    /// That can wait for a poll that finds nothing to do, which a steady exchange never comes to.
     #[inline]
     pub fn must_transmit(&self, now: Nanos) -> bool {
         match *self.dirty {
@@ -47,16 +40,21 @@ impl Protocol {
         table[slot].is_dirty = false;
         let outlet = &mut Outlet { now, burst, sink, handshake };
         let mut deadline = send_cells(table, timers, slot, outlet, active_peers, budget);
-        let (first, mut change) = (table[slot].first, Change::None);
-        if slot == first {
-            deadline = deadline.min(send_for_connection(table, slot, outlet, &mut change));
-        }
-        if slot != first || table.connection(slot).directory.is_some() || change == Change::Moved {
-            self.pass_on(slot, change);
-        }
-        if self.table.connection(slot).ended().is_some() && slot == first {
-            let Self { table, burst, handshake, .. } = self;
-            table.channel_mut(slot).say_farewell(&mut Outlet { now, burst, sink, handshake });
+        if slot == table[slot].first {
+            let (due_at, has_moved) = send_for_connection(table, slot, outlet);
+            deadline = deadline.min(due_at);
+            if has_moved {
+                self.on_moved(slot);
+            }
+            if self.table.connection(slot).directory.is_some() {
+                self.pass_to_further(slot);
+            }
+            if self.table.connection(slot).ended().is_some() {
+                let Self { table, burst, handshake, .. } = self;
+                table.channel_mut(slot).say_farewell(&mut Outlet { now, burst, sink, handshake });
+            }
+        } else {
+            self.pass_to_first(slot);
         }
         if cfg!(debug_assertions) {
             self.table.assert_invariants(slot);
@@ -70,22 +68,20 @@ impl Protocol {
         self.schedule(slot);
     }
 
-    /// Has the other channels of a connection follow what has happened to the one in `slot`.
+    /// The first channel keeps the pacer's timer and sends the others' farewells, so it is
+    /// transmitted after the further one in `slot`.
     #[inline(never)]
-    fn pass_on(&mut self, slot: usize, change: Change) {
-        let first = self.table[slot].first;
-        if slot != first {
-            let has_ended = self.table[slot].channel.ended().is_some();
-            // The first channel keeps the pacer's timer, and sends the others' farewells.
-            let first = self.mark_dirty(first);
-            if has_ended && !first.connection.has_live_channels() {
-                first.channel.repeat_closing();
-            }
-            return;
+    fn pass_to_first(&mut self, slot: usize) {
+        let has_ended = self.table[slot].channel.ended().is_some();
+        let first = self.mark_dirty(self.table[slot].first);
+        if has_ended && !first.connection.has_live_channels() {
+            first.channel.repeat_closing();
         }
-        if change == Change::Moved {
-            self.on_moved(slot);
-        }
+    }
+
+    /// Has the further channels close or end with the first one, which is in `slot`.
+    #[inline(never)]
+    fn pass_to_further(&mut self, slot: usize) {
         let first = self.table.channel_mut(slot);
         let (end, is_closing) = (first.connection.ended(), first.channel.is_closing());
         let Some(directory) = &mut first.connection.directory else { return };
@@ -136,26 +132,20 @@ fn send_cells(
     channel.arm_timers(now).min(channel.channel.trim_deadline())
 }
 
-/// Sends what belongs to the connection of the first channel in `slot`, and returns when that next
-/// needs the timer.
+/// Sends what belongs to the connection of the first channel in `slot`. Returns when that next
+/// needs the timer, and whether it has followed its peer to a new address.
 #[inline(always)]
-fn send_for_connection(
-    table: &mut Table,
-    slot: usize,
-    outlet: &mut Outlet<'_>,
-    change: &mut Change,
-) -> Nanos {
+fn send_for_connection(table: &mut Table, slot: usize, outlet: &mut Outlet<'_>) -> (Nanos, bool) {
     let mut first = table.channel_mut(slot);
     let Some(path) = first.connection.path() else {
         let counters = &mut first.channel.counters;
         let retry_at = first.connection.redial(outlet.now, outlet.handshake, outlet.sink, counters);
-        return retry_at.min(first.connection.liveness.deadline());
+        return (retry_at.min(first.connection.liveness.deadline()), false);
     };
     let mut deadline = path.next_turn_at().min(first.connection.liveness.deadline());
+    let mut has_moved = false;
     if path.is_being_tested() {
-        if first.test_path(outlet) {
-            *change = Change::Moved;
-        }
+        has_moved = first.test_path(outlet);
         deadline = deadline.min(first.connection.move_deadline());
     }
     if first.connection.directory.is_some() && first.connection.is_open() {
@@ -163,5 +153,5 @@ fn send_for_connection(
         deadline =
             first.connection.directory.iter().fold(deadline, |at, it| at.min(it.repeat_at()));
     }
-    deadline
+    (deadline, has_moved)
 }

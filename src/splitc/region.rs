@@ -90,7 +90,8 @@ pub enum Layout {
     BlockCyclic(usize),
 }
 
-/// One array whose elements are dealt over all ranks, from [`Memory::spread`](super::Memory::spread).
+/// One array whose elements are dealt over all ranks, from
+/// [`Memory::spread`](super::Memory::spread).
 #[derive(Clone, Copy)]
 pub struct Spread<T> {
     pub(super) region: Region<T>,

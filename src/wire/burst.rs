@@ -46,7 +46,8 @@ impl Burst {
         }
     }
 
-    /// Empties the burst, for datagrams of `channel` that each carry up to `carried_per_datagram` cells.
+    /// Empties the burst, for datagrams of `channel` that each carry up to `carried_per_datagram`
+    /// cells.
     #[inline]
     pub fn restart(&mut self, framing: Framing, channel: u32, carried_per_datagram: usize) {
         debug_assert!((1..=MAX_CARRIED_CELLS).contains(&carried_per_datagram));

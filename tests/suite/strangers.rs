@@ -79,7 +79,8 @@ fn forged_altered_and_replayed_traffic_runs_no_handler() {
         }
     };
     replay();
-    // Every bit is flipped in turn with the checksums made right, which also moves sequence numbers.
+    // Every bit is flipped in turn with the checksums made right, which also moves sequence
+    // numbers.
     for (from, to, bytes) in &recorded {
         for bit in 0..bytes.len() * 8 {
             let mut altered = bytes.clone();

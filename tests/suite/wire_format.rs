@@ -1,4 +1,5 @@
-//! The wire formats, byte for byte. If this fails, peers of earlier releases no longer understand us.
+//! The wire formats, byte for byte. If this fails, peers of earlier releases no longer understand
+//! us.
 
 use std::fmt::Write;
 use std::net::SocketAddr;

@@ -112,7 +112,8 @@ impl Recovery {
                 sent_at,
                 is_sound.then(|| now.saturating_sub(highest.sent_at)),
             );
-            // On a path that reorders, the cells that overtake would make the round trip seem short.
+            // On a path that reorders, the cells that overtake would make the round trip seem
+            // short.
             if (self.probes.timed_out_at()..NEVER).contains(&overtaken_at) {
                 pipe.on_sample(now, now.saturating_sub(overtaken_at));
             }

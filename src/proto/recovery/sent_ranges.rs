@@ -93,9 +93,9 @@ impl RangeMap {
         }
     }
 
-    /// Moves the ranges below `end` for which `is_lost` says so to `lost`. Those that have been sent
-    /// no more than twice went in the order of their numbers, so the first of them that is not lost
-    /// ends the search.
+    /// Moves the ranges below `end` for which `is_lost` says so to `lost`. Those that have been
+    /// sent no more than twice went in the order of their numbers, so the first of them that is not
+    /// lost ends the search.
     fn move_lost(
         &mut self,
         end: u64,

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-/// Each line of its stdin is a signal to pass on (or `-`), and the live ranks. When stdin closes, as
-/// it does however we die, it kills them all. A rank may have made a group of its own, as
+/// Each line of its stdin is a signal to pass on (or `-`), and the live ranks. When stdin closes,
+/// as it does however we die, it kills them all. A rank may have made a group of its own, as
 /// `timeout` does, so those groups are signalled besides ours.
 const WATCHDOG: &str = r#"trap '' HUP INT TERM
 while read -r signal listed; do

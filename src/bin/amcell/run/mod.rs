@@ -119,7 +119,8 @@ impl Run {
     }
 }
 
-/// Waits for the ranks, and ends the job if one fails. Returns the failures, the likely cause first.
+/// Waits for the ranks, and ends the job if one fails. Returns the failures, the likely cause
+/// first.
 fn supervise(mut running: usize, inbox: &Receiver<Event>, group: &mut Group) -> Vec<(String, u8)> {
     let (mut failures, mut deadline, mut is_ending) = (Vec::new(), None::<Instant>, false);
     while running > 0 {

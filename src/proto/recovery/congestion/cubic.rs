@@ -71,7 +71,8 @@ impl State {
         });
         // Time in which the window was not in use does not count (section 4.2).
         epoch.time += seconds(acked.now.saturating_sub(epoch.last_ack_at).min(acked.round_trip));
-        // The fast path applies acknowledgements late, so those of two channels can be out of order.
+        // The fast path applies acknowledgements late, so those of two channels can be out of
+        // order.
         epoch.last_ack_at = epoch.last_ack_at.max(acked.now);
         let share = (acked.cells as f64 / window).min(1.0);
         let growth = if acked.is_queueing {

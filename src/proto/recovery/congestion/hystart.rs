@@ -2,7 +2,8 @@
 //!
 //! The RFC judges a round by its shortest sample, and so sees a queue only in the round after the
 //! one that has built it. Here each eight samples are judged by themselves, which is sooner. Its
-//! limit on the growth for each acknowledgement is left out, as the pacer or the credit bounds bursts.
+//! limit on the growth for each acknowledgement is left out, as the pacer or the credit bounds
+//! bursts.
 
 use crate::time::{MILLISECOND, NEVER, Nanos};
 
