@@ -41,7 +41,9 @@ pub mod job;
 mod key;
 mod logging;
 mod peer;
+mod pool;
 mod proto;
+mod record;
 mod route;
 pub mod rpc;
 mod runtime;
@@ -56,8 +58,8 @@ mod wire;
 pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
-    Args, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Reply, ReplyId, Request,
-    RequestId, Result, Returned, State, Wait,
+    Args, Body, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Payload, Reply,
+    ReplyId, Request, RequestId, Result, Returned, State, Wait,
 };
 pub use key::{Key, ParseKeyError};
 pub use peer::{Cause, Peer};

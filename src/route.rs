@@ -2,20 +2,31 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+use crate::record::{Label, RingId};
+use crate::wire::Piece;
 use crate::wire::cell::Cell;
 
-/// The addresses at both ends of a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The addresses at both ends of a path. Routes are equal if those are, whatever carries them.
+#[derive(Clone, Copy, Debug, Eq)]
 pub(crate) struct Route {
     pub remote: SocketAddr,
     /// Which of this host's addresses the peer talks to, if the socket has several.
     pub local: Option<IpAddr>,
+    /// Set if the path is through shared memory.
+    pub ring: Option<RingId>,
 }
 
 impl Route {
     #[inline]
     pub fn to(remote: SocketAddr) -> Self {
-        Self { remote: canonical(remote), local: None }
+        Self { remote: canonical(remote), local: None, ring: None }
+    }
+}
+
+impl PartialEq for Route {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.remote == other.remote && self.local == other.local
     }
 }
 
@@ -50,9 +61,6 @@ pub(crate) struct Capabilities {
     /// The most cells that may follow a link cell. Only a transport that never fragments a datagram
     /// can find out whether a larger one than usual fits the path.
     pub max_carried_cells: usize,
-    /// Whether the peer is reached through shared memory, and not over a network. It then has a
-    /// buffer of its own, with room for a window that does not grow.
-    pub is_shared_memory: bool,
 }
 
 /// The sending half of a transport, which is all that the protocol sees of it.
@@ -62,6 +70,13 @@ pub(crate) trait DatagramSink {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault>;
 
     fn capabilities(&self, route: &Route) -> Capabilities;
+
+    /// Writes one record with as many cells of `piece` as it can hold, and returns how many that
+    /// is. It fails with [`Fault::Dropped`] if the ring is full, and then nothing is written. Only a
+    /// transport that puts rings in its routes is asked to.
+    fn write(&mut self, _: RingId, _: &Label, _: Piece<'_>) -> Result<usize, Fault> {
+        Err(Fault::PortClosed)
+    }
 
     /// Whether sends are piling up, as they do for a neighbour that does not answer ARP. The
     /// protocol then holds back its probes to silent peers, to leave room for the healthy ones.

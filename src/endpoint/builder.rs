@@ -15,8 +15,9 @@ use super::{Endpoint, resolve};
 use crate::io::{Transport, Udp, on_host};
 use crate::key::Key;
 use crate::logging;
+use crate::pool::Pool;
 use crate::proto::{Config, Protocol};
-use crate::runtime::{Engine, Host, Idler, Pools, SharedEngine, System, Waiting};
+use crate::runtime::{Engine, Host, Idler, SharedEngine, System, Waiting};
 use crate::sim::Network;
 use crate::time::nanos;
 use crate::wire::cell::{CELL_BYTES, PAYLOAD_BYTES, VirtualCircuit};
@@ -313,26 +314,26 @@ impl Builder {
             peer_timeout: self.peer_timeout.map(nanos),
             has_fast_path: self.has_fast_path,
         };
-        let (source, clock, pools) = (Arc::clone(&host), host.clock(), Pools::default());
+        let (source, clock, pool) = (Arc::clone(&host), host.clock(), Pool::default());
         let protocol = Protocol::new(config, Box::new(move || source.random()))
             .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
         let local_addr = transport.local_addr();
         let engine = Engine::new(protocol, transport, clock.clone());
         let waker = engine.waker();
-        let engine = SharedEngine::new(engine, pools.clone(), host)?;
+        let engine = SharedEngine::new(engine, pool.clone(), host)?;
         logging::flush();
 
         let spent = self.spend();
         let Self { max_message_bytes, post_queue_cells, close_timeout, .. } = spent;
         let idler = Idler::new(spent.waiting, &clock);
         let (peers, answers) = (
-            Peers::new(pools.cells.clone(), spent.max_peers, window_cells[0]),
-            Answers::new(pools.cells),
+            Peers::new(pool.clone(), spent.max_peers, window_cells[0]),
+            Answers::new(pool.clone()),
         );
         let context = Context::new(spent.states, peers, answers, clock, waker, post_queue_cells);
         let max_total_bytes =
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
-        let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pools.bytes);
+        let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
         let dispatcher = Dispatcher::new(context, spent.handlers, reassembler);
         Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout })
     }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::args::{Args, RequestId};
 use super::error::{Error, Result};
 use super::outgoing::Answers;
+use super::payload::Payload;
 use super::peers::Peers;
 use super::returned::{Names, Returned, UnreadReturns};
 use super::state::{Lent, State, States};
@@ -78,6 +79,22 @@ impl Context {
         args: A::Value<'_>,
     ) -> Result<()> {
         self.stage(peer, id, A::as_bytes(&args), self.post_cells)
+    }
+
+    /// As [`post`](Self::post), from any [`Payload`].
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
+    pub fn post_from<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        payload: impl Payload,
+    ) -> Result<()> {
+        self.names.note(id);
+        self.make_room(peer, payload.length(), self.post_cells)?;
+        self.peers.stage_allowed(peer, id.number(), payload);
+        Ok(())
     }
 
     /// Stages a request if fewer cells are unconfirmed than the window and `extra_cells`.

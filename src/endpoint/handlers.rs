@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::args::{Args, ReplyId};
 use super::context::Context;
+use super::payload::Payload;
 use crate::peer::{Cause, Peer};
 
 /// A request being handled. It dereferences to the endpoint's [`Context`].
@@ -38,6 +39,11 @@ impl Request<'_> {
     #[inline(always)]
     pub fn reply<A: Args + ?Sized>(self, id: ReplyId<A>, args: A::Value<'_>) {
         self.context.answers.reply(id.number(), A::as_bytes(&args));
+    }
+
+    /// As [`reply`](Self::reply), from any [`Payload`].
+    pub fn reply_from<A: Args + ?Sized>(self, id: ReplyId<A>, payload: impl Payload) {
+        self.context.answers.reply_from(id.number(), payload);
     }
 }
 

@@ -9,7 +9,9 @@ mod departures;
 mod dispatch;
 mod error;
 mod handlers;
+mod landing;
 mod outgoing;
+mod payload;
 mod peers;
 mod register;
 mod returned;
@@ -27,6 +29,8 @@ pub use builder::Builder;
 pub use context::Context;
 pub use error::{Error, Result};
 pub use handlers::{Event, Reply, Request};
+pub use landing::Body;
+pub use payload::Payload;
 pub use returned::{Failure, Outcome, Returned};
 pub use state::State;
 pub use wait::Wait;
@@ -72,9 +76,7 @@ impl Endpoint {
 
     /// Whether traffic to `peer` goes through [shared memory](Builder::shared_memory).
     pub fn uses_shared_memory(&self, peer: Peer) -> bool {
-        let engine = self.engine.inspect();
-        let route = engine.protocol.route(peer);
-        route.is_some_and(|route| engine.transport.capabilities(route).is_shared_memory)
+        self.engine.inspect().protocol.route(peer).is_some_and(|route| route.ring.is_some())
     }
 
     /// How many messages have come by the fast path. It is for amcell's own tests.

@@ -9,9 +9,10 @@ use super::args::Args;
 use super::departures::{Departure, Departures};
 use super::error::{Error, Result};
 use super::outgoing::{Staged, Staging};
+use super::payload::Payload;
 use crate::peer::{Cause, Peer};
-use crate::proto::{Backlog, Confirmation, Protocol};
-use crate::runtime::Pool;
+use crate::pool::Pool;
+use crate::proto::{Backlog, Confirmation, Messages, Protocol};
 use crate::wire::cell::{Cell, PAYLOAD_BYTES};
 
 pub(super) struct PeerState {
@@ -54,7 +55,7 @@ fn find(slots: &mut [Option<PeerState>], peer: Peer) -> Option<&mut PeerState> {
 }
 
 impl Peers {
-    pub fn new(pool: Pool<Cell>, max_peers: usize, first_window: usize) -> Self {
+    pub fn new(pool: Pool, max_peers: usize, first_window: usize) -> Self {
         Self {
             slots: Vec::new(),
             first_window,
@@ -96,7 +97,7 @@ impl Peers {
     /// Forgets a peer whose staged requests have been handed over, and starts its departure.
     pub fn remove(&mut self, peer: Peer, cause: Cause) -> Option<PeerState> {
         let state = self.slots.get_mut(peer.index())?.take_if(|state| state.peer == peer)?;
-        debug_assert!(state.staged.cells().is_empty());
+        debug_assert!(state.staged.messages().len() == 0);
         let had_unconfirmed = state.unconfirmed > 0;
         self.departures.begin(peer, Departure { cause, had_unconfirmed });
         Some(state)
@@ -137,12 +138,22 @@ impl Peers {
         if bytes.len() <= PAYLOAD_BYTES {
             state.staged.push(handler, bytes);
         } else if bytes.len() <= state.max_message_bytes {
-            self.staging.push_long(&mut state.staged, handler, bytes);
+            self.staging.push_payload(&mut state.staged, handler, [bytes]);
         } else {
             return None;
         }
         state.unconfirmed += 1;
-        Some(state.staged.cells().len())
+        Some(state.staged.messages().len())
+    }
+
+    /// Stages the request that [`Self::make_room`] has just allowed, and returns how many cells are
+    /// now staged.
+    #[inline]
+    pub fn stage_allowed(&mut self, peer: Peer, handler: u32, payload: impl Payload) -> usize {
+        let state = find(&mut self.slots, peer).expect("room has just been made for it");
+        self.staging.push_payload(&mut state.staged, handler, payload);
+        state.unconfirmed += 1;
+        state.staged.messages().len()
     }
 
     /// Stages one-cell requests within the quota, until `most` cells are staged. Returns the first
@@ -195,8 +206,7 @@ impl Peers {
     #[inline(always)]
     pub fn only_staged(&self) -> Option<(Peer, &Cell)> {
         let &[peer] = self.staging.peers() else { return None };
-        let [cell] = self.get(peer)?.staged.cells() else { return None };
-        Some((peer, cell))
+        Some((peer, self.get(peer)?.staged.messages().only_cell()?))
     }
 
     /// Moves all staged requests into their request lanes.
@@ -205,16 +215,16 @@ impl Peers {
         self.hand_over_by(|peer, cells| protocol.known_channel(peer).queue_requests(cells));
     }
 
-    /// Gives each peer's staged cells to `queue`. That must leave the vector empty, and return what
+    /// Gives each peer's staged requests to `queue`. That must leave them empty, and return what
     /// the request lane then holds.
     #[inline(always)]
-    pub fn hand_over_by(&mut self, mut queue: impl FnMut(Peer, &mut Vec<Cell>) -> Backlog) {
+    pub fn hand_over_by(&mut self, mut queue: impl FnMut(Peer, &mut Messages) -> Backlog) {
         while let Some(peer) = self.staging.pop() {
             let state =
                 find(&mut self.slots, peer).expect("a peer is removed only after a hand-over");
             self.requests_handed_over += state.requests_sent() - state.handed_over;
             state.handed_over = state.requests_sent();
-            state.backlog += state.staged.cells().len();
+            state.backlog += state.staged.messages().len();
             let in_lane = self.staging.hand_over(&mut state.staged, |cells| queue(peer, cells));
             debug_assert!(state.backlog >= in_lane.unconfirmed);
             state.window = in_lane.window;
@@ -256,6 +266,6 @@ impl PeerState {
 
     #[inline]
     fn unconfirmed_cells(&self) -> usize {
-        self.backlog + self.staged.cells().len()
+        self.backlog + self.staged.messages().len()
     }
 }

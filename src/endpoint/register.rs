@@ -157,17 +157,21 @@ impl Builder {
         self.check(key).on_wake(move |context| lend(context, key, &mut handler))
     }
 
-    fn add_request<A: ?Sized>(&mut self, id: RequestId<A>, handler: Handler) -> &mut Self {
+    pub(super) fn add_request<A: ?Sized>(
+        &mut self,
+        id: RequestId<A>,
+        handler: Handler,
+    ) -> &mut Self {
         let added = self.handlers.requests.insert(id.number(), format!("{id:?}"), handler);
         self.note(added.err())
     }
 
-    fn add_reply<A: ?Sized>(&mut self, id: ReplyId<A>, handler: Handler) -> &mut Self {
+    pub(super) fn add_reply<A: ?Sized>(&mut self, id: ReplyId<A>, handler: Handler) -> &mut Self {
         let added = self.handlers.replies.insert(id.number(), format!("{id:?}"), handler);
         self.note(added.err())
     }
 
-    fn check<S: 'static>(&mut self, key: State<S>) -> &mut Self {
+    pub(super) fn check<S: 'static>(&mut self, key: State<S>) -> &mut Self {
         let foreign = self.states.get(key).is_none();
         self.note(foreign.then(|| format!("{key:?} comes from another builder")))
     }
@@ -180,7 +184,7 @@ impl Builder {
 
 /// Binding checks the key and handlers do not nest, so the value is always there.
 #[inline]
-fn lend<S: 'static, R: Default>(
+pub(super) fn lend<S: 'static, R: Default>(
     context: &mut Context,
     key: State<S>,
     body: impl FnOnce(&mut S, &mut Context) -> R,

@@ -3,6 +3,7 @@
 use super::Endpoint;
 use super::args::{Args, RequestId};
 use super::error::{Error, Result};
+use super::payload::Payload;
 use crate::peer::Peer;
 use crate::proto::Channel;
 use crate::time::NEVER;
@@ -100,6 +101,50 @@ impl Endpoint {
         while let Some(args) = next {
             self.batch(peer, id, args)?;
             next = self.peers.stage_short::<A>(peer, id.number(), &mut all, FULL_BATCH_CELLS - 1);
+        }
+        Ok(())
+    }
+
+    /// As [`request`](Self::request), from several slices or from a buffer that is given up. The
+    /// handler gets the bytes as one message.
+    ///
+    /// ```
+    /// # use amcell::{Endpoint, RequestId};
+    /// # const STORE: RequestId<[u8]> = RequestId::named("store");
+    /// # let mut endpoint = Endpoint::builder().on_request(STORE, |_, _| {}).bind("127.0.0.1:0")?;
+    /// # let peer = endpoint.connect(endpoint.local_addr())?;
+    /// let body = vec![7; 100_000];
+    /// endpoint.request_from(peer, STORE, [b"header".as_slice(), &body])?;
+    /// endpoint.request_from(peer, STORE, body)?;
+    /// # Ok::<(), amcell::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`request`](Self::request).
+    pub fn request_from<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        payload: impl Payload,
+    ) -> Result<()> {
+        self.batch_from(peer, id, payload)?;
+        self.send_now(peer)
+    }
+
+    /// As [`batch`](Self::batch), from any [`Payload`].
+    ///
+    /// # Errors
+    /// As for [`request`](Self::request).
+    pub fn batch_from<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        payload: impl Payload,
+    ) -> Result<()> {
+        self.names.note(id);
+        self.wait_for_room(peer, payload.length())?;
+        if self.peers.stage_allowed(peer, id.number(), payload) >= FULL_BATCH_CELLS {
+            self.flush_staged();
         }
         Ok(())
     }

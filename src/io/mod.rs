@@ -16,6 +16,7 @@ use std::time::Duration;
 
 pub(crate) use udp::Udp;
 
+use crate::record::Record;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::{CELL_BYTES, Cell};
@@ -27,6 +28,9 @@ const READ_CELLS: usize = 1237;
 pub(crate) enum Arrival<'a> {
     /// One datagram, or several from one sender end to end.
     Cells(&'a Route, &'a mut [Cell]),
+    /// What a neighbour has written to its ring, other than a datagram.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    Record(&'a Route, Record<'a>),
     /// A datagram that is not a whole number of cells.
     Malformed,
     /// The network's report about datagrams that were sent to this address.

@@ -4,6 +4,7 @@
 //! time go in. Datagrams come out through a [`DatagramSink`], and cells for the handlers as
 //! [`Turn`]s. [`Protocol`] says who may call what.
 
+mod assembly;
 mod channel;
 mod channels;
 mod connection;
@@ -23,9 +24,10 @@ mod turn_queue;
 
 use std::time::Duration;
 
+pub(crate) use assembly::{Assembly, Payloads};
 pub(crate) use channel::{Backlog, Channel, ChannelMut, Confirmation, Lone};
 pub(crate) use connection::MAX_CHANNELS;
-pub(crate) use lanes::{UnconfirmedRequest, UnconfirmedRequests};
+pub(crate) use lanes::{Messages, UnconfirmedRequest, UnconfirmedRequests};
 pub(crate) use receive::SetupResponse;
 pub(crate) use recovery::MAX_ACK_DELAY;
 pub(crate) use turn::{Opened, Turn, TurnInput};
@@ -79,11 +81,12 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 ///
 /// **Either the program's thread or the keeper** may run the protocol:
 ///
-/// 1. [`on_read`](Self::on_read), [`on_malformed`](Self::on_malformed) and
+/// 1. [`on_read`](Self::on_read), [`on_record`](Self::on_record),
+///    [`on_malformed`](Self::on_malformed) and
 ///    [`on_fault`](Self::on_fault) take in what the transport has found.
 /// 2. [`on_timers`](Self::on_timers) acts on deadlines, at [`next_timer`](Self::next_timer) or
-/// later. 3. [`transmit`](Self::transmit) sends what is due, and sets the timers again. It must
-/// come
+///    later.
+/// 3. [`transmit`](Self::transmit) sends what is due, and sets the timers again. It must come
 ///    between any change and a sleep.
 ///
 /// **Only the program's thread** may do the rest:
@@ -92,6 +95,7 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 ///   [`channel_mut`](Self::channel_mut).
 /// - [`take_turn`](Self::take_turn) or [`take_lone`](Self::take_lone), and then unlock to run
 ///   handlers. There is one such loan at a time, and it is finished before the next.
+/// - Pass an [`Assembly`] with what it reads, which consumes cells.
 /// - [`remove`](Self::remove) a channel, in its [`Turn::End`].
 ///
 /// # What the keeper may change

@@ -3,9 +3,11 @@
 use std::net::SocketAddr;
 
 use super::Protocol;
+use super::assembly::Assembly;
 use super::channel::Lone;
 use super::connection::Found;
 use super::link::Checked;
+use crate::record::{Content, Record};
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
@@ -26,6 +28,7 @@ impl Protocol {
         now: Nanos,
         route: Route,
         mut read: &mut [Cell],
+        mut assembly: Option<&mut (dyn Assembly + '_)>,
     ) -> Option<SetupResponse> {
         let mut response = None;
         while let Some(datagram) = self.handshake.framing.next_datagram(&mut read) {
@@ -36,11 +39,39 @@ impl Protocol {
                 Addressee::Setup(_) | Addressee::Nobody => None,
             };
             match slot {
-                Some(slot) => self.on_datagram(now, route, slot, datagram),
+                Some(slot) => self.on_datagram(now, route, slot, datagram, assembly.as_deref_mut()),
                 None => response = self.on_stray(now, route, addressee, &datagram).or(response),
             }
         }
         response.map(|setup| SetupResponse(route, setup))
+    }
+
+    /// Takes in a record that has come by `route`.
+    pub fn on_record(
+        &mut self,
+        now: Nanos,
+        route: &Route,
+        record: &Record<'_>,
+        assembly: Option<&mut (dyn Assembly + '_)>,
+    ) -> Option<SetupResponse> {
+        let id = record.label.connection;
+        let Some(first) = self.table.with_id(id) else {
+            self.strays.drops.unknown_connection += 1;
+            return Some(SetupResponse(*route, Setup::Reset { id }));
+        };
+        if !self.table.connection(first).takes_records_from(route) {
+            self.strays.drops.unauthenticated +=
+                u64::from(self.table.connection(first).ended().is_none());
+            return None;
+        }
+        let slot = match record.label.channel {
+            0 => first,
+            number => self.find_further(now, first, number, &[])?,
+        };
+        let assembly = assembly.filter(|_| !self.table[slot].must_announce);
+        self.mark_dirty(slot).on_record(now, record, assembly);
+        self.schedule(slot);
+        None
     }
 
     #[cold]
@@ -64,22 +95,9 @@ impl Protocol {
         from: &Route,
         read: &'a mut [Cell],
     ) -> Option<Lone<'a>> {
-        if self.turns() > 0 {
-            return None;
-        }
         let datagram = Datagram::of_one_cell(read)?;
         let Addressee::Id(id) = self.handshake.framing.addressee(&datagram) else { return None };
-        let mut slot = self.table.with_id(id)?;
-        if let number @ 1.. = datagram.channel() {
-            let Found::Live(further) = self.table.connection(slot).directory.as_ref()?.find(number)
-            else {
-                return None;
-            };
-            slot = further;
-        }
-        if self.table[slot].must_announce {
-            return None;
-        }
+        let slot = self.slot_for_lone(id, datagram.channel())?;
         let mut channel =
             Some(self.table.channel_mut(slot)).filter(|it| it.connection.is_settled_at(from))?;
         let lone = channel.take_lone(now, datagram, &mut self.active_peers)?;
@@ -87,14 +105,57 @@ impl Protocol {
         Some(lone)
     }
 
+    /// As [`Self::take_lone`], for a record.
+    #[inline(always)]
+    pub fn take_lone_record<'a>(
+        &mut self,
+        now: Nanos,
+        from: &Route,
+        Record { label, content }: &Record<'a>,
+    ) -> Option<Lone<'a>> {
+        let Content::Cells([cell]) = *content else { return None };
+        let slot = self.slot_for_lone(label.connection, label.channel)?;
+        let channel = Some(self.table.channel_mut(slot));
+        let mut channel = channel.filter(|it| it.connection.takes_records_from(from))?;
+        let lone = channel.take_lone_record(now, label, cell)?;
+        self.mark_dirty(slot);
+        Some(lone)
+    }
+
+    /// The slot of a `channel` of the connection `id`, if nothing must be handled before a message
+    /// on it.
+    #[inline(always)]
+    fn slot_for_lone(&mut self, id: u64, channel: u32) -> Option<usize> {
+        let mut slot = self.table.with_id(id).filter(|_| self.turns() == 0)?;
+        if channel > 0 {
+            let Found::Live(further) =
+                self.table.connection(slot).directory.as_ref()?.find(channel)
+            else {
+                return None;
+            };
+            slot = further;
+        }
+        (!self.table[slot].must_announce).then_some(slot)
+    }
+
     /// Takes in a datagram for the connection in `first`.
     #[inline]
-    fn on_datagram(&mut self, now: Nanos, from: Route, first: usize, datagram: Datagram<'_>) {
+    fn on_datagram(
+        &mut self,
+        now: Nanos,
+        from: Route,
+        first: usize,
+        datagram: Datagram<'_>,
+        assembly: Option<&mut (dyn Assembly + '_)>,
+    ) {
         let owner = self.table.channel_mut(first);
         let Some(checked) = owner.connection.check(datagram, &mut owner.channel.counters.drops)
         else {
             return;
         };
+        if let Some(ring) = from.ring.filter(|_| checked.is_newest) {
+            owner.connection.set_peers_ring(ring);
+        }
         if !(owner.connection.is_open() && owner.connection.is_settled_at(&from)) {
             self.on_news_of_peer(now, from, first, &checked);
         }
@@ -103,7 +164,9 @@ impl Protocol {
             number => self.find_further(now, first, number, checked.cells),
         };
         if let Some(slot) = slot {
-            self.table.channel_mut(slot).on_datagram(now, from, checked, &mut self.active_peers);
+            let assembly = assembly.filter(|_| !self.table[slot].must_announce);
+            let mut channel = self.table.channel_mut(slot);
+            channel.on_datagram(now, from, checked, &mut self.active_peers, assembly);
             self.mark_dirty(slot);
             self.schedule(slot);
         }

@@ -99,7 +99,7 @@ impl Protocol {
             Verdict::Welcome { to, offer } => {
                 let slot = self.dialing(to)?;
                 let called =
-                    Route { local: route.local, ..self.table.connection(slot).chosen_route()? };
+                    Route { remote: self.table.connection(slot).chosen_route()?.remote, ..route };
                 self.link(slot, [called, route], offer);
                 self.open(now, slot);
                 // The probe shows the other side that our join was no replay.

@@ -115,6 +115,7 @@ fn send_cells(
     }
     channel.advance_close();
     channel.tune(now, outlet.sink.capabilities(channel.connection.route()), active_peers, budget);
+    channel.connection.ring().into_iter().for_each(|ring| ring.is_full = false);
     channel.wait_for_turn();
     while let Some((sender, cells)) =
         channel.connection.path_mut().and_then(|path| path.next_sender(now))

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use super::Protocol;
 use super::channel::{Backlog, Confirmation};
+use super::lanes::Messages;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
 use crate::wire::PerLane;
@@ -145,7 +146,7 @@ impl Protocol {
         &mut self,
         now: Nanos,
         cells: TurnInput,
-        answers: &mut Vec<Cell>,
+        answers: &mut Messages,
         confirmation: Confirmation,
     ) -> Backlog {
         let mut channel = self.known_channel(cells.peer);

@@ -10,9 +10,10 @@ use super::wake::WakeFlag;
 use crate::io::{Arrival, Transport};
 use crate::logging::{self, Line};
 use crate::peer::Peer;
-use crate::proto::{Lone, MAX_ACK_DELAY, Protocol, SetupResponse};
+use crate::proto::{Assembly, Lone, MAX_ACK_DELAY, Protocol, SetupResponse};
+use crate::record::{Content, Record};
 use crate::time::{MILLISECOND, NEVER, Nanos};
-use crate::wire::cell::Cell;
+use crate::wire::cell::{Cell, PAYLOAD_BYTES};
 
 /// One poll makes no more reads than this, and stops at about this many cells.
 const MAX_READS: usize = 64;
@@ -101,40 +102,52 @@ impl Engine {
     /// A lone message is copied to `lone_cell`. As part of the result it would be copied twice
     /// more, and each such copy stalls the CPU.
     #[inline(always)]
-    pub fn take_in(&mut self, may_spin: bool, lone_cell: &mut Cell) -> io::Result<Intake> {
+    pub fn take_in(
+        &mut self,
+        may_spin: bool,
+        lone_cell: &mut Cell,
+        assembly: &mut dyn Assembly,
+    ) -> io::Result<Intake> {
         self.was_polled = true;
         if !self.keeper_lines.is_empty() {
             self.keeper_lines.drain(..).for_each(logging::note);
         }
         let mut arrival = self.transport.receive(self.now, may_spin)?;
-        if let Some(Arrival::Cells(from, read)) = &mut arrival
-            && self.reads_in_a_row < MAX_LONE_READS
-            && let Some(Lone { peer, cell }) = self.protocol.take_lone(self.now, from, read)
-        {
+        let lone = match &mut arrival {
+            _ if self.reads_in_a_row >= MAX_LONE_READS => None,
+            Some(Arrival::Cells(from, read)) => self.protocol.take_lone(self.now, from, read),
+            Some(Arrival::Record(from, it)) => self.protocol.take_lone_record(self.now, from, it),
+            _ => None,
+        };
+        if let Some(Lone { peer, cell }) = lone {
             self.reads_in_a_row += 1;
             *lone_cell = *cell;
             return Ok(Intake::Lone(peer));
         }
-        let first = arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival));
-        Ok(if self.take_in_from(first)? { Intake::Some } else { Intake::Nothing })
+        let first = arrival.map(|it| feed(&mut self.protocol, self.now, it, Some(assembly)));
+        Ok(if self.take_in_from(first, Some(assembly))? { Intake::Some } else { Intake::Nothing })
     }
 
     /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had
     /// arrived.
     pub fn take_in_without_handlers(&mut self) -> io::Result<bool> {
-        let first = self.read()?;
-        self.take_in_from(first)
+        let first = self.read(None)?;
+        self.take_in_from(first, None)
     }
 
     #[inline(always)]
-    fn read(&mut self) -> io::Result<Option<Read>> {
+    fn read(&mut self, assembly: Option<&mut (dyn Assembly + '_)>) -> io::Result<Option<Read>> {
         let arrival = self.transport.receive(self.now, false)?;
-        Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival)))
+        Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival, assembly)))
     }
 
     /// Goes on reading after a first read, and then fires timers.
     #[inline(never)]
-    fn take_in_from(&mut self, mut last: Option<Read>) -> io::Result<bool> {
+    fn take_in_from(
+        &mut self,
+        mut last: Option<Read>,
+        mut assembly: Option<&mut (dyn Assembly + '_)>,
+    ) -> io::Result<bool> {
         let (mut reads, mut cells) = (0, 0);
         loop {
             let Some(read) = last else {
@@ -153,7 +166,7 @@ impl Engine {
             } else if reads == MAX_READS || cells >= ENOUGH_CELLS {
                 break;
             }
-            last = self.read()?;
+            last = self.read(assembly.as_deref_mut())?;
         }
         self.protocol.on_timers(self.now, &*self.transport);
         Ok(reads > 0)
@@ -211,10 +224,25 @@ impl Engine {
 
 /// Gives the protocol what one read has found.
 #[inline(never)]
-fn feed(protocol: &mut Protocol, now: Nanos, arrival: Arrival<'_>) -> Read {
+fn feed(
+    protocol: &mut Protocol,
+    now: Nanos,
+    arrival: Arrival<'_>,
+    assembly: Option<&mut (dyn Assembly + '_)>,
+) -> Read {
     match arrival {
         Arrival::Cells(&route, read) => {
-            return Read { cells: read.len(), response: protocol.on_read(now, route, read) };
+            let cells = read.len();
+            return Read { cells, response: protocol.on_read(now, route, read, assembly) };
+        }
+        Arrival::Record(route, record @ Record { content, .. }) => {
+            let cells = match content {
+                Content::Cells(cells) => cells.len(),
+                // The next message can be copied straight to its place once this one has run.
+                Content::Fragment(it) if it.is_last && assembly.is_some() => ENOUGH_CELLS,
+                Content::Fragment(it) => it.bytes.len() / PAYLOAD_BYTES,
+            };
+            return Read { cells, response: protocol.on_record(now, route, &record, assembly) };
         }
         Arrival::Malformed => protocol.on_malformed(),
         Arrival::Fault(remote, fault) => protocol.on_fault(now, remote, fault),

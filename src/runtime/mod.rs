@@ -6,7 +6,6 @@ mod engine;
 mod host;
 mod idle;
 mod keeper;
-mod pool;
 mod shared;
 mod wake;
 
@@ -16,5 +15,4 @@ pub(crate) use host::{Host, System};
 pub(crate) use idle::Idler;
 pub use idle::Waiting;
 pub(crate) use keeper::{BackgroundProgress, KEEPER_INTERVAL};
-pub(crate) use pool::{Pool, Pools};
 pub(crate) use shared::{Locked, SharedEngine};

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use super::engine::Engine;
 use super::host::Host;
 use super::keeper::{BackgroundProgress, forks};
-use super::pool::Pools;
 use crate::logging::log_later;
+use crate::pool::Pool;
 use crate::unwind::lock;
 
 /// While this lives, none of the program's code may run: no handler, logger or destructor.
@@ -27,7 +27,7 @@ pub(crate) struct SharedEngine {
 /// All that the keeper can reach of an endpoint.
 struct KeptEngine {
     engine: Mutex<Engine>,
-    pools: Pools,
+    pool: Pool,
     /// Declared last, so that its end shows that the engine's sockets are closed.
     _life: Arc<()>,
 }
@@ -46,11 +46,11 @@ impl Drop for Release {
 
 impl SharedEngine {
     /// Puts `engine` in the care of the host's keeper.
-    pub fn new(engine: Engine, pools: Pools, host: Arc<dyn Host>) -> io::Result<Self> {
+    pub fn new(engine: Engine, pool: Pool, host: Arc<dyn Host>) -> io::Result<Self> {
         let life = Arc::new(());
         let shared = Self {
             _release: Release(Arc::downgrade(&life)),
-            kept: Arc::new(KeptEngine { engine: Mutex::new(engine), pools, _life: life }),
+            kept: Arc::new(KeptEngine { engine: Mutex::new(engine), pool, _life: life }),
             host,
             kept_at_fork: Cell::new(forks()),
         };
@@ -99,8 +99,7 @@ impl SharedEngine {
 
 impl BackgroundProgress for KeptEngine {
     fn visit(&self) {
-        self.pools.cells.on_visit();
-        self.pools.bytes.on_visit();
+        self.pool.on_visit();
         // A program that sleeps in the endpoint holds the lock, and needs no help.
         if let Ok(mut engine) = self.engine.try_lock() {
             engine.make_progress();

@@ -76,7 +76,7 @@ impl DatagramSink for SimSocket {
     }
 
     fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { max_carried_cells: MAX_CARRIED_CELLS, is_shared_memory: false }
+        Capabilities { max_carried_cells: MAX_CARRIED_CELLS }
     }
 }
 

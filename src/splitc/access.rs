@@ -7,12 +7,13 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use super::Memory;
 use super::error::{Error, Result};
 use super::pointer::GlobalPtr;
-use super::shared::{Awaited, BLOCKING, Destination, PLAIN, Shared, split};
+use super::shared::{Awaited, BLOCKING, Destination, PLAIN, Shared};
 use super::wire::{ACCESS, AccessHeader, Action, CONTIGUOUS, HEADER_BYTES, INDEXED, STRIDED};
+use crate::cell::PAYLOAD_BYTES;
 use crate::{Context, Endpoint};
 
 /// Long accesses are cut into messages of about this size, which overlap on the wire.
-pub(super) const PIECE_BYTES: usize = 64 << 10;
+pub(super) const PIECE_BYTES: usize = 256 << 10;
 
 /// A rank polls after this much work, so that it serves others while it only issues accesses.
 /// A remote access counts 1, as a poll would cut its batch short, and a local one counts 4.
@@ -123,7 +124,7 @@ impl Memory {
                 (endpoint.max_message_bytes(peer).clamp(HEADER_BYTES + 16, PIECE_BYTES)
                     - HEADER_BYTES
                     - 16)
-                    / (size + 8)
+                    / if let Shape::Indexed(_) = access.shape { size + 8 } else { size.max(1) }
             }
         };
         let operands = access.values.len() / count.max(1);
@@ -146,20 +147,18 @@ impl Memory {
             access.shape.describe(done, most.max(1), &mut header, &mut message);
             message[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
             let piece = done..done + header.count as usize;
-            message.extend_from_slice(bytemuck::cast_slice(
-                &access.values[piece.start * operands..piece.end * operands],
-            ));
+            let values = &access.values[piece.start * operands..piece.end * operands];
+            let mut values: &[u8] = bytemuck::cast_slice(values);
+            // The values of a bulk access are not copied, unless they follow a selection's words.
+            if values.len() <= PAYLOAD_BYTES || message.len() > HEADER_BYTES {
+                message.extend_from_slice(std::mem::take(&mut values));
+            }
             if is_local {
-                endpoint.state_mut(self.key)?.execute_here(&message, access.destination)?;
+                let body = if values.is_empty() { &message[HEADER_BYTES..] } else { values };
+                endpoint.state_mut(self.key)?.execute_here(&header, body, access.destination)?;
             } else {
-                self.send(
-                    endpoint,
-                    rank,
-                    peer,
-                    &message,
-                    header.wants_reply == 1,
-                    access.destination,
-                )?;
+                let (message, wants_reply) = ([&message, values], header.wants_reply == 1);
+                self.send(endpoint, rank, peer, message, wants_reply, access.destination)?;
             }
             if let Destination::Local(_, offset) = &mut access.destination {
                 *offset += piece.len() * size;
@@ -179,12 +178,16 @@ impl Memory {
         endpoint: &mut Endpoint,
         rank: usize,
         peer: crate::Peer,
-        message: &[u8],
+        [head, values]: [&[u8]; 2],
         wants_reply: bool,
         destination: Destination,
     ) -> Result<()> {
         // A batch runs handlers only before it takes the message, so the reply cannot come first.
-        endpoint.batch(peer, ACCESS, message).map_err(|error| Error::of_sending(rank, error))?;
+        let batched = match values {
+            [] => endpoint.batch(peer, ACCESS, head),
+            _ => endpoint.batch_from(peer, ACCESS, [head, values]),
+        };
+        batched.map_err(|error| Error::of_sending(rank, error))?;
         let shared = endpoint.state_mut(self.key)?;
         shared.targets[rank].is_unfenced = !wants_reply;
         if wants_reply {
@@ -254,7 +257,7 @@ impl Memory {
                     endpoint,
                     rank,
                     peer,
-                    bytes_of(&ping),
+                    [bytes_of(&ping), &[]],
                     true,
                     Destination::Nowhere,
                 ));
@@ -266,17 +269,21 @@ impl Memory {
 
 impl Shared {
     #[inline]
-    fn execute_here(&mut self, message: &[u8], destination: Destination) -> Result<()> {
-        let Some((header, body)) = split(message) else { return Ok(()) };
+    fn execute_here(
+        &mut self,
+        header: &AccessHeader,
+        body: &[u8],
+        destination: Destination,
+    ) -> Result<()> {
         match destination {
             Destination::Nowhere | Destination::Fetched => {
-                Ok(self.heap.execute(&header, body, &mut self.fetched)?)
+                Ok(self.heap.execute(header, body, &mut self.fetched)?)
             }
             Destination::Local(..) => {
                 let mut read = std::mem::take(&mut self.fetched);
                 let outcome = self
                     .heap
-                    .execute(&header, body, &mut read)
+                    .execute(header, body, &mut read)
                     .map_err(Error::from)
                     .and_then(|()| self.land(destination, &read));
                 read.clear();

@@ -35,6 +35,13 @@ impl Part {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         &mut bytemuck::cast_slice_mut(&mut self.words)[..self.length * self.element_bytes]
     }
+
+    /// The bytes, if a message can land in them without leaving an element half written between
+    /// two polls. It lands in multiples of 8 bytes.
+    #[inline]
+    pub fn bytes_to_land_in(&mut self) -> Option<&mut [u8]> {
+        matches!(self.element_bytes, 1 | 2 | 4 | 8).then(|| self.bytes_mut())
+    }
 }
 
 #[derive(Default)]
@@ -47,6 +54,34 @@ pub(super) struct Heap {
 }
 
 impl Heap {
+    /// Where the values of a valid bulk put go.
+    #[inline]
+    pub fn place_of(&mut self, header: &AccessHeader) -> Option<&mut [u8]> {
+        let is_put = header.action == Action::Put as u8 || header.action == Action::Store as u8;
+        (is_put && header.selection == CONTIGUOUS && header.count > 1).then_some(())?;
+        let part =
+            self.parts.get_mut(&header.region).filter(|it| it.type_tag == header.type_tag)?;
+        let start = usize::try_from(header.index).ok()?.checked_mul(part.element_bytes)?;
+        let length = (header.count as usize).checked_mul(part.element_bytes)?;
+        part.bytes_to_land_in()?.get_mut(start..)?.get_mut(..length)
+    }
+
+    /// Finishes a put of which `bytes` have landed in its [place](Self::place_of).
+    pub fn on_landed(&mut self, header: &AccessHeader, bytes: usize) -> Result<(), AccessRefusal> {
+        if self.place_of(header).is_none_or(|place| place.len() != bytes) {
+            return Err(AccessRefusal::WrongType);
+        }
+        self.count_stored(header, bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn count_stored(&mut self, header: &AccessHeader, bytes: usize) {
+        if header.action == Action::Store as u8 {
+            self.stored_bytes = self.stored_bytes.saturating_add(bytes);
+        }
+    }
+
     /// Carries out an access, or none of it. What it reads is appended to `output`.
     #[inline]
     pub fn execute(
@@ -108,11 +143,7 @@ impl Heap {
                 }
             }
         });
-        self.stored_bytes = self.stored_bytes.saturating_add(if action == Action::Store {
-            count * size
-        } else {
-            0
-        });
+        self.count_stored(header, count * size);
         Ok(())
     }
 }

@@ -9,8 +9,9 @@ use super::error::{AccessRefusal, Error, Result};
 use super::heap::{Heap, Part};
 use super::pointer::GlobalPtr;
 use super::wire::{ACCESS, AccessHeader, DONE, HEADER_BYTES, REFUSED};
+use crate::cell::PAYLOAD_BYTES;
 use crate::job::{self, Job};
-use crate::{Builder, Context, Failure, Peer, Returned, State};
+use crate::{Body, Builder, Context, Failure, Peer, Returned, State};
 
 /// The counter of plain split-phase accesses, and that of the blocking access under way.
 pub(super) const PLAIN: u64 = 0;
@@ -63,19 +64,33 @@ pub(super) struct Shared {
 pub(super) fn install(builder: &mut Builder) -> State<Shared> {
     let key = builder.state(Shared { last_counter: BLOCKING, ..Shared::default() });
     let mut output = Vec::new();
-    builder.on_request(ACCESS, move |mut request, message| {
-        let Some((header, body)) = split(message) else { return };
-        output.clear();
-        match request[key].heap.execute(&header, body, &mut output) {
-            Ok(()) if header.wants_reply == 0 => {}
-            Ok(()) => request.reply(DONE, &output),
-            Err(refusal) => request.reply(REFUSED, [header.wants_reply, refusal as u8]),
-        }
-    });
-    builder.on_reply(DONE, move |mut reply, bytes| {
-        let peer = reply.peer();
-        reply[key].on_answer(peer, true, Ok(bytes));
-    });
+    builder.on_request_landing(
+        ACCESS,
+        key,
+        |shared, _, header| shared.heap.place_of(&header),
+        move |shared, request, header: AccessHeader, body| {
+            output.clear();
+            let outcome = match body {
+                Body::Landed(bytes) => shared.heap.on_landed(&header, bytes),
+                Body::Unplaced(body) => shared.heap.execute(&header, body, &mut output),
+            };
+            match outcome {
+                Ok(()) if header.wants_reply == 0 => {}
+                Ok(()) if output.len() <= PAYLOAD_BYTES => request.reply(DONE, &output),
+                Ok(()) => request.reply_from(DONE, &mut output),
+                Err(refusal) => request.reply(REFUSED, [header.wants_reply, refusal as u8]),
+            }
+        },
+    );
+    builder.on_reply_landing(
+        DONE,
+        key,
+        |shared, peer, ()| shared.place_of_answer(peer),
+        |shared, reply, (), body| {
+            let left = if let Body::Unplaced(bytes) = body { bytes } else { &[] };
+            shared.on_answer(reply.peer(), true, Ok(left));
+        },
+    );
     builder.on_reply_with(REFUSED, key, |shared, reply, [wanted_reply, code]| {
         shared.on_answer(
             reply.peer(),
@@ -163,6 +178,14 @@ impl Shared {
             .filter(|&rank| self.targets.get(rank).is_some_and(|target| target.peer == peer))
     }
 
+    /// Where the answer to the oldest access to `peer` goes, if that is a get.
+    #[inline]
+    fn place_of_answer(&mut self, peer: Peer) -> Option<&mut [u8]> {
+        let oldest = self.targets[self.rank_of(peer)?].awaited.front()?;
+        let Destination::Local(region, offset) = oldest.destination else { return None };
+        self.heap.parts.get_mut(&region)?.bytes_to_land_in()?.get_mut(offset..)
+    }
+
     #[inline]
     fn on_answer(&mut self, peer: Peer, was_awaited: bool, answer: Result<&[u8]>) {
         let awaited = self
@@ -186,6 +209,7 @@ impl Shared {
     #[inline]
     pub fn land(&mut self, destination: Destination, bytes: &[u8]) -> Result<()> {
         match destination {
+            _ if bytes.is_empty() => {}
             Destination::Nowhere => {}
             Destination::Fetched => self.fetched.extend_from_slice(bytes),
             Destination::Local(region, offset) => {

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use super::cell::{CELL_BYTES, Cell, HeaderBytes, copy_sealed};
+use bytemuck::Zeroable;
+
+use super::cell::{CELL_BYTES, Cell, HeaderBytes, copy_sealed, seal_continued};
 use super::format::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 use super::framing::Framing;
 use super::lane::{Base, Lane, PerLane};
+use super::message::{Fragment, Piece};
 
 /// One segmented send takes 65,507 bytes, which is 45 datagrams for an MTU of 1500.
 const BUFFER_CELLS: usize = 65_507 / CELL_BYTES;
@@ -93,18 +96,50 @@ impl Burst {
 
     /// Appends and seals cells of `lane`, the first of which is number `first` there.
     #[inline]
-    pub fn push_run(&mut self, lane: Lane, mut cells: &[Cell], first: u64) {
+    pub fn push_run(&mut self, lane: Lane, piece: Piece<'_>, first: u64) {
         self.firsts[lane].get_or_insert(first);
-        debug_assert!(cells.len() <= self.room() && self.reach(lane).start <= first);
-        debug_assert!(first + cells.len() as u64 <= self.reach(lane).end);
-        let mut sequence = first as u16;
-        while !cells.is_empty() {
-            let header = self.header;
-            let slots = self.claim(cells.len());
-            let (now, later) = cells.split_at(slots.len());
-            copy_sealed(slots, now, header, sequence);
-            sequence = sequence.wrapping_add(now.len() as u16);
-            cells = later;
+        debug_assert!(piece.cells() <= self.room() && self.reach(lane).start <= first);
+        debug_assert!(first + piece.cells() as u64 <= self.reach(lane).end);
+        let (header, sequence) = (self.header, first as u16);
+        match piece {
+            Piece::Cells(cells) => self.push_each(cells, sequence, |slots, cells, sequence| {
+                copy_sealed(slots, cells, header, sequence)
+            }),
+            Piece::Fragment(fragment) => self.push_fragment(fragment, sequence),
+        }
+    }
+
+    #[inline(never)]
+    fn push_fragment(&mut self, fragment: Fragment<&[u8]>, sequence: u16) {
+        let (header, Fragment { kind, handler, .. }) = (self.header, fragment);
+        let (continued, last) = fragment.payloads();
+        self.push_each(continued, sequence, |slots, payloads, sequence| {
+            seal_continued(slots, payloads, (kind, handler), header, sequence)
+        });
+        if let Some(payload) = last {
+            let mut cell = Cell::zeroed();
+            cell.fill_last(kind, handler, payload);
+            self.claim(1)[0].seal_from(
+                &cell,
+                header,
+                sequence.wrapping_add(continued.len() as u16),
+            );
+        }
+    }
+
+    /// Has `seal` make a cell of each of `items`, for one datagram at a time.
+    #[inline(always)]
+    fn push_each<T>(
+        &mut self,
+        mut items: &[T],
+        mut sequence: u16,
+        seal: impl Fn(&mut [Cell], &[T], u16),
+    ) {
+        while !items.is_empty() {
+            let slots = self.claim(items.len());
+            let (now, later) = items.split_at(slots.len());
+            seal(slots, now, sequence);
+            (items, sequence) = (later, sequence.wrapping_add(now.len() as u16));
         }
     }
 

@@ -20,7 +20,12 @@ impl Lane {
     /// The lane that `cell` travels in. A control cell has none.
     #[inline(always)]
     pub fn of(cell: &Cell) -> Option<Self> {
-        match cell.kind() {
+        Self::of_kind(cell.kind())
+    }
+
+    #[inline(always)]
+    pub fn of_kind(kind: Kind) -> Option<Self> {
+        match kind {
             Kind::Request => Some(Self::Requests),
             Kind::Reply | Kind::Receipt => Some(Self::Replies),
             Kind::Control => None,
@@ -154,4 +159,15 @@ pub(crate) fn run_length(cells: &[Cell]) -> usize {
         length += 1;
     }
     length
+}
+
+/// As [`run_length`], and only as far as the cells are continued.
+#[inline]
+pub(crate) fn continued_run_length(cells: &[Cell]) -> usize {
+    let first = cells[0].flow();
+    let flow_at =
+        |index: usize| first & !SEQUENCE_MASK | first.wrapping_add(index as u16) & SEQUENCE_MASK;
+    let belongs =
+        |&(index, cell): &(usize, &Cell)| (cell.flow() == flow_at(index)) & cell.is_continued();
+    cells.iter().enumerate().take_while(belongs).count()
 }

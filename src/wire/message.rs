@@ -1,5 +1,7 @@
 //! Messages as runs of cells, and the receipts that stand in for replies.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 
 use super::cell::{Cell, Kind, PAYLOAD_BYTES};
@@ -44,6 +46,75 @@ fn push_all_but_last<'a>(
     cells.reserve(cells_for(bytes.len()));
     cells.extend(parts.as_chunks().0.iter().map(|part| Cell::full(kind, handler, part, false)));
     last
+}
+
+/// The payloads of consecutive cells of a long message, end to end.
+#[derive(Clone, Copy)]
+pub(crate) struct Fragment<Bytes> {
+    pub kind: Kind,
+    pub handler: u32,
+    /// They fill every cell, unless they end the message.
+    pub bytes: Bytes,
+    pub is_last: bool,
+}
+
+impl<'a> Fragment<&'a [u8]> {
+    #[inline]
+    pub fn cells(self) -> usize {
+        self.bytes.len().div_ceil(PAYLOAD_BYTES)
+    }
+
+    /// The fragment of the cells at these `places` in it.
+    #[inline]
+    pub fn slice(self, places: Range<usize>) -> Self {
+        let [start, end] =
+            [places.start, places.end].map(|place| self.bytes.len().min(place * PAYLOAD_BYTES));
+        let is_last = self.is_last && start < end && end == self.bytes.len();
+        Self { bytes: &self.bytes[start..end], is_last, ..self }
+    }
+
+    /// The payloads of the cells that are continued, and that of the message's last cell.
+    #[inline]
+    pub fn payloads(self) -> (&'a [[u8; PAYLOAD_BYTES]], Option<&'a [u8]>) {
+        let continued = self.cells() - usize::from(self.is_last);
+        let (full, last) = self.bytes.split_at(continued * PAYLOAD_BYTES);
+        (full.as_chunks().0, self.is_last.then_some(last))
+    }
+}
+
+/// Consecutive cells of a lane, in the form in which their sender keeps them.
+#[derive(Clone, Copy)]
+pub(crate) enum Piece<'a> {
+    Cells(&'a [Cell]),
+    Fragment(Fragment<&'a [u8]>),
+}
+
+impl<'a> Piece<'a> {
+    /// Its memory: whole cells, or only their payloads.
+    #[inline]
+    #[cfg(target_os = "linux")]
+    pub fn bytes(self) -> &'a [u8] {
+        match self {
+            Self::Cells(cells) => bytemuck::cast_slice(cells),
+            Self::Fragment(fragment) => fragment.bytes,
+        }
+    }
+
+    #[inline]
+    pub fn cells(self) -> usize {
+        match self {
+            Self::Cells(cells) => cells.len(),
+            Self::Fragment(fragment) => fragment.cells(),
+        }
+    }
+
+    #[inline]
+    pub fn slice(self, places: Range<usize>) -> Self {
+        match self {
+            Self::Cells(cells) => Self::Cells(&cells[places]),
+            Self::Fragment(fragment) => Self::Fragment(fragment.slice(places)),
+        }
+    }
 }
 
 /// The answer to requests that get no reply.

@@ -25,9 +25,9 @@ pub(crate) use format::{
     MAX_SHORT_MAC_BYTES, MIN_WINDOW_CELLS,
 };
 pub(crate) use framing::{Addressee, Datagram, Flaw, Framing};
-pub(crate) use lane::{Base, Lane, PerLane, run_length};
+pub(crate) use lane::{Base, Lane, PerLane, continued_run_length, run_length};
 pub(crate) use link_cell::{Ack, Acks, LaneFields, LinkCell};
-pub(crate) use message::{Receipt, cells_for, handler_number, push_message};
+pub(crate) use message::{Fragment, Piece, Receipt, cells_for, handler_number, push_message};
 pub(crate) use path_cell::PathCell;
 pub(crate) use setup::{MAX_CHOICES, Offer, Refusal, Setup};
 pub(crate) use status::{Farewell, SackRange, Status, widen};

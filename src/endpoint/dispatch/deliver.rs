@@ -120,10 +120,11 @@ impl Dispatcher {
         let (taken, message) = self.reassembler.feed(delivery.peer, lane, cells);
         match message {
             None => {}
-            Some(Ok(bytes)) => {
-                let run = Run::of_one(delivery.peer, cells[taken - 1].handler(), &bytes);
-                let verdict = self.run(lane, shared, delivery, run);
-                self.reassembler.recycle(bytes);
+            Some(Ok(mut message)) => {
+                let run = Run::of_one(delivery.peer, message.handler, &[]);
+                let verdict =
+                    self.run(lane, shared, delivery, Run { long: Some(&mut message), ..run });
+                self.reassembler.recycle(message.bytes);
                 verdict?;
             }
             Some(Err(why)) => {

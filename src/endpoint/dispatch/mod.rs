@@ -7,6 +7,7 @@ mod deliver;
 mod ending;
 mod fast_path;
 mod pace;
+mod placing;
 mod reassembly;
 mod table;
 
@@ -14,6 +15,7 @@ use std::collections::HashMap;
 
 use bytemuck::Zeroable;
 
+pub(super) use placing::Placer;
 pub(super) use reassembly::Reassembler;
 pub(super) use table::{Handler, Handlers};
 
@@ -27,6 +29,7 @@ use crate::time::{MILLISECOND, NEVER, Nanos};
 use crate::wire::cell::Cell;
 use deliver::Delivery;
 use ending::Returning;
+use placing::{Assembler, Place};
 
 /// A poll starts no further handler after about this long, and serves at most this many peers.
 const POLL_TIME: Nanos = MILLISECOND;
@@ -66,13 +69,25 @@ impl Dispatcher {
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
         }
+        let mut assembler = Assembler { reassembler: &mut self.reassembler, place: None };
+        if assembler
+            .reassembler
+            .latest_handler()
+            .is_some_and(|(lane, id)| self.handlers.placers[lane].contains_key(&id))
+        {
+            drop(engine);
+            let states = &mut self.context.states;
+            assembler.place =
+                Place::of_latest(assembler.reassembler, &self.handlers.placers, states);
+            engine = shared.lock();
+        }
         let now = engine.read_clock();
         let is_woken = engine.take_wake_up() || self.context.alarm <= now;
         let may_spin = may_spin && !is_woken && engine.protocol.turns() == 0;
         let mut step = Step { started_at: now, messages: 0, was_busy: true };
 
         let mut lone_cell = Cell::zeroed();
-        match engine.take_in(may_spin, &mut lone_cell)? {
+        match engine.take_in(may_spin, &mut lone_cell, &mut assembler)? {
             Intake::Lone(peer) => {
                 drop(engine);
                 engine = self.run_lone(shared, peer, &lone_cell, &mut step.messages);

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::pace::Watch;
+use super::placing::Placers;
+use super::reassembly::Message;
 use crate::endpoint::args::Args;
 use crate::endpoint::context::Context;
 use crate::endpoint::handlers::{Event, Reply, Request};
@@ -34,6 +36,8 @@ pub(in crate::endpoint) struct Run<'a> {
     pub(super) peer: Peer,
     pub(super) id: u32,
     pub(super) first: &'a [u8],
+    /// Takes the place of `first` if that message had several cells.
+    pub(super) long: Option<&'a mut Message>,
     /// The cells after it, of which the run takes as many as fit, and as the pace has time for.
     pub(super) following: &'a [Cell],
     pub(super) watch: Watch<'a>,
@@ -50,11 +54,25 @@ impl<'a> Run<'a> {
             peer,
             id,
             first: bytes,
+            long: None,
             following: &[],
             watch: Watch::unused(),
             reply_room: 0,
             done: 0,
         }
+    }
+
+    /// How many bytes of the first message have landed already.
+    #[inline(always)]
+    pub fn landed(&self) -> usize {
+        self.long.as_ref().map_or(0, |message| message.landed)
+    }
+
+    /// Takes the first message's buffer, if it has one that is not far too large to keep.
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<Vec<u8>> {
+        let bytes = &mut self.long.as_mut()?.bytes;
+        (bytes.capacity() / 2 <= bytes.len()).then(|| std::mem::take(bytes))
     }
 
     #[inline(always)]
@@ -63,9 +81,19 @@ impl<'a> Run<'a> {
         context: &mut Context,
         mut handler: impl FnMut(Request<'_>, A::Value<'_>),
     ) -> Option<()> {
+        self.try_each_request(context, |it, bytes| A::read(bytes, |args| handler(it, args)))
+    }
+
+    /// `handler` gives `None` for a request of the wrong size.
+    #[inline(always)]
+    pub fn try_each_request(
+        &mut self,
+        context: &mut Context,
+        mut handler: impl FnMut(Request<'_>, &[u8]) -> Option<()>,
+    ) -> Option<()> {
         let (peer, reply_room) = (self.peer, self.reply_room);
         self.each(Kind::Request, |bytes| {
-            A::read(bytes, |args| handler(Request { context, peer }, args))?;
+            handler(Request { context, peer }, bytes)?;
             context.answers.finish();
             Some(context.answers.len() < reply_room)
         })
@@ -77,16 +105,24 @@ impl<'a> Run<'a> {
         context: &mut Context,
         mut handler: impl FnMut(Reply<'_>, A::Value<'_>),
     ) -> Option<()> {
+        self.try_each_reply(context, |it, bytes| A::read(bytes, |args| handler(it, args)))
+    }
+
+    #[inline(always)]
+    pub fn try_each_reply(
+        &mut self,
+        context: &mut Context,
+        mut handler: impl FnMut(Reply<'_>, &[u8]) -> Option<()>,
+    ) -> Option<()> {
         let peer = self.peer;
-        self.each(Kind::Reply, |bytes| {
-            A::read(bytes, |args| handler(Reply { context, peer }, args)).map(|()| true)
-        })
+        self.each(Kind::Reply, |bytes| handler(Reply { context, peer }, bytes).map(|()| true))
     }
 
     /// `handle` says whether to go on, or gives `None` for a message of the wrong size.
     #[inline(always)]
     fn each(&mut self, kind: Kind, mut handle: impl FnMut(&[u8]) -> Option<bool>) -> Option<()> {
-        let (id, mut bytes, mut done) = (self.id, self.first, 0);
+        let mut bytes = self.long.as_ref().map_or(self.first, |message| &message.bytes);
+        let (id, mut done) = (self.id, 0);
         let (mut following, watch) = (self.following.iter(), self.watch);
         loop {
             let goes_on = handle(bytes)?;
@@ -148,6 +184,7 @@ impl HandlerTable {
 pub(in crate::endpoint) struct Handlers {
     pub requests: HandlerTable,
     pub replies: HandlerTable,
+    pub placers: Placers,
     pub events: Vec<EventHandler>,
     pub wakes: Vec<WakeHandler>,
     pub interceptors: Vec<Interceptor>,

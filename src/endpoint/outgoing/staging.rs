@@ -1,10 +1,12 @@
-//! Requests that wait for the next flush, already cut into cells.
+//! Requests that wait for the next flush.
 
 use crate::endpoint::args::Args;
+use crate::endpoint::payload::{Payload, push_payload};
 use crate::peer::Peer;
-use crate::runtime::Pool;
+use crate::pool::Pool;
+use crate::proto::Messages;
 use crate::wire::cell::{Cell, Kind, PAYLOAD_BYTES};
-use crate::wire::{cells_for, push_message};
+use crate::wire::push_message;
 
 /// A peer keeps a buffer up to this size, so that a round trip need not fetch one.
 const KEPT_CELLS: usize = 4;
@@ -14,26 +16,27 @@ const MAX_SPARE_CELLS: usize = 40_000;
 /// One peer's staged requests.
 #[derive(Default)]
 pub(in crate::endpoint) struct Staged {
-    cells: Vec<Cell>,
-    /// Another request can be staged with no further check while there are fewer cells than this.
+    messages: Messages,
+    /// Another request can be staged with no further check while the short ones have fewer cells
+    /// than this.
     quota: usize,
 }
 
 impl Staged {
     #[inline(always)]
-    pub fn cells(&self) -> &[Cell] {
-        &self.cells
+    pub fn messages(&self) -> &Messages {
+        &self.messages
     }
 
     #[inline(always)]
     pub fn is_within_quota(&self) -> bool {
-        self.cells.len() < self.quota
+        self.messages.cells.len() < self.quota
     }
 
-    /// Stages a request that is [within the quota](Self::is_within_quota).
+    /// Stages a one-cell request that is [within the quota](Self::is_within_quota).
     #[inline(always)]
     pub fn push(&mut self, handler: u32, bytes: &[u8]) {
-        push_message(&mut self.cells, Kind::Request, handler, bytes);
+        push_message(&mut self.messages.cells, Kind::Request, handler, bytes);
     }
 
     /// Stages the one-cell requests at the start of `all`, within the quota and up to `most` cells.
@@ -61,8 +64,8 @@ impl Staged {
                 *self.home = std::mem::take(&mut self.cells);
             }
         }
-        let (most, cells) = (most.min(self.quota), std::mem::take(&mut self.cells));
-        let mut local = LocalCells { before: cells.len(), cells, home: &mut self.cells, count };
+        let (most, home) = (most.min(self.quota), &mut self.messages.cells);
+        let mut local = LocalCells { before: home.len(), cells: std::mem::take(home), home, count };
         loop {
             let args = all.next()?;
             let bytes = A::as_bytes(&args);
@@ -80,11 +83,11 @@ pub(in crate::endpoint) struct Staging {
     peers: Vec<Peer>,
     spare: Vec<Vec<Cell>>,
     spare_cells: usize,
-    pool: Pool<Cell>,
+    pool: Pool,
 }
 
 impl Staging {
-    pub fn new(pool: Pool<Cell>) -> Self {
+    pub fn new(pool: Pool) -> Self {
         Self { peers: Vec::new(), spare: Vec::new(), spare_cells: 0, pool }
     }
 
@@ -97,25 +100,24 @@ impl Staging {
     /// request must follow.
     #[inline]
     pub fn set_quota(&mut self, peer: Peer, staged: &mut Staged, cells: usize) {
-        staged.quota = cells.max(staged.cells.len() + 1);
-        if staged.cells.is_empty() {
-            if staged.cells.capacity() == 0 {
-                staged.cells = self.spare.pop().unwrap_or_default();
-                self.spare_cells -= staged.cells.capacity();
+        let Staged { messages, quota } = staged;
+        *quota = messages.cells.len() + cells.saturating_sub(messages.len()).max(1);
+        if messages.len() == 0 {
+            if messages.cells.capacity() == 0 {
+                messages.cells = self.spare.pop().unwrap_or_default();
+                self.spare_cells -= messages.cells.capacity();
             }
             self.peers.push(peer);
-        } else {
-            // Posts beyond the window come through here one by one, and can add up to a large
-            // buffer.
-            self.pool.reserve(&mut staged.cells, 1);
         }
     }
 
-    /// As [`Staged::push`], for a request that may need a large buffer.
+    /// As [`Staged::push`], for a request of any length.
     #[inline(never)]
-    pub fn push_long(&self, staged: &mut Staged, handler: u32, bytes: &[u8]) {
-        self.pool.reserve(&mut staged.cells, cells_for(bytes.len()));
-        staged.push(handler, bytes);
+    pub fn push_payload(&self, staged: &mut Staged, handler: u32, payload: impl Payload) {
+        let Staged { messages, quota } = staged;
+        let end = *quota + messages.len() - messages.cells.len();
+        push_payload(messages, (Kind::Request, handler), payload, &self.pool);
+        *quota = end.saturating_sub(messages.len() - messages.cells.len());
     }
 
     /// Takes a peer off the list. Its requests must then be [handed over](Self::hand_over).
@@ -124,24 +126,23 @@ impl Staging {
         self.peers.pop()
     }
 
-    /// Lends a peer's cells to `queue`, which must leave the vector empty.
+    /// Lends a peer's requests to `queue`, which must leave them empty.
     #[inline(always)]
     pub fn hand_over<R>(
         &mut self,
         staged: &mut Staged,
-        queue: impl FnOnce(&mut Vec<Cell>) -> R,
+        queue: impl FnOnce(&mut Messages) -> R,
     ) -> R {
-        let outcome = queue(&mut staged.cells);
+        let outcome = queue(&mut staged.messages);
         staged.quota = 0;
-        if staged.cells.capacity() > KEPT_CELLS {
-            self.recycle(std::mem::take(&mut staged.cells));
+        if staged.messages.cells.capacity() > KEPT_CELLS {
+            self.recycle(std::mem::take(&mut staged.messages.cells));
         }
         outcome
     }
 
-    fn recycle(&mut self, mut buffer: Vec<Cell>) {
-        self.pool.reclaim(&mut buffer);
-        if buffer.capacity() > 0 && self.spare_cells + buffer.capacity() <= MAX_SPARE_CELLS {
+    fn recycle(&mut self, buffer: Vec<Cell>) {
+        if self.spare_cells + buffer.capacity() <= MAX_SPARE_CELLS {
             self.spare_cells += buffer.capacity();
             self.spare.push(buffer);
         }

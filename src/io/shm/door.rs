@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::time::Duration;
 
@@ -16,13 +16,28 @@ use rustix::net::{
 
 use super::MAX_NEIGHBOURS;
 use super::mapping::Mapping;
-use super::neighbour::Neighbour;
-use super::ring::RING_WORDS;
+use super::ring::MAX_RING_WORDS;
 use crate::io::readiness;
 use crate::logging::log_later;
 
 /// A caller's greeting is its UDP address as text, padded to this length, with its memory attached.
 const GREETING_BYTES: usize = 64;
+/// The words of a pair of rings. The size also tells their format from the first release's, whose
+/// callers and callees therefore hang up, and go on by UDP.
+const LARGE_RINGS: usize = 2 * MAX_RING_WORDS;
+const SMALL_RINGS: usize = LARGE_RINGS / 4;
+/// A caller with more neighbours than this offers small rings, of a page each.
+const FEW_NEIGHBOURS: usize = 8;
+
+/// What a call leaves each side with.
+pub(super) struct Meeting {
+    pub socket: UnixStream,
+    pub remote: SocketAddr,
+    pub rings: Mapping,
+    /// The other side's blocks. The caller gets those later, through the socket.
+    pub blocks: Option<OwnedFd>,
+    pub is_caller: bool,
+}
 
 pub(super) struct Door {
     /// Watches every Unix socket, with its descriptor as the token.
@@ -55,8 +70,14 @@ impl Door {
         self.events.iter().map(|event| (event.token().0 as RawFd, event.is_read_closed()))
     }
 
-    /// Offers new memory to the endpoint at `remote`, which will know this one as `own`.
-    pub fn call(&self, own: SocketAddr, remote: SocketAddr) -> io::Result<Neighbour> {
+    /// Offers new rings and our `blocks` to the endpoint at `remote`, which will know this one as
+    /// `own`.
+    pub fn call(
+        &self,
+        [own, remote]: [SocketAddr; 2],
+        neighbours: usize,
+        blocks: Option<BorrowedFd<'_>>,
+    ) -> io::Result<Meeting> {
         let wildcard = SocketAddr::from(([0; 4], remote.port()));
         let socket = UnixStream::connect_addr(&name(remote)?)
             .or_else(|_| UnixStream::connect_addr(&name(wildcard)?))?;
@@ -65,22 +86,23 @@ impl Door {
         }
         // Whatever can fail on this side comes before the greeting, after which the other relies on
         // us.
-        let file = Mapping::create(2 * RING_WORDS)?;
-        let mapping = Mapping::open(&file, 2 * RING_WORDS)?;
+        let words = if neighbours < FEW_NEIGHBOURS { LARGE_RINGS } else { SMALL_RINGS };
+        let (file, rings) = Mapping::create(words)?;
         watch(&self.poll, &socket)?;
-        let (files, mut space) =
-            ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        let greeting = format!("{own:GREETING_BYTES$}");
-        let text = [IoSlice::new(greeting.as_bytes())];
-        rustix::net::sendmsg(&socket, &text, &mut control, SendFlags::NOSIGNAL)?;
-        Ok(Neighbour::called(socket, remote, mapping))
+        let files = Vec::from_iter([file.as_fd()].into_iter().chain(blocks));
+        send(&socket, format!("{own:GREETING_BYTES$}").as_bytes(), &files)?;
+        Ok(Meeting { socket, remote, rings, blocks: None, is_caller: true })
     }
 
-    /// Lets in up to `room` callers. One that cannot be served is hung up on, or left waiting if
-    /// there is not even a descriptor for that. Either way it goes on by UDP.
-    pub fn accept(&mut self, room: usize) -> Vec<Neighbour> {
+    /// Lets in up to `room` callers, gives them our `blocks`, and passes each to `add`. One that
+    /// cannot be served is hung up on, or left waiting if there is not even a descriptor for that.
+    /// Either way it goes on by UDP.
+    pub fn accept(
+        &mut self,
+        room: usize,
+        blocks: Option<BorrowedFd<'_>>,
+        mut add: impl FnMut(Meeting),
+    ) {
         while let Ok((socket, _)) = self.listener.accept() {
             if self.callers.len() < room
                 && is_same_user(&socket)
@@ -89,7 +111,6 @@ impl Door {
                 self.callers.push(socket);
             }
         }
-        let mut neighbours = Vec::new();
         for socket in std::mem::take(&mut self.callers) {
             // Watching afresh announces again a hang-up that came together with the greeting.
             let fd = socket.as_raw_fd();
@@ -98,8 +119,10 @@ impl Door {
                     .map(|()| greeting)
             });
             match greeting {
-                Ok((remote, mapping)) => {
-                    neighbours.push(Neighbour::accepted(socket, remote, mapping))
+                Ok((remote, rings, theirs)) => {
+                    // Without our blocks, the caller is sent everything through its ring.
+                    let _ = send(&socket, &[0], blocks.as_slice());
+                    add(Meeting { socket, remote, rings, blocks: theirs, is_caller: false })
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.callers.push(socket)
@@ -107,12 +130,11 @@ impl Door {
                 Err(error) => log_later!(Debug, "no shared memory with a caller: {error}"),
             }
         }
-        neighbours
     }
 }
 
 /// The name of the socket beside the UDP port `address`. Abstract names vanish with their process,
-/// and belong to its network namespace, as the port does. The 1 is the rings' format.
+/// and belong to its network namespace, as the port does. The 1 is the greeting's format.
 fn name(address: SocketAddr) -> io::Result<std::os::unix::net::SocketAddr> {
     let host = if address.ip().is_unspecified() { "*".into() } else { address.ip().to_string() };
     std::os::unix::net::SocketAddr::from_abstract_name(format!(
@@ -130,23 +152,33 @@ fn is_same_user(socket: &UnixStream) -> bool {
         .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
-/// Returns the caller's address and its memory.
-fn read_greeting(socket: &UnixStream) -> io::Result<(SocketAddr, Mapping)> {
-    let (mut text, mut space) =
-        ([0; GREETING_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+/// Returns the caller's address, the rings and its blocks.
+fn read_greeting(socket: &UnixStream) -> io::Result<(SocketAddr, Mapping, Option<OwnedFd>)> {
+    let mut text = [0; GREETING_BYTES];
+    let [rings, blocks] = receive(socket, &mut text)?;
+    let remote = std::str::from_utf8(&text).ok().and_then(|text| text.trim().parse().ok());
+    let (remote, rings) = remote.zip(rings).ok_or(io::ErrorKind::InvalidData)?;
+    Ok((remote, Mapping::open(rings, &[LARGE_RINGS, SMALL_RINGS])?, blocks))
+}
+
+fn send(socket: &UnixStream, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(files));
+    rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// Reads into `bytes`, and returns the files that came with them. The kernel leaves out those that
+/// this process has no descriptors to spare for.
+pub(super) fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<[Option<OwnedFd>; 2]> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut text)],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?;
-    // The kernel leaves the file out if this process has no descriptor to spare for it.
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+    let files = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => Some([files.next(), files.next()]),
         _ => None,
     });
-    let remote = std::str::from_utf8(&text).ok().and_then(|text| text.trim().parse().ok());
-    let (remote, file) = remote.zip(file).ok_or(io::ErrorKind::InvalidData)?;
-    Ok((remote, Mapping::open(file, 2 * RING_WORDS)?))
+    Ok(files.unwrap_or_default())
 }

@@ -20,8 +20,17 @@ pub(super) struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    /// Makes zeroed memory whose size nobody can change.
-    pub fn create(words: usize) -> io::Result<OwnedFd> {
+    /// Makes and maps zeroed memory whose size nobody can change.
+    pub fn create(words: usize) -> io::Result<(OwnedFd, Self)> {
+        Self::create_sealed(words, SealFlags::empty())
+    }
+
+    /// As [`Self::create`], for memory that can be written only through this mapping.
+    pub fn create_read_only_for_others(words: usize) -> io::Result<(OwnedFd, Self)> {
+        Self::create_sealed(words, SealFlags::FUTURE_WRITE)
+    }
+
+    fn create_sealed(words: usize, seals: SealFlags) -> io::Result<(OwnedFd, Self)> {
         // Growing a file past this limit would not just fail: it raises SIGXFSZ, which kills.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < 8 * words as u64) {
             return Err(io::ErrorKind::FileTooLarge.into());
@@ -29,17 +38,27 @@ impl Mapping {
         let file =
             rustix::fs::memfd_create("amcell", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, 8 * words as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok(file)
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        let mapping = Self::open(&file, &[words])?;
+        rustix::fs::fcntl_add_seals(&file, seals | SealFlags::SEAL)?;
+        Ok((file, mapping))
     }
 
-    /// Maps `file`, unless it has the wrong size or could shrink, which would fault us.
-    pub fn open(file: impl AsFd, words: usize) -> io::Result<Self> {
+    /// Maps `file` if it has one of these `sizes` in words, and cannot shrink, which would fault us.
+    pub fn open(file: impl AsFd, sizes: &[usize]) -> io::Result<Self> {
+        Self::map(file, sizes, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// As [`Self::open`]. A store to its words would fault.
+    pub fn open_read_only(file: impl AsFd, words: usize) -> io::Result<Self> {
+        Self::map(file, &[words], ProtFlags::READ)
+    }
+
+    fn map(file: impl AsFd, sizes: &[usize], access: ProtFlags) -> io::Result<Self> {
         let is_sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !is_sealed || u64::try_from(rustix::fs::fstat(&file)?.st_size) != Ok(8 * words as u64) {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let bytes = usize::try_from(rustix::fs::fstat(&file)?.st_size);
+        let words = sizes.iter().find(|&words| is_sealed && bytes == Ok(8 * words));
+        let &words = words.ok_or(io::ErrorKind::InvalidData)?;
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
         let start = unsafe {
             rustix::mm::mmap(std::ptr::null_mut(), 8 * words, access, MapFlags::SHARED, file, 0)?
@@ -57,7 +76,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping made in `open`, and no borrow of it outlives `self`.
+        // SAFETY: this is the mapping made in `map`, and no borrow of it outlives `self`.
         let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), 8 * self.words) };
     }
 }
@@ -68,11 +87,20 @@ mod tests {
 
     #[test]
     fn shared_memory_cannot_be_resized_and_memory_that_could_be_is_not_mapped() {
-        let file = Mapping::create(512).unwrap();
+        let (file, _) = Mapping::create(512).unwrap();
         assert!([0, 8192].into_iter().all(|bytes| rustix::fs::ftruncate(&file, bytes).is_err()));
-        assert!(Mapping::open(&file, 512).is_ok() && Mapping::open(&file, 1024).is_err());
+        assert!(Mapping::open(&file, &[512]).is_ok() && Mapping::open(&file, &[1024]).is_err());
         let unsealed = rustix::fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
         rustix::fs::ftruncate(&unsealed, 4096).unwrap();
-        assert!(Mapping::open(&unsealed, 512).is_err());
+        assert!(Mapping::open(&unsealed, &[512]).is_err());
+    }
+
+    #[test]
+    fn a_neighbour_can_read_our_blocks_and_not_change_them() {
+        let (file, ours) = Mapping::create_read_only_for_others(512).unwrap();
+        assert!(Mapping::open(&file, &[512]).is_err() && rustix::io::write(&file, &[1]).is_err());
+        ours.words()[3].store(7, std::sync::atomic::Ordering::Relaxed);
+        let theirs = Mapping::open_read_only(&file, 512).unwrap();
+        assert_eq!(theirs.words()[3].load(std::sync::atomic::Ordering::Relaxed), 7);
     }
 }

@@ -1,50 +1,58 @@
 //! Shared memory to neighbours on this host that offer it, and UDP to everyone else.
 //!
-//! The rings carry the same datagrams as UDP would, so the protocol cannot tell the two apart. It
-//! follows that whatever stops shared memory, at either end, a connection can go on by UDP.
+//! A connection is set up by the same datagrams either way, so one that cannot have shared memory
+//! gets UDP. Once it is open over rings, its messages cross as [records](crate::record).
 
+mod blocks;
 mod door;
+mod entries;
 mod mapping;
 mod neighbour;
+mod neighbours;
 mod ring;
 
-use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::Duration;
 
 use super::udp::Found;
 use super::{Arrival, Transport, Udp};
 use crate::logging::log_later;
+use crate::record::{Label, RingId};
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos};
-use crate::wire::ETHERNET_CELLS;
+use crate::wire::Piece;
 use crate::wire::cell::Cell;
+use blocks::{Blocks, Loan, Shortage};
 use door::Door;
 use neighbour::Neighbour;
+use neighbours::Neighbours;
+use ring::Entry;
 
 const MAX_NEIGHBOURS: usize = 1024;
-
 /// A system call costs as much as a whole message, so quiet sockets are looked at only this often.
 const UDP_INTERVAL: Nanos = 100 * MICROSECOND;
 const DOOR_INTERVAL: Nanos = MILLISECOND;
 /// After UDP traffic, the socket is read at every poll for this long.
 const UDP_ATTENTION: Nanos = MILLISECOND;
 /// How many rings a read that may spin looks at before it gives up.
-const SPIN_LOOKS: usize = 256;
+const SPIN_LOOKS: usize = 1024;
+/// A longer piece goes in a block if there is one, so that a ring holds many.
+const MAX_BYTES_WITHOUT_BLOCK: usize = 512;
 
 pub(crate) struct SharedMemory {
     udp: Udp,
     door: Door,
-    neighbours: Vec<Neighbour>,
-    /// Indexes into `neighbours`. If two endpoints call each other at once, each has two entries
-    /// for the other, and the address leads to the newer.
-    by_remote: HashMap<SocketAddr, usize>,
-    by_fd: HashMap<RawFd, usize>,
-    last_sent: usize,
+    neighbours: Neighbours,
+    /// These exist while there are neighbours, unless they cannot be made. Everything then goes
+    /// through the rings, and long messages are slower.
+    blocks: Option<Blocks>,
+    /// The place of the neighbour that was read last, and whether its entry is still lent out.
     last_read: usize,
+    is_lending: bool,
     /// Whether a neighbour has hung up, and has not been removed.
     has_hang_ups: bool,
     now: Nanos,
@@ -68,11 +76,10 @@ impl SharedMemory {
         Box::new(Self {
             udp,
             door,
-            neighbours: Vec::new(),
-            by_remote: HashMap::new(),
-            by_fd: HashMap::new(),
-            last_sent: 0,
+            neighbours: Neighbours::default(),
+            blocks: None,
             last_read: 0,
+            is_lending: false,
             has_hang_ups: false,
             now: 0,
             udp_due_at: 0,
@@ -81,71 +88,53 @@ impl SharedMemory {
         })
     }
 
-    fn add(&mut self, neighbour: Neighbour) {
-        self.last_sent = self.neighbours.len();
-        self.by_remote.insert(neighbour.route.remote, self.last_sent);
-        self.by_fd.insert(neighbour.raw_fd(), self.last_sent);
-        self.neighbours.push(neighbour);
-    }
-
-    fn remove(&mut self, index: usize) -> Neighbour {
-        let gone = self.neighbours.swap_remove(index);
-        self.by_fd.remove(&gone.raw_fd());
-        let was_current = self.by_remote.get(&gone.route.remote) == Some(&index);
-        if let Some(moved) = self.neighbours.get(index) {
-            self.by_fd.insert(moved.raw_fd(), index);
-            let entry = self.by_remote.get_mut(&moved.route.remote);
-            entry.filter(|at| **at == self.neighbours.len()).into_iter().for_each(|at| *at = index);
-        }
-        if was_current {
-            match self.neighbours.iter().position(|other| other.route == gone.route) {
-                Some(other) => self.by_remote.insert(gone.route.remote, other),
-                None => self.by_remote.remove(&gone.route.remote),
-            };
-        }
-        self.last_sent = usize::MAX;
-        gone
-    }
-
-    /// The index of the neighbour at `remote`, if datagrams for it go through a ring.
-    #[inline]
-    fn usable(&self, remote: SocketAddr) -> Option<usize> {
-        let last = self.neighbours.get(self.last_sent).filter(|last| last.route.remote == remote);
-        let index = if last.is_some() { self.last_sent } else { *self.by_remote.get(&remote)? };
-        Some(index).filter(|&index| self.neighbours[index].is_usable())
-    }
-
     /// Takes in new neighbours, doorbells and hang-ups. Returns whether there were any.
     #[cold]
     fn answer_door(&mut self) -> bool {
         self.door_due_at = self.now + DOOR_INTERVAL;
         let (mut has_news, mut has_callers) = (false, false);
         for (fd, has_hung_up) in self.door.events() {
-            match self.by_fd.get(&fd) {
-                Some(&index) => self.neighbours[index].on_doorbell(has_hung_up),
+            match self.neighbours.with_fd(fd) {
+                Some(neighbour) => neighbour.on_doorbell(has_hung_up),
                 None => has_callers = true,
             }
             self.has_hang_ups |= has_hung_up;
             has_news = true;
         }
         if has_callers {
-            for neighbour in self.door.accept(MAX_NEIGHBOURS.saturating_sub(self.neighbours.len()))
-            {
-                self.add(neighbour);
-            }
+            self.make_blocks();
+            let (room, blocks) = (MAX_NEIGHBOURS - self.neighbours.len(), self.blocks.as_ref());
+            self.door.accept(room, blocks.map(Blocks::file), |meeting| {
+                if self.neighbours.len() < MAX_NEIGHBOURS {
+                    self.neighbours.add(meeting);
+                }
+            });
+            self.drop_needless_blocks();
         }
         has_news
+    }
+
+    fn make_blocks(&mut self) {
+        if self.blocks.is_none() {
+            let log = |error: &_| log_later!(Debug, "no shared blocks for long messages: {error}");
+            self.blocks = Blocks::new().inspect_err(log).ok();
+        }
+    }
+
+    fn drop_needless_blocks(&mut self) {
+        self.blocks.take_if(|_| self.neighbours.len() == 0);
     }
 
     /// Forgets a neighbour that has gone, and returns its address if it had been in use.
     #[cold]
     fn remove_gone(&mut self) -> Option<SocketAddr> {
-        let Some(index) = self.neighbours.iter().position(Neighbour::is_gone) else {
-            self.has_hang_ups = self.neighbours.iter().any(|neighbour| neighbour.has_hung_up);
+        let Some(gone) = self.neighbours.remove_gone() else {
+            self.has_hang_ups = self.neighbours.iter().any(Neighbour::has_hung_up);
             return None;
         };
+        self.drop_needless_blocks();
         // One that hangs up without ever answering may only have had no room for our memory.
-        Some(self.remove(index)).filter(Neighbour::has_answered).map(|gone| gone.route.remote)
+        gone.has_answered().then_some(gone.route.remote)
     }
 
     #[inline(never)]
@@ -157,23 +146,70 @@ impl SharedMemory {
         }
         Ok(found)
     }
+
+    /// Looks at up to `looks` rings in turn, and stops at the first that has an entry.
+    #[inline(always)]
+    fn read_rings(&mut self, looks: usize) -> Option<Entry> {
+        let (places, mut place) = (&mut self.neighbours.places, self.last_read);
+        let entry = (0..looks).find_map(|_| {
+            place = if place + 1 < places.len() { place + 1 } else { 0 };
+            places[place].as_mut()?.next()
+        });
+        (self.last_read, self.is_lending) = (place, entry.is_some());
+        entry
+    }
+
+    /// Gives the entry of the last read back to its writer.
+    #[inline(always)]
+    fn end_loan(&mut self) {
+        if std::mem::take(&mut self.is_lending) {
+            self.neighbours.places[self.last_read].iter().for_each(Neighbour::release);
+        }
+    }
+
+    #[inline(never)]
+    fn write_piece(&mut self, id: RingId, label: &Label, piece: Piece<'_>) -> Result<usize, Fault> {
+        let Self { neighbours, blocks, .. } = self;
+        let ring = neighbours.get(id).ok_or(Fault::PortClosed)?.outgoing();
+        let wants_block = piece.bytes().len() > MAX_BYTES_WITHOUT_BLOCK
+            && ring.reader_has_blocks.load(Ordering::Acquire) != 0;
+        let is_over =
+            |loan: &Loan| neighbours.get(loan.ring).is_none_or(|it| it.has_read(loan.position));
+        let block = match blocks.as_mut().filter(|_| wants_block).map(|it| it.next_for(id, is_over))
+        {
+            Some(Ok(block)) => Some(block),
+            Some(Err(Shortage::Behind)) => return Err(Fault::Dropped),
+            Some(Err(Shortage::Taken)) | None => None,
+        };
+        let neighbour = neighbours.get(id).ok_or(Fault::PortClosed)?;
+        let place = blocks.as_ref().zip(block).map(|(blocks, block)| (block, blocks.words(block)));
+        let cells = neighbour.write(|encoder, ring| encoder.piece(ring, label, piece, place))?;
+        if let Some((blocks, block)) = blocks.as_mut().zip(block) {
+            blocks.lend(Loan { block, ring: id, position: neighbour.position() });
+        }
+        Ok(cells)
+    }
 }
 
 impl DatagramSink for SharedMemory {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
-        let Some(index) = self.usable(route.remote) else {
-            self.udp_watched_until = self.now + UDP_ATTENTION;
-            return self.udp.send(route, cells, per_datagram);
-        };
-        self.last_sent = index;
-        self.neighbours[index].send(cells)
+        match route.ring {
+            Some(id) => self.neighbours.get(id).ok_or(Fault::PortClosed)?.send(cells),
+            None => {
+                self.udp_watched_until = self.now + UDP_ATTENTION;
+                self.udp.send(route, cells, per_datagram)
+            }
+        }
+    }
+
+    fn write(&mut self, id: RingId, label: &Label, piece: Piece<'_>) -> Result<usize, Fault> {
+        let Piece::Cells([cell]) = piece else { return self.write_piece(id, label, piece) };
+        let neighbour = self.neighbours.get(id).ok_or(Fault::PortClosed)?;
+        neighbour.write(|encoder, ring| encoder.cell(ring, label, cell).map(|()| 1))
     }
 
     fn capabilities(&self, route: &Route) -> Capabilities {
-        match self.usable(route.remote) {
-            Some(_) => Capabilities { max_carried_cells: ETHERNET_CELLS, is_shared_memory: true },
-            None => self.udp.capabilities(route),
-        }
+        self.udp.capabilities(route)
     }
 
     fn is_backed_up(&self) -> bool {
@@ -183,33 +219,41 @@ impl DatagramSink for SharedMemory {
 
 impl Transport for SharedMemory {
     fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route> {
-        let route = self.udp.route_to(remote)?;
-        if route.remote.ip().is_loopback()
-            && !self.by_remote.contains_key(&route.remote)
-            && self.neighbours.len() < MAX_NEIGHBOURS
-        {
+        let mut route = self.udp.route_to(remote)?;
+        if !route.remote.ip().is_loopback() {
+            return Ok(route);
+        }
+        // The neighbour may have called already, or have gone and left its port to another.
+        self.answer_door();
+        route.ring = self.neighbours.ring_to(route.remote);
+        if route.ring.is_none() && self.neighbours.len() < MAX_NEIGHBOURS {
             let mut own = canonical(self.udp.local_addr());
             if own.ip().is_unspecified() {
                 own.set_ip(Ipv4Addr::LOCALHOST.into());
             }
-            match self.door.call(own, route.remote) {
-                Ok(neighbour) => self.add(neighbour),
+            self.make_blocks();
+            let blocks = self.blocks.as_ref().map(Blocks::file);
+            match self.door.call([own, route.remote], self.neighbours.len(), blocks) {
+                Ok(meeting) => route.ring = Some(self.neighbours.add(meeting)),
                 Err(error) => log_later!(Debug, "no shared memory with {remote}: {error}"),
             }
+            self.drop_needless_blocks();
         }
         Ok(route)
     }
 
     fn receive(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Arrival<'_>>> {
         self.now = now;
+        self.end_loan();
         if now >= self.door_due_at {
             self.answer_door();
         }
         if let Some(remote) = self.has_hang_ups.then(|| self.remove_gone()).flatten() {
             return Ok(Some(Arrival::Fault(remote, Fault::PortClosed)));
         }
+
         // UDP goes first now and then, so that busy rings cannot starve it.
-        let count = self.neighbours.len();
+        let count = self.neighbours.places.len();
         if count == 0 || now >= self.udp_due_at {
             let found = self.read_udp(may_spin && count == 0)?;
             if found.is_some() || count == 0 {
@@ -217,18 +261,17 @@ impl Transport for SharedMemory {
             }
         }
         let watches_udp = now < self.udp_watched_until;
-        for _ in 0..if may_spin && !watches_udp { SPIN_LOOKS.max(count) } else { count } {
-            self.last_read = if self.last_read + 1 < count { self.last_read + 1 } else { 0 };
-            if let Some(cells) = self.neighbours[self.last_read].receive(self.udp.buffer()) {
-                let route = &self.neighbours[self.last_read].route;
-                return Ok(Some(Arrival::Cells(route, &mut self.udp.buffer()[..cells])));
-            }
+        let looks = if may_spin && !watches_udp { SPIN_LOOKS } else { count };
+        if let Some(entry) = self.read_rings(looks) {
+            let neighbour = self.neighbours.places[self.last_read].as_mut();
+            return Ok(neighbour.map(|it| it.arrival(entry, self.udp.buffer())));
         }
         let found = if watches_udp { self.read_udp(false)? } else { None };
         Ok(found.map(|found| self.udp.arrival(found)))
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
+        self.end_loan();
         let is_idle = !self.has_hang_ups && self.neighbours.iter().all(Neighbour::may_sleep);
         let udp_has_input = self.udp.wait(if is_idle { timeout } else { Some(Duration::ZERO) })?;
         if udp_has_input {

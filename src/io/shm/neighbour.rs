@@ -2,15 +2,21 @@
 //!
 //! The socket then serves as the doorbell, and closes when the neighbour dies.
 
-use std::io::Read;
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering;
 
 use mio::net::UnixStream;
 use rustix::net::SendFlags;
 
+use super::blocks;
+use super::door::{self, Meeting};
+use super::entries::{Decoded, Decoder, Encoder};
 use super::mapping::Mapping;
-use super::ring::{Reader, Ring, Writer};
+use super::ring::{Corrupt, Entry, Ring};
+use crate::io::Arrival;
+use crate::logging::log_later;
+use crate::record::RingId;
 use crate::route::{Fault, Route};
 use crate::wire::cell::Cell;
 
@@ -19,41 +25,75 @@ use crate::wire::cell::Cell;
 const MAX_UNANSWERED_SENDS: u8 = 3;
 
 pub(super) struct Neighbour {
-    socket: UnixStream,
-    /// Its UDP address, by which the protocol knows it.
+    /// Its UDP address, by which the protocol knows it, and the name of these rings.
     pub route: Route,
-    pub has_hung_up: bool,
+    link: Link,
     /// Counts our sends until it is known to have mapped the memory.
     unanswered_sends: Option<u8>,
-    mapping: Mapping,
+    rings: Mapping,
     /// Which of the two rings we write.
     side: usize,
-    writer: Writer,
-    reader: Reader,
+    blocks: Option<Mapping>,
+    encoder: Encoder,
+    decoder: Decoder,
+}
+
+/// The socket to a neighbour, and what it has shown.
+struct Link {
+    socket: UnixStream,
+    has_hung_up: bool,
+    /// Whether we have hung up, as its ring made no sense.
+    is_cut: bool,
+}
+
+impl Link {
+    #[cold]
+    fn cut(&mut self, route: &Route) {
+        log_later!(Warn, "{} has corrupted the memory that it shares with us", route.remote);
+        // The door then reports a hang-up, and the neighbour is removed like any other.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        self.is_cut = true;
+    }
 }
 
 impl Neighbour {
-    /// One to which we have offered `mapping`.
-    pub fn called(socket: UnixStream, remote: SocketAddr, mapping: Mapping) -> Self {
-        Self { unanswered_sends: Some(0), side: 0, ..Self::accepted(socket, remote, mapping) }
+    pub fn new(id: RingId, Meeting { socket, remote, rings, blocks, is_caller }: Meeting) -> Self {
+        let mut neighbour = Self {
+            route: Route { ring: Some(id), ..Route::to(remote) },
+            link: Link { socket, has_hung_up: false, is_cut: false },
+            unanswered_sends: is_caller.then_some(0),
+            rings,
+            side: usize::from(!is_caller),
+            blocks: None,
+            encoder: Encoder::new(),
+            decoder: Decoder::default(),
+        };
+        neighbour.map_blocks(blocks);
+        neighbour
     }
 
-    /// One that has offered `mapping` to us.
-    pub fn accepted(socket: UnixStream, remote: SocketAddr, mapping: Mapping) -> Self {
-        Self {
-            socket,
-            route: Route::to(remote),
-            has_hung_up: false,
-            unanswered_sends: None,
-            mapping,
-            side: 1,
-            writer: Writer::default(),
-            reader: Reader::default(),
+    /// If this fails, the neighbour puts everything in its ring.
+    fn map_blocks(&mut self, file: Option<OwnedFd>) {
+        if let (None, Some(file)) = (&self.blocks, file) {
+            self.blocks = blocks::open(file).ok();
+            self.incoming()
+                .reader_has_blocks
+                .store(self.blocks.is_some().into(), Ordering::Release);
         }
     }
 
     pub fn raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
+        self.link.socket.as_raw_fd()
+    }
+
+    #[inline(always)]
+    fn incoming(&self) -> Ring<'_> {
+        ring(&self.rings, self.side ^ 1)
+    }
+
+    #[inline(always)]
+    pub fn outgoing(&self) -> Ring<'_> {
+        ring(&self.rings, self.side)
     }
 
     /// Whether it is known to have mapped the memory.
@@ -61,57 +101,102 @@ impl Neighbour {
         self.unanswered_sends.is_none()
     }
 
-    /// Whether datagrams for it go through the ring. If it answers there late, they do again.
-    #[inline]
-    pub fn is_usable(&self) -> bool {
-        self.unanswered_sends.is_none_or(|sends| sends < MAX_UNANSWERED_SENDS)
+    pub fn has_hung_up(&self) -> bool {
+        self.link.has_hung_up
     }
 
-    #[inline]
-    pub fn send(&mut self, cells: &[Cell]) -> Result<(), Fault> {
-        if let Some(sends) = &mut self.unanswered_sends {
-            *sends += 1;
-        }
-        let ring = ring(&self.mapping, self.side);
-        let is_written = self.writer.write(ring, cells);
-        if Writer::must_wake(ring) {
+    /// Has `write` add to the ring, and wakes the neighbour if it sleeps.
+    #[inline(always)]
+    pub fn write<T>(
+        &mut self,
+        write: impl FnOnce(&mut Encoder, Ring<'_>) -> Option<T>,
+    ) -> Result<T, Fault> {
+        let ring = ring(&self.rings, self.side);
+        let written = write(&mut self.encoder, ring);
+        if ring.must_wake() {
             // A full socket has rung already, and a closed one is noticed when it is read.
-            let _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+            let _ = rustix::net::send(&self.link.socket, &[0], SendFlags::NOSIGNAL);
         }
-        if is_written { Ok(()) } else { Err(Fault::Dropped) }
+        written.ok_or(Fault::Dropped)
     }
 
-    /// Reads the next batch into `buffer`, and returns how many cells it has.
+    pub fn send(&mut self, datagram: &[Cell]) -> Result<(), Fault> {
+        match &mut self.unanswered_sends {
+            Some(MAX_UNANSWERED_SENDS) => return Err(Fault::PortClosed),
+            Some(sends) => *sends += 1,
+            None => {}
+        }
+        self.write(|encoder, ring| encoder.datagram(ring, datagram))
+    }
+
+    /// Where the last entry that we wrote ends.
     #[inline]
-    pub fn receive(&mut self, buffer: &mut [Cell]) -> Option<usize> {
-        let ring = ring(&self.mapping, self.side ^ 1);
-        self.reader.prefetch(ring);
-        let count = Some(self.reader.peek(ring)).filter(|&count| count > 0)?;
-        // Only a broken peer writes more, and the link's checks then drop what follows.
-        let count = count.min(buffer.len());
-        self.reader.read(ring, &mut buffer[..count]);
+    pub fn position(&self) -> u64 {
+        self.encoder.writer.position()
+    }
+
+    #[inline]
+    pub fn has_read(&mut self, position: u64) -> bool {
+        self.encoder.writer.is_read(ring(&self.rings, self.side), position)
+    }
+
+    /// Takes its next entry, which must later be [released](Self::release).
+    #[inline(always)]
+    pub fn next(&mut self) -> Option<Entry> {
+        let ring = ring(&self.rings, self.side ^ 1);
+        if self.link.is_cut {
+            return None;
+        }
+        let entry = self.decoder.next(ring).inspect_err(|_| self.link.cut(&self.route)).ok()??;
         self.unanswered_sends = None;
-        Some(count)
+        Some(entry)
+    }
+
+    /// Lends out what `entry` holds.
+    #[inline(always)]
+    pub fn arrival<'a>(&'a mut self, entry: Entry, buffer: &'a mut [Cell]) -> Arrival<'a> {
+        let memory = (ring(&self.rings, self.side ^ 1), self.blocks.as_ref());
+        match self.decoder.decode(entry, memory, buffer) {
+            Ok(Decoded::Record(record)) => Arrival::Record(&self.route, record),
+            Ok(Decoded::Datagram(cells)) => Arrival::Cells(&self.route, cells),
+            Err(Corrupt) => {
+                self.link.cut(&self.route);
+                Arrival::Malformed
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn release(&self) {
+        self.decoder.reader.release(self.incoming());
     }
 
     /// Asks for the doorbell at the next write, and returns false if there is something to read.
     pub fn may_sleep(&self) -> bool {
-        self.reader.may_sleep(ring(&self.mapping, self.side ^ 1))
+        self.link.is_cut || self.decoder.reader.may_sleep(self.incoming())
     }
 
     /// Whether it has hung up, and all that it wrote has been read.
     pub fn is_gone(&self) -> bool {
-        self.has_hung_up && self.reader.peek(ring(&self.mapping, self.side ^ 1)) == 0
+        self.link.has_hung_up
+            && (self.link.is_cut || !self.decoder.reader.has_entry(self.incoming()))
     }
 
-    /// Silences the doorbell.
+    /// Silences the doorbell. The first ring of one that we have called brings its blocks.
     pub fn on_doorbell(&mut self, has_hung_up: bool) {
-        let _ = self.socket.read(&mut [0; 256]);
-        self.has_hung_up |= has_hung_up;
+        // A read stops after bytes that came with a file, so there may be more behind them.
+        for _ in 0..2 {
+            let Ok([Some(file), _]) = door::receive(&self.link.socket, &mut [0; 256]) else {
+                break;
+            };
+            self.map_blocks(Some(file));
+        }
+        self.link.has_hung_up |= has_hung_up;
     }
 }
 
-#[inline]
-fn ring(mapping: &Mapping, side: usize) -> &Ring {
-    &mapping.words().as_chunks().0[side]
+#[inline(always)]
+fn ring(rings: &Mapping, side: usize) -> Ring<'_> {
+    let (first, second) = rings.words().split_at(rings.words().len() / 2);
+    Ring::new(if side == 0 { first } else { second })
 }

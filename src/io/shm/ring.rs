@@ -1,163 +1,255 @@
-//! One direction of a channel: a ring with one cell to a 64-byte slot.
+//! One direction between two neighbours: a ring of 64-byte slots, in which an entry takes one or
+//! more in a row.
 //!
-//! The last word of a batch's first slot is its stamp: its position and its length. The reader
-//! watches that word, so a message crosses without a separate index to fetch. Each side keeps its
-//! own position, and only compares what the other wrote against it.
+//! The first word of an entry has a stamp that differs from lap to lap. The reader watches that
+//! word, so a short entry crosses in one cache line, with no separate index to fetch. Each side
+//! keeps its own position, and only compares what the other wrote against it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use crate::wire::cell::{CELL_BYTES, Cell};
+pub(super) const SLOT_WORDS: usize = 8;
+pub(super) const MAX_RING_WORDS: usize = 256 * SLOT_WORDS;
 
-const SLOTS: usize = 8192;
-const SLOT_WORDS: usize = 8;
-const STAMP: usize = SLOT_WORDS - 1;
+// The first word of an entry: 8 bits of stamp, 8 for its count of slots, and 48 of tag.
+const COUNT_SHIFT: u32 = 8;
+const TAG_SHIFT: u32 = 16;
+/// The tag of an entry that fills the slots at the end, which are too few for the next one.
+const FILLER: u64 = 0;
 
-// The words before the slots, in cache lines of their own.
-const READ_POSITION: usize = 0;
-const READER_SLEEPS: usize = 16;
-const HEADER_WORDS: usize = 32;
+type Line = [AtomicU64; SLOT_WORDS];
 
-pub(super) const RING_WORDS: usize = HEADER_WORDS + SLOTS * SLOT_WORDS;
-
-pub(super) type Ring = [AtomicU64; RING_WORDS];
-
-#[inline]
-fn slot(ring: &Ring, position: u64) -> &[AtomicU64] {
-    &ring[HEADER_WORDS + position as usize % SLOTS * SLOT_WORDS..][..SLOT_WORDS]
+/// A ring's memory. Only the reader writes the lines before and after the slots.
+#[derive(Clone, Copy)]
+pub(super) struct Ring<'a> {
+    read_position: &'a AtomicU64,
+    slots: &'a [Line],
+    reader_sleeps: &'a AtomicU64,
+    /// Set once the reader has mapped the writer's [blocks](super::blocks).
+    pub reader_has_blocks: &'a AtomicU64,
 }
 
-#[derive(Default)]
-pub(super) struct Writer {
-    position: u64,
-    /// Where the reader was when we last looked.
-    read: u64,
-}
+impl<'a> Ring<'a> {
+    #[inline(always)]
+    pub fn new(words: &'a [AtomicU64]) -> Self {
+        let [first, slots @ .., last]: &[Line] = words.as_chunks().0 else {
+            unreachable!("a ring is at least a page")
+        };
+        let (read_position, [reader_sleeps, reader_has_blocks, ..]) = (&first[0], last);
+        Self { read_position, slots, reader_sleeps, reader_has_blocks }
+    }
 
-impl Writer {
-    /// Writes all of `cells`, or returns false if there is no room.
-    #[inline]
-    pub fn write(&mut self, ring: &Ring, cells: &[Cell]) -> bool {
-        let end = self.position + cells.len() as u64;
-        if end - self.read > SLOTS as u64 {
-            self.read = ring[READ_POSITION].load(Ordering::Acquire).clamp(self.read, self.position);
-            if end - self.read > SLOTS as u64 {
-                return false;
-            }
-        }
-        // The first slot is written last, so that the reader does not pull it back half done.
-        for (position, cell) in
-            (self.position..end).zip(cells).skip(1).chain([self.position].into_iter().zip(cells))
-        {
-            let slot = slot(ring, position);
-            for (index, word) in slot[..STAMP].iter().enumerate() {
-                word.store(u64::from_ne_bytes(cell.field(offset_of(index))), Ordering::Relaxed);
-            }
-            let stamp =
-                if position == self.position { position << 16 | cells.len() as u64 } else { 0 };
-            slot[STAMP].store(stamp, Ordering::Release);
-        }
-        self.position = end;
-        true
+    /// The most words that an entry may have, so that several fit.
+    #[inline(always)]
+    pub fn max_entry_words(self) -> usize {
+        self.slots.len() / 4 * SLOT_WORDS
     }
 
     /// Whether the reader must be woken for what has been written. It says so once per sleep.
-    #[inline]
-    pub fn must_wake(ring: &Ring) -> bool {
-        std::sync::atomic::fence(Ordering::SeqCst);
-        ring[READER_SLEEPS].load(Ordering::Relaxed) != 0
-            && ring[READER_SLEEPS].swap(0, Ordering::Relaxed) != 0
+    #[inline(always)]
+    pub fn must_wake(self) -> bool {
+        fence(Ordering::SeqCst);
+        self.reader_sleeps.load(Ordering::Relaxed) != 0
+            && self.reader_sleeps.swap(0, Ordering::Relaxed) != 0
     }
 }
 
-/// The last word overlaps the one before, since 53 is not a multiple of 8.
-#[inline]
-fn offset_of(word: usize) -> usize {
-    (8 * word).min(CELL_BYTES - 8)
+/// Where one side's next entry begins.
+#[derive(Default)]
+struct Cursor {
+    /// How many slots it has passed in all.
+    position: u64,
+    slot: usize,
+    is_odd_lap: bool,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn stamp(&self) -> u8 {
+        1 + u8::from(self.is_odd_lap)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, ring: Ring<'_>, slots: usize) {
+        self.position += slots as u64;
+        self.slot += slots;
+        if self.slot == ring.slots.len() {
+            (self.slot, self.is_odd_lap) = (0, !self.is_odd_lap);
+        }
+    }
+}
+
+pub(super) struct Writer {
+    next: Cursor,
+    /// Where the reader was when we last looked.
+    read: u64,
+    /// The slots that were last in the middle of an entry, and so could look like the start of one.
+    is_unstamped: [bool; MAX_RING_WORDS / SLOT_WORDS],
+}
+
+impl Writer {
+    pub fn new() -> Self {
+        Self { next: Cursor::default(), read: 0, is_unstamped: [false; _] }
+    }
+
+    /// Where the last entry ends.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.next.position
+    }
+
+    /// Whether the reader is done with everything before `position`.
+    #[inline(always)]
+    pub fn is_read(&mut self, ring: Ring<'_>, position: u64) -> bool {
+        if self.read < position {
+            let claimed = ring.read_position.load(Ordering::Acquire);
+            self.read = claimed.clamp(self.read, self.next.position);
+        }
+        self.read >= position
+    }
+
+    /// Writes an entry of `words`, unless that would leave fewer than `spare_slots`. Its first word
+    /// holds `tag`, which is not 0, and `fill` writes the others.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        ring: Ring<'_>,
+        (tag, words): (u64, usize),
+        spare_slots: usize,
+        fill: impl FnOnce(&[AtomicU64]),
+    ) -> bool {
+        debug_assert!(tag != FILLER && tag >> 48 == 0 && words <= ring.max_entry_words());
+        let (slots, left) = (words.div_ceil(SLOT_WORDS), ring.slots.len() - self.next.slot);
+        let filler = if slots > left { left } else { 0 };
+        // The slot after the entry must be free too, as it may have to be cleared.
+        let end = self.next.position + (filler + slots + 1 + spare_slots) as u64;
+        if !self.is_read(ring, end.saturating_sub(ring.slots.len() as u64)) {
+            return false;
+        } else if filler > 0 {
+            self.publish(ring, FILLER, filler);
+        }
+        fill(&ring.slots[self.next.slot..][..slots].as_flattened()[1..]);
+        self.publish(ring, tag, slots);
+        true
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, ring: Ring<'_>, tag: u64, slots: usize) {
+        let word = tag << TAG_SHIFT | (slots as u64) << COUNT_SHIFT | u64::from(self.next.stamp());
+        let first = self.next.slot;
+        self.is_unstamped[first + 1..first + slots].fill(true);
+        self.next.advance(ring, slots);
+        if std::mem::take(&mut self.is_unstamped[self.next.slot]) {
+            ring.slots[self.next.slot][0].store(0, Ordering::Relaxed);
+        }
+        ring.slots[first][0].store(word, Ordering::Release);
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Reader {
-    position: u64,
-    published: u64,
+    next: Cursor,
 }
 
+/// An entry that has been read. Its slots are the reader's until it [releases](Reader::release)
+/// them.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub tag: u64,
+    slot: u16,
+    slots: u16,
+}
+
+impl Entry {
+    /// The words after the first.
+    #[inline(always)]
+    pub fn words(self, ring: Ring<'_>) -> &[AtomicU64] {
+        &ring.slots[self.slot.into()..][..self.slots.into()].as_flattened()[1..]
+    }
+}
+
+/// The neighbour has written what no correct one does.
+#[derive(Debug)]
+pub(super) struct Corrupt;
+
 impl Reader {
-    /// The length of the next batch, or 0 if it has not been written.
-    #[inline]
-    pub fn peek(&self, ring: &Ring) -> usize {
-        let stamp = slot(ring, self.position)[STAMP].load(Ordering::Acquire);
-        if stamp & !0xFFFF == self.position << 16 { stamp as usize & 0xFFFF } else { 0 }
+    /// The first word of the next entry, if that has been written.
+    #[inline(always)]
+    fn first_word(&self, ring: Ring<'_>) -> Option<u64> {
+        let word = ring.slots[self.next.slot][0].load(Ordering::Acquire);
+        (word as u8 == self.next.stamp()).then_some(word)
     }
 
-    /// Has the second slot fetched together with the first, as most batches have two.
-    #[inline]
-    pub fn prefetch(&self, ring: &Ring) {
-        std::hint::black_box(slot(ring, self.position + 1)[STAMP].load(Ordering::Relaxed));
+    #[inline(always)]
+    pub fn has_entry(&self, ring: Ring<'_>) -> bool {
+        self.first_word(ring).is_some()
     }
 
-    /// Reads the next batch, which must have the length of `cells`.
-    #[inline]
-    pub fn read(&mut self, ring: &Ring, cells: &mut [Cell]) {
-        for cell in cells {
-            for (index, word) in slot(ring, self.position)[..STAMP].iter().enumerate() {
-                cell.put(offset_of(index), word.load(Ordering::Relaxed).to_ne_bytes());
+    #[inline(always)]
+    pub fn read(&mut self, ring: Ring<'_>) -> Result<Option<Entry>, Corrupt> {
+        // A filler ends at the first slot, where no other can begin.
+        for _ in 0..2 {
+            let Some(word) = self.first_word(ring) else { return Ok(None) };
+            let (slot, slots) = (self.next.slot, usize::from((word >> COUNT_SHIFT) as u8));
+            if slots == 0 || slots > ring.slots.len() - slot {
+                break;
             }
-            self.position += 1;
+            self.next.advance(ring, slots);
+            if word >> TAG_SHIFT != FILLER {
+                let tag = word >> TAG_SHIFT;
+                return Ok(Some(Entry { tag, slot: slot as u16, slots: slots as u16 }));
+            }
         }
-        if self.position - self.published >= 64 {
-            self.published = self.position;
-            ring[READ_POSITION].store(self.position, Ordering::Release);
-        }
+        Err(Corrupt)
+    }
+
+    /// Lets the writer use again all that has been read, and the blocks that it names.
+    #[inline(always)]
+    pub fn release(&self, ring: Ring<'_>) {
+        ring.read_position.store(self.next.position, Ordering::Release);
     }
 
     /// Asks to be woken by the next write, and returns false if there is something to read already.
-    pub fn may_sleep(&self, ring: &Ring) -> bool {
-        ring[READER_SLEEPS].store(1, Ordering::Relaxed);
-        std::sync::atomic::fence(Ordering::SeqCst);
-        self.peek(ring) == 0
+    pub fn may_sleep(&self, ring: Ring<'_>) -> bool {
+        ring.reader_sleeps.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        !self.has_entry(ring)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
 
-    fn ring() -> Box<Ring> {
-        Vec::from_iter((0..RING_WORDS).map(|_| AtomicU64::new(0))).try_into().unwrap()
-    }
-
     #[test]
-    fn batches_cross_whole_and_in_order_lap_after_lap() {
-        let (ring, mut rng) = (ring(), fastrand::Rng::with_seed(1));
-        let (mut writer, mut reader, mut sent, mut refused) =
-            (Writer::default(), Reader::default(), std::collections::VecDeque::new(), 0);
-        for _ in 0..3000 {
-            let mut cells = vec![Cell([0; 53]); rng.usize(1..1200)];
-            if rng.bool() {
-                rng.fill(bytemuck::cast_slice_mut(&mut cells));
-                if writer.write(&ring, &cells) { sent.push_back(cells) } else { refused += 1 }
-            } else {
-                cells.resize(reader.peek(&ring), Cell([0; 53]));
-                reader.read(&ring, &mut cells);
-                assert!(cells == sent.pop_front().unwrap_or_default());
+    fn entries_cross_whole_and_in_order_even_if_their_words_look_like_stamps() {
+        for ring_words in [MAX_RING_WORDS / 4, MAX_RING_WORDS] {
+            let memory = Vec::from_iter((0..ring_words).map(|_| AtomicU64::new(0)));
+            let (ring, mut rng) = (Ring::new(&memory), fastrand::Rng::with_seed(1));
+            let (mut writer, mut reader) = (Writer::new(), Reader::default());
+            let (mut sent, mut refused) = (VecDeque::new(), 0);
+            for tag in 1..100_000 {
+                if rng.bool() {
+                    let words = 1 + (rng.usize(..ring.max_entry_words()) >> rng.u8(..8));
+                    let word = tag << TAG_SHIFT | 1 << COUNT_SHIFT | rng.u64(1..=2);
+                    let fill = |to: &[AtomicU64]| {
+                        to.iter().for_each(|it| it.store(word, Ordering::Relaxed))
+                    };
+                    match writer.write(ring, (tag, words), rng.usize(..4), fill) {
+                        true => sent.push_back((tag, vec![word; words.next_multiple_of(8) - 1])),
+                        false => refused += 1,
+                    }
+                } else {
+                    let read = reader.read(ring).unwrap().map(|entry| {
+                        let words = entry.words(ring).iter().map(|it| it.load(Ordering::Relaxed));
+                        (entry.tag, Vec::from_iter(words))
+                    });
+                    assert_eq!(read, sent.pop_front());
+                    reader.release(ring);
+                }
             }
-        }
-        assert!(refused > 0);
-    }
-
-    #[test]
-    fn no_word_that_the_peer_writes_moves_us_out_of_bounds() {
-        let (ring, mut rng) = (ring(), fastrand::Rng::with_seed(2));
-        let (mut writer, mut reader) = (Writer::default(), Reader::default());
-        for _ in 0..300 {
-            ring[READ_POSITION].store(rng.u64(..) >> rng.u8(..64), Ordering::Relaxed);
-            slot(&ring, reader.position)[STAMP]
-                .store(reader.position << 16 | rng.u64(..1 << 16), Ordering::Relaxed);
-            reader.read(&ring, &mut vec![Cell([0; 53]); reader.peek(&ring)]);
-            writer.write(&ring, &[Cell([0; 53]); 1000]);
-            assert!(
-                writer.read <= writer.position && writer.position - writer.read <= SLOTS as u64
-            );
+            assert!((100..20_000).contains(&refused), "{refused}");
         }
     }
 }

@@ -185,7 +185,7 @@ impl DatagramSink for Udp {
     fn capabilities(&self, _: &Route) -> Capabilities {
         let max_carried_cells =
             if self.main.never_fragments() { MAX_CARRIED_CELLS } else { ETHERNET_CELLS };
-        Capabilities { max_carried_cells, is_shared_memory: false }
+        Capabilities { max_carried_cells }
     }
 
     fn is_backed_up(&self) -> bool {

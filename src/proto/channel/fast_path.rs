@@ -16,11 +16,12 @@ use bytemuck::Zeroable;
 use super::transfer::{Backlog, Confirmation};
 use super::{ChannelMut, State};
 use crate::peer::Peer;
-use crate::proto::lanes::ActivePeers;
+use crate::proto::lanes::{ActivePeers, Messages};
+use crate::record::Label;
 use crate::route::DatagramSink;
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Base, Datagram, Lane, LaneFields};
+use crate::wire::{Acks, Base, Datagram, Lane, LaneFields, Piece};
 
 /// A message that has been received, and must be handled before any other.
 pub(crate) struct Lone<'a> {
@@ -29,8 +30,9 @@ pub(crate) struct Lone<'a> {
 }
 
 pub(super) struct FastPath {
-    /// The switch. When it is off, nothing in this file takes or sends a message.
-    is_on: bool,
+    /// The switch. When it is off, nothing in this file takes or sends a message, and no cell
+    /// takes the [short cut](crate::proto::assembly).
+    pub is_on: bool,
     deferred: Option<Deferred>,
 }
 
@@ -62,25 +64,49 @@ impl ChannelMut<'_> {
         datagram: Datagram<'a>,
         active_peers: &mut ActivePeers,
     ) -> Option<Lone<'a>> {
-        let channel = &mut *self.channel;
-        let (State::Open, true) = (channel.state, channel.fast_path.is_on) else { return None };
         let cell = &datagram.cells[1];
-        let lane = Lane::of(cell)?;
-        let is_expected = channel.lanes.receive[lane].is_idle()
-            && channel.lanes.receive[lane].is_next(cell, datagram.base(lane))
+        let lane = self.lane_for_lone(cell)?;
+        let is_next = self.channel.lanes.receive[lane].is_next(cell, datagram.base(lane));
+        let path = self.connection.path_mut().filter(|_| is_next)?;
+        let checked = path.link.check(datagram).ok().filter(|checked| checked.is_newest)?;
+        self.channel.advance_to(checked.position.unwrap_or(0));
+        self.channel.note_buffer_use(now, 1, active_peers);
+        Some(self.accept_lone(now, lane, checked.lanes.acks, &checked.cells[0]))
+    }
+
+    /// As [`Self::take_lone`], for a record of one cell.
+    #[inline(always)]
+    pub(in crate::proto) fn take_lone_record<'a>(
+        &mut self,
+        now: Nanos,
+        label: &Label,
+        cell: &'a Cell,
+    ) -> Option<Lone<'a>> {
+        let lane = self.lane_for_lone(cell)?;
+        self.channel.lanes.receive[lane].expects(label.number, 1).then_some(())?;
+        Some(self.accept_lone(now, lane, self.channel.widen_acks(label.acks), cell))
+    }
+
+    /// The lane of `cell`, if it is a whole message whose handler could run at once.
+    #[inline(always)]
+    fn lane_for_lone(&self, cell: &Cell) -> Option<Lane> {
+        let (channel, lane) = (&*self.channel, Lane::of(cell)?);
+        let is_ready = matches!(channel.state, State::Open)
+            && channel.fast_path.is_on
+            && channel.lanes.receive[lane].is_idle()
             && !cell.is_continued()
             && !channel.acks.has_report(&channel.lanes)
             && (lane == Lane::Replies || channel.lanes.reply_room() > 0);
-        let path = self.connection.path_mut().filter(|_| is_expected)?;
-        let checked = path.link.check(datagram).ok().filter(|checked| checked.is_newest)?;
+        is_ready.then_some(lane)
+    }
+
+    #[inline(always)]
+    fn accept_lone<'a>(&mut self, now: Nanos, lane: Lane, acks: Acks, cell: &'a Cell) -> Lone<'a> {
         self.apply_deferred();
-        let channel = &mut *self.channel;
-        channel.advance_to(checked.position.unwrap_or(0));
-        channel.fast_path.deferred =
-            Some(Deferred { at: now, acks: checked.lanes.acks, confirmed: 0 });
-        channel.lanes.receive[lane].accept_as_lent();
-        self.note_arrival(now, 1, true, false, active_peers);
-        Some(Lone { peer: self.channel.peer, cell: &checked.cells[0] })
+        self.channel.fast_path.deferred = Some(Deferred { at: now, acks, confirmed: 0 });
+        self.channel.lanes.receive[lane].accept_as_lent();
+        self.note_arrival(now, 1, true, false);
+        Lone { peer: self.channel.peer, cell }
     }
 
     /// Ends the handling of a lone request, and leaves `answer` empty. An answer of one cell is
@@ -89,11 +115,11 @@ impl ChannelMut<'_> {
     pub fn finish_lone_request(
         &mut self,
         now: Nanos,
-        answer: &mut Vec<Cell>,
+        answer: &mut Messages,
         sink: Option<&mut dyn DatagramSink>,
     ) {
         self.channel.lanes.receive.requests.end_loan(1);
-        if let ([cell], Some(sink)) = (answer.as_slice(), sink)
+        if let (Some(cell), Some(sink)) = (answer.only_cell(), sink)
             && self.send_lone(Lane::Replies, cell, sink, || now)
         {
             answer.clear();
@@ -139,9 +165,12 @@ impl ChannelMut<'_> {
             return false;
         };
         let Some((path, route)) = self.connection.outlet() else { return false };
-        let may_go =
-            channel.is_quiet() && path.pipe.has_room() && channel.lanes.send[lane].has_credit();
-        let Some(link) = path.link.framed().filter(|_| may_go) else { return false };
+        if !(channel.is_quiet() && channel.lanes.send[lane].has_credit()) {
+            return false;
+        } else if path.ring.is_some() {
+            return self.write_lone(lane, cell, sink, now);
+        }
+        let Some(link) = path.link.framed().filter(|_| path.pipe.has_room()) else { return false };
         channel.acks.on_acknowledged();
         let number = channel.lanes.send[lane].next();
         let mut fields = LaneFields {
@@ -165,6 +194,29 @@ impl ChannelMut<'_> {
         channel.recovery.on_sent(&mut path.pipe, lane, cells, burst, &mut channel.counters);
         self.note_send(now, outcome, 1);
         true
+    }
+
+    /// The rest of [`Self::send_lone`] for a connection that has a ring.
+    #[inline(always)]
+    fn write_lone(
+        &mut self,
+        lane: Lane,
+        cell: &Cell,
+        sink: &mut dyn DatagramSink,
+        now: impl FnOnce() -> Nanos,
+    ) -> bool {
+        let Some(ring) = self.connection.ring().filter(|ring| ring.is_introduced) else {
+            return false;
+        };
+        let label = self.channel.label(ring, lane);
+        let outcome = sink.write(ring.id, &label, Piece::Cells(std::slice::from_ref(cell)));
+        self.note_write(now(), outcome.map(drop));
+        if outcome.is_ok() {
+            self.apply_deferred();
+            self.channel.lanes.send[lane].push(cell);
+            self.channel.note_written(lane, 1);
+        }
+        outcome.is_ok()
     }
 
     /// Does the bookkeeping that has been deferred, if any has.

@@ -3,6 +3,7 @@
 
 mod closing;
 pub(super) mod fast_path;
+mod records;
 mod sending;
 mod transfer;
 mod upkeep;
@@ -50,6 +51,8 @@ pub(crate) struct Channel {
     wants_status: bool,
     /// Whether it is among the channels that wait for room in the pipe.
     is_waiting: bool,
+    /// Whether its last write has found the ring full, so that the peer lacks its acknowledgements.
+    owes_write: bool,
     /// Whether this side has opened it, and has not heard that the peer knows.
     is_unheard: bool,
     /// A datagram before this position has been overtaken on this channel, so its acknowledgements
@@ -80,6 +83,7 @@ impl Channel {
             acks: AckState::new(),
             wants_status: false,
             is_waiting: false,
+            owes_write: false,
             is_unheard: false,
             next_position: 0,
             activity: Activity::default(),

@@ -37,7 +37,10 @@ impl ChannelMut<'_> {
         self.apply_deferred();
         // An acknowledgement can have made a resend needless while the channel waited.
         if self.channel.recovery.sendable(&self.channel.lanes.send) > 0 {
-            self.send_burst(cells, outlet);
+            match self.connection.ring() {
+                Some(_) => self.write_records(outlet),
+                None => self.send_burst(cells, outlet),
+            }
             self.wait_for_turn();
         }
     }
@@ -47,15 +50,23 @@ impl ChannelMut<'_> {
     #[inline]
     pub(in crate::proto) fn send_control(&mut self, outlet: &mut Outlet<'_>) {
         let channel = &*self.channel;
-        if (channel.owes_status() || channel.acks.due_at() <= outlet.now)
-            && channel.ended().is_none()
-        {
-            self.send_burst(0, outlet);
+        let is_due =
+            channel.owes_status() || channel.owes_write || channel.acks.due_at() <= outlet.now;
+        if !is_due || channel.ended().is_some() {
+            return;
+        }
+        match self.connection.ring() {
+            Some(_) if !channel.owes_status() => self.write_record(None, outlet),
+            _ => self.send_burst(0, outlet),
         }
     }
 
     /// Sends what is due, with cells from the lanes as long as that makes no more than `most`.
-    fn send_burst(&mut self, most: usize, Outlet { now, burst, sink, .. }: &mut Outlet<'_>) {
+    pub(super) fn send_burst(
+        &mut self,
+        most: usize,
+        Outlet { now, burst, sink, .. }: &mut Outlet<'_>,
+    ) {
         let (now, farewell) = (*now, self.closing_farewell());
         let (channel, Some((path, route))) = (&mut *self.channel, self.connection.outlet()) else {
             return;
@@ -93,6 +104,9 @@ impl ChannelMut<'_> {
     /// The bookkeeping for one call that was to send `datagrams`.
     #[inline]
     pub(super) fn note_send(&mut self, now: Nanos, outcome: Result<(), Fault>, datagrams: u64) {
+        if self.connection.ring().is_some() {
+            return self.note_write(now, outcome);
+        }
         self.channel.counters.send_calls += 1;
         match outcome {
             Ok(()) => self.channel.counters.datagrams_sent += datagrams,
@@ -128,7 +142,9 @@ impl ChannelMut<'_> {
     pub(super) fn arm_probe_timer(&mut self, now: Nanos) -> Nanos {
         let channel = &mut *self.channel;
         let Some(path) = self.connection.path() else { return NEVER };
+        // A neighbour that has made room in its ring may have no other reason to say so.
         let awaits_peer = channel.is_unheard
+            || path.ring.is_some() && (channel.is_waiting || channel.owes_write)
             || matches!(channel.state, State::Closing { .. })
             || channel.is_first() && self.connection.has_candidate();
         channel.recovery.arm_probe_timer(now, &path.pipe, &channel.lanes.send, awaits_peer)

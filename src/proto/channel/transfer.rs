@@ -2,12 +2,13 @@
 
 use super::{Channel, ChannelMut, State};
 use crate::peer::Cause;
-use crate::proto::lanes::{ActivePeers, UnconfirmedRequest};
+use crate::proto::assembly::{Assembly, Payloads};
+use crate::proto::lanes::{ActivePeers, Messages, UnconfirmedRequest};
 use crate::proto::link::Checked;
 use crate::route::Route;
 use crate::time::Nanos;
 use crate::wire::cell::{Cell, Kind};
-use crate::wire::{Acks, Farewell, Lane, PathCell, PerLane, Status};
+use crate::wire::{Acks, Base, Farewell, Lane, PathCell, PerLane, Status, continued_run_length};
 
 /// How full a channel's request lane is, in cells.
 #[derive(Clone, Copy)]
@@ -40,6 +41,7 @@ impl ChannelMut<'_> {
         from: Route,
         checked: Checked<'_>,
         active_peers: &mut ActivePeers,
+        assembly: Option<&mut (dyn Assembly + '_)>,
     ) {
         self.apply_deferred();
         let Checked { lanes, position, mut cells, is_newest } = checked;
@@ -53,19 +55,19 @@ impl ChannelMut<'_> {
         }
         let channel = &mut *self.channel;
         let (had_gaps, is_first_word) = (channel.lanes.has_gaps(), channel.is_unheard);
-        let duplicates = cells.len() - channel.lanes.accept(cells, lanes.bases);
+        let assembled = assembly.and_then(|it| channel.assemble(cells, lanes.bases, it));
+        let rest = &cells[assembled.unwrap_or(0)..];
+        let duplicates = rest.len() - channel.lanes.accept(rest, lanes.bases);
         if duplicates > 0 {
             channel.counters.drops.duplicate += duplicates as u64;
             // A needless resend comes in a new datagram. A copy of an old one, which anyone on the
             // path can make, must not undo the sender's answer to a real loss.
             channel.acks.on_duplicates(if is_current { duplicates } else { 0 });
         }
-        // The sender should hear of loss and its repair at once. And half a message gets no reply
-        // that could carry its acknowledgement.
-        let is_urgent = had_gaps
-            || channel.acks.has_report(&channel.lanes)
-            || cells.last().is_some_and(Cell::is_continued);
-        self.note_arrival(now, cells.len(), is_newest, is_urgent, active_peers);
+        // The sender should hear of loss and its repair at once.
+        let is_urgent = had_gaps || channel.acks.has_report(&channel.lanes);
+        channel.note_buffer_use(now, cells.len(), active_peers);
+        self.note_arrival(now, cells.len(), is_newest, is_urgent);
         if self.connection.path_mut().is_some_and(|path| path.pipe.wants_sample(now, cells.len())) {
             self.channel.recovery.request_probe();
         }
@@ -114,7 +116,7 @@ impl ChannelMut<'_> {
         }
     }
 
-    /// The bookkeeping for a datagram that has brought `cells` for the lanes.
+    /// The bookkeeping for a datagram or a record that has brought `cells` for the lanes.
     #[inline(always)]
     pub(super) fn note_arrival(
         &mut self,
@@ -122,7 +124,6 @@ impl ChannelMut<'_> {
         cells: usize,
         is_newest: bool,
         is_urgent: bool,
-        active_peers: &mut ActivePeers,
     ) {
         let (channel, connection) = (&mut *self.channel, &mut *self.connection);
         channel.counters.datagrams_received += 1;
@@ -131,10 +132,8 @@ impl ChannelMut<'_> {
         if is_newest {
             connection.liveness.on_heard(now);
         }
-        active_peers.on_cells(now, &mut channel.activity, cells);
         if let Some(path) = connection.path().filter(|_| cells > 0) {
             channel.counters.cells_received += cells as u64;
-            channel.lanes.share.on_datagram(cells);
             channel.acks.on_cells(now, cells, is_urgent, path.pipe.ack_hold_time());
             connection.liveness.on_traffic();
         }
@@ -142,6 +141,43 @@ impl ChannelMut<'_> {
 }
 
 impl Channel {
+    /// Counts a datagram with `cells` for the lanes against the socket's buffer.
+    #[inline(always)]
+    pub(super) fn note_buffer_use(&mut self, now: Nanos, cells: usize, peers: &mut ActivePeers) {
+        peers.on_cells(now, &mut self.activity, cells);
+        if cells > 0 {
+            self.lanes.share.on_datagram(cells);
+        }
+    }
+
+    /// Whether the next cells of `lane` may take the [short cut](crate::proto::assembly). A reply
+    /// to no request is left for the dispatcher to find.
+    #[inline(always)]
+    pub(super) fn may_assemble(&self, lane: Lane) -> bool {
+        self.fast_path.is_on
+            && self.lanes.receive[lane].is_drained()
+            && (lane == Lane::Requests || self.lanes.send.requests.backlog() > 0)
+    }
+
+    /// Gives `assembly` the continued cells at the start of `cells`, if it may have them. Returns
+    /// how many it has taken.
+    #[inline]
+    fn assemble(
+        &mut self,
+        cells: &[Cell],
+        bases: PerLane<Base>,
+        assembly: &mut dyn Assembly,
+    ) -> Option<usize> {
+        let first = cells.first().filter(|it| it.is_continued() && it.kind() != Kind::Receipt)?;
+        let lane = Lane::of(first).filter(|&lane| self.may_assemble(lane))?;
+        let receive =
+            Some(&mut self.lanes.receive[lane]).filter(|it| it.is_next(first, bases[lane]))?;
+        let count = continued_run_length(cells).min(receive.room());
+        assembly.extend(self.peer, lane, first.handler(), Payloads::Cells(&cells[..count]));
+        receive.pass_through(count);
+        Some(count)
+    }
+
     /// Notes a datagram at `position`, and returns whether it is the newest on this channel.
     #[inline(always)]
     pub(super) fn advance_to(&mut self, position: u64) -> bool {
@@ -230,13 +266,13 @@ impl Channel {
 
 /// From the handlers and the program to the lanes.
 impl ChannelMut<'_> {
-    /// Queues the `answers` that handlers have made, and leaves that vector empty.
+    /// Queues the `answers` that handlers have made, and leaves them empty.
     #[inline]
-    pub(in crate::proto) fn on_handled(&mut self, now: Nanos, answers: &mut Vec<Cell>) {
+    pub(in crate::proto) fn on_handled(&mut self, now: Nanos, answers: &mut Messages) {
         if self.channel.ended().is_some() {
             return answers.clear();
         }
-        if !answers.is_empty() {
+        if answers.len() > 0 {
             self.apply_deferred();
             self.channel.lanes.send.replies.append(answers);
         }
@@ -288,11 +324,11 @@ impl ChannelMut<'_> {
         self.channel.backlog()
     }
 
-    /// Queues the cells of requests, and leaves that vector empty.
+    /// Queues `requests`, and leaves them empty.
     #[inline]
-    pub fn queue_requests(&mut self, cells: &mut Vec<Cell>) -> Backlog {
+    pub fn queue_requests(&mut self, requests: &mut Messages) -> Backlog {
         self.apply_deferred();
-        self.channel.lanes.send.requests.append(cells);
+        self.channel.lanes.send.requests.append(requests);
         self.channel.backlog()
     }
 }

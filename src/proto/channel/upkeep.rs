@@ -46,20 +46,20 @@ impl ChannelMut<'_> {
         active_peers: &ActivePeers,
         budget: &mut Budget,
     ) {
+        let is_neighbour = self.connection.is_neighbour();
         let (channel, Some(path)) = (&mut *self.channel, self.connection.path_mut()) else {
             return;
         };
         path.pipe.size.limit_to(transport.max_carried_cells);
-        let is_neighbour = transport.is_shared_memory;
-        channel.lanes.share.set_bytes((!is_neighbour).then(|| active_peers.part()));
+        if is_neighbour {
+            // It sends into no socket's buffer, and has no wire to fill.
+            return channel.lanes.share.set_bytes(None);
+        }
+        channel.lanes.share.set_bytes(Some(active_peers.part()));
         if channel.lanes.is_tuning()
-            || !is_neighbour && path.pipe.is_long() && channel.recent_cells() >= TUNED_FROM_CELLS
+            || path.pipe.is_long() && channel.recent_cells() >= TUNED_FROM_CELLS
         {
-            let mut load = path.pipe.load(active_peers.wait_in_buffer(now));
-            if is_neighbour {
-                load.wire_time = 0;
-            }
-            channel.lanes.tune(now, load, budget);
+            channel.lanes.tune(now, path.pipe.load(active_peers.wait_in_buffer(now)), budget);
             if channel.lanes.is_peer_short_of_credit() {
                 channel.acks.on_credit_changed(now);
             }

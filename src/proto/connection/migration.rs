@@ -92,7 +92,10 @@ impl Connection {
             // The peer may have begun to call another of this host's addresses.
             (self.source.local, self.route.local) = (from.local, from.local);
         }
-        let (Some(path), Some(position)) = (self.path_mut(), checked.position) else {
+        // Records that are in a ring could not be sent again by another way.
+        let can_move = !self.is_neighbour() && from.ring.is_none();
+        let (Some(path), Some(position), true) = (self.path_mut(), checked.position, can_move)
+        else {
             return false;
         };
         if is_usual {

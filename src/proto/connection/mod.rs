@@ -22,13 +22,14 @@ use std::net::SocketAddr;
 pub(crate) use directory::MAX_CHANNELS;
 pub(super) use directory::{Directory, Found};
 pub(super) use migration::Move;
-pub(super) use path::Path;
+pub(super) use path::{Path, Ring};
 
 use super::Config;
 use super::handshake::Dial;
 use super::link::{Checked, Link, Rejection};
 use crate::counters::Drops;
 use crate::peer::Cause;
+use crate::record::RingId;
 use crate::route::{Fault, Route};
 use crate::time::{MILLISECOND, Nanos};
 use crate::wire::{Datagram, Offer};
@@ -141,6 +142,30 @@ impl Connection {
             State::Ended(_, Some(path)) => Some((path, &self.route)),
             _ => None,
         }
+    }
+
+    /// The ring that it writes to, until the farewells have gone out.
+    #[inline(always)]
+    pub fn ring(&mut self) -> Option<&mut Ring> {
+        self.outlet()?.0.ring.as_mut()
+    }
+
+    /// Whether the peer writes to a ring.
+    #[inline(always)]
+    pub fn is_neighbour(&self) -> bool {
+        self.source.ring.is_some()
+    }
+
+    /// Records have no tag, so they are believed only from the ring that the peer is known to have.
+    #[inline(always)]
+    pub fn takes_records_from(&self, route: &Route) -> bool {
+        self.is_open() && self.source.ring == route.ring
+    }
+
+    /// Notes that the peer's newest datagram has come through `ring`. That is not the ring of the
+    /// set-up if two calls have crossed.
+    pub fn set_peers_ring(&mut self, ring: RingId) {
+        self.source.ring = Some(ring);
     }
 
     #[inline]

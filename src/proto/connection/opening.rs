@@ -1,7 +1,7 @@
 //! A connection before it is open.
 
 use super::liveness::Liveness;
-use super::path::Path;
+use super::path::{Path, Ring};
 use super::{Connection, Directory, State};
 use crate::counters::Counters;
 use crate::proto::Config;
@@ -88,7 +88,13 @@ impl Connection {
         let size = PathSize::new(most, link.format().has_path_cells);
         // The join or the welcome may have been repeated, so this is only an upper bound.
         let pipe = Pipe::new(link.format(), size, now - self.set_up_at);
-        self.state = State::Open(Path::new(link, pipe));
+        let ring = self.route.ring.zip(self.remote_offer).map(|(id, offer)| Ring {
+            id,
+            connection: offer.id,
+            is_introduced: false,
+            is_full: false,
+        });
+        self.state = State::Open(Path::new(link, pipe, ring));
         self.liveness = Liveness::new(now, config.peer_timeout);
     }
 

@@ -5,12 +5,15 @@ use std::collections::VecDeque;
 use super::migration::Candidate;
 use crate::proto::link::Link;
 use crate::proto::recovery::Pipe;
+use crate::record::RingId;
 use crate::time::{NEVER, Nanos};
 use crate::wire::PathCell;
 
 pub(in crate::proto) struct Path {
     pub link: Link,
     pub pipe: Pipe,
+    /// Set if cells go through shared memory. The pipe then only times probes.
+    pub ring: Option<Ring>,
     /// The slots of the channels that wait for room in the pipe, in the order of their turns.
     pub waiting: VecDeque<usize>,
     /// A new address that the peer seems to have.
@@ -22,11 +25,23 @@ pub(in crate::proto) struct Path {
     size_probe: Option<u8>,
 }
 
+/// A connection's use of the ring that it writes to.
+pub(in crate::proto) struct Ring {
+    pub id: RingId,
+    /// The connection ID that the peer chose.
+    pub connection: u64,
+    /// Whether a datagram has gone into it. The peer takes records only after an authentic one.
+    pub is_introduced: bool,
+    /// Whether the last write of this transmission has found no room.
+    pub is_full: bool,
+}
+
 impl Path {
-    pub(super) fn new(link: Link, pipe: Pipe) -> Self {
+    pub(super) fn new(link: Link, pipe: Pipe, ring: Option<Ring>) -> Self {
         Self {
             link,
             pipe,
+            ring,
             waiting: VecDeque::new(),
             candidate: None,
             owed_response: None,
@@ -39,6 +54,9 @@ impl Path {
     #[inline]
     pub fn next_sender(&mut self, now: Nanos) -> Option<(usize, usize)> {
         let channels = Some(self.waiting.len()).filter(|&channels| channels > 0)?;
+        if let Some(ring) = &self.ring {
+            return if ring.is_full { None } else { Some((self.waiting.pop_front()?, usize::MAX)) };
+        }
         let mut cells = Some(self.pipe.allowance(now, channels == 1)).filter(|&cells| cells > 0)?;
         if channels > 1 {
             cells = cells.div_ceil(channels).next_multiple_of(self.pipe.size.cells());
@@ -49,7 +67,11 @@ impl Path {
     /// When the pacer lets the next channel send, if that is what it waits for.
     #[inline]
     pub fn next_turn_at(&self) -> Nanos {
-        if self.waiting.is_empty() { NEVER } else { self.pipe.ready_at(self.waiting.len() == 1) }
+        if self.waiting.is_empty() || self.ring.is_some() {
+            NEVER
+        } else {
+            self.pipe.ready_at(self.waiting.len() == 1)
+        }
     }
 
     /// Notes that a burst of `cells` has been sent, which may be a reason to try a larger size.

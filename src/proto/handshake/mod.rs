@@ -131,7 +131,14 @@ impl Handshake {
         counters: &mut Counters,
     ) -> Result<(), Fault> {
         counters.send_calls += 1;
-        sink.send(route, &[self.seal(setup)], 1)?;
+        let cell = [self.seal(setup)];
+        match sink.send(route, &cell, 1) {
+            // Until a connection is open, whatever stops shared memory leaves it UDP.
+            Err(Fault::PortClosed) if route.ring.is_some() => {
+                sink.send(&Route { ring: None, ..*route }, &cell, 1)
+            }
+            outcome => outcome,
+        }?;
         counters.datagrams_sent += 1;
         Ok(())
     }

@@ -4,12 +4,13 @@
 //! by a reply or a receipt, so the n-th answer belongs to the n-th request. A request stays queued
 //! until its answer has been handled, so that it can be returned if none comes.
 //!
-//! Nothing here knows about loss. That is [`recovery`](super::recovery), which a transport that
-//! loses nothing could do without.
+//! Nothing here knows about loss. That is [`recovery`](super::recovery), which shared memory does
+//! without.
 
 mod budget;
 mod credit;
 mod early;
+mod messages;
 mod pairing;
 mod queue;
 mod receive_lane;
@@ -18,6 +19,7 @@ mod windows;
 
 pub(super) use budget::Budget;
 pub(super) use credit::{ActivePeers, Activity, BufferShare};
+pub(crate) use messages::Messages;
 pub(crate) use pairing::{UnconfirmedRequest, UnconfirmedRequests};
 pub(super) use receive_lane::ReceiveLane;
 pub(super) use send_lane::SendLane;

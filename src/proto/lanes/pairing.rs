@@ -1,8 +1,8 @@
 //! Finding the requests that answers belong to, and those that will get none.
 
 use super::send_lane::SendLane;
-use crate::wire::Receipt;
 use crate::wire::cell::{Cell, Kind};
+use crate::wire::{Piece, Receipt};
 
 /// A copy of a request that has had no answer, to be returned to the program.
 pub(crate) struct UnconfirmedRequest {
@@ -29,12 +29,17 @@ impl SendLane {
     fn cells_of_requests(&self, mut count: usize) -> Option<usize> {
         let mut cells = 0;
         for piece in self.queued() {
-            for cell in piece {
-                if count == 0 {
-                    return Some(cells);
+            match piece {
+                _ if count == 0 => break,
+                Piece::Fragment(long) => (count, cells) = (count - 1, cells + long.cells()),
+                Piece::Cells(short) => {
+                    for cell in short {
+                        (count, cells) = (count - usize::from(!cell.is_continued()), cells + 1);
+                        if count == 0 {
+                            break;
+                        }
+                    }
                 }
-                count -= usize::from(!cell.is_continued());
-                cells += 1;
             }
         }
         (count == 0).then_some(cells)
@@ -47,25 +52,25 @@ impl SendLane {
                 Some(Receipt::Handled(count)) => u64::from(count),
                 _ => u64::from(!cell.is_continued()),
             };
-        self.queued().flatten().map(count).sum()
+        let in_piece = |piece| match piece {
+            Piece::Cells(cells) => cells.iter().map(count).sum(),
+            Piece::Fragment(_) => 1,
+        };
+        self.queued().map(in_piece).sum()
     }
 
     /// The oldest request that is queued.
     pub fn oldest_request(&self) -> Option<UnconfirmedRequest> {
-        let mut bytes = Vec::new();
-        for (cell, cells) in self.queued().flatten().zip(1..) {
-            bytes.extend_from_slice(cell.payload());
-            if !cell.is_continued() {
-                let may_have_run = self.front() + cells <= self.next();
-                return Some(UnconfirmedRequest {
-                    handler: cell.handler(),
-                    bytes,
-                    may_have_run,
-                    cells,
-                });
+        let cells = self.cells_of_requests(1)?;
+        // The cells of one message are never divided among pieces.
+        let (handler, bytes) = match self.queued().next()?.slice(0..cells) {
+            Piece::Fragment(long) => (long.handler, long.bytes.to_vec()),
+            Piece::Cells(cells) => {
+                (cells[0].handler(), cells.iter().flat_map(Cell::payload).copied().collect())
             }
-        }
-        None
+        };
+        let may_have_run = self.front() + cells as u64 <= self.next();
+        Some(UnconfirmedRequest { handler, bytes, may_have_run, cells: cells as u64 })
     }
 }
 
@@ -108,7 +113,7 @@ mod tests {
         for (handler, bytes) in [(1, 0), (2, 81), (3, 40), (4, 41)] {
             push_message(&mut cells, Kind::Request, handler, &vec![handler as u8; bytes]);
         }
-        lane.append(&mut cells);
+        lane.append(&mut cells.into());
         lane.advance(6);
         lane
     }

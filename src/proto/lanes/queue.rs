@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::messages::{LongMessage, Messages};
+use crate::wire::Piece;
 use crate::wire::cell::Cell;
 
 /// Fewer cells than this are copied, into chunks of about this size.
@@ -11,17 +13,33 @@ const SHORT_CELLS: usize = 256;
 const MAX_SHORT_CAPACITY: usize = 4 * SHORT_CELLS;
 /// How many used buffers are kept, until the next trim.
 const SPARE_CHUNKS: usize = 2;
+/// The cells between two long messages take a buffer each time, so more of such tiny ones are kept.
+const TINY_CAPACITY: usize = 16;
+const SPARE_TINY_CHUNKS: usize = 64;
 
 struct Chunk {
     /// How many cells were added before it. A long queue is searched by this.
     start: u64,
-    cells: Vec<Cell>,
+    content: Content,
+}
+
+enum Content {
+    Cells(Vec<Cell>),
+    Long(LongMessage),
 }
 
 impl Chunk {
     #[inline]
+    fn piece(&self) -> Piece<'_> {
+        match &self.content {
+            Content::Cells(cells) => Piece::Cells(cells),
+            Content::Long(long) => Piece::Fragment(long.whole()),
+        }
+    }
+
+    #[inline]
     fn end(&self) -> u64 {
-        self.start + self.cells.len() as u64
+        self.start + self.piece().cells() as u64
     }
 }
 
@@ -41,22 +59,33 @@ impl Queue {
         self.length
     }
 
-    /// Adds `cells`, and leaves that vector empty. A long one is swapped for a spare, not copied.
+    /// Adds `messages`, and leaves them empty. A long run of cells is swapped for a spare buffer,
+    /// not copied.
     #[inline(never)]
-    pub fn append(&mut self, cells: &mut Vec<Cell>) {
+    pub fn append(&mut self, messages: &mut Messages) {
+        let (cells, mut added) = (&mut messages.cells, 0);
+        if messages.long_cells > 0 {
+            for (place, long) in messages.long.drain(..) {
+                self.extend(&cells[std::mem::replace(&mut added, place)..place]);
+                self.push_chunk(Content::Long(long));
+            }
+            messages.long_cells = 0;
+        }
         // A buffer that is mostly empty is copied too, as no window accounts for its spare room.
-        if cells.len() < SHORT_CELLS || cells.len() < cells.capacity() / 4 {
-            self.open_chunk().extend_from_slice(cells);
-            self.length += cells.len();
+        if added > 0 || cells.len() < SHORT_CELLS || cells.len() < cells.capacity() / 4 {
+            self.extend(&cells[added..]);
             return cells.clear();
         }
-        if self.length == 0 {
-            self.chunks.clear();
-        }
-        let start = self.dropped + self.length as u64;
-        self.length += cells.len();
         let cells = std::mem::replace(cells, self.spare.pop().unwrap_or_default());
-        self.chunks.push_back(Chunk { start, cells });
+        self.push_chunk(Content::Cells(cells));
+    }
+
+    #[inline]
+    fn extend(&mut self, cells: &[Cell]) {
+        if !cells.is_empty() {
+            self.open_chunk().extend_from_slice(cells);
+            self.length += cells.len();
+        }
     }
 
     #[inline]
@@ -67,13 +96,36 @@ impl Queue {
 
     #[inline]
     fn open_chunk(&mut self) -> &mut Vec<Cell> {
-        if self.chunks.back().is_none_or(|last| last.cells.len() >= SHORT_CELLS) {
+        if !matches!(self.chunks.back().map(|last| &last.content), Some(Content::Cells(cells)) if cells.len() < SHORT_CELLS)
+        {
             let is_short = |spare: &mut Vec<Cell>| spare.capacity() <= MAX_SHORT_CAPACITY;
             let cells = self.spare.pop_if(is_short).unwrap_or_default();
-            self.chunks.push_back(Chunk { start: self.dropped + self.length as u64, cells });
+            self.push_chunk(Content::Cells(cells));
         }
-        let last = self.chunks.len() - 1;
-        &mut self.chunks[last].cells
+        match self.chunks.back_mut().map(|last| &mut last.content) {
+            Some(Content::Cells(cells)) => cells,
+            _ => unreachable!("the last chunk is one of cells now"),
+        }
+    }
+
+    fn push_chunk(&mut self, content: Content) {
+        if self.length == 0 {
+            self.pop_chunk();
+        }
+        let chunk = Chunk { start: self.dropped + self.length as u64, content };
+        self.length += chunk.piece().cells();
+        self.chunks.push_back(chunk);
+    }
+
+    fn pop_chunk(&mut self) {
+        if let Some(Content::Cells(mut cells)) = self.chunks.pop_front().map(|chunk| chunk.content)
+        {
+            let is_tiny = cells.capacity() <= TINY_CAPACITY;
+            if self.spare.len() < if is_tiny { SPARE_TINY_CHUNKS } else { SPARE_CHUNKS } {
+                cells.clear();
+                self.spare.push(cells);
+            }
+        }
     }
 
     /// Drops the first `count` cells.
@@ -81,39 +133,37 @@ impl Queue {
     pub fn drop_front(&mut self, count: usize) {
         self.length -= count;
         self.dropped += count as u64;
-        while let Some(first) = self.chunks.front_mut()
-            && self.dropped >= first.end()
-        {
-            let is_short = first.cells.capacity() <= MAX_SHORT_CAPACITY;
-            first.cells.clear();
-            first.start = self.dropped;
-            if self.chunks.len() == 1 && is_short {
-                return;
+        while self.chunks.front().is_some_and(|first| self.dropped >= first.end()) {
+            if self.chunks.len() == 1
+                && let Chunk { start, content: Content::Cells(cells) } = &mut self.chunks[0]
+                && cells.capacity() <= MAX_SHORT_CAPACITY
+            {
+                *start = self.dropped;
+                return cells.clear();
             }
-            let first = self.chunks.pop_front();
-            if self.spare.len() < SPARE_CHUNKS {
-                self.spare.extend(first.map(|chunk| chunk.cells));
-            }
+            self.pop_chunk();
         }
     }
 
     /// The cells at the places in `range`, piece by piece.
     #[inline]
-    pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = &[Cell]> {
+    pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Piece<'_>> {
         let [start, end] = [range.start, range.end].map(|place| self.dropped + place as u64);
         let first = self.chunks.partition_point(|chunk| chunk.end() <= start);
-        let pieces = self.chunks.range(first..).map_while(move |chunk| {
+        self.chunks.range(first..).map_while(move |chunk| {
             let place = |at: u64| (at.clamp(chunk.start, chunk.end()) - chunk.start) as usize;
-            (chunk.start < end).then(|| &chunk.cells[place(start)..place(end)])
-        });
-        pieces.filter(|piece| !piece.is_empty())
+            let places = place(start)..place(end);
+            (!places.is_empty()).then(|| chunk.piece().slice(places))
+        })
     }
 
     /// Gives back the memory that is not in use.
     pub fn trim(&mut self) {
         self.spare = Vec::new();
         if self.length == 0 {
-            self.chunks.iter_mut().for_each(|chunk| chunk.cells.shrink_to(super::IDLE_CELLS));
+            if let Some(Content::Cells(cells)) = self.chunks.front_mut().map(|it| &mut it.content) {
+                cells.shrink_to(super::IDLE_CELLS);
+            }
             self.chunks.shrink_to(1);
         }
     }
@@ -122,27 +172,62 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pool::Pool;
+    use crate::wire::cell::Kind;
+    use crate::wire::push_message;
+
+    fn cells_of(piece: Piece<'_>) -> Vec<Cell> {
+        let mut cells = Vec::new();
+        match piece {
+            Piece::Cells(all) => cells.extend(all),
+            Piece::Fragment(it) => {
+                let (continued, last) = it.payloads();
+                cells.extend(
+                    continued.iter().map(|part| Cell::full(it.kind, it.handler, part, false)),
+                );
+                last.into_iter()
+                    .for_each(|last| push_message(&mut cells, it.kind, it.handler, last));
+            }
+        }
+        cells
+    }
 
     #[test]
-    fn agrees_with_a_plain_queue_and_holds_little_more() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let (mut queue, mut plain, mut cells) = (Queue::default(), VecDeque::new(), Vec::new());
+    fn agrees_with_a_plain_queue_of_cells_and_holds_little_more() {
+        let (mut rng, pool) = (fastrand::Rng::with_seed(1), Pool::default());
+        let (mut queue, mut plain, mut messages) =
+            (Queue::default(), Vec::new(), Messages::default());
         for _ in 0..5000 {
             let count = rng.usize(1..2000) >> rng.u8(..10);
             if plain.len() > 4096 || rng.bool() {
                 queue.drop_front(count.min(plain.len()));
                 plain.drain(..count.min(plain.len()));
             } else {
-                cells.extend((0..count.max(1)).map(|_| Cell([rng.u8(..); 53])));
-                plain.extend(cells.iter().copied());
-                queue.append(&mut cells);
+                for handler in 0..=count as u32 {
+                    let is_long = count < 20 && rng.bool();
+                    let mut bytes = vec![0; if is_long { rng.usize(401..2000) } else { 8 }];
+                    rng.fill(&mut bytes);
+                    push_message(&mut plain, Kind::Reply, handler, &bytes);
+                    if is_long {
+                        messages.push_long(Kind::Reply, handler, bytes, &pool);
+                    } else {
+                        push_message(&mut messages.cells, Kind::Reply, handler, &bytes);
+                    }
+                }
+                queue.append(&mut messages);
             }
+            assert_eq!((queue.len(), messages.len()), (plain.len(), 0));
             let start = rng.usize(..=queue.len());
             let range = start..rng.usize(start..=plain.len());
-            assert!(queue.pieces(range.clone()).flatten().eq(plain.range(range)));
-            let held: usize = queue.chunks.iter().map(|chunk| chunk.cells.capacity()).sum();
+            assert!(
+                queue.pieces(range.clone()).flat_map(cells_of).eq(plain[range].iter().copied())
+            );
+            let held = queue.chunks.iter().map(|chunk| match &chunk.content {
+                Content::Cells(cells) => cells.capacity(),
+                Content::Long(long) => long.whole().cells(),
+            });
             let dropped = queue.chunks.front().map_or(0, |first| queue.dropped - first.start);
-            assert!(held <= 4 * (dropped as usize + plain.len()) + 8 * SHORT_CELLS);
+            assert!(held.sum::<usize>() <= 4 * (dropped as usize + plain.len()) + 16 * SHORT_CELLS);
         }
     }
 }

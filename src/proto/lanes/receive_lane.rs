@@ -101,10 +101,28 @@ impl ReceiveLane {
     /// Takes cells with consecutive sequence numbers, and returns how many were new.
     #[inline]
     pub(super) fn accept(&mut self, cells: &[Cell], base: Base) -> usize {
-        let room = (self.limit() - self.received) as usize;
-        if !(self.is_next(&cells[0], base) && !self.has_gaps() && cells.len() <= room) {
-            return self.accept_out_of_order(cells, base, room);
+        if !(self.is_next(&cells[0], base) && !self.has_gaps() && cells.len() <= self.room()) {
+            return self.accept_out_of_order(cells, base);
         }
+        self.push(cells);
+        cells.len()
+    }
+
+    /// How many more cells it has room for.
+    #[inline]
+    pub fn room(&self) -> usize {
+        (self.limit() - self.received) as usize
+    }
+
+    /// Whether `count` cells are the next and fit, if the first has these low bits of a `number`.
+    #[inline(always)]
+    pub fn expects(&self, number: u16, count: usize) -> bool {
+        number == self.received as u16 && count <= self.room() && !self.has_gaps()
+    }
+
+    /// Takes cells that are known to be the next, and to fit.
+    #[inline]
+    pub fn push(&mut self, cells: &[Cell]) {
         if self.inbox.len() < Pieces::FULL && self.overflow.is_empty() {
             self.inbox.extend_from_slice(cells);
         } else {
@@ -112,7 +130,20 @@ impl ReceiveLane {
         }
         self.received += cells.len() as u64;
         self.is_mid_message = cells.last().is_some_and(Cell::is_continued);
-        cells.len()
+    }
+
+    /// Whether the handlers have had all that has arrived, which may end in half a message.
+    #[inline(always)]
+    pub fn is_drained(&self) -> bool {
+        self.received == self.consumed && !self.has_gaps()
+    }
+
+    /// Counts the next `count` cells, which are all continued, as received and consumed at once.
+    #[inline]
+    pub fn pass_through(&mut self, count: usize) {
+        debug_assert!(self.is_drained() && count <= self.room());
+        self.received += count as u64;
+        (self.consumed, self.is_mid_message) = (self.received, true);
     }
 
     /// Takes the next cell, which goes straight to its handler and not into the inbox.
@@ -124,12 +155,12 @@ impl ReceiveLane {
     }
 
     #[cold]
-    fn accept_out_of_order(&mut self, cells: &[Cell], base: Base, room: usize) -> usize {
+    fn accept_out_of_order(&mut self, cells: &[Cell], base: Base) -> usize {
         // A run that starts among old cells may still reach new ones.
         let offset = base.offset(&cells[0], self.received, self.format);
         let (old, ahead) = (offset.min(0).unsigned_abs(), offset.max(0).unsigned_abs());
         let cells = cells.get(old..).unwrap_or_default();
-        let fitting = room.saturating_sub(ahead).min(cells.len());
+        let fitting = self.room().saturating_sub(ahead).min(cells.len());
         let new = self.early.insert(self.received + ahead as u64, &cells[..fitting]);
         if let Some((end, pieces)) = self.early.take(self.received) {
             (self.received, self.is_mid_message) =

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::messages::Messages;
 use super::queue::Queue;
 use crate::wire::cell::Cell;
-use crate::wire::{Burst, Lane};
+use crate::wire::{Burst, Lane, Piece};
 
 /// Cells are numbered from 0, and `front <= received <= next <= back` always holds:
 ///
@@ -33,11 +34,11 @@ impl SendLane {
         self.granted = credit.into();
     }
 
-    /// Queues `cells`, and leaves that vector empty.
+    /// Queues `messages`, and leaves them empty.
     #[inline]
-    pub fn append(&mut self, cells: &mut Vec<Cell>) {
-        if !cells.is_empty() {
-            self.queue.append(cells);
+    pub fn append(&mut self, messages: &mut Messages) {
+        if messages.len() > 0 {
+            self.queue.append(messages);
         }
     }
 
@@ -122,14 +123,21 @@ impl SendLane {
         let mut number = cells.start;
         for piece in self.queue.pieces(places) {
             burst.push_run(lane, piece, number);
-            number += piece.len() as u64;
+            number += piece.cells() as u64;
         }
     }
 
     /// The cells from the [front](Self::front) on, piece by piece.
     #[inline]
-    pub(super) fn queued(&self) -> impl Iterator<Item = &[Cell]> {
+    pub(super) fn queued(&self) -> impl Iterator<Item = Piece<'_>> {
         self.queue.pieces(0..self.queue.len())
+    }
+
+    /// The first piece of the [sendable](Self::sendable) cells.
+    #[inline]
+    pub fn next_piece(&self) -> Option<Piece<'_>> {
+        let start = (self.next - self.front) as usize;
+        self.queue.pieces(start..start + self.sendable()).next()
     }
 
     /// Moves the end of the peer's credit, and returns whether that has unblocked the lane.
@@ -205,14 +213,14 @@ mod tests {
     #[test]
     fn cells_go_out_as_far_as_credit_and_the_end_of_the_lane_allow() {
         let mut lane = SendLane::new();
-        lane.append(&mut vec![Cell([0; 53]); 30]);
+        lane.append(&mut vec![Cell([0; 53]); 30].into());
         assert_eq!(lane.sendable(), 0, "there is no credit before the connection opens");
         lane.open(16);
         assert_eq!(lane.advance(lane.sendable()), 0..16);
         assert_eq!([16, 10, 99, 100].map(|end| lane.set_granted(end)), [false, false, true, false]);
 
         lane.close();
-        lane.append(&mut vec![Cell([0; 53]); 5]);
+        lane.append(&mut vec![Cell([0; 53]); 5].into());
         lane.close();
         assert_eq!(lane.advance(lane.sendable()), 16..30);
         lane.on_received(30);

@@ -189,7 +189,7 @@ impl Framed {
 mod tests {
     use super::*;
     use crate::wire::cell::{Kind, VirtualCircuit};
-    use crate::wire::{FORMAT_1, FORMAT_2, Lane};
+    use crate::wire::{FORMAT_1, FORMAT_2, Lane, Piece};
 
     /// A format, and the byte that a key is made of.
     type Terms = (&'static Format, Option<u8>);
@@ -210,7 +210,7 @@ mod tests {
     fn send(link: &mut Link, cells: usize) -> Vec<Cell> {
         let mut burst = Burst::new();
         link.start(&mut burst, 0, 26);
-        burst.push_run(Lane::Requests, &vec![request(); cells], 5);
+        burst.push_run(Lane::Requests, Piece::Cells(&vec![request(); cells]), 5);
         link.seal(&mut burst, 0, Acks::default());
         burst.cells().to_vec()
     }

@@ -40,7 +40,7 @@ impl Sender {
         let Self { recovery, pipe, lanes, now } = self;
         let mut burst = Burst::new();
         burst.restart(Framing::bare(CIRCUIT, CIRCUIT), 0, 1);
-        lanes.send.requests.append(&mut vec![Cell([0; 53]); count]);
+        lanes.send.requests.append(&mut vec![Cell([0; 53]); count].into());
         let most = pipe.allowance(*now, true);
         recovery.fill(*now, pipe, &mut lanes.send, (&mut burst, most), &mut Counters::default());
         recovery.assert_invariants(&lanes.send);

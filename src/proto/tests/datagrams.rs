@@ -18,7 +18,7 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
                 &mut a.outbox,
                 || now,
             ) {
-                connection.queue_requests(&mut request);
+                connection.queue_requests(&mut request.into());
             }
             a.poll(now);
             let mut datagram = a.outbox.0.pop().unwrap();
@@ -31,7 +31,7 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
                 b.requests.extend(cell.payload());
                 b.protocol.known_channel(peer).finish_lone_request(
                     now,
-                    &mut answer,
+                    &mut answer.into(),
                     Some(&mut b.outbox),
                 );
                 lone += 1;
@@ -103,7 +103,7 @@ fn the_recorded_exchanges_of_both_formats_are_understood_from_both_sides() {
             for bytes in [8, 8, 410, 0] {
                 push_message(&mut cells, Kind::Request, 7, &vec![0; bytes]);
             }
-            side.protocol.known_channel(peer).queue_requests(&mut cells);
+            side.protocol.known_channel(peer).queue_requests(&mut cells.into());
         }
         for (now, (_, datagram)) in
             (1..).zip(recording.iter().filter(|(by_caller, _)| *by_caller != is_caller))

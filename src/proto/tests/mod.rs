@@ -22,7 +22,7 @@ impl DatagramSink for Outbox {
     }
 
     fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { max_carried_cells: 26, is_shared_memory: false }
+        Capabilities { max_carried_cells: 26 }
     }
 }
 
@@ -86,11 +86,11 @@ impl Side {
     fn send(&mut self, bytes: std::ops::Range<u8>) {
         let mut cells = Vec::new();
         bytes.for_each(|byte| push_message(&mut cells, Kind::Request, 7, &[byte]));
-        self.connection().queue_requests(&mut cells);
+        self.connection().queue_requests(&mut cells.into());
     }
 
     fn receive(&mut self, now: Nanos, mut datagram: Vec<Cell>) {
-        if let Some(answer) = self.protocol.on_read(now, Route::to(remote()), &mut datagram) {
+        if let Some(answer) = self.protocol.on_read(now, Route::to(remote()), &mut datagram, None) {
             self.protocol.send_response(answer, &mut self.outbox);
         }
     }
@@ -130,7 +130,7 @@ impl Side {
         cells.used = crate::wire::PerLane::from_fn(|lane| cells.inboxes[lane].len());
         let confirmation =
             Confirmation { requests: confirmed, are_all: false, are_short: false, are_sound: true };
-        self.protocol.finish_turn(now, cells, &mut answers, confirmation);
+        self.protocol.finish_turn(now, cells, &mut answers.into(), confirmation);
     }
 }
 

@@ -7,10 +7,10 @@
 use std::arch::is_x86_feature_detected as has;
 use std::arch::x86_64::*;
 
-use bytemuck::{Zeroable, cast};
+use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::crc10::POLYNOMIAL;
-use super::{Cell, HEADER_BYTES, HeaderBytes, SEQUENCE_MASK, header_word};
+use super::{Cell, HEADER_BYTES, HeaderBytes, PAYLOAD_BYTES, SEQUENCE_MASK, header_word};
 
 /// x^`exponent` modulo the polynomial.
 const fn power(exponent: u32) -> u64 {
@@ -77,6 +77,27 @@ impl Width {
         }
     }
 
+    /// As [`super::seal_continued`], for cells like `blank`. There must be enough for this width.
+    #[inline(always)]
+    pub fn seal_continued(
+        self,
+        to: &mut [Cell],
+        payloads: &[[u8; PAYLOAD_BYTES]],
+        blank: &Cell,
+        header: HeaderBytes,
+        sequence: u16,
+    ) {
+        let header = header_word(header).to_be();
+        // SAFETY: `best_for` has found the features of this width.
+        unsafe {
+            match self.0 {
+                4 => by_fours::seal_continued(to, payloads, blank, header, sequence),
+                2 => by_pairs::seal_continued(to, payloads, blank, header, sequence),
+                _ => singly::seal_continued(to, payloads, blank, header, sequence),
+            }
+        }
+    }
+
     /// Whether each cell's CRC-10 is right. There must be enough of them for this width.
     #[inline(always)]
     pub fn check(self, cells: &[Cell]) -> bool {
@@ -101,7 +122,7 @@ pub(super) fn seal_pair(
 ) -> bool {
     #[target_feature(enable = "vpclmulqdq,avx2")]
     fn seal(to: &mut [Cell; 2], from: [&Cell; 2], headers: [u64; 2], second: u16) {
-        by_pairs::put_sealed(to, from, headers, cast([0, u128::from(second)]));
+        by_pairs::put_sealed(to, by_pairs::thirds(from), headers, cast([0, u128::from(second)]));
     }
     let can = Width::best_for(2).is_some_and(|width| width.0 == 2);
     if can {
@@ -118,13 +139,14 @@ const fn start_of_third(index: usize) -> usize {
 /// The same steps for each size of vector, with a cell to each 128 bits of it.
 macro_rules! kernel {
     ($name:ident, $features:literal, $width:literal, $vector:ty,
-     $shuffle:ident, $multiply:ident, $xor:ident, $or:ident, $and:ident, $add:ident) => {
+     $shuffle:ident, $multiply:ident, $xor:ident, $or:ident, $and:ident, $add:ident,
+     $shift_up:ident, $shift_down:ident) => {
         mod $name {
             use super::*;
 
             #[inline]
             #[target_feature(enable = $features)]
-            fn thirds(cells: [&Cell; $width]) -> [$vector; 3] {
+            pub fn thirds(cells: [&Cell; $width]) -> [$vector; 3] {
                 let mut thirds = [[_mm_setzero_si128(); $width]; 3];
                 for index in 0..3 {
                     for lane in 0..$width {
@@ -133,6 +155,24 @@ macro_rules! kernel {
                     }
                 }
                 [cast(thirds[0]), cast(thirds[1]), cast(thirds[2])]
+            }
+
+            /// The thirds of cells that have these `payloads`, and are otherwise `blank`.
+            #[inline]
+            #[target_feature(enable = $features)]
+            fn thirds_around(
+                payloads: &[[u8; PAYLOAD_BYTES]; $width],
+                blank: [$vector; 3],
+            ) -> [$vector; 3] {
+                let mut loaded = [[_mm_setzero_si128(); $width]; 3];
+                for (index, start) in [0, 10, 24].into_iter().enumerate() {
+                    for lane in 0..$width {
+                        loaded[index][lane] = pod_read_unaligned(&payloads[lane][start..][..16]);
+                    }
+                }
+                // Six bytes of the body come before the payload, and two after it.
+                let first = $or($shift_up::<6>(cast(loaded[0])), blank[0]);
+                [first, cast(loaded[1]), $or($shift_down::<2>(cast(loaded[2])), blank[2])]
             }
 
             /// The remainders in the high words, and zero in the low ones.
@@ -153,12 +193,11 @@ macro_rules! kernel {
             #[target_feature(enable = $features)]
             pub fn put_sealed(
                 to: &mut [Cell; $width],
-                from: [&Cell; $width],
+                mut thirds: [$vector; 3],
                 headers: [u64; $width],
                 numbers: $vector,
             ) {
                 let numbers = $and(numbers, cast([SEQUENCE_MASK as u128; $width]));
-                let mut thirds = thirds(from);
                 thirds[0] = $or(thirds[0], $shuffle(numbers, cast([TO_FLOW; $width])));
                 let errors = $shuffle(remainders(thirds), cast([TO_TRAILER; $width]));
                 thirds[2] = $xor(thirds[2], errors);
@@ -171,10 +210,34 @@ macro_rules! kernel {
                 }
             }
 
-            // In both of these, cells left over are taken in a last group that overlaps.
-
             #[target_feature(enable = $features)]
             pub fn copy_sealed(to: &mut [Cell], from: &[Cell], header: u64, sequence: u16) {
+                seal_each(to, from, header, sequence, |cells| thirds(cells.each_ref()));
+            }
+
+            #[target_feature(enable = $features)]
+            pub fn seal_continued(
+                to: &mut [Cell],
+                payloads: &[[u8; PAYLOAD_BYTES]],
+                blank: &Cell,
+                header: u64,
+                sequence: u16,
+            ) {
+                let blank = thirds([blank; $width]);
+                seal_each(to, payloads, header, sequence, |group| thirds_around(group, blank));
+            }
+
+            // In both of these, cells left over are taken in a last group that overlaps.
+
+            #[inline]
+            #[target_feature(enable = $features)]
+            fn seal_each<T>(
+                to: &mut [Cell],
+                from: &[T],
+                header: u64,
+                sequence: u16,
+                thirds_of: impl Fn(&[T; $width]) -> [$vector; 3],
+            ) {
                 let lanes = const {
                     let (mut lanes, mut lane) = ([0_u128; $width], 0);
                     while lane < $width {
@@ -188,7 +251,7 @@ macro_rules! kernel {
                     (to[at..].first_chunk_mut::<$width>(), from[at..].first_chunk())
                 {
                     let first = cast([sequence.wrapping_add(at as u16); 8 * $width]);
-                    put_sealed(to, from.each_ref(), [header; $width], $add(cast(lanes), first));
+                    put_sealed(to, thirds_of(from), [header; $width], $add(cast(lanes), first));
                     if at == last {
                         return;
                     }
@@ -210,8 +273,10 @@ macro_rules! kernel {
 }
 
 kernel! { singly, "pclmulqdq,ssse3", 1, __m128i, _mm_shuffle_epi8, _mm_clmulepi64_si128,
-_mm_xor_si128, _mm_or_si128, _mm_and_si128, _mm_add_epi16 }
+_mm_xor_si128, _mm_or_si128, _mm_and_si128, _mm_add_epi16, _mm_bslli_si128, _mm_bsrli_si128 }
 kernel! { by_pairs, "vpclmulqdq,avx2", 2, __m256i, _mm256_shuffle_epi8, _mm256_clmulepi64_epi128,
-_mm256_xor_si256, _mm256_or_si256, _mm256_and_si256, _mm256_add_epi16 }
+_mm256_xor_si256, _mm256_or_si256, _mm256_and_si256, _mm256_add_epi16, _mm256_bslli_epi128,
+_mm256_bsrli_epi128 }
 kernel! { by_fours, "vpclmulqdq,avx512bw", 4, __m512i, _mm512_shuffle_epi8, _mm512_clmulepi64_epi128,
-_mm512_xor_si512, _mm512_or_si512, _mm512_and_si512, _mm512_add_epi16 }
+_mm512_xor_si512, _mm512_or_si512, _mm512_and_si512, _mm512_add_epi16, _mm512_bslli_epi128,
+_mm512_bsrli_epi128 }

@@ -2,7 +2,7 @@
 
 use crc::{CRC_10_ATM, Crc, Table};
 
-use super::{Cell, FLOW, HEADER_BYTES, HeaderBytes, SEQUENCE_MASK, TRAILER};
+use super::{Cell, FLOW, HEADER_BYTES, HeaderBytes, Kind, PAYLOAD_BYTES, SEQUENCE_MASK, TRAILER};
 
 static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_10_ATM);
 
@@ -48,6 +48,27 @@ pub(crate) fn copy_sealed(to: &mut [Cell], from: &[Cell], header: HeaderBytes, s
         return width.copy_sealed(to, from, header, sequence);
     }
     copy_by_table(to, from, header, sequence);
+}
+
+/// As [`copy_sealed`], for cells of a long message that are made from their `payloads` in the same
+/// pass. The message goes on after each.
+#[inline(always)]
+pub(crate) fn seal_continued(
+    to: &mut [Cell],
+    payloads: &[[u8; PAYLOAD_BYTES]],
+    (kind, handler): (Kind, u32),
+    header: HeaderBytes,
+    sequence: u16,
+) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(width) = super::clmul::Width::best_for(payloads.len()) {
+        let blank = Cell::full(kind, handler, &[0; PAYLOAD_BYTES], false);
+        return width.seal_continued(to, payloads, &blank, header, sequence);
+    }
+    for (index, (cell, payload)) in to.iter_mut().zip(payloads).enumerate() {
+        let unsealed = Cell::full(kind, handler, payload, false);
+        cell.seal_from(&unsealed, header, sequence.wrapping_add(index as u16));
+    }
 }
 
 /// As [`copy_sealed`], for two cells with headers of their own. Only the `second` is numbered.
@@ -119,6 +140,22 @@ mod tests {
             }
             cells[rng.usize(..count)].0[rng.usize(HEADER_BYTES..53)] ^= 1 << rng.u8(..8);
             assert!(!check(&cells));
+        }
+    }
+
+    #[test]
+    fn cells_that_are_sealed_from_their_payloads_are_those_that_would_be_copied() {
+        let mut rng = fastrand::Rng::with_seed(11);
+        for count in (0..40).cycle().take(2000) {
+            let mut payloads = vec![[0; PAYLOAD_BYTES]; count];
+            rng.fill(payloads.as_flattened_mut());
+            let (kind, handler) = ([Kind::Request, Kind::Reply][rng.usize(..2)], rng.u32(..));
+            let sequence = (rng.u16(..4) << 14).wrapping_sub(rng.u16(..50));
+            let [mut sealed, mut copied] = [(); 2].map(|()| vec![Cell([0xFF; 53]); count]);
+            seal_continued(&mut sealed, &payloads, (kind, handler), [1, 2, 3, 4, 5], sequence);
+            let cells = payloads.iter().map(|payload| Cell::full(kind, handler, payload, false));
+            copy_by_table(&mut copied, &Vec::from_iter(cells), [1, 2, 3, 4, 5], sequence);
+            assert!(sealed == copied);
         }
     }
 

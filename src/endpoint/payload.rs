@@ -1,0 +1,111 @@
+//! Messages that are sent from several slices, or from a buffer that is given up.
+
+use crate::pool::Pool;
+use crate::proto::Messages;
+use crate::wire::cell::Kind;
+use crate::wire::push_message;
+
+/// The bytes of a message, for [`request_from`](crate::Endpoint::request_from) and its like.
+///
+/// | type | what is sent |
+/// |---|---|
+/// | `[&[u8]; N]`, `&[&[u8]]` | the slices end to end, such as a header and a body |
+/// | `Vec<u8>` | the buffer itself, with no copy |
+/// | `&mut Vec<u8>` | the same, and a used buffer is left in its place, empty, to fill next |
+///
+/// A call that fails leaves a `&mut Vec<u8>` as it was.
+pub trait Payload: sealed::Sealed {}
+
+impl<T: sealed::Sealed> Payload for T {}
+
+mod sealed {
+    pub trait Sealed {
+        fn parts(&self) -> impl Iterator<Item = &[u8]>;
+
+        #[inline]
+        fn length(&self) -> usize {
+            self.parts().fold(0, |sum, part| sum.saturating_add(part.len()))
+        }
+
+        /// All the bytes in one buffer. `spare` gives an empty one that has room for them.
+        #[inline]
+        fn into_buffer(self, spare: impl FnOnce() -> Vec<u8>) -> Vec<u8>
+        where
+            Self: Sized,
+        {
+            let mut buffer = spare();
+            self.parts().for_each(|part| buffer.extend_from_slice(part));
+            buffer
+        }
+
+        /// Called in place of [`Self::into_buffer`] when the bytes have been copied.
+        fn on_copied(&mut self) {}
+    }
+
+    impl<const N: usize> Sealed for [&[u8]; N] {
+        #[inline]
+        fn parts(&self) -> impl Iterator<Item = &[u8]> {
+            self.iter().copied()
+        }
+    }
+
+    impl Sealed for &[&[u8]] {
+        #[inline]
+        fn parts(&self) -> impl Iterator<Item = &[u8]> {
+            self.iter().copied()
+        }
+    }
+
+    impl Sealed for Vec<u8> {
+        #[inline]
+        fn parts(&self) -> impl Iterator<Item = &[u8]> {
+            [&self[..]].into_iter()
+        }
+
+        #[inline]
+        fn into_buffer(self, _: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
+            self
+        }
+    }
+
+    impl Sealed for &mut Vec<u8> {
+        #[inline]
+        fn parts(&self) -> impl Iterator<Item = &[u8]> {
+            [&self[..]].into_iter()
+        }
+
+        #[inline]
+        fn into_buffer(self, spare: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
+            std::mem::replace(self, spare())
+        }
+
+        fn on_copied(&mut self) {
+            self.clear();
+        }
+    }
+}
+
+/// Adds a message to `messages`, in whichever form suits its length.
+#[inline]
+pub(super) fn push_payload(
+    messages: &mut Messages,
+    (kind, handler): (Kind, u32),
+    mut payload: impl Payload,
+    pool: &Pool,
+) {
+    let length = payload.length();
+    if length > Messages::MAX_SHORT_BYTES {
+        return messages.push_long(kind, handler, payload.into_buffer(|| pool.take(length)), pool);
+    }
+    if let Some(only) = payload.parts().find(|part| part.len() == length) {
+        push_message(&mut messages.cells, kind, handler, only);
+    } else {
+        let (mut joined, mut end) = ([0; Messages::MAX_SHORT_BYTES], 0);
+        for part in payload.parts() {
+            joined[end..][..part.len()].copy_from_slice(part);
+            end += part.len();
+        }
+        push_message(&mut messages.cells, kind, handler, &joined[..end]);
+    }
+    payload.on_copied();
+}

@@ -1,0 +1,89 @@
+//! The blocks that carry what is too long for a ring.
+//!
+//! An endpoint has one set for all of its neighbours, so a job's memory grows with its ranks and
+//! not with their pairs. Only the owner can write to them. It lends one with an entry in a ring,
+//! and has it back when that entry has been released.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+
+use super::mapping::Mapping;
+use crate::record::RingId;
+
+/// A neighbour copies one block out while the next is copied in.
+pub(super) const BLOCK_BYTES: usize = 16 << 10;
+const BLOCKS: usize = 64;
+const WORDS: usize = BLOCKS * BLOCK_BYTES / 8;
+/// Asking which blocks have been read costs a cache miss, so it waits until this many are out.
+/// Those few are then used over and over, and stay in the caches.
+const WARM_BLOCKS: usize = 8;
+
+pub(super) struct Blocks {
+    file: OwnedFd,
+    mapping: Mapping,
+    free: Vec<u8>,
+    loans: Vec<Loan>,
+}
+
+pub(super) struct Loan {
+    pub block: u8,
+    pub ring: RingId,
+    /// Where in that ring the entry ends that names the block.
+    pub position: u64,
+}
+
+/// Why there is no block for a neighbour.
+pub(super) enum Shortage {
+    /// It has half of them, and must read those first.
+    Behind,
+    /// Others have them. That must not hold this one up.
+    Taken,
+}
+
+impl Blocks {
+    pub fn new() -> io::Result<Self> {
+        let (file, mapping) = Mapping::create_read_only_for_others(WORDS)?;
+        Ok(Self { file, mapping, free: (0..BLOCKS as u8).rev().collect(), loans: Vec::new() })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// A block for the reader of `ring`, which stays free until it is [lent](Self::lend).
+    pub fn next_for(
+        &mut self,
+        ring: RingId,
+        mut is_over: impl FnMut(&Loan) -> bool,
+    ) -> Result<u8, Shortage> {
+        if self.loans.len() >= WARM_BLOCKS {
+            self.free
+                .extend(self.loans.extract_if(.., |loan| is_over(loan)).map(|loan| loan.block));
+        }
+        if self.loans.iter().filter(|loan| loan.ring == ring).count() >= BLOCKS / 2 {
+            return Err(Shortage::Behind);
+        }
+        self.free.last().copied().ok_or(Shortage::Taken)
+    }
+
+    pub fn words(&self, block: u8) -> &[AtomicU64] {
+        block_in(&self.mapping, block).expect("it is one of our own")
+    }
+
+    pub fn lend(&mut self, loan: Loan) {
+        let block = self.free.pop();
+        debug_assert_eq!(block, Some(loan.block));
+        self.loans.push(loan);
+    }
+}
+
+/// Maps the blocks of a neighbour.
+pub(super) fn open(file: OwnedFd) -> io::Result<Mapping> {
+    Mapping::open_read_only(file, WORDS)
+}
+
+#[inline]
+pub(super) fn block_in(blocks: &Mapping, block: u8) -> Option<&[AtomicU64]> {
+    blocks.words().chunks_exact(BLOCK_BYTES / 8).nth(block.into())
+}
