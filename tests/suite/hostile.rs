@@ -159,7 +159,7 @@ pub fn play(script: &[u8]) {
     assert!(matches!(ends[1].close_all(), Ok(()) | Err(Error::TimedOut)));
     network.kill(addresses[1]);
     // What is still on its way arrives, and may open channels that take the newcomer's place.
-    network.sleep(Duration::from_millis(2)).unwrap();
+    ends[1].poll_for(Duration::from_millis(2)).unwrap();
     assert!(matches!(ends[1].close_all(), Ok(()) | Err(Error::TimedOut)));
     ends[0] = endpoint(&network, link);
     let peer = ends[0].start_connect(addresses[0]).unwrap();
