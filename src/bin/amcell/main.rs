@@ -3,6 +3,8 @@
 mod bench;
 mod decode;
 mod keygen;
+#[cfg(target_os = "linux")]
+mod mailbox;
 mod options;
 mod ping;
 mod protocol;

@@ -46,12 +46,15 @@ pub enum Side {
     /// An endpoint with the key in the request.
     Keyed,
     SharedMemory,
+    /// Echoes through bare shared memory. Each datagram wakes it, and is answered with the ID of
+    /// the process and the descriptor of the memory there.
+    ShmRaw,
 }
 
 impl Side {
     pub fn from_number(number: u32) -> Option<Self> {
         use Side::*;
-        [UdpRaw, TcpSpin, TcpBlocking, TcpBatched, TcpSink, Keyed, SharedMemory]
+        [UdpRaw, TcpSpin, TcpBlocking, TcpBatched, TcpSink, Keyed, SharedMemory, ShmRaw]
             .into_iter()
             .find(|&side| side as u32 == number)
     }

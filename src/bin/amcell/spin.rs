@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 /// How long a baseline waits for its other end.
@@ -13,6 +14,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const ETHERNET_MSS: u32 = 1460;
 pub const ETHERNET_DATAGRAM_BYTES: usize = 1472;
 
+pub const PAGE_BYTES: usize = 4096;
 /// Tries that take about as long as an endpoint spins before it first yields.
 const TRIES_BEFORE_YIELDING: u32 = 128;
 
@@ -73,4 +75,35 @@ pub fn tune(stream: &TcpStream, spins: bool) -> io::Result<()> {
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
     stream.set_nonblocking(spins)
+}
+
+/// Bytes that start a page. The kernel and the C library copy those up to a fifth faster.
+pub struct Buffer {
+    memory: Vec<u8>,
+    start: usize,
+}
+
+impl Buffer {
+    pub fn zeroed(length: usize) -> Self {
+        let mut memory = vec![0_u8; length + PAGE_BYTES];
+        let start = memory.as_ptr().align_offset(PAGE_BYTES);
+        memory.truncate(start + length);
+        Self { memory, start }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.start..]
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.start..]
+    }
 }

@@ -23,6 +23,8 @@ const FRAGMENT: u8 = 5;
 const HEAD_WORDS: usize = 3;
 /// Records leave room for the datagrams that probe a neighbour, or say farewell to it.
 const SLOTS_FOR_DATAGRAMS: usize = 8;
+/// A whole number of both payloads and cache lines, so that each copy is aligned like the first.
+const USED_BLOCK_BYTES: usize = BLOCK_BYTES - BLOCK_BYTES % (8 * PAYLOAD_BYTES);
 const NO_BLOCK: u8 = u8::MAX;
 
 #[derive(Clone, Copy)]
@@ -127,7 +129,7 @@ impl Encoder {
         block: Option<(u8, &[AtomicU64])>,
     ) -> Option<usize> {
         self.address(ring, label)?;
-        let room = if block.is_some() { BLOCK_BYTES } else { max_inline_bytes(ring) };
+        let room = if block.is_some() { USED_BLOCK_BYTES } else { max_inline_bytes(ring) };
         let each = if let Piece::Cells(_) = piece { CELL_BYTES } else { PAYLOAD_BYTES };
         let piece = piece.slice(0..piece.cells().min(room / each));
         let (kind, detail) = match piece {

@@ -1,15 +1,16 @@
-//! One verified round trip, by each of the means that are compared.
+//! One verified round trip, by each of the means that are compared. Each ends with the echo in
+//! the caller's own buffer, and is checked after the clock has stopped.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
-use amcell::{Endpoint, Peer, State, Waiting};
+use amcell::{Body, Endpoint, Peer, State, Waiting};
 
 use super::measure::Trip;
-use super::server::{Server, Way};
+use super::server::{RawUdp, Server, Way};
 use crate::Result;
 use crate::protocol::{ECHO, ECHOED, SET_SLEEPING, Side, stamp};
-use crate::spin::{self, Spinning};
+use crate::spin::{self, Buffer, Spinning};
 
 /// Plain UDP has no retransmission, so a lost datagram is sent again after this long.
 pub const RAW_RETRY: Duration = Duration::from_millis(20);
@@ -18,27 +19,32 @@ pub const WRONG_ECHO: &str = "the echo differs from what was sent";
 
 /// A payload that changes with every trip.
 struct Message {
-    bytes: Vec<u8>,
+    bytes: Buffer,
     number: u64,
 }
 
 impl Message {
     fn new(size: usize) -> Self {
-        Self { bytes: (0..size).map(|index| index as u8).collect(), number: 0 }
+        let mut bytes = Buffer::zeroed(size);
+        bytes.iter_mut().enumerate().for_each(|(index, byte)| *byte = index as u8);
+        Self { bytes, number: 0 }
     }
 
+    /// Checks the `echo` of this message, and changes to the next.
     #[inline]
-    fn next(&mut self) -> &[u8] {
+    fn check(&mut self, echo: &[u8]) -> Result {
+        let is_right = *self.bytes == *echo;
         self.number += 1;
         stamp(&mut self.bytes, self.number);
-        &self.bytes
+        if is_right { Ok(()) } else { Err(WRONG_ECHO.into()) }
     }
 }
 
 pub struct AmcellEcho {
     endpoint: Endpoint,
     peer: Peer,
-    echo: State<Vec<u8>>,
+    /// The last echo, and its length.
+    echo: State<(Buffer, usize)>,
     message: Message,
     sleeps: bool,
 }
@@ -46,9 +52,14 @@ pub struct AmcellEcho {
 impl AmcellEcho {
     pub fn new(server: &mut Server, way: Way, size: usize, sleeps: bool) -> Result<Self> {
         let (endpoint, peer, echo) = server.connect(way, |builder| {
-            let echo = builder.state(Vec::new());
+            let echo = builder.state((Buffer::zeroed(size), 0));
             builder.waiting(if sleeps { Waiting::Sleep } else { Waiting::SpinThenSleep });
-            builder.on_reply_with(ECHOED, echo, |echo, _, bytes| bytes.clone_into(echo));
+            builder.on_reply_landing(
+                ECHOED,
+                echo,
+                |(bytes, _), _, ()| Some(bytes),
+                |(_, length), _, (), body| *length = if let Body::Landed(it) = body { it } else { 0 },
+            );
             echo
         })?;
         Ok(Self { endpoint, peer, echo, message: Message::new(size), sleeps })
@@ -57,9 +68,13 @@ impl AmcellEcho {
 
 impl Trip for AmcellEcho {
     fn trip(&mut self) -> Result {
-        self.endpoint.request(self.peer, ECHO, self.message.next())?;
-        self.endpoint.wait_handled(self.peer)?;
-        if self.endpoint[self.echo] == self.message.bytes { Ok(()) } else { Err(WRONG_ECHO.into()) }
+        self.endpoint.request(self.peer, ECHO, &self.message.bytes)?;
+        Ok(self.endpoint.wait_handled(self.peer)?)
+    }
+
+    fn check(&mut self) -> Result {
+        let (bytes, length) = &mut self.endpoint[self.echo];
+        self.message.check(&bytes[..std::mem::take(length)])
     }
 
     fn set_active(&mut self, active: bool) -> Result {
@@ -73,40 +88,88 @@ impl Trip for AmcellEcho {
     }
 }
 
-pub fn udp(server: &mut Server, size: usize) -> Result<impl Trip + use<>> {
-    let (socket, mut message, mut echo) = (server.udp()?, Message::new(size), vec![0; size + 1]);
-    Ok(move || {
-        let (socket, sent) = (&socket, message.next());
-        let mut first_loss = None;
-        loop {
-            socket.0.send(sent)?;
-            // An echo that differs is a late one, of a datagram that was sent twice.
-            let outcome = spin::retry(RAW_RETRY, || match socket.0.recv(&mut echo)? {
-                length if echo[..length] == *sent => Ok(()),
-                _ => Err(ErrorKind::WouldBlock.into()),
-            });
-            let may_retry = outcome.is_err()
-                && first_loss.get_or_insert_with(Instant::now).elapsed() < spin::PATIENCE;
-            match outcome {
-                Err(error) if error.kind() == ErrorKind::TimedOut && may_retry => {}
-                outcome => return Ok(outcome?),
-            }
+/// A trip with no protocol. `exchange` sends its first argument, and fills the second.
+struct Baseline<F> {
+    message: Message,
+    echo: Buffer,
+    exchange: F,
+}
+
+fn baseline<F: FnMut(&[u8], &mut [u8]) -> io::Result<()>>(size: usize, exchange: F) -> Baseline<F> {
+    Baseline { message: Message::new(size), echo: Buffer::zeroed(size), exchange }
+}
+
+impl<F: FnMut(&[u8], &mut [u8]) -> io::Result<()>> Trip for Baseline<F> {
+    fn trip(&mut self) -> Result {
+        Ok((self.exchange)(&self.message.bytes, &mut self.echo)?)
+    }
+
+    fn check(&mut self) -> Result {
+        self.message.check(&self.echo)
+    }
+}
+
+/// Spins on `receive`, and calls `remind` each time that nothing has come for `interval`.
+#[inline]
+fn await_echo(
+    interval: Duration,
+    mut receive: impl FnMut() -> io::Result<()>,
+    remind: impl Fn() -> io::Result<usize>,
+) -> io::Result<()> {
+    let mut since = None;
+    loop {
+        match spin::retry(interval, &mut receive) {
+            Err(error)
+                if error.kind() == ErrorKind::TimedOut
+                    && since.get_or_insert_with(Instant::now).elapsed() < spin::PATIENCE => {}
+            outcome => return outcome,
         }
-    })
+        remind()?;
+    }
+}
+
+pub fn udp(server: &mut Server, size: usize) -> Result<impl Trip + use<>> {
+    let socket = server.udp(Side::UdpRaw, 0)?;
+    Ok(baseline(size, move |sent, echo| {
+        let (RawUdp(socket), start) = (&socket, &sent[..size.min(8)]);
+        socket.send(sent)?;
+        // An echo with another stamp is a late one, of a datagram that was sent twice.
+        let receive = || match socket.recv(echo)? {
+            length if length == size && echo.starts_with(start) => Ok(()),
+            _ => Err(ErrorKind::WouldBlock.into()),
+        };
+        await_echo(RAW_RETRY, receive, || socket.send(sent))
+    }))
 }
 
 pub fn tcp(server: &mut Server, side: Side, size: usize) -> Result<impl Trip + use<>> {
-    let (mut stream, mut message, mut echo) =
-        (server.tcp(side, size)?, Message::new(size), vec![0; size]);
-    Ok(move || {
-        let sent = message.next();
+    let mut stream = server.tcp(side, size)?;
+    Ok(baseline(size, move |sent, echo| {
         if side == Side::TcpBlocking {
             stream.write_all(sent)?;
-            stream.read_exact(&mut echo)?;
+            stream.read_exact(echo)
         } else {
             Spinning(&stream).write_all(sent)?;
-            Spinning(&stream).read_exact(&mut echo)?;
+            Spinning(&stream).read_exact(echo)
         }
-        if echo == sent { Ok(()) } else { Err(WRONG_ECHO.into()) }
-    })
+    }))
+}
+
+#[cfg(target_os = "linux")]
+pub fn shared_memory(server: &mut Server, size: usize) -> Result<impl Trip + use<>> {
+    /// A server that has not answered for this long has probably gone to sleep.
+    const RING_AFTER: Duration = Duration::from_millis(1);
+
+    let (doorbell, mut place) = (server.udp(Side::ShmRaw, size)?, [0_u32; 2]);
+    let receive = || doorbell.0.recv(bytemuck::bytes_of_mut(&mut place)).map(drop);
+    await_echo(RING_AFTER, receive, || doorbell.0.send(&[1]))?;
+    let path = format!("/proc/{}/fd/{}", place[0], place[1]);
+    let mut mailbox = (std::fs::File::options().read(true).write(true).open(&path))
+        .and_then(|file| crate::mailbox::Mailbox::open(&file, size, 0))
+        .map_err(|error| format!("cannot share {path} with the server: {error}"))?;
+    Ok(baseline(size, move |sent, echo| {
+        let RawUdp(doorbell) = &doorbell;
+        mailbox.send(sent);
+        await_echo(RING_AFTER, || mailbox.try_receive(echo), || doorbell.send(&[1]))
+    }))
 }

@@ -87,7 +87,7 @@ pub fn amcell(server: &mut Server, way: Way) -> Result<Flood<'static>> {
 }
 
 pub fn udp(server: &mut Server) -> Result<Flood<'static>> {
-    let (socket, mut sent) = (server.udp()?, 0);
+    let (socket, mut sent) = (server.udp(Side::UdpRaw, 0)?, 0);
     Ok(Box::new(move |time| {
         let (started, mut answered, mut awaited, mut echo) =
             (Instant::now(), 0, sent, [0; MESSAGE_BYTES]);

@@ -117,5 +117,9 @@ fn trips(server: &mut Server, size: usize) -> Result<Vec<(&'static str, Box<dyn 
         trips.push(("tcp-blocking", Box::new(echo::tcp(server, Side::TcpBlocking, size)?)));
     }
     trips.push(("amcell-udp-blocking", Box::new(AmcellEcho::new(server, Way::Udp, size, true)?)));
+    #[cfg(target_os = "linux")]
+    if server.shares_memory {
+        trips.push(("shm-raw", Box::new(echo::shared_memory(server, size)?)));
+    }
     Ok(trips)
 }

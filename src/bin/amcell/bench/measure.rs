@@ -18,8 +18,12 @@ const WARM_UP_TIME: Duration = Duration::from_millis(10);
 
 /// Something whose round trip is timed.
 pub trait Trip {
-    /// Makes one round trip, and checks what comes back.
     fn trip(&mut self) -> Result;
+
+    /// Checks what has come back, if that takes long enough to be left out of the time.
+    fn check(&mut self) -> Result {
+        Ok(())
+    }
 
     /// Called before (true) and after (false) each turn.
     fn set_active(&mut self, _active: bool) -> Result {
@@ -148,6 +152,7 @@ fn time_turn(trip: &mut dyn Trip, plan: Plan, histogram: &mut Histogram<u64>) ->
     let warming = Instant::now();
     for _ in (0..WARM_UP_TRIPS).take_while(|&done| done == 0 || warming.elapsed() < WARM_UP_TIME) {
         trip.trip()?;
+        trip.check()?;
     }
     let started = Instant::now();
     for index in 0..plan.count {
@@ -160,6 +165,7 @@ fn time_turn(trip: &mut dyn Trip, plan: Plan, histogram: &mut Histogram<u64>) ->
         });
         trip.trip()?;
         let finished = Instant::now();
+        trip.check()?;
         histogram.saturating_record((finished - due).as_nanos() as u64);
         if plan.time.is_some_and(|time| finished - started > time) {
             break;

@@ -33,7 +33,7 @@ pub struct Server {
     side: State<Result<u16, String>>,
     link: LinkOptions,
     address: SocketAddr,
-    shares_memory: bool,
+    pub shares_memory: bool,
     /// The round trip, if the path is a long one.
     pub long_round_trip: Option<Duration>,
     cpus: Cpus,
@@ -136,8 +136,8 @@ impl Server {
         Ok((endpoint, peer, installed))
     }
 
-    pub fn udp(&mut self) -> Result<RawUdp> {
-        let address = self.open(Side::UdpRaw, 0, [0; 32])?;
+    pub fn udp(&mut self, side: Side, message_bytes: usize) -> Result<RawUdp> {
+        let address = self.open(side, message_bytes, [0; 32])?;
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
         socket.connect(&address.into())?;
         socket.set_nonblocking(true)?;

@@ -1,4 +1,4 @@
-//! Plain UDP and TCP servers to compare with. Each serves one client, and ends when that does.
+//! Plain servers to compare with. Each serves one client, and ends when that does.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
@@ -8,7 +8,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::Result;
 use crate::protocol::{Side, has_matching_stamps};
-use crate::spin::{self, PATIENCE, Spinning};
+use crate::spin::{self, Buffer, PATIENCE, Spinning};
 
 /// After this long without a message a spinning server blocks, and leaves the core to the next row.
 const SPIN_TIME: Duration = Duration::from_millis(2);
@@ -21,7 +21,7 @@ pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
     socket.set_read_timeout(Some(PATIENCE))?;
     let port = socket.local_addr()?.port();
     let serve = move || {
-        let mut buffer = vec![0; 1 << 16];
+        let mut buffer = Buffer::zeroed(1 << 16);
         let (_, from) = socket.peek_from(&mut buffer)?;
         check_client(from, client)?;
         socket.connect(from)?;
@@ -34,6 +34,29 @@ pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
             // A datagram that cannot be sent is lost like any other.
             let _ = socket.send(&buffer[..length]);
         }
+    };
+    Ok((port, Box::new(serve)))
+}
+
+#[cfg(target_os = "linux")]
+pub fn shared_memory(address: SocketAddr, client: IpAddr, size: usize) -> Result<Opened> {
+    use std::os::fd::AsRawFd;
+
+    use crate::mailbox::Mailbox;
+
+    let (doorbell, file) = (UdpSocket::bind(address)?, Mailbox::create(size)?);
+    doorbell.set_read_timeout(Some(PATIENCE))?;
+    let (port, mut mailbox) = (doorbell.local_addr()?.port(), Mailbox::open(&file, size, 1)?);
+    let serve = move || {
+        let (mut message, place) = (Buffer::zeroed(size), [std::process::id(), file.as_raw_fd() as u32]);
+        while let (1.., from) = doorbell.recv_from(&mut [0])? {
+            check_client(from, client)?;
+            doorbell.send_to(bytemuck::bytes_of(&place), from)?;
+            while spin::retry(SPIN_TIME, || mailbox.try_receive(&mut message)).is_ok() {
+                mailbox.send(&message);
+            }
+        }
+        Ok(())
     };
     Ok((port, Box::new(serve)))
 }
@@ -60,7 +83,7 @@ pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, size: usize) -> Resu
 
 fn serve_stream(mut stream: &TcpStream, side: Side, size: usize) -> io::Result<()> {
     // Small messages are read many at a time, as any sensible server would.
-    let mut buffer = vec![0; size * ((256 << 10) / size).max(1)];
+    let mut buffer = Buffer::zeroed(size * ((256 << 10) / size).max(1));
     let mut held = 0;
     loop {
         let read = match side {
