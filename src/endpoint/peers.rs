@@ -13,7 +13,7 @@ use super::payload::Payload;
 use crate::peer::{Cause, Peer};
 use crate::pool::Pool;
 use crate::proto::{Backlog, Confirmation, Messages, Protocol};
-use crate::wire::cell::{Cell, PAYLOAD_BYTES};
+use crate::wire::cell::PAYLOAD_BYTES;
 
 pub(super) struct PeerState {
     pub peer: Peer,
@@ -202,11 +202,11 @@ impl Peers {
         !self.has_staged() && self.requests_settled == self.requests_handed_over
     }
 
-    /// The staged request, if there is just one cell for all peers together.
+    /// The staged requests, if just one peer has any.
     #[inline(always)]
-    pub fn only_staged(&self) -> Option<(Peer, &Cell)> {
+    pub fn only_staged(&self) -> Option<(Peer, &Messages)> {
         let &[peer] = self.staging.peers() else { return None };
-        Some((peer, self.get(peer)?.staged.messages().only_cell()?))
+        Some((peer, self.get(peer)?.staged.messages()))
     }
 
     /// Moves all staged requests into their request lanes.

@@ -1,8 +1,8 @@
 //! The short cut for the middle of a long message: from what has been read straight to where the
 //! message is put together, and not through its lane's inbox.
 //!
-//! It is taken only when nothing in the lane is ahead of those cells. A message's last cell always
-//! goes to the inbox, so its handler runs in the same order either way.
+//! It is taken only when nothing in the lane is ahead of those cells. A message's last cell goes
+//! the way of a one-cell message, so its handler runs in the same order either way.
 
 use crate::peer::Peer;
 use crate::record::SharedBytes;
@@ -14,6 +14,15 @@ use crate::wire::cell::{Cell, PAYLOAD_BYTES};
 pub(crate) trait Assembly {
     /// Adds `payloads` to the message for `handler` that is under way in `lane`, or begins one.
     fn extend(&mut self, peer: Peer, lane: Lane, handler: u32, payloads: Payloads<'_>);
+}
+
+/// The short cut, as the program's thread offers it for the reads of one poll.
+pub(crate) struct ShortCut<'a> {
+    pub assembly: &'a mut dyn Assembly,
+    /// Whether a message that ends may be [lone](super::channel::fast_path).
+    pub may_end: bool,
+    /// The last cell of one that is. It must be handled before any other.
+    pub lone: Option<(Peer, Cell)>,
 }
 
 /// The payloads of consecutive cells that are all continued.

@@ -24,7 +24,7 @@ mod turn_queue;
 
 use std::time::Duration;
 
-pub(crate) use assembly::{Assembly, Payloads};
+pub(crate) use assembly::{Assembly, Payloads, ShortCut};
 pub(crate) use channel::{Backlog, Channel, ChannelMut, Confirmation, Lone};
 pub(crate) use connection::MAX_CHANNELS;
 pub(crate) use lanes::{Messages, UnconfirmedRequest, UnconfirmedRequests};
@@ -95,7 +95,7 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 ///   [`channel_mut`](Self::channel_mut).
 /// - [`take_turn`](Self::take_turn) or [`take_lone`](Self::take_lone), and then unlock to run
 ///   handlers. There is one such loan at a time, and it is finished before the next.
-/// - Pass an [`Assembly`] with what it reads, which consumes cells.
+/// - Pass a [`ShortCut`] with what it reads, which consumes cells.
 /// - [`remove`](Self::remove) a channel, in its [`Turn::End`].
 ///
 /// # What the keeper may change
@@ -230,6 +230,13 @@ impl Protocol {
     pub fn known_channel(&mut self, peer: Peer) -> ChannelMut<'_> {
         debug_assert!(self.channel(peer).is_some());
         self.mark_dirty(peer.index())
+    }
+
+    /// As [`Self::known_channel`], with the buffer that the fast path lays long messages out in.
+    #[inline(always)]
+    pub fn known_channel_and_burst(&mut self, peer: Peer) -> (ChannelMut<'_>, &mut Burst) {
+        self.known_channel(peer);
+        (self.table.channel_mut(peer.index()), &mut self.burst)
     }
 
     pub fn channels(&self) -> impl Iterator<Item = &Channel> {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::Protocol;
-use super::assembly::Assembly;
+use super::assembly::ShortCut;
 use super::channel::Lone;
 use super::connection::Found;
 use super::link::Checked;
@@ -28,7 +28,7 @@ impl Protocol {
         now: Nanos,
         route: Route,
         mut read: &mut [Cell],
-        mut assembly: Option<&mut (dyn Assembly + '_)>,
+        mut short_cut: Option<&mut ShortCut<'_>>,
     ) -> Option<SetupResponse> {
         let mut response = None;
         while let Some(datagram) = self.handshake.framing.next_datagram(&mut read) {
@@ -39,7 +39,9 @@ impl Protocol {
                 Addressee::Setup(_) | Addressee::Nobody => None,
             };
             match slot {
-                Some(slot) => self.on_datagram(now, route, slot, datagram, assembly.as_deref_mut()),
+                Some(slot) => {
+                    self.on_datagram(now, route, slot, datagram, short_cut.as_deref_mut())
+                }
                 None => response = self.on_stray(now, route, addressee, &datagram).or(response),
             }
         }
@@ -52,7 +54,7 @@ impl Protocol {
         now: Nanos,
         route: &Route,
         record: &Record<'_>,
-        assembly: Option<&mut (dyn Assembly + '_)>,
+        short_cut: Option<&mut ShortCut<'_>>,
     ) -> Option<SetupResponse> {
         let id = record.label.connection;
         let Some(first) = self.table.with_id(id) else {
@@ -68,8 +70,8 @@ impl Protocol {
             0 => first,
             number => self.find_further(now, first, number, &[])?,
         };
-        let assembly = assembly.filter(|_| !self.table[slot].must_announce);
-        self.mark_dirty(slot).on_record(now, record, assembly);
+        let short_cut = self.offer(slot, short_cut);
+        self.mark_dirty(slot).on_record(now, record, short_cut);
         self.schedule(slot);
         None
     }
@@ -138,6 +140,18 @@ impl Protocol {
         (!self.table[slot].must_announce).then_some(slot)
     }
 
+    /// What is left of the short cut for the channel in `slot`, given who waits for the handlers.
+    #[inline(always)]
+    fn offer<'a, 'b>(
+        &self,
+        slot: usize,
+        short_cut: Option<&'a mut ShortCut<'b>>,
+    ) -> Option<&'a mut ShortCut<'b>> {
+        let short_cut = short_cut.filter(|_| !self.table[slot].must_announce)?;
+        short_cut.may_end &= self.turns() == 0;
+        Some(short_cut)
+    }
+
     /// Takes in a datagram for the connection in `first`.
     #[inline]
     fn on_datagram(
@@ -146,7 +160,7 @@ impl Protocol {
         from: Route,
         first: usize,
         datagram: Datagram<'_>,
-        assembly: Option<&mut (dyn Assembly + '_)>,
+        short_cut: Option<&mut ShortCut<'_>>,
     ) {
         let owner = self.table.channel_mut(first);
         let Some(checked) = owner.connection.check(datagram, &mut owner.channel.counters.drops)
@@ -164,9 +178,9 @@ impl Protocol {
             number => self.find_further(now, first, number, checked.cells),
         };
         if let Some(slot) = slot {
-            let assembly = assembly.filter(|_| !self.table[slot].must_announce);
+            let short_cut = self.offer(slot, short_cut);
             let mut channel = self.table.channel_mut(slot);
-            channel.on_datagram(now, from, checked, &mut self.active_peers, assembly);
+            channel.on_datagram(now, from, checked, &mut self.active_peers, short_cut);
             self.mark_dirty(slot);
             self.schedule(slot);
         }

@@ -10,7 +10,7 @@ use super::wake::WakeFlag;
 use crate::io::{Arrival, Transport};
 use crate::logging::{self, Line};
 use crate::peer::Peer;
-use crate::proto::{Assembly, Lone, MAX_ACK_DELAY, Protocol, SetupResponse};
+use crate::proto::{Assembly, Lone, MAX_ACK_DELAY, Protocol, SetupResponse, ShortCut};
 use crate::record::{Content, Record};
 use crate::time::{MILLISECOND, NEVER, Nanos};
 use crate::wire::cell::{Cell, PAYLOAD_BYTES};
@@ -124,8 +124,15 @@ impl Engine {
             *lone_cell = *cell;
             return Ok(Intake::Lone(peer));
         }
-        let first = arrival.map(|it| feed(&mut self.protocol, self.now, it, Some(assembly)));
-        Ok(if self.take_in_from(first, Some(assembly))? { Intake::Some } else { Intake::Nothing })
+        let may_end = self.reads_in_a_row < MAX_LONE_READS;
+        let mut short_cut = ShortCut { assembly, may_end, lone: None };
+        let first = arrival.map(|it| feed(&mut self.protocol, self.now, it, Some(&mut short_cut)));
+        let has_read = self.take_in_from(first, Some(&mut short_cut))?;
+        if let Some((peer, cell)) = short_cut.lone {
+            *lone_cell = cell;
+            return Ok(Intake::Lone(peer));
+        }
+        Ok(if has_read { Intake::Some } else { Intake::Nothing })
     }
 
     /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had
@@ -136,9 +143,9 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn read(&mut self, assembly: Option<&mut (dyn Assembly + '_)>) -> io::Result<Option<Read>> {
+    fn read(&mut self, short_cut: Option<&mut ShortCut<'_>>) -> io::Result<Option<Read>> {
         let arrival = self.transport.receive(self.now, false)?;
-        Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival, assembly)))
+        Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival, short_cut)))
     }
 
     /// Goes on reading after a first read, and then fires timers.
@@ -146,7 +153,7 @@ impl Engine {
     fn take_in_from(
         &mut self,
         mut last: Option<Read>,
-        mut assembly: Option<&mut (dyn Assembly + '_)>,
+        mut short_cut: Option<&mut ShortCut<'_>>,
     ) -> io::Result<bool> {
         let (mut reads, mut cells) = (0, 0);
         loop {
@@ -161,12 +168,13 @@ impl Engine {
             self.reads_in_a_row = self.reads_in_a_row.saturating_add(1);
             (reads, cells) = (reads + 1, cells + read.cells);
             // After a pause, handlers run at once, and not after a further read that finds nothing.
-            if self.reads_in_a_row == 1 && self.protocol.turns() > 0 {
+            let has_lone = short_cut.as_ref().is_some_and(|it| it.lone.is_some());
+            if has_lone || self.reads_in_a_row == 1 && self.protocol.turns() > 0 {
                 return Ok(true);
             } else if reads == MAX_READS || cells >= ENOUGH_CELLS {
                 break;
             }
-            last = self.read(assembly.as_deref_mut())?;
+            last = self.read(short_cut.as_deref_mut())?;
         }
         self.protocol.on_timers(self.now, &*self.transport);
         Ok(reads > 0)
@@ -228,21 +236,21 @@ fn feed(
     protocol: &mut Protocol,
     now: Nanos,
     arrival: Arrival<'_>,
-    assembly: Option<&mut (dyn Assembly + '_)>,
+    short_cut: Option<&mut ShortCut<'_>>,
 ) -> Read {
     match arrival {
         Arrival::Cells(&route, read) => {
             let cells = read.len();
-            return Read { cells, response: protocol.on_read(now, route, read, assembly) };
+            return Read { cells, response: protocol.on_read(now, route, read, short_cut) };
         }
         Arrival::Record(route, record @ Record { content, .. }) => {
             let cells = match content {
                 Content::Cells(cells) => cells.len(),
                 // The next message can be copied straight to its place once this one has run.
-                Content::Fragment(it) if it.is_last && assembly.is_some() => ENOUGH_CELLS,
+                Content::Fragment(it) if it.is_last && short_cut.is_some() => ENOUGH_CELLS,
                 Content::Fragment(it) => it.bytes.len() / PAYLOAD_BYTES,
             };
-            return Read { cells, response: protocol.on_record(now, route, &record, assembly) };
+            return Read { cells, response: protocol.on_record(now, route, &record, short_cut) };
         }
         Arrival::Malformed => protocol.on_malformed(),
         Arrival::Fault(remote, fault) => protocol.on_fault(now, remote, fault),

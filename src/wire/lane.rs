@@ -164,10 +164,8 @@ pub(crate) fn run_length(cells: &[Cell]) -> usize {
 /// As [`run_length`], and only as far as the cells are continued.
 #[inline]
 pub(crate) fn continued_run_length(cells: &[Cell]) -> usize {
-    let first = cells[0].flow();
-    let flow_at =
-        |index: usize| first & !SEQUENCE_MASK | first.wrapping_add(index as u16) & SEQUENCE_MASK;
-    let belongs =
-        |&(index, cell): &(usize, &Cell)| (cell.flow() == flow_at(index)) & cell.is_continued();
+    let belongs = |&(index, cell): &(usize, &Cell)| {
+        (cell.flow() == cells[0].flow_after(index)) & cell.is_continued()
+    };
     cells.iter().enumerate().take_while(belongs).count()
 }

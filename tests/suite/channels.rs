@@ -121,7 +121,7 @@ fn a_channel_whose_replies_are_not_taken_holds_up_no_other() {
     let (_server, mut client, peer) = rig.pair(logging().0, builder);
     let stuck = client.open_channel(peer).unwrap();
     rig.network().set_filter(|_, _, bytes| bytes[19..23] == [0; 4]);
-    while client.try_request(stuck, ECHO, &[0; 4000]).is_ok() {}
+    while client.try_request(stuck, ECHO, &[0; 1000]).is_ok() {}
     client.request(peer, ECHO, &[1; 100_000]).unwrap();
     client.wait().on(peer).timeout(millis(2000)).until_handled().unwrap();
     assert_eq!(client[log].echoes.len(), 1);

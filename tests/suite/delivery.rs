@@ -235,7 +235,8 @@ fn a_batch_waits_for_the_flush_and_shares_datagrams() {
     (0..60).try_for_each(|number| client.batch(peer, NOTE, number)).unwrap();
     assert_eq!(cells(), [0; 0]);
     client.flush();
-    assert_eq!(cells(), [27, 27, 9]);
+    // The last datagram asks whether the path takes larger ones.
+    assert_eq!(cells(), [27, 27, 9, 169]);
     client.request(peer, ECHO, &[0; 40]).unwrap();
     assert_eq!(cells(), [2]);
 }

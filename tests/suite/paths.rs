@@ -24,7 +24,7 @@ fn datagrams_shrink_until_they_get_through_and_grow_again() {
         let datagrams = rig.record();
         for _ in 0..5 {
             crate::rig::idle(&mut client, millis(6000));
-            client.request(peer, ECHO, &[5; 2000]).unwrap();
+            client.request(peer, ECHO, &[5; 26 * 40]).unwrap();
         }
         assert_eq!(
             datagrams.lock().unwrap().iter().map(|(_, _, bytes)| bytes.len()).max(),

@@ -110,7 +110,7 @@ impl Dispatcher {
 
     /// Takes in the cells of a long message that are at the start of `cells`, and handles it if it
     /// is then whole. Returns how many cells it took.
-    fn run_long(
+    pub(super) fn run_long(
         &mut self,
         lane: Lane,
         shared: &SharedEngine,

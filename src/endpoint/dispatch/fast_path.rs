@@ -1,6 +1,8 @@
 //! The dispatcher's end of the fast path: a lone message is handled without a turn, and a lone
 //! request is sent without a queue. `proto/channel/fast_path.rs` decides what qualifies.
 
+use std::slice::from_ref;
+
 use super::Dispatcher;
 use super::deliver::Delivery;
 use super::table::Run;
@@ -26,22 +28,35 @@ impl Dispatcher {
         self.lone_messages += 1;
         let (run, mut delivery) =
             (Run::of_one(peer, cell.handler(), cell.payload()), Delivery::new(peer));
-        if cell.kind() == Kind::Request {
+        let lane = if cell.kind() == Kind::Request { Lane::Requests } else { Lane::Replies };
+        let is_long = self.reassembler.is_mid_message(peer, lane);
+        if lane == Lane::Requests {
             self.context.answers.max_reply_bytes = self.context.max_message_bytes(peer);
-            *messages += self.run_requests(run);
+            if is_long {
+                let verdict = self.run_long(Lane::Requests, shared, &mut delivery, from_ref(cell));
+                debug_assert!(verdict.is_ok(), "only answers can break the protocol");
+            } else {
+                self.run_requests(run);
+            }
+            *messages += 1;
             self.context.answers.close_silent_run();
             // If the handler has posted requests, the answer can share a datagram with them.
             let is_all = !self.context.peers.has_staged();
             let mut engine = shared.lock();
             let Engine { protocol, transport, now, .. } = &mut *engine;
-            let sink = is_all.then_some(&mut **transport as &mut dyn DatagramSink);
-            self.context.answers.hand_over(|answer| {
-                protocol.known_channel(peer).finish_lone_request(*now, answer, sink);
-            });
+            let (mut channel, burst) = protocol.known_channel_and_burst(peer);
+            let outlet = is_all.then_some((burst, &mut **transport as &mut dyn DatagramSink));
+            self.context
+                .answers
+                .hand_over(|answer| channel.finish_lone_request(*now, answer, outlet));
             return engine;
         }
         let verdict = if cell.kind() == Kind::Receipt {
             self.on_receipt(shared, &mut delivery, cell)
+        } else if is_long {
+            let last = from_ref(cell);
+            self.awaited(&delivery)
+                .and_then(|_| self.run_long(lane, shared, &mut delivery, last).map(drop))
         } else {
             self.awaited(&delivery).and_then(|_| self.run_replies(shared, &mut delivery, run))
         };
@@ -54,11 +69,12 @@ impl Dispatcher {
         engine
     }
 
-    /// Sends the staged request if it is the only one, has one cell and can go alone. The clock is
-    /// read only afterwards.
+    /// Sends the staged requests if they are for one peer and can go alone. The clock is read only
+    /// afterwards.
     #[inline(always)]
     pub(super) fn send_lone_request(&mut self, engine: &mut Engine) -> bool {
-        let Some((peer, cell)) = self.context.peers.only_staged() else { return false };
+        let Some((peer, staged)) = self.context.peers.only_staged() else { return false };
+        let Some(cell) = staged.only_cell() else { return self.send_long_request(engine) };
         let (protocol, transport, read_clock) = engine.split();
         let mut channel = protocol.known_channel(peer);
         let is_sent = channel.send_lone(Lane::Requests, cell, transport, read_clock);
@@ -68,6 +84,19 @@ impl Dispatcher {
                 channel.backlog()
             });
         }
+        is_sent
+    }
+
+    /// Hands the one peer's staged requests over, whether or not they can go alone.
+    #[inline(never)]
+    fn send_long_request(&mut self, engine: &mut Engine) -> bool {
+        let mut is_sent = false;
+        self.context.peers.hand_over_by(|peer, requests| {
+            let (protocol, transport, read_clock) = engine.split();
+            let (mut channel, burst) = protocol.known_channel_and_burst(peer);
+            is_sent = channel.send_long(Lane::Requests, requests, (burst, transport), read_clock);
+            channel.queue_requests(requests)
+        });
         is_sent
     }
 }

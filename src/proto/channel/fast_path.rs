@@ -1,4 +1,5 @@
-//! The fast path, for a one-cell message that travels alone, as each does in a round trip.
+//! The fast path, for a message that travels alone, as each does in a round trip. What a message of
+//! several cells needs besides is in [`fast_long`](super::fast_long).
 //!
 //! Like TCP's header prediction, it takes only what is exactly as expected, and leaves all else to
 //! the general path in [`transfer`](super::transfer). It has no bookkeeping of its own. It calls
@@ -14,14 +15,14 @@
 use bytemuck::Zeroable;
 
 use super::transfer::{Backlog, Confirmation};
-use super::{ChannelMut, State};
+use super::{Channel, ChannelMut, State};
 use crate::peer::Peer;
-use crate::proto::lanes::{ActivePeers, Messages};
+use crate::proto::lanes::{ActivePeers, Messages, SendLane};
 use crate::record::Label;
-use crate::route::DatagramSink;
+use crate::route::{DatagramSink, Fault};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Base, Datagram, Lane, LaneFields, Piece};
+use crate::wire::{Acks, Base, Burst, Datagram, Lane, LaneFields, Piece};
 
 /// A message that has been received, and must be handled before any other.
 pub(crate) struct Lone<'a> {
@@ -51,6 +52,25 @@ impl FastPath {
 
     pub fn has_deferred(&self) -> bool {
         self.deferred.is_some()
+    }
+}
+
+impl Channel {
+    /// Whether the handler could run at once if `cell` is the next of `lane`.
+    #[inline(always)]
+    pub(super) fn may_run_alone(&self, lane: Lane, cell: &Cell) -> bool {
+        matches!(self.state, State::Open)
+            && self.fast_path.is_on
+            && !cell.is_continued()
+            && !self.acks.has_report(&self.lanes)
+            && (lane == Lane::Replies || self.lanes.reply_room() > 0)
+    }
+
+    /// What the link cell says of a datagram that acknowledges all that has arrived.
+    #[inline(always)]
+    pub(super) fn lane_fields(&mut self) -> LaneFields {
+        self.acks.on_acknowledged();
+        LaneFields { channel: self.number, acks: self.lanes.grant(), ..LaneFields::default() }
     }
 }
 
@@ -91,41 +111,32 @@ impl ChannelMut<'_> {
     #[inline(always)]
     fn lane_for_lone(&self, cell: &Cell) -> Option<Lane> {
         let (channel, lane) = (&*self.channel, Lane::of(cell)?);
-        let is_ready = matches!(channel.state, State::Open)
-            && channel.fast_path.is_on
-            && channel.lanes.receive[lane].is_idle()
-            && !cell.is_continued()
-            && !channel.acks.has_report(&channel.lanes)
-            && (lane == Lane::Replies || channel.lanes.reply_room() > 0);
-        is_ready.then_some(lane)
+        (channel.lanes.receive[lane].is_idle() && channel.may_run_alone(lane, cell)).then_some(lane)
     }
 
     #[inline(always)]
     fn accept_lone<'a>(&mut self, now: Nanos, lane: Lane, acks: Acks, cell: &'a Cell) -> Lone<'a> {
-        self.apply_deferred();
-        self.channel.fast_path.deferred = Some(Deferred { at: now, acks, confirmed: 0 });
+        self.defer_acks(now, acks);
         self.channel.lanes.receive[lane].accept_as_lent();
         self.note_arrival(now, 1, true, false);
         Lone { peer: self.channel.peer, cell }
     }
 
-    /// Ends the handling of a lone request, and leaves `answer` empty. An answer of one cell is
-    /// sent at once if there is a `sink`, which the caller leaves out if more is about to be sent.
+    /// Ends the handling of a lone request, and leaves `answer` empty. The answer is sent at once
+    /// if there is an `outlet`, which the caller leaves out if more is about to be sent.
     #[inline(always)]
     pub fn finish_lone_request(
         &mut self,
         now: Nanos,
         answer: &mut Messages,
-        sink: Option<&mut dyn DatagramSink>,
+        outlet: Option<(&mut Burst, &mut dyn DatagramSink)>,
     ) {
         self.channel.lanes.receive.requests.end_loan(1);
-        if let (Some(cell), Some(sink)) = (answer.only_cell(), sink)
-            && self.send_lone(Lane::Replies, cell, sink, || now)
-        {
-            answer.clear();
-        } else {
-            self.on_handled(now, answer);
-        }
+        let is_sent = outlet.is_some_and(|(burst, sink)| match answer.only_cell() {
+            Some(cell) => self.send_lone(Lane::Replies, cell, sink, || now),
+            None => self.send_long(Lane::Replies, answer, (burst, sink), || now),
+        });
+        if is_sent { answer.clear() } else { self.on_handled(now, answer) }
     }
 
     /// Ends the handling of a lone answer.
@@ -147,6 +158,17 @@ impl ChannelMut<'_> {
         }
     }
 
+    /// Whether a message for `lane` has nothing to wait for, and nothing else needs a datagram.
+    #[inline(always)]
+    pub(super) fn may_send_alone(&self, lane: Lane) -> bool {
+        let channel = &*self.channel;
+        matches!(channel.state, State::Open)
+            && channel.fast_path.is_on
+            && self.connection.is_open()
+            && channel.is_quiet()
+            && channel.lanes.send[lane].has_credit()
+    }
+
     /// Sends a one-cell message in a datagram of its own, ahead of all bookkeeping and even of the
     /// look at the time. Returns false, and changes nothing, if anything else is to be sent or a
     /// window is shut.
@@ -158,26 +180,17 @@ impl ChannelMut<'_> {
         sink: &mut dyn DatagramSink,
         now: impl FnOnce() -> Nanos,
     ) -> bool {
-        let channel = &mut *self.channel;
-        let (State::Open, true, true) =
-            (channel.state, channel.fast_path.is_on, self.connection.is_open())
-        else {
-            return false;
-        };
+        let (may_send, channel) = (self.may_send_alone(lane), &mut *self.channel);
         let Some((path, route)) = self.connection.outlet() else { return false };
-        if !(channel.is_quiet() && channel.lanes.send[lane].has_credit()) {
+        if !may_send {
             return false;
         } else if path.ring.is_some() {
             return self.write_lone(lane, cell, sink, now);
         }
-        let Some(link) = path.link.framed().filter(|_| path.pipe.has_room()) else { return false };
-        channel.acks.on_acknowledged();
-        let number = channel.lanes.send[lane].next();
-        let mut fields = LaneFields {
-            channel: channel.number,
-            acks: channel.lanes.grant(),
-            ..LaneFields::default()
+        let Some(link) = path.link.framed().filter(|_| path.pipe.has_room_for(1)) else {
+            return false;
         };
+        let (number, mut fields) = (channel.lanes.send[lane].next(), channel.lane_fields());
         fields.bases[lane] = Base::of(number);
         let mut datagram = [Cell::zeroed(); 2];
         link.seal_one(&mut datagram, cell, number, fields);
@@ -185,15 +198,27 @@ impl ChannelMut<'_> {
 
         let now = now();
         link.prepare_tags();
+        self.after_lone_send(now, lane, [1, 1], |queue| queue.push(cell));
+        self.note_send(now, outcome, 1);
+        true
+    }
+
+    /// Has `queue` put a message in its lane, when `sent` of its `all` cells are on the wire.
+    #[inline(always)]
+    pub(super) fn after_lone_send(
+        &mut self,
+        now: Nanos,
+        lane: Lane,
+        [sent, all]: [usize; 2],
+        queue: impl FnOnce(&mut SendLane),
+    ) {
         self.apply_deferred();
         let path = self.connection.path_mut().expect("deferred work does not end a connection");
         let channel = &mut *self.channel;
-        channel.lanes.send[lane].push(cell);
+        queue(&mut channel.lanes.send[lane]);
         let (cells, burst) =
-            (channel.lanes.send[lane].advance(1), path.pipe.begin_burst(now, 1, 1));
+            (channel.lanes.send[lane].advance(sent), path.pipe.begin_burst(now, all, sent));
         channel.recovery.on_sent(&mut path.pipe, lane, cells, burst, &mut channel.counters);
-        self.note_send(now, outcome, 1);
-        true
     }
 
     /// The rest of [`Self::send_lone`] for a connection that has a ring.
@@ -210,13 +235,35 @@ impl ChannelMut<'_> {
         };
         let label = self.channel.label(ring, lane);
         let outcome = sink.write(ring.id, &label, Piece::Cells(std::slice::from_ref(cell)));
-        self.note_write(now(), outcome.map(drop));
-        if outcome.is_ok() {
+        self.after_lone_write(now(), lane, outcome, |queue| queue.push(cell))
+    }
+
+    /// As [`Self::after_lone_send`], for a ring. Returns false if nothing has been `written`.
+    #[inline(always)]
+    pub(super) fn after_lone_write(
+        &mut self,
+        now: Nanos,
+        lane: Lane,
+        written: Result<usize, Fault>,
+        queue: impl FnOnce(&mut SendLane),
+    ) -> bool {
+        self.note_write(now, written.map(drop));
+        if let Ok(cells) = written {
             self.apply_deferred();
-            self.channel.lanes.send[lane].push(cell);
-            self.channel.note_written(lane, 1);
+            queue(&mut self.channel.lanes.send[lane]);
+            self.channel.note_written(lane, cells);
         }
-        outcome.is_ok()
+        written.is_ok()
+    }
+
+    /// Keeps `acks` for later. All datagrams of a burst have the same ones, which are applied once.
+    #[inline(always)]
+    pub(super) fn defer_acks(&mut self, now: Nanos, acks: Acks) {
+        let deferred = &self.channel.fast_path.deferred;
+        if deferred.as_ref().is_none_or(|known| known.acks != acks || known.confirmed > 0) {
+            self.apply_deferred();
+            self.channel.fast_path.deferred = Some(Deferred { at: now, acks, confirmed: 0 });
+        }
     }
 
     /// Does the bookkeeping that has been deferred, if any has.

@@ -2,6 +2,7 @@
 //! program. A connection has its first channel from the start, and can be given more.
 
 mod closing;
+mod fast_long;
 pub(super) mod fast_path;
 mod records;
 mod sending;

@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use super::sending::Outlet;
 use super::{Channel, ChannelMut};
 use crate::peer::Cause;
-use crate::proto::assembly::{Assembly, Payloads};
+use crate::proto::assembly::{Payloads, ShortCut};
 use crate::proto::connection::{End, Ring};
 use crate::record::{Content, Label, Record, SharedBytes};
 use crate::route::Fault;
@@ -97,14 +97,18 @@ impl ChannelMut<'_> {
         &mut self,
         now: Nanos,
         Record { label, content }: &Record<'_>,
-        assembly: Option<&mut (dyn Assembly + '_)>,
+        short_cut: Option<&mut ShortCut<'_>>,
     ) {
-        self.apply_deferred();
-        self.on_acks(now, self.channel.widen_acks(label.acks), None);
+        self.defer_acks(now, self.channel.widen_acks(label.acks));
         let accepted = match *content {
-            Content::Cells(cells) => self.channel.accept_cells(label.number, cells),
-            Content::Fragment(it) => self.channel.accept_fragment(label.number, it, assembly),
+            Content::Cells(cells) => self.channel.accept_cells(label.number, cells, short_cut),
+            Content::Fragment(it) => self.channel.accept_fragment(label.number, it, short_cut),
         };
+        if accepted.is_none_or(|cells| cells == 0)
+            || self.channel.lanes.receive.any(|it| it.has_input())
+        {
+            self.apply_deferred();
+        }
         let Some(cells) = accepted else { return self.end(End::Lost(Cause::ProtocolViolation)) };
         let is_urgent = self.channel.lanes.is_peer_short_of_credit();
         self.note_arrival(now, cells, true, is_urgent);
@@ -113,21 +117,30 @@ impl ChannelMut<'_> {
 
 /// Both of these return how many cells they have taken.
 impl Channel {
-    fn accept_cells(&mut self, number: u16, cells: &[Cell]) -> Option<usize> {
+    fn accept_cells(
+        &mut self,
+        number: u16,
+        cells: &[Cell],
+        short_cut: Option<&mut ShortCut<'_>>,
+    ) -> Option<usize> {
         let Some(first) = cells.first() else { return Some(0) };
         let lane = Lane::of(first)?;
         let is_one_lane = cells.iter().all(|cell| Lane::of(cell) == Some(lane));
-        (is_one_lane && self.lanes.receive[lane].expects(number, cells.len())).then(|| {
-            self.lanes.receive[lane].push(cells);
-            cells.len()
-        })
+        (is_one_lane && self.lanes.receive[lane].expects(number, cells.len())).then_some(())?;
+        let continued = || cells.iter().take_while(|cell| cell.is_continued()).count();
+        let short_cut = short_cut.filter(|_| self.may_assemble(lane, first.kind()));
+        let taken = short_cut.map_or(0, |it| self.assemble_cells(lane, cells, continued(), it));
+        if taken < cells.len() {
+            self.lanes.receive[lane].push(&cells[taken..]);
+        }
+        Some(cells.len())
     }
 
     fn accept_fragment(
         &mut self,
         number: u16,
         Fragment { kind, handler, mut bytes, is_last }: Fragment<SharedBytes<'_>>,
-        assembly: Option<&mut (dyn Assembly + '_)>,
+        short_cut: Option<&mut ShortCut<'_>>,
     ) -> Option<usize> {
         let (lane, cells) = (Lane::of_kind(kind)?, bytes.len().div_ceil(PAYLOAD_BYTES));
         let continued = cells.checked_sub(is_last.into())?;
@@ -136,11 +149,11 @@ impl Channel {
         {
             return None;
         }
-        if let Some(assembly) = assembly.filter(|_| continued > 0 && self.may_assemble(lane)) {
+        let mut short_cut = short_cut.filter(|_| self.may_assemble(lane, kind));
+        if let Some(short_cut) = &mut short_cut {
             let payloads;
             (payloads, bytes) = bytes.split_at(continued * PAYLOAD_BYTES);
-            assembly.extend(self.peer, lane, handler, Payloads::Shared(payloads));
-            self.lanes.receive[lane].pass_through(continued);
+            self.assemble(lane, handler, Payloads::Shared(payloads), short_cut);
         }
         while bytes.len() > 0 {
             let (mut payload, mut cell) = ([0; PAYLOAD_BYTES], Cell::zeroed());
@@ -152,7 +165,9 @@ impl Channel {
             } else {
                 cell = Cell::full(kind, handler, &payload, false);
             }
-            self.lanes.receive[lane].push(&[cell]);
+            if !short_cut.as_mut().is_some_and(|it| self.end_alone(lane, &cell, it)) {
+                self.lanes.receive[lane].push(&[cell]);
+            }
         }
         Some(cells)
     }

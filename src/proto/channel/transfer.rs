@@ -2,13 +2,13 @@
 
 use super::{Channel, ChannelMut, State};
 use crate::peer::Cause;
-use crate::proto::assembly::{Assembly, Payloads};
+use crate::proto::assembly::ShortCut;
 use crate::proto::lanes::{ActivePeers, Messages, UnconfirmedRequest};
 use crate::proto::link::Checked;
 use crate::route::Route;
 use crate::time::Nanos;
 use crate::wire::cell::{Cell, Kind};
-use crate::wire::{Acks, Base, Farewell, Lane, PathCell, PerLane, Status, continued_run_length};
+use crate::wire::{Acks, Farewell, Lane, PathCell, PerLane, Status};
 
 /// How full a channel's request lane is, in cells.
 #[derive(Clone, Copy)]
@@ -41,9 +41,8 @@ impl ChannelMut<'_> {
         from: Route,
         checked: Checked<'_>,
         active_peers: &mut ActivePeers,
-        assembly: Option<&mut (dyn Assembly + '_)>,
+        short_cut: Option<&mut ShortCut<'_>>,
     ) {
-        self.apply_deferred();
         let Checked { lanes, position, mut cells, is_newest } = checked;
         // An overtaken datagram would make cells that have since arrived look lost.
         let is_current = position.is_none_or(|position| self.channel.advance_to(position));
@@ -51,12 +50,15 @@ impl ChannelMut<'_> {
         if cells.first().is_some_and(|cell| cell.kind() == Kind::Control) {
             (cells, farewell) = self.read_control(now, from, cells, acks, is_current);
         } else if let (Some(acks), true) = (acks, is_current) {
-            self.on_acks(now, acks, None);
+            self.defer_acks(now, acks);
+        }
+        let taken = short_cut.and_then(|it| self.channel.take_long(cells, lanes.bases, it));
+        let rest = &cells[taken.unwrap_or(0)..];
+        if taken.is_none() || !rest.is_empty() {
+            self.apply_deferred();
         }
         let channel = &mut *self.channel;
         let (had_gaps, is_first_word) = (channel.lanes.has_gaps(), channel.is_unheard);
-        let assembled = assembly.and_then(|it| channel.assemble(cells, lanes.bases, it));
-        let rest = &cells[assembled.unwrap_or(0)..];
         let duplicates = rest.len() - channel.lanes.accept(rest, lanes.bases);
         if duplicates > 0 {
             channel.counters.drops.duplicate += duplicates as u64;
@@ -87,6 +89,7 @@ impl ChannelMut<'_> {
         acks: Option<Acks>,
         is_current: bool,
     ) -> (&'a [Cell], Option<Farewell>) {
+        self.apply_deferred();
         let (format, _) =
             self.connection.terms().expect("a datagram that passes opens its connection");
         let decoded = Status::decode(format, cells);
@@ -148,34 +151,6 @@ impl Channel {
         if cells > 0 {
             self.lanes.share.on_datagram(cells);
         }
-    }
-
-    /// Whether the next cells of `lane` may take the [short cut](crate::proto::assembly). A reply
-    /// to no request is left for the dispatcher to find.
-    #[inline(always)]
-    pub(super) fn may_assemble(&self, lane: Lane) -> bool {
-        self.fast_path.is_on
-            && self.lanes.receive[lane].is_drained()
-            && (lane == Lane::Requests || self.lanes.send.requests.backlog() > 0)
-    }
-
-    /// Gives `assembly` the continued cells at the start of `cells`, if it may have them. Returns
-    /// how many it has taken.
-    #[inline]
-    fn assemble(
-        &mut self,
-        cells: &[Cell],
-        bases: PerLane<Base>,
-        assembly: &mut dyn Assembly,
-    ) -> Option<usize> {
-        let first = cells.first().filter(|it| it.is_continued() && it.kind() != Kind::Receipt)?;
-        let lane = Lane::of(first).filter(|&lane| self.may_assemble(lane))?;
-        let receive =
-            Some(&mut self.lanes.receive[lane]).filter(|it| it.is_next(first, bases[lane]))?;
-        let count = continued_run_length(cells).min(receive.room());
-        assembly.extend(self.peer, lane, first.handler(), Payloads::Cells(&cells[..count]));
-        receive.pass_through(count);
-        Some(count)
     }
 
     /// Notes a datagram at `position`, and returns whether it is the newest on this channel.

@@ -5,7 +5,7 @@
 
 use crate::pool::Pool;
 use crate::wire::cell::{Cell, Kind, PAYLOAD_BYTES};
-use crate::wire::{Fragment, cells_for};
+use crate::wire::{Fragment, Piece, cells_for};
 
 /// A message that is kept as bytes. Its buffer goes to the pool when it is dropped.
 pub(super) struct LongMessage {
@@ -52,6 +52,16 @@ impl Messages {
     #[inline(always)]
     pub fn only_cell(&self) -> Option<&Cell> {
         if let ([cell], 0) = (&self.cells[..], self.long_cells) { Some(cell) } else { None }
+    }
+
+    /// All of them, if they are in one buffer.
+    #[inline]
+    pub fn only_piece(&self) -> Option<Piece<'_>> {
+        match (&self.cells[..], &self.long[..]) {
+            ([], [(_, long)]) => Some(Piece::Fragment(long.whole())),
+            (cells @ [_, ..], []) => Some(Piece::Cells(cells)),
+            _ => None,
+        }
     }
 
     #[inline]

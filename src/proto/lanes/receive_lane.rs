@@ -149,9 +149,9 @@ impl ReceiveLane {
     /// Takes the next cell, which goes straight to its handler and not into the inbox.
     #[inline(always)]
     pub fn accept_as_lent(&mut self) {
-        debug_assert!(self.is_idle());
+        debug_assert!(self.is_drained());
         self.received += 1;
-        self.lent = 1;
+        (self.lent, self.is_mid_message) = (1, false);
     }
 
     #[cold]

@@ -95,6 +95,12 @@ impl SendLane {
         self.next < self.granted
     }
 
+    /// How many cells it has given credit for, from the next on.
+    #[inline]
+    pub fn unused_credit(&self) -> usize {
+        self.granted.saturating_sub(self.next) as usize
+    }
+
     /// How many cells the peer will take beyond those that it has received.
     #[inline]
     pub(super) fn credit(&self) -> usize {

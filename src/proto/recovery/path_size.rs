@@ -94,8 +94,8 @@ impl PathSize {
             self.on_probe_failed(now);
         }
         let size = self.candidate();
-        // A connection that has never had a jumbo datagram's worth to send does not ask for one.
-        (now >= self.retry_at && (cells >= size || self.is_searching())).then(|| {
+        // A connection that has never had more than one datagram to send does not ask for more room.
+        (now >= self.retry_at && (cells > self.cells || self.is_searching())).then(|| {
             (self.probes, self.retry_at) = (self.probes + 1, now + timeout);
             size
         })

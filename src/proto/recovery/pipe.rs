@@ -152,10 +152,10 @@ impl Pipe {
         room.min(self.pacer.allowance(now, rate, quantum).max(unpaced).next_multiple_of(datagram))
     }
 
-    /// Whether there is an allowance, as far as can be told without the time.
+    /// Whether there is an allowance of `cells`, as far as can be told without the time.
     #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.room() > 0 && self.pacer.is_surely_free()
+    pub fn has_room_for(&self, cells: usize) -> bool {
+        self.room() >= cells && self.pacer.is_surely_free() && (cells == 1 || self.rate().is_none())
     }
 
     /// When there will be an allowance, unless that takes an acknowledgement.

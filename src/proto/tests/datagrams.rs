@@ -32,7 +32,7 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
                 b.protocol.known_channel(peer).finish_lone_request(
                     now,
                     &mut answer.into(),
-                    Some(&mut b.outbox),
+                    Some((&mut Burst::new(), &mut b.outbox)),
                 );
                 lone += 1;
             } else {

@@ -201,6 +201,12 @@ impl Cell {
         u16::from_be_bytes(self.field(FLOW))
     }
 
+    /// The [flow](Self::flow) of a cell of the same kind that comes `places` later in the lane.
+    #[inline(always)]
+    pub(crate) fn flow_after(&self, places: usize) -> u16 {
+        self.flow() & !SEQUENCE_MASK | self.flow().wrapping_add(places as u16) & SEQUENCE_MASK
+    }
+
     /// All 40 bytes of the payload field. A fixed size copies faster than [`Self::payload`].
     #[inline]
     pub(crate) fn padded_payload(&self) -> [u8; PAYLOAD_BYTES] {

@@ -58,7 +58,9 @@ impl AmcellEcho {
                 ECHOED,
                 echo,
                 |(bytes, _), _, ()| Some(bytes),
-                |(_, length), _, (), body| *length = if let Body::Landed(it) = body { it } else { 0 },
+                |(_, length), _, (), body| {
+                    *length = if let Body::Landed(it) = body { it } else { 0 }
+                },
             );
             echo
         })?;

@@ -48,7 +48,8 @@ pub fn shared_memory(address: SocketAddr, client: IpAddr, size: usize) -> Result
     doorbell.set_read_timeout(Some(PATIENCE))?;
     let (port, mut mailbox) = (doorbell.local_addr()?.port(), Mailbox::open(&file, size, 1)?);
     let serve = move || {
-        let (mut message, place) = (Buffer::zeroed(size), [std::process::id(), file.as_raw_fd() as u32]);
+        let (mut message, place) =
+            (Buffer::zeroed(size), [std::process::id(), file.as_raw_fd() as u32]);
         while let (1.., from) = doorbell.recv_from(&mut [0])? {
             check_client(from, client)?;
             doorbell.send_to(bytemuck::bytes_of(&place), from)?;

@@ -47,7 +47,9 @@ impl Sides {
                 Side::UdpRaw => baselines::udp(address, client)?,
                 side @ (Side::Keyed | Side::SharedMemory) => endpoint(address, side, wanted.key)?,
                 #[cfg(target_os = "linux")]
-                Side::ShmRaw if client.is_loopback() => baselines::shared_memory(address, client, size)?,
+                Side::ShmRaw if client.is_loopback() => {
+                    baselines::shared_memory(address, client, size)?
+                }
                 Side::ShmRaw => return Err("this server shares no memory with you".into()),
                 side => baselines::tcp(address, client, side, size.max(1))?,
             };
