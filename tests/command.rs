@@ -123,7 +123,9 @@ fn a_keyed_server_turns_others_away_and_offers_no_baselines() {
 #[test]
 fn the_latency_benchmark_has_every_row_at_every_size() {
     let report = json("bench latency --count 3 --size 1,2K --json");
-    for name in ["amcell-udp", "udp-raw", "tcp-spin", "tcp-blocking", "amcell-udp-blocking"] {
+    let everywhere = ["amcell-udp", "udp-raw", "tcp-spin", "tcp-blocking", "amcell-udp-blocking"];
+    let on_linux = ["amcell-shm", "shm-raw"].into_iter().filter(|_| cfg!(target_os = "linux"));
+    for name in everywhere.into_iter().chain(on_linux) {
         for size in [1, 2048] {
             let row = report["rows"]
                 .as_array()

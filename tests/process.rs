@@ -380,12 +380,14 @@ fn clients_beyond_what_a_server_can_share_memory_with_use_udp() {
 
 #[test]
 fn a_limit_on_the_size_of_files_stops_only_shared_memory() {
-    in_own_process(|| {
-        limit(Resource::Fsize, 1 << 16);
+    // The second limit allows rings, and not the blocks that long messages usually cross in.
+    in_own_processes(&[(4096, false), (1 << 16, true)], |&(bytes, has_rings)| {
+        limit(Resource::Fsize, bytes);
         let address = serve(echoing().shared_memory(true).bind("127.0.0.1:0").unwrap());
         let mut client = echoing().shared_memory(true).bind("127.0.0.1:0").unwrap();
         let peer = client.connect(address).unwrap();
+        client.request(peer, ECHO, &[7; 300_000]).unwrap();
         exchange(&mut client, peer);
-        assert!(!client.uses_shared_memory(peer));
+        assert_eq!(client.uses_shared_memory(peer), has_rings);
     });
 }

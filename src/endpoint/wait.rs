@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Endpoint;
 use super::context::Context;
 use super::error::{Error, Result};
+use crate::io::Patience;
 use crate::peer::{Cause, Peer};
 use crate::runtime::Engine;
 use crate::time::{NEVER, Nanos, nanos};
@@ -21,7 +22,7 @@ impl Endpoint {
     /// [`Error::Returned`] if requests have come back, and [`Error::Io`] if the socket is broken.
     #[inline]
     pub fn poll(&mut self) -> Result<usize> {
-        let step = self.dispatcher.step(&self.engine, false)?;
+        let step = self.dispatcher.step(&self.engine, Patience::None)?;
         self.report_returned(None)?;
         Ok(step.messages)
     }
@@ -125,7 +126,7 @@ impl Endpoint {
         }
         self.idler.on_work();
         loop {
-            let step = self.dispatcher.step(&self.engine, self.idler.may_spin_in_read())?;
+            let step = self.dispatcher.step(&self.engine, self.idler.patience())?;
             if done(self)? {
                 return Ok(());
             } else if step.started_at >= deadline {
@@ -135,7 +136,11 @@ impl Endpoint {
             } else if !self.idler.spin(step.started_at, &self.dispatcher.context.clock) {
                 let mut engine = self.engine.lock();
                 let timeout = self.longest_sleep(&mut engine, deadline);
-                engine.transport.wait(timeout)?;
+                if self.idler.may_nap(deadline.min(self.alarm).saturating_sub(engine.now)) {
+                    engine.transport.nap(timeout)?;
+                } else {
+                    engine.transport.wait(timeout)?;
+                }
             }
         }
     }

@@ -18,21 +18,39 @@ pub(crate) use udp::Udp;
 
 use crate::record::Record;
 use crate::route::{DatagramSink, Fault, Route};
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
 
 /// The cells that the largest read can hold: 64 KiB, rounded up.
 const READ_CELLS: usize = 1237;
 
+/// Two ticks of the slowest clock that Linux is built with.
+pub(crate) const MAX_NAP: Nanos = 20 * MILLISECOND;
+
+/// What a read knows of the wait that it is part of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// It must return at once, and may be the last for a while.
+    None,
+    /// There has just been work. If it finds nothing, one that spins follows. It can spin already
+    /// if an answer could be there sooner than that.
+    SpinsNext,
+    /// It can try for a few microseconds.
+    Spins,
+}
+
 /// What a read has found. The transport lends it out until its next call.
 pub(crate) enum Arrival<'a> {
     /// One datagram, or several from one sender end to end.
     Cells(&'a Route, &'a mut [Cell]),
-    /// What a neighbour has written to its ring, other than a datagram.
+    /// What a neighbour has written to its ring, other than a datagram, and whether the read had
+    /// to wait for it.
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    Record(&'a Route, Record<'a>),
+    Record(&'a Route, Record<'a>, bool),
     /// A datagram that is not a whole number of cells.
     Malformed,
+    /// A datagram that was sent only to end a sleep.
+    Bell,
     /// The network's report about datagrams that were sent to this address.
     Fault(SocketAddr, Fault),
 }
@@ -49,18 +67,24 @@ impl<'a> Arrival<'a> {
 }
 
 /// A way to reach peers. Every call is made under the engine's lock, by the program's thread or the
-/// keeper, so none may run the program's code, and only [`wait`](Self::wait) may block.
+/// keeper, so none may run the program's code, and only [`wait`](Self::wait) and
+/// [`nap`](Self::nap) may block.
 pub(crate) trait Transport: DatagramSink + Send {
     /// The way to `remote`, or why this transport has none.
     fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route>;
 
-    /// Reads once. If it `may_spin`, it can try for a few microseconds. An error means that the
-    /// transport is broken for good.
-    fn receive(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Arrival<'_>>>;
+    /// Reads once. An error means that the transport is broken for good.
+    fn receive(&mut self, now: Nanos, patience: Patience) -> io::Result<Option<Arrival<'_>>>;
 
     /// Sleeps until there may be something to read, the waker is used, or the time is up. Returns
     /// whether there may be something to read.
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool>;
+
+    /// As [`wait`](Self::wait), for a caller that reads next, and that can now and then bear to
+    /// sleep for up to [`MAX_NAP`] whatever the `timeout`.
+    fn nap(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.wait(timeout).map(drop)
+    }
 
     /// Ends a [`wait`](Self::wait) from another thread.
     fn waker(&self) -> Waker;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::clock::Clock;
 use super::wake::WakeFlag;
-use crate::io::{Arrival, Transport};
+use crate::io::{Arrival, Patience, Transport};
 use crate::logging::{self, Line};
 use crate::peer::Peer;
 use crate::proto::{Assembly, Lone, MAX_ACK_DELAY, Protocol, SetupResponse, ShortCut};
@@ -96,15 +96,14 @@ impl Engine {
         })
     }
 
-    /// Reads what has arrived for a poll of the program's, and fires timers. If it `may_spin`, the
-    /// first read can wait for a few microseconds.
+    /// Reads what has arrived for a poll of the program's, and fires timers.
     ///
     /// A lone message is copied to `lone_cell`. As part of the result it would be copied twice
     /// more, and each such copy stalls the CPU.
     #[inline(always)]
     pub fn take_in(
         &mut self,
-        may_spin: bool,
+        patience: Patience,
         lone_cell: &mut Cell,
         assembly: &mut dyn Assembly,
     ) -> io::Result<Intake> {
@@ -112,11 +111,16 @@ impl Engine {
         if !self.keeper_lines.is_empty() {
             self.keeper_lines.drain(..).for_each(logging::note);
         }
-        let mut arrival = self.transport.receive(self.now, may_spin)?;
+        let mut arrival = self.transport.receive(self.now, patience)?;
+        if let Some(Arrival::Record(_, _, true)) = arrival {
+            self.reads_in_a_row = 0;
+        }
         let lone = match &mut arrival {
             _ if self.reads_in_a_row >= MAX_LONE_READS => None,
             Some(Arrival::Cells(from, read)) => self.protocol.take_lone(self.now, from, read),
-            Some(Arrival::Record(from, it)) => self.protocol.take_lone_record(self.now, from, it),
+            Some(Arrival::Record(from, it, _)) => {
+                self.protocol.take_lone_record(self.now, from, it)
+            }
             _ => None,
         };
         if let Some(Lone { peer, cell }) = lone {
@@ -144,7 +148,7 @@ impl Engine {
 
     #[inline(always)]
     fn read(&mut self, short_cut: Option<&mut ShortCut<'_>>) -> io::Result<Option<Read>> {
-        let arrival = self.transport.receive(self.now, false)?;
+        let arrival = self.transport.receive(self.now, Patience::None)?;
         Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival, short_cut)))
     }
 
@@ -243,7 +247,7 @@ fn feed(
             let cells = read.len();
             return Read { cells, response: protocol.on_read(now, route, read, short_cut) };
         }
-        Arrival::Record(route, record @ Record { content, .. }) => {
+        Arrival::Record(route, record @ Record { content, .. }, _) => {
             let cells = match content {
                 Content::Cells(cells) => cells.len(),
                 // The next message can be copied straight to its place once this one has run.
@@ -252,6 +256,7 @@ fn feed(
             };
             return Read { cells, response: protocol.on_record(now, route, &record, short_cut) };
         }
+        Arrival::Bell => {}
         Arrival::Malformed => protocol.on_malformed(),
         Arrival::Fault(remote, fault) => protocol.on_fault(now, remote, fault),
     }

@@ -1,6 +1,7 @@
 //! What a wait does when a poll has found nothing: spin, yield or sleep.
 
 use super::clock::Clock;
+use crate::io::{MAX_NAP, Patience};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How an endpoint passes the time in a wait.
@@ -13,6 +14,10 @@ pub enum Waiting {
     /// Never sleeps: the lowest latency after a pause, for a whole core.
     Spin,
     /// Never spins: the least CPU, for a wake-up in each message's way.
+    ///
+    /// In a steady exchange it waits in the read itself, which is quicker. The first loss in such
+    /// an exchange is repaired up to two of the kernel's ticks later. Timeouts, alarms and wakers
+    /// are on time.
     Sleep,
 }
 
@@ -51,12 +56,22 @@ impl Idler {
         self.stretch = None;
     }
 
-    /// Whether a read may spin for a moment by itself.
+    /// How the next poll is to treat a read that finds nothing.
     #[inline]
-    pub fn may_spin_in_read(&self) -> bool {
-        self.waiting != Waiting::Sleep
-            && self.crowding <= SLOW_YIELD_WEIGHT
-            && self.stretch.is_some()
+    pub fn patience(&self) -> Patience {
+        match self.stretch {
+            _ if self.waiting == Waiting::Sleep || self.crowding > SLOW_YIELD_WEIGHT => {
+                Patience::None
+            }
+            None => Patience::SpinsNext,
+            Some(_) => Patience::Spins,
+        }
+    }
+
+    /// Whether a sleep may be a nap, if the program wants to be woken `within` this time. An
+    /// endpoint that also spins would lose more by giving up its connected socket.
+    pub fn may_nap(&self, within: Nanos) -> bool {
+        self.waiting == Waiting::Sleep && within > MAX_NAP
     }
 
     /// Spins once, or returns false if it is time to sleep.

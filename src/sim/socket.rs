@@ -9,7 +9,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::world::{Content, Port, Simulation, WaitFor, World};
-use crate::io::{Arrival, Transport};
+use crate::io::{Arrival, Patience, Transport};
 use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos, nanos};
 use crate::wire::MAX_CARRIED_CELLS;
@@ -81,7 +81,7 @@ impl DatagramSink for SimSocket {
 }
 
 impl Transport for SimSocket {
-    fn receive(&mut self, now: Nanos, _: bool) -> io::Result<Option<Arrival<'_>>> {
+    fn receive(&mut self, now: Nanos, _: Patience) -> io::Result<Option<Arrival<'_>>> {
         let packet = self.port(&mut self.simulation.world()).ok_or_else(killed)?.inbox.pop_front();
         let Some(packet) = packet else {
             let reads = if self.empty_reads.0 == now { self.empty_reads.1 + 1 } else { 1 };

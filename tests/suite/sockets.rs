@@ -122,6 +122,35 @@ fn a_second_client_is_served_while_the_first_has_the_connected_socket() {
 }
 
 #[test]
+fn an_endpoint_that_waits_in_its_read_still_hears_wakers_timers_and_newcomers() {
+    let (mut builder, log) = logging();
+    let mut client = logging().0;
+    builder.waiting(Waiting::Sleep);
+    client.waiting(Waiting::Sleep);
+    let (server, mut client, peer) = Rig::Udp.pair(builder, client);
+    let steady = |client: &mut Endpoint| {
+        for _ in 0..300 {
+            client.request(peer, ECHO, b"x").unwrap();
+            client.wait_handled(peer).unwrap();
+        }
+    };
+    steady(&mut client);
+    let outcome = client.wait().timeout(millis(30)).until(|_| false);
+    assert!(matches!(outcome, Err(amcell::Error::TimedOut)));
+    steady(&mut client);
+    let mut newcomer = Rig::Udp.bind(logging().0);
+    let to_server = newcomer.connect(server.address).unwrap();
+    newcomer.request(to_server, NOTE, 1).unwrap();
+    newcomer.wait_handled(to_server).unwrap();
+    steady(&mut client);
+    let (address, server) = (server.address, server.stop());
+    assert_eq!((&server[log].notes[..], server.counters().drops.malformed), (&[1][..], 0));
+    let _outlives_its_endpoint = server.waker();
+    drop(server);
+    Endpoint::builder().bind(address).unwrap();
+}
+
+#[test]
 fn empty_and_odd_datagrams_are_counted_and_ignored() {
     let mut server = Rig::Udp.bind(logging().0);
     let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();

@@ -21,6 +21,7 @@ pub(super) use table::{Handler, Handlers};
 
 use super::context::Context;
 use super::error::Result;
+use crate::io::Patience;
 use crate::logging;
 use crate::peer::Peer;
 use crate::proto::{Turn, TurnInput};
@@ -61,9 +62,9 @@ impl Dispatcher {
         Self { context, reassembler, handlers, returning: HashMap::new(), lone_messages: 0 }
     }
 
-    /// Polls once. If it `may_spin`, its read can wait for a few microseconds.
+    /// Polls once.
     #[inline]
-    pub fn step(&mut self, shared: &SharedEngine, may_spin: bool) -> Result<Step> {
+    pub fn step(&mut self, shared: &SharedEngine, patience: Patience) -> Result<Step> {
         logging::flush();
         let mut engine = shared.lock();
         if self.context.peers.has_staged() {
@@ -83,11 +84,14 @@ impl Dispatcher {
         }
         let now = engine.read_clock();
         let is_woken = engine.take_wake_up() || self.context.alarm <= now;
-        let may_spin = may_spin && !is_woken && engine.protocol.turns() == 0;
+        // Timers fire only after a read that has found nothing.
+        let has_work =
+            is_woken || engine.protocol.turns() > 0 || engine.protocol.next_timer() <= now;
+        let patience = if has_work { Patience::None } else { patience };
         let mut step = Step { started_at: now, messages: 0, was_busy: true };
 
         let mut lone_cell = Cell::zeroed();
-        match engine.take_in(may_spin, &mut lone_cell, &mut assembler)? {
+        match engine.take_in(patience, &mut lone_cell, &mut assembler)? {
             Intake::Lone(peer) => {
                 drop(engine);
                 engine = self.run_lone(shared, peer, &lone_cell, &mut step.messages);
@@ -111,7 +115,9 @@ impl Dispatcher {
         // request to carry. If there is none, the next poll finds nothing to do, and sends it.
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
-        } else if !step.was_busy || engine.protocol.must_transmit(step.started_at) {
+        } else if !step.was_busy && patience != Patience::SpinsNext
+            || engine.protocol.must_transmit(step.started_at)
+        {
             engine.transmit();
         }
         Ok(step)

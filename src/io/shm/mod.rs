@@ -19,7 +19,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::udp::Found;
-use super::{Arrival, Transport, Udp};
+use super::{Arrival, Patience, Transport, Udp};
 use crate::logging::log_later;
 use crate::record::{Label, RingId};
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
@@ -38,8 +38,8 @@ const UDP_INTERVAL: Nanos = 100 * MICROSECOND;
 const DOOR_INTERVAL: Nanos = MILLISECOND;
 /// After UDP traffic, the socket is read at every poll for this long.
 const UDP_ATTENTION: Nanos = MILLISECOND;
-/// How many rings a read that may spin looks at before it gives up.
-const SPIN_LOOKS: usize = 1024;
+/// How often a read that may spin looks at a ring before it gives up: for a microsecond or two.
+const SPIN_LOOKS: usize = 4096;
 /// A longer piece goes in a block if there is one, so that a ring holds many.
 const MAX_BYTES_WITHOUT_BLOCK: usize = 512;
 
@@ -151,12 +151,22 @@ impl SharedMemory {
     #[inline(always)]
     fn read_rings(&mut self, looks: usize) -> Option<Entry> {
         let (places, mut place) = (&mut self.neighbours.places, self.last_read);
-        let entry = (0..looks).find_map(|_| {
+        for _ in 0..looks {
             place = if place + 1 < places.len() { place + 1 } else { 0 };
-            places[place].as_mut()?.next()
-        });
-        (self.last_read, self.is_lending) = (place, entry.is_some());
-        entry
+            if let Some(entry) = places[place].as_mut().and_then(Neighbour::next) {
+                (self.last_read, self.is_lending) = (place, true);
+                return Some(entry);
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn spin_on_rings(&mut self) -> Option<Entry> {
+        match &self.neighbours.places[..] {
+            [Some(only)] => only.awaits_entry(SPIN_LOOKS).then(|| self.read_rings(1))?,
+            _ => self.read_rings(SPIN_LOOKS / 8),
+        }
     }
 
     /// Gives the entry of the last read back to its writer.
@@ -242,7 +252,7 @@ impl Transport for SharedMemory {
         Ok(route)
     }
 
-    fn receive(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Arrival<'_>>> {
+    fn receive(&mut self, now: Nanos, patience: Patience) -> io::Result<Option<Arrival<'_>>> {
         self.now = now;
         self.end_loan();
         if now >= self.door_due_at {
@@ -255,16 +265,17 @@ impl Transport for SharedMemory {
         // UDP goes first now and then, so that busy rings cannot starve it.
         let count = self.neighbours.places.len();
         if count == 0 || now >= self.udp_due_at {
-            let found = self.read_udp(may_spin && count == 0)?;
+            let found = self.read_udp(patience == Patience::Spins && count == 0)?;
             if found.is_some() || count == 0 {
                 return Ok(found.map(|found| self.udp.arrival(found)));
             }
         }
         let watches_udp = now < self.udp_watched_until;
-        let looks = if may_spin && !watches_udp { SPIN_LOOKS } else { count };
-        if let Some(entry) = self.read_rings(looks) {
+        let at_once = self.read_rings(count);
+        let may_spin = patience != Patience::None && !watches_udp;
+        if let Some(entry) = at_once.or_else(|| may_spin.then(|| self.spin_on_rings())?) {
             let neighbour = self.neighbours.places[self.last_read].as_mut();
-            return Ok(neighbour.map(|it| it.arrival(entry, self.udp.buffer())));
+            return Ok(neighbour.map(|it| it.arrival(entry, at_once.is_none(), self.udp.buffer())));
         }
         let found = if watches_udp { self.read_udp(false)? } else { None };
         Ok(found.map(|found| self.udp.arrival(found)))

@@ -140,6 +140,12 @@ impl Neighbour {
         self.encoder.writer.is_read(ring(&self.rings, self.side), position)
     }
 
+    /// Spins until it has written an entry, or returns false after so many `looks`.
+    #[inline(always)]
+    pub fn awaits_entry(&self, looks: usize) -> bool {
+        self.decoder.reader.awaits_entry(self.incoming(), looks)
+    }
+
     /// Takes its next entry, which must later be [released](Self::release).
     #[inline(always)]
     pub fn next(&mut self) -> Option<Entry> {
@@ -154,10 +160,15 @@ impl Neighbour {
 
     /// Lends out what `entry` holds.
     #[inline(always)]
-    pub fn arrival<'a>(&'a mut self, entry: Entry, buffer: &'a mut [Cell]) -> Arrival<'a> {
+    pub fn arrival<'a>(
+        &'a mut self,
+        entry: Entry,
+        was_awaited: bool,
+        buffer: &'a mut [Cell],
+    ) -> Arrival<'a> {
         let memory = (ring(&self.rings, self.side ^ 1), self.blocks.as_ref());
         match self.decoder.decode(entry, memory, buffer) {
-            Ok(Decoded::Record(record)) => Arrival::Record(&self.route, record),
+            Ok(Decoded::Record(record)) => Arrival::Record(&self.route, record, was_awaited),
             Ok(Decoded::Datagram(cells)) => Arrival::Cells(&self.route, cells),
             Err(Corrupt) => {
                 self.link.cut(&self.route);

@@ -50,8 +50,12 @@ impl Express {
         self.reads_since_sleep = self.reads_since_sleep.saturating_add(1);
     }
 
+    pub fn is_parked(&self) -> bool {
+        self.route.is_none()
+    }
+
     #[cold]
-    fn unwatch(&mut self, registry: &Registry) {
+    pub fn unwatch(&mut self, registry: &Registry) {
         self.is_watched = readiness::unwatch(registry, self.socket.raw_fd()).is_err();
         self.reads_since_sleep = 0;
     }
@@ -69,7 +73,7 @@ impl Express {
 
     /// Sends the peer's further datagrams to the main socket, by connecting this one to a port that
     /// sends nothing. Closing would not do that while a forked child has a copy of the descriptor.
-    fn park(&mut self) {
+    pub fn park(&mut self) {
         if let Some(mut route) = self.route.take() {
             route.remote.set_port(DISCARD_PORT);
             // If this fails, the socket is closed a little later all the same.

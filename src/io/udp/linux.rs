@@ -1,4 +1,6 @@
 //! A socket that uses what Linux adds: segmentation offload, source addresses and ICMP reports.
+//!
+//! One that takes [naps](super::nap) is in blocking mode, so every other call says not to wait.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -121,7 +123,7 @@ impl Linux {
     #[inline(always)]
     pub fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
         if self.only.is_some() && bytes.len() <= segment {
-            match rustix::net::send(&self.socket, bytes, SendFlags::empty()) {
+            match rustix::net::send(&self.socket, bytes, SendFlags::DONTWAIT) {
                 Ok(_) => return Ok(()),
                 Err(error) if fault_of(&error.into()) == Fault::Dropped => {
                     return Err(Fault::Dropped);
@@ -210,13 +212,14 @@ impl Linux {
     pub fn receive(&mut self, buffer: &mut [u8], is_hurried: bool) -> io::Result<Option<Found>> {
         if self.has_peeked {
             // If an error comes in its place, the datagram is read again, as a harmless duplicate.
-            let taken = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::empty());
+            let taken = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT);
             (self.has_errors, self.has_peeked) = (self.has_errors || taken.is_err(), false);
         }
         if self.has_errors || self.reads_local_address || self.list.is_some() {
-            return self.receive_with_details(buffer);
+            return self.receive_with_details(buffer, libc::MSG_DONTWAIT);
         }
-        let flags = if is_hurried { RecvFlags::PEEK } else { RecvFlags::empty() };
+        let flags =
+            RecvFlags::DONTWAIT | if is_hurried { RecvFlags::PEEK } else { RecvFlags::empty() };
         if let (Some(only), true) = (&self.only, self.has_been_empty) {
             return match rustix::net::recv(&self.socket, buffer, flags) {
                 Ok((bytes, _)) => {
@@ -227,6 +230,27 @@ impl Linux {
             };
         }
         self.receive_from(buffer, flags)
+    }
+
+    /// Lets [`Self::nap`] block, and returns a copy of the socket.
+    pub fn allow_naps(&self) -> io::Result<UdpSocket> {
+        if self.list.is_some() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // The kernel rounds this up to a tick.
+        self.socket.set_read_timeout(Some(std::time::Duration::from_micros(1)))?;
+        self.socket.set_nonblocking(false)?;
+        self.socket.try_clone()
+    }
+
+    /// Reads once, and waits for a tick or two if there is nothing yet.
+    pub fn nap(&mut self, buffer: &mut [u8]) -> io::Result<Option<Found>> {
+        debug_assert!(!self.has_peeked && self.only.is_none());
+        if self.has_errors || self.reads_local_address {
+            self.receive_with_details(buffer, 0)
+        } else {
+            self.receive_from(buffer, RecvFlags::empty())
+        }
     }
 
     #[inline(never)]
@@ -241,7 +265,11 @@ impl Linux {
     }
 
     #[inline(never)]
-    fn receive_with_details(&mut self, buffer: &mut [u8]) -> io::Result<Option<Found>> {
+    fn receive_with_details(
+        &mut self,
+        buffer: &mut [u8],
+        flags: libc::c_int,
+    ) -> io::Result<Option<Found>> {
         if self.has_errors {
             match self.next_error() {
                 Some(found) => return Ok(Some(found)),
@@ -252,10 +280,10 @@ impl Linux {
         let outcome = match self.list.as_mut().map(|list| list.receive(fd, buffer)) {
             Some(Err(error)) if is_forbidden(&error) => {
                 self.list = None;
-                syscalls::receive(fd, buffer, 0)
+                syscalls::receive(fd, buffer, flags)
             }
             Some(outcome) => outcome,
-            None => syscalls::receive(fd, buffer, 0),
+            None => syscalls::receive(fd, buffer, flags),
         };
         match outcome {
             Ok(Details { bytes, remote, local, .. }) => Ok(Some(self.found(bytes, remote, local))),
@@ -274,7 +302,9 @@ impl Linux {
 
     #[cold]
     fn on_rare_error(&mut self, error: io::Error) -> io::Result<Option<Found>> {
-        if is_forbidden(&error)
+        if error.kind() == io::ErrorKind::Interrupted {
+            return Ok(None);
+        } else if is_forbidden(&error)
             || matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK))
         {
             return Err(error);

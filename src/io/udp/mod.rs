@@ -1,7 +1,7 @@
 //! The UDP transport.
 //!
 //! One main socket serves all peers. A peer that gets nearly all the traffic also gets the
-//! [`express`] socket.
+//! [`express`] socket, unless the endpoint is taking [naps](nap), which can watch only one.
 
 mod bind;
 mod express;
@@ -9,6 +9,7 @@ mod express;
 mod linux;
 #[cfg(target_os = "linux")]
 mod list;
+mod nap;
 mod portable;
 mod socket;
 #[cfg(target_os = "linux")]
@@ -23,13 +24,14 @@ use std::time::Duration;
 
 use mio::{Events, Poll, Token};
 
-use super::{Arrival, READ_CELLS, Transport, readiness};
+use super::{Arrival, Patience, READ_CELLS, Transport, readiness};
 use crate::logging::log_later;
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
-use crate::time::{MICROSECOND, Nanos};
+use crate::time::{MICROSECOND, NEVER, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
 use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 use express::{Express, Favourite};
+use nap::{Bell, STEADY_SLEEPS};
 pub(super) use socket::Found;
 use socket::Socket;
 
@@ -54,7 +56,13 @@ pub(crate) struct Udp {
     buffer: Vec<Cell>,
     poll: Poll,
     events: Events,
-    waker: Waker,
+    waker: Arc<SleepWaker>,
+    /// Sleeps in a row that could have been naps, and that a datagram has ended.
+    steady_sleeps: u32,
+    /// Whether the main socket can nap, once that has been tried.
+    can_nap: Option<bool>,
+    /// What the last nap has read, until the next read takes it.
+    found_in_nap: Option<Found>,
     bound: bind::Bound,
 }
 
@@ -71,7 +79,13 @@ impl Udp {
             main_is_due_at: 0,
             was_read_by_express: false,
             buffer: bytemuck::zeroed_vec(READ_CELLS),
-            waker: Arc::new(PollWaker(mio::Waker::new(poll.registry(), WAKER)?)).into(),
+            waker: Arc::new(SleepWaker {
+                poll: mio::Waker::new(poll.registry(), WAKER)?,
+                bell: Bell::default(),
+            }),
+            steady_sleeps: 0,
+            can_nap: None,
+            found_in_nap: None,
             poll,
             events: Events::with_capacity(16),
             bound,
@@ -107,6 +121,7 @@ impl Udp {
         let express = self.express.as_ref().filter(|_| self.was_read_by_express);
         let origin = express.map_or(&self.main, |express| &express.socket).origin();
         match found {
+            Found::Bytes(0) if origin.remote == own_address(&self.bound) => Arrival::Bell,
             Found::Bytes(bytes) => Arrival::of_bytes(origin, &mut self.buffer, bytes as usize),
             Found::Fault(fault) => Arrival::Fault(origin.remote, fault),
         }
@@ -115,11 +130,15 @@ impl Udp {
     #[inline(always)]
     fn read_either(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Found>> {
         self.was_read_by_express = false;
+        if self.found_in_nap.is_some() {
+            return Ok(self.found_in_nap.take());
+        }
         let buffer = bytemuck::cast_slice_mut(&mut self.buffer);
         let Some(express) = &mut self.express else { return self.main.receive(buffer, false) };
         express.before_read(self.poll.registry());
         // After a read from one socket the other goes first, so neither can starve.
         let main_goes_first = now >= self.main_is_due_at;
+        self.main_is_due_at = self.main_is_due_at.min(now + MAIN_INTERVAL);
         if main_goes_first {
             self.main_is_due_at = now + MAIN_INTERVAL;
             if let Some(found) = self.main.receive(buffer, false)? {
@@ -163,6 +182,27 @@ impl Udp {
         Ok(found)
     }
 
+    /// Whether the main socket is ready for a nap, and is the only one. If not, this takes a step
+    /// towards that. Both sockets have just been found empty.
+    fn prepare_to_nap(&mut self) -> bool {
+        let can_nap = *self.can_nap.get_or_insert_with(|| {
+            let log = |error: &_| log_later!(Debug, "cannot wait in a read: {error}");
+            let socket = self.main.allow_naps().inspect_err(log).ok();
+            let own = portable::for_family(own_address(&self.bound), self.bound.address.is_ipv6());
+            let can_nap = socket.is_some();
+            self.waker.bell.attach(socket.map(|socket| (socket, own)));
+            can_nap
+        });
+        if can_nap {
+            self.favourite.end_streak();
+            if let Some(mut parked) = self.express.take_if(|express| express.is_parked()) {
+                parked.unwatch(self.poll.registry());
+            }
+            self.express.iter_mut().for_each(Express::park);
+        }
+        can_nap && self.express.is_none()
+    }
+
     fn may_hold_more(&self) -> bool {
         self.main.may_hold_more()
             || self.express.as_ref().is_some_and(|express| express.socket.may_hold_more())
@@ -195,15 +235,7 @@ impl DatagramSink for Udp {
 
 impl Transport for Udp {
     fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route> {
-        let mut route = Route::to(remote);
-        // To the kernel the wildcard address means this host, which then answers from loopback.
-        match route.remote.ip() {
-            IpAddr::V4(ip) if ip.is_unspecified() => {
-                route.remote.set_ip(Ipv4Addr::LOCALHOST.into())
-            }
-            ip if ip.is_unspecified() => route.remote.set_ip(Ipv6Addr::LOCALHOST.into()),
-            _ => {}
-        }
+        let mut route = Route::to(reachable(remote));
         let bound = self.bound.address;
         let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         if !self.bound.is_dual_stack && canonical(bound).is_ipv6() != route.remote.is_ipv6() {
@@ -227,8 +259,8 @@ impl Transport for Udp {
         Ok(route)
     }
 
-    fn receive(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Arrival<'_>>> {
-        Ok(self.read(now, may_spin)?.map(|found| self.arrival(found)))
+    fn receive(&mut self, now: Nanos, patience: Patience) -> io::Result<Option<Arrival<'_>>> {
+        Ok(self.read(now, patience == Patience::Spins)?.map(|found| self.arrival(found)))
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
@@ -247,11 +279,30 @@ impl Transport for Udp {
                 _ => {}
             }
         }
+        // Looking at an empty socket first would only hold the other one's datagram up.
+        self.main_is_due_at = if self.main.may_hold_more() { 0 } else { NEVER };
         Ok(self.may_hold_more())
     }
 
+    fn nap(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        if self.may_hold_more() || timeout == Some(Duration::ZERO) {
+            return self.wait(Some(Duration::ZERO)).map(drop);
+        }
+        let has_input = if self.steady_sleeps >= STEADY_SLEEPS && self.prepare_to_nap() {
+            let buffer = bytemuck::cast_slice_mut(&mut self.buffer);
+            self.found_in_nap =
+                self.waker.bell.nap(|| self.main.nap(buffer)).unwrap_or(Ok(None))?;
+            self.found_in_nap.is_some()
+        } else {
+            self.wait(timeout)?
+        };
+        let is_steady = !self.waker.bell.take_ring() && has_input;
+        self.steady_sleeps = if is_steady { self.steady_sleeps.saturating_add(1) } else { 0 };
+        Ok(())
+    }
+
     fn waker(&self) -> Waker {
-        self.waker.clone()
+        Arc::clone(&self.waker).into()
     }
 
     fn descriptor(&self) -> io::Result<OwnedFd> {
@@ -267,12 +318,87 @@ impl Transport for Udp {
     }
 }
 
-struct PollWaker(mio::Waker);
+impl Drop for Udp {
+    fn drop(&mut self) {
+        // A waker can outlive the endpoint, and must not keep its port.
+        self.waker.bell.attach(None);
+    }
+}
 
-impl Wake for PollWaker {
+/// To the kernel the wildcard address means this host, which then answers from loopback.
+fn reachable(address: SocketAddr) -> SocketAddr {
+    let mut address = canonical(address);
+    match address.ip() {
+        IpAddr::V4(ip) if ip.is_unspecified() => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        ip if ip.is_unspecified() => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    address
+}
+
+/// Where a socket can reach itself. A host can have IPv6 sockets and no IPv6 loopback.
+#[cold]
+fn own_address(bound: &bind::Bound) -> SocketAddr {
+    let ipv4 = (Ipv4Addr::LOCALHOST, bound.address.port()).into();
+    if bound.is_dual_stack { ipv4 } else { reachable(bound.address) }
+}
+
+/// Ends either kind of sleep.
+struct SleepWaker {
+    poll: mio::Waker,
+    bell: Bell,
+}
+
+impl Wake for SleepWaker {
     fn wake(self: Arc<Self>) {
-        if let Err(error) = self.0.wake() {
+        self.bell.ring();
+        if let Err(error) = self.poll.wake() {
             log_later!(Warn, "cannot wake the endpoint: {error}");
+        }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    /// Has a datagram end a sleep, and returns whether that was a nap.
+    fn exchange(udp: &mut Udp, peer: &std::net::UdpSocket) -> bool {
+        let to = own_address(&udp.bound);
+        udp.send(&Route::to(peer.local_addr().unwrap()), &[Cell([0; 53])], 1).unwrap();
+        assert!(udp.receive(0, Patience::None).unwrap().is_none());
+        peer.send_to(&[0; 53], to).unwrap();
+        udp.nap(None).unwrap();
+        let was_nap = udp.found_in_nap.is_some();
+        assert!(matches!(udp.receive(0, Patience::None), Ok(Some(Arrival::Cells(..)))));
+        was_nap
+    }
+
+    #[test]
+    fn a_steady_exchange_gives_up_the_express_socket_for_naps_which_a_waker_ends() {
+        for address in ["127.0.0.1:0", "0.0.0.0:0", "[::]:0"] {
+            let Ok(mut udp) = Udp::bind(address.parse().unwrap(), 1 << 20) else { continue };
+            let peer = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            let local = Some(Ipv4Addr::LOCALHOST.into());
+            let route = Route { local, ..Route::to(peer.local_addr().unwrap()) };
+            (0..128).for_each(|_| udp.send(&route, &[Cell([0; 53])], 1).unwrap());
+            assert!(udp.receive(0, Patience::None).unwrap().is_none() && udp.express.is_some());
+            let sleeps = (0..200).position(|_| exchange(&mut udp, &peer));
+            assert_eq!(sleeps, Some(STEADY_SLEEPS as usize + 1), "{address}");
+
+            // A nap that only the waker's datagram can end in time.
+            udp.main.allow_naps().unwrap().set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            assert!(udp.receive(0, Patience::None).unwrap().is_none());
+            let waker = Arc::clone(&udp.waker);
+            let waking = std::thread::spawn(move || {
+                while !waker.bell.is_napping() {}
+                std::thread::sleep(Duration::from_millis(20));
+                waker.wake()
+            });
+            udp.nap(None).unwrap();
+            assert!(matches!(udp.receive(0, Patience::None), Ok(Some(Arrival::Bell))), "{address}");
+            waking.join().unwrap();
+            assert!(!exchange(&mut udp, &peer), "the exchange is no longer steady");
         }
     }
 }

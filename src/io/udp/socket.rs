@@ -73,6 +73,26 @@ impl Socket {
         Ok(found)
     }
 
+    /// Lets [`Self::nap`] block, if this kind of socket can, and returns a copy of it.
+    pub fn allow_naps(&self) -> io::Result<UdpSocket> {
+        match &self.calls {
+            #[cfg(target_os = "linux")]
+            Calls::Linux(socket) => socket.allow_naps(),
+            Calls::Portable(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Reads once, and waits for a moment if there is nothing yet.
+    pub fn nap(&mut self, buffer: &mut [u8]) -> io::Result<Option<Found>> {
+        let found = match &mut self.calls {
+            #[cfg(target_os = "linux")]
+            Calls::Linux(socket) => socket.nap(buffer),
+            Calls::Portable(socket) => socket.receive(buffer),
+        }?;
+        self.may_hold_more = found.is_some();
+        Ok(found)
+    }
+
     #[inline(always)]
     pub fn may_hold_more(&self) -> bool {
         self.may_hold_more

@@ -70,8 +70,13 @@ pub fn receive_many<const BYTES: usize, const COUNT: usize>(
     // `count` are then filled.
     unsafe {
         let (list, no_timeout) = (headers.as_mut_ptr(), std::ptr::null_mut());
-        let count =
-            check(libc::recvmmsg(fd.as_raw_fd(), list, COUNT as _, 0, no_timeout) as isize)?;
+        let count = check(libc::recvmmsg(
+            fd.as_raw_fd(),
+            list,
+            COUNT as _,
+            libc::MSG_DONTWAIT as _,
+            no_timeout,
+        ) as isize)?;
         for header in &headers[..count] {
             each(details_of(&header.msg_hdr, header.msg_len as usize));
         }

@@ -83,7 +83,7 @@ pub fn send(
     let mut header = envelope.header(&mut control, segment);
     (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
     // SAFETY: all that the header points to is alive, and is only read.
-    check(unsafe { libc::sendmsg(fd.as_raw_fd(), &raw const header, 0) }).map(drop)
+    check(unsafe { libc::sendmsg(fd.as_raw_fd(), &raw const header, libc::MSG_DONTWAIT) }).map(drop)
 }
 
 /// Sends up to [`MAX_BATCH`] datagrams of `segment` bytes, and returns how many went.
@@ -106,5 +106,7 @@ pub fn send_many(
         count += 1;
     }
     // SAFETY: the first `count` headers are complete, and all that they point to is alive.
-    check(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count, 0) } as isize)
+    check(unsafe {
+        libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count, libc::MSG_DONTWAIT as _)
+    } as isize)
 }
