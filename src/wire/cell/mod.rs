@@ -18,7 +18,7 @@
 //! # Ok::<(), amcell::cell::CellError>(())
 //! ```
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
 mod clmul;
 mod crc10;
 mod header;

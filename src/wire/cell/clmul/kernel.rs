@@ -1,16 +1,10 @@
-//! The CRC-10 remainder by carry-less multiplication, on x86-64.
+//! The steps that seal and check cells, written once for every kind of vector.
 //!
 //! Each 64-bit word of a cell is multiplied by its weight times x^64, modulo the polynomial. One
 //! Montgomery step then divides the sum by x^64, which leaves the 10-bit remainder.
-#![allow(unsafe_code)]
 
-use std::arch::is_x86_feature_detected as has;
-use std::arch::x86_64::*;
-
-use bytemuck::{Zeroable, cast, pod_read_unaligned};
-
-use super::crc10::POLYNOMIAL;
-use super::{Cell, HEADER_BYTES, HeaderBytes, PAYLOAD_BYTES, SEQUENCE_MASK, header_word};
+use crate::wire::cell::HEADER_BYTES;
+use crate::wire::cell::crc10::POLYNOMIAL;
 
 /// x^`exponent` modulo the polynomial.
 const fn power(exponent: u32) -> u64 {
@@ -23,11 +17,11 @@ const fn power(exponent: u32) -> u64 {
 }
 
 /// The weights of the low and high word in each 16 bytes of a cell's body.
-const WEIGHTS: [[u64; 2]; 3] =
+pub const WEIGHTS: [[u64; 2]; 3] =
     [[power(320), power(384)], [power(192), power(256)], [power(64), power(128)]];
 
 /// The polynomial's inverse modulo x^64, and the polynomial.
-const REDUCERS: [u64; 2] = {
+pub const REDUCERS: [u64; 2] = {
     let (mut inverse, mut rest, mut bit) = (0, 1_u64, 0);
     while bit < 64 {
         if rest >> bit & 1 == 1 {
@@ -39,115 +33,34 @@ const REDUCERS: [u64; 2] = {
     [inverse, POLYNOMIAL as u64]
 };
 
-const REVERSE: [u8; 16] = [15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0];
+pub const REVERSE: [u8; 16] = [15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0];
 
 /// Moves a low 16-bit number to where a cell's first third has its flow control.
-const TO_FLOW: [u8; 16] = [1, 0, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2];
+pub const TO_FLOW: [u8; 16] = [1, 0, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2];
 /// Moves a remainder from the high word to where a cell's last third has its CRC-10.
-const TO_TRAILER: [u8; 16] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 9, 8];
+pub const TO_TRAILER: [u8; 16] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 9, 8];
 
-/// How many cells are taken at once. A value shows that the CPU can.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Width(usize);
-
-impl Width {
-    /// The widest that the CPU has and that `cells` fill, if it has any.
-    #[inline(always)]
-    pub fn best_for(cells: usize) -> Option<Self> {
-        if cells >= 4 && has!("vpclmulqdq") && has!("avx512bw") {
-            Some(Self(4))
-        } else if cells >= 2 && has!("vpclmulqdq") && has!("avx2") {
-            Some(Self(2))
-        } else {
-            (cells >= 1 && has!("pclmulqdq") && has!("ssse3")).then_some(Self(1))
-        }
-    }
-
-    /// As [`super::copy_sealed`]. There must be enough cells for this width.
-    #[inline(always)]
-    pub fn copy_sealed(self, to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: u16) {
-        let header = header_word(header).to_be();
-        // SAFETY: `best_for` has found the features of this width.
-        unsafe {
-            match self.0 {
-                4 => by_fours::copy_sealed(to, from, header, sequence),
-                2 => by_pairs::copy_sealed(to, from, header, sequence),
-                _ => singly::copy_sealed(to, from, header, sequence),
-            }
-        }
-    }
-
-    /// As [`super::seal_continued`], for cells like `blank`. There must be enough for this width.
-    #[inline(always)]
-    pub fn seal_continued(
-        self,
-        to: &mut [Cell],
-        payloads: &[[u8; PAYLOAD_BYTES]],
-        blank: &Cell,
-        header: HeaderBytes,
-        sequence: u16,
-    ) {
-        let header = header_word(header).to_be();
-        // SAFETY: `best_for` has found the features of this width.
-        unsafe {
-            match self.0 {
-                4 => by_fours::seal_continued(to, payloads, blank, header, sequence),
-                2 => by_pairs::seal_continued(to, payloads, blank, header, sequence),
-                _ => singly::seal_continued(to, payloads, blank, header, sequence),
-            }
-        }
-    }
-
-    /// Whether each cell's CRC-10 is right. There must be enough of them for this width.
-    #[inline(always)]
-    pub fn check(self, cells: &[Cell]) -> bool {
-        // SAFETY: `best_for` has found the features of this width.
-        unsafe {
-            match self.0 {
-                4 => by_fours::check(cells),
-                2 => by_pairs::check(cells),
-                _ => singly::check(cells),
-            }
-        }
-    }
-}
-
-/// As [`super::seal_pair`], or returns false if the CPU cannot take two cells at once.
-#[inline(always)]
-pub(super) fn seal_pair(
-    to: &mut [Cell; 2],
-    from: [&Cell; 2],
-    headers: [HeaderBytes; 2],
-    second: u16,
-) -> bool {
-    #[target_feature(enable = "vpclmulqdq,avx2")]
-    fn seal(to: &mut [Cell; 2], from: [&Cell; 2], headers: [u64; 2], second: u16) {
-        by_pairs::put_sealed(to, by_pairs::thirds(from), headers, cast([0, u128::from(second)]));
-    }
-    let can = Width::best_for(2).is_some_and(|width| width.0 == 2);
-    if can {
-        // SAFETY: `best_for` has found both features.
-        unsafe { seal(to, from, headers.map(|header| header_word(header).to_be()), second) };
-    }
-    can
-}
-
-const fn start_of_third(index: usize) -> usize {
+pub const fn start_of_third(index: usize) -> usize {
     HEADER_BYTES + 16 * index
 }
 
-/// The same steps for each size of vector, with a cell to each 128 bits of it.
+/// Makes a module with the same steps for each size of vector, with a cell to each 128 bits of it.
+/// The operations have the meanings of x86's, and `Lane` must name a vector of 128 bits.
 macro_rules! kernel {
     ($name:ident, $features:literal, $width:literal, $vector:ty,
      $shuffle:ident, $multiply:ident, $xor:ident, $or:ident, $and:ident, $add:ident,
      $shift_up:ident, $shift_down:ident) => {
-        mod $name {
+        pub mod $name {
+            use bytemuck::{Zeroable, cast, pod_read_unaligned};
+
             use super::*;
+            use crate::wire::cell::clmul::kernel::*;
+            use crate::wire::cell::{Cell, PAYLOAD_BYTES, SEQUENCE_MASK};
 
             #[inline]
             #[target_feature(enable = $features)]
             pub fn thirds(cells: [&Cell; $width]) -> [$vector; 3] {
-                let mut thirds = [[_mm_setzero_si128(); $width]; 3];
+                let mut thirds = [[Lane::zeroed(); $width]; 3];
                 for index in 0..3 {
                     for lane in 0..$width {
                         thirds[index][lane] =
@@ -164,7 +77,7 @@ macro_rules! kernel {
                 payloads: &[[u8; PAYLOAD_BYTES]; $width],
                 blank: [$vector; 3],
             ) -> [$vector; 3] {
-                let mut loaded = [[_mm_setzero_si128(); $width]; 3];
+                let mut loaded = [[Lane::zeroed(); $width]; 3];
                 for (index, start) in [0, 10, 24].into_iter().enumerate() {
                     for lane in 0..$width {
                         loaded[index][lane] = pod_read_unaligned(&payloads[lane][start..][..16]);
@@ -272,11 +185,4 @@ macro_rules! kernel {
     };
 }
 
-kernel! { singly, "pclmulqdq,ssse3", 1, __m128i, _mm_shuffle_epi8, _mm_clmulepi64_si128,
-_mm_xor_si128, _mm_or_si128, _mm_and_si128, _mm_add_epi16, _mm_bslli_si128, _mm_bsrli_si128 }
-kernel! { by_pairs, "vpclmulqdq,avx2", 2, __m256i, _mm256_shuffle_epi8, _mm256_clmulepi64_epi128,
-_mm256_xor_si256, _mm256_or_si256, _mm256_and_si256, _mm256_add_epi16, _mm256_bslli_epi128,
-_mm256_bsrli_epi128 }
-kernel! { by_fours, "vpclmulqdq,avx512bw", 4, __m512i, _mm512_shuffle_epi8, _mm512_clmulepi64_epi128,
-_mm512_xor_si512, _mm512_or_si512, _mm512_and_si512, _mm512_add_epi16, _mm512_bslli_epi128,
-_mm512_bsrli_epi128 }
+pub(super) use kernel;
