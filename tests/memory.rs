@@ -59,6 +59,40 @@ fn a_steady_round_trip_allocates_nothing_and_is_one_send_on_each_side() {
     assert!(stretches.iter().filter(|stretch| stretch.0 == 0).count() > 150);
 }
 
+/// The page faults of this thread so far.
+fn page_faults() -> u64 {
+    let stat = std::fs::read_to_string("/proc/thread-self/stat").unwrap_or_default();
+    stat.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(7)?.parse().ok()).unwrap_or(0)
+}
+
+#[test]
+fn steady_long_messages_allocate_nothing_and_touch_no_new_page() {
+    let _turn = take_turn();
+    for (shared_memory, size) in
+        [false, true].into_iter().flat_map(|it| [200, 1000, 4096, 65_536, 1 << 20].map(|n| (it, n)))
+    {
+        let [mut server, mut client] =
+            [(); 2].map(|()| echoing().shared_memory(shared_memory).bind("127.0.0.1:0").unwrap());
+        let (peer, message) = (client.start_connect(server.local_addr()).unwrap(), vec![7; size]);
+        let stretches = (0..40).map(|_| {
+            let (faults, before) = (page_faults(), ALLOCATOR.stats());
+            for _ in 0..10 {
+                client.try_request(peer, ECHO, &message).unwrap();
+                while client.unconfirmed(peer) > 0 {
+                    server.poll().unwrap();
+                    client.poll().unwrap();
+                }
+            }
+            let change = ALLOCATOR.stats() - before;
+            (change.allocations + change.reallocations, page_faults() - faults)
+        });
+        // Windows grow at first, and buffers are trimmed now and then.
+        let stretches = Vec::from_iter(stretches);
+        let clean = stretches.iter().filter(|&&stretch| stretch == (0, 0)).count();
+        assert!(clean > 20, "{size} bytes, shared memory {shared_memory}: {stretches:?}");
+    }
+}
+
 amcell::rpc::service! {
     trait Parking for ParkingClient {
         fn now() -> u64;

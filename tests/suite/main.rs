@@ -11,11 +11,14 @@ mod fast_path;
 mod handlers;
 mod hostile;
 mod job;
+mod long_messages;
 mod migration;
 mod paths;
 mod promises;
 mod rig;
 mod rpc;
+#[cfg(target_os = "linux")]
+mod shared_memory;
 mod sockets;
 mod splitc;
 mod strangers;
