@@ -6,9 +6,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::mapping::Mapping;
+use super::ring::SLOT_WORDS;
 use crate::record::RingId;
 
 /// A neighbour copies one block out while the next is copied in.
@@ -24,6 +25,8 @@ pub(super) struct Blocks {
     mapping: Mapping,
     free: Vec<u8>,
     loans: Vec<Loan>,
+    /// How many bytes of the next block are worth [claiming](Self::claim_next).
+    to_claim: usize,
 }
 
 pub(super) struct Loan {
@@ -44,7 +47,7 @@ pub(super) enum Shortage {
 impl Blocks {
     pub fn new() -> io::Result<Self> {
         let (file, mapping) = Mapping::create_read_only_for_others(WORDS)?;
-        Ok(Self { file, mapping, free: (0..BLOCKS as u8).rev().collect(), loans: Vec::new() })
+        Ok(Self { file, mapping, free: (0..BLOCKS as u8).rev().collect(), loans: Vec::new(), to_claim: 0 })
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -55,12 +58,9 @@ impl Blocks {
     pub fn next_for(
         &mut self,
         ring: RingId,
-        mut is_over: impl FnMut(&Loan) -> bool,
+        is_over: impl FnMut(&Loan) -> bool,
     ) -> Result<u8, Shortage> {
-        if self.loans.len() >= WARM_BLOCKS {
-            self.free
-                .extend(self.loans.extract_if(.., |loan| is_over(loan)).map(|loan| loan.block));
-        }
+        self.collect(is_over);
         if self.loans.iter().filter(|loan| loan.ring == ring).count() >= BLOCKS / 2 {
             return Err(Shortage::Behind);
         }
@@ -71,7 +71,28 @@ impl Blocks {
         block_in(&self.mapping, block).expect("it is one of our own")
     }
 
-    pub fn lend(&mut self, loan: Loan) {
+    fn collect(&mut self, mut is_over: impl FnMut(&Loan) -> bool) {
+        if self.loans.len() >= WARM_BLOCKS {
+            self.free
+                .extend(self.loans.extract_if(.., |loan| is_over(loan)).map(|loan| loan.block));
+        }
+    }
+
+    /// Uses a wait to ready the next block for a piece as long as the last. The cache of whoever
+    /// read that block still has it, and taking it from there is the slow part of a copy.
+    #[inline]
+    pub fn claim_next(&mut self, is_over: impl FnMut(&Loan) -> bool) {
+        if self.to_claim > 0 {
+            self.collect(is_over);
+            let words = std::mem::take(&mut self.to_claim).div_ceil(8);
+            let lines = self.free.last().map_or(&[][..], |&block| &self.words(block)[..words]);
+            lines.iter().step_by(SLOT_WORDS).for_each(|word| word.store(0, Ordering::Relaxed));
+        }
+    }
+
+    /// Notes that `bytes` of the next block have been written for a neighbour.
+    pub fn lend(&mut self, loan: Loan, bytes: usize) {
+        self.to_claim = bytes.min(BLOCK_BYTES);
         let block = self.free.pop();
         debug_assert_eq!(block, Some(loan.block));
         self.loans.push(loan);

@@ -163,6 +163,9 @@ impl SharedMemory {
 
     #[inline(always)]
     fn spin_on_rings(&mut self) -> Option<Entry> {
+        if let Some(blocks) = &mut self.blocks {
+            blocks.claim_next(|loan| self.neighbours.has_returned(loan));
+        }
         match &self.neighbours.places[..] {
             [Some(only)] => only.awaits_entry(SPIN_LOOKS).then(|| self.read_rings(1))?,
             _ => self.read_rings(SPIN_LOOKS / 8),
@@ -183,8 +186,7 @@ impl SharedMemory {
         let ring = neighbours.get(id).ok_or(Fault::PortClosed)?.outgoing();
         let wants_block = piece.bytes().len() > MAX_BYTES_WITHOUT_BLOCK
             && ring.reader_has_blocks.load(Ordering::Acquire) != 0;
-        let is_over =
-            |loan: &Loan| neighbours.get(loan.ring).is_none_or(|it| it.has_read(loan.position));
+        let is_over = |loan: &Loan| neighbours.has_returned(loan);
         let block = match blocks.as_mut().filter(|_| wants_block).map(|it| it.next_for(id, is_over))
         {
             Some(Ok(block)) => Some(block),
@@ -195,7 +197,7 @@ impl SharedMemory {
         let place = blocks.as_ref().zip(block).map(|(blocks, block)| (block, blocks.words(block)));
         let cells = neighbour.write(|encoder, ring| encoder.piece(ring, label, piece, place))?;
         if let Some((blocks, block)) = blocks.as_mut().zip(block) {
-            blocks.lend(Loan { block, ring: id, position: neighbour.position() });
+            blocks.lend(Loan { block, ring: id, position: neighbour.position() }, piece.bytes().len());
         }
         Ok(cells)
     }

@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use std::os::fd::RawFd;
 
 use super::MAX_NEIGHBOURS;
+use super::blocks::Loan;
 use super::door::Meeting;
 use super::neighbour::Neighbour;
 use crate::record::RingId;
@@ -53,6 +54,12 @@ impl Neighbours {
     pub fn get(&mut self, id: RingId) -> Option<&mut Neighbour> {
         let found = self.places.get_mut(id.0.get() as usize % MAX_NEIGHBOURS)?.as_mut();
         found.filter(|neighbour| neighbour.route.ring == Some(id))
+    }
+
+    /// Whether the block of `loan` can be used again.
+    #[inline]
+    pub fn has_returned(&mut self, loan: &Loan) -> bool {
+        self.get(loan.ring).is_none_or(|it| it.has_read(loan.position))
     }
 
     pub fn with_fd(&mut self, fd: RawFd) -> Option<&mut Neighbour> {

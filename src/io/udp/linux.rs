@@ -21,6 +21,10 @@ use crate::route::{Fault, Route};
 /// one read, so this many failures in a row mean that the socket is broken.
 const MAX_UNEXPLAINED_ERRORS: u16 = 4096;
 
+/// Linux copies a datagram into memory of its own, which above about this size is slow to get and
+/// to free. For a batch it uses pages that it keeps, so a longer one is sent as a batch of one.
+const MAX_PLAIN_BYTES: usize = 3700;
+
 /// How a batch of datagrams is handed to the kernel. Each falls back to the next if it is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Batching {
@@ -122,7 +126,7 @@ impl Linux {
 
     #[inline(always)]
     pub fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {
-        if self.only.is_some() && bytes.len() <= segment {
+        if self.only.is_some() && bytes.len() <= segment.min(MAX_PLAIN_BYTES) {
             match rustix::net::send(&self.socket, bytes, SendFlags::DONTWAIT) {
                 Ok(_) => return Ok(()),
                 Err(error) if fault_of(&error.into()) == Fault::Dropped => {
@@ -164,7 +168,9 @@ impl Linux {
             },
         };
         let fd = self.socket.as_fd();
-        let mut batching = if bytes.len() <= segment { Batching::None } else { self.batching };
+        let segment = segment.min(bytes.len());
+        let is_plain = bytes.len() <= segment.min(MAX_PLAIN_BYTES);
+        let mut batching = if is_plain { Batching::None } else { self.batching };
         let mut is_unsupported = false;
         if batching == Batching::Offload {
             let Err(error) = syscalls::send(fd, &envelope, bytes, Some(segment as u16)) else {

@@ -155,7 +155,9 @@ impl Pipe {
     /// Whether there is an allowance of `cells`, as far as can be told without the time.
     #[inline(always)]
     pub fn has_room_for(&self, cells: usize) -> bool {
-        self.room() >= cells && self.pacer.is_surely_free() && (cells == 1 || self.rate().is_none())
+        let room = self.room();
+        let fits = room >= cells || room > 0 && cells <= self.size.cells();
+        fits && self.pacer.is_surely_free() && (cells == 1 || self.rate().is_none())
     }
 
     /// When there will be an allowance, unless that takes an acknowledgement.
