@@ -32,8 +32,8 @@ struct Spares {
 #[inline]
 fn class_of(bytes: usize) -> usize {
     let doublings = (bytes / MIN_BYTES).ilog2();
-    let step = (MIN_BYTES / CLASSES_PER_DOUBLING) << doublings;
-    doublings as usize * CLASSES_PER_DOUBLING + bytes / step - CLASSES_PER_DOUBLING
+    let steps = (bytes >> doublings) / (MIN_BYTES / CLASSES_PER_DOUBLING);
+    doublings as usize * CLASSES_PER_DOUBLING + steps - CLASSES_PER_DOUBLING
 }
 
 impl Pool {

@@ -70,7 +70,7 @@ impl Dispatcher {
     }
 
     /// Sends the staged requests if they are for one peer and can go alone. The clock is read only
-    /// afterwards.
+    /// afterwards, and for shared memory not at all.
     #[inline(always)]
     pub(super) fn send_lone_request(&mut self, engine: &mut Engine) -> bool {
         let Some((peer, staged)) = self.context.peers.only_staged() else { return false };

@@ -126,12 +126,11 @@ impl Dispatcher {
     /// Sends the staged requests, and all else that can be sent.
     #[inline(never)]
     pub fn flush(&mut self, engine: &mut Engine) {
-        if !self.send_lone_request(engine) {
-            engine.read_clock();
-            self.context.peers.hand_over(&mut engine.protocol);
-        } else if !engine.protocol.must_transmit(engine.now) {
+        if self.send_lone_request(engine) && !engine.protocol.must_transmit(engine.now) {
             return;
         }
+        engine.read_clock();
+        self.context.peers.hand_over(&mut engine.protocol);
         engine.transmit();
     }
 

@@ -47,7 +47,13 @@ pub(super) enum Shortage {
 impl Blocks {
     pub fn new() -> io::Result<Self> {
         let (file, mapping) = Mapping::create_read_only_for_others(WORDS)?;
-        Ok(Self { file, mapping, free: (0..BLOCKS as u8).rev().collect(), loans: Vec::new(), to_claim: 0 })
+        Ok(Self {
+            file,
+            mapping,
+            free: (0..BLOCKS as u8).rev().collect(),
+            loans: Vec::new(),
+            to_claim: 0,
+        })
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {

@@ -197,7 +197,10 @@ impl SharedMemory {
         let place = blocks.as_ref().zip(block).map(|(blocks, block)| (block, blocks.words(block)));
         let cells = neighbour.write(|encoder, ring| encoder.piece(ring, label, piece, place))?;
         if let Some((blocks, block)) = blocks.as_mut().zip(block) {
-            blocks.lend(Loan { block, ring: id, position: neighbour.position() }, piece.bytes().len());
+            blocks.lend(
+                Loan { block, ring: id, position: neighbour.position() },
+                piece.bytes().len(),
+            );
         }
         Ok(cells)
     }

@@ -119,7 +119,7 @@ impl ChannelMut<'_> {
             let written =
                 ring.is_introduced.then(|| sink.write(ring.id, &channel.label(ring, lane), piece));
             return written.is_some_and(|written| {
-                self.after_lone_write(now(), lane, written, |queue| queue.append(messages))
+                self.after_lone_write(now, lane, written, |queue| queue.append(messages))
             });
         }
         path.link.start(burst, channel.number, path.pipe.size.cells());

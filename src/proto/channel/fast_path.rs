@@ -235,14 +235,14 @@ impl ChannelMut<'_> {
         };
         let label = self.channel.label(ring, lane);
         let outcome = sink.write(ring.id, &label, Piece::Cells(std::slice::from_ref(cell)));
-        self.after_lone_write(now(), lane, outcome, |queue| queue.push(cell))
+        self.after_lone_write(now, lane, outcome, |queue| queue.push(cell))
     }
 
     /// As [`Self::after_lone_send`], for a ring. Returns false if nothing has been `written`.
     #[inline(always)]
     pub(super) fn after_lone_write(
         &mut self,
-        now: Nanos,
+        now: impl FnOnce() -> Nanos,
         lane: Lane,
         written: Result<usize, Fault>,
         queue: impl FnOnce(&mut SendLane),

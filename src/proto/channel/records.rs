@@ -72,12 +72,13 @@ impl ChannelMut<'_> {
         if let (Some(lane), Ok(cells)) = (lane, written) {
             channel.note_written(lane, cells);
         }
-        self.note_write(outlet.now, written.map(drop));
+        self.note_write(|| outlet.now, written.map(drop));
     }
 
-    /// The bookkeeping for one record or datagram that was to go into the ring.
+    /// The bookkeeping for one record or datagram that was to go into the ring. Only a failure
+    /// needs the time.
     #[inline(always)]
-    pub(super) fn note_write(&mut self, now: Nanos, outcome: Result<(), Fault>) {
+    pub(super) fn note_write(&mut self, now: impl FnOnce() -> Nanos, outcome: Result<(), Fault>) {
         let Some(ring) = self.connection.ring() else { return };
         let (channel, is_written) = (&mut *self.channel, outcome.is_ok());
         ring.is_introduced |= is_written;
@@ -85,7 +86,7 @@ impl ChannelMut<'_> {
         channel.counters.send_calls += u64::from(is_written);
         channel.counters.datagrams_sent += u64::from(is_written);
         if let Err(fault) = outcome {
-            self.connection.on_fault(now, self.connection.route().remote, fault);
+            self.connection.on_fault(now(), self.connection.route().remote, fault);
         }
     }
 }

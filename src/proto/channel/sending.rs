@@ -105,7 +105,7 @@ impl ChannelMut<'_> {
     #[inline]
     pub(super) fn note_send(&mut self, now: Nanos, outcome: Result<(), Fault>, datagrams: u64) {
         if self.connection.ring().is_some() {
-            return self.note_write(now, outcome);
+            return self.note_write(|| now, outcome);
         }
         self.channel.counters.send_calls += 1;
         match outcome {

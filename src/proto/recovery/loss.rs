@@ -61,7 +61,7 @@ impl Recovery {
 
     /// Records that the cells of `lane` before `received` have arrived, and those that a `status`
     /// reports beyond gaps.
-    #[inline]
+    #[inline(always)]
     pub fn acknowledge(
         &mut self,
         now: Nanos,
@@ -75,6 +75,26 @@ impl Recovery {
         if newly_received.is_empty() && status.is_none() {
             return;
         }
+        lanes[lane].on_received(received);
+        if lane == Lane::Replies {
+            // Unlike a request, an answer is never returned, so it can go once it has arrived.
+            lanes.replies.release(received);
+        }
+        // What has gone through shared memory is never recorded as sent.
+        if self.sent[lane].in_flight() + self.sent[lane].lost_cells() > 0 {
+            self.acknowledge_sent(now, pipe, lane, newly_received, status);
+        }
+    }
+
+    #[inline(never)]
+    fn acknowledge_sent(
+        &mut self,
+        now: Nanos,
+        pipe: &mut Pipe,
+        lane: Lane,
+        newly_received: std::ops::Range<u64>,
+        status: Option<&Status>,
+    ) {
         let (before, delivered) = (self.delivered[lane], &mut self.delivered[lane]);
         let (mut cells, mut sent_at, mut overtaken_at) = (0, 0, NEVER);
         let mut on_arrived = |range: &SentRange, was_lost: bool| {
@@ -93,12 +113,7 @@ impl Recovery {
         };
         self.sent[lane].acknowledge(&newly_received, &mut on_arrived);
         for range in status.iter().flat_map(|status| status.ranges_of(lane)) {
-            self.sent[lane].acknowledge(&range.cells(received), &mut on_arrived);
-        }
-        lanes[lane].on_received(received);
-        if lane == Lane::Replies {
-            // Unlike a request, an answer is never returned, so it can go once it has arrived.
-            lanes.replies.release(received);
+            self.sent[lane].acknowledge(&range.cells(newly_received.end), &mut on_arrived);
         }
         if cells > 0 {
             // A resent cell gives no sample (Karn's rule). Nor does one that a timeout has
