@@ -32,7 +32,8 @@ pub(crate) struct Burst {
 }
 
 impl Burst {
-    /// The cells that a full burst carries at an MTU of 1500. At 9000 it carries a few more.
+    /// The most cells that a burst carries. Jumbo frames have room for a few more, but batches are
+    /// cut to this size, and the answers to one would then make room for a batch and a scrap.
     pub const FULL_CELLS: usize = MAX_DATAGRAMS * ETHERNET_CELLS;
 
     pub fn new() -> Self {
@@ -62,12 +63,8 @@ impl Burst {
         self.length = self.link_cells;
         self.datagram_end = self.per_datagram;
         (self.carried, self.firsts) = (0, PerLane::default());
-        self.capacity = carried_per_datagram
-            * if carried_per_datagram <= ETHERNET_CELLS {
-                MAX_DATAGRAMS
-            } else {
-                BUFFER_CELLS / self.per_datagram
-            };
+        let datagrams = MAX_DATAGRAMS.min(BUFFER_CELLS / self.per_datagram);
+        self.capacity = Self::FULL_CELLS.min(datagrams * carried_per_datagram);
     }
 
     /// How many cells have been pushed.
