@@ -64,13 +64,13 @@ impl Staged {
                 *self.home = std::mem::take(&mut self.cells);
             }
         }
-        let (most, home) = (most.min(self.quota), &mut self.messages.cells);
+        let home = &mut self.messages.cells;
+        let most = most.min(self.quota).min(home.capacity());
         let mut local = LocalCells { before: home.len(), cells: std::mem::take(home), home, count };
         loop {
             let args = all.next()?;
             let bytes = A::as_bytes(&args);
-            if local.cells.len() >= most.min(local.cells.capacity()) || bytes.len() > PAYLOAD_BYTES
-            {
+            if local.cells.len() >= most || bytes.len() > PAYLOAD_BYTES {
                 return Some(args);
             }
             push_message(&mut local.cells, Kind::Request, handler, bytes);
