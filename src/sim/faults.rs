@@ -100,7 +100,12 @@ impl Faults {
         self
     }
 
-    /// Silently drops datagrams with more than `bytes` of UDP payload.
+    pub(super) fn has_datagram_limit(&self) -> bool {
+        self.max_datagram_bytes != usize::MAX
+    }
+
+    /// Silently drops datagrams with more than `bytes` of UDP payload. Endpoints that are bound
+    /// under this limit search for it. Without one, they keep to Ethernet's size.
     pub const fn max_datagram_bytes(mut self, bytes: usize) -> Self {
         self.max_datagram_bytes = bytes;
         self

@@ -12,8 +12,8 @@ use super::world::{Content, Port, Simulation, WaitFor, World};
 use crate::io::{Arrival, Patience, Transport};
 use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos, nanos};
-use crate::wire::MAX_CARRIED_CELLS;
 use crate::wire::cell::Cell;
+use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 
 /// A program that reads nothing this often at one instant is spinning, so time moves on for it.
 const SPIN_READS: u32 = 64;
@@ -25,6 +25,7 @@ pub(super) struct SimSocket {
     simulation: Arc<Simulation>,
     address: SocketAddr,
     serial: u64,
+    max_carried_cells: usize,
     /// The instant of the last read that found nothing, and how many did at that instant.
     empty_reads: (Nanos, u32),
 }
@@ -41,8 +42,10 @@ impl SimSocket {
         world.serial += 1;
         let serial = world.serial;
         world.ports.insert(address, Port { serial, inbox: VecDeque::new(), is_woken: false });
+        let is_jumbo = world.weather.faults.has_datagram_limit();
         drop(world);
         Ok(Self {
+            max_carried_cells: if is_jumbo { MAX_CARRIED_CELLS } else { ETHERNET_CELLS },
             simulation,
             address,
             serial,
@@ -76,7 +79,7 @@ impl DatagramSink for SimSocket {
     }
 
     fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { max_carried_cells: MAX_CARRIED_CELLS }
+        Capabilities { max_carried_cells: self.max_carried_cells }
     }
 }
 

@@ -85,7 +85,8 @@ fn flood_both_ways(seed: u64) -> Counters {
         (Faults::none().loss(rng.f64() * max_loss).bursts(0.003, 20).duplication(rng.f64() * 0.2))
             .corruption(rng.f64() * 0.05)
             .reordering(rng.f64() * 0.3, Duration::from_micros(rng.u64(..300)))
-            .stragglers(0.05, millis(rng.u64(1..400)));
+            .stragglers(0.05, millis(rng.u64(1..400)))
+            .max_datagram_bytes(9000);
     let network = Network::new(seed, faults);
     let keyed = rng.bool();
     let mut sides = [(); 2].map(|()| side(&network, &mut rng, keyed));
@@ -235,8 +236,7 @@ fn a_batch_waits_for_the_flush_and_shares_datagrams() {
     (0..60).try_for_each(|number| client.batch(peer, NOTE, number)).unwrap();
     assert_eq!(cells(), [0; 0]);
     client.flush();
-    // The last datagram asks whether the path takes larger ones.
-    assert_eq!(cells(), [27, 27, 9, 169]);
+    assert_eq!(cells(), [27, 27, 9]);
     client.request(peer, ECHO, &[0; 40]).unwrap();
     assert_eq!(cells(), [2]);
 }

@@ -87,7 +87,7 @@ pub fn play(script: &[u8]) {
         1 => Link::Format1,
         choice => Link::Format2 { is_tuned: choice == 3 },
     };
-    let network = Network::new(0, Faults::none());
+    let network = Network::new(0, Faults::none().max_datagram_bytes(9000));
     let seen = Arc::new(Mutex::new(Vec::new()));
     let copies = Arc::clone(&seen);
     network.set_filter(move |from, to, bytes| {

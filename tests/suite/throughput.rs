@@ -274,7 +274,7 @@ fn count_bytes(rig: &Rig, from: SocketAddr) -> Arc<Mutex<(usize, usize)>> {
 
 #[test]
 fn over_64_mib_can_be_in_flight() {
-    let rig = Rig::simulated(1, Faults::none().latency(millis(50)));
+    let rig = Rig::simulated(1, Faults::none().latency(millis(50)).max_datagram_bytes(9000));
     let (server, mut client, _) = rig.pair(counting().0, counting().0);
     let counts = count_bytes(&rig, client.local_addr());
     // Nothing that is sent within one round trip can have been acknowledged.

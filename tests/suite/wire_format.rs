@@ -58,7 +58,7 @@ fn the_bytes_on_the_wire_are_those_of_format_1() {
 /// An exchange with what only format 2 has: a channel, a status of two cells, a size probe and a
 /// move.
 fn further_transcript() -> String {
-    let rig = Rig::perfect();
+    let rig = Rig::simulated(1, Faults::none().max_datagram_bytes(9000));
     let datagrams = rig.record();
     let [server, client] = [(); 2].map(|()| {
         let mut builder = logging().0;
