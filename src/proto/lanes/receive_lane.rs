@@ -300,7 +300,7 @@ impl ReceiveLane {
     pub(super) fn assert_invariants(&self) {
         let waiting = self.lent + self.inbox.len() + self.overflow.cells();
         debug_assert_eq!(self.received - self.consumed, waiting as u64);
-        debug_assert!(self.has_input() || self.overflow.is_empty());
+        debug_assert!(self.has_input() || self.lent > 0 || self.overflow.is_empty());
         debug_assert!(self.early.ranges().next().is_none_or(|first| first.start > self.received));
         debug_assert!(self.highest() <= self.limit());
     }
@@ -364,6 +364,16 @@ mod tests {
         assert_eq!(lane.grant(20), Ack { received: 10, credit: 50 });
         lane.set_window(100, 7);
         assert_eq!(lane.grant(20).credit, 57);
+    }
+
+    #[test]
+    fn an_overflow_waits_for_the_inbox_that_is_lent() {
+        let (mut lane, full) = (lane(FORMAT_2, 4 * Pieces::FULL), Pieces::FULL as u64);
+        assert_eq!(accept(&mut lane, 0..full) + accept(&mut lane, full..full + 5), full + 5);
+        let lent = lane.lend();
+        lane.assert_invariants();
+        lane.restore(lent, Pieces::FULL);
+        assert_eq!(lane.lend().len(), 5);
     }
 
     #[test]
