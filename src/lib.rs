@@ -58,7 +58,7 @@ mod wire;
 pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
-    Args, Body, Builder, Context, Endpoint, Error, Event, Failure, Outcome, Payload, Reply,
+    Args, Body, Builder, Clock, Context, Endpoint, Error, Event, Failure, Outcome, Payload, Reply,
     ReplyId, Request, RequestId, Result, Returned, State, Wait,
 };
 pub use key::{Key, ParseKeyError};

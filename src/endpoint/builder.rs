@@ -16,7 +16,7 @@ use crate::io::{Transport, Udp, on_host};
 use crate::key::Key;
 use crate::logging;
 use crate::pool::Pool;
-use crate::proto::{Config, Protocol};
+use crate::proto::{Config, Member, Protocol};
 use crate::runtime::{Engine, Host, Idler, SharedEngine, System, Waiting};
 use crate::sim::Network;
 use crate::time::nanos;
@@ -37,8 +37,8 @@ pub struct Builder {
     pub(super) states: States,
     pub(super) handlers: Handlers,
     pub(super) mistake: Option<String>,
-    key: Option<Key>,
-    bare: Option<(VirtualCircuit, VirtualCircuit)>,
+    pub(super) key: Option<Key>,
+    pub(super) bare: Option<(VirtualCircuit, VirtualCircuit)>,
     shared_memory: bool,
     waiting: Waiting,
     window_cells: Option<usize>,
@@ -48,7 +48,7 @@ pub struct Builder {
     max_message_bytes: usize,
     max_reassembly_bytes: Option<usize>,
     max_peers: usize,
-    receive_buffer_bytes: usize,
+    pub(super) receive_buffer_bytes: usize,
     peer_timeout: Option<Duration>,
     close_timeout: Duration,
     icmp_grace: Option<Duration>,
@@ -165,7 +165,7 @@ impl Builder {
     /// The socket receive buffer to ask for, 4 MiB by default. The system may give less, and
     /// senders on a short path are held to what it gives. Windows do not depend on it.
     pub fn receive_buffer_bytes(&mut self, bytes: usize) -> &mut Self {
-        self.receive_buffer_bytes = bytes;
+        self.receive_buffer_bytes = bytes.min(1 << 30);
         self
     }
 
@@ -216,10 +216,10 @@ impl Builder {
         self.validate()?;
         let mut failure = None;
         for address in resolve(address)? {
-            match Udp::bind(address, self.receive_buffer_bytes.min(1 << 30)) {
+            match Udp::bind(address, self.receive_buffer_bytes) {
                 Ok(udp) => {
                     let transport = on_host(udp, self.shared_memory);
-                    return self.assemble(transport, Arc::new(System));
+                    return self.assemble(transport, Arc::new(System::new()), None);
                 }
                 Err(error) => failure = Some(cannot_bind(address, &error)),
             }
@@ -250,7 +250,7 @@ impl Builder {
         self.validate()?;
         let address = resolve(address)?[0];
         let transport = network.bind(address).map_err(|error| cannot_bind(address, &error))?;
-        self.assemble(transport, network.host())
+        self.assemble(transport, network.host(), None)
     }
 
     fn spend(&mut self) -> Self {
@@ -258,7 +258,7 @@ impl Builder {
         std::mem::replace(self, Self { mistake, ..Self::default() })
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         let within = |name, value, least, most| {
             (!(least..=most).contains(&value))
                 .then(|| format!("{name} is {value}; it must be from {least} to {most}"))
@@ -295,7 +295,13 @@ impl Builder {
     }
 
     /// Makes the endpoint. The builder is spent only once nothing can fail any more.
-    fn assemble(&mut self, transport: Box<dyn Transport>, host: Arc<dyn Host>) -> Result<Endpoint> {
+    pub(super) fn assemble(
+        &mut self,
+        transport: Box<dyn Transport>,
+        host: Arc<dyn Host>,
+        member: Option<Member>,
+    ) -> Result<Endpoint> {
+        let is_in_group = member.is_some();
         let window_cells =
             self.window_cells.map_or([BASE_WINDOW_CELLS, usize::MAX], |cells| [cells; 2]);
         let config = Config {
@@ -303,6 +309,7 @@ impl Builder {
                 .bare
                 .map_or(Framing::Framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming)),
             key: self.key.clone(),
+            member,
             format: self.format,
             window_cells,
             buffer_bytes: transport.buffer_bytes(),
@@ -335,11 +342,11 @@ impl Builder {
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
         let dispatcher = Dispatcher::new(context, spent.handlers, reassembler);
-        Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout })
+        Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout, is_in_group })
     }
 }
 
-fn cannot_bind(address: SocketAddr, error: &io::Error) -> io::Error {
+pub(super) fn cannot_bind(address: SocketAddr, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot bind {address}: {error}"))
 }
 

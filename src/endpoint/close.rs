@@ -1,5 +1,6 @@
 //! Ending connections: closing, disconnecting, and dropping the endpoint.
 
+use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
@@ -49,6 +50,14 @@ impl Endpoint {
         self.report_returned(None).and(closed)
     }
 
+    /// Starts to [close](Self::close), for a program that must not wait. Later polls finish it, and
+    /// its end is an [event](crate::Event::Disconnected). It has no timeout, and does not ask the
+    /// [`before_close`](crate::Builder::before_close) handlers.
+    pub fn start_close(&mut self, peer: Peer) {
+        let all = self.engine.lock().protocol.with_channels(peer);
+        self.change_channels(&all, |channel| channel.close());
+    }
+
     /// Ends a connection or a channel at once, and runs no more of its requests. The next poll
     /// returns the unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
@@ -63,13 +72,16 @@ impl Endpoint {
     }
 
     fn close_each(&mut self, peers: &[Peer]) -> Result<()> {
-        self.change_channels(peers, |channel| channel.close());
-        let mut left = peers.to_vec();
+        let (mut open, mut left) = (peers.to_vec(), peers.to_vec());
         let mut have_all_departed = |endpoint: &mut Self| {
             while left.pop_if(|peer| endpoint.peers.has_departed(*peer)).is_some() {}
             Ok(left.is_empty())
         };
-        match self.drive(self.clock.now() + nanos(self.close_timeout), &mut have_all_departed) {
+        let closed = self.drive(self.clock.now() + nanos(self.close_timeout), |endpoint| {
+            endpoint.close_ready(&mut open);
+            have_all_departed(endpoint)
+        });
+        match closed {
             Err(Error::TimedOut) => {}
             outcome => return outcome,
         }
@@ -80,6 +92,21 @@ impl Endpoint {
         });
         self.drive(NEVER, have_all_departed)?;
         if is_done { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    /// Starts closing those of `open` that the layers are done with, and leaves the others in it.
+    /// The channels of a connection start together, as a layer may use them for one another.
+    fn close_ready(&mut self, open: &mut Vec<Peer>) {
+        if open.is_empty() {
+            return;
+        }
+        let mut held = HashSet::new();
+        for &peer in open.iter() {
+            held.extend(self.connection_of(peer).filter(|_| !self.dispatcher.may_close(peer)));
+        }
+        let is_held = |peer| self.connection_of(peer).is_some_and(|it| held.contains(&it));
+        let ready = Vec::from_iter(open.extract_if(.., |peer| !is_held(*peer)));
+        self.change_channels(&ready, |channel| channel.close());
     }
 
     /// Applies `change` to the channels that `peers` still have, after what was staged for them.

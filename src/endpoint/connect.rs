@@ -40,6 +40,12 @@ impl Endpoint {
     /// [`Error::Connect`] at the limit of peers, or [`Error::Io`] for an address that cannot be
     /// used.
     pub fn start_connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
+        if self.is_in_group {
+            // A peer takes a second connection from one address for a restart, and ends the first.
+            return Err(Error::Config(
+                "an endpoint of a group only accepts connections; connect from another".into(),
+            ));
+        }
         let addresses = resolve(address)?;
         let engine = &mut *self.engine.lock();
         let (mut routes, mut obstacle) = (Vec::new(), None);
@@ -97,15 +103,15 @@ impl Endpoint {
         self.wait_open(peer)?;
         let peers = &mut self.dispatcher.context.peers;
         let state = peers.get(peer).ok_or_else(|| peers.gone(peer))?;
-        let (connection, address, limit) =
-            (state.connection, state.address, state.max_message_bytes);
+        let (connection, address, limit, format) =
+            (state.connection, state.address, state.max_message_bytes, state.format);
         let engine = &mut *self.engine.lock();
         let now = engine.read_clock();
         let opened = engine.protocol.open_channel(now, peer);
         let channel = opened.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit();
         let state = peers.ensure(channel, address, limit);
-        (state.is_open, state.connection) = (true, connection);
+        (state.is_open, state.connection, state.format) = (true, connection, format);
         Ok(channel)
     }
 }

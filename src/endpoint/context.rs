@@ -37,6 +37,8 @@ pub struct Context {
     pub(super) clock: Clock,
     /// When the wake handlers are due.
     pub(super) alarm: Nanos,
+    /// When the request that is being handled arrived.
+    pub(super) arrived_at: Nanos,
     pub(super) post_cells: usize,
     waker: Waker,
     unread: UnreadReturns,
@@ -58,6 +60,7 @@ impl Context {
             names: Names::default(),
             clock,
             alarm: NEVER,
+            arrived_at: 0,
             post_cells,
             waker,
             unread: UnreadReturns::default(),
@@ -116,7 +119,7 @@ impl Context {
     /// Lets the next request to `peer` be staged, or says why it cannot be.
     #[inline(never)]
     pub(super) fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
-        if self.unread.is_over_limit() && self.peers.get(peer).is_some() {
+        if self.unread.is_over_limit(peer) && self.peers.get(peer).is_some() {
             return Err(Error::ReturnedUnread);
         }
         self.peers.make_room(peer, bytes, extra_cells)
@@ -235,9 +238,28 @@ impl Context {
         self.peers.get(peer).is_some_and(|state| state.has_room(0))
     }
 
+    /// The version of the wire format that the connection to `peer` has, once it is open. A layer
+    /// can tell from it which release the peer has at least.
+    pub fn wire_format(&self, peer: Peer) -> Option<u8> {
+        self.peers.get(peer).filter(|state| state.is_open).map(|state| state.format)
+    }
+
     /// The endpoint's time: the real one, or that of its [simulated network](crate::sim).
     pub fn now(&self) -> Instant {
         self.clock.to_instant(self.clock.now())
+    }
+
+    /// A way for any thread to read [the endpoint's time](Self::now).
+    pub fn clock(&self) -> super::Clock {
+        super::Clock(self.clock.clone())
+    }
+
+    /// Has the [`on_wake`](crate::Builder::on_wake) handlers run once, when `peer` next confirms a
+    /// request. That is when a full window or post queue can have room again.
+    pub fn wake_on_room(&mut self, peer: Peer) {
+        if let Some(state) = self.peers.get_mut(peer) {
+            state.wants_room = true;
+        }
     }
 
     /// Has the [`on_wake`](crate::Builder::on_wake) handlers run at `time`, if not before.

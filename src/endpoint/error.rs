@@ -55,7 +55,8 @@ pub enum Error {
     /// took them. They are in the order sent.
     #[error("{}", describe(.0))]
     Returned(Vec<Returned>),
-    /// So many returned requests are unread that this request was not sent.
+    /// So many returned requests are unread that this request was not sent: 1 MiB of this peer's,
+    /// or 256 MiB of all peers'.
     /// [`poll`](crate::Endpoint::poll) hands them over.
     #[error("too many returned requests are unread; call `poll`, or add an `on_returned` handler")]
     ReturnedUnread,

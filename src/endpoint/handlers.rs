@@ -1,6 +1,7 @@
 //! What handlers are given: requests, replies and events.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Instant;
 
 use super::args::{Args, ReplyId};
 use super::context::Context;
@@ -30,6 +31,13 @@ impl Request<'_> {
     #[inline]
     pub fn peer(&self) -> Peer {
         self.peer
+    }
+
+    /// When the endpoint had all of the request, which may have waited for its turn since. While
+    /// handlers keep the program busy, the socket is read only every 25 ms, so it can have reached
+    /// the host a little sooner.
+    pub fn arrived_at(&self) -> Instant {
+        self.context.clock.to_instant(self.context.arrived_at)
     }
 
     /// Sends the one reply. A request that gets none is acknowledged by itself.

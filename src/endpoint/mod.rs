@@ -2,12 +2,14 @@
 
 mod args;
 mod builder;
+mod clock;
 mod close;
 mod connect;
 mod context;
 mod departures;
 mod dispatch;
 mod error;
+mod group;
 mod handlers;
 mod landing;
 mod outgoing;
@@ -26,6 +28,7 @@ use std::{fmt, io};
 
 pub use args::{Args, ReplyId, RequestId};
 pub use builder::Builder;
+pub use clock::Clock;
 pub use context::Context;
 pub use error::{Error, Result};
 pub use handlers::{Event, Reply, Request};
@@ -56,6 +59,8 @@ pub struct Endpoint {
     idler: Idler,
     local_addr: SocketAddr,
     close_timeout: Duration,
+    /// Whether it shares its address with others.
+    is_in_group: bool,
 }
 
 impl Endpoint {

@@ -23,6 +23,10 @@ pub(super) struct PeerState {
     pub is_open: bool,
     /// The program has called `disconnect`, and so has been promised the end at its next poll.
     pub is_disconnected: bool,
+    /// The wake handlers are to run at its next confirmation.
+    pub wants_room: bool,
+    /// The version of its wire format, once it is open.
+    pub format: u8,
     pub max_message_bytes: usize,
     /// Requests whose answers have not been handled, staged ones included.
     pub unconfirmed: usize,
@@ -46,6 +50,8 @@ pub(super) struct Peers {
     requests_handed_over: u64,
     /// Of those, how many have been confirmed or returned.
     pub requests_settled: u64,
+    /// A peer whose room was wanted has confirmed requests since the wake handlers last ran.
+    pub has_new_room: bool,
 }
 
 /// Borrows only the slots, so that the caller can use the other fields.
@@ -63,6 +69,7 @@ impl Peers {
             departures: Departures::new(max_peers),
             requests_handed_over: 0,
             requests_settled: 0,
+            has_new_room: false,
         }
     }
 
@@ -82,6 +89,8 @@ impl Peers {
             address,
             is_open: false,
             is_disconnected: false,
+            wants_room: false,
+            format: 0,
             max_message_bytes,
             unconfirmed: 0,
             confirmed: 0,
@@ -240,6 +249,9 @@ impl Peers {
         state.unconfirmed -= requests;
         state.confirmed += requests as u64;
         self.requests_settled += requests as u64;
+        if state.wants_room && requests > 0 {
+            (state.wants_room, self.has_new_room) = (false, true);
+        }
         Confirmation { requests, are_all, are_short, are_sound }
     }
 

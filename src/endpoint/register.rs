@@ -11,6 +11,7 @@ use super::error::Error;
 use super::handlers::{Event, Reply, Request};
 use super::returned::Returned;
 use super::state::State;
+use crate::peer::Peer;
 
 impl Builder {
     /// Gives the endpoint a value to own, and returns the key to it.
@@ -155,6 +156,17 @@ impl Builder {
         mut handler: impl FnMut(&mut S, &mut Context) + Send + 'static,
     ) -> &mut Self {
         self.check(key).on_wake(move |context| lend(context, key, &mut handler))
+    }
+
+    /// Lets a layer send what it still holds for a peer, before [`close`](crate::Endpoint::close)
+    /// or `close_all` stops requests to it. They poll, and ask `handler` again, until it returns
+    /// true or the close times out. There can be any number of these.
+    pub fn before_close(
+        &mut self,
+        handler: impl FnMut(&mut Context, Peer) -> bool + Send + 'static,
+    ) -> &mut Self {
+        self.handlers.closes.push(Box::new(handler));
+        self
     }
 
     pub(super) fn add_request<A: ?Sized>(

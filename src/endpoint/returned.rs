@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::mem::take;
 
 use super::args::{Args, RequestId};
 use crate::peer::{Cause, Peer};
@@ -17,15 +18,24 @@ pub struct Returned {
     pub(super) outcome: Outcome,
 }
 
-/// Sending stops once unread returned requests take this much memory.
+/// Sending to a peer stops once its unread returned requests take this much memory.
 const MAX_UNREAD_BYTES: usize = 1 << 20;
+/// Sending to any peer stops once those of all peers, past and present, take this much.
+const MAX_TOTAL_UNREAD_BYTES: usize = 256 << 20;
 
 /// The returned requests that no handler has taken, and no poll has reported yet.
 #[derive(Default)]
 pub(super) struct UnreadReturns {
-    /// Each with its place in the order of return. A wait on one peer need not look at the others'.
-    by_peer: HashMap<Peer, Vec<(u64, Returned)>>,
+    /// A wait on one peer need not look at the others'.
+    by_peer: HashMap<Peer, Unread>,
     count: u64,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Unread {
+    /// Each with its place in the order of return.
+    requests: Vec<(u64, Returned)>,
     bytes: usize,
 }
 
@@ -35,22 +45,29 @@ impl UnreadReturns {
         self.bytes == 0
     }
 
+    /// Whether sending to `peer` must stop. One peer's failures do not hold the others up.
     #[inline]
-    pub fn is_over_limit(&self) -> bool {
+    pub fn is_over_limit(&self, peer: Peer) -> bool {
         self.bytes > MAX_UNREAD_BYTES
+            && (self.bytes > MAX_TOTAL_UNREAD_BYTES
+                || self.by_peer.get(&peer).is_some_and(|unread| unread.bytes > MAX_UNREAD_BYTES))
     }
 
     pub fn push(&mut self, returned: Returned) {
         (self.count, self.bytes) = (self.count + 1, self.bytes + returned.memory());
-        self.by_peer.entry(returned.peer).or_default().push((self.count, returned));
+        let unread = self.by_peer.entry(returned.peer).or_default();
+        unread.bytes += returned.memory();
+        unread.requests.push((self.count, returned));
     }
 
     /// Takes those of one peer, or all, in the order that they came back.
     #[cold]
     pub fn take(&mut self, peer: Option<Peer>) -> Option<Vec<Returned>> {
         let mut taken = match peer {
-            Some(peer) => self.by_peer.remove(&peer)?,
-            None => std::mem::take(&mut self.by_peer).into_values().flatten().collect(),
+            Some(peer) => self.by_peer.remove(&peer)?.requests,
+            None => {
+                Vec::from_iter(take(&mut self.by_peer).into_values().flat_map(|it| it.requests))
+            }
         };
         taken.sort_by_key(|&(place, _)| place);
         self.bytes -= taken.iter().map(|(_, returned)| returned.memory()).sum::<usize>();

@@ -27,6 +27,7 @@ use std::time::Duration;
 pub(crate) use assembly::{Assembly, Payloads, ShortCut};
 pub(crate) use channel::{Backlog, Channel, ChannelMut, Confirmation, Lone};
 pub(crate) use connection::MAX_CHANNELS;
+pub(crate) use handshake::{Member, STEERING_BYTE};
 pub(crate) use lanes::{Messages, UnconfirmedRequest, UnconfirmedRequests};
 pub(crate) use receive::SetupResponse;
 pub(crate) use recovery::MAX_ACK_DELAY;
@@ -38,7 +39,7 @@ use crate::peer::Peer;
 use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
 use crate::wire::{Burst, Format, Framing};
-use handshake::Handshake;
+use handshake::{Cookies, Handshake};
 use lanes::{ActivePeers, Budget};
 use table::Table;
 use timers::Timers;
@@ -52,6 +53,8 @@ const MAX_TIMERS_AT_ONCE: usize = 128;
 pub(crate) struct Config {
     pub framing: Framing,
     pub key: Option<Key>,
+    /// Set if the endpoint shares its address.
+    pub member: Option<Member>,
     /// The newest format to offer.
     pub format: &'static Format,
     /// What each window has at least, and at most.
@@ -150,7 +153,7 @@ impl Protocol {
                 config.framing,
                 config.format,
                 config.key.clone(),
-                cookie_secret,
+                Cookies::new(cookie_secret, config.member.clone()),
             ),
             active_peers: ActivePeers::new(config.buffer_bytes),
             budget: Budget::new(config.budget_cells),

@@ -47,6 +47,7 @@ impl Protocol {
             return Err(Cause::TooManyPeers);
         }
         let (id, nonce) = (self.random)().zip((self.random)()).ok_or(Cause::Unreachable)?;
+        let id = self.config.member.as_ref().map_or(id, |member| member.own(id));
         // A first window can be sent with no wait for credit, unless such windows could overrun the
         // socket's buffer together.
         let fitting = self.active_peers.cells_for_each_of(self.table.len() + 1);

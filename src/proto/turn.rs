@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 
 use super::Protocol;
 use super::channel::{Backlog, Confirmation};
-use super::lanes::Messages;
+use super::lanes::{Arrivals, Messages};
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
-use crate::wire::PerLane;
 use crate::wire::cell::Cell;
+use crate::wire::{Format, PerLane};
 
 /// What one peer has for the handlers.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each turn an allocation")]
 pub(crate) enum Turn {
     /// The dispatcher handles as many as it has time for, and calls [`Protocol::finish_turn`].
     Input(TurnInput),
@@ -33,6 +34,17 @@ pub(crate) struct TurnInput {
     pub used: PerLane<usize>,
     /// Requests run only while fewer than this many cells of answers have been made.
     pub reply_room: usize,
+    /// The number of the first cell in the inbox of requests.
+    first_request: u64,
+    arrivals: Arrivals,
+}
+
+impl TurnInput {
+    /// When the next request cell to be handled arrived, and how many share that time.
+    #[inline]
+    pub fn next_arrival(&self) -> (Nanos, usize) {
+        self.arrivals.of(self.first_request + self.used.requests as u64)
+    }
 }
 
 /// What the endpoint needs to know of a channel that has opened.
@@ -43,6 +55,8 @@ pub(crate) struct Opened {
     pub max_message_bytes: usize,
     /// The first channel of its connection.
     pub connection: Peer,
+    /// The version of its wire format.
+    pub format: u8,
 }
 
 impl Protocol {
@@ -112,6 +126,7 @@ impl Protocol {
             return Some(Turn::End(peer, cause));
         }
         let (reply_room, inboxes) = (entry.channel.reply_room(), entry.channel.lend_inboxes());
+        let (first_request, arrivals) = entry.channel.lend_arrivals();
         let (is_new, has_moved) = (take(&mut entry.must_announce), take(&mut entry.has_moved));
         Some(Turn::Input(TurnInput {
             peer,
@@ -120,6 +135,8 @@ impl Protocol {
             reply_room,
             inboxes,
             used: PerLane::default(),
+            first_request,
+            arrivals,
         }))
     }
 
@@ -132,6 +149,7 @@ impl Protocol {
                 .remote_offer()
                 .map_or(0, |it| it.max_message_bytes as usize),
             connection: self.table[first].channel.peer(),
+            format: connection.remote_offer().map_or(0, |it| Format::up_to(it.version).version),
         };
         // Channels that the peer has opened meanwhile have been waiting for this.
         for further in Vec::from_iter(self.table.further_channels(slot)) {
@@ -150,7 +168,7 @@ impl Protocol {
         confirmation: Confirmation,
     ) -> Backlog {
         let mut channel = self.known_channel(cells.peer);
-        channel.channel.restore_inboxes(cells.inboxes, cells.used);
+        channel.channel.restore_inboxes(cells.inboxes, cells.used, cells.arrivals);
         channel.on_handled(now, answers);
         let backlog = channel.confirm(now, confirmation);
         self.leave_turn(cells.peer);

@@ -18,11 +18,17 @@ pub(crate) trait Host: Send + Sync {
     fn keep(&self, endpoint: Weak<dyn BackgroundProgress>) -> io::Result<()>;
 }
 
-pub(crate) struct System;
+pub(crate) struct System(Clock);
+
+impl System {
+    pub fn new() -> Self {
+        Self(Clock::real())
+    }
+}
 
 impl Host for System {
     fn clock(&self) -> Clock {
-        Clock::real()
+        self.0.clone()
     }
 
     fn random(&self) -> Option<u64> {

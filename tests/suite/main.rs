@@ -8,6 +8,8 @@ mod delivery;
 mod failure;
 mod fairness;
 mod fast_path;
+#[cfg(target_os = "linux")]
+mod group;
 mod handlers;
 mod hostile;
 mod job;

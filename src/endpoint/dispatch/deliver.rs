@@ -43,11 +43,11 @@ impl Dispatcher {
         stop_at: Nanos,
     ) -> Result<(), Violation> {
         let peer = cells.peer;
-        if let Some(Opened { address, max_message_bytes, connection }) = cells.opened {
+        if let Some(Opened { address, max_message_bytes, connection, format }) = cells.opened {
             let limit = max_message_bytes.min(self.reassembler.max_message_bytes());
             let state = self.context.peers.ensure(peer, address, limit);
             (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
-            state.connection = connection;
+            (state.connection, state.format) = (connection, format);
             log_now!(Info, "connected to {address}");
             self.handlers.announce(&mut self.context, Event::Connected(peer));
         }
@@ -81,8 +81,13 @@ impl Dispatcher {
         {
             let (is_mid_message, before) =
                 (self.reassembler.is_mid_message(peer, lane), delivery.messages);
+            let mut rest = rest;
             if lane == Lane::Replies {
                 most = most.min(self.awaited(delivery)?);
+            } else {
+                // The cells that are handled at once must share their time of arrival.
+                let (arrived_at, together) = cells.next_arrival();
+                (self.context.arrived_at, rest) = (arrived_at, &rest[..together.min(rest.len())]);
             }
             if first.kind() == Kind::Receipt {
                 (!is_mid_message).then_some(()).ok_or(Violation)?;

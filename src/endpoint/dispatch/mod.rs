@@ -63,7 +63,6 @@ impl Dispatcher {
     }
 
     /// Polls once.
-    #[inline]
     pub fn step(&mut self, shared: &SharedEngine, patience: Patience) -> Result<Step> {
         logging::flush();
         let mut engine = shared.lock();
@@ -94,6 +93,7 @@ impl Dispatcher {
         match engine.take_in(patience, &mut lone_cell, &mut assembler)? {
             Intake::Lone(peer) => {
                 drop(engine);
+                self.context.arrived_at = now;
                 engine = self.run_lone(shared, peer, &lone_cell, &mut step.messages);
             }
             _ if engine.protocol.turns() > 0 => {
@@ -103,10 +103,10 @@ impl Dispatcher {
         }
 
         // A handler may have used the waker.
-        if is_woken || engine.take_wake_up() {
+        if is_woken || engine.take_wake_up() || self.context.peers.has_new_room {
             step.was_busy = true;
             drop(engine);
-            self.context.alarm = NEVER;
+            (self.context.alarm, self.context.peers.has_new_room) = (NEVER, false);
             self.handlers.wake(&mut self.context);
             engine = shared.lock();
             engine.read_clock();
@@ -121,6 +121,11 @@ impl Dispatcher {
             engine.transmit();
         }
         Ok(step)
+    }
+
+    /// Whether every layer has sent `peer` all that it must before a close.
+    pub fn may_close(&mut self, peer: Peer) -> bool {
+        self.handlers.may_close(&mut self.context, peer)
     }
 
     /// Sends the staged requests, and all else that can be sent.

@@ -19,6 +19,7 @@ pub(in crate::endpoint) type Handler =
     Box<dyn FnMut(&mut Context, &mut Run<'_>) -> Option<()> + Send>;
 type EventHandler = Box<dyn FnMut(&mut Context, Event) + Send>;
 type WakeHandler = Box<dyn FnMut(&mut Context) + Send>;
+type CloseHandler = Box<dyn FnMut(&mut Context, Peer) -> bool + Send>;
 type ReturnedHandler = Box<dyn FnMut(&mut Context, Returned) + Send>;
 type Interceptor = Box<dyn FnMut(&mut Context, &Returned) -> bool + Send>;
 
@@ -187,6 +188,7 @@ pub(in crate::endpoint) struct Handlers {
     pub placers: Placers,
     pub events: Vec<EventHandler>,
     pub wakes: Vec<WakeHandler>,
+    pub closes: Vec<CloseHandler>,
     pub interceptors: Vec<Interceptor>,
     pub returned: Option<ReturnedHandler>,
 }
@@ -210,6 +212,12 @@ impl Handlers {
         for handler in &mut self.wakes {
             shielded(|| handler(context));
         }
+    }
+
+    /// Asks every handler, as each may have something to start. One that panics is not waited for.
+    pub(super) fn may_close(&mut self, context: &mut Context, peer: Peer) -> bool {
+        let answers = self.closes.iter_mut().map(|handler| shielded(|| handler(context, peer)));
+        answers.filter(|&is_ready| is_ready == Some(false)).count() == 0
     }
 
     /// Whether any handler looks at returned requests.

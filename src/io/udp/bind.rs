@@ -31,11 +31,16 @@ pub(super) fn unbound(address: SocketAddr, receive_buffer_bytes: usize) -> io::R
     Ok(socket)
 }
 
+/// Binds a socket, which `joins` the group that has the port, or has it alone.
 pub(super) fn bind(
     address: SocketAddr,
     wanted_receive_bytes: usize,
+    joins: bool,
 ) -> io::Result<(UdpSocket, Bound)> {
     let socket = unbound(address, wanted_receive_bytes)?;
+    if joins {
+        socket.set_reuse_port(true)?;
+    }
     // If the option is refused, the system's default holds, and that is usually what we want.
     let is_dual_stack = address.is_ipv6()
         && address.ip().is_unspecified()
@@ -54,6 +59,33 @@ pub(super) fn bind(
         wanted_receive_bytes,
     };
     Ok((socket, bound))
+}
+
+/// The first socket is bound alone, so that this fails if another group has the port.
+#[cfg(target_os = "linux")]
+pub(super) fn bind_group(
+    address: SocketAddr,
+    receive_buffers: &[usize],
+    steering_byte: u32,
+) -> io::Result<Vec<(UdpSocket, Bound)>> {
+    use std::os::fd::AsFd;
+
+    let mut sockets = vec![bind(address, receive_buffers[0], false)?];
+    socket2::SockRef::from(&sockets[0].0).set_reuse_port(true)?;
+    for &bytes in &receive_buffers[1..] {
+        sockets.push(bind(sockets[0].1.address, bytes, true)?);
+    }
+    super::syscalls::steer_by_byte(sockets[0].0.as_fd(), steering_byte)?;
+    Ok(sockets)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn bind_group(
+    _: SocketAddr,
+    _: &[usize],
+    _: u32,
+) -> io::Result<Vec<(UdpSocket, Bound)>> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux lets endpoints share an address"))
 }
 
 /// Sets a buffer to the largest size up to `wanted` that `try_set` accepts.

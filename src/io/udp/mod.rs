@@ -16,7 +16,7 @@ mod socket;
 mod syscalls;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -64,11 +64,36 @@ pub(crate) struct Udp {
     /// What the last nap has read, until the next read takes it.
     found_in_nap: Option<Found>,
     bound: bind::Bound,
+    /// The sockets of its group. They stay open together, as the kernel renumbers them when one
+    /// closes. An express socket would join them too, so a member has none.
+    group: Option<Arc<[UdpSocket]>>,
 }
 
 impl Udp {
     pub fn bind(address: SocketAddr, receive_buffer_bytes: usize) -> io::Result<Self> {
-        let (socket, bound) = bind::bind(address, receive_buffer_bytes)?;
+        let (socket, bound) = bind::bind(address, receive_buffer_bytes, false)?;
+        Self::new(socket, bound, None)
+    }
+
+    /// Binds a socket for each of `receive_buffers`, all at one address. A datagram goes to the one
+    /// whose index is its byte `steering_byte`.
+    pub fn bind_group(
+        address: SocketAddr,
+        receive_buffers: &[usize],
+        steering_byte: u32,
+    ) -> io::Result<Vec<Self>> {
+        let sockets = bind::bind_group(address, receive_buffers, steering_byte)?;
+        let copies = sockets.iter().map(|(socket, _)| socket.try_clone());
+        let group: Arc<[_]> = copies.collect::<io::Result<_>>()?;
+        let join = |(socket, bound)| Self::new(socket, bound, Some(Arc::clone(&group)));
+        sockets.into_iter().map(join).collect()
+    }
+
+    fn new(
+        socket: UdpSocket,
+        bound: bind::Bound,
+        group: Option<Arc<[UdpSocket]>>,
+    ) -> io::Result<Self> {
         let main = Socket::new(socket, bound.address)?;
         let poll = Poll::new()?;
         readiness::watch(poll.registry(), main.raw_fd(), MAIN)?;
@@ -84,7 +109,9 @@ impl Udp {
                 bell: Bell::default(),
             }),
             steady_sleeps: 0,
-            can_nap: None,
+            // The datagram that ends a nap would go to the group's first socket.
+            can_nap: group.as_ref().map(|_| false),
+            group,
             found_in_nap: None,
             poll,
             events: Events::with_capacity(16),
@@ -218,7 +245,9 @@ impl DatagramSink for Udp {
             self.favourite.end_streak();
             return express.socket.send(route, bytes, segment);
         }
-        self.favourite.on_send(route);
+        if self.group.is_none() {
+            self.favourite.on_send(route);
+        }
         self.main.send(route, bytes, segment)
     }
 
@@ -363,7 +392,7 @@ mod tests {
     use super::*;
 
     /// Has a datagram end a sleep, and returns whether that was a nap.
-    fn exchange(udp: &mut Udp, peer: &std::net::UdpSocket) -> bool {
+    fn exchange(udp: &mut Udp, peer: &UdpSocket) -> bool {
         let to = own_address(&udp.bound);
         udp.send(&Route::to(peer.local_addr().unwrap()), &[Cell([0; 53])], 1).unwrap();
         assert!(udp.receive(0, Patience::None).unwrap().is_none());
@@ -378,7 +407,7 @@ mod tests {
     fn a_steady_exchange_gives_up_the_express_socket_for_naps_which_a_waker_ends() {
         for address in ["127.0.0.1:0", "0.0.0.0:0", "[::]:0"] {
             let Ok(mut udp) = Udp::bind(address.parse().unwrap(), 1 << 20) else { continue };
-            let peer = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
             let local = Some(Ipv4Addr::LOCALHOST.into());
             let route = Route { local, ..Route::to(peer.local_addr().unwrap()) };
             (0..128).for_each(|_| udp.send(&route, &[Cell([0; 53])], 1).unwrap());

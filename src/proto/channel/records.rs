@@ -112,6 +112,7 @@ impl ChannelMut<'_> {
         }
         let Some(cells) = accepted else { return self.end(End::Lost(Cause::ProtocolViolation)) };
         let is_urgent = self.channel.lanes.is_peer_short_of_credit();
+        self.channel.lanes.note_arrivals(now);
         self.note_arrival(now, cells, true, is_urgent);
     }
 }

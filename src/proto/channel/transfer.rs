@@ -3,7 +3,7 @@
 use super::{Channel, ChannelMut, State};
 use crate::peer::Cause;
 use crate::proto::assembly::ShortCut;
-use crate::proto::lanes::{ActivePeers, Messages, UnconfirmedRequest};
+use crate::proto::lanes::{ActivePeers, Arrivals, Messages, UnconfirmedRequest};
 use crate::proto::link::Checked;
 use crate::route::Route;
 use crate::time::Nanos;
@@ -69,6 +69,7 @@ impl ChannelMut<'_> {
         // The sender should hear of loss and its repair at once.
         let is_urgent = had_gaps || channel.acks.has_report(&channel.lanes);
         channel.note_buffer_use(now, cells.len(), active_peers);
+        channel.lanes.note_arrivals(now);
         self.note_arrival(now, cells.len(), is_newest, is_urgent);
         if self.connection.path_mut().is_some_and(|path| path.pipe.wants_sample(now, cells.len())) {
             self.channel.recovery.request_probe();
@@ -187,14 +188,22 @@ impl Channel {
         PerLane::from_fn(|lane| self.lanes.receive[lane].lend())
     }
 
+    /// The number of the first request cell that waits, and when those that wait arrived.
+    #[inline]
+    pub(in crate::proto) fn lend_arrivals(&mut self) -> (u64, Arrivals) {
+        (self.lanes.receive.requests.consumed(), std::mem::take(&mut self.lanes.arrivals))
+    }
+
     #[inline]
     pub(in crate::proto) fn restore_inboxes(
         &mut self,
         inboxes: PerLane<Vec<Cell>>,
         used: PerLane<usize>,
+        arrivals: Arrivals,
     ) {
         self.lanes.receive.requests.restore(inboxes.requests, used.requests);
         self.lanes.receive.replies.restore(inboxes.replies, used.replies);
+        self.lanes.arrivals.restore(arrivals, self.lanes.receive.requests.consumed());
     }
 
     #[inline(always)]

@@ -2,18 +2,33 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::Member;
 use crate::key::Key;
 use crate::time::{Nanos, SECOND};
 
 /// A cookie is good during the period in which it was made, and the next.
 const PERIOD: Nanos = 16 * SECOND;
 
-/// The secret that this endpoint's cookies are made with. It never leaves the process.
-pub(super) struct Cookies(pub Key);
+/// Makes and checks an endpoint's cookies.
+pub(in crate::proto) struct Cookies {
+    /// It never leaves the process.
+    secret: Key,
+    member: Option<Member>,
+}
 
 impl Cookies {
+    /// A `member` of a group uses the group's secret in place of its own.
+    pub fn new(secret: Key, member: Option<Member>) -> Self {
+        Self { secret: member.as_ref().map_or(secret, Member::cookie_secret), member }
+    }
+
     /// A value for the connection ID `caller` that only someone who receives at `address` learns.
-    pub fn make(&self, now: Nanos, address: SocketAddr, caller: u64) -> u64 {
+    pub(super) fn make(&self, now: Nanos, address: SocketAddr, caller: u64) -> u64 {
+        let cookie = self.derive(now, address, caller);
+        self.member.as_ref().map_or(cookie, |member| member.deal(cookie))
+    }
+
+    fn derive(&self, now: Nanos, address: SocketAddr, caller: u64) -> u64 {
         let ip = match address.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
@@ -23,13 +38,20 @@ impl Cookies {
         input[16..18].copy_from_slice(&address.port().to_be_bytes());
         input[18..26].copy_from_slice(&caller.to_be_bytes());
         input[26..].copy_from_slice(&(now / PERIOD).to_be_bytes());
-        u128::from_be_bytes(self.0.derive("cookie", &input)) as u64
+        u128::from_be_bytes(self.secret.derive("cookie", &input)) as u64
     }
 
-    pub fn is_valid(&self, now: Nanos, address: SocketAddr, caller: u64, cookie: u64) -> bool {
+    pub(super) fn is_valid(
+        &self,
+        now: Nanos,
+        address: SocketAddr,
+        caller: u64,
+        cookie: u64,
+    ) -> bool {
         [now, now.saturating_sub(PERIOD)]
             .into_iter()
-            .any(|time| self.make(time, address, caller) == cookie)
+            .map(|time| self.derive(time, address, caller))
+            .any(|made| self.member.as_ref().map_or(made, |member| member.own(made)) == cookie)
     }
 }
 
@@ -39,7 +61,7 @@ mod tests {
 
     #[test]
     fn a_cookie_is_good_for_one_caller_at_one_address_for_two_periods() {
-        let cookies = Cookies(Key::from_bytes([1; 32]));
+        let cookies = Cookies::new(Key::from_bytes([1; 32]), None);
         let [here, other_port, other_host] =
             ["10.0.0.1:1", "10.0.0.1:2", "10.0.0.2:1"].map(|text| text.parse().unwrap());
         let cookie = cookies.make(PERIOD, here, 7);
@@ -52,6 +74,6 @@ mod tests {
         ] {
             assert!(!cookies.is_valid(now, address, caller, cookie));
         }
-        assert!(!Cookies(Key::from_bytes([2; 32])).is_valid(PERIOD, here, 7, cookie));
+        assert!(!Cookies::new(Key::from_bytes([2; 32]), None).is_valid(PERIOD, here, 7, cookie));
     }
 }

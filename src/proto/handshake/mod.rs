@@ -6,8 +6,11 @@
 
 mod cookie;
 mod dial;
+mod group;
 
+pub(super) use cookie::Cookies;
 pub(super) use dial::Dial;
+pub(crate) use group::{Member, STEERING_BYTE};
 
 use std::net::SocketAddr;
 
@@ -19,7 +22,6 @@ use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
 use crate::wire::{self, FORMAT_1, Format, Framing, Offer, Refusal, Setup, Tag};
-use cookie::Cookies;
 
 /// What an endpoint needs for the handshakes of all its connections.
 pub(super) struct Handshake {
@@ -68,11 +70,11 @@ impl Handshake {
         framing: Framing,
         newest: &'static Format,
         key: Option<Key>,
-        cookie_secret: Key,
+        cookies: Cookies,
     ) -> Self {
         // A bare link has no link cells, which are what later formats have changed.
         let newest = if framing.has_connection_ids() { newest } else { FORMAT_1 };
-        Self { framing, newest, key, cookies: Cookies(cookie_secret) }
+        Self { framing, newest, key, cookies }
     }
 
     /// The link for a connection to which the two sides have brought these offers.
@@ -193,7 +195,12 @@ mod tests {
     fn judge(now: Nanos, [ours, theirs]: [Option<u8>; 2], setup: Setup) -> Verdict {
         let [ours, theirs] = [ours, theirs].map(|key| {
             let key = key.map(|byte| Key::from_bytes([byte; 32]));
-            Handshake::new(Framing::Framed, wire::FORMAT_2, key, Key::from_bytes([9; 32]))
+            Handshake::new(
+                Framing::Framed,
+                wire::FORMAT_2,
+                key,
+                Cookies::new(Key::from_bytes([9; 32]), None),
+            )
         });
         let cell = theirs.seal(setup);
         ours.judge(now, "10.0.0.1:1".parse().unwrap(), &cell, Setup::decode(&cell).unwrap())

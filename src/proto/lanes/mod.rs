@@ -7,6 +7,7 @@
 //! Nothing here knows about loss. That is [`recovery`](super::recovery), which shared memory does
 //! without.
 
+mod arrivals;
 mod budget;
 mod credit;
 mod early;
@@ -17,6 +18,7 @@ mod receive_lane;
 mod send_lane;
 mod windows;
 
+pub(crate) use arrivals::Arrivals;
 pub(super) use budget::Budget;
 pub(super) use credit::{ActivePeers, Activity, BufferShare};
 pub(crate) use messages::Messages;
@@ -25,6 +27,7 @@ pub(super) use receive_lane::ReceiveLane;
 pub(super) use send_lane::SendLane;
 pub(super) use windows::{HOST_TIME, PathLoad};
 
+use crate::time::Nanos;
 use crate::wire::cell::Cell;
 use crate::wire::{Acks, Base, Format, Lane, Offer, PerLane, run_length};
 use windows::Windows;
@@ -36,6 +39,8 @@ const IDLE_CELLS: usize = 2;
 pub(super) struct Lanes {
     pub send: PerLane<SendLane>,
     pub receive: PerLane<ReceiveLane>,
+    /// Those of the request lane.
+    pub arrivals: Arrivals,
     pub share: BufferShare,
     windows: Windows,
 }
@@ -47,6 +52,7 @@ impl Lanes {
         Self {
             send: PerLane::from_fn(|_| SendLane::new()),
             receive: PerLane::from_fn(|_| ReceiveLane::new()),
+            arrivals: Arrivals::default(),
             share: BufferShare::new(),
             windows: Windows::new(least, most),
         }
@@ -72,6 +78,15 @@ impl Lanes {
             }
         }
         new
+    }
+
+    /// Gives the time to the requests that have just come to wait for the handlers.
+    #[inline]
+    pub fn note_arrivals(&mut self, now: Nanos) {
+        let lane = &self.receive.requests;
+        if lane.received() > lane.consumed() {
+            self.arrivals.note(now, lane.consumed(), lane.received());
+        }
     }
 
     /// Says what has arrived in each lane, and grants the credit that there is room for.
@@ -113,6 +128,7 @@ impl Lanes {
     pub fn trim(&mut self, budget: &mut Budget) {
         self.send.for_each(SendLane::trim);
         self.receive.for_each(ReceiveLane::trim);
+        self.arrivals.trim();
         self.trim_windows(budget);
     }
 

@@ -41,6 +41,7 @@ struct Side {
 
 fn config() -> Config {
     Config {
+        member: None,
         framing: Framing::Framed,
         key: None,
         format: FORMAT_2,

@@ -26,11 +26,26 @@ pub(super) fn set_option(
     name: c_int,
     value: c_int,
 ) -> io::Result<()> {
-    let length = size_of::<c_int>() as libc::socklen_t;
-    // SAFETY: the pointer and length describe `value`, which outlives the call.
-    let result =
-        unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, (&raw const value).cast(), length) };
-    check(result as isize).map(drop)
+    set_any_option(fd, level, name, &value)
+}
+
+fn set_any_option<T>(fd: BorrowedFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the pointer and length describe `value`, which outlives the call and is only read.
+    check(unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, pointer, length) } as isize)
+        .map(drop)
+}
+
+/// Has the sockets that share the port of `fd` get each datagram by one of its bytes, which is the
+/// socket's place in the order of binding. This needs no privilege.
+pub(super) fn steer_by_byte(fd: BorrowedFd, offset: u32) -> io::Result<()> {
+    let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, offset),
+        step(libc::BPF_RET | libc::BPF_A, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    set_any_option(fd, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
 }
 
 pub(super) fn unsent_bytes(fd: BorrowedFd) -> io::Result<usize> {

@@ -1,0 +1,79 @@
+//! Binding several endpoints to one address.
+
+use std::net::ToSocketAddrs;
+use std::sync::Arc;
+
+use super::builder::{Builder, cannot_bind};
+use super::error::{Error, Result};
+use super::{Endpoint, resolve};
+use crate::io::Udp;
+use crate::key::Key;
+use crate::proto::{Member, STEERING_BYTE};
+use crate::runtime::{Host, System};
+
+impl Endpoint {
+    /// Binds an endpoint for each of `builders`, all at one address, so that a server can give each
+    /// a thread. New clients are dealt out among them in turn. A client stays with its endpoint,
+    /// also when its own address changes.
+    ///
+    /// - The endpoints only accept connections, and use no shared memory.
+    /// - The builders must have the same [`key`](Builder::key).
+    /// - Keep all of them until the server ends. One that is dropped still gets its share of new
+    ///   clients, who then hear nothing, and the first is needed to admit any.
+    /// - A client that has died may be noticed only at the [peer timeout](Builder::peer_timeout).
+    ///
+    /// ```
+    /// # #[cfg(target_os = "linux")] {
+    /// use amcell::Endpoint;
+    ///
+    /// let builders = [Endpoint::builder(), Endpoint::builder()];
+    /// for mut endpoint in Endpoint::bind_group(builders, "127.0.0.1:0")? {
+    ///     std::thread::spawn(move || endpoint.poll_until(|_| false));
+    /// }
+    /// # }
+    /// # Ok::<(), amcell::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Builder::bind`]. There can be 1 to 256 builders. More than one need Linux, and
+    /// cannot be [`bare`](Builder::bare).
+    pub fn bind_group(
+        builders: impl IntoIterator<Item = Builder>,
+        address: impl ToSocketAddrs,
+    ) -> Result<Vec<Self>> {
+        let mut builders = Vec::from_iter(builders.into_iter().take(Member::MAX + 1));
+        let refuse = |why: &str| Err(Error::Config(why.into()));
+        match &mut builders[..] {
+            [only] => return Ok(vec![only.bind(address)?]),
+            all if !(1..=Member::MAX).contains(&all.len()) => {
+                return refuse("a group has from 1 to 256 endpoints");
+            }
+            all if all.iter().any(|builder| builder.bare.is_some()) => {
+                return refuse("a bare link has no connection ID, by which a group shares clients");
+            }
+            [first, rest @ ..] if rest.iter().any(|other| other.key != first.key) => {
+                return refuse("the endpoints of a group must have the same key");
+            }
+            all => all.iter().try_for_each(Builder::validate)?,
+        }
+        let buffers = Vec::from_iter(builders.iter().map(|builder| builder.receive_buffer_bytes));
+        let attempts = resolve(address)?.into_iter().map(|address| {
+            Udp::bind_group(address, &buffers, STEERING_BYTE).map_err(|e| cannot_bind(address, &e))
+        });
+        let mut sockets = Err(std::io::ErrorKind::AddrNotAvailable.into());
+        for attempt in attempts {
+            sockets = attempt;
+            if sockets.is_ok() {
+                break;
+            }
+        }
+        // Cookies expire by the clock, so the members must have the same one.
+        let host: Arc<dyn Host> = Arc::new(System::new());
+        let members = Member::all(builders.len(), Key::generate()?);
+        (builders.iter_mut().zip(sockets?).zip(members))
+            .map(|((builder, udp), member)| {
+                builder.assemble(Box::new(udp), Arc::clone(&host), Some(member))
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,82 @@
+//! Endpoints that share an address.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use amcell::{Endpoint, Error, Key};
+
+use crate::rig::{NOTE, PATIENCE, Rig, builder, logging};
+
+/// A NAT in front of one client, whose outer port is the one that `outer` chooses.
+fn relay(server: SocketAddr, outer: Arc<AtomicUsize>) -> SocketAddr {
+    let sockets = [(); 4].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    sockets.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let (address, started) = (sockets[0].local_addr().unwrap(), std::time::Instant::now());
+    std::thread::spawn(move || {
+        let (mut buffer, mut client) = (vec![0; 65_536], address);
+        while let Some(port) =
+            sockets.get(outer.load(SeqCst)).filter(|_| started.elapsed() < PATIENCE)
+        {
+            if let Ok((length, from)) = sockets[0].recv_from(&mut buffer) {
+                client = from;
+                _ = port.send_to(&buffer[..length], server);
+            } else if let Ok(length) = port.recv(&mut buffer) {
+                _ = sockets[0].send_to(&buffer[..length], client);
+            } else {
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+        }
+    });
+    address
+}
+
+#[test]
+fn a_group_shares_its_clients_and_each_keeps_its_endpoint_when_it_moves() {
+    for key in [None, Some(Key::generate().unwrap())] {
+        let keyed = |mut builder: amcell::Builder| {
+            key.iter().for_each(|key| _ = builder.key(key.clone()));
+            builder
+        };
+        let (builders, logs): (Vec<_>, Vec<_>) = (0..3).map(|_| logging()).unzip();
+        let members = Endpoint::bind_group(builders.into_iter().map(keyed), "127.0.0.1:0").unwrap();
+        let servers = Vec::from_iter(members.into_iter().map(|member| Rig::Udp.serve(member)));
+        for number in 0..6 {
+            let outer = Arc::new(AtomicUsize::new(1));
+            let mut client = Rig::Udp.bind(keyed(builder()));
+            let peer = client.connect(relay(servers[0].address, Arc::clone(&outer))).unwrap();
+            for port in 1..4 {
+                outer.store(port, SeqCst);
+                client.request(peer, NOTE, number).unwrap();
+                client.wait_handled(peer).unwrap();
+            }
+            client.close_all().unwrap();
+            outer.store(usize::MAX, SeqCst);
+        }
+        let notes =
+            servers.into_iter().zip(logs).map(|(server, log)| server.stop()[log].notes.clone());
+        let notes = Vec::from_iter(notes);
+        // A hello that is repeated is dealt a turn of its own, so the shares need not be equal.
+        assert!(notes.iter().filter(|notes| !notes.is_empty()).count() > 1, "{notes:?}");
+        assert!(notes.iter().flat_map(|notes| notes.chunks(3)).all(|three| three == [three[0]; 3]));
+        assert_eq!(notes.concat().len(), 18);
+    }
+}
+
+#[test]
+fn a_group_refuses_what_it_cannot_do_and_keeps_its_port_to_itself() {
+    let group = |count, address: &str| Endpoint::bind_group((0..count).map(|_| builder()), address);
+    let is_mistake =
+        |outcome: amcell::Result<Vec<Endpoint>>| matches!(outcome, Err(Error::Config(_)));
+    assert!(is_mistake(group(0, "127.0.0.1:0")) && is_mistake(group(usize::MAX, "127.0.0.1:0")));
+    let mut keyed = builder();
+    keyed.key(Key::generate().unwrap());
+    assert!(is_mistake(Endpoint::bind_group([keyed, builder()], "127.0.0.1:0")));
+
+    let mut members = group(2, "127.0.0.1:0").unwrap();
+    let address = members[0].local_addr();
+    assert!(matches!(members[1].start_connect(address), Err(Error::Config(_))));
+    assert!(matches!(group(2, &address.to_string()), Err(Error::Io(_))));
+    drop(members);
+    assert_eq!(group(2, &address.to_string()).unwrap().len(), 2);
+}
