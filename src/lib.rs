@@ -86,4 +86,9 @@ mod manual {
         jobs "../docs/jobs.md",
         global_memory "../docs/global-memory.md",
     }
+
+    #[cfg(all(feature = "tower", feature = "tracing"))]
+    pages! {
+        async_services "../docs/async.md",
+    }
 }

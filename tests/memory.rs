@@ -280,3 +280,67 @@ fn an_idle_channel_is_smaller_than_a_connection_and_a_grown_window_is_given_back
     println!("an idle channel: {each} bytes on each side");
     assert!(each < 3000, "{each} bytes");
 }
+
+#[test]
+fn the_table_of_calls_shrinks_again_after_many_tickets() {
+    let _turn = take_turn();
+    let network = Network::new(1, Faults::none());
+    let mut builder = Endpoint::builder();
+    let rpc = Rpc::install(&mut builder);
+    ().serve(&mut builder);
+    let mut endpoint = builder.bind_simulated(&network, "10.0.0.1:1").unwrap();
+    let mirror = MirrorClient::new(rpc, endpoint.connect("10.0.0.1:1").unwrap());
+    let (call, before) = (mirror.reflect(String::new()), live_bytes());
+    let mut tickets = Vec::from_iter((0..300_000).map(|_| call.start(&mut endpoint).unwrap()));
+    let last = tickets.pop().unwrap();
+    assert!(amcell::rpc::wait_all(&mut endpoint, tickets).iter().all(Result::is_ok));
+    endpoint.poll_for(Duration::from_secs(4)).unwrap();
+    let kept = live_bytes() - before;
+    assert!(kept < 2 << 20, "{kept} bytes");
+    last.wait(&mut endpoint).unwrap();
+}
+
+/// Both ends are in this process. A waiting task has its own value, which is 4 kB of its share.
+#[cfg(feature = "tokio")]
+#[test]
+fn ten_thousand_tasks_with_4_kb_values_all_succeed_in_bounded_memory() {
+    use amcell::rpc::aio::{self, Client, Server};
+
+    aio::service! { trait Slow for SlowClient { async fn echo(bytes: Vec<u8>) -> Vec<u8>; } }
+    impl Slow for () {
+        async fn echo(&self, _: aio::Caller, bytes: Vec<u8>) -> Vec<u8> {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            bytes
+        }
+    }
+    let _turn = take_turn();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    for (tasks, calls_each) in [(10_000, 5), (100_000, 1)] {
+        let peak = runtime.block_on(async {
+            let server =
+                Server::builder().serve(().into_service()).bind("127.0.0.1:0").await.unwrap();
+            let client = SlowClient::new(Client::connect(server.local_addr()).await.unwrap());
+            let (before, mut peak) = (live_bytes(), 0);
+            let mut tasks = tokio::task::JoinSet::from_iter((0..tasks).map(|task| {
+                let client = client.clone();
+                async move {
+                    for _ in 0..calls_each {
+                        assert_eq!(
+                            client.echo(vec![task as u8; 4000]).await.unwrap(),
+                            [task as u8; 4000]
+                        );
+                    }
+                }
+            }));
+            while let Some(ended) = tasks.join_next().await {
+                ended.unwrap();
+                peak = peak.max(live_bytes() - before);
+            }
+            drop(client);
+            server.drain(Duration::from_secs(60)).await.unwrap();
+            peak
+        });
+        println!("{tasks} tasks: {} MB at the peak", peak / 1_000_000);
+        assert!(peak < tasks * 8000 + (100 << 20), "{peak} bytes");
+    }
+}

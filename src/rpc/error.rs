@@ -11,13 +11,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The peer has no such procedure.
-    #[error("the peer has no such procedure; does it serve this service, under this name?")]
+    #[error(
+        "the peer has no such procedure; does it serve this service, under this name and encoding?"
+    )]
     UnknownProcedure,
-    /// The server could not decode the arguments, so the procedure did not run.
-    #[error("the arguments could not be encoded or decoded; do both sides have the same types?")]
+    /// The arguments' bytes do not fit the server's types, so the procedure did not run. The log has
+    /// the details. Async clients and MessagePack give [`Self::InvalidArguments`] in its place.
+    #[error("the arguments could not be decoded; do both sides have the same types?")]
     BadArguments,
-    /// The result could not be encoded by the server, or decoded here.
-    #[error("the result could not be encoded or decoded; do both sides have the same types?")]
+    /// The result's bytes do not fit the caller's type. The log has the details. Async clients and
+    /// MessagePack give [`Self::InvalidResult`] in its place.
+    #[error("the result could not be decoded; do both sides have the same types?")]
     BadResult,
     /// The procedure panicked.
     #[error("the procedure panicked")]
@@ -26,7 +30,8 @@ pub enum Error {
     /// without finishing.
     #[error("the procedure was dropped without an answer")]
     Abandoned,
-    /// Too many calls are pending, here or on the server. The procedure did not run.
+    /// A limit on pending calls or their bytes has been reached, here or on the server. The
+    /// procedure did not run.
     #[error("too many calls are pending; try again later")]
     Busy,
     /// The call's timeout passed. The procedure may have run.
@@ -56,18 +61,68 @@ pub enum Error {
     /// The endpoint is not the client's, or could not send the call or wait for it.
     #[error(transparent)]
     Endpoint(#[from] crate::Error),
+    /// The arguments or the metadata could not be encoded or decoded, so the procedure did not run.
+    #[error("invalid arguments: {reason}")]
+    #[non_exhaustive]
+    InvalidArguments {
+        /// What is wrong, and in which type.
+        reason: String,
+    },
+    /// The result or an item could not be encoded by the server, or decoded here.
+    #[error("invalid result: {reason}")]
+    #[non_exhaustive]
+    InvalidResult {
+        /// What is wrong, and in which type.
+        reason: String,
+    },
+    /// An [interceptor](super::Interceptor) or a tower layer, here or on the server, turned the
+    /// call down. The procedure did not run.
+    #[error("the call was refused: {reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// What it said.
+        reason: String,
+    },
+    /// The server is shutting down, and takes no new calls. The procedure did not run.
+    #[error("the server is shutting down")]
+    Draining,
+    /// An async client has no connection to any of its addresses. The procedure did not run.
+    #[error("no server is available: {reason}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// What the last attempts to connect met.
+        reason: String,
+    },
+    /// The call was ended while under way: by a tower layer, by a bad item in an upload, or by a
+    /// server whose time to drain ran out. The procedure may have run.
+    #[error("the call failed: {reason}")]
+    #[non_exhaustive]
+    Failed {
+        /// What ended it.
+        reason: String,
+    },
 }
 
 impl Error {
     /// Whether the procedure surely did not run, so that calling again cannot repeat its effect.
     pub fn is_safe_to_retry(&self) -> bool {
         match self {
-            Self::UnknownProcedure | Self::BadArguments | Self::ArgumentsTooLarge | Self::Busy => {
-                true
-            }
+            Self::UnknownProcedure
+            | Self::BadArguments
+            | Self::ArgumentsTooLarge
+            | Self::Busy
+            | Self::InvalidArguments { .. }
+            | Self::Refused { .. }
+            | Self::Draining
+            | Self::Unavailable { .. } => true,
             Self::PeerLost { outcome, .. } => *outcome == Outcome::NotRun,
             _ => false,
         }
+    }
+
+    #[cold]
+    pub(super) fn invalid_arguments(reason: impl ToString) -> Self {
+        Self::InvalidArguments { reason: reason.to_string() }
     }
 
     pub(super) fn of_returned(returned: &Returned) -> Self {

@@ -1,11 +1,14 @@
 //! How things that hold no endpoint, on any thread, leave word for the dispatcher.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 
+use super::unwind::{lock, shielded};
+
 pub(super) struct Mailbox<T> {
-    items: Mutex<Vec<T>>,
+    /// `None` once nobody will read it any more.
+    items: Mutex<Option<Vec<T>>>,
     has_items: AtomicBool,
     /// A builder has no waker yet, so this is set when the mailbox is first handed out.
     waker: OnceLock<Waker>,
@@ -13,20 +16,33 @@ pub(super) struct Mailbox<T> {
 
 impl<T> Default for Mailbox<T> {
     fn default() -> Self {
-        Self { items: Mutex::default(), has_items: false.into(), waker: OnceLock::new() }
+        Self {
+            items: Mutex::new(Some(Vec::new())),
+            has_items: false.into(),
+            waker: OnceLock::new(),
+        }
     }
 }
 
 impl<T> Mailbox<T> {
+    /// Says whom to wake, unless that has been said.
     #[inline]
-    pub fn attach(&self, context: &crate::Context) {
-        self.waker.get_or_init(|| context.waker());
+    pub fn attach(&self, waker: impl FnOnce() -> Waker) {
+        self.waker.get_or_init(waker);
     }
 
+    /// Adds an item, or drops it if the mailbox is closed.
     pub fn put(&self, item: T) {
-        lock(&self.items).push(item);
-        self.has_items.store(true, Ordering::SeqCst);
-        self.wake();
+        let mut items = lock(&self.items);
+        let Some(list) = &mut *items else { return drop(items) };
+        list.push(item);
+        // The reader takes all at once, so only the first item needs to wake it.
+        let is_first = list.len() == 1;
+        self.has_items.store(true, Ordering::Release);
+        drop(items);
+        if is_first {
+            self.wake();
+        }
     }
 
     pub fn wake(&self) {
@@ -36,20 +52,23 @@ impl<T> Mailbox<T> {
     }
 
     pub fn len(&self) -> usize {
-        lock(&self.items).len()
+        lock(&self.items).as_ref().map_or(0, Vec::len)
     }
 
     #[inline]
     pub fn has_items(&self) -> bool {
-        self.has_items.load(Ordering::SeqCst)
+        self.has_items.load(Ordering::Acquire)
     }
 
     pub fn take(&self) -> Vec<T> {
-        self.has_items.store(false, Ordering::SeqCst);
-        std::mem::take(&mut lock(&self.items))
+        let mut items = lock(&self.items);
+        self.has_items.store(false, Ordering::Relaxed);
+        items.as_mut().map(std::mem::take).unwrap_or_default()
     }
-}
 
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Drops what it holds, and all that is put later.
+    pub fn close(&self) {
+        let items = lock(&self.items).take();
+        items.into_iter().flatten().for_each(|item| _ = shielded(|| drop(item)));
+    }
 }

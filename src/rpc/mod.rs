@@ -30,38 +30,60 @@
 //!
 //! [`service!`] declares a service. Its client makes [`Call`]s, which can block, return a
 //! [`Ticket`], or go through a [`Handle`] from another thread. A procedure runs at most once per
-//! call, and can answer later through a [`Responder`] or a [`Sink`].
+//! call, and can answer later through a [`Responder`] or a [`Sink`]. An [`Interceptor`] runs around
+//! every call.
+//!
+//! With the feature `tokio`, the module `aio` has async clients and servers for the same calls.
 
-mod call;
-mod calls;
+#[cfg(feature = "tokio")]
+pub mod aio;
+mod answer;
+mod client;
 mod codec;
-mod entry;
 mod error;
-mod handle;
+mod inbox;
+mod intercept;
 mod mailbox;
+mod metadata;
 mod outbox;
-mod pending;
-mod responder;
-mod service;
-mod ticket;
+mod procedure;
+mod server;
+mod trace;
+mod unwind;
+mod window;
 mod wire;
 
-pub use call::{Call, StreamCall};
+use std::time::Duration;
+
+pub use client::{Call, Handle, Promise, Stream, StreamCall, Ticket, wait_all, wait_any};
+pub use codec::Encoding;
 pub use error::{Error, Result};
-pub use handle::{Handle, Promise};
-pub use responder::{Responder, Sink};
-pub use service::Caller;
-pub use ticket::{Stream, Ticket, wait_all, wait_any};
+pub use intercept::{CallInfo, Interceptor};
+pub use metadata::Metadata;
+pub use server::{Caller, Responder, Sink};
+#[cfg(feature = "tracing")]
+pub use trace::Tracing;
 
 #[doc(inline)]
 pub use crate::__rpc_service as service;
-use crate::{Builder, State};
+use crate::{Builder, Context, Endpoint, State};
+
+/// What the code from `service!` needs. It is no part of the API.
+#[doc(hidden)]
+pub mod __macros {
+    pub use serde::de::SeqAccess;
+
+    pub use super::answer::Answer;
+    pub use super::codec::{Arguments, next_argument};
+    pub use super::procedure::Procedure;
+    pub use super::server::Later;
+}
 
 /// The RPC layer of one endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rpc {
-    calls: State<calls::Calls>,
-    pending: State<pending::Pending>,
+    calls: State<client::Calls>,
+    pending: State<server::Pending>,
 }
 
 impl Rpc {
@@ -69,7 +91,7 @@ impl Rpc {
     pub fn install(builder: &mut Builder) -> Self {
         match builder.find_state().zip(builder.find_state()) {
             Some((calls, pending)) => Self { calls, pending },
-            None => Self { calls: calls::install(builder), pending: pending::install(builder) },
+            None => Self { calls: client::install(builder), pending: server::install(builder) },
         }
     }
 
@@ -78,14 +100,67 @@ impl Rpc {
     ///
     /// # Errors
     /// If the context is another endpoint's.
-    pub fn set_max_pending(self, context: &mut crate::Context, calls: usize) -> Result<()> {
-        context.state_mut(self.pending)?.max_per_peer = calls;
+    pub fn set_max_pending(self, context: &mut Context, calls: usize) -> Result<()> {
+        context.state_mut(self.pending)?.max_calls = calls;
         Ok(())
+    }
+
+    /// Sets how many bytes of answers may wait to be sent to one peer: 256 MiB by default, and four
+    /// times as many for all peers. Further calls that would be answered later fail with
+    /// [`Error::Busy`].
+    ///
+    /// # Errors
+    /// If the context is another endpoint's.
+    pub fn set_max_pending_bytes(self, context: &mut Context, bytes: usize) -> Result<()> {
+        context.state_mut(self.pending)?.max_bytes = bytes;
+        Ok(())
+    }
+
+    /// Has `interceptor` see each call that this endpoint makes from now on.
+    ///
+    /// # Errors
+    /// If the context is another endpoint's.
+    pub fn intercept_outgoing(
+        self,
+        context: &mut Context,
+        interceptor: impl Interceptor,
+    ) -> Result<()> {
+        context.state_mut(self.calls)?.interceptors.add(interceptor);
+        Ok(())
+    }
+
+    /// Has `interceptor` see each call that this endpoint serves from now on.
+    ///
+    /// # Errors
+    /// If the context is another endpoint's.
+    pub fn intercept_incoming(
+        self,
+        context: &mut Context,
+        interceptor: impl Interceptor,
+    ) -> Result<()> {
+        context.state_mut(self.pending)?.intercept(interceptor);
+        Ok(())
+    }
+
+    /// Shuts the server down: from now on it refuses calls with [`Error::Draining`], which is safe to
+    /// retry. It polls until those under way have been answered, and then
+    /// [closes all connections](Endpoint::close_all).
+    ///
+    /// # Errors
+    /// [`Error::TimedOut`] if calls were still under way after `grace`. They have then been ended
+    /// with [`Error::Failed`]. Otherwise as for `close_all`.
+    pub fn drain(self, endpoint: &mut Endpoint, grace: Duration) -> Result<()> {
+        endpoint.state_mut(self.pending)?.start_draining();
+        let wait = endpoint.wait().keep_returned().timeout(grace);
+        let drained = wait.until(|context| context[self.pending].is_drained());
+        endpoint.with_state(self.pending, server::Pending::cut_all_short)?;
+        let closed = endpoint.close_all();
+        drained.map_err(Error::of_unsent).and(closed.map_err(Error::from))
     }
 }
 
-/// Logs a line. If the program's logger panics, no call fails and no thread ends because of it.
-#[cold]
-fn log(level: log::Level, text: std::fmt::Arguments<'_>) {
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| log::log!(level, "{text}")));
+/// Whether the endpoint's RPC layer, if it has one, has posted all its calls and answers.
+fn has_posted_all(context: &Context) -> bool {
+    context.find_state().is_none_or(|key| client::Calls::has_posted_all(&context[key]))
+        && context.find_state().is_none_or(|key| server::Pending::has_posted_all(&context[key]))
 }

@@ -1,54 +1,75 @@
-//! Messages that must not be lost to a full post queue. There are a few for each pending call.
+//! Messages that must not be lost to a full post queue.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::{Context, Error, Peer, RequestId};
 
-const RETRY_AFTER: Duration = Duration::from_millis(1);
+/// Nothing tells a layer when the program reads its returned requests.
+const RETRY_AFTER: Duration = Duration::from_millis(10);
 
-pub(super) struct Outbox {
-    id: RequestId<[u8]>,
-    waiting: BTreeMap<Peer, VecDeque<Vec<u8>>>,
+/// Each message has a `G`, which is dropped when the message has been posted.
+pub(super) struct Outbox<G> {
+    waiting: BTreeMap<Peer, VecDeque<Waiting<G>>>,
 }
 
-impl Outbox {
-    pub fn new(id: RequestId<[u8]>) -> Self {
-        Self { id, waiting: BTreeMap::new() }
+type Waiting<G> = (RequestId<[u8]>, Vec<u8>, G);
+
+impl<G> Outbox<G> {
+    pub fn new() -> Self {
+        Self { waiting: BTreeMap::new() }
     }
 
     pub fn is_backed_up(&self, peer: Peer) -> bool {
         self.waiting.contains_key(&peer)
     }
 
-    pub fn waiting_for(&self, peer: Peer) -> usize {
-        self.waiting.get(&peer).map_or(0, VecDeque::len)
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
     }
 
-    pub fn send(&mut self, context: &mut Context, peer: Peer, message: &[u8]) {
-        if self.is_backed_up(peer) || must_wait(context, peer, self.id, message) {
-            self.waiting.entry(peer).or_default().push_back(message.to_vec());
-            context.wake_at(context.now() + RETRY_AFTER);
+    pub fn send(
+        &mut self,
+        context: &mut Context,
+        peer: Peer,
+        id: RequestId<[u8]>,
+        mut message: Vec<u8>,
+        guard: G,
+    ) {
+        if self.is_backed_up(peer) || must_wait(context, peer, id, &mut message) {
+            self.waiting.entry(peer).or_default().push_back((id, message, guard));
         }
     }
 
+    /// Call it at every wake-up.
     pub fn retry(&mut self, context: &mut Context) {
         self.waiting.retain(|&peer, messages| {
-            while messages
-                .front()
-                .is_some_and(|message| !must_wait(context, peer, self.id, message))
+            while let Some((id, message, _)) = messages.front_mut()
+                && !must_wait(context, peer, *id, message)
             {
                 messages.pop_front();
             }
             !messages.is_empty()
         });
-        if !self.waiting.is_empty() {
-            context.wake_at(context.now() + RETRY_AFTER);
-        }
+    }
+
+    pub fn forget(&mut self, peer: Peer) {
+        self.waiting.remove(&peer);
     }
 }
 
-/// Tries to post. A message for a peer that has gone needs no second try.
-fn must_wait(context: &mut Context, peer: Peer, id: RequestId<[u8]>, message: &[u8]) -> bool {
-    matches!(context.post(peer, id, message), Err(Error::Full | Error::ReturnedUnread))
+/// Tries to post, and asks for a wake-up if that must be tried again. A message for a peer that has
+/// gone needs no second try.
+fn must_wait(
+    context: &mut Context,
+    peer: Peer,
+    id: RequestId<[u8]>,
+    message: &mut Vec<u8>,
+) -> bool {
+    match context.post_from(peer, id, message) {
+        Err(Error::Full) => context.wake_on_room(peer),
+        Err(Error::ReturnedUnread) => context.wake_at(context.now() + RETRY_AFTER),
+        _ => return false,
+    }
+    true
 }

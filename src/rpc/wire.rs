@@ -5,21 +5,33 @@
 
 use std::time::Duration;
 
-use super::Error;
-use crate::{ReplyId, RequestId};
+use crate::{Context, Peer, ReplyId, RequestId};
 
 pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.rpc.answer");
 pub(super) const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.late-answer");
-/// The call's number, and how many more items the caller will take. None cancels the call.
+/// The call's number, and how many more items the caller has read. None cancels the call.
 pub(super) const CREDIT_OR_CANCEL: RequestId<[u8]> = RequestId::named("amcell.rpc.steer");
+/// An item or the end of the caller's stream, with the header of an answer.
+pub(super) const UPLOAD: RequestId<[u8]> = RequestId::named("amcell.rpc.upload");
+/// Asks for the long results of a connection's first channel to be sent on this one.
+pub(super) const LONG_ANSWERS_HERE: RequestId<[u8]> = RequestId::named("amcell.rpc.long-answers");
 
 pub(super) const HEADER_BYTES: usize = 8;
 
 /// The number of a call that wants no answer.
 pub(super) const ONE_WAY: u32 = u32::MAX;
 
-/// How many items of a stream may be unread.
-pub(super) const STREAM_CREDIT: u32 = 64;
+/// Set in a call's second word if metadata comes before the arguments.
+pub(super) const HAS_METADATA: u32 = 1 << 31;
+
+/// A value longer than this would noticeably hold up the calls behind it.
+pub(super) const LONG_BYTES: usize = 16 << 10;
+
+/// Whether `peer` knows what wire format 2 has added to calls: metadata, credit by bytes, and the
+/// word that a stream is accepted.
+pub(super) fn has_format_2(context: &Context, peer: Peer) -> bool {
+    context.wire_format(peer) >= Some(2)
+}
 
 #[inline]
 pub(super) fn header(call: u32, word: u32) -> [u8; HEADER_BYTES] {
@@ -34,13 +46,12 @@ pub(super) fn split(message: &[u8]) -> Option<(u32, u32, &[u8])> {
     Some(((header >> 32) as u32, header as u32, value))
 }
 
-/// A call's second word: its timeout in whole milliseconds, or 0 for none.
-#[inline]
+/// A call's second word: its timeout in whole milliseconds, or 0 for none or one of many weeks.
 pub(super) fn timeout_word(timeout: Option<Duration>) -> u32 {
-    timeout.map_or(0, |timeout| timeout.as_micros().div_ceil(1000).max(1).try_into().unwrap_or(0))
+    let millis = timeout.and_then(|it| it.as_micros().div_ceil(1000).max(1).try_into().ok());
+    millis.filter(|&millis| millis < HAS_METADATA).unwrap_or(0)
 }
 
-#[inline]
 pub(super) fn timeout_of(word: u32) -> Option<Duration> {
     (word > 0).then(|| Duration::from_millis(word.into()))
 }
@@ -59,6 +70,10 @@ pub(super) enum AnswerCode {
     TimedOut = 8,
     Cancelled = 9,
     ResultTooLarge = 10,
+    /// The stream has begun.
+    Accepted = 11,
+    /// The count is of further uploaded items that have been read. The first, of 0, starts them.
+    Credit = 12,
 }
 
 pub(super) const ITEM_MASK: u32 = 0xFF_FFFF;
@@ -84,21 +99,13 @@ impl AnswerCode {
             TimedOut,
             Cancelled,
             ResultTooLarge,
+            Accepted,
+            Credit,
         ];
         all.get((word >> 24) as usize).copied().unwrap_or(BadResult)
     }
 
-    /// The error that this status is, where the caller expected another.
-    pub fn error(self) -> Error {
-        match self {
-            Self::Done | Self::Item | Self::End | Self::BadResult => Error::BadResult,
-            Self::BadArguments => Error::BadArguments,
-            Self::Panicked => Error::Panicked,
-            Self::Abandoned => Error::Abandoned,
-            Self::Busy => Error::Busy,
-            Self::TimedOut => Error::TimedOut,
-            Self::Cancelled => Error::Cancelled,
-            Self::ResultTooLarge => Error::ResultTooLarge,
-        }
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Item | Self::Accepted | Self::Credit)
     }
 }

@@ -1,5 +1,7 @@
 //! The library, through its public API.
 
+#[cfg(feature = "tokio")]
+mod aio;
 mod callbacks;
 mod cells;
 mod channels;
@@ -19,6 +21,9 @@ mod paths;
 mod promises;
 mod rig;
 mod rpc;
+mod rpc_around;
+mod rpc_load;
+mod rpc_values;
 #[cfg(target_os = "linux")]
 mod shared_memory;
 mod sockets;

@@ -35,3 +35,15 @@ const _: &[fn()] = &[
     is_movable::<amcell::Builder>,
     is_movable::<amcell::Endpoint>,
 ];
+
+#[cfg(feature = "tokio")]
+const _: &[fn()] = &[
+    is_shared::<rpc::aio::Client>,
+    is_shared::<rpc::aio::Server>,
+    is_shared::<rpc::aio::Caller>,
+    is_shared::<rpc::aio::Streaming<u8>>,
+    is_shared::<rpc::aio::Incoming<u8>>,
+    is_movable::<rpc::aio::Call<u8>>,
+    is_movable::<rpc::aio::ClientBuilder>,
+    is_movable::<rpc::aio::ServerBuilder>,
+];

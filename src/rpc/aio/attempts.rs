@@ -1,0 +1,153 @@
+//! Sending one call, and again for as long as that is safe.
+
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::backoff::Backoff;
+use super::client::{Client, UNIT_BYTES, UNITS};
+use super::dialer::Link;
+use crate::Outcome;
+use crate::rpc::answer::{Answer, Mismatches};
+use crate::rpc::client::{InboxTaker, Note, Order, Reader, Taker};
+use crate::rpc::procedure::Procedure;
+use crate::rpc::unwind::{lock, shielded};
+use crate::rpc::window::Window;
+use crate::rpc::wire::{AnswerCode, HEADER_BYTES, LONG_BYTES};
+use crate::rpc::{CallInfo, Error, Result};
+
+/// Gives the next encoded item of an upload, after room for a header.
+pub(super) type Items = Box<dyn FnMut(&mut Context) -> Poll<Option<Result<Vec<u8>>>> + Send>;
+
+/// All of a call that its attempts have in common.
+pub(super) struct Attempts {
+    pub client: Client,
+    pub procedure: &'static Procedure,
+    /// The arguments, after room for a header.
+    pub message: Arc<Vec<u8>>,
+    pub is_stream: bool,
+    pub is_idempotent: bool,
+    /// The items are taken only when a procedure has started. After that, nothing is tried again.
+    pub upload: Option<Arc<Mutex<Option<Items>>>>,
+    pub give_up_at: Option<Instant>,
+}
+
+/// A call that has been handed to the endpoint. Dropping it cancels that.
+pub(super) struct Attempt {
+    pub reader: Reader,
+    uploader: Option<JoinHandle<()>>,
+    /// It keeps the endpoint running.
+    _client: Client,
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        self.reader.cancel();
+        self.uploader.iter().for_each(JoinHandle::abort);
+    }
+}
+
+impl Attempts {
+    /// Returns the attempt whose result has come, or whose stream has begun.
+    ///
+    /// Rare waits are boxed, here and along a call's way, as its future is copied several times.
+    pub async fn run(mut self, info: CallInfo) -> Result<Attempt> {
+        let (client, mut backoff) = (Arc::clone(&self.client.0), Backoff::new());
+        let is_long = self.message.len() > LONG_BYTES;
+        let units = self.message.len().div_ceil(UNIT_BYTES).min(UNITS) as u32;
+        let room = if is_long { &client.long_calls } else { &client.short_calls };
+        let _turn = room.acquire_many(units).await;
+        loop {
+            let link = client.link(&mut self.give_up_at).await?;
+            let attempt = self.start(link, is_long, &info);
+            let inbox = &attempt.reader.inbox;
+            let outcome = match self.is_stream && !link.has_format_2 {
+                true => Ok(()),
+                false => poll_fn(|context| inbox.poll_begun(context.waker())).await,
+            };
+            let Err(error) = outcome else { return Ok(attempt) };
+            drop(attempt);
+            if matches!(error, Error::Draining | Error::PeerLost { .. }) {
+                client.retire(link);
+            }
+            if !self.may_repeat(&error) || Instant::now() >= client.give_up_at(&mut self.give_up_at)
+            {
+                return Err(error);
+            } else if let Error::Busy = error {
+                Box::pin(tokio::time::sleep(backoff.next())).await;
+            }
+        }
+    }
+
+    fn may_repeat(&self, error: &Error) -> bool {
+        let has_items = self.upload.as_ref().is_none_or(|items| lock(items).is_some());
+        has_items
+            && match error {
+                Error::Busy | Error::Draining => true,
+                Error::PeerLost { outcome, .. } => {
+                    *outcome == Outcome::NotRun || self.is_idempotent
+                }
+                _ => false,
+            }
+    }
+
+    fn start(&self, link: Link, is_long: bool, info: &CallInfo) -> Attempt {
+        let (client, procedure) = (&self.client.0, self.procedure);
+        let reader = Reader {
+            remote: Arc::clone(&client.remote),
+            inbox: Arc::default(),
+            encoding: procedure.result.encoding,
+            mismatches: Mismatches::Explained,
+        };
+        let mut taker = InboxTaker::new(&reader.inbox, self.is_stream, reader.mismatches);
+        let uploader = self.upload.clone().map(|items| {
+            let window = taker.upload.insert(Arc::new(Window::new(0, true)));
+            tokio::spawn(upload(items, Arc::clone(window), reader.clone()))
+        });
+        let is_bulk = is_long || self.is_stream || uploader.is_some();
+        let order = Order {
+            peer: if is_bulk { link.bulk } else { link.first },
+            procedure,
+            metadata: info.metadata.clone(),
+            deadline: info.deadline,
+            taker: Taker::Inbox(taker),
+            may_wait: true,
+        };
+        client.remote.notes.put(Note::Order(order, Arc::clone(&self.message)));
+        Attempt { reader, uploader, _client: self.client.clone() }
+    }
+}
+
+/// Sends the items as the server gives credit for them.
+async fn upload(items: Arc<Mutex<Option<Items>>>, window: Arc<Window>, reader: Reader) {
+    let room = || {
+        poll_fn(|context| {
+            window.watch(context.waker());
+            if window.has_room() { Poll::Ready(()) } else { Poll::Pending }
+        })
+    };
+    let send = |item| reader.remote.notes.put(Note::Upload(Arc::clone(&reader.inbox), item));
+    let fail = |reason: String| reader.fail(Error::Failed { reason });
+    room().await;
+    let taken = lock(&items).take();
+    let Some(mut next) = taken else { return fail("the upload has been used up".into()) };
+    loop {
+        let item = poll_fn(|context| {
+            shielded(|| next(context)).map_or(Poll::Ready(None), |item| item.map(Some))
+        });
+        match item.await {
+            Some(Some(Ok(message))) => {
+                window.on_sent(message.len() - HEADER_BYTES);
+                send(Answer { code: AnswerCode::Item, message });
+            }
+            Some(None) => return send(Answer::bare(AnswerCode::End)),
+            Some(Some(Err(error))) => return fail(format!("cannot upload an item: {error}")),
+            None => return fail("the uploaded stream panicked".into()),
+        }
+        room().await;
+        tokio::task::coop::consume_budget().await;
+    }
+}

@@ -1,0 +1,268 @@
+//! A connection that looks after itself, and its settings.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fmt, io};
+
+use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
+
+use super::dialer::{Dialer, Link, Status, Target};
+use super::driver::Driver;
+use super::layers::{LayerList, Layers};
+use super::spinner::DEFAULT_SPIN;
+use crate::rpc::client::{Calls, Remote};
+use crate::rpc::intercept::Interceptors;
+use crate::rpc::{Error, Interceptor, Result, Rpc};
+use crate::{Builder, Clock};
+
+/// A call that is under way takes a unit for each 4 KiB of its arguments, and at least one. Short
+/// calls have this many units, and long ones as many of their own.
+pub(super) const UNITS: usize = 8192;
+pub(super) const UNIT_BYTES: usize = 4 << 10;
+
+/// A connection to one of a service's servers, which is made again whenever it ends.
+///
+/// It is cheap to clone, and any number of tasks and of [services'](super::service) clients can
+/// share it. When the last clone, call and stream are gone, it closes.
+#[derive(Clone)]
+pub struct Client(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub remote: Arc<Remote>,
+    pub clock: Clock,
+    pub interceptors: Interceptors,
+    pub layers: Layers,
+    pub timeout: Option<Duration>,
+    pub retry_for: Duration,
+    pub short_calls: Semaphore,
+    pub long_calls: Semaphore,
+    status: Arc<watch::Sender<Status>>,
+    is_dropped: Arc<AtomicBool>,
+}
+
+impl Client {
+    /// Starts describing a client.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder {
+            endpoint: Builder::default(),
+            targets: Vec::new(),
+            interceptors: Interceptors::default(),
+            layers: LayerList::default(),
+            timeout: None,
+            connect_timeout: Duration::from_secs(3),
+            retry_for: Duration::from_secs(10),
+            spin: DEFAULT_SPIN,
+        }
+    }
+
+    /// Connects to `address`, which is `HOST:PORT`, with the default settings.
+    ///
+    /// # Errors
+    /// As for [`ClientBuilder::connect`].
+    pub async fn connect(address: impl ToString) -> Result<Self> {
+        Self::builder().address(address).connect().await
+    }
+
+    /// The address of the server that calls now go to, if there is one.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.0.current_link().map(|link| link.address)
+    }
+}
+
+impl Shared {
+    fn current_link(&self) -> Option<Link> {
+        if let Status::Up(link) = *self.status.borrow() { Some(link) } else { None }
+    }
+
+    /// The link to call on. It is waited for until `give_up_at`, which is set if it is not.
+    pub async fn link(&self, give_up_at: &mut Option<Instant>) -> Result<Link> {
+        match self.current_link() {
+            Some(link) => Ok(link),
+            None => Box::pin(self.wait_for_link(self.give_up_at(give_up_at))).await,
+        }
+    }
+
+    async fn wait_for_link(&self, give_up_at: Instant) -> Result<Link> {
+        let is_settled = |status: &Status| {
+            !matches!(status, Status::Connecting | Status::Down { is_hopeless: false, .. })
+        };
+        let mut status = self.status.subscribe();
+        _ = tokio::time::timeout_at(give_up_at, status.wait_for(is_settled)).await;
+        self.outcome()
+    }
+
+    /// When a call that has first had trouble now stops trying.
+    pub fn give_up_at(&self, known: &mut Option<Instant>) -> Instant {
+        const YEARS: Duration = Duration::from_secs(1 << 28);
+        *known.get_or_insert_with(|| Instant::now() + self.retry_for.min(YEARS))
+    }
+
+    fn outcome(&self) -> Result<Link> {
+        match &*self.status.borrow() {
+            Status::Up(link) => Ok(*link),
+            Status::Connecting => Err(Error::Unavailable { reason: "still connecting".into() }),
+            Status::Down { reason, .. } => Err(Error::Unavailable { reason: reason.clone() }),
+            Status::Stopped => Err(Error::Stopped),
+        }
+    }
+
+    /// Has no more calls made on `link`.
+    pub fn retire(&self, link: Link) {
+        self.status.send_if_modified(|status| {
+            let is_current = matches!(status, Status::Up(current) if *current == link);
+            if is_current {
+                *status = Status::Connecting;
+            }
+            is_current
+        });
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.is_dropped.store(true, Ordering::SeqCst);
+        self.status.send_modify(|_| {});
+    }
+}
+
+/// The settings of a [`Client`].
+#[must_use = "a builder does nothing before `connect` or `connect_lazily`"]
+pub struct ClientBuilder {
+    endpoint: Builder,
+    targets: Vec<Target>,
+    interceptors: Interceptors,
+    pub(super) layers: LayerList,
+    timeout: Option<Duration>,
+    connect_timeout: Duration,
+    retry_for: Duration,
+    spin: Duration,
+}
+
+impl ClientBuilder {
+    /// Adds a server, as `HOST:PORT`. A name is resolved again for each attempt to connect.
+    ///
+    /// The client uses one server at a time: the first that answers, and then the next when that one
+    /// drains or is lost.
+    pub fn address(mut self, address: impl ToString) -> Self {
+        self.targets.push(Target::Name(address.to_string()));
+        self
+    }
+
+    /// Adds the servers that `resolve` gives, which is asked again for each attempt to connect. It
+    /// may block. Its addresses are tried at once, as those of one name are.
+    pub fn resolver(
+        mut self,
+        resolve: impl Fn() -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
+    ) -> Self {
+        self.targets.push(Target::Resolver(Arc::new(resolve)));
+        self
+    }
+
+    /// Changes the endpoint's own settings, such as its [key](Builder::key).
+    pub fn configure(mut self, change: impl FnOnce(&mut Builder)) -> Self {
+        change(&mut self.endpoint);
+        self
+    }
+
+    /// Adds an interceptor. It sees each call once, however often that is tried.
+    pub fn intercept(mut self, interceptor: impl Interceptor) -> Self {
+        self.interceptors.add(interceptor);
+        self
+    }
+
+    /// The timeout of calls that are [given none](super::Call::timeout). Streams and uploads do not
+    /// get it. By default there is none.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// How long to try one server before the next. The default is 3 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// How long a call waits for a server and is tried again, from its first trouble. The default is
+    /// 10 s, and zero has calls fail at once. A call's own timeout ends this sooner.
+    pub fn retry_for(mut self, time: Duration) -> Self {
+        self.retry_for = time;
+        self
+    }
+
+    /// How long the endpoint's task goes on polling after any work, in turns with the other tasks,
+    /// before it sleeps. That spends CPU to save a wake-up, and is done only while it succeeds. The
+    /// default is 100 µs, and zero turns it off.
+    pub fn spin(mut self, time: Duration) -> Self {
+        self.spin = time;
+        self
+    }
+
+    /// Makes the client, and waits until it is connected.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] once each server has been tried, and otherwise as for
+    /// [`connect_lazily`](Self::connect_lazily).
+    pub async fn connect(self) -> Result<Client> {
+        let client = self.connect_lazily()?;
+        let mut status = client.0.status.subscribe();
+        _ = status.wait_for(|status| !matches!(status, Status::Connecting)).await;
+        client.0.outcome()?;
+        Ok(client)
+    }
+
+    /// Makes the client at once, so that a program can start before its servers.
+    ///
+    /// # Errors
+    /// [`Error::Endpoint`] if there is no address or no runtime, or the endpoint cannot be bound.
+    pub fn connect_lazily(mut self) -> Result<Client> {
+        let mistake = |text: &str| Error::from(crate::Error::Config(text.into()));
+        let runtime = tokio::runtime::Handle::try_current();
+        let runtime =
+            runtime.map_err(|_| mistake("an async client must be made in a tokio runtime"))?;
+        if self.targets.is_empty() {
+            return Err(mistake("the client has no server; give it one with `address`"));
+        }
+        let rpc = Rpc::install(&mut self.endpoint);
+        let driver =
+            Driver::new(self.endpoint.bind_any()?, rpc, self.spin, Interceptors::default())?;
+        let shared = Shared {
+            remote: Calls::remote(rpc.calls, &driver.endpoint),
+            clock: driver.endpoint.clock(),
+            interceptors: self.interceptors,
+            layers: self.layers.build(),
+            timeout: self.timeout,
+            retry_for: self.retry_for,
+            short_calls: Semaphore::new(UNITS),
+            long_calls: Semaphore::new(UNITS),
+            status: Arc::new(watch::Sender::new(Status::Connecting)),
+            is_dropped: Arc::default(),
+        };
+        let dialer = Dialer {
+            driver,
+            targets: self.targets,
+            connect_timeout: self.connect_timeout,
+            status: Arc::clone(&shared.status),
+            is_dropped: Arc::clone(&shared.is_dropped),
+            draining: Vec::new(),
+            dialing: None,
+        };
+        runtime.spawn(dialer.run());
+        Ok(Client(Arc::new(shared)))
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&*self.0.status.borrow()).finish()
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientBuilder").field("endpoint", &self.endpoint).finish_non_exhaustive()
+    }
+}

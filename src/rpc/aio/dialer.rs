@@ -1,0 +1,244 @@
+//! The task of a client: it runs the endpoint, and keeps it connected to one of its servers.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use super::backoff::Backoff;
+use super::driver::Driver;
+use crate::rpc::answer::Mismatches;
+use crate::rpc::client::{InboxTaker, Order, Taker, update};
+use crate::rpc::inbox::Inbox;
+use crate::rpc::wire::{self, HEADER_BYTES};
+use crate::rpc::{Error, Result};
+use crate::{Cause, Peer};
+
+/// A connection that has lasted this long has worked, so the pauses start afresh after it.
+const STEADY: Duration = Duration::from_secs(1);
+
+/// A connection whose server has said that it takes calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Link {
+    pub address: SocketAddr,
+    /// For short calls.
+    pub first: Peer,
+    /// For long values and streams. It is `first` if the server has no channels.
+    pub bulk: Peer,
+    /// Whether the server says when a stream has begun.
+    pub has_format_2: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Status {
+    Connecting,
+    Up(Link),
+    /// Every address has been tried, and is being tried again.
+    Down {
+        reason: String,
+        is_hopeless: bool,
+    },
+    Stopped,
+}
+
+type Resolve = Arc<dyn Fn() -> io::Result<Vec<SocketAddr>> + Send + Sync>;
+
+/// One of a client's servers.
+#[derive(Clone)]
+pub(super) enum Target {
+    Name(String),
+    Resolver(Resolve),
+}
+
+impl Target {
+    async fn resolve(self) -> io::Result<Vec<SocketAddr>> {
+        let resolve = match self {
+            Self::Name(name) => match name.parse() {
+                Ok(address) => return Ok(vec![address]),
+                Err(_) => Arc::new(move || name.to_socket_addrs().map(Vec::from_iter)),
+            },
+            Self::Resolver(resolve) => resolve,
+        };
+        tokio::task::spawn_blocking(move || resolve()).await?
+    }
+
+    fn name(&self) -> &str {
+        if let Self::Name(name) = self { name } else { "the resolver" }
+    }
+}
+
+pub(super) struct Dialer {
+    pub driver: Driver,
+    pub targets: Vec<Target>,
+    pub connect_timeout: Duration,
+    pub status: Arc<watch::Sender<Status>>,
+    pub is_dropped: Arc<AtomicBool>,
+    /// Connections to draining servers, which still bring answers. Another connection to the same
+    /// address would end such a one.
+    pub draining: Vec<(Peer, SocketAddr)>,
+    /// The connection that is being made.
+    pub dialing: Option<Peer>,
+}
+
+impl Dialer {
+    pub async fn run(mut self) {
+        /// Tells the calls also if the runtime drops the task.
+        struct Stop(Arc<watch::Sender<Status>>);
+        impl Drop for Stop {
+            fn drop(&mut self) {
+                self.0.send_replace(Status::Stopped);
+            }
+        }
+        let stop = Stop(Arc::clone(&self.status));
+        let (mut status, is_dropped) = (self.status.subscribe(), Arc::clone(&self.is_dropped));
+        let outcome = tokio::select! {
+            biased;
+            _ = status.wait_for(|_| is_dropped.load(Ordering::SeqCst)) => Ok(()),
+            outcome = self.stay_connected() => outcome,
+        };
+        drop(stop);
+        self.dialing.inspect(|&peer| self.driver.endpoint.disconnect(peer));
+        if let Err(error) = outcome.and(self.driver.close().await) {
+            crate::rpc::unwind::warn(format_args!("a client has stopped: {error}"));
+        }
+    }
+
+    /// Returns only if the endpoint breaks.
+    async fn stay_connected(&mut self) -> Result<()> {
+        let mut backoff = Backoff::new();
+        loop {
+            if let Some(link) = self.try_each().await? {
+                let since = Instant::now();
+                self.use_link(link).await?;
+                if since.elapsed() >= STEADY {
+                    backoff = Backoff::new();
+                    continue;
+                }
+            }
+            self.driver.run_during(tokio::time::sleep(backoff.next())).await?;
+        }
+    }
+
+    /// Lets calls use `link` until it ends, or until one of them finds its server draining.
+    async fn use_link(&mut self, link: Link) -> Result<()> {
+        let Self { driver, status, .. } = self;
+        status.send_replace(Status::Up(link));
+        let mut changes = status.subscribe();
+        let has_ended = |endpoint: &mut crate::Endpoint| {
+            [link.first, link.bulk].iter().any(|&peer| endpoint.check_peer(peer).is_err())
+        };
+        tokio::select! {
+            biased;
+            _ = changes.wait_for(|status| !matches!(status, Status::Up(_))) => {}
+            outcome = driver.run_until(has_ended) => outcome?,
+        }
+        status.send_replace(Status::Connecting);
+        self.draining.push((link.first, link.address));
+        Ok(())
+    }
+
+    /// Tries each target once. The one that is tried goes to the end of the list.
+    async fn try_each(&mut self) -> Result<Option<Link>> {
+        let (mut reasons, mut is_hopeless) = (Vec::new(), true);
+        for _ in 0..self.targets.len() {
+            let target = self.targets[0].clone();
+            self.targets.rotate_left(1);
+            let dialed = timeout(self.connect_timeout, self.dial(target.clone())).await;
+            let error = match dialed.unwrap_or(Err(Error::TimedOut)) {
+                Ok(link) => return Ok(Some(link)),
+                Err(error) => error,
+            };
+            self.dialing.take().inspect(|&peer| self.driver.endpoint.disconnect(peer));
+            is_hopeless &= is_lasting(&error);
+            reasons.push(match error {
+                Error::PeerLost { cause, .. } => format!("{}: {cause}", target.name()),
+                Error::TimedOut => {
+                    format!("{}: no answer in {:?}", target.name(), self.connect_timeout)
+                }
+                other => format!("{}: {other}", target.name()),
+            });
+        }
+        self.status.send_replace(Status::Down { reason: reasons.join("; "), is_hopeless });
+        Ok(None)
+    }
+
+    async fn dial(&mut self, target: Target) -> Result<Link> {
+        let mut addresses = self.driver.run_during(target.resolve()).await??;
+        let (endpoint, count) = (&mut self.driver.endpoint, addresses.len());
+        self.draining.retain(|&(peer, _)| endpoint.check_peer(peer).is_ok());
+        addresses.retain(|address| self.draining.iter().all(|(_, old)| !is_same(*old, *address)));
+        if addresses.is_empty() && count > 0 {
+            return Err(Error::Draining);
+        }
+        let first = *self.dialing.insert(endpoint.start_connect(&addresses[..])?);
+        let is_settled = |it: &mut crate::Endpoint| {
+            it.wire_format(first).is_some() || it.check_peer(first).is_err()
+        };
+        self.driver.run_until(is_settled).await?;
+
+        let endpoint = &mut self.driver.endpoint;
+        endpoint.check_peer(first).map_err(Error::of_unsent)?;
+        let address = endpoint.peer_addr(first).expect("it is connected");
+        let has_format_2 = wire::has_format_2(endpoint, first);
+        let mut link = Link {
+            address,
+            first,
+            bulk: endpoint.open_channel(first).unwrap_or(first),
+            has_format_2,
+        };
+        if link.bulk != first {
+            endpoint.post(link.bulk, wire::LONG_ANSWERS_HERE, &[])?;
+        }
+        // No call is risked on a connection until its server is known to close it properly.
+        let mut greeted = self.ping(link.bulk).await;
+        if let Err(Error::PeerLost { cause: Cause::TooManyPeers, .. }) = greeted {
+            (link.bulk, greeted) = (first, self.ping(first).await);
+        }
+        match greeted {
+            // A released server has no ping.
+            Ok(()) | Err(Error::UnknownProcedure) => {
+                self.dialing = None;
+                Ok(link)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn ping(&mut self, peer: Peer) -> Result<()> {
+        let inbox = Arc::<Inbox>::default();
+        let order =
+            Order::ping(peer, Taker::Inbox(InboxTaker::new(&inbox, false, Mismatches::Logged)));
+        update(self.driver.rpc.calls, &mut self.driver.endpoint, |calls, context| {
+            calls.submit_to_inbox(context, order, &[0; HEADER_BYTES])
+        })?;
+        self.driver.run_until(|_| inbox.has_ended()).await?;
+        match inbox.poll_next(None) {
+            Poll::Ready(Err(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A wildcard address that is called stands for this host.
+fn is_same(known: SocketAddr, called: SocketAddr) -> bool {
+    let is_own = called.ip().is_unspecified() && known.ip().is_loopback();
+    known.port() == called.port()
+        && (is_own || known.ip().to_canonical() == called.ip().to_canonical())
+}
+
+/// Whether only a change of settings can cure it.
+fn is_lasting(error: &Error) -> bool {
+    use Cause::*;
+    match error {
+        Error::PeerLost { cause, .. } => {
+            matches!(cause, KeyRequired | KeyUnexpected | WrongKey | VersionMismatch { .. })
+        }
+        Error::Endpoint(crate::Error::Io(error)) => error.kind() == io::ErrorKind::InvalidInput,
+        _ => false,
+    }
+}

@@ -1,0 +1,221 @@
+//! The handlers of async procedures: from a request to a task, or straight to its reply.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+use super::BoxFuture;
+use super::caller::{Caller, DrainBy, inherit};
+use super::invocation::Invocation;
+use super::layers::Layers;
+use crate::rpc::answer::Answer;
+use crate::rpc::inbox::Inbox;
+use crate::rpc::procedure::Procedure;
+use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
+use crate::rpc::unwind::shielded;
+use crate::rpc::window::MAX_ITEMS;
+use crate::rpc::wire::{self, AnswerCode};
+use crate::rpc::{CallInfo, Rpc};
+use crate::{Builder, Request};
+
+/// A procedure that gets this far without waiting is worth a task of its own, which can then run on
+/// another core. A quicker one is begun in its handler, where it can answer with the reply.
+const QUICK: Duration = Duration::from_micros(30);
+/// None of a peer's procedures starts while this many bytes of answers wait to be sent to it.
+const MAX_UNSENT_BYTES: usize = 32 << 20;
+
+/// A service's procedures, from `into_service`, for [`ServerBuilder::serve`](super::ServerBuilder::serve).
+#[derive(Clone, Default)]
+pub struct Service(Vec<Arc<Entry>>);
+
+/// What a procedure takes and gives besides single values.
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    /// It gives a stream.
+    pub is_stream: bool,
+    /// It takes one.
+    pub has_upload: bool,
+}
+
+struct Entry {
+    procedure: &'static Procedure,
+    kind: Kind,
+    start: Box<dyn Fn(Invocation, Caller) -> BoxFuture<Answer> + Send + Sync>,
+    /// Whether its last first poll was [`QUICK`].
+    is_quick: AtomicBool,
+}
+
+/// What all procedures of a server share.
+pub(super) struct Host {
+    pub turns: Arc<Semaphore>,
+    pub layers: Layers,
+    pub drain_by: Arc<watch::Receiver<DrainBy>>,
+    pub runtime: tokio::runtime::Handle,
+}
+
+impl Service {
+    #[doc(hidden)]
+    pub fn add<F: Future<Output = Answer> + Send + 'static>(
+        &mut self,
+        procedure: &'static Procedure,
+        kind: Kind,
+        start: impl Fn(Invocation, Caller) -> F + Send + Sync + 'static,
+    ) {
+        let start = Box::new(move |invocation, caller| Box::pin(start(invocation, caller)) as _);
+        self.0.push(Arc::new(Entry { procedure, kind, start, is_quick: true.into() }));
+    }
+
+    pub(super) fn install(&self, builder: &mut Builder, rpc: Rpc, host: &Arc<Host>) {
+        for entry in &self.0 {
+            let (entry, host) = (Arc::clone(entry), Arc::clone(host));
+            builder.on_request_owned(entry.procedure.id, move |request, message| {
+                on_call(rpc, &entry, &host, request, message);
+            });
+        }
+    }
+}
+
+fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>, message: Vec<u8>) {
+    let Some((mut request, call)) = rpc.admit(request, entry.procedure, &message) else { return };
+    let Admitted { number, info, mut observation, arguments_at } = call;
+    let (peer, deadline, Kind { is_stream, has_upload }) =
+        (request.peer(), info.deadline, entry.kind);
+    let reserved = request.with_state(rpc.pending, |pending, context| {
+        pending.reserve(context, (peer, number), message.len(), MAX_ITEMS)
+    });
+    let token = match reserved.expect("no handler runs while another has the layer's state") {
+        Ok(token) => token,
+        Err(refusal) => return reply(request, rpc.pending, number, refusal, &mut observation),
+    };
+    let upload = has_upload.then(Arc::<Inbox>::default);
+    let run = Run {
+        entry: Arc::clone(entry),
+        host: Arc::clone(host),
+        token: Arc::clone(&token),
+        request: (message, arguments_at),
+        upload: upload.clone(),
+        has_format_2: wire::has_format_2(&request, peer),
+    };
+    let future: BoxFuture<_> = match host.layers.is_empty() {
+        true => Box::pin(run.invoke(info)),
+        false => Box::pin(run.through_layers(info)),
+    };
+    let mut work = Work { future: Some(future), is_timed: false };
+    if entry.is_quick.load(Ordering::Relaxed)
+        && !(is_stream || has_upload)
+        && let Poll::Ready(answer) = work.poll(entry, &mut Context::from_waker(Waker::noop()))
+    {
+        return reply(request, rpc.pending, number, answer, &mut observation);
+    }
+    let entered = request.with_state(rpc.pending, |pending, context| {
+        pending.enter(context, token, deadline, observation, upload)
+    });
+    let handle = entered.expect("no handler runs while another has the layer's state");
+    host.runtime.spawn(finish(Arc::clone(entry), work, handle));
+}
+
+/// Runs a procedure until it has an answer, or its call has ended without it.
+async fn finish(entry: Arc<Entry>, mut work: Work, mut handle: ReplyHandle) {
+    let answer = poll_fn(|context| {
+        handle.token.window.watch(context.waker());
+        match handle.token.is_over() {
+            true => Poll::Ready(Answer::bare(AnswerCode::Cancelled)),
+            false => work.poll(&entry, context),
+        }
+    });
+    let answer = answer.await;
+    drop(work);
+    handle.finish(answer);
+}
+
+/// A procedure's future, whose panics fail only its own call.
+struct Work {
+    future: Option<BoxFuture<Answer>>,
+    is_timed: bool,
+}
+
+impl Work {
+    fn poll(&mut self, entry: &Entry, context: &mut Context) -> Poll<Answer> {
+        let started_at = (!std::mem::replace(&mut self.is_timed, true)).then(Instant::now);
+        let future = self.future.as_mut().expect("it is there until it is dropped");
+        let outcome = shielded(|| future.as_mut().poll(context));
+        if let Some(is_quick) = started_at.map(|at| at.elapsed() < QUICK)
+            && is_quick != entry.is_quick.load(Ordering::Relaxed)
+        {
+            entry.is_quick.store(is_quick, Ordering::Relaxed);
+        }
+        outcome.unwrap_or_else(|| Poll::Ready(Answer::bare(AnswerCode::Panicked)))
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        shielded(|| self.future = None);
+    }
+}
+
+/// A call that has been admitted.
+struct Run {
+    entry: Arc<Entry>,
+    host: Arc<Host>,
+    token: Arc<Token>,
+    request: (Vec<u8>, usize),
+    upload: Option<Arc<Inbox>>,
+    has_format_2: bool,
+}
+
+impl Run {
+    async fn through_layers(self, info: CallInfo) -> Answer {
+        let host = Arc::clone(&self.host);
+        let run = async |info| {
+            let answer = self.invoke(info).await;
+            answer.error().map_or(Ok(answer), Err)
+        };
+        host.layers.around(info, run).await.unwrap_or_else(|error| Answer::of_error(&error))
+    }
+
+    async fn invoke(self, info: CallInfo) -> Answer {
+        let has_room = |_: &_| self.token.line.has_room(MAX_UNSENT_BYTES);
+        let turn = match Arc::clone(&self.host.turns).try_acquire_owned().ok().filter(has_room) {
+            Some(turn) => turn,
+            None => Box::pin(wait_for_turn(&self.host, &self.token)).await,
+        };
+        if info.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return Answer::bare(AnswerCode::TimedOut);
+        }
+        let Self { entry, host, token, request, upload, has_format_2 } = self;
+        let caller =
+            Caller { info, token: Arc::clone(&token), drain_by: Arc::clone(&host.drain_by) };
+        let invocation =
+            Invocation { procedure: entry.procedure, token, request, upload, turn, has_format_2 };
+        let inheritance = caller.inheritance();
+        inherit(inheritance, (entry.start)(invocation, caller)).await
+    }
+}
+
+/// A client that does not read its answers waits without holding a turn.
+async fn wait_for_turn(host: &Host, token: &Token) -> OwnedSemaphorePermit {
+    loop {
+        let turn = Arc::clone(&host.turns).acquire_owned().await.expect("it is never closed");
+        if token.line.has_room(MAX_UNSENT_BYTES) {
+            return turn;
+        }
+        drop(turn);
+        poll_fn(|context| {
+            token.window.watch(context.waker());
+            if token.line.has_room(MAX_UNSENT_BYTES) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+}
+
+impl fmt::Debug for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|entry| entry.procedure.name)).finish()
+    }
+}

@@ -1,0 +1,178 @@
+//! An endpoint as a task.
+
+use std::future::poll_fn;
+use std::os::fd::OwnedFd;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::{Instant, Sleep};
+
+use super::spinner::Spinner;
+use crate::rpc::client::{Calls, update};
+use crate::rpc::intercept::Interceptors;
+use crate::rpc::server::Pending;
+use crate::rpc::unwind::{lock, warn};
+use crate::rpc::{Result, Rpc};
+use crate::{Endpoint, Error};
+
+/// How long a close waits for its peers.
+const CLOSE_TIME: Duration = Duration::from_secs(10);
+
+pub(super) struct Driver {
+    /// Declared first, so that it leaves the runtime before the endpoint closes its sockets.
+    descriptor: AsyncFd<OwnedFd>,
+    pub endpoint: Endpoint,
+    pub rpc: Rpc,
+    bell: Arc<Bell>,
+    timer: Pin<Box<Sleep>>,
+    spinner: Spinner,
+}
+
+/// Wakes the task. The endpoint's own waker would do that too, but by way of the kernel.
+#[derive(Default)]
+struct Bell {
+    is_rung: AtomicBool,
+    task: Mutex<Option<Waker>>,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.is_rung.store(true, Ordering::SeqCst);
+        let task = lock(&self.task).take();
+        task.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Bell {
+    fn is_rung(&self, context: &Context) -> bool {
+        lock(&self.task).get_or_insert_with(|| context.waker().clone()).clone_from(context.waker());
+        self.is_rung.load(Ordering::SeqCst)
+    }
+}
+
+impl Driver {
+    /// Takes over a new endpoint. It polls for up to `spin` before it sleeps, and gives the calls
+    /// that it serves to the `interceptors`.
+    pub fn new(
+        mut endpoint: Endpoint,
+        rpc: Rpc,
+        spin: Duration,
+        interceptors: Interceptors,
+    ) -> Result<Self> {
+        let bell = Arc::<Bell>::default();
+        endpoint[rpc.calls].attach(Arc::clone(&bell).into());
+        endpoint[rpc.pending].attach(Arc::clone(&bell).into(), interceptors);
+        // Tokio objects to owners that can close or swap their descriptor, which this one cannot.
+        #[allow(deprecated)]
+        let descriptor = AsyncFd::with_interest(endpoint.descriptor()?, Interest::READABLE)?;
+        let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
+        Ok(Self { descriptor, endpoint, rpc, bell, timer, spinner: Spinner::new(spin) })
+    }
+
+    /// Runs the endpoint until `done` says so. It can be dropped at any point, and called again.
+    pub async fn run_until(&mut self, mut done: impl FnMut(&mut Endpoint) -> bool) -> Result<()> {
+        loop {
+            let (was_rung, handled) = self.poll()?;
+            if done(&mut self.endpoint) {
+                return Ok(());
+            } else if was_rung || handled > 0 {
+                self.spinner.on_work();
+            }
+            // The tasks that have been woken go first, so that their next calls can carry the
+            // acknowledgements which a sleep would send alone.
+            let goes_on = handled > 0 || self.spinner.spins(std::time::Instant::now);
+            match if goes_on { Some(Duration::ZERO) } else { self.endpoint.prepare_to_sleep()? } {
+                Some(Duration::ZERO) => self.give_way().await,
+                timeout => self.sleep(timeout).await?,
+            }
+        }
+    }
+
+    /// Runs the endpoint while `other` is under way.
+    pub async fn run_during<T>(&mut self, other: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = other => Ok(outcome),
+            Err(error) = self.run_until(|_| false) => Err(error),
+        }
+    }
+
+    /// Returns whether the bell had rung, and how many messages were handled.
+    fn poll(&mut self) -> Result<(bool, usize)> {
+        let (endpoint, rpc) = (&mut self.endpoint, self.rpc);
+        let was_rung = self.bell.is_rung.swap(false, Ordering::SeqCst);
+        if was_rung {
+            // A poll would do this too, but only after a read.
+            update(rpc.calls, endpoint, Calls::read_notes)?;
+            endpoint.with_state(rpc.pending, Pending::read_mailbox)?;
+            let now = endpoint.now();
+            endpoint.wake_at(now);
+        }
+        match endpoint.poll() {
+            Ok(handled) => Ok((was_rung, handled)),
+            Err(error @ Error::Io(_)) => Err(error.into()),
+            Err(error) => {
+                warn(format_args!("{error}"));
+                Ok((was_rung, 1))
+            }
+        }
+    }
+
+    async fn give_way(&mut self) {
+        let (mut yielding, mut has_yielded) = (pin!(tokio::task::yield_now()), false);
+        poll_fn(|context| {
+            let is_rung = self.bell.is_rung(context) & std::mem::replace(&mut has_yielded, true);
+            if is_rung { Poll::Ready(()) } else { yielding.as_mut().poll(context) }
+        })
+        .await;
+        // A bell that rings at every turn must not keep the runtime from its other work.
+        tokio::task::coop::consume_budget().await;
+    }
+
+    async fn sleep(&mut self, timeout: Option<Duration>) -> std::io::Result<()> {
+        // Setting a timer is dear, so one that is due earlier is left to cause a needless poll.
+        let until = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        if let Some(until) =
+            until.filter(|&at| self.timer.is_elapsed() || at < self.timer.deadline())
+        {
+            self.timer.as_mut().reset(until);
+        }
+        poll_fn(|context| {
+            if let Poll::Ready(ready) = self.descriptor.poll_read_ready(context) {
+                return Poll::Ready(ready.map(|mut guard| guard.clear_ready()));
+            }
+            let is_due = until.is_some() && self.timer.as_mut().poll(context).is_ready();
+            if is_due || self.bell.is_rung(context) { Poll::Ready(Ok(())) } else { Poll::Pending }
+        })
+        .await
+    }
+
+    /// Closes the connections that the endpoint has now, and then its port.
+    pub async fn close(mut self) -> Result<()> {
+        let closed = tokio::time::timeout(CLOSE_TIME, async {
+            self.run_until(|endpoint| crate::rpc::has_posted_all(endpoint)).await?;
+            let mut peers = Vec::from_iter(self.endpoint.peers());
+            peers.iter().for_each(|&peer| self.endpoint.start_close(peer));
+            self.run_until(|endpoint| {
+                while peers.pop_if(|peer| endpoint.check_peer(*peer).is_err()).is_some() {}
+                peers.is_empty()
+            })
+            .await
+        });
+        let closed = closed.await.unwrap_or(Err(Error::TimedOut.into()));
+        if self.endpoint.peers().next().is_some() {
+            // Dropping it waits for those that are left to have what was sent.
+            _ = tokio::task::spawn_blocking(move || drop(self)).await;
+        }
+        closed
+    }
+}

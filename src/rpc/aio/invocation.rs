@@ -1,0 +1,100 @@
+//! One run of an async procedure, from the bytes of its arguments to its answer.
+
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::task::Poll;
+
+use serde::Serialize;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Caller, Incoming, Stream};
+use crate::rpc::answer::Answer;
+use crate::rpc::codec::{Arguments, decode_arguments};
+use crate::rpc::inbox::Inbox;
+use crate::rpc::procedure::Procedure;
+use crate::rpc::server::Token;
+use crate::rpc::wire::AnswerCode;
+
+/// What the code from `service!` runs a procedure with.
+#[expect(missing_debug_implementations, reason = "only the macro sees it")]
+pub struct Invocation {
+    pub(super) procedure: &'static Procedure,
+    pub(super) token: Arc<Token>,
+    /// The request, and where the arguments begin in it.
+    pub(super) request: (Vec<u8>, usize),
+    pub(super) upload: Option<Arc<Inbox>>,
+    /// Its place among the procedures that may run at once.
+    pub(super) turn: OwnedSemaphorePermit,
+    /// Whether the client wants to hear that its stream has begun.
+    pub(super) has_format_2: bool,
+}
+
+impl Invocation {
+    /// Decodes the arguments, or gives the answer that refuses them.
+    pub fn arguments<A: Arguments>(&mut self) -> Result<A, Answer> {
+        let (request, at) = std::mem::take(&mut self.request);
+        decode_arguments(self.procedure.arguments.encoding, &request[at..])
+            .map_err(|flaw| Answer::bad_arguments(&flaw))
+    }
+
+    /// Tells the client to start its upload.
+    pub fn incoming<T>(&mut self) -> Incoming<T> {
+        self.token.send(Answer::credit(0));
+        Incoming {
+            inbox: self.upload.take().expect("the macro has declared the upload"),
+            token: Arc::clone(&self.token),
+            encoding: self.procedure.arguments.encoding,
+            item: PhantomData,
+        }
+    }
+
+    /// The answer of a procedure that has returned.
+    pub fn result<R: Serialize>(self, result: R) -> Answer {
+        Answer::of(AnswerCode::Done, self.procedure.result, &result)
+    }
+
+    /// Runs a procedure on the runtime's pool. It keeps its turn even if its call is cancelled.
+    pub async fn on_pool<R: Serialize>(
+        self,
+        caller: Caller,
+        run: impl FnOnce(Caller) -> R + Send + 'static,
+    ) -> Answer {
+        let run = move || match self.token.is_over() {
+            true => Answer::bare(AnswerCode::Cancelled),
+            false => self.result(caller.in_scope(|| run(caller.clone()))),
+        };
+        tokio::task::spawn_blocking(run)
+            .await
+            .unwrap_or_else(|_| Answer::bare(AnswerCode::Panicked))
+    }
+
+    /// Sends a procedure's stream as the client reads it, and gives its last answer.
+    pub async fn stream<T: Serialize>(self, items: impl Stream<Item = T>) -> Answer {
+        let Self { procedure, token, turn, has_format_2, .. } = self;
+        // Streams can last for ever, and would leave no turns for other calls.
+        drop(turn);
+        if has_format_2 {
+            token.send(Answer::bare(AnswerCode::Accepted));
+        }
+        let mut items = std::pin::pin!(items);
+        while !token.is_cancelled() {
+            let next = poll_fn(|context| {
+                token.window.watch(context.waker());
+                if !token.has_room() {
+                    return Poll::Pending;
+                }
+                items.as_mut().poll_next(context).map(|item| match item {
+                    Some(item) => Answer::of(AnswerCode::Item, procedure.result, &item),
+                    None => Answer::bare(AnswerCode::End),
+                })
+            });
+            match next.await {
+                last if last.code.is_final() => return last,
+                item => token.send(item),
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        Answer::bare(AnswerCode::Cancelled)
+    }
+}

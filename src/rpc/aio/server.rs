@@ -1,0 +1,213 @@
+//! A server's settings, its tasks, and draining it.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Barrier, Semaphore, watch};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::caller::DrainBy;
+use super::dispatch::{Host, Service};
+use super::driver::Driver;
+use super::layers::LayerList;
+use super::spinner::DEFAULT_SPIN;
+use crate::rpc::intercept::Interceptors;
+use crate::rpc::server::Pending;
+use crate::rpc::{Error, Interceptor, Result, Rpc};
+use crate::{Builder, Endpoint};
+
+/// Serves async procedures at one address, for as long as it is kept.
+///
+/// Dropping it ends the calls that are under way, and closes its connections in the background.
+/// [`drain`](Self::drain) lets them finish.
+#[derive(Debug)]
+#[must_use = "a dropped server stops"]
+pub struct Server {
+    local_addr: SocketAddr,
+    drain_by: watch::Sender<DrainBy>,
+    tasks: Vec<JoinHandle<Result<()>>>,
+}
+
+impl Server {
+    /// Starts describing a server.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder {
+            services: Vec::new(),
+            changes: Vec::new(),
+            interceptors: Interceptors::default(),
+            layers: LayerList::default(),
+            endpoints: 1,
+            max_running: 1024,
+            max_pending: None,
+            spin: DEFAULT_SPIN,
+        }
+    }
+
+    /// The address that it is bound to, with its real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// Shuts down: from now on it refuses calls with [`Error::Draining`], which clients take to
+    /// another server or to this one's successor. It finishes the calls that are under way, and
+    /// closes. When this returns, the address is free.
+    ///
+    /// # Errors
+    /// [`Error::TimedOut`] if calls were still under way after `grace`. They have then been ended
+    /// with [`Error::Failed`]. [`Error::Endpoint`] if a socket had broken, or a client did not
+    /// answer the close within 10 s. The server has stopped all the same.
+    pub async fn drain(mut self, grace: Duration) -> Result<()> {
+        const YEARS: Duration = Duration::from_secs(1 << 28);
+        self.drain_by.send_replace(Some(Instant::now() + grace.min(YEARS)));
+        let mut outcome = Ok(());
+        for task in &mut self.tasks {
+            outcome = outcome.and(task.await.unwrap_or(Err(Error::Stopped)));
+        }
+        outcome
+    }
+}
+
+type Change = Box<dyn Fn(&mut Builder) + Send>;
+
+/// The settings of a [`Server`].
+#[must_use = "a builder does nothing before `bind`"]
+pub struct ServerBuilder {
+    services: Vec<Service>,
+    changes: Vec<Change>,
+    interceptors: Interceptors,
+    pub(super) layers: LayerList,
+    endpoints: usize,
+    max_running: usize,
+    max_pending: Option<(usize, usize)>,
+    spin: Duration,
+}
+
+impl ServerBuilder {
+    /// Adds a service, from its `into_service`. There can be any number.
+    pub fn serve(mut self, service: Service) -> Self {
+        self.services.push(service);
+        self
+    }
+
+    /// Changes each endpoint's own settings, such as its [key](Builder::key). It can also add
+    /// handlers and polled services.
+    pub fn configure(mut self, change: impl Fn(&mut Builder) + Send + 'static) -> Self {
+        self.changes.push(Box::new(change));
+        self
+    }
+
+    /// Adds an interceptor.
+    pub fn intercept(mut self, interceptor: impl Interceptor) -> Self {
+        self.interceptors.add(interceptor);
+        self
+    }
+
+    /// Serves the address with a [group](Endpoint::bind_group) of this many endpoints, each a task
+    /// with a share of the clients. One for each of the runtime's threads lets them all receive and
+    /// send. Procedures that take time use all threads even with the default of one.
+    pub fn endpoints(mut self, count: usize) -> Self {
+        self.endpoints = count;
+        self
+    }
+
+    /// How many procedures may run at once: 1,024 by default. Further calls wait their turn. A stream
+    /// counts only until its procedure has returned it.
+    pub fn max_running(mut self, procedures: usize) -> Self {
+        self.max_running = procedures;
+        self
+    }
+
+    /// How many of one client's calls may be running or waiting, and how many bytes their requests
+    /// and unsent answers may have. The defaults are 16,384 and 256 MiB. All clients of an endpoint
+    /// may have 16 times the calls, and four times the bytes. Further calls get [`Error::Busy`].
+    pub fn max_pending(mut self, calls: usize, bytes: usize) -> Self {
+        self.max_pending = Some((calls, bytes));
+        self
+    }
+
+    /// As [`ClientBuilder::spin`](super::ClientBuilder::spin).
+    pub fn spin(mut self, time: Duration) -> Self {
+        self.spin = time;
+        self
+    }
+
+    /// Binds the address, and starts serving. Port 0 picks a free port.
+    ///
+    /// # Errors
+    /// [`Error::Endpoint`] for a bad setting, two procedures with one name, or an address that cannot
+    /// be bound.
+    pub async fn bind(self, address: impl tokio::net::ToSocketAddrs) -> Result<Server> {
+        let explain = |error: std::io::Error| {
+            let text = format!("cannot resolve the address ({error}); expected HOST:PORT");
+            std::io::Error::new(error.kind(), text)
+        };
+        let addresses = Vec::from_iter(tokio::net::lookup_host(address).await.map_err(explain)?);
+        if self.max_running == 0 {
+            return Err(
+                crate::Error::Config("max_running is 0; it must be at least 1".into()).into()
+            );
+        }
+        let (drain_by, watched) = watch::channel(None);
+        let host = Arc::new(Host {
+            turns: Arc::new(Semaphore::new(self.max_running.min(Semaphore::MAX_PERMITS))),
+            layers: self.layers.build(),
+            drain_by: Arc::new(watched.clone()),
+            runtime: tokio::runtime::Handle::current(),
+        });
+        let mut layers = Vec::new();
+        let builders = (0..self.endpoints).map(|_| {
+            let mut builder = Endpoint::builder();
+            let rpc = Rpc::install(&mut builder);
+            self.changes.iter().for_each(|change| change(&mut builder));
+            self.services.iter().for_each(|service| service.install(&mut builder, rpc, &host));
+            layers.push(rpc);
+            builder
+        });
+        let endpoints = Endpoint::bind_group(builders, &addresses[..])?;
+        let (local_addr, all_drained) =
+            (endpoints[0].local_addr(), Arc::new(Barrier::new(self.endpoints)));
+        let mut tasks = Vec::new();
+        for (mut endpoint, rpc) in endpoints.into_iter().zip(layers) {
+            if let Some((calls, bytes)) = self.max_pending {
+                rpc.set_max_pending(&mut endpoint, calls)?;
+                rpc.set_max_pending_bytes(&mut endpoint, bytes)?;
+            }
+            let driver = Driver::new(endpoint, rpc, self.spin, self.interceptors.clone())?;
+            tasks.push(tokio::spawn(serve(driver, watched.clone(), Arc::clone(&all_drained))));
+        }
+        Ok(Server { local_addr, drain_by, tasks })
+    }
+}
+
+/// The task of one endpoint.
+async fn serve(
+    mut driver: Driver,
+    mut drain_by: watch::Receiver<DrainBy>,
+    all_drained: Arc<Barrier>,
+) -> Result<()> {
+    let told = async { drain_by.wait_for(Option::is_some).await.ok().and_then(|time| *time) };
+    let deadline = driver.run_during(told).await.inspect_err(|error| {
+        crate::rpc::unwind::warn(format_args!("an endpoint of the server has stopped: {error}"));
+    })?;
+    let pending = driver.rpc.pending;
+    driver.endpoint[pending].start_draining();
+    let drained = async {
+        driver.run_until(|endpoint| endpoint[pending].is_drained()).await?;
+        // New clients are dealt to every endpoint, so each must go on turning them away.
+        driver.run_during(all_drained.wait()).await.map(drop)
+    };
+    let drained = tokio::time::timeout_at(deadline.unwrap_or_else(Instant::now), drained).await;
+    let is_drained = driver.endpoint[pending].is_drained();
+    driver.endpoint.with_state(pending, Pending::cut_all_short)?;
+    let closed = driver.close().await;
+    drained.unwrap_or(if is_drained { Ok(()) } else { Err(Error::TimedOut) }).and(closed)
+}
+
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder").field("services", &self.services).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,139 @@
+//! Tower layers around the calls of a client or a server. They need the feature `tower`.
+//!
+//! ```
+//! use amcell::rpc::aio::Server;
+//! use tower::ServiceBuilder;
+//!
+//! let server = Server::builder().layer(ServiceBuilder::new().load_shed().concurrency_limit(100));
+//! ```
+//!
+//! Layers run inside the [interceptors](crate::rpc::Interceptor), and the first that is added is the
+//! outermost. On a client they are around all attempts of a call, until its result has come or its
+//! stream has begun. On a server they are around the procedure and all of its stream.
+//!
+//! A layer's error is [`Error::Refused`] if the call had not got through, and otherwise
+//! [`Error::Failed`]. A [`Request`] cannot be cloned, so no layer can make a procedure run twice.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, Layer, Service, ServiceExt};
+
+use super::{BoxFuture, ClientBuilder, ServerBuilder};
+use crate::rpc::{CallInfo, Error, Result};
+
+/// A call on its way through the layers. It dereferences to [`CallInfo`].
+pub struct Request {
+    info: CallInfo,
+    run: Box<dyn FnOnce(CallInfo) -> BoxFuture<Result<Response>> + Send>,
+}
+
+/// A call that has succeeded. Its value is not for the layers to see.
+pub struct Response(Box<dyn Any + Send>);
+
+/// The service that a layer wraps. Its own errors are [`Error`]s.
+pub type Inner = BoxCloneSyncService<Request, Response, BoxError>;
+
+macro_rules! add_layer {
+    ($($builder:ident)*) => {$(
+        impl $builder {
+            /// Adds a [tower layer](self).
+            pub fn layer<L>(mut self, layer: L) -> Self
+            where
+                L: Layer<Inner> + Send + 'static,
+                L::Service: Service<Request, Response = Response> + Clone + Send + Sync + 'static,
+                <L::Service as Service<Request>>::Error: Into<BoxError>,
+                <L::Service as Service<Request>>::Future: Send + 'static,
+            {
+                self.layers.0.push(Box::new(move |inner| Inner::new(layer.layer(inner).map_err(Into::into))));
+                self
+            }
+        }
+    )*};
+}
+
+add_layer!(ClientBuilder ServerBuilder);
+
+#[derive(Default)]
+pub(super) struct LayerList(Vec<Box<dyn FnOnce(Inner) -> Inner + Send>>);
+
+pub(super) struct Layers(Option<Inner>);
+
+impl LayerList {
+    pub fn build(self) -> Layers {
+        let call = tower::service_fn(async |Request { info, run }| {
+            run(info).await.map_err(BoxError::from)
+        });
+        let has_layers = !self.0.is_empty();
+        Layers(
+            has_layers
+                .then(|| self.0.into_iter().rfold(Inner::new(call), |inner, wrap| wrap(inner))),
+        )
+    }
+}
+
+impl Layers {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Passes a call through the layers, to `run`.
+    pub async fn around<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        info: CallInfo,
+        run: impl FnOnce(CallInfo) -> F + Send + 'static,
+    ) -> Result<T> {
+        let Some(layers) = self.0.clone() else { return run(info).await };
+        let has_run = Arc::new(AtomicBool::new(false));
+        let runs = Arc::clone(&has_run);
+        let run = Box::new(move |info| -> BoxFuture<Result<Response>> {
+            runs.store(true, Ordering::SeqCst);
+            Box::pin(async move { run(info).await.map(|value| Response(Box::new(value))) })
+        });
+        let outcome: BoxFuture<_> = Box::pin(layers.oneshot(Request { info, run }));
+        let reason = match outcome.await.map_err(|error: BoxError| error.downcast::<Error>()) {
+            Ok(Response(value)) => match value.downcast() {
+                Ok(value) => return Ok(*value),
+                Err(_) => "a layer gave another call's response".into(),
+            },
+            Err(Ok(error)) if has_run.load(Ordering::SeqCst) => return Err(*error),
+            Err(Ok(error)) => error.to_string(),
+            Err(Err(error)) => error.to_string(),
+        };
+        Err(if has_run.load(Ordering::SeqCst) {
+            Error::Failed { reason }
+        } else {
+            Error::Refused { reason }
+        })
+    }
+}
+
+impl Deref for Request {
+    type Target = CallInfo;
+
+    fn deref(&self) -> &CallInfo {
+        &self.info
+    }
+}
+
+impl DerefMut for Request {
+    fn deref_mut(&mut self) -> &mut CallInfo {
+        &mut self.info
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.info).finish()
+    }
+}
+
+impl fmt::Debug for Response {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Response").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! Calls that wait at the caller for room in their peer's window.
+//!
+//! Here they can still be taken back, and their timeouts are stated only when they leave.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use crate::rpc::error::{Error, Result};
+use crate::rpc::wire::{self, HAS_METADATA, HEADER_BYTES, ONE_WAY};
+use crate::{Context, Peer, RequestId};
+
+/// Beyond either of these, calls fail with [`Error::Busy`].
+const MAX_CALLS: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 30;
+
+/// A call that is ready to be sent. `B` holds its arguments.
+pub(super) struct Unsent<B> {
+    pub number: u32,
+    pub id: RequestId<[u8]>,
+    pub deadline: Option<Instant>,
+    pub metadata: Vec<u8>,
+    pub arguments: B,
+}
+
+impl<B: AsRef<[u8]>> Unsent<B> {
+    /// Posts the call. [`crate::Error::Full`] means that it must wait.
+    pub fn post(&self, context: &mut Context, peer: Peer) -> crate::Result<()> {
+        context.check_peer(peer)?;
+        let is_timed = self.deadline.is_some() && self.number != ONE_WAY;
+        if self.needs_open_peer() && context.wire_format(peer).is_none()
+            || is_timed && !context.has_room(peer)
+        {
+            return Err(crate::Error::Full);
+        }
+        let metadata = if wire::has_format_2(context, peer) { &self.metadata[..] } else { &[] };
+        let timeout = self.deadline.map(|at| at.saturating_duration_since(context.now()));
+        let word = wire::timeout_word(timeout) | if metadata.is_empty() { 0 } else { HAS_METADATA };
+        let header = wire::header(self.number, word);
+        context.post_from(peer, self.id, [&header[..], metadata, self.arguments.as_ref()])
+    }
+
+    /// Whether it waits in the backlog even for a caller that would rather hear of a full queue.
+    /// The server cannot count the time in a post queue, and the peer's format is not known while
+    /// connecting.
+    pub fn needs_open_peer(&self) -> bool {
+        self.deadline.is_some() && self.number != ONE_WAY || !self.metadata.is_empty()
+    }
+
+    fn bytes(&self) -> usize {
+        HEADER_BYTES + self.metadata.len() + self.arguments.as_ref().len()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    /// By peer, and then in the order made.
+    calls: BTreeMap<Peer, BTreeMap<u64, Unsent<Vec<u8>>>>,
+    count: usize,
+    bytes: usize,
+    last_key: u64,
+}
+
+impl Backlog {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn has(&self, peer: Peer) -> bool {
+        self.calls.contains_key(&peer)
+    }
+
+    pub fn peers(&self) -> Vec<Peer> {
+        self.calls.keys().copied().collect()
+    }
+
+    /// Adds a call, and returns its key.
+    pub fn push(&mut self, peer: Peer, call: Unsent<&[u8]>) -> Result<u64> {
+        if self.count >= MAX_CALLS || self.bytes >= MAX_BYTES {
+            return Err(Error::Busy);
+        }
+        (self.count, self.bytes) = (self.count + 1, self.bytes + call.bytes());
+        self.last_key += 1;
+        let Unsent { number, id, deadline, metadata, arguments } = call;
+        let call = Unsent { number, id, deadline, metadata, arguments: arguments.to_vec() };
+        self.calls.entry(peer).or_default().insert(self.last_key, call);
+        Ok(self.last_key)
+    }
+
+    pub fn first(&self, peer: Peer) -> Option<(u64, &Unsent<Vec<u8>>)> {
+        self.calls.get(&peer)?.first_key_value().map(|(&key, call)| (key, call))
+    }
+
+    pub fn remove(&mut self, peer: Peer, key: u64) {
+        let calls = self.calls.get_mut(&peer).expect("a key is used once");
+        let call = calls.remove(&key).expect("a key is used once");
+        (self.count, self.bytes) = (self.count - 1, self.bytes - call.bytes());
+        if calls.is_empty() {
+            self.calls.remove(&peer);
+        }
+    }
+}

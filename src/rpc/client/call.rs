@@ -1,0 +1,394 @@
+//! Calls that have yet to be made, and the ways to make them.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::calls::Calls;
+use super::remote::Reader;
+use super::stream::Stream;
+use super::submit::{InboxTaker, Order, Taker};
+use super::ticket::{Hold, Ticket};
+use crate::rpc::answer::Mismatches;
+use crate::rpc::codec::{Encoding, Message};
+use crate::rpc::error::{Error, Result};
+use crate::rpc::metadata::Metadata;
+use crate::rpc::procedure::Procedure;
+use crate::rpc::{Rpc, wire};
+use crate::{Context, Endpoint, Peer, State};
+
+/// What is common to calls with one result and with many.
+#[derive(Clone)]
+pub(super) struct Plan<A> {
+    pub terms: Terms,
+    pub args: A,
+}
+
+/// The part of a plan that is the same for every type of arguments.
+#[derive(Clone)]
+pub(super) struct Terms {
+    pub key: State<Calls>,
+    pub peer: Peer,
+    pub procedure: &'static Procedure,
+    pub timeout: Option<Duration>,
+    pub metadata: Metadata,
+}
+
+/// A call with arguments `A` and result `R`, from a service's client. Nothing is sent until one
+/// of its methods says how.
+#[must_use = "a call does nothing until `call`, `start` or another of its methods is used"]
+pub struct Call<A, R>(pub(super) Plan<A>, PhantomData<fn() -> R>);
+
+/// A call of a `stream` procedure with items `T`, from a service's client.
+#[must_use = "a call does nothing until `start` or another of its methods is used"]
+pub struct StreamCall<A, T>(pub(super) Plan<A>, PhantomData<fn() -> T>);
+
+/// How a call is queued: by an endpoint, which can wait for room, or by a handler, which cannot.
+enum CallSender<'a> {
+    Endpoint(&'a mut Endpoint),
+    Handler(&'a mut Context),
+}
+
+impl CallSender<'_> {
+    #[inline]
+    fn context(&mut self) -> &mut Context {
+        match self {
+            Self::Endpoint(endpoint) => endpoint,
+            Self::Handler(context) => context,
+        }
+    }
+}
+
+impl<A: Serialize> Plan<A> {
+    #[inline(always)]
+    fn encode(&self, message: &mut Message) -> Result<()> {
+        self.terms.procedure.arguments.encode(&self.args, message).map_err(Error::invalid_arguments)
+    }
+
+    /// Starts a call that has a ticket.
+    #[inline(always)]
+    fn start(&self, mut sender: CallSender, peer: Peer, deadline: Option<Instant>) -> Result<Hold> {
+        let mut message = Message::new();
+        self.encode(&mut message)?;
+        let (Terms { key, procedure, .. }, context) = (&self.terms, sender.context());
+        let calls = context.state_mut(*key)?;
+        if !(self.terms.is_plain() && calls.is_plain()) {
+            let number = self.terms.submit(&mut sender, peer, deadline, Taker::Ticket, &message)?;
+            return Ok(Hold::new(number, Calls::remote(*key, sender.context())));
+        }
+        let entry = calls.table.open(peer, procedure.id.number(), true).ok_or(Error::Busy)?;
+        let (number, spare) = (entry.number, entry.spare_remote.take());
+        let remote = spare.unwrap_or_else(|| Calls::remote(*key, context));
+        let message = message.with_header(wire::header(number, 0));
+        let sent = match &mut sender {
+            CallSender::Endpoint(endpoint) => endpoint.batch(peer, procedure.id, message),
+            CallSender::Handler(context) => context.post(peer, procedure.id, message),
+        };
+        match sent {
+            Ok(()) => Ok(Hold::new(number, remote)),
+            Err(error) => {
+                sender.context()[*key].withdraw(number);
+                Err(Error::of_unsent(error))
+            }
+        }
+    }
+
+    fn send_one_way(&self, mut sender: CallSender) -> Result<()> {
+        let mut message = Message::new();
+        self.encode(&mut message)?;
+        let Terms { key, peer, procedure, .. } = self.terms;
+        // A one-way call needs no table, so it also works with another endpoint's layer.
+        if sender
+            .context()
+            .state(key)
+            .is_ok_and(|calls| !(self.terms.is_plain() && calls.is_plain()))
+        {
+            let deadline = self.terms.deadline(sender.context());
+            self.terms.submit(&mut sender, peer, deadline, Taker::Nobody, &message)?;
+            if let CallSender::Endpoint(endpoint) = sender {
+                endpoint.flush();
+            }
+            return Ok(());
+        }
+        let word = wire::timeout_word(self.terms.timeout);
+        let message = message.with_header(wire::header(wire::ONE_WAY, word));
+        let sent = match sender {
+            CallSender::Endpoint(endpoint) => endpoint.request(peer, procedure.id, message),
+            CallSender::Handler(context) => context.post(peer, procedure.id, message),
+        };
+        sent.map_err(Error::of_unsent)
+    }
+
+    fn open_stream<T>(&self, mut sender: CallSender) -> Result<Stream<T>> {
+        let (mut message, inbox) = (Message::new(), Arc::default());
+        self.encode(&mut message)?;
+        let deadline = self.terms.deadline(sender.context());
+        let taker = Taker::Inbox(InboxTaker::new(&inbox, true, Mismatches::Logged));
+        self.terms.submit(&mut sender, self.terms.peer, deadline, taker, &message)?;
+        let (remote, encoding) =
+            (Calls::remote(self.terms.key, sender.context()), self.terms.encoding());
+        Ok(Stream::new(
+            Reader { remote, inbox, encoding, mismatches: Mismatches::Logged },
+            deadline,
+        ))
+    }
+}
+
+impl Terms {
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.timeout.is_none() && self.metadata.is_empty() && self.encoding() == Encoding::Postcard
+    }
+
+    #[inline(always)]
+    pub fn encoding(&self) -> Encoding {
+        self.procedure.result.encoding
+    }
+
+    /// The deadline of a call that is made now.
+    #[inline(always)]
+    fn deadline(&self, context: &Context) -> Option<Instant> {
+        self.timeout.and_then(|timeout| context.now().checked_add(timeout))
+    }
+
+    #[inline(never)]
+    fn submit(
+        &self,
+        sender: &mut CallSender,
+        peer: Peer,
+        deadline: Option<Instant>,
+        taker: Taker,
+        message: &Message,
+    ) -> Result<u32> {
+        let Self { key, procedure, .. } = *self;
+        sender.context().state(key)?;
+        if let CallSender::Endpoint(endpoint) = sender {
+            wait_for_room(endpoint, key, peer, deadline)?;
+        }
+        let (metadata, may_wait) = (self.metadata.clone(), false);
+        let order = &mut Order { peer, procedure, metadata, deadline, taker, may_wait };
+        let context = sender.context();
+        let number =
+            context.with_state(key, |calls, cx| calls.submit(cx, order, message.value()))??;
+        if let (CallSender::Endpoint(endpoint), wire::LONG_BYTES..) =
+            (sender, message.value().len())
+        {
+            endpoint.flush();
+        }
+        Ok(number)
+    }
+}
+
+/// Polls until a call would go straight into the window of `peer`, or would wait for it to connect.
+fn wait_for_room(
+    endpoint: &mut Endpoint,
+    key: State<Calls>,
+    peer: Peer,
+    deadline: Option<Instant>,
+) -> Result<()> {
+    let has_room = |context: &mut Context| {
+        context.has_room(peer)
+            && !(context[key].backlog.has(peer) && context.wire_format(peer).is_some())
+    };
+    if has_room(endpoint) {
+        return Ok(());
+    }
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(endpoint.now()));
+    let mut wait = endpoint.wait().on(peer).keep_returned();
+    if let Some(left) = left {
+        wait = wait.timeout(left);
+    }
+    wait.until(has_room).map_err(Error::of_unsent)
+}
+
+impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self {
+        let terms =
+            Terms { key: rpc.calls, peer, procedure, timeout: None, metadata: Metadata::new() };
+        Self(Plan { terms, args }, PhantomData)
+    }
+
+    /// Adds a pair to the call's [`Metadata`].
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.terms.metadata.insert(key, value);
+        self
+    }
+
+    /// Fails the call with [`Error::TimedOut`] if it takes longer, counted from when it is made. The
+    /// server is told how long is left, so clocks need not agree, and does not start it after that.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.terms.timeout = Some(timeout);
+        self
+    }
+
+    /// Makes the call, and polls until it has ended.
+    ///
+    /// # Errors
+    /// Any way that a call can [fail](Error).
+    #[inline]
+    pub fn call(&self, endpoint: &mut Endpoint) -> Result<R> {
+        self.start(endpoint)?.wait(endpoint)
+    }
+
+    /// Adds the call to the peer's [batch](Endpoint::batch), which the next poll, wait or flush
+    /// sends. While the peer's window is full it polls.
+    ///
+    /// # Errors
+    /// If the call cannot be sent. It has then not run.
+    #[inline(always)]
+    pub fn start(&self, endpoint: &mut Endpoint) -> Result<Ticket<R>> {
+        let deadline = self.0.terms.deadline(endpoint);
+        self.ticket(CallSender::Endpoint(endpoint), self.0.terms.peer, deadline)
+    }
+
+    /// As [`start`](Self::start), without waiting, so that handlers can use it.
+    ///
+    /// # Errors
+    /// [`Error::Busy`] if the peer's post queue is full, and otherwise as for `start`.
+    pub fn post(&self, context: &mut Context) -> Result<Ticket<R>> {
+        let deadline = self.0.terms.deadline(context);
+        self.ticket(CallSender::Handler(context), self.0.terms.peer, deadline)
+    }
+
+    /// [Posts](Self::post) the call, and has `callback` run with its result or any error, as a
+    /// handler of its own.
+    pub fn then(
+        &self,
+        context: &mut Context,
+        callback: impl FnOnce(&mut Context, Result<R>) + Send + 'static,
+    ) where
+        R: 'static,
+    {
+        match self.post(context).or_else(|error| self.failed(context, error)) {
+            Ok(ticket) => ticket.then(context, callback),
+            Err(error) => callback(context, Err(error)),
+        }
+    }
+
+    /// A ticket that holds `error`.
+    fn failed(&self, context: &mut Context, error: Error) -> Result<Ticket<R>> {
+        let Terms { key, peer, .. } = self.0.terms;
+        let calls = context.state_mut(key)?;
+        let number = calls.table.open(peer, 0, true).ok_or(Error::Busy)?.number;
+        calls.close(number, Err(error));
+        Ok(Ticket { hold: Hold::new(number, Calls::remote(key, context)), result: PhantomData })
+    }
+
+    /// Starts the call to each of `peers`, in place of the client's own peer. A peer that cannot
+    /// be called gets a ticket that holds the error.
+    ///
+    /// # Errors
+    /// If the endpoint is not the client's, or has millions of calls pending.
+    pub fn fan_out(
+        &self,
+        endpoint: &mut Endpoint,
+        peers: impl IntoIterator<Item = Peer>,
+    ) -> Result<Vec<Ticket<R>>> {
+        let deadline = self.0.terms.deadline(endpoint);
+        let start = |peer| {
+            // Posting first keeps one peer's full window from delaying the calls to the others.
+            let started = match self.ticket(CallSender::Handler(endpoint), peer, deadline) {
+                Err(Error::Busy) => self.ticket(CallSender::Endpoint(endpoint), peer, deadline),
+                posted => posted,
+            };
+            started.or_else(|error| self.failed(endpoint, error))
+        };
+        peers.into_iter().map(start).collect()
+    }
+
+    /// Sends the call now, and asks for no answer. If the procedure is unknown or panics, or the
+    /// peer is lost, the request is [`Returned`](crate::Returned) like any other. A server that is
+    /// busy, refuses it or cannot decode the arguments only causes a warning in the caller's log.
+    ///
+    /// # Errors
+    /// As for [`start`](Self::start).
+    pub fn one_way(&self, endpoint: &mut Endpoint) -> Result<()> {
+        self.0.send_one_way(CallSender::Endpoint(endpoint))
+    }
+
+    /// As [`one_way`](Self::one_way), without waiting, so that handlers can use it.
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
+    pub fn post_one_way(&self, context: &mut Context) -> Result<()> {
+        self.0.send_one_way(CallSender::Handler(context))
+    }
+
+    #[inline(always)]
+    fn ticket(
+        &self,
+        sender: CallSender,
+        peer: Peer,
+        deadline: Option<Instant>,
+    ) -> Result<Ticket<R>> {
+        Ok(Ticket { hold: self.0.start(sender, peer, deadline)?, result: PhantomData })
+    }
+}
+
+impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
+    #[doc(hidden)]
+    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self {
+        Self(Call::<A, T>::new(rpc, peer, procedure, args).0, PhantomData)
+    }
+
+    /// Adds a pair to the call's [`Metadata`].
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.terms.metadata.insert(key, value);
+        self
+    }
+
+    /// Fails the stream if all of it takes longer than this.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.terms.timeout = Some(timeout);
+        self
+    }
+
+    /// As [`Call::start`].
+    ///
+    /// # Errors
+    /// If the call cannot be sent.
+    pub fn start(&self, endpoint: &mut Endpoint) -> Result<Stream<T>> {
+        self.0.open_stream(CallSender::Endpoint(endpoint))
+    }
+
+    /// As [`Call::post`].
+    ///
+    /// # Errors
+    /// If the call cannot be sent.
+    pub fn post(&self, context: &mut Context) -> Result<Stream<T>> {
+        self.0.open_stream(CallSender::Handler(context))
+    }
+}
+
+impl<A: Clone, R> Clone for Call<A, R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<A: Clone, T> Clone for StreamCall<A, T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<A, R> fmt::Debug for Call<A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Call").field(&self.0.terms.procedure.id).field(&self.0.terms.peer).finish()
+    }
+}
+
+impl<A, T> fmt::Debug for StreamCall<A, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("StreamCall")
+            .field(&self.0.terms.procedure.id)
+            .field(&self.0.terms.peer)
+            .finish()
+    }
+}

@@ -1,0 +1,264 @@
+//! An endpoint's calls to others, from when they are made until they have ended.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::de::DeserializeOwned;
+
+use super::backlog::Backlog;
+use super::entry::{Callback, Entry};
+use super::remote::{Note, Remote};
+use super::table::Table;
+use crate::rpc::answer::Mismatches;
+use crate::rpc::codec::Encoding;
+use crate::rpc::error::{Error, Result};
+use crate::rpc::inbox::Inbox;
+use crate::rpc::intercept::Interceptors;
+use crate::rpc::outbox::Outbox;
+use crate::rpc::unwind::shielded;
+use crate::rpc::wire::{self, CREDIT_OR_CANCEL};
+use crate::{Context, Peer, State};
+
+pub(in crate::rpc) struct Calls {
+    pub(super) table: Table,
+    pub(super) backlog: Backlog,
+    pub interceptors: Interceptors,
+    pub(super) deadlines: BTreeSet<(Instant, u32)>,
+    pub(super) outbox: Outbox<()>,
+    /// Callbacks to run after the current change, and at the next wake-up.
+    pub(super) callbacks: Vec<Callback>,
+    next_wake: Vec<Callback>,
+    /// The peers that are being closed, each with what tells that its last answers have come.
+    pub(super) closing: BTreeMap<Peer, Arc<Inbox>>,
+    /// Changes whenever a call ends, so that a wait for any of many can skip its search.
+    pub(super) endings: u32,
+    remote: Arc<Remote>,
+}
+
+/// Changes the calls, and then runs the callbacks that became due, which may make new ones.
+pub(in crate::rpc) fn update<R>(
+    key: State<Calls>,
+    context: &mut Context,
+    change: impl FnOnce(&mut Calls, &mut Context) -> R,
+) -> Result<R> {
+    let (outcome, callbacks) = context.with_state(key, |calls, context| {
+        (change(calls, context), std::mem::take(&mut calls.callbacks))
+    })?;
+    for callback in callbacks {
+        shielded(|| callback(context));
+    }
+    Ok(outcome)
+}
+
+impl Calls {
+    pub(super) fn new() -> Self {
+        Self {
+            table: Table::new(),
+            backlog: Backlog::default(),
+            interceptors: Interceptors::default(),
+            deadlines: BTreeSet::new(),
+            outbox: Outbox::new(),
+            callbacks: Vec::new(),
+            next_wake: Vec::new(),
+            closing: BTreeMap::new(),
+            endings: 0,
+            remote: Arc::default(),
+        }
+    }
+
+    /// A new reference to the remote of the calls behind `key`, which must be the context's.
+    #[inline(never)]
+    pub fn remote(key: State<Self>, context: &Context) -> Arc<Remote> {
+        let remote = Arc::clone(&context[key].remote);
+        remote.key.get_or_init(|| key);
+        remote.notes.attach(|| context.waker());
+        remote
+    }
+
+    /// Has `waker` told of notes, in place of the endpoint's own. It must be said before any call.
+    #[cfg(feature = "tokio")]
+    pub fn attach(&self, waker: std::task::Waker) {
+        self.remote.notes.attach(|| waker);
+    }
+
+    /// Whether a call that has no timeout or metadata can go straight to its peer's batch.
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        self.backlog.is_empty() && self.interceptors.is_empty()
+    }
+
+    /// Whether every call and note has been posted.
+    pub fn has_posted_all(&self) -> bool {
+        self.backlog.is_empty() && self.outbox.is_empty() && !self.remote.notes.has_items()
+    }
+
+    /// The entry of a call that is known to be open or held.
+    #[inline(always)]
+    pub(super) fn entry(&mut self, number: u32) -> &mut Entry {
+        self.table.get_mut(number).expect("a call stays in the table while it is open or held")
+    }
+
+    /// The open call that fills `inbox`.
+    pub(super) fn entry_of(&mut self, inbox: &Arc<Inbox>) -> Option<&mut Entry> {
+        let entry = self.table.get_mut(inbox.number())?;
+        Arc::ptr_eq(entry.extras.as_ref()?.inbox.as_ref()?, inbox).then_some(entry)
+    }
+
+    /// Has `callback` run at the next change of the call `number`, after any that is set already.
+    /// Without a number, it runs at the next wake-up: the caller may hold state that it needs, or
+    /// be retrying in a loop.
+    pub(super) fn set_callback(&mut self, number: Option<u32>, callback: Callback) {
+        let Some(number) = number else {
+            self.next_wake.push(callback);
+            return self.remote.notes.wake();
+        };
+        let slot = &mut self.entry(number).extras().callback;
+        *slot = Some(match slot.take() {
+            Some(earlier) => {
+                Box::new(|context| (shielded(|| earlier(context)), callback(context)).1)
+            }
+            None => callback,
+        });
+    }
+
+    /// Whether the call of a ticket has ended.
+    #[inline(always)]
+    pub(super) fn has_ended(&self, number: u32) -> bool {
+        self.table.get(number).is_none_or(|entry| entry.has_ended)
+    }
+
+    /// Takes the result of a ticket's call and releases it, if that is short and has come.
+    #[inline(always)]
+    pub(super) fn take_plain<R: DeserializeOwned>(
+        &mut self,
+        number: u32,
+        remote: &mut Option<Arc<Remote>>,
+    ) -> Option<R> {
+        let entry = self.table.get_mut(number).filter(|it| it.has_ended && it.extras.is_none())?;
+        let value = Encoding::Postcard.decode(entry.short_result()).ok()?;
+        (entry.is_held, entry.spare_remote) = (false, remote.take());
+        self.table.vacate(number);
+        Some(value)
+    }
+
+    /// Takes the result of any ticket's call that has ended, and releases it.
+    #[inline(never)]
+    pub(super) fn take<R: DeserializeOwned>(&mut self, number: u32) -> Result<R> {
+        let entry = self.entry(number);
+        debug_assert!(entry.has_ended);
+        let extras = entry.extras();
+        let (error, long, encoding) =
+            (extras.error.take(), extras.long_result.take(), extras.encoding);
+        let bytes = long.unwrap_or_else(|| entry.short_result().to_vec());
+        self.release(number);
+        error.map_or(Ok(()), Err)?;
+        encoding.decode(&bytes).map_err(|flaw| Mismatches::Logged.bad_result(&flaw))
+    }
+
+    /// Lets go of the ticket's hold on a call.
+    pub(super) fn release(&mut self, number: u32) {
+        self.entry(number).is_held = false;
+        self.recycle_if_done(number);
+    }
+
+    fn recycle_if_done(&mut self, number: u32) {
+        let entry = self.entry(number);
+        if entry.is_free() {
+            entry.extras = None;
+            self.table.vacate(number);
+        }
+    }
+
+    /// Ends a call for the caller, unless it has ended. A result is `Some`, and a stream's end
+    /// `None`.
+    fn conclude(&mut self, number: u32, verdict: Result<Option<&[u8]>>) {
+        let entry = self.entry(number);
+        if std::mem::replace(&mut entry.has_ended, true) {
+            return;
+        }
+        let extras = entry.extras();
+        extras.observation.finish_with(verdict.as_ref().err());
+        let (callback, deadline) = (extras.callback.take(), extras.deadline);
+        match (&extras.inbox, verdict) {
+            (Some(inbox), verdict) => inbox.end(verdict.map(|value| value.map(<[u8]>::to_vec))),
+            (None, Ok(value)) => entry.set_result(value.unwrap_or_default()),
+            (None, Err(error)) => extras.error = Some(error),
+        }
+        deadline.inspect(|&deadline| _ = self.deadlines.remove(&(deadline, number)));
+        self.callbacks.extend(callback);
+        self.endings = self.endings.wrapping_add(1);
+    }
+
+    /// Ends a call with its final answer, or because it will have none.
+    pub(super) fn close(&mut self, number: u32, verdict: Result<Option<&[u8]>>) {
+        self.conclude(number, verdict);
+        let entry = self.entry(number);
+        entry.is_open = false;
+        if let (peer, Some(key)) = (entry.peer, entry.extras().queued_as.take()) {
+            self.backlog.remove(peer, key);
+        }
+        self.recycle_if_done(number);
+    }
+
+    /// Ends a call for the caller, and asks the server to stop.
+    pub(super) fn abort(&mut self, context: &mut Context, number: u32, error: Error) {
+        let Some(entry) = self.table.get_mut(number).filter(|it| it.is_open && !it.has_ended)
+        else {
+            return;
+        };
+        if entry.extras().queued_as.is_some() {
+            return self.close(number, Err(error));
+        }
+        let peer = entry.peer;
+        self.steer(context, peer, number, 0);
+        self.conclude(number, Err(error));
+    }
+
+    fn steer(&mut self, context: &mut Context, peer: Peer, number: u32, credit: u32) {
+        self.outbox.send(context, peer, CREDIT_OR_CANCEL, wire::header(number, credit).into(), ());
+    }
+
+    pub(super) fn on_wake(&mut self, context: &mut Context) {
+        self.callbacks.append(&mut self.next_wake);
+        self.outbox.retry(context);
+        while let Some(&(deadline, number)) = self.deadlines.first()
+            && deadline <= context.now()
+        {
+            self.abort(context, number, Error::TimedOut);
+        }
+        for peer in self.backlog.peers() {
+            self.post_backlog(context, peer);
+        }
+        self.read_notes(context);
+        self.deadlines.first().inspect(|&&(deadline, _)| context.wake_at(deadline));
+    }
+
+    pub fn read_notes(&mut self, context: &mut Context) {
+        for note in self.remote.notes.take() {
+            match note {
+                Note::Dropped(number) => self.release(number),
+                Note::Credit(inbox, items) => {
+                    if let Some(&mut Entry { peer, number, .. }) = self.entry_of(&inbox) {
+                        self.steer(context, peer, number, items);
+                    }
+                }
+                Note::Cancel(inbox) => {
+                    if self.entry_of(&inbox).is_some() {
+                        self.abort(context, inbox.number(), Error::Cancelled);
+                    }
+                }
+                #[cfg(feature = "tokio")]
+                Note::Order(order, arguments) => self.submit_to_inbox(context, order, &arguments),
+                #[cfg(feature = "tokio")]
+                Note::Upload(inbox, item) => self.upload(context, &inbox, item),
+            }
+        }
+    }
+}
+
+impl Drop for Calls {
+    fn drop(&mut self) {
+        self.remote.notes.close();
+    }
+}

@@ -1,0 +1,233 @@
+//! An endpoint on a thread of its own, for other threads and async tasks to call through.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::call::{Call, Plan, StreamCall, Terms};
+use super::calls::{Calls, update};
+use super::promise::{Promise, Resolver, Source};
+use super::remote::{Reader, Remote};
+use super::stream::Stream;
+use super::submit::{InboxTaker, Order, Taker};
+use super::timer::Timer;
+use crate::Endpoint;
+use crate::rpc::answer::Mismatches;
+use crate::rpc::error::{Error, Result};
+use crate::rpc::mailbox::Mailbox;
+use crate::rpc::unwind::{shielded, warn};
+use crate::rpc::wire::HEADER_BYTES;
+
+const MAX_QUEUED_TASKS: usize = 1 << 16;
+/// How long a stopping thread goes on while calls still wait for room.
+const STOP_TIME: Duration = Duration::from_secs(10);
+
+type QueuedTask = Box<dyn FnOnce(&mut Endpoint) + Send>;
+
+#[derive(Default)]
+struct HandleShared {
+    tasks: Mailbox<QueuedTask>,
+    is_stopping: AtomicBool,
+}
+
+/// A cloneable way to use an endpoint that has its own thread. It needs no async runtime, and
+/// works with any.
+///
+/// When the last clone is dropped, the thread drops the endpoint and ends.
+#[derive(Clone)]
+pub struct Handle(Arc<HandleOwner>);
+
+struct HandleOwner {
+    shared: Arc<HandleShared>,
+    /// It is `None` if the endpoint has no RPC layer.
+    remote: Option<Arc<Remote>>,
+    timer: Timer,
+}
+
+impl Drop for HandleOwner {
+    fn drop(&mut self) {
+        self.shared.is_stopping.store(true, Ordering::SeqCst);
+        self.shared.tasks.wake();
+    }
+}
+
+impl Handle {
+    /// Moves `endpoint` to a new thread, which polls it and so runs its handlers and services.
+    ///
+    /// That thread [takes no signals](crate::spawn_thread), and a process that a handler starts
+    /// inherits that. Use [`with_driver`](Self::with_driver) for a thread of your own.
+    ///
+    /// # Errors
+    /// If the system cannot start a thread.
+    pub fn spawn(endpoint: Endpoint) -> io::Result<Self> {
+        let (handle, drive) = Self::with_driver(endpoint);
+        crate::spawn_thread("amcell-rpc", drive)?;
+        Ok(handle)
+    }
+
+    /// As [`spawn`](Self::spawn), leaving the caller to run the returned function on a thread of
+    /// its choice, or as a task of a [simulated network](crate::sim::Network::spawn).
+    #[must_use = "the handle does nothing unless its driver is run"]
+    pub fn with_driver(mut endpoint: Endpoint) -> (Self, impl FnOnce() + Send + 'static) {
+        let owner = HandleOwner {
+            shared: Arc::default(),
+            remote: endpoint.find_state().map(|key| Calls::remote(key, &endpoint)),
+            timer: Timer::new(endpoint.clock()),
+        };
+        owner.shared.tasks.attach(|| endpoint.waker());
+        let driver = Driver(Arc::clone(&owner.shared));
+        (Self(Arc::new(owner)), move || driver.run(&mut endpoint))
+    }
+
+    /// Runs `task` on the endpoint's thread, as to connect or to read state. Other tasks wait
+    /// while it runs. If it panics, the result is [`Error::Panicked`].
+    pub fn run<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&mut Endpoint) -> T + Send + 'static,
+    ) -> Promise<T> {
+        self.promise(None, move |endpoint| Ok(task(endpoint)))
+    }
+
+    pub(super) fn timer(&self) -> &Timer {
+        &self.0.timer
+    }
+
+    fn promise<T: Send + 'static>(
+        &self,
+        deadline: Option<Instant>,
+        task: impl FnOnce(&mut Endpoint) -> Result<T> + Send + 'static,
+    ) -> Promise<T> {
+        let (mut resolver, source) = Resolver::new();
+        match self.check_room() {
+            Ok(()) => self.0.shared.tasks.put(Box::new(move |it| resolver.resolve(task(it)))),
+            Err(error) => resolver.resolve(Err(error)),
+        }
+        Promise::new(self, source, deadline)
+    }
+
+    fn failed<T>(&self, error: Error) -> Promise<T> {
+        let (mut resolver, source) = Resolver::new();
+        resolver.resolve(Err(error));
+        Promise::new(self, source, None)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        if self.0.shared.tasks.len() < MAX_QUEUED_TASKS { Ok(()) } else { Err(Error::Busy) }
+    }
+
+    /// Does the part of a call that its own thread can. Returns the order, its message and the way
+    /// to read what comes of it.
+    fn prepare<A: Serialize>(
+        &self,
+        plan: Plan<A>,
+        is_stream: bool,
+    ) -> Result<(Order, Vec<u8>, Reader)> {
+        let encoding = plan.terms.encoding();
+        let Terms { key, peer, procedure, timeout, metadata } = plan.terms;
+        let deadline = timeout.and_then(|timeout| self.timer().now().checked_add(timeout));
+        let remote = self.0.remote.clone().filter(|remote| remote.key() == key);
+        let remote = remote.ok_or(crate::Error::StateUnavailable)?;
+        let encoded = shielded(|| procedure.arguments.to_vec(&plan.args)).ok_or(Error::Panicked)?;
+        let message = encoded.map_err(Error::invalid_arguments)?;
+        let reader =
+            Reader { remote, inbox: Arc::default(), encoding, mismatches: Mismatches::Logged };
+        let taker = Taker::Inbox(InboxTaker::new(&reader.inbox, is_stream, reader.mismatches));
+        Ok((Order { peer, procedure, metadata, deadline, taker, may_wait: true }, message, reader))
+    }
+}
+
+struct Driver(Arc<HandleShared>);
+
+impl Driver {
+    fn run(&self, endpoint: &mut Endpoint) {
+        let is_stopping = || self.0.is_stopping.load(Ordering::SeqCst);
+        while !is_stopping() || self.0.tasks.has_items() {
+            // The first poll keeps a steady stream of tasks from starving the endpoint.
+            let has_work = |_: &mut _| self.0.tasks.has_items() || is_stopping();
+            match endpoint.poll().and_then(|_| endpoint.poll_until(has_work)) {
+                Err(error @ crate::Error::Io(_)) => {
+                    shielded(|| log::error!("the endpoint has stopped: {error}"));
+                    return;
+                }
+                Err(error) => warn(format_args!("{error}")),
+                Ok(()) => {}
+            }
+            for task in self.0.tasks.take() {
+                // The task's resolver reports its panic.
+                shielded(|| task(endpoint));
+            }
+        }
+        // A dropped endpoint delivers only what has been posted.
+        let wait = endpoint.wait().keep_returned().timeout(STOP_TIME);
+        if let Err(error) = wait.until(|context| crate::rpc::has_posted_all(context)) {
+            warn(format_args!("the endpoint stops with calls or answers unsent: {error}"));
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.0.tasks.close();
+    }
+}
+
+impl<A: Serialize + Send + 'static, R: DeserializeOwned + Send + 'static> Call<A, R> {
+    /// Makes the call from any thread or task, through the handle of the client's endpoint. While
+    /// the peer's window is full, it waits its turn there.
+    pub fn via(self, handle: &Handle) -> Promise<R> {
+        let (order, message, reader) =
+            match handle.check_room().and_then(|()| handle.prepare(self.0, false)) {
+                Ok(prepared) => prepared,
+                Err(error) => return handle.failed(error),
+            };
+        let (key, deadline) = (reader.remote.key(), order.deadline);
+        handle.0.shared.tasks.put(Box::new(move |endpoint| {
+            _ = update(key, endpoint, |calls, context| {
+                calls.submit_to_inbox(context, order, &message)
+            });
+        }));
+        Promise::new(handle, Source::Call(reader, Reader::poll_result), deadline)
+    }
+}
+
+impl<A: Serialize + Send + 'static, T: DeserializeOwned + 'static> StreamCall<A, T> {
+    /// Starts the stream from any thread or task. Read it with [`Stream::next_via`].
+    pub fn via(self, handle: &Handle) -> Promise<Stream<T>> {
+        let (mut order, message, reader) = match handle.prepare(self.0, true) {
+            Ok(prepared) => prepared,
+            Err(error) => return handle.failed(error),
+        };
+        handle.promise(order.deadline, move |endpoint| {
+            if order.deadline.is_some_and(|deadline| deadline <= endpoint.now()) {
+                return Err(Error::TimedOut);
+            }
+            update(reader.remote.key(), endpoint, |calls, context| {
+                calls.submit(context, &mut order, &message[HEADER_BYTES..])
+            })??;
+            Ok(Stream::new(reader, order.deadline))
+        })
+    }
+}
+
+impl<T: DeserializeOwned + Send + 'static> Stream<T> {
+    /// As [`next`](Self::next), from any thread or task. The item is taken only when the promise
+    /// gives it, so the promise can be dropped, as in a `select!`.
+    pub fn next_via(&mut self, handle: &Handle) -> Promise<Option<T>> {
+        if !handle.0.remote.as_ref().is_some_and(|it| Arc::ptr_eq(it, &self.reader.remote)) {
+            return handle.failed(crate::Error::StateUnavailable.into());
+        }
+        let source =
+            Source::Item(self.reader.clone(), |reader, waker| reader.poll_next(Some(waker)));
+        Promise::new(handle, source, self.deadline)
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}

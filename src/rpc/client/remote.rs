@@ -1,0 +1,92 @@
+//! How tickets, streams and tasks, on any thread, reach their endpoint's calls.
+
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+
+use serde::de::DeserializeOwned;
+
+use super::calls::Calls;
+use crate::State;
+use crate::rpc::answer::Mismatches;
+use crate::rpc::codec::Encoding;
+use crate::rpc::error::{Error, Result};
+use crate::rpc::inbox::Inbox;
+use crate::rpc::mailbox::Mailbox;
+use crate::rpc::unwind::shielded;
+
+/// All that a ticket needs besides its number, so that it fits two registers.
+#[derive(Default)]
+pub(in crate::rpc) struct Remote {
+    pub(super) key: OnceLock<State<Calls>>,
+    pub notes: Mailbox<Note>,
+}
+
+pub(in crate::rpc) enum Note {
+    /// The ticket of the call with this number has been dropped.
+    Dropped(u32),
+    /// This many more of the inbox's items have been read.
+    Credit(Arc<Inbox>, u32),
+    /// The inbox has been ended by its reader.
+    Cancel(Arc<Inbox>),
+    /// A call to make, and its arguments after room for a header.
+    #[cfg(feature = "tokio")]
+    Order(super::Order, Arc<Vec<u8>>),
+    /// The next item of the call's upload, or its end.
+    #[cfg(feature = "tokio")]
+    Upload(Arc<Inbox>, crate::rpc::answer::Answer),
+}
+
+impl Remote {
+    #[inline(never)]
+    pub(super) fn abandon(self: Arc<Self>, number: u32) {
+        self.notes.put(Note::Dropped(number));
+    }
+
+    /// The table's key. It is set before anyone is given this, so this does not wait.
+    #[inline(always)]
+    pub(super) fn key(&self) -> State<Calls> {
+        *self.key.wait()
+    }
+}
+
+/// Reads the values of one call from its inbox.
+#[derive(Clone)]
+pub(in crate::rpc) struct Reader {
+    pub remote: Arc<Remote>,
+    pub inbox: Arc<Inbox>,
+    pub encoding: Encoding,
+    pub mismatches: Mismatches,
+}
+
+impl Reader {
+    /// The next value, or the end. If there is neither, a `waker` is woken when there is.
+    pub fn poll_next<T: DeserializeOwned>(&self, waker: Option<&Waker>) -> Poll<Result<Option<T>>> {
+        self.inbox.poll_next(waker).map(|next| {
+            let Some((bytes, credit)) = next? else { return Ok(None) };
+            if credit > 0 {
+                self.remote.notes.put(Note::Credit(Arc::clone(&self.inbox), credit));
+            }
+            let decoded = shielded(|| self.encoding.decode(&bytes)).ok_or(Error::Panicked)?;
+            decoded.map(Some).map_err(|flaw| self.mismatches.bad_result(&flaw))
+        })
+    }
+
+    /// The one result of a call.
+    pub fn poll_result<T: DeserializeOwned>(&self, waker: &Waker) -> Poll<Result<T>> {
+        self.poll_next(Some(waker)).map(|next| next?.ok_or(Error::Stopped))
+    }
+
+    /// Gives the call up, and tells the server unless it has ended.
+    pub fn cancel(&self) {
+        if self.inbox.discard() {
+            self.remote.notes.put(Note::Cancel(Arc::clone(&self.inbox)));
+        }
+    }
+
+    /// Ends the call with `error` after the items that have come, and tells the server.
+    #[cfg(feature = "tokio")]
+    pub fn fail(&self, error: Error) {
+        self.inbox.end(Err(error));
+        self.remote.notes.put(Note::Cancel(Arc::clone(&self.inbox)));
+    }
+}

@@ -1,0 +1,248 @@
+//! The general way to make a call, for all that the plain one does not cover.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::backlog::Unsent;
+use super::calls::Calls;
+use super::entry::{Extras, Upload};
+use crate::rpc::answer::Mismatches;
+use crate::rpc::error::{Error, Result};
+use crate::rpc::inbox::Inbox;
+use crate::rpc::intercept::{CallInfo, Observation};
+use crate::rpc::metadata::Metadata;
+use crate::rpc::procedure::{PING, Procedure};
+use crate::rpc::unwind::warn;
+use crate::rpc::window::Window;
+use crate::rpc::wire::{self, HEADER_BYTES, ONE_WAY};
+use crate::{Context, Peer};
+
+/// All of a call but its arguments.
+pub(in crate::rpc) struct Order {
+    pub peer: Peer,
+    pub procedure: &'static Procedure,
+    pub metadata: Metadata,
+    pub deadline: Option<Instant>,
+    pub taker: Taker,
+    /// Whether it waits in the backlog if the post queue is full, and does not fail.
+    pub may_wait: bool,
+}
+
+/// Who takes a call's outcome.
+pub(in crate::rpc) enum Taker {
+    Nobody,
+    Ticket,
+    Inbox(InboxTaker),
+}
+
+pub(in crate::rpc) struct InboxTaker {
+    pub inbox: Arc<Inbox>,
+    pub is_stream: bool,
+    pub mismatches: Mismatches,
+    pub upload: Option<Arc<Window>>,
+}
+
+impl InboxTaker {
+    pub fn new(inbox: &Arc<Inbox>, is_stream: bool, mismatches: Mismatches) -> Self {
+        Self { inbox: Arc::clone(inbox), is_stream, mismatches, upload: None }
+    }
+}
+
+impl Drop for Order {
+    fn drop(&mut self) {
+        // An order that has been submitted has given its inbox up.
+        if let Taker::Inbox(taker) = &self.taker {
+            taker.inbox.end(Err(Error::Stopped));
+        }
+    }
+}
+
+impl Calls {
+    /// Makes a call, and returns its number. If that fails, the procedure does not run.
+    pub(super) fn submit(
+        &mut self,
+        context: &mut Context,
+        order: &mut Order,
+        arguments: &[u8],
+    ) -> Result<u32> {
+        let mut info = CallInfo {
+            procedure: order.procedure.name,
+            is_incoming: false,
+            peer: Some(order.peer),
+            peer_addr: context.peer_addr(order.peer),
+            deadline: order.deadline,
+            metadata: std::mem::take(&mut order.metadata),
+            trace: Default::default(),
+        };
+        let mut observation = if order.procedure.id == PING.id {
+            Observation::default()
+        } else {
+            let begun = self.interceptors.begin(&mut info, || (context.clock(), context.now()));
+            begun.map_err(|reason| Error::Refused { reason })?
+        };
+        let sent = self.send(context, order, &info.metadata, arguments);
+        let (number, queued_as) = sent.inspect_err(|error| observation.finish_with(Some(error)))?;
+        if number == ONE_WAY {
+            observation.finish_with(None);
+            return Ok(number);
+        }
+        let mut extras = Extras::default();
+        (extras.deadline, extras.queued_as) = (order.deadline, queued_as);
+        (extras.observation, extras.encoding) = (observation, order.procedure.result.encoding);
+        if let Taker::Inbox(taker) = std::mem::replace(&mut order.taker, Taker::Nobody) {
+            taker.inbox.set_number(number);
+            (extras.is_stream, extras.mismatches) = (taker.is_stream, taker.mismatches);
+            extras.upload = taker.upload.map(|window| Upload { window, items_sent: 0 });
+            extras.inbox = Some(taker.inbox);
+        }
+        self.entry(number).extras = Some(Box::new(extras));
+        if let Some(deadline) = order.deadline {
+            self.deadlines.insert((deadline, number));
+            context.wake_at(deadline);
+        }
+        Ok(number)
+    }
+
+    /// As [`Self::submit`], for an order from another thread, which hears of a failure through its
+    /// inbox. `message` has room for a header before the arguments.
+    pub fn submit_to_inbox(&mut self, context: &mut Context, mut order: Order, message: &[u8]) {
+        let Taker::Inbox(InboxTaker { inbox, .. }) = &order.taker else {
+            unreachable!("only the endpoint's own thread has tickets")
+        };
+        let inbox = Arc::clone(inbox);
+        let submitted = match order.deadline {
+            _ if inbox.has_ended() => return,
+            Some(deadline) if deadline <= context.now() => Err(Error::TimedOut),
+            _ => self.submit(context, &mut order, &message[HEADER_BYTES..]),
+        };
+        submitted.err().into_iter().for_each(|error| inbox.end(Err(error)));
+    }
+
+    /// Numbers a call, and posts it or puts it in the backlog. Returns its number and its key there.
+    fn send(
+        &mut self,
+        context: &mut Context,
+        order: &Order,
+        metadata: &Metadata,
+        arguments: &[u8],
+    ) -> Result<(u32, Option<u64>)> {
+        let (peer, id, metadata) = (order.peer, order.procedure.id, metadata.encode()?);
+        context.check_peer(peer).map_err(Error::of_unsent)?;
+        if HEADER_BYTES + metadata.len() + arguments.len() > context.max_message_bytes(peer) {
+            return Err(Error::ArgumentsTooLarge);
+        }
+        let number = match order.taker {
+            Taker::Nobody => ONE_WAY,
+            _ => self.table.open(peer, id.number(), true).ok_or(Error::Busy)?.number,
+        };
+        let call = Unsent { number, id, deadline: order.deadline, metadata, arguments };
+        // A call must not overtake those that wait.
+        let is_behind = self.backlog.has(peer);
+        let posted = if is_behind { Err(crate::Error::Full) } else { call.post(context, peer) };
+        let outcome = match posted {
+            Err(crate::Error::Full) if is_behind || order.may_wait || call.needs_open_peer() => {
+                context.wake_on_room(peer);
+                self.backlog.push(peer, call).map(Some)
+            }
+            posted => posted.map(|()| None).map_err(Error::of_unsent),
+        };
+        match (&outcome, &order.taker) {
+            (_, Taker::Nobody) | (Ok(_), Taker::Ticket) => {}
+            (Ok(_), Taker::Inbox(_)) => self.release(number),
+            (Err(_), _) => self.withdraw(number),
+        }
+        Ok((number, outcome?))
+    }
+
+    /// Takes back a held call that could not be sent.
+    #[cold]
+    pub(super) fn withdraw(&mut self, number: u32) {
+        self.entry(number).is_open = false;
+        self.release(number);
+    }
+
+    /// Posts as many of the calls that wait for `peer` as it has room for.
+    pub(super) fn post_backlog(&mut self, context: &mut Context, peer: Peer) {
+        while let Some((key, call)) = self.backlog.first(peer) {
+            let (number, is_late) =
+                (call.number, call.deadline.is_some_and(|at| at <= context.now()));
+            let posted = match if is_late {
+                Err(crate::Error::TimedOut)
+            } else {
+                call.post(context, peer)
+            } {
+                Err(crate::Error::Full) => return context.wake_on_room(peer),
+                // Nothing tells a layer when the program reads its returned requests.
+                Err(crate::Error::ReturnedUnread) => {
+                    return context.wake_at(context.now() + Duration::from_millis(10));
+                }
+                posted => posted.map_err(Error::of_unsent),
+            };
+            self.backlog.remove(peer, key);
+            if number != ONE_WAY {
+                self.entry(number).extras().queued_as = None;
+            }
+            match posted {
+                Ok(()) => {}
+                Err(error) if number == ONE_WAY => {
+                    warn(format_args!("a one-way call failed: {error}"))
+                }
+                Err(error) => self.close(number, Err(error)),
+            }
+        }
+    }
+
+    /// Sends the next item of an upload, or its end.
+    #[cfg(feature = "tokio")]
+    pub(super) fn upload(
+        &mut self,
+        context: &mut Context,
+        inbox: &Arc<Inbox>,
+        item: crate::rpc::answer::Answer,
+    ) {
+        let Some(entry) = self.entry_of(inbox).filter(|entry| !entry.has_ended) else { return };
+        let (peer, number) = (entry.peer, entry.number);
+        let upload = entry.extras().upload.as_mut().expect("only such a call is given items");
+        let message = item.numbered(number, upload.items_sent);
+        upload.items_sent = upload.items_sent.wrapping_add(1);
+        if context.check_peer(peer).is_ok() && message.len() > context.max_message_bytes(peer) {
+            let reason = "an item is too large; raise `max_message_bytes` on both sides".into();
+            return self.abort(context, number, Error::Failed { reason });
+        }
+        self.outbox.send(context, peer, wire::UPLOAD, message, ());
+    }
+
+    /// Whether `peer` can be closed with no call left unsent, and no answer left behind there.
+    pub(super) fn may_close(&mut self, context: &mut Context, peer: Peer) -> bool {
+        self.read_notes(context);
+        if self.backlog.has(peer) || self.outbox.is_backed_up(peer) {
+            return false;
+        }
+        if !self.closing.contains_key(&peer) {
+            // Once the server hears of the close it can send no more late answers. A ping's answer
+            // comes after those that it has ready.
+            let inbox = Arc::<Inbox>::default();
+            let taker = Taker::Inbox(InboxTaker::new(&inbox, false, Mismatches::Logged));
+            let ping = Order::ping(peer, taker);
+            let is_awaited = |number| !self.has_ended(number);
+            if wire::has_format_2(context, peer) && self.table.open_calls(peer).any(is_awaited) {
+                self.submit_to_inbox(context, ping, &[0; HEADER_BYTES]);
+            }
+            self.closing.insert(peer, inbox);
+        }
+        self.closing[&peer].has_ended()
+    }
+}
+
+impl Order {
+    pub fn ping(peer: Peer, taker: Taker) -> Self {
+        Self {
+            peer,
+            procedure: PING,
+            metadata: Metadata::new(),
+            deadline: None,
+            taker,
+            may_wait: true,
+        }
+    }
+}

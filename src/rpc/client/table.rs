@@ -1,0 +1,145 @@
+//! The caller's table of calls, by number.
+//!
+//! A call's place is reused only when its ticket is gone *and* its final answer has come, so a late
+//! answer can never be taken for another call's.
+
+use std::collections::BTreeMap;
+
+use super::entry::Entry;
+use crate::Peer;
+
+/// The low bits of a call's number are its place in the table. The rest count how often that place
+/// has been used, so that a late word about an earlier call is not taken for one about this.
+const PLACE_BITS: u32 = 22;
+const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
+const NO_PLACE: u32 = u32::MAX;
+/// A table never shrinks below this, which is enough for the calls of a full window.
+const KEPT_PLACES: usize = 8192;
+
+#[inline(always)]
+fn place(number: u32) -> usize {
+    number as usize & MAX_CALLS
+}
+
+pub(super) struct Table {
+    entries: Vec<Entry>,
+    /// Calls whose places lie beyond `entries`, because they were pending when it shrank.
+    stragglers: BTreeMap<usize, Entry>,
+    /// The last place to have been freed, which leads to the others.
+    free: u32,
+    /// How many of `entries` are in use, and below how many it shrinks.
+    used: usize,
+    shrinks_below: usize,
+    /// How often it has shrunk. New places count their uses from this.
+    shrinks: u32,
+}
+
+impl Table {
+    pub fn new() -> Self {
+        Self {
+            entries: Vec::new(),
+            stragglers: BTreeMap::new(),
+            free: NO_PLACE,
+            used: 0,
+            shrinks_below: 0,
+            shrinks: 0,
+        }
+    }
+
+    /// Enters an open call, unless the table is full.
+    #[inline(always)]
+    pub fn open(&mut self, peer: Peer, procedure: u32, is_held: bool) -> Option<&mut Entry> {
+        if self.free == NO_PLACE {
+            self.grow(peer);
+        }
+        let entry = self.entries.get_mut(self.free as usize)?;
+        (self.free, self.used) = (entry.next_free, self.used + 1);
+        (entry.peer, entry.procedure) = (peer, procedure);
+        (entry.is_open, entry.is_held, entry.has_ended) = (true, is_held, false);
+        Some(entry)
+    }
+
+    #[cold]
+    fn grow(&mut self, peer: Peer) {
+        while let Some(straggler) = self.stragglers.remove(&self.entries.len()) {
+            self.entries.push(straggler);
+            self.used += 1;
+        }
+        if self.entries.len() < MAX_CALLS {
+            self.free = self.entries.len() as u32;
+            self.entries.push(Entry::new(self.free | self.shrinks << PLACE_BITS, peer, NO_PLACE));
+        }
+        self.set_threshold();
+    }
+
+    fn set_threshold(&mut self) {
+        let places = self.entries.len();
+        self.shrinks_below = if places > KEPT_PLACES { places / 16 } else { 0 };
+    }
+
+    /// The call `number`, if it is still in the table.
+    #[inline(always)]
+    pub fn get(&self, number: u32) -> Option<&Entry> {
+        let entry = self.entries.get(place(number)).or_else(|| self.stragglers.get(&place(number)));
+        entry.filter(|entry| entry.number == number)
+    }
+
+    /// As [`Self::get`].
+    #[inline(always)]
+    pub fn get_mut(&mut self, number: u32) -> Option<&mut Entry> {
+        let entry = match self.entries.get_mut(place(number)) {
+            Some(entry) => entry,
+            None => straggler(&mut self.stragglers, number)?,
+        };
+        Some(entry).filter(|entry| entry.number == number)
+    }
+
+    /// The numbers of the open calls to `peer`.
+    pub fn open_calls(&self, peer: Peer) -> impl Iterator<Item = u32> {
+        let entries = if self.used == 0 { &[][..] } else { &self.entries };
+        let all = entries.iter().chain(self.stragglers.values());
+        all.filter(move |entry| entry.is_open && entry.peer == peer).map(|entry| entry.number)
+    }
+
+    /// Frees the place of a call that is neither open nor held, and has no extras.
+    #[inline(always)]
+    pub fn vacate(&mut self, number: u32) {
+        let Some(entry) = self.entries.get_mut(place(number)) else {
+            return self.remove_straggler(number);
+        };
+        debug_assert!(entry.number == number && entry.is_free() && entry.extras.is_none());
+        entry.next_free = std::mem::replace(&mut self.free, place(number) as u32);
+        entry.number = number.wrapping_add(1 << PLACE_BITS);
+        self.used -= 1;
+        if self.used < self.shrinks_below {
+            self.shrink();
+        }
+    }
+
+    #[cold]
+    fn remove_straggler(&mut self, number: u32) {
+        self.stragglers.remove(&place(number));
+    }
+
+    /// Gives back most of its memory. That takes a pass over it, which its growth has paid for.
+    #[cold]
+    fn shrink(&mut self) {
+        let beyond = self.entries.drain(KEPT_PLACES..).filter(|entry| !entry.is_free());
+        self.stragglers.extend(beyond.map(|entry| (place(entry.number), entry)));
+        self.entries.shrink_to_fit();
+        (self.free, self.used, self.shrinks) = (NO_PLACE, 0, self.shrinks.wrapping_add(1));
+        for (place, entry) in self.entries.iter_mut().enumerate().rev() {
+            if entry.is_free() {
+                entry.next_free = std::mem::replace(&mut self.free, place as u32);
+            } else {
+                self.used += 1;
+            }
+        }
+        self.set_threshold();
+    }
+}
+
+#[cold]
+fn straggler(stragglers: &mut BTreeMap<usize, Entry>, number: u32) -> Option<&mut Entry> {
+    stragglers.get_mut(&place(number))
+}

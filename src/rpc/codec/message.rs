@@ -1,0 +1,109 @@
+//! The buffer that a value is encoded into.
+
+use crate::rpc::wire::HEADER_BYTES;
+
+const SHORT_BYTES: usize = 48;
+
+/// A header and a value: on the stack if they are not much more than a cell, and else on the heap.
+pub(in crate::rpc) struct Message {
+    short: [u8; SHORT_BYTES],
+    /// Past the end of `short`, once the message has moved.
+    length: usize,
+    long: Vec<u8>,
+}
+
+impl Message {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self { short: [0; _], length: 0, long: Vec::new() }
+    }
+
+    /// Leaves only room for a header.
+    #[inline(always)]
+    pub(super) fn clear(&mut self) {
+        self.length = HEADER_BYTES;
+    }
+
+    /// What has been encoded.
+    #[inline(always)]
+    pub fn value(&self) -> &[u8] {
+        &self.short.get(..self.length).unwrap_or(&self.long)[HEADER_BYTES..]
+    }
+
+    /// The value after room for a header.
+    pub fn into_vec(self) -> Vec<u8> {
+        self.short.get(..self.length).map_or(self.long, <[u8]>::to_vec)
+    }
+
+    #[inline(always)]
+    pub fn with_header(&mut self, header: [u8; HEADER_BYTES]) -> &[u8] {
+        let bytes = self.short.get_mut(..self.length).unwrap_or(&mut self.long);
+        bytes[..HEADER_BYTES].copy_from_slice(&header);
+        bytes
+    }
+
+    #[inline(never)]
+    fn extend(&mut self, bytes: &[u8]) {
+        if let Some(room) = self.short.get_mut(self.length..self.length + bytes.len()) {
+            room.copy_from_slice(bytes);
+            self.length += bytes.len();
+            return;
+        }
+        if let Some(written) = self.short.get(..self.length) {
+            written.clone_into(&mut self.long);
+            self.length = SHORT_BYTES + 1;
+        }
+        // Room to spare keeps a field that follows a long one from moving it.
+        self.long.reserve(bytes.len() + 256);
+        self.long.extend_from_slice(bytes);
+    }
+}
+
+impl postcard::ser_flavors::Flavor for &mut Message {
+    type Output = ();
+
+    #[inline(always)]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        if let Some(slot) = self.short.get_mut(self.length) {
+            *slot = byte;
+            self.length += 1;
+        } else if self.length > SHORT_BYTES {
+            self.long.push(byte);
+        } else {
+            self.extend(&[byte]);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        // Most are integers of a few bytes, for which a call to copy costs more than three stores.
+        let (length, room) = (self.length, self.short.get_mut(self.length..));
+        match (bytes.len(), room.and_then(<[u8]>::first_chunk_mut::<3>)) {
+            (count @ 1..=3, Some(room)) => {
+                room[0] = bytes[0];
+                room[1] = bytes[count / 2];
+                room[2] = bytes[count - 1];
+                self.length = length + count;
+            }
+            _ => self.extend(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
+}
+
+impl std::io::Write for Message {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.extend(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

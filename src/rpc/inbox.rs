@@ -1,0 +1,173 @@
+//! What has arrived for a reader that may be on another thread: a stream's items, or one result.
+//!
+//! A value leaves the inbox only when its reader is polled and can return it. That is what makes
+//! the futures over it safe to drop.
+
+use std::collections::VecDeque;
+use std::mem::take;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::task::{Poll, Waker};
+
+use super::error::{Error, Result};
+use super::unwind::{lock, shielded};
+use super::window::{MAX_BYTES, MAX_ITEMS};
+use super::wire::{ITEM_MASK, ONE_WAY};
+
+/// The reader gives credit when it has read this many items or bytes. Both are well within every
+/// sender's window, so one that has run out is always given more.
+const CREDIT_ITEMS: u32 = 32;
+const CREDIT_BYTES: usize = MAX_BYTES / 4;
+
+pub(super) struct Inbox {
+    state: Mutex<State>,
+    /// The number of its call, once that has one.
+    number: AtomicU32,
+}
+
+#[derive(Default)]
+struct State {
+    items: VecDeque<Vec<u8>>,
+    bytes: usize,
+    received: u32,
+    /// What has been read since credit was last given.
+    read: (u32, usize),
+    is_accepted: bool,
+    has_ended: bool,
+    /// It is given once, after the items.
+    error: Option<Error>,
+    wakers: Vec<Waker>,
+}
+
+/// A value, and how many items its reader must now give credit for.
+pub(super) type Item = (Vec<u8>, u32);
+
+impl Default for Inbox {
+    fn default() -> Self {
+        Self { state: Mutex::default(), number: ONE_WAY.into() }
+    }
+}
+
+/// The dispatcher's end.
+impl Inbox {
+    pub fn set_number(&self, number: u32) {
+        self.number.store(number, Ordering::Relaxed);
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number.load(Ordering::Relaxed)
+    }
+
+    /// Whether `word` counts the items that have come. If not, one was refused on its way here.
+    pub fn is_in_step(&self, word: u32) -> bool {
+        lock(&self.state).received & ITEM_MASK == word & ITEM_MASK
+    }
+
+    /// Adds an item, or returns false if its sender had no credit for it.
+    pub fn push(&self, value: &[u8], counts_bytes: bool) -> bool {
+        let mut state = lock(&self.state);
+        if state.items.len() >= MAX_ITEMS || counts_bytes && state.bytes >= MAX_BYTES {
+            return false;
+        }
+        state.received = state.received.wrapping_add(1);
+        if !state.has_ended {
+            state.items.push_back(value.to_vec());
+            state.bytes += value.len();
+        }
+        wake(state);
+        true
+    }
+
+    pub fn accept(&self) {
+        let mut state = lock(&self.state);
+        state.is_accepted = true;
+        wake(state);
+    }
+
+    /// Ends it with a last value, none or an error, unless it has ended.
+    pub fn end(&self, verdict: Result<Option<Vec<u8>>>) {
+        let mut state = lock(&self.state);
+        if !std::mem::replace(&mut state.has_ended, true) {
+            match verdict {
+                Ok(value) => {
+                    state.bytes += value.as_ref().map_or(0, Vec::len);
+                    state.items.extend(value);
+                }
+                Err(error) => state.error = Some(error),
+            }
+        }
+        wake(state);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        lock(&self.state).has_ended
+    }
+}
+
+/// The reader's end.
+impl Inbox {
+    pub fn is_ready(&self) -> bool {
+        let state = lock(&self.state);
+        state.has_ended || !state.items.is_empty()
+    }
+
+    /// The next value, or the end. If there is neither, a `waker` is woken when there is.
+    pub fn poll_next(&self, waker: Option<&Waker>) -> Poll<Result<Option<Item>>> {
+        let state = &mut *lock(&self.state);
+        let Some(value) = state.items.pop_front() else {
+            if state.has_ended {
+                return Poll::Ready(state.error.take().map_or(Ok(None), Err));
+            }
+            state.watch(waker);
+            return Poll::Pending;
+        };
+        state.bytes -= value.len();
+        state.read = (state.read.0 + 1, state.read.1 + value.len());
+        let is_due = state.read.0 >= CREDIT_ITEMS || state.read.1 >= CREDIT_BYTES;
+        let credit = if is_due && !state.has_ended { take(&mut state.read).0 } else { 0 };
+        Poll::Ready(Ok(Some((value, credit))))
+    }
+
+    /// Is ready when there is a result or the stream has begun, or the call has failed before that.
+    #[cfg(feature = "tokio")]
+    pub fn poll_begun(&self, waker: &Waker) -> Poll<Result<()>> {
+        let state = &mut *lock(&self.state);
+        if state.is_accepted || state.received > 0 {
+            Poll::Ready(Ok(()))
+        } else if state.has_ended {
+            Poll::Ready(state.error.take().map_or(Ok(()), Err))
+        } else {
+            state.watch(Some(waker));
+            Poll::Pending
+        }
+    }
+
+    /// Throws the unread items away, and ends it as cancelled. Returns whether it was still open.
+    pub fn discard(&self) -> bool {
+        let mut state = lock(&self.state);
+        let was_open = !std::mem::replace(&mut state.has_ended, true);
+        (state.items, state.bytes, state.error) = (VecDeque::new(), 0, Some(Error::Cancelled));
+        wake(state);
+        was_open
+    }
+}
+
+impl State {
+    fn watch(&mut self, waker: Option<&Waker>) {
+        /// A stream has one reader, but it can have made several promises, for several tasks.
+        const MAX_WAKERS: usize = 1024;
+        if let Some(waker) = waker.filter(|new| !self.wakers.iter().any(|old| old.will_wake(new))) {
+            if self.wakers.len() == MAX_WAKERS {
+                // Most are of tasks that have ended. The others will poll again.
+                self.wakers.drain(..).for_each(Waker::wake);
+            }
+            self.wakers.push(waker.clone());
+        }
+    }
+}
+
+fn wake(mut state: MutexGuard<'_, State>) {
+    let wakers = take(&mut state.wakers);
+    drop(state);
+    wakers.into_iter().for_each(|waker| _ = shielded(|| waker.wake()));
+}

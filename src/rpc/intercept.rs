@@ -1,0 +1,171 @@
+//! Code that runs around every call, at the client or the server.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::error::Error;
+use super::metadata::Metadata;
+use super::unwind::shielded;
+use crate::{Clock, Peer};
+
+/// Sees every call of a client or a server, as to check a token or to count.
+///
+/// Both methods run in the call's way, so they must be quick and must not wait. A closure that takes
+/// `&mut CallInfo` is an interceptor that has only [`before`](Self::before).
+///
+/// ```
+/// use amcell::rpc::{CallInfo, Interceptor};
+///
+/// fn require_token(token: String) -> impl Interceptor {
+///     move |call: &mut CallInfo| match call.metadata().get("token") {
+///         Some(given) if given == token => Ok(()),
+///         _ => Err("wrong token".into()),
+///     }
+/// }
+/// ```
+pub trait Interceptor: Send + Sync + 'static {
+    /// Runs before the call is sent, or before its arguments are decoded, in the order in which the
+    /// interceptors were added. It can change the metadata.
+    ///
+    /// # Errors
+    /// A reason refuses the call, which then ends with [`Error::Refused`]. So does a panic.
+    fn before(&self, call: &mut CallInfo) -> Result<(), String> {
+        let _ = call;
+        Ok(())
+    }
+
+    /// Runs once when the call or its stream has ended, in the opposite order, also if the call was
+    /// refused before it reached this interceptor. On a server, `duration` counts from its arrival.
+    fn after(&self, call: &CallInfo, outcome: Result<(), &Error>, duration: Duration) {
+        let _ = (call, outcome, duration);
+    }
+}
+
+impl<F: Fn(&mut CallInfo) -> Result<(), String> + Send + Sync + 'static> Interceptor for F {
+    fn before(&self, call: &mut CallInfo) -> Result<(), String> {
+        self(call)
+    }
+}
+
+/// What an [`Interceptor`] knows of a call.
+#[derive(Clone, Debug)]
+pub struct CallInfo {
+    pub(super) procedure: &'static str,
+    pub(super) is_incoming: bool,
+    pub(super) peer: Option<Peer>,
+    pub(super) peer_addr: Option<SocketAddr>,
+    pub(super) deadline: Option<Instant>,
+    pub(super) metadata: Metadata,
+    pub(super) trace: super::trace::Trace,
+}
+
+impl CallInfo {
+    /// The procedure, as `Trait.name`.
+    pub fn procedure(&self) -> &'static str {
+        self.procedure
+    }
+
+    /// Whether this side serves the call.
+    pub fn is_incoming(&self) -> bool {
+        self.is_incoming
+    }
+
+    /// The other side. For an async client, it is the server that the call is first sent to, or
+    /// `None` if none could be reached.
+    pub fn peer(&self) -> Option<Peer> {
+        self.peer
+    }
+
+    /// The other side's address, if it is connected.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.peer_addr
+    }
+
+    /// When the call times out, by this side's clock.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// The call's metadata.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// The call's metadata, to change. On a server, the procedure sees the changes.
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+}
+
+/// The interceptors of one client or server.
+#[derive(Clone, Default)]
+pub(super) struct Interceptors(Option<Arc<[Arc<dyn Interceptor>]>>);
+
+impl Interceptors {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn add(&mut self, interceptor: impl Interceptor) {
+        let earlier = self.0.iter().flat_map(|all| all.iter().cloned());
+        self.0 = Some(earlier.chain([Arc::new(interceptor) as _]).collect());
+    }
+
+    /// Runs each `before`, and returns what will run each `after`. If one refuses the call, those
+    /// have been run, and its reason is the error.
+    pub fn begin(
+        &self,
+        call: &mut CallInfo,
+        start: impl FnOnce() -> (Clock, Instant),
+    ) -> Result<Observation, String> {
+        let Some(all) = &self.0 else { return Ok(Observation(None)) };
+        let (clock, started_at) = start();
+        let verdict = shielded(|| all.iter().try_for_each(|each| each.before(call)));
+        let observed = Observed { all: Arc::clone(all), call: call.clone(), clock, started_at };
+        let mut observation = Observation(Some(Box::new(observed)));
+        match verdict.unwrap_or_else(|| Err("an interceptor panicked".into())) {
+            Ok(()) => Ok(observation),
+            Err(reason) => {
+                observation.finish(|| Some(Error::Refused { reason: reason.clone() }));
+                Err(reason)
+            }
+        }
+    }
+}
+
+/// The duty to tell the interceptors how a call ended. If it is dropped, the call was cancelled.
+#[derive(Default)]
+pub(super) struct Observation(Option<Box<Observed>>);
+
+struct Observed {
+    all: Arc<[Arc<dyn Interceptor>]>,
+    call: CallInfo,
+    clock: Clock,
+    started_at: Instant,
+}
+
+impl Observation {
+    /// As [`Self::finish_with`], for an error that is only made if someone wants it.
+    pub fn finish(&mut self, error: impl FnOnce() -> Option<Error>) {
+        if self.0.is_some() {
+            self.finish_with(error().as_ref());
+        }
+    }
+
+    /// Only the first call has an effect.
+    pub fn finish_with(&mut self, error: Option<&Error>) {
+        let Some(observed) = self.0.take() else { return };
+        let duration = observed.clock.now().saturating_duration_since(observed.started_at);
+        for each in observed.all.iter().rev() {
+            shielded(|| each.after(&observed.call, error.map_or(Ok(()), Err), duration));
+        }
+    }
+}
+
+impl Drop for Observation {
+    fn drop(&mut self) {
+        let is_panic = std::thread::panicking;
+        self.finish(|| Some(if is_panic() { Error::Panicked } else { Error::Cancelled }));
+    }
+}

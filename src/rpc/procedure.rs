@@ -1,0 +1,97 @@
+//! What both sides know of a procedure.
+
+use serde::de::DeserializeOwned;
+
+use super::codec::{Encoding, Schema};
+use crate::RequestId;
+
+/// One procedure of a service. `service!` makes a constant of it.
+#[derive(Debug)]
+pub struct Procedure {
+    /// `Trait.name`.
+    pub(super) name: &'static str,
+    pub(super) id: RequestId<[u8]>,
+    pub(super) arguments: Schema,
+    /// That of its result, or of each item of its stream.
+    pub(super) result: Schema,
+}
+
+impl Procedure {
+    /// A procedure with arguments `A` and result `R`. Its handler has the first of `names` under
+    /// postcard and the second otherwise, so that one encoding is never read as another.
+    pub const fn new<A: DeserializeOwned, R: DeserializeOwned>(
+        [name, described_name]: [&'static str; 2],
+        encoding: Encoding,
+    ) -> Self {
+        let handler = if matches!(encoding, Encoding::Postcard) { name } else { described_name };
+        Self {
+            name,
+            id: RequestId::named(handler),
+            arguments: Schema::of::<A>(encoding),
+            result: Schema::of::<R>(encoding),
+        }
+    }
+}
+
+/// Every server has it. Its answer comes after all that were ready before, and says whether the
+/// server is draining.
+pub(super) const PING: &Procedure =
+    &Procedure::new::<(), ()>(["amcell.rpc.ping"; 2], Encoding::Postcard);
+
+/// What the macros for polled and async services have in common.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __rpc_shared {
+    (@result) => { () };
+    (@result $result:ty) => { $result };
+
+    (@procedure $service:ident $name:ident $encoding:ident $args:ty [$($result:ty)?]) => {
+        &const {
+            $crate::rpc::__macros::Procedure::new::<$args, $crate::__rpc_shared!(@result $($result)?)>(
+                [
+                    ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name)),
+                    ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name), "/msgpack"),
+                ],
+                $crate::rpc::Encoding::$encoding,
+            )
+        }
+    };
+
+    // Defines `__Arguments`, with a field for each.
+    (@arguments $($arg:ident: $type:ty $(= $default:expr)?),*) => {
+        struct __Arguments { $($arg: $type),* }
+
+        impl $crate::rpc::__macros::Arguments for __Arguments {
+            const COUNT: usize = <[&str]>::len(&[$(::core::stringify!($arg)),*]);
+
+            #[inline(always)]
+            fn read<'de, __List: $crate::rpc::__macros::SeqAccess<'de>>(
+                _list: &mut __List,
+            ) -> ::core::result::Result<Self, __List::Error> {
+                ::core::result::Result::Ok(Self {$(
+                    $arg: $crate::rpc::__macros::next_argument(_list, ::core::stringify!($arg), || {
+                        ::core::option::Option::None $(.or(::core::option::Option::Some($default)))?
+                    })?,
+                )*})
+            }
+        }
+    };
+
+    // Runs `$body` unless the attributes remove the procedure. A statement cannot have most
+    // attributes, so it is a function, which hides the trait's empty one for as long as it is there.
+    (@if_present [$($attribute:tt)*] <$generic:ident: $bound:ident>($($arg:ident: $type:ty),*) $body:block) => {{
+        struct __Procedure;
+        #[allow(dead_code)]
+        trait __Absent {
+            fn add<$generic: $bound>($(_: $type),*) {}
+        }
+        impl __Absent for __Procedure {}
+        #[allow(deprecated, unused, unfulfilled_lint_expectations, clippy::must_use_unit)]
+        impl __Procedure {
+            $($attribute)*
+            fn add<$generic: $bound>($($arg: $type),*) $body
+        }
+        #[allow(deprecated, unused_must_use)]
+        __Procedure::add($($arg),*);
+    }};
+}

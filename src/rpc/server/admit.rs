@@ -1,0 +1,97 @@
+//! What every call meets before its procedure, but for the plain ones that need none of it.
+
+use super::pending::Pending;
+use crate::rpc::Rpc;
+use crate::rpc::answer::Answer;
+use crate::rpc::codec::Flaw;
+use crate::rpc::intercept::{CallInfo, Observation};
+use crate::rpc::metadata::Metadata;
+use crate::rpc::procedure::Procedure;
+use crate::rpc::wire::{self, ANSWER, AnswerCode, HAS_METADATA, LONG_BYTES, ONE_WAY};
+use crate::{Request, State};
+
+/// A long result is a reply again while this many bytes wait for its peer. Replies hold up the
+/// calls behind them, which then makes the caller slow down.
+const MAX_SET_ASIDE_BYTES: usize = 32 << 20;
+
+/// A call that may run.
+pub(in crate::rpc) struct Admitted {
+    pub number: u32,
+    pub info: CallInfo,
+    pub observation: Observation,
+    /// Where its arguments begin in the request.
+    pub arguments_at: usize,
+}
+
+impl Rpc {
+    /// Reads a call's header, and asks the interceptors. If the call must not run, it is answered.
+    pub(in crate::rpc) fn admit<'a>(
+        self,
+        request: Request<'a>,
+        procedure: &'static Procedure,
+        message: &[u8],
+    ) -> Option<(Request<'a>, Admitted)> {
+        let (number, mut word, mut rest) = wire::split(message)?;
+        let (peer, mut metadata) = (request.peer(), Some(Metadata::new()));
+        if word & HAS_METADATA != 0 && wire::has_format_2(&request, peer) {
+            word &= !HAS_METADATA;
+            metadata = Metadata::decode(rest).map(|(metadata, after)| (rest = after, metadata).1);
+        }
+        let Some(metadata) = metadata else {
+            let answer = Answer::bad_arguments(&Flaw::other("the metadata cannot be read"));
+            reply(request, self.pending, number, answer, &mut Observation::default());
+            return None;
+        };
+        let mut info = CallInfo {
+            procedure: procedure.name,
+            is_incoming: true,
+            peer: Some(peer),
+            peer_addr: request.peer_addr(peer),
+            deadline: wire::timeout_of(word).map(|timeout| request.arrived_at() + timeout),
+            metadata,
+            trace: Default::default(),
+        };
+        let pending = &request[self.pending];
+        let begun =
+            pending.interceptors.begin(&mut info, || (request.clock(), request.arrived_at()));
+        let (mut observation, refusal) = match begun {
+            Err(reason) => (Observation::default(), Answer::refused(&reason)),
+            Ok(observation) if pending.is_draining => (observation, Answer::draining()),
+            Ok(observation) if info.deadline.is_some_and(|deadline| deadline <= request.now()) => {
+                (observation, Answer::bare(AnswerCode::TimedOut))
+            }
+            Ok(observation) => {
+                let arguments_at = message.len() - rest.len();
+                return Some((request, Admitted { number, info, observation, arguments_at }));
+            }
+        };
+        reply(request, self.pending, number, refusal, &mut observation);
+        None
+    }
+}
+
+/// Gives a call that has no entry its final answer.
+pub(in crate::rpc) fn reply(
+    mut request: Request<'_>,
+    key: State<Pending>,
+    number: u32,
+    mut answer: Answer,
+    observation: &mut Observation,
+) {
+    let peer = request.peer();
+    if number == ONE_WAY && answer.code == AnswerCode::Done {
+        return observation.finish_with(None);
+    }
+    answer.fit(request.max_message_bytes(peer));
+    observation.finish(|| answer.error());
+    if answer.message.len() > LONG_BYTES
+        && let Some(channel) = request[key].long_answers(&request, peer)
+        && request[key].load(peer).line.unsent() < MAX_SET_ASIDE_BYTES
+    {
+        _ = request.with_state(key, |pending, context| {
+            pending.post(context, [peer, channel], number, answer)
+        });
+    } else {
+        request.reply_from(ANSWER, answer.numbered(number, 0));
+    }
+}

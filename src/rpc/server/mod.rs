@@ -1,0 +1,20 @@
+//! Serving calls: admitting them, running polled procedures, and answering later.
+
+mod admit;
+mod answering;
+mod caller;
+mod pending;
+mod responder;
+mod serve;
+mod service;
+mod token;
+
+#[cfg(feature = "tokio")]
+pub(super) use admit::{Admitted, reply};
+pub use caller::Caller;
+pub(super) use pending::Pending;
+pub use responder::{Responder, Sink};
+pub use serve::Later;
+pub(super) use serve::install;
+#[cfg(feature = "tokio")]
+pub(super) use token::{ReplyHandle, Token};

@@ -1,0 +1,252 @@
+//! The server's table of calls that have not been answered yet, and its limits.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Instant;
+
+use super::token::{CallKey, Charge, ItemSource, Line, ReplyHandle, Token, Word};
+use crate::rpc::answer::Answer;
+use crate::rpc::error::Error;
+use crate::rpc::inbox::Inbox;
+use crate::rpc::intercept::{Interceptor, Interceptors, Observation};
+use crate::rpc::mailbox::Mailbox;
+use crate::rpc::outbox::Outbox;
+use crate::rpc::unwind::shielded;
+use crate::rpc::window::Window;
+use crate::rpc::wire::{self, AnswerCode, ONE_WAY};
+use crate::{Context, Peer};
+
+/// All peers together may have this many times one peer's pending calls, and its bytes.
+const PEERS_AT_THE_LIMIT: usize = 16;
+const PEERS_AT_THE_BYTE_LIMIT: usize = 4;
+
+pub(in crate::rpc) struct Pending {
+    pub(super) entries: BTreeMap<CallKey, PendingCall>,
+    pub(super) deadlines: BTreeSet<(Instant, CallKey)>,
+    /// The fed streams that may be able to send, which take turns.
+    pub(super) feeds: VecDeque<CallKey>,
+    pub(super) peers: BTreeMap<Peer, PeerLoad>,
+    total: Held,
+    total_unsent: Arc<AtomicUsize>,
+    pub max_calls: usize,
+    pub max_bytes: usize,
+    one_way_calls: u32,
+    pub(super) mailbox: Arc<Mailbox<Word>>,
+    pub(super) outbox: Outbox<Charge>,
+    pub(super) interceptors: Interceptors,
+    pub(super) is_draining: bool,
+    /// Whether there is no interceptor and no draining. A quick procedure reads only this.
+    pub(super) is_plain: Arc<AtomicBool>,
+}
+
+pub(super) struct PendingCall {
+    pub token: Arc<Token>,
+    pub deadline: Option<Instant>,
+    pub observation: Observation,
+    /// How many items it has sent.
+    pub items: u32,
+    pub source: Option<ItemSource>,
+    pub is_in_feeds: bool,
+    pub upload: Option<Arc<Inbox>>,
+}
+
+impl Drop for PendingCall {
+    fn drop(&mut self) {
+        self.token.end();
+        self.upload.iter().for_each(|inbox| inbox.end(Err(Error::Cancelled)));
+        shielded(|| self.source = None);
+    }
+}
+
+/// The responders, sinks and tasks that a service holds. Cancelled ones count, as they take memory.
+#[derive(Clone, Copy, Default)]
+struct Held {
+    calls: usize,
+    bytes: usize,
+}
+
+pub(super) struct PeerLoad {
+    pub line: Arc<Line>,
+    held: Held,
+    /// The channel that it wants long results on.
+    pub long_answers: Option<Peer>,
+    /// It is about to be closed, after which no late answer can be sent.
+    pub is_closing: bool,
+}
+
+/// The keys of all the calls of `peer`.
+pub(super) fn calls_of(peer: Peer) -> RangeInclusive<CallKey> {
+    (peer, 0)..=(peer, u64::MAX)
+}
+
+impl Pending {
+    pub(super) fn new() -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            feeds: VecDeque::new(),
+            peers: BTreeMap::new(),
+            total: Held::default(),
+            total_unsent: Arc::default(),
+            max_calls: 1 << 14,
+            max_bytes: 256 << 20,
+            one_way_calls: 0,
+            mailbox: Arc::default(),
+            outbox: Outbox::new(),
+            interceptors: Interceptors::default(),
+            is_draining: false,
+            is_plain: Arc::new(true.into()),
+        }
+    }
+
+    pub fn intercept(&mut self, interceptor: impl Interceptor) {
+        self.interceptors.add(interceptor);
+        self.is_plain.store(false, Ordering::Relaxed);
+    }
+
+    /// Has `waker` told of answers, in place of the endpoint's own. It must be said before any call.
+    #[cfg(feature = "tokio")]
+    pub fn attach(&mut self, waker: std::task::Waker, interceptors: Interceptors) {
+        self.mailbox.attach(|| waker);
+        self.is_plain.store(interceptors.is_empty(), Ordering::Relaxed);
+        self.interceptors = interceptors;
+    }
+
+    pub fn start_draining(&mut self) {
+        self.is_draining = true;
+        self.is_plain.store(false, Ordering::Relaxed);
+    }
+
+    /// Whether every answer that has been given has been posted.
+    pub fn has_posted_all(&self) -> bool {
+        self.outbox.is_empty() && !self.mailbox.has_items()
+    }
+
+    /// Whether every call has been answered.
+    pub fn is_drained(&self) -> bool {
+        self.entries.is_empty() && self.has_posted_all()
+    }
+
+    /// The record of a peer that is connected.
+    pub(super) fn load(&mut self, peer: Peer) -> &mut PeerLoad {
+        self.peers.entry(peer).or_insert_with(|| PeerLoad {
+            line: Line::new(peer, &self.mailbox, &self.total_unsent),
+            held: Held::default(),
+            long_answers: None,
+            is_closing: false,
+        })
+    }
+
+    /// Whether `peer`, or all peers together, have as many bytes here as they may.
+    pub(super) fn has_max_bytes(&mut self, peer: Peer) -> bool {
+        let total = self.total.bytes + self.total_unsent.load(Ordering::Relaxed);
+        let PeerLoad { held, line, .. } = self.load(peer);
+        held.bytes + line.unsent() >= self.max_bytes
+            || total >= self.max_bytes.saturating_mul(PEERS_AT_THE_BYTE_LIMIT)
+    }
+
+    /// Makes the token for a call that may be answered later, or the answer that refuses it. The
+    /// server keeps `kept_bytes` of its request, and its stream may have `max_items` unread.
+    pub fn reserve(
+        &mut self,
+        context: &mut Context,
+        (peer, number): (Peer, u32),
+        kept_bytes: usize,
+        max_items: usize,
+    ) -> Result<Arc<Token>, Answer> {
+        if self.mailbox.has_items() {
+            self.read_mailbox(context);
+        }
+        self.mailbox.attach(|| context.waker());
+        let mut key = (peer, u64::from(number));
+        if number == ONE_WAY {
+            self.one_way_calls = self.one_way_calls.wrapping_add(1);
+            key.1 |= u64::from(self.one_way_calls) << 32;
+        }
+        let is_full = self.has_max_bytes(peer)
+            || self.load(peer).held.calls >= self.max_calls
+            || self.total.calls >= self.max_calls.saturating_mul(PEERS_AT_THE_LIMIT);
+        if self.load(peer).is_closing && number != ONE_WAY {
+            return Err(Answer::draining());
+        } else if is_full || self.entries.contains_key(&key) {
+            return Err(Answer::bare(AnswerCode::Busy));
+        }
+        let window = match wire::has_format_2(context, peer) {
+            true => Window::new(max_items, true),
+            false => Window::new(crate::rpc::window::POLLED_ITEMS, false),
+        };
+        let line = Arc::clone(&self.load(peer).line);
+        Ok(Arc::new(Token { line, key, kept_bytes, window, is_over: false.into() }))
+    }
+
+    /// Enters a call whose token has just been [reserved](Self::reserve).
+    pub fn enter(
+        &mut self,
+        context: &mut Context,
+        token: Arc<Token>,
+        deadline: Option<Instant>,
+        observation: Observation,
+        upload: Option<Arc<Inbox>>,
+    ) -> ReplyHandle {
+        let (key, bytes) = (token.key, token.kept_bytes);
+        let add =
+            |held: &mut Held| *held = Held { calls: held.calls + 1, bytes: held.bytes + bytes };
+        add(&mut self.load(key.0).held);
+        add(&mut self.total);
+        if let Some(deadline) = deadline {
+            self.deadlines.insert((deadline, key));
+            context.wake_at(deadline);
+        }
+        let handle = ReplyHandle::new(Arc::clone(&token));
+        let (items, source, is_in_feeds) = (0, None, false);
+        self.entries.insert(
+            key,
+            PendingCall { token, deadline, observation, items, source, is_in_feeds, upload },
+        );
+        handle
+    }
+
+    /// Notes that the service no longer holds anything for a call.
+    pub(super) fn let_go(&mut self, token: &Token) {
+        let loads = self.peers.get_mut(&token.key.0).map(|load| &mut load.held);
+        for held in loads.into_iter().chain([&mut self.total]) {
+            *held = Held { calls: held.calls - 1, bytes: held.bytes - token.kept_bytes };
+        }
+    }
+
+    /// Ends all calls, for a server whose time to drain has run out.
+    pub fn cut_all_short(&mut self, context: &mut Context) {
+        self.read_mailbox(context);
+        while let Some((&call, _)) = self.entries.first_key_value() {
+            self.cut_short(context, call, Answer::failed("the server stopped before it ended"));
+        }
+    }
+
+    /// One-way calls run on, as their callers do not wait for them.
+    pub(super) fn on_lost(&mut self, context: &mut Context, peer: Peer) {
+        let wanted = (peer, 0)..(peer, ONE_WAY.into());
+        while let Some((&call, _)) = self.entries.range(wanted.clone()).next() {
+            self.cut_short(context, call, Answer::bare(AnswerCode::Cancelled));
+        }
+        self.outbox.forget(peer);
+        self.peers.remove(&peer);
+    }
+
+    /// Whether all that is ready for `peer` has been posted. From now on its streams get no more
+    /// credit, and calls that would be answered late are refused.
+    pub(super) fn may_close(&mut self, context: &mut Context, peer: Peer) -> bool {
+        self.load(peer).is_closing = true;
+        self.read_mailbox(context);
+        let is_drawn =
+            |(_, call): (_, &PendingCall)| call.source.is_some() && call.token.window.has_room();
+        !self.outbox.is_backed_up(peer) && !self.entries.range(calls_of(peer)).any(is_drawn)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.mailbox.close();
+    }
+}

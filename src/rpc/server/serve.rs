@@ -1,0 +1,221 @@
+//! The server's handlers: the layer's own, and one for each polled procedure.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde::Serialize;
+
+use super::admit::{Admitted, reply};
+use super::caller::Caller;
+use super::pending::Pending;
+use super::responder::{Responder, Sink};
+use super::token::ReplyHandle;
+use crate::rpc::answer::Answer;
+use crate::rpc::codec::{Arguments, Message, Schema, decode_arguments};
+use crate::rpc::intercept::Observation;
+use crate::rpc::procedure::{PING, Procedure};
+use crate::rpc::unwind::shielded;
+use crate::rpc::window::POLLED_ITEMS;
+use crate::rpc::wire::{self, ANSWER, AnswerCode, LONG_BYTES, ONE_WAY};
+use crate::rpc::{Metadata, Rpc};
+use crate::{Builder, Event, Request, State};
+
+static NO_METADATA: Metadata = Metadata::new();
+
+pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Pending> {
+    let key = builder.state(Pending::new());
+    builder.on_request_with(wire::CREDIT_OR_CANCEL, key, |pending, mut request, message| {
+        if let Some((number, credit, _)) = wire::split(message) {
+            let call = (request.peer(), number.into());
+            pending.on_credit_or_cancel(&mut request, call, credit);
+        }
+    });
+    builder.on_request_with(wire::UPLOAD, key, |pending, mut request, message| {
+        if let Some((number, word, value)) = wire::split(message) {
+            let call = (request.peer(), number.into());
+            pending.on_upload(&mut request, call, word, value);
+        }
+    });
+    builder.on_request_with(wire::LONG_ANSWERS_HERE, key, |pending, request, _| {
+        let first = request.connection_of(request.peer());
+        if let Some(first) = first.filter(|&first| request.check_peer(first).is_ok()) {
+            pending.load(first).long_answers = Some(request.peer());
+        }
+    });
+    builder.on_request_with(PING.id, key, on_ping);
+    builder.on_wake_with(key, Pending::on_wake);
+    builder.intercept_returned_with(key, Pending::on_returned);
+    builder.on_event_with(key, |pending, context, event| {
+        if let Event::Disconnected(peer, _) = event {
+            pending.on_lost(context, peer);
+        }
+    });
+    builder.before_close(move |context, peer| {
+        context.with_state(key, |pending, context| pending.may_close(context, peer)).unwrap_or(true)
+    });
+    key
+}
+
+fn on_ping(pending: &mut Pending, mut request: Request<'_>, message: &[u8]) {
+    let (peer, Some((number, ..))) = (request.peer(), wire::split(message)) else { return };
+    pending.read_mailbox(&mut request);
+    let is_ending = pending.is_draining || pending.load(peer).is_closing;
+    let answer = if is_ending { Answer::draining() } else { Answer::bare(AnswerCode::Done) };
+    if pending.outbox.is_backed_up(peer) && !pending.has_max_bytes(peer) {
+        pending.post(&mut request, [peer; 2], number, answer);
+    } else {
+        request.reply(ANSWER, &answer.numbered(number, 0));
+    }
+}
+
+/// Becomes a procedure's responder or sink.
+#[doc(hidden)]
+#[expect(missing_debug_implementations, reason = "only the macro sees it")]
+pub struct Later(ReplyHandle, Schema);
+
+impl<R: Serialize> From<Later> for Responder<R> {
+    fn from(later: Later) -> Self {
+        Self::new(later.0, later.1)
+    }
+}
+
+impl<T: Serialize> From<Later> for Sink<T> {
+    fn from(later: Later) -> Self {
+        Self::new(later.0, later.1)
+    }
+}
+
+impl Rpc {
+    #[doc(hidden)]
+    pub fn serve_fn<S: 'static, A: Arguments, R: Serialize>(
+        self,
+        builder: &mut Builder,
+        procedure: impl Fn() -> &'static Procedure + Send + 'static,
+        key: State<S>,
+        run: impl Fn(&mut S, &mut Caller<'_>, A) -> R + Send + 'static,
+    ) {
+        let (mut answer, mut is_plain) = (Message::new(), None::<Arc<AtomicBool>>);
+        builder.on_request_with(procedure().id, key, move |service, mut request, message| {
+            // As a function, it is a constant here, and so is its encoding.
+            let procedure = procedure();
+            let is_plain =
+                is_plain.get_or_insert_with(|| Arc::clone(&request[self.pending].is_plain));
+            let plain =
+                wire::split(message).filter(|it| it.1 == 0 && is_plain.load(Ordering::Relaxed));
+            let Some((number, _, bytes)) = plain else {
+                return self
+                    .run_fn(request, procedure, message, |caller, it| run(service, caller, it));
+            };
+            let unobserved = |request, answer| {
+                reply(request, self.pending, number, answer, &mut Observation::default());
+            };
+            let arguments = match decode_arguments(procedure.arguments.encoding, bytes) {
+                Ok(arguments) => arguments,
+                Err(flaw) => return unobserved(request, Answer::bad_arguments(&flaw)),
+            };
+            let (peer, context) = (request.peer(), &mut *request);
+            let caller =
+                &mut Caller { context, rpc: self, peer, deadline: None, metadata: &NO_METADATA };
+            let result = run(service, caller, arguments);
+            if number == ONE_WAY {
+                return;
+            }
+            match procedure.result.encode(&result, &mut answer) {
+                Ok(()) if answer.value().len() <= LONG_BYTES => {
+                    request.reply(ANSWER, answer.with_header(AnswerCode::Done.header(number, 0)))
+                }
+                Ok(()) => {
+                    let message = std::mem::replace(&mut answer, Message::new()).into_vec();
+                    unobserved(request, Answer { code: AnswerCode::Done, message })
+                }
+                Err(flaw) => {
+                    answer = Message::new();
+                    unobserved(request, Answer::bad_result(&flaw))
+                }
+            }
+        });
+    }
+
+    /// The general way to run a `fn` procedure.
+    #[inline(never)]
+    fn run_fn<A: Arguments, R: Serialize>(
+        self,
+        request: Request<'_>,
+        procedure: &'static Procedure,
+        message: &[u8],
+        run: impl FnOnce(&mut Caller<'_>, A) -> R,
+    ) {
+        let Some((mut request, mut call, arguments)) = self.unpack(request, procedure, message)
+        else {
+            return;
+        };
+        let result =
+            call.info.trace.in_scope(|| run(&mut self.caller(&mut request, &call), arguments));
+        let answer = match call.number {
+            ONE_WAY => Answer::bare(AnswerCode::Done),
+            _ => Answer::of(AnswerCode::Done, procedure.result, &result),
+        };
+        reply(request, self.pending, call.number, answer, &mut call.observation);
+    }
+
+    #[doc(hidden)]
+    pub fn serve_later<S: 'static, A: Arguments>(
+        self,
+        builder: &mut Builder,
+        procedure: &'static Procedure,
+        is_stream: bool,
+        key: State<S>,
+        run: impl Fn(&mut S, &mut Caller<'_>, A, Later) + Send + 'static,
+    ) {
+        builder.on_request_with(procedure.id, key, move |service, request, message| {
+            let Some((mut request, mut call, arguments)) = self.unpack(request, procedure, message)
+            else {
+                return;
+            };
+            let (peer, number) = (request.peer(), call.number);
+            let entered = request.with_state(self.pending, |pending, context| {
+                let token = pending.reserve(context, (peer, number), 0, POLLED_ITEMS)?;
+                let observation = std::mem::take(&mut call.observation);
+                Ok(pending.enter(context, token, call.info.deadline, observation, None))
+            });
+            let handle = match entered.expect("no handler runs while another has the layer's state")
+            {
+                Ok(handle) => handle,
+                Err(refusal) => {
+                    return reply(request, self.pending, number, refusal, &mut call.observation);
+                }
+            };
+            if is_stream && wire::has_format_2(&request, peer) {
+                handle.token.send(Answer::bare(AnswerCode::Accepted));
+            }
+            let (caller, later) =
+                (&mut self.caller(&mut request, &call), Later(handle, procedure.result));
+            let run = || call.info.trace.in_scope(|| run(service, caller, arguments, later));
+            // The responder reports a panic as it is dropped, unless the call is one-way.
+            if number == ONE_WAY { run() } else { _ = shielded(run) }
+        });
+    }
+
+    /// Admits a call and decodes its arguments, or answers it.
+    fn unpack<'a, A: Arguments>(
+        self,
+        request: Request<'a>,
+        procedure: &'static Procedure,
+        message: &[u8],
+    ) -> Option<(Request<'a>, Admitted, A)> {
+        let (request, mut call) = self.admit(request, procedure, message)?;
+        match decode_arguments(procedure.arguments.encoding, &message[call.arguments_at..]) {
+            Ok(arguments) => Some((request, call, arguments)),
+            Err(flaw) => {
+                let answer = Answer::bad_arguments(&flaw);
+                reply(request, self.pending, call.number, answer, &mut call.observation);
+                None
+            }
+        }
+    }
+
+    fn caller<'a>(self, request: &'a mut Request<'_>, call: &'a Admitted) -> Caller<'a> {
+        let (peer, deadline, metadata) = (request.peer(), call.info.deadline, &call.info.metadata);
+        Caller { context: request, rpc: self, peer, deadline, metadata }
+    }
+}

@@ -1,0 +1,190 @@
+//! What the dispatcher shares with whoever answers a call later, on any thread.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use crate::Peer;
+use crate::rpc::answer::Answer;
+use crate::rpc::mailbox::Mailbox;
+use crate::rpc::window::Window;
+use crate::rpc::wire::{AnswerCode, HEADER_BYTES, ONE_WAY};
+
+/// A peer's streams stop while this many bytes wait to be posted to it.
+const STREAMS_STOP_AT: usize = 4 << 20;
+/// Whatever has stopped goes on when fewer than this wait.
+const RESUME_BELOW: usize = 2 << 20;
+/// About what a waiting answer takes besides its bytes.
+const OVERHEAD_BYTES: usize = 128;
+
+/// A call's peer, and its number in the low half. One-way calls all have one number, so they are
+/// told apart by the high half.
+pub(super) type CallKey = (Peer, u64);
+
+/// Gives the next encoded item of a stream, or its end.
+pub(super) type ItemSource = Box<dyn FnMut() -> Answer + Send>;
+
+/// What the dispatcher is told.
+pub(super) enum Word {
+    /// Any final answer is its holder's last word.
+    Answer(Arc<Token>, Answer, Charge),
+    /// A last word too.
+    Feed(Arc<Token>, ItemSource),
+    /// So much has been posted to this peer that its streams can go on.
+    Room(Peer),
+}
+
+/// The way to one peer.
+pub(in crate::rpc) struct Line {
+    peer: Peer,
+    mailbox: Arc<Mailbox<Word>>,
+    /// The bytes of answers that have been made and not yet posted.
+    unsent: AtomicUsize,
+    /// Those of all peers.
+    total_unsent: Arc<AtomicUsize>,
+    /// Something has stopped because of them.
+    wants_room: AtomicBool,
+}
+
+impl Line {
+    pub(super) fn new(
+        peer: Peer,
+        mailbox: &Arc<Mailbox<Word>>,
+        total: &Arc<AtomicUsize>,
+    ) -> Arc<Self> {
+        let (mailbox, total_unsent) = (Arc::clone(mailbox), Arc::clone(total));
+        Arc::new(Self { peer, mailbox, unsent: 0.into(), total_unsent, wants_room: false.into() })
+    }
+
+    pub(super) fn unsent(&self) -> usize {
+        self.unsent.load(Ordering::SeqCst)
+    }
+
+    /// Whether fewer than `limit` bytes are unsent. If not, the dispatcher will wake the peer's calls
+    /// when few are.
+    pub fn has_room(&self, limit: usize) -> bool {
+        debug_assert!(limit >= RESUME_BELOW);
+        self.unsent() < limit || {
+            self.wants_room.store(true, Ordering::SeqCst);
+            self.unsent() < limit
+        }
+    }
+
+    pub(super) fn charge(self: &Arc<Self>, answer: &Answer) -> Charge {
+        let bytes = answer.message.len() + OVERHEAD_BYTES;
+        self.unsent.fetch_add(bytes, Ordering::SeqCst);
+        self.total_unsent.fetch_add(bytes, Ordering::Relaxed);
+        Charge(Arc::clone(self), bytes)
+    }
+}
+
+/// Counts an answer's bytes as unsent, until it is dropped.
+pub(super) struct Charge(Arc<Line>, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let Self(line, bytes) = self;
+        line.total_unsent.fetch_sub(*bytes, Ordering::Relaxed);
+        let left = line.unsent.fetch_sub(*bytes, Ordering::SeqCst) - *bytes;
+        if left < RESUME_BELOW && line.wants_room.swap(false, Ordering::SeqCst) {
+            line.mailbox.put(Word::Room(line.peer));
+        }
+    }
+}
+
+/// One call that is answered later.
+pub(in crate::rpc) struct Token {
+    pub line: Arc<Line>,
+    pub(super) key: CallKey,
+    /// How many bytes of its request the server keeps for it.
+    pub(super) kept_bytes: usize,
+    pub window: Window,
+    pub(super) is_over: AtomicBool,
+}
+
+impl Token {
+    pub fn number(&self) -> u32 {
+        self.key.1 as u32
+    }
+
+    /// Whether the call has had its final answer, perhaps without its procedure.
+    pub fn is_over(&self) -> bool {
+        self.is_over.load(Ordering::SeqCst)
+    }
+
+    /// Whether nobody wants the answer.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_over() || self.number() == ONE_WAY
+    }
+
+    pub(super) fn end(&self) {
+        self.is_over.store(true, Ordering::SeqCst);
+        self.window.wake();
+    }
+
+    /// Whether its stream may make another item.
+    pub fn has_room(&self) -> bool {
+        self.window.has_room() && self.line.has_room(STREAMS_STOP_AT)
+    }
+
+    /// Counts an item against the window, or passes on the failure to make one.
+    pub(super) fn count(&self, answer: &Answer) {
+        if answer.code == AnswerCode::Item {
+            self.window.on_sent(answer.message.len() - HEADER_BYTES);
+        }
+    }
+
+    /// Passes on an answer that is not the last.
+    pub fn send(self: &Arc<Self>, answer: Answer) {
+        debug_assert!(!answer.code.is_final());
+        self.count(&answer);
+        self.put(answer);
+    }
+
+    fn put(self: &Arc<Self>, answer: Answer) {
+        let charge = self.line.charge(&answer);
+        self.line.mailbox.put(Word::Answer(Arc::clone(self), answer, charge));
+    }
+}
+
+/// The right to end a call, which is used exactly once, if only by being dropped.
+pub(in crate::rpc) struct ReplyHandle {
+    pub token: Arc<Token>,
+    has_spoken: bool,
+}
+
+impl ReplyHandle {
+    pub(super) fn new(token: Arc<Token>) -> Self {
+        Self { token, has_spoken: false }
+    }
+
+    /// Gives the final answer, unless that has been done.
+    pub fn finish(&mut self, answer: Answer) {
+        debug_assert!(answer.code.is_final());
+        if !std::mem::replace(&mut self.has_spoken, true) {
+            self.token.put(answer);
+        }
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.has_spoken
+    }
+
+    pub(super) fn feed(&mut self, source: ItemSource) {
+        if !std::mem::replace(&mut self.has_spoken, true) {
+            self.token.line.mailbox.put(Word::Feed(Arc::clone(&self.token), source));
+        }
+    }
+}
+
+impl Drop for ReplyHandle {
+    fn drop(&mut self) {
+        if !self.has_spoken {
+            let is_panic = std::thread::panicking();
+            self.finish(Answer::bare(if is_panic {
+                AnswerCode::Panicked
+            } else {
+                AnswerCode::Abandoned
+            }));
+        }
+    }
+}
