@@ -34,13 +34,54 @@ impl Calculator for Arithmetic {
 
     fn divide(&mut self, _: &mut Caller, a: i64, b: i64) -> Result<i64, MathError> {
         self.calls += 1;
-        a.checked_div(b).ok_or(if b == 0 { MathError::DivisionByZero } else { MathError::Overflow })
+        divide(a, b)
     }
 
     fn squares(&mut self, _: &mut Caller, sink: Sink<u64>) {
         self.calls += 1;
-        sink.feed((1..=u64::from(u32::MAX)).map(|n| n * n));
+        sink.feed(squares());
     }
+}
+
+/// The same service for tokio. Its names are the same, so either kind of client calls either server.
+pub mod aio {
+    use amcell::rpc::aio::{Caller, Stream, service};
+    use futures_util::{StreamExt, stream};
+
+    use super::MathError;
+
+    service! {
+        pub trait Calculator for CalculatorClient {
+            idempotent async fn add(a: i64, b: i64) -> Result<i64, MathError>;
+            idempotent async fn divide(a: i64, b: i64) -> Result<i64, MathError>;
+            stream squares() -> u64;
+        }
+    }
+
+    #[derive(Debug)]
+    pub struct Arithmetic;
+
+    impl Calculator for Arithmetic {
+        async fn add(&self, _: Caller, a: i64, b: i64) -> Result<i64, MathError> {
+            a.checked_add(b).ok_or(MathError::Overflow)
+        }
+
+        async fn divide(&self, _: Caller, a: i64, b: i64) -> Result<i64, MathError> {
+            super::divide(a, b)
+        }
+
+        async fn squares(&self, caller: Caller) -> impl Stream<Item = u64> {
+            stream::iter(super::squares()).take_until(caller.draining())
+        }
+    }
+}
+
+fn divide(a: i64, b: i64) -> Result<i64, MathError> {
+    a.checked_div(b).ok_or(if b == 0 { MathError::DivisionByZero } else { MathError::Overflow })
+}
+
+fn squares() -> impl Iterator<Item = u64> {
+    (1..=u64::from(u32::MAX)).map(|n| n * n)
 }
 
 pub fn bind_server(address: &str) -> amcell::Result<(Endpoint, State<Arithmetic>)> {
