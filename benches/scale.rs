@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use amcell::rpc::{Caller, Rpc, Ticket, wait_all, wait_any};
 use amcell::sim::{Faults, Network};
 use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, Result};
 
@@ -43,7 +44,28 @@ fn calling(network: &Network, count: usize) -> Result<(Endpoint, Vec<Peer>)> {
     Ok((endpoint, peers))
 }
 
-const CASES: [(&str, usize, Case); 7] = [
+amcell::rpc::service! {
+    trait Null for NullClient {
+        fn nothing();
+    }
+}
+
+impl Null for () {
+    fn nothing(&mut self, _: &mut Caller) {}
+}
+
+/// An endpoint that has started `count` calls to itself.
+fn with_tickets(network: &Network, count: usize) -> Result<(Endpoint, Vec<Ticket<()>>)> {
+    let mut builder = Endpoint::builder();
+    let rpc = Rpc::install(&mut builder);
+    ().serve(&mut builder);
+    let mut endpoint = builder.bind_simulated(network, "10.0.0.1:1")?;
+    let call = NullClient::new(rpc, endpoint.connect("10.0.0.1:1")?).nothing();
+    let tickets = (0..count).map(|_| call.start(&mut endpoint).expect("it is connected")).collect();
+    Ok((endpoint, tickets))
+}
+
+const CASES: [(&str, usize, Case); 9] = [
     ("handlers", 20_000, |count| {
         registering(|builder| {
             // Named IDs are hashes, so they come in no order.
@@ -117,6 +139,24 @@ const CASES: [(&str, usize, Case); 7] = [
         drop(clients);
         network.sleep(Duration::from_secs(1))?;
         timed(|| server.poll_until(|server| server[gone] == count))
+    }),
+    ("tickets that are taken by `wait_any`", 20_000, |count| {
+        let (mut endpoint, mut tickets) = with_tickets(&Network::new(1, Faults::none()), count)?;
+        timed(|| {
+            assert_eq!(std::iter::from_fn(|| wait_any(&mut endpoint, &mut tickets)).count(), count);
+            Ok(())
+        })
+    }),
+    ("connections, after 1,000 finished tickets for each", 100, |count| {
+        let network = Network::new(1, Faults::none());
+        let (mut endpoint, tickets) = with_tickets(&network, 1000 * count)?;
+        wait_all(&mut endpoint, tickets);
+        let mut other = Endpoint::builder().bind_simulated(&network, "10.0.0.2:1")?;
+        network.spawn(move || other.poll_until(|_| false));
+        timed(|| {
+            (0..count)
+                .try_for_each(|_| endpoint.connect("10.0.0.2:1").and_then(|it| endpoint.close(it)))
+        })
     }),
 ];
 
