@@ -11,6 +11,8 @@ use super::unwind::warn;
 use super::wire::{AnswerCode, HEADER_BYTES};
 
 const MAX_REASON_BYTES: usize = 1000;
+/// Follows the reason why postcard's bytes did not fit a type.
+const HINT: &str = "; with postcard, both sides need the same types";
 
 #[derive(Clone, Copy)]
 enum Detail {
@@ -35,8 +37,10 @@ impl Mismatches {
     /// The error for a result that could not be decoded.
     #[cold]
     pub fn bad_result(self, flaw: &Flaw) -> Error {
-        if self == Self::Explained || !flaw.is_mismatch() {
+        if !flaw.is_mismatch() {
             return Error::InvalidResult { reason: flaw.to_string() };
+        } else if self == Self::Explained {
+            return Error::InvalidResult { reason: flaw.to_string() + HINT };
         }
         warn(format_args!("cannot decode a result: {flaw}"));
         Error::BadResult
@@ -147,9 +151,8 @@ pub(super) fn error_of(code: AnswerCode, value: &[u8], mismatches: Mismatches) -
             warn(format_args!("the server cannot decode the arguments: {reason:?}"));
             Error::BadArguments
         }
-        BadArguments if has(Detail::Mismatch) || has(Detail::Invalid) => {
-            Error::InvalidArguments { reason }
-        }
+        BadArguments if has(Detail::Mismatch) => Error::InvalidArguments { reason: reason + HINT },
+        BadArguments if has(Detail::Invalid) => Error::InvalidArguments { reason },
         BadArguments => Error::BadArguments,
         BadResult if has(Detail::Invalid) => Error::InvalidResult { reason },
         Done | Item | End | Accepted | Credit if mismatches == Mismatches::Explained => {

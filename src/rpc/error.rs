@@ -101,6 +101,13 @@ pub enum Error {
         /// What ended it.
         reason: String,
     },
+    /// A server's time to drain ran out. Only a drain returns this.
+    #[error("the time to drain ran out, and {calls} calls were ended")]
+    #[non_exhaustive]
+    NotDrained {
+        /// How many calls and streams were still under way.
+        calls: usize,
+    },
 }
 
 impl Error {

@@ -9,6 +9,10 @@ use super::metadata::Metadata;
 use super::unwind::shielded;
 use crate::{Clock, Peer};
 
+/// A timeout travels in whole milliseconds, rounded up. So a caller gives up, and cancels, a little
+/// before the deadline that its server has.
+const DEADLINE_MARGIN: Duration = Duration::from_millis(3);
+
 /// Sees every call of a client or a server, as to check a token or to count.
 ///
 /// Both methods run in the call's way, so they must be quick and must not wait. A closure that takes
@@ -36,7 +40,8 @@ pub trait Interceptor: Send + Sync + 'static {
     }
 
     /// Runs once when the call or its stream has ended, in the opposite order, also if the call was
-    /// refused before it reached this interceptor. On a server, `duration` counts from its arrival.
+    /// refused before it reached this interceptor. On a server, `duration` counts from its arrival,
+    /// and a call that ends at its deadline is [`Error::TimedOut`], whichever side noticed first.
     fn after(&self, call: &CallInfo, outcome: Result<(), &Error>, duration: Duration) {
         let _ = (call, outcome, duration);
     }
@@ -156,7 +161,14 @@ impl Observation {
     /// Only the first call has an effect.
     pub fn finish_with(&mut self, error: Option<&Error>) {
         let Some(observed) = self.0.take() else { return };
-        let duration = observed.clock.now().saturating_duration_since(observed.started_at);
+        let now = observed.clock.now();
+        let is_late = |margin| observed.call.deadline.is_some_and(|at| now + margin >= at);
+        let error = match error {
+            Some(Error::Cancelled) if is_late(DEADLINE_MARGIN) => Some(&Error::TimedOut),
+            None if observed.call.is_incoming && is_late(Duration::ZERO) => Some(&Error::TimedOut),
+            other => other,
+        };
+        let duration = now.saturating_duration_since(observed.started_at);
         for each in observed.all.iter().rev() {
             shielded(|| each.after(&observed.call, error.map_or(Ok(()), Err), duration));
         }

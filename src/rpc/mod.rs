@@ -147,15 +147,19 @@ impl Rpc {
     /// [closes all connections](Endpoint::close_all).
     ///
     /// # Errors
-    /// [`Error::TimedOut`] if calls were still under way after `grace`. They have then been ended
+    /// [`Error::NotDrained`] if calls were still under way after `grace`. They have then been ended
     /// with [`Error::Failed`]. Otherwise as for `close_all`.
     pub fn drain(self, endpoint: &mut Endpoint, grace: Duration) -> Result<()> {
         endpoint.state_mut(self.pending)?.start_draining();
         let wait = endpoint.wait().keep_returned().timeout(grace);
         let drained = wait.until(|context| context[self.pending].is_drained());
-        endpoint.with_state(self.pending, server::Pending::cut_all_short)?;
+        let calls = endpoint.with_state(self.pending, server::Pending::cut_all_short)?;
         let closed = endpoint.close_all();
-        drained.map_err(Error::of_unsent).and(closed.map_err(Error::from))
+        match drained {
+            _ if calls > 0 => Err(Error::NotDrained { calls }),
+            Ok(_) | Err(crate::Error::TimedOut) => Ok(closed?),
+            Err(error) => Err(error.into()),
+        }
     }
 }
 

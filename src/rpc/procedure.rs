@@ -58,7 +58,8 @@ macro_rules! __rpc_shared {
     };
 
     // Defines `__Arguments`, with a field for each.
-    (@arguments $($arg:ident: $type:ty $(= $default:expr)?),*) => {
+    (@arguments $encoding:ident $($arg:ident: $type:ty $(= $default:expr)?),*) => {
+        $($($crate::__rpc_shared! { @allow_default $encoding $default })?)*
         struct __Arguments { $($arg: $type),* }
 
         impl $crate::rpc::__macros::Arguments for __Arguments {
@@ -76,6 +77,17 @@ macro_rules! __rpc_shared {
             }
         }
     };
+
+    (@allow_default Postcard $default:expr) => {
+        ::core::compile_error!("postcard cannot tell that an argument is missing, so a default needs `as MessagePack` after the client's name");
+    };
+    (@allow_default $encoding:ident $default:expr) => {};
+
+    // Mistakes in the outline of a service.
+    (@no_client) => {
+        ::core::compile_error!("a service names its client too, as in `trait Store for StoreClient { .. }`");
+    };
+    (@several) => { ::core::compile_error!("`service!` takes one trait; use it once for each"); };
 
     // Runs `$body` unless the attributes remove the procedure. A statement cannot have most
     // attributes, so it is a function, which hides the trait's empty one for as long as it is there.

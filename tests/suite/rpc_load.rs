@@ -176,7 +176,8 @@ fn a_draining_server_refuses_new_calls_and_finishes_the_rest() {
         assert!(matches!(refused, Error::Draining) && refused.is_safe_to_retry());
         match (is_answered, parked.wait(&mut endpoint), endpoint.close_all(), server()) {
             (true, Ok(_), Ok(()), Ok(())) => {}
-            (false, Err(Error::Failed { .. }), Ok(()), Err(Error::TimedOut)) => {}
+            (false, Err(Error::Failed { .. }), Ok(()), Err(Error::NotDrained { calls: 1, .. })) => {
+            }
             other => panic!("{other:?}"),
         }
     }

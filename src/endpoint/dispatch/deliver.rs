@@ -48,7 +48,9 @@ impl Dispatcher {
             let state = self.context.peers.ensure(peer, address, limit);
             (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
             (state.connection, state.format) = (connection, format);
-            log_now!(Info, "connected to {address}");
+            if connection == peer {
+                log_now!(Info, "connected to {address}");
+            }
             self.handlers.announce(&mut self.context, Event::Connected(peer));
         }
         if let Some((address, state)) = cells.new_address.zip(self.context.peers.get_mut(peer)) {

@@ -19,6 +19,9 @@ use crate::time::{NEVER, Nanos};
 /// An ended connection whose requests are being returned.
 pub(super) struct Returning {
     address: SocketAddr,
+    was_open: bool,
+    /// It is not a further channel.
+    is_connection: bool,
     requests: UnconfirmedRequests,
     /// How many requests the endpoint counts as unconfirmed.
     unconfirmed: usize,
@@ -85,6 +88,8 @@ impl Dispatcher {
         let requests = channel.take_unconfirmed();
         Returning {
             address: state.address,
+            was_open: state.is_open,
+            is_connection: state.connection == peer,
             requests,
             unconfirmed: state.unconfirmed,
             unclaimed: Vec::new(),
@@ -92,14 +97,15 @@ impl Dispatcher {
     }
 
     fn finish_end(&mut self, peer: Peer, cause: Cause, returning: Returning) {
-        let Returning { address, unconfirmed, unclaimed, .. } = returning;
+        let Returning { address, was_open, is_connection, unconfirmed, unclaimed, .. } = returning;
         unclaimed.into_iter().for_each(|returned| self.context.keep_returned(returned));
         self.context.peers.requests_settled += unconfirmed as u64;
         self.context.peers.departures.finish(peer);
-        if cause == Cause::Closed {
-            log_now!(Info, "disconnected from {address}: {cause}");
-        } else {
-            log_now!(Warn, "disconnected from {address}: {cause}");
+        match cause {
+            _ if !is_connection => log_now!(Debug, "a channel to {address} has ended: {cause}"),
+            Cause::Closed => log_now!(Info, "disconnected from {address}: {cause}"),
+            _ if was_open => log_now!(Warn, "disconnected from {address}: {cause}"),
+            _ => log_now!(Warn, "cannot connect to {address}: {cause}"),
         }
         self.handlers.announce(&mut self.context, Event::Disconnected(peer, cause));
     }

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
-use super::client::{Client, UNIT_BYTES, UNITS};
+use super::client::{Client, Patience, UNIT_BYTES, UNITS};
 use super::dialer::Link;
 use crate::Outcome;
 use crate::rpc::answer::{Answer, Mismatches};
@@ -32,7 +32,7 @@ pub(super) struct Attempts {
     pub is_idempotent: bool,
     /// The items are taken only when a procedure has started. After that, nothing is tried again.
     pub upload: Option<Arc<Mutex<Option<Items>>>>,
-    pub give_up_at: Option<Instant>,
+    pub patience: Patience,
 }
 
 /// A call that has been handed to the endpoint. Dropping it cancels that.
@@ -61,7 +61,7 @@ impl Attempts {
         let room = if is_long { &client.long_calls } else { &client.short_calls };
         let _turn = room.acquire_many(units).await;
         loop {
-            let link = client.link(&mut self.give_up_at).await?;
+            let link = client.link(&mut self.patience).await?;
             let attempt = self.start(link, is_long, &info);
             let inbox = &attempt.reader.inbox;
             let outcome = match self.is_stream && !link.has_format_2 {
@@ -73,8 +73,7 @@ impl Attempts {
             if matches!(error, Error::Draining | Error::PeerLost { .. }) {
                 client.retire(link);
             }
-            if !self.may_repeat(&error) || Instant::now() >= client.give_up_at(&mut self.give_up_at)
-            {
+            if !self.may_repeat(&error) || Instant::now() >= client.give_up_at(&mut self.patience) {
                 return Err(error);
             } else if let Error::Busy = error {
                 Box::pin(tokio::time::sleep(backoff.next())).await;

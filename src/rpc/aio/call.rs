@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::attempts::{Attempt, Attempts, Items};
 use super::caller::inherited_deadline;
+use super::client::Patience;
 use super::{BoxFuture, Client, Stream, Streaming};
 use crate::rpc::codec::Schema;
 use crate::rpc::intercept::Observation;
@@ -32,7 +33,8 @@ pub struct Call<T> {
 impl<T> Call<T> {
     /// Fails the call with [`Error::TimedOut`] if it takes longer, counted from when it is first
     /// awaited. That includes connecting, waiting and trying again, and all of a stream. A call that a
-    /// procedure makes also ends at that procedure's own deadline.
+    /// procedure makes also ends at that procedure's own deadline. If the time goes by with no server
+    /// to send the call to, the error is [`Error::Unavailable`], which says why.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.draft.iter_mut().for_each(|draft| draft.timeout = Some(timeout));
         self
@@ -143,14 +145,19 @@ impl Draft {
     async fn begin(self, is_stream: bool) -> Result<(Attempt, Observation)> {
         let Self { client, procedure, message, upload, metadata, is_idempotent, .. } = self;
         let shared = Arc::clone(&client.0);
-        let timeout = self.timeout.or(shared.timeout.filter(|_| !is_stream && upload.is_none()));
+        let timeout = self.timeout.or(shared.timeout);
         let started_at = (timeout.is_some() || !shared.interceptors.is_empty()).then(Instant::now);
         let own = started_at.zip(timeout).and_then(|(now, timeout)| now.checked_add(timeout));
-        let deadline = [own, self.inherited, inherited_deadline()].into_iter().flatten().min();
+        let earliest =
+            |own| [own, self.inherited, inherited_deadline()].into_iter().flatten().min();
+        // The client's timeout is only for the start of what can rightly last for any time.
+        let may_last = self.timeout.is_none() && (is_stream || upload.is_some());
+        let (start_by, deadline) = (earliest(own), earliest(own.filter(|_| !may_last)));
+        let answer_by = if upload.is_some() { deadline } else { start_by };
 
-        let mut give_up_at = None;
+        let mut patience = Patience::Untried(start_by);
         let link = match &message {
-            Ok(_) => within(deadline, pin!(shared.link(&mut give_up_at))).await.map(Some),
+            Ok(_) => shared.link(&mut patience).await.map(Some),
             Err(_) => Ok(None),
         };
         let known = link.as_ref().ok().copied().flatten();
@@ -177,13 +184,13 @@ impl Draft {
                     is_stream,
                     is_idempotent,
                     upload,
-                    give_up_at,
+                    patience,
                 };
                 if shared.layers.is_empty() {
-                    within(deadline, pin!(attempts.run(info))).await
+                    within(answer_by, pin!(attempts.run(info))).await
                 } else {
                     let mut run = Box::pin(shared.layers.around(info, |info| attempts.run(info)));
-                    within(deadline, run.as_mut()).await
+                    within(answer_by, run.as_mut()).await
                 }
             }
             Err(error) => Err(error),

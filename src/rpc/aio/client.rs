@@ -23,6 +23,17 @@ use crate::{Builder, Clock};
 pub(super) const UNITS: usize = 8192;
 pub(super) const UNIT_BYTES: usize = 4 << 10;
 
+/// How long a call that has no deadline is tried, unless the client says otherwise.
+const RETRY_FOR: Duration = Duration::from_secs(10);
+
+/// When a call stops waiting for a server, and being tried again.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    /// It has had no trouble yet. This is its deadline.
+    Untried(Option<std::time::Instant>),
+    Until(Instant),
+}
+
 /// A connection to one of a service's servers, which is made again whenever it ends.
 ///
 /// It is cheap to clone, and any number of tasks and of [services'](super::service) clients can
@@ -36,7 +47,7 @@ pub(super) struct Shared {
     pub interceptors: Interceptors,
     pub layers: Layers,
     pub timeout: Option<Duration>,
-    pub retry_for: Duration,
+    retry_for: Option<Duration>,
     pub short_calls: Semaphore,
     pub long_calls: Semaphore,
     status: Arc<watch::Sender<Status>>,
@@ -53,7 +64,7 @@ impl Client {
             layers: LayerList::default(),
             timeout: None,
             connect_timeout: Duration::from_secs(3),
-            retry_for: Duration::from_secs(10),
+            retry_for: None,
             spin: DEFAULT_SPIN,
         }
     }
@@ -77,11 +88,11 @@ impl Shared {
         if let Status::Up(link) = *self.status.borrow() { Some(link) } else { None }
     }
 
-    /// The link to call on. It is waited for until `give_up_at`, which is set if it is not.
-    pub async fn link(&self, give_up_at: &mut Option<Instant>) -> Result<Link> {
+    /// The link to call on, which is waited for if need be.
+    pub async fn link(&self, patience: &mut Patience) -> Result<Link> {
         match self.current_link() {
             Some(link) => Ok(link),
-            None => Box::pin(self.wait_for_link(self.give_up_at(give_up_at))).await,
+            None => Box::pin(self.wait_for_link(self.give_up_at(patience))).await,
         }
     }
 
@@ -94,10 +105,20 @@ impl Shared {
         self.outcome()
     }
 
-    /// When a call that has first had trouble now stops trying.
-    pub fn give_up_at(&self, known: &mut Option<Instant>) -> Instant {
+    /// When a call that has trouble stops trying. Its first trouble sets that.
+    pub fn give_up_at(&self, patience: &mut Patience) -> Instant {
         const YEARS: Duration = Duration::from_secs(1 << 28);
-        *known.get_or_insert_with(|| Instant::now() + self.retry_for.min(YEARS))
+        /// It stops one tick of the runtime's timer early, so that its error is the trouble itself.
+        const TICK: Duration = Duration::from_millis(1);
+        let deadline = match *patience {
+            Patience::Until(time) => return time,
+            Patience::Untried(deadline) => deadline.map(|at| Instant::from_std(at) - TICK),
+        };
+        let limit = self.retry_for.unwrap_or(if deadline.is_some() { YEARS } else { RETRY_FOR });
+        let limit = Instant::now() + limit.min(YEARS);
+        let time = deadline.map_or(limit, |deadline| deadline.min(limit));
+        *patience = Patience::Until(time);
+        time
     }
 
     fn outcome(&self) -> Result<Link> {
@@ -137,7 +158,7 @@ pub struct ClientBuilder {
     pub(super) layers: LayerList,
     timeout: Option<Duration>,
     connect_timeout: Duration,
-    retry_for: Duration,
+    retry_for: Option<Duration>,
     spin: Duration,
 }
 
@@ -173,8 +194,10 @@ impl ClientBuilder {
         self
     }
 
-    /// The timeout of calls that are [given none](super::Call::timeout). Streams and uploads do not
-    /// get it. By default there is none.
+    /// The timeout of calls that are [given none](super::Call::timeout). By default there is none.
+    ///
+    /// Streams and uploads can rightly last for any time. So a stream has this long to begin, and a
+    /// call with an upload has this long to find a server.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -186,10 +209,10 @@ impl ClientBuilder {
         self
     }
 
-    /// How long a call waits for a server and is tried again, from its first trouble. The default is
-    /// 10 s, and zero has calls fail at once. A call's own timeout ends this sooner.
+    /// How long a call waits for a server and is tried again, from its first trouble. Zero has calls
+    /// fail at once. By default a call is tried until its deadline, or for 10 s if it has none.
     pub fn retry_for(mut self, time: Duration) -> Self {
-        self.retry_for = time;
+        self.retry_for = Some(time);
         self
     }
 
@@ -217,7 +240,8 @@ impl ClientBuilder {
     /// Makes the client at once, so that a program can start before its servers.
     ///
     /// # Errors
-    /// [`Error::Endpoint`] if there is no address or no runtime, or the endpoint cannot be bound.
+    /// [`Error::Endpoint`] if there is no address or no runtime, an address is a URL, or the endpoint
+    /// cannot be bound.
     pub fn connect_lazily(mut self) -> Result<Client> {
         let mistake = |text: &str| Error::from(crate::Error::Config(text.into()));
         let runtime = tokio::runtime::Handle::try_current();
@@ -225,6 +249,9 @@ impl ClientBuilder {
             runtime.map_err(|_| mistake("an async client must be made in a tokio runtime"))?;
         if self.targets.is_empty() {
             return Err(mistake("the client has no server; give it one with `address`"));
+        }
+        if let Some(url) = self.targets.iter().map(Target::name).find(|name| name.contains("://")) {
+            return Err(mistake(&format!("the address {url:?} is a URL; expected HOST:PORT")));
         }
         let rpc = Rpc::install(&mut self.endpoint);
         let driver =

@@ -67,7 +67,7 @@ impl Target {
         tokio::task::spawn_blocking(move || resolve()).await?
     }
 
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         if let Self::Name(name) = self { name } else { "the resolver" }
     }
 }

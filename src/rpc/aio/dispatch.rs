@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker};
@@ -70,6 +71,10 @@ impl Service {
         self.0.push(Arc::new(Entry { procedure, kind, start, is_quick: true.into() }));
     }
 
+    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.iter().map(|entry| entry.procedure.name)
+    }
+
     pub(super) fn install(&self, builder: &mut Builder, rpc: Rpc, host: &Arc<Host>) {
         for entry in &self.0 {
             let (entry, host) = (Arc::clone(entry), Arc::clone(host));
@@ -100,6 +105,7 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         request: (message, arguments_at),
         upload: upload.clone(),
         has_format_2: wire::has_format_2(&request, peer),
+        has_begun: None,
     };
     let future: BoxFuture<_> = match host.layers.is_empty() {
         true => Box::pin(run.invoke(info)),
@@ -167,16 +173,30 @@ struct Run {
     request: (Vec<u8>, usize),
     upload: Option<Arc<Inbox>>,
     has_format_2: bool,
+    has_begun: Option<Arc<AtomicBool>>,
 }
 
 impl Run {
-    async fn through_layers(self, info: CallInfo) -> Answer {
-        let host = Arc::clone(&self.host);
-        let run = async |info| {
-            let answer = self.invoke(info).await;
-            answer.error().map_or(Ok(answer), Err)
+    /// The layers are left when a stream has begun. An idle one would hold their limits for ever.
+    async fn through_layers(mut self, info: CallInfo) -> Answer {
+        let (host, has_begun) = (Arc::clone(&self.host), Arc::<AtomicBool>::default());
+        self.has_begun = Some(Arc::clone(&has_begun));
+        let run = async move |info| {
+            let mut rest = Box::pin(self.invoke(info));
+            let answer = poll_fn(|context| match rest.as_mut().poll(context) {
+                Poll::Pending if has_begun.load(Ordering::Relaxed) => Poll::Ready(None),
+                other => other.map(Some),
+            });
+            match answer.await {
+                Some(answer) => answer.error().map_or(Ok(Break(answer)), Err),
+                None => Ok(Continue(rest)),
+            }
         };
-        host.layers.around(info, run).await.unwrap_or_else(|error| Answer::of_error(&error))
+        match host.layers.around(info, run).await {
+            Ok(Break(answer)) => answer,
+            Ok(Continue(rest)) => rest.await,
+            Err(error) => Answer::of_error(&error),
+        }
     }
 
     async fn invoke(self, info: CallInfo) -> Answer {
@@ -188,11 +208,18 @@ impl Run {
         if info.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Answer::bare(AnswerCode::TimedOut);
         }
-        let Self { entry, host, token, request, upload, has_format_2 } = self;
+        let Self { entry, host, token, request, upload, has_format_2, has_begun } = self;
         let caller =
             Caller { info, token: Arc::clone(&token), drain_by: Arc::clone(&host.drain_by) };
-        let invocation =
-            Invocation { procedure: entry.procedure, token, request, upload, turn, has_format_2 };
+        let invocation = Invocation {
+            procedure: entry.procedure,
+            token,
+            request,
+            upload,
+            turn,
+            has_format_2,
+            has_begun,
+        };
         let inheritance = caller.inheritance();
         inherit(inheritance, (entry.start)(invocation, caller)).await
     }
@@ -216,6 +243,6 @@ async fn wait_for_turn(host: &Host, token: &Token) -> OwnedSemaphorePermit {
 
 impl fmt::Debug for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|entry| entry.procedure.name)).finish()
+        f.debug_list().entries(self.names()).finish()
     }
 }

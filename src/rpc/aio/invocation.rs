@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use serde::Serialize;
@@ -28,6 +29,8 @@ pub struct Invocation {
     pub(super) turn: OwnedSemaphorePermit,
     /// Whether the client wants to hear that its stream has begun.
     pub(super) has_format_2: bool,
+    /// Tells the layers, if there are any, the same.
+    pub(super) has_begun: Option<Arc<AtomicBool>>,
 }
 
 impl Invocation {
@@ -71,9 +74,10 @@ impl Invocation {
 
     /// Sends a procedure's stream as the client reads it, and gives its last answer.
     pub async fn stream<T: Serialize>(self, items: impl Stream<Item = T>) -> Answer {
-        let Self { procedure, token, turn, has_format_2, .. } = self;
+        let Self { procedure, token, turn, has_format_2, has_begun, .. } = self;
         // Streams can last for ever, and would leave no turns for other calls.
         drop(turn);
+        has_begun.inspect(|has_begun| has_begun.store(true, Ordering::Relaxed));
         if has_format_2 {
             token.send(Answer::bare(AnswerCode::Accepted));
         }

@@ -1,5 +1,6 @@
 //! A server's settings, its tasks, and draining it.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,8 +22,8 @@ use crate::{Builder, Endpoint};
 
 /// Serves async procedures at one address, for as long as it is kept.
 ///
-/// Dropping it ends the calls that are under way, and closes its connections in the background.
-/// [`drain`](Self::drain) lets them finish.
+/// Dropping it ends the calls that are under way, and closes in the background, so its address is free
+/// only a little later. [`drain`](Self::drain) lets the calls finish, and waits for the address.
 #[derive(Debug)]
 #[must_use = "a dropped server stops"]
 pub struct Server {
@@ -56,17 +57,20 @@ impl Server {
     /// closes. When this returns, the address is free.
     ///
     /// # Errors
-    /// [`Error::TimedOut`] if calls were still under way after `grace`. They have then been ended
+    /// [`Error::NotDrained`] if calls were still under way after `grace`. They have then been ended
     /// with [`Error::Failed`]. [`Error::Endpoint`] if a socket had broken, or a client did not
     /// answer the close within 10 s. The server has stopped all the same.
     pub async fn drain(mut self, grace: Duration) -> Result<()> {
         const YEARS: Duration = Duration::from_secs(1 << 28);
         self.drain_by.send_replace(Some(Instant::now() + grace.min(YEARS)));
-        let mut outcome = Ok(());
+        let (mut outcome, mut calls) = (Ok(()), 0);
         for task in &mut self.tasks {
-            outcome = outcome.and(task.await.unwrap_or(Err(Error::Stopped)));
+            match task.await.unwrap_or(Err(Error::Stopped)) {
+                Err(Error::NotDrained { calls: more }) => calls += more,
+                other => outcome = outcome.and(other),
+            }
         }
-        outcome
+        if calls > 0 { Err(Error::NotDrained { calls }) } else { outcome }
     }
 }
 
@@ -137,19 +141,15 @@ impl ServerBuilder {
     /// Binds the address, and starts serving. Port 0 picks a free port.
     ///
     /// # Errors
-    /// [`Error::Endpoint`] for a bad setting, two procedures with one name, or an address that cannot
-    /// be bound.
+    /// [`Error::Endpoint`] for a bad setting, no service, two procedures with one name, or an address
+    /// that cannot be bound.
     pub async fn bind(self, address: impl tokio::net::ToSocketAddrs) -> Result<Server> {
         let explain = |error: std::io::Error| {
             let text = format!("cannot resolve the address ({error}); expected HOST:PORT");
             std::io::Error::new(error.kind(), text)
         };
         let addresses = Vec::from_iter(tokio::net::lookup_host(address).await.map_err(explain)?);
-        if self.max_running == 0 {
-            return Err(
-                crate::Error::Config("max_running is 0; it must be at least 1".into()).into()
-            );
-        }
+        self.check().map_err(crate::Error::Config)?;
         let (drain_by, watched) = watch::channel(None);
         let host = Arc::new(Host {
             turns: Arc::new(Semaphore::new(self.max_running.min(Semaphore::MAX_PERMITS))),
@@ -180,6 +180,20 @@ impl ServerBuilder {
         }
         Ok(Server { local_addr, drain_by, tasks })
     }
+
+    fn check(&self) -> Result<(), String> {
+        let mut names = HashSet::new();
+        let twice = self.services.iter().flat_map(Service::names).find(|&name| !names.insert(name));
+        if let Some(name) = twice {
+            Err(format!("`{name}` is served twice; give each service to `serve` once"))
+        } else if self.services.is_empty() && self.changes.is_empty() {
+            Err("the server has no service; give it one with `serve`".into())
+        } else if self.max_running == 0 {
+            Err("max_running is 0; it must be at least 1".into())
+        } else {
+            Ok(())
+        }
+    }
 }
 
 /// The task of one endpoint.
@@ -200,10 +214,9 @@ async fn serve(
         driver.run_during(all_drained.wait()).await.map(drop)
     };
     let drained = tokio::time::timeout_at(deadline.unwrap_or_else(Instant::now), drained).await;
-    let is_drained = driver.endpoint[pending].is_drained();
-    driver.endpoint.with_state(pending, Pending::cut_all_short)?;
+    let calls = driver.endpoint.with_state(pending, Pending::cut_all_short)?;
     let closed = driver.close().await;
-    drained.unwrap_or(if is_drained { Ok(()) } else { Err(Error::TimedOut) }).and(closed)
+    if calls > 0 { Err(Error::NotDrained { calls }) } else { drained.unwrap_or(Ok(())).and(closed) }
 }
 
 impl fmt::Debug for ServerBuilder {

@@ -30,7 +30,13 @@
 /// [`Call`](crate::rpc::aio::Call). So `into_service` and `new` cannot name procedures.
 ///
 /// Names, attributes, `as MessagePack` and defaults are as for the [polled macro](crate::rpc::service),
-/// and a procedure is the same on the wire under both.
+/// and a procedure is the same on the wire under both. A default needs MessagePack:
+///
+/// ```compile_fail
+/// amcell::rpc::aio::service! {
+///     trait Store for StoreClient { async fn put(key: String, is_durable: bool = false); }
+/// }
+/// ```
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __aio_service {
@@ -85,8 +91,17 @@ macro_rules! __aio_service {
             })*
         }
     };
+    ($(#[$meta:meta])* $visibility:vis trait $service:ident $(as $encoding:ident)? { $($body:tt)* }) => {
+        $crate::__rpc_shared! { @no_client }
+    };
+    ($(#[$meta:meta])* $visibility:vis trait $($word:ident)+ { $($body:tt)* } $($more:tt)+) => {
+        $crate::__rpc_shared! { @several }
+    };
 
     // Reads the words before a procedure's name.
+    (@words [@client] $about:tt $repeats:tt [$kind:ident fn new] $($args:tt)*) => {
+        ::core::compile_error!("`new` makes the client, so it cannot name a procedure");
+    };
     (@words $then:tt $about:tt false [idempotent $kind:ident $($word:ident)+] $($args:tt)*) => {
         $crate::__aio_service! { @words $then $about true [$kind $($word)+] $($args)* }
     };
@@ -99,27 +114,39 @@ macro_rules! __aio_service {
     (@words $then:tt $about:tt $repeats:tt [stream $name:ident] $($args:tt)*) => {
         $crate::__aio_service! { @args $then [$about $repeats stream $name] [] $($args)* }
     };
-    (@words [@method] $($rest:tt)*) => {
-        ::core::compile_error!("a procedure starts with `async fn`, `blocking fn` or `stream`, after `idempotent` if it is");
+    (@words $then:tt $about:tt $repeats:tt [stream fn $name:ident] $($args:tt)*) => {
+        $crate::__aio_service! { @words $then $about $repeats [stream $name] $($args)* }
     };
-    (@words $($rest:tt)*) => {};
+    (@words $then:tt $($rest:tt)*) => {
+        $crate::__aio_service! { @refuse $then "a procedure starts with `async fn`, `blocking fn` or `stream`, after `idempotent` if it is" }
+    };
 
     // Reads its arguments, and sets an uploaded stream apart.
     (@args [$($then:tt)*] [$($head:tt)*] $done:tt) => {
         $crate::__aio_service! { $($then)* $($head)* $done [] }
     };
-    (@args [$($then:tt)*] [$about:tt $repeats:tt blocking $name:ident] $done:tt stream $upload:ident: $($rest:tt)*) => {
-        ::core::compile_error!("a `blocking fn` cannot read a stream; make it an `async fn`");
+    (@args $then:tt [$about:tt $repeats:tt blocking $name:ident] $done:tt stream $upload:ident: $($rest:tt)*) => {
+        $crate::__aio_service! { @refuse $then "a `blocking fn` cannot read a stream; make it an `async fn`" }
     };
     (@args [$($then:tt)*] [$($head:tt)*] $done:tt stream $upload:ident: $item:ty $(,)?) => {
         $crate::__aio_service! { $($then)* $($head)* $done [$upload: $item] }
     };
+    (@args $then:tt $head:tt $done:tt $(&)? $(mut)? self $($rest:tt)*) => {
+        $crate::__aio_service! { @refuse $then "leave `self` and the `Caller` out here; the macro adds them to the trait" }
+    };
+    (@args $then:tt $head:tt $done:tt $arg:ident: & $($rest:tt)*) => {
+        $crate::__aio_service! { @refuse $then "arguments are owned, so use `String` for `&str`, and `Vec<T>` for `&[T]`" }
+    };
     (@args $then:tt $head:tt [$($done:tt)*] $arg:ident: $type:ty $(= $default:expr)? $(, $($rest:tt)*)?) => {
         $crate::__aio_service! { @args $then $head [$($done)* $arg: $type $(= $default)?,] $($($rest)*)? }
     };
-    (@args $($rest:tt)*) => {
-        ::core::compile_error!("arguments are `name: Type`, and the last can be `stream name: Item`");
+    (@args $then:tt $($rest:tt)*) => {
+        $crate::__aio_service! { @refuse $then "arguments are `name: Type`, and the last can be `stream name: Item`" }
     };
+
+    // A procedure is read three times, and a mistake in it is reported once.
+    (@refuse [@method] $text:literal) => { ::core::compile_error!($text); };
+    (@refuse $then:tt $text:literal) => {};
 
     (@method [$service:ident $encoding:ident [$($doc:tt)*] [$($result:ty)?]] $repeats:tt blocking $name:ident
         [$($arg:ident: $type:ty $(= $default:expr)?,)*] []
@@ -154,7 +181,7 @@ macro_rules! __aio_service {
         $crate::__rpc_shared! {
             @if_present [$($doc)*]
             <__Service: $service>(this: &::std::sync::Arc<__Service>, all: &mut $crate::rpc::aio::Service) {
-                $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
+                $crate::__rpc_shared! { @arguments $encoding $($arg: $type $(= $default)?),* }
                 let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding ($($type,)*) [$($result)?]);
                 let kind = $crate::rpc::aio::__macros::Kind {
                     is_stream: $crate::__rpc_service!(@is_stream $kind),

@@ -8,8 +8,8 @@
 //! ```
 //!
 //! Layers run inside the [interceptors](crate::rpc::Interceptor), and the first that is added is the
-//! outermost. On a client they are around all attempts of a call, until its result has come or its
-//! stream has begun. On a server they are around the procedure and all of its stream.
+//! outermost. They are around a call until it has its result or its stream has begun. On a client,
+//! that is all attempts of the call.
 //!
 //! A layer's error is [`Error::Refused`] if the call had not got through, and otherwise
 //! [`Error::Failed`]. A [`Request`] cannot be cloned, so no layer can make a procedure run twice.

@@ -216,12 +216,14 @@ impl Pending {
         }
     }
 
-    /// Ends all calls, for a server whose time to drain has run out.
-    pub fn cut_all_short(&mut self, context: &mut Context) {
+    /// Ends all calls, for a server whose time to drain has run out. Returns how many there were.
+    pub fn cut_all_short(&mut self, context: &mut Context) -> usize {
         self.read_mailbox(context);
+        let calls = self.entries.len();
         while let Some((&call, _)) = self.entries.first_key_value() {
             self.cut_short(context, call, Answer::failed("the server stopped before it ended"));
         }
+        calls
     }
 
     /// One-way calls run on, as their callers do not wait for them.

@@ -63,7 +63,7 @@ macro_rules! __rpc_service {
                 $($crate::__rpc_shared! {
                     @if_present [$(#[$doc])*]
                     <__Service: $service>(rpc: $crate::rpc::Rpc, builder: &mut $crate::Builder, key: $crate::State<__Service>) {
-                        $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
+                        $crate::__rpc_shared! { @arguments $encoding $($arg: $type $(= $default)?),* }
                         let procedure = || $crate::__rpc_shared!(@procedure $service $name $encoding ($($type,)*) [$($result)?]);
                         $crate::__rpc_service! { @serve $kind rpc builder key procedure $service $name($($arg),*) }
                     }
@@ -94,6 +94,15 @@ macro_rules! __rpc_service {
                 }
             )*
         }
+    };
+    ($(#[$meta:meta])* $visibility:vis trait $service:ident $(as $encoding:ident)? { $($body:tt)* }) => {
+        $crate::__rpc_shared! { @no_client }
+    };
+    ($(#[$meta:meta])* $visibility:vis trait $($word:ident)+ { $($body:tt)* } $($more:tt)+) => {
+        $crate::__rpc_shared! { @several }
+    };
+    ($(#[$meta:meta])* $visibility:vis trait $($word:ident)+ { $(#[$doc:meta])* async $($rest:tt)* }) => {
+        ::core::compile_error!("this macro is for polled services; for `async fn`, use `amcell::rpc::aio::service!`");
     };
 
     (@call stream $args:ty, $($result:ty)?) => { $crate::rpc::StreamCall<$args, $crate::__rpc_shared!(@result $($result)?)> };

@@ -10,14 +10,15 @@ use tracing::field::Empty;
 use crate::rpc::{CallInfo, Error, Interceptor};
 
 const KEY: &str = "traceparent";
+const TARGET: &str = "amcell::rpc";
 
 /// An [`Interceptor`] that gives each call a [`tracing`] span, in a trace that continues across
 /// hosts. Add it first, to clients and to servers.
 ///
 /// The spans are `rpc.call` at a client and `rpc.serve` at a server, and a procedure runs inside the
 /// second. Their fields are `procedure`, `peer`, `trace_id`, `span_id` and `parent_id`, and each ends
-/// with an event that has the `duration` and any `error`. Calls that a procedure makes stay in its
-/// trace.
+/// with an event that has the `duration` and any `error`. All have the target `amcell::rpc` and the level
+/// info, but for a failure, which is a warning. Calls that a procedure makes stay in its trace.
 ///
 /// The IDs travel as the metadata `traceparent`, in the form of W3C Trace Context. To continue a trace
 /// from elsewhere, such as an HTTP request, give a call that metadata.
@@ -85,6 +86,7 @@ impl Interceptor for Tracing {
         macro_rules! span {
             ($($head:tt)*) => {
                 tracing::info_span!(
+                    target: TARGET,
                     $($head)*,
                     procedure = call.procedure,
                     peer = call.peer_addr.map(tracing::field::display),
@@ -110,9 +112,9 @@ impl Interceptor for Tracing {
     fn after(&self, call: &CallInfo, outcome: Result<(), &Error>, duration: Duration) {
         let Some((_, span)) = &call.trace.0 else { return };
         match outcome {
-            Ok(()) => tracing::info!(parent: span, ?duration, "done"),
+            Ok(()) => tracing::info!(target: TARGET, parent: span, ?duration, "done"),
             Err(error) => {
-                tracing::warn!(parent: span, ?duration, error = error.to_string(), "failed")
+                tracing::warn!(target: TARGET, parent: span, ?duration, error = error.to_string(), "failed")
             }
         }
     }

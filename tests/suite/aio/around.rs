@@ -27,6 +27,17 @@ async fn interceptors_see_each_async_call_once_and_can_refuse_it() {
     assert_eq!([sent.outcomes(), served.outcomes()], [expected.clone(), expected]);
 }
 
+#[tokio::test]
+async fn every_interceptor_of_a_chain_sees_a_deadline_as_a_timeout() {
+    let served = Record::default();
+    let (server, probe, lab) = start(|it| it.intercept(served.clone())).await;
+    let late = lab.forward(server.local_addr(), 2, true).timeout(millis(500)).await;
+    assert!(matches!(late, Err(Error::TimedOut)), "{late:?}");
+    probe.until_running(0).await;
+    server.drain(PATIENCE).await.unwrap();
+    assert_eq!(served.outcomes(), ["Lab.forward TimedOut"; 3]);
+}
+
 #[cfg(feature = "tower")]
 #[tokio::test]
 async fn tower_layers_work_on_both_sides_and_say_whether_the_call_ran() {
@@ -42,7 +53,10 @@ async fn tower_layers_work_on_both_sides_and_say_whether_the_call_ran() {
     let lab = LabClient::new(client.connect().await.unwrap());
     assert_eq!(lab.read("a".into()).await.unwrap().unwrap(), "b");
     assert!(matches!(lab.explode(true).await, Err(Error::Panicked)));
+    // A stream that has begun holds no place in the limit.
+    let items = lab.items(5000, 1).await.unwrap();
     assert_eq!(lab.items(3, 1).await.unwrap().count().await, 3);
+    assert_eq!(items.map(Result::unwrap).count().await, 5000);
     let call = tokio::spawn(lab.wait());
     probe.until_running(1).await;
     let shed = lab.zeros(1).await;

@@ -211,9 +211,11 @@ fn mistakes_in_setting_up_are_named() {
     let client = runtime.block_on(async {
         assert!(text(Client::builder().connect().await.unwrap_err()).contains("address"));
         assert!(text(Client::connect("127.0.0.1").await.unwrap_err()).contains("127.0.0.1"));
+        assert!(text(Client::connect("http://[::1]:1").await.unwrap_err()).contains("a URL"));
         let bind =
             async |builder: ServerBuilder, address| text(builder.bind(address).await.unwrap_err());
         assert!(bind(lab().0, "127.0.0.1").await.contains("HOST:PORT"));
+        assert!(bind(Server::builder(), "127.0.0.1:0").await.contains("no service"));
         assert!(bind(lab().0.endpoints(0), "127.0.0.1:0").await.contains("1 to 256"));
         assert!(bind(lab().0.max_running(0), "127.0.0.1:0").await.contains("max_running"));
         assert!(

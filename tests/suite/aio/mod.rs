@@ -32,7 +32,7 @@ aio::service! {
         stream items(count: u64, bytes: usize) -> (u64, Vec<u8>);
         /// Adds up the lengths of this many items at most, after it has waited if asked.
         async fn measure(most: usize, waits: bool, stream chunks: Vec<u8>) -> Result<usize, String>;
-        stream double(stream numbers: u64) -> u64;
+        stream fn double(stream numbers: u64) -> u64;
         #[cfg(any())]
         async fn absent(value: NoSuchType);
     }

@@ -82,7 +82,7 @@ async fn a_drain_that_runs_out_of_time_ends_its_calls_and_says_so() {
     let (server, probe, lab) = start(|it| it).await;
     let call = tokio::spawn(lab.wait());
     probe.until_running(1).await;
-    assert!(matches!(server.drain(millis(20)).await, Err(Error::TimedOut)));
+    assert!(matches!(server.drain(millis(20)).await, Err(Error::NotDrained { calls: 1, .. })));
     assert!(matches!(call.await.unwrap(), Err(Error::Failed { .. })));
     probe.until_running(0).await;
 }
@@ -122,7 +122,12 @@ async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
     let impatient = LabClient::new(client().retry_for(millis(20)).connect_lazily().unwrap());
     assert!(matches!(impatient.zeros(1).await, Err(Error::Unavailable { .. })));
     let patient = LabClient::new(client().retry_for(Duration::MAX).connect_lazily().unwrap());
-    assert!(matches!(patient.zeros(1).timeout(millis(20)).await, Err(Error::TimedOut)));
+    let late = patient.zeros(1).timeout(millis(200)).await;
+    assert!(matches!(late, Err(Error::Unavailable { .. })), "{late:?}");
+    let timed = LabClient::new(client().timeout(millis(20)).connect_lazily().unwrap());
+    assert!(matches!(timed.items(1, 1).await, Err(Error::Unavailable { .. })));
+    let upload = timed.measure(1, false, stream::empty()).await;
+    assert!(matches!(upload, Err(Error::Unavailable { .. })));
 
     let call = tokio::spawn(patient.zeros(1));
     drop(socket);
@@ -168,4 +173,16 @@ async fn a_client_closes_when_its_last_call_is_gone() {
     drop(lab);
     assert_eq!(items.map(Result::unwrap).count().await, 5000);
     until(|| gone.load(SeqCst) == 2).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_waits_for_a_server_until_its_deadline_or_for_ten_seconds() {
+    let client = Client::builder().resolver(|| Err(std::io::ErrorKind::NotFound.into()));
+    let lab = LabClient::new(client.connect_lazily().unwrap());
+    for (call, seconds) in [(lab.zeros(1).timeout(millis(60_000)), 59..70), (lab.zeros(1), 10..20)]
+    {
+        let start = tokio::time::Instant::now();
+        assert!(matches!(call.await, Err(Error::Unavailable { .. })));
+        assert!(seconds.contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
+    }
 }

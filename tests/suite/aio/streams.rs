@@ -86,3 +86,18 @@ async fn a_stream_each_way_can_be_a_dialogue_or_a_flood() {
     let doubled = lab.double(stream::iter(1..50_000)).await.unwrap().map(Result::unwrap);
     assert!(doubled.collect::<Vec<_>>().await.into_iter().eq((2..100_000).step_by(2)));
 }
+
+#[tokio::test]
+async fn a_clients_timeout_is_for_the_start_of_a_stream_and_not_for_its_length() {
+    let (server, probe, patient) = start(|it| it.max_running(1)).await;
+    let client = Client::builder().address(server.local_addr()).timeout(millis(300));
+    let lab = LabClient::new(client.connect().await.unwrap());
+    let items = lab.items(5000, 1).await.unwrap();
+    let upload = tokio::spawn(lab.measure(9, true, stream::iter([vec![1; 3]])));
+    probe.until_running(2).await;
+    assert!(matches!(lab.items(1, 1).await, Err(Error::TimedOut)));
+    probe.gate.add_permits(1);
+    assert_eq!(upload.await.unwrap().unwrap(), Ok(3));
+    assert_eq!(items.map(Result::unwrap).count().await, 5000);
+    patient.zeros(1).await.unwrap();
+}
