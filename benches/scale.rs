@@ -1,7 +1,8 @@
 //! What ten times as many of each thing cost to set up: `cargo bench --bench scale`.
 //!
 //! It fails if any costs over 40 times as much. Caches alone can make it 15 times, and work that
-//! grows with the square costs 100 times.
+//! grows with the square costs 100 times. `.ci/run` has glibc keep the memory that is freed, as
+//! otherwise only the larger size would pay for page faults.
 
 use std::net::SocketAddr;
 use std::process::ExitCode;

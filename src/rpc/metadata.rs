@@ -102,7 +102,7 @@ mod tests {
     #[test]
     fn it_comes_back_whole_and_every_shorter_or_larger_form_is_refused() {
         let mut metadata = Metadata::new();
-        assert_eq!(metadata.encode().unwrap(), []);
+        assert!(metadata.encode().unwrap().is_empty());
         for (key, value) in [("a", "old"), ("", ""), ("a", "é\0")] {
             metadata.insert(key, value);
         }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
@@ -131,7 +132,10 @@ pub fn wait_any<R: DeserializeOwned>(
     tickets: &mut Vec<Ticket<R>>,
 ) -> Option<(usize, Result<R>)> {
     let (key, count) = (tickets.first()?.hold.key(), tickets.len());
-    let (mut index, mut searched_at, mut has_polled) = (0, None, false);
+    if count > FEW_TICKETS {
+        catch_up(endpoint, key, tickets);
+    }
+    let (mut index, mut searched_at) = (0, None);
     let waited = endpoint.wait().keep_returned().until(|context| {
         let endings = context.state(key).ok().map(|calls| calls.endings);
         if endings.is_some() && searched_at == endings {
@@ -140,12 +144,7 @@ pub fn wait_any<R: DeserializeOwned>(
         let is_ready = |ticket: &Ticket<R>| ticket.is_ready(context);
         let found = match count {
             ..=FEW_TICKETS => tickets.iter().position(is_ready),
-            // Taking the last that has ended moves the fewest. While many after it are still under
-            // way, a poll first lets those catch up.
-            _ if !std::mem::replace(&mut has_polled, true) => {
-                let found = tickets[count - 16..].iter().rposition(is_ready);
-                return found.inspect(|at| index = count - 16 + at).is_some();
-            }
+            // Taking the last that has ended moves the fewest.
             _ => tickets.iter().rposition(is_ready),
         };
         searched_at = endings;
@@ -153,6 +152,25 @@ pub fn wait_any<R: DeserializeOwned>(
     });
     let ticket = tickets.remove(index);
     Some((index, waited.map_err(Error::from).and_then(|()| ticket.take(endpoint))))
+}
+
+/// A search passes every ticket that is still under way. So while calls end as fast as they are
+/// polled for, a fixed part of them is let end first, and a few such searches see all through.
+fn catch_up<R: DeserializeOwned>(
+    endpoint: &mut Endpoint,
+    key: State<Calls>,
+    tickets: &[Ticket<R>],
+) {
+    let endings = |context: &Context| context.state(key).map_or(0, |calls| calls.endings);
+    let (first, mut idle_polls) = (endings(endpoint), 0);
+    while idle_polls < 3
+        && (endings(endpoint).wrapping_sub(first) as usize) < tickets.len() / 16
+        && !tickets.iter().rev().take(16).any(|ticket| ticket.is_ready(endpoint))
+    {
+        let before = endings(endpoint);
+        let has_ended = endpoint.poll_for(Duration::ZERO).is_ok() && endings(endpoint) != before;
+        idle_polls = if has_ended { 0 } else { idle_polls + 1 };
+    }
 }
 
 /// Polls until all of `tickets` have ended, and returns their results in the same order.
