@@ -43,7 +43,28 @@ impl<T> fmt::Debug for State<T> {
     }
 }
 
-type AnyValue = Box<dyn Any + Send>;
+/// A value with its type's ID beside it. Asking `Any` for that is a virtual call, and a pipelined
+/// remote call would make three.
+struct AnyValue(TypeId, Box<dyn Any + Send>);
+
+#[allow(unsafe_code)]
+impl AnyValue {
+    fn new<T: Send + 'static>(value: T) -> Self {
+        Self(TypeId::of::<T>(), Box::new(value))
+    }
+
+    #[inline(always)]
+    fn downcast_ref<T: 'static>(&self) -> Option<&T> {
+        // SAFETY: the ID is that of the value's type.
+        (self.0 == TypeId::of::<T>()).then(|| unsafe { &*(&raw const *self.1).cast() })
+    }
+
+    #[inline(always)]
+    fn downcast_mut<T: 'static>(&mut self) -> Option<&mut T> {
+        // SAFETY: as above.
+        (self.0 == TypeId::of::<T>()).then(|| unsafe { &mut *(&raw mut *self.1).cast() })
+    }
+}
 
 pub(super) struct States {
     owner: u64,
@@ -77,7 +98,7 @@ impl States {
         if self.find::<T>().is_none() {
             self.types.push((TypeId::of::<T>(), self.values.len()));
         }
-        self.values.push(Some(Box::new(value)));
+        self.values.push(Some(AnyValue::new(value)));
         State { owner: self.owner, index: self.values.len() - 1, value: PhantomData }
     }
 

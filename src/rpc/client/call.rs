@@ -80,7 +80,9 @@ impl<A: Serialize> Plan<A> {
             let number = self.terms.submit(&mut sender, peer, deadline, Taker::Ticket, &message)?;
             return Ok(Hold::new(number, Calls::remote(*key, sender.context())));
         }
-        let entry = calls.table.open(peer, procedure.id.number(), true).ok_or(Error::Busy)?;
+        let Some(entry) = calls.table.open(peer, procedure.id.number(), true) else {
+            return Err(Error::Busy);
+        };
         let (number, spare) = (entry.number, entry.spare_remote.take());
         let remote = spare.unwrap_or_else(|| Calls::remote(*key, context));
         let message = message.with_header(wire::header(number, 0));
