@@ -9,9 +9,13 @@ local amcell = Proto("amcell", "amcell Active Messages")
 local KINDS = { [0] = "request", "reply", "receipt", "control" }
 local CONTROLS = { [0] = "link", "hello", "challenge", "join", "welcome", "refusal", "reset", "status" }
 -- Control cells of type 7, by their choice.
-local FOLLOWERS = { [0] = "status", "status", "ranges", "path challenge", "path response", "padding", "size acknowledgement" }
+local FOLLOWERS = { [0] = "status", "status", "ranges", "path challenge", "path response", "padding", "size acknowledgement", "Noise message" }
 local RECEIPTS = { [0] = "handled", "unknown handler", "wrong size", "panicked", "too large", "overloaded", "reply too large" }
-local REFUSALS = { [0] = "other version", "key required", "key unexpected", "wrong key", "too many peers" }
+local REFUSALS = { [0] = "other version", "key required", "key unexpected", "wrong key", "too many peers",
+    "encryption required", "cannot encrypt", "identity required", "identity unexpected", "wrong server", "unknown client" }
+local FEATURES = { [0] = "none", [1] = "can encrypt", [3] = "encrypts", [7] = "encrypts with an identity" }
+-- The version in the link cell of an encrypted datagram.
+local ENCRYPTED = 0x82
 
 local f = {
     vpi = ProtoField.uint32("amcell.vpi", "VPI", base.DEC, nil, 0x0FF00000),
@@ -27,6 +31,8 @@ local f = {
     version = ProtoField.uint8("amcell.version", "Version"),
     newest = ProtoField.uint8("amcell.newest_format", "Newest format"),
     first_credit = ProtoField.uint16("amcell.first_credit", "First credit"),
+    features = ProtoField.uint16("amcell.features", "Features", base.DEC, FEATURES),
+    noise = ProtoField.bytes("amcell.noise", "Part of a Noise message"),
     channel = ProtoField.uint32("amcell.channel", "Channel"),
     request_base = ProtoField.uint32("amcell.base.requests", "Request cells count from"),
     reply_base = ProtoField.uint32("amcell.base.replies", "Reply cells count from"),
@@ -140,6 +146,7 @@ local function add_follower(tree, cell)
     if choice == 2 then add_ranges_2(tree, cell, 9) end
     if choice == 3 or choice == 4 then tree:add(f.token, cell(7, 8)) end
     if choice == 6 then tree:add(f.padding, cell(7, 8)) end
+    if choice == 7 then tree:add(f.noise, cell(7, math.min(cell(6, 1):uint(), 44))) end
     return FOLLOWERS[choice] or "unknown"
 end
 
@@ -162,22 +169,30 @@ local function add_control(tree, cell)
         tree:add(f.position, cell(15, 8))
         add_acks(tree, cell, 23)
     end
-    if name == "link" and version == 2 then add_lanes_2(tree, cell) end
-    if name == "hello" or name == "challenge" then tree:add(f.newest, cell(23, 1), math.max(1, cell(23, 1):uint())) end
-    if (name == "join" or name == "welcome") and version == 2 then tree:add(f.first_credit, cell(25, 2)) end
+    if name == "link" and (version == 2 or version == ENCRYPTED) then add_lanes_2(tree, cell) end
+    if name == "hello" or name == "challenge" then
+        tree:add(f.newest, cell(23, 1), math.max(1, cell(23, 1):uint()))
+        tree:add(f.features, cell(24, 2))
+    end
+    if (name == "join" or name == "welcome") and version == 2 then
+        tree:add(f.features, cell(23, 2))
+        tree:add(f.first_credit, cell(25, 2))
+    end
     if name == "refusal" then tree:add(f.refusal, cell(22, 1)) end
     if name == "join" or name == "welcome" then tree:add(f.limit, cell(31, 4)) end
     tree:add(f.tag, cell(35, 16))
     return name
 end
 
-local function add_cell(root, cell)
+local function add_cell(root, cell, is_encrypted)
     local tree, name = root:add(amcell, cell(), "amcell"), KINDS[cell(5, 1):bitfield(0, 2)]
     tree:add(f.vpi, cell(0, 4))
     tree:add(f.vci, cell(0, 4))
     add_checksum(tree, f.hec, cell(4, 1), has_valid_hec(cell))
-    tree:add(f.kind, cell(5, 1))
-    if name == "control" then
+    if not is_encrypted then tree:add(f.kind, cell(5, 1)) end
+    if is_encrypted then
+        name = "encrypted"
+    elseif name == "control" then
         name = add_control(tree, cell)
     elseif name == "receipt" then
         tree:add(f.sequence, cell(5, 2))
@@ -189,7 +204,7 @@ local function add_cell(root, cell)
         local length = math.min(cell(51, 1):bitfield(0, 6), 40)
         if length > 0 then tree:add(f.payload, cell(11, length)) end
     end
-    tree:add(f.length, cell(51, 1))
+    if not is_encrypted then tree:add(f.length, cell(51, 1)) end
     add_checksum(tree, f.crc, cell(51, 2), has_valid_crc(cell))
     tree:append_text(" " .. name)
     return name
@@ -197,9 +212,12 @@ end
 
 function amcell.dissector(buffer, info, root)
     if buffer:len() == 0 or buffer:len() % CELL ~= 0 then return 0 end
-    local counts, parts = {}, {}
+    local counts, parts, is_encrypted = {}, {}, false
     for at = 0, buffer:len() - CELL, CELL do
-        local name = add_cell(root, buffer(at, CELL):tvb())
+        -- A capture can join datagrams, each of which starts with a cell on circuit 0.
+        local is_first = buffer(at, 4):uint() == 0
+        if is_first then is_encrypted = buffer(at + 5, 2):uint() == 0xC000 + ENCRYPTED end
+        local name = add_cell(root, buffer(at, CELL):tvb(), is_encrypted and not is_first)
         if not counts[name] then parts[#parts + 1] = name end
         counts[name] = (counts[name] or 0) + 1
     end

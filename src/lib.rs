@@ -29,6 +29,7 @@
 //! - [`Builder`] collects state, handlers and settings, and binds an [`Endpoint`], which sends,
 //!   polls and waits. Handlers get a [`Context`], which cannot.
 //! - A request that fails is [`Returned`], and a lost peer is an [`Event`].
+//! - A shared [`Key`] or an [`Identity`] authenticates peers, and can [encrypt](Builder::encrypt).
 //! - [`rpc`], [`job`] and [`splitc`] are layers on that API: remote calls, parallel jobs with
 //!   collectives, and global memory. They can share one endpoint.
 //! - [`sim`] is a seeded faulty network for tests.
@@ -61,11 +62,13 @@ pub use endpoint::{
     Args, Body, Builder, Clock, Context, Endpoint, Error, Event, Failure, Outcome, Payload, Reply,
     ReplyId, Request, RequestId, Result, Returned, State, Wait,
 };
-pub use key::{Key, ParseKeyError};
+pub use key::{
+    Clients, Identity, Key, ParseClientsError, ParseKeyError, ParsePublicKeyError, PublicKey,
+};
 pub use peer::{Cause, Peer};
 pub use runtime::Waiting;
 pub use thread::spawn_thread;
-pub use wire::{cell, explain};
+pub use wire::{cell, explain, explain_all};
 
 /// Has the tests compile and run the samples in the manual.
 #[cfg(doctest)]
@@ -90,5 +93,10 @@ mod manual {
     #[cfg(all(feature = "tower", feature = "tracing"))]
     pages! {
         async_services "../docs/async.md",
+    }
+
+    #[cfg(all(feature = "encryption", feature = "tokio"))]
+    pages! {
+        security "../docs/security.md",
     }
 }

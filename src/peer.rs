@@ -116,4 +116,26 @@ pub enum Cause {
     /// can.
     #[error("the limit on a connection's channels has been reached")]
     TooManyChannels,
+    /// The peer talks only with encryption, and this side was built without that feature.
+    #[error("the peer requires encryption, and this side was built without it")]
+    EncryptionRequired,
+    /// This side talks only with encryption, and the peer is of the first release or was built without
+    /// that feature.
+    #[error("the peer cannot encrypt: it is too old, or was built without encryption")]
+    CannotEncrypt,
+    /// The peer has an [identity](crate::Builder::identity), and this side has none.
+    #[error("the peer requires an identity, and none was given")]
+    IdentityRequired,
+    /// This side has an identity, and the peer has none.
+    #[error("an identity was given, but the peer has none to encrypt with")]
+    IdentityUnexpected,
+    /// The server does not have the public key that was named for it.
+    #[error("wrong server: it has another public key than the one that was given")]
+    WrongServer,
+    /// The client is not among those that the server [admits](crate::Builder::clients), or no longer.
+    #[error("unknown client: the server does not admit the client's public key")]
+    UnknownClient,
+    /// The connection was encrypted, and this process has its endpoint from a `fork`.
+    #[error("an encrypted connection does not outlast a fork; connect again")]
+    Forked,
 }

@@ -82,6 +82,7 @@ fn ping_and_soak_reach_a_server_over_each_link() {
     for link in [
         "--peer-timeout never".into(),
         format!("--key-file {}", key.display()),
+        format!("--key-file {} --encrypt", key.display()),
         "--bare 1/100:1/100".into(),
     ] {
         let (_server, address) = serve(&link);
@@ -121,9 +122,61 @@ fn a_keyed_server_turns_others_away_and_offers_no_baselines() {
 }
 
 #[test]
+fn a_server_with_an_identity_admits_its_list_and_reads_it_again_at_a_hangup() {
+    let paths = ["server.id", "client.id", "clients.txt"].map(scratch);
+    let [theirs, ours, list] = paths.each_ref().map(|path| path.display());
+    let [server_key, client_key] =
+        [&theirs, &ours].map(|it| succeed(&format!("keygen --identity {it}")));
+    assert!(fail(&format!("keygen --identity {ours}")).contains("exists"));
+    assert_eq!(succeed(&format!("keygen --public-of {ours}")), client_key);
+    std::fs::write(&paths[2], &client_key).unwrap();
+    let (mut server, address) = serve(&format!("--identity {theirs} --clients {list}"));
+    let mut said = BufReader::new(server.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let link = |key: &str| format!("--identity {ours} --server-key {}", key.trim());
+    let ping = format!("ping {address} --count 1 {}", link(&server_key));
+    succeed(&ping);
+    let report = json(&format!("bench rate --to {address} --quick --json {}", link(&server_key)));
+    assert!(row_names(&report) == ["amcell-udp"] && report["machine"]["encrypted"] == true);
+
+    std::fs::write(&paths[2], "\nlaptop").unwrap();
+    server.signal("HUP");
+    assert!(said.next().unwrap().contains("line 2"));
+    succeed(&ping);
+    std::fs::write(&paths[2], "# nobody").unwrap();
+    server.signal("HUP");
+    assert!(said.next().unwrap().contains("again"));
+    assert!(fail(&ping).contains("unknown client"));
+    assert!(said.next().unwrap().contains(client_key.trim()));
+
+    let secret = std::fs::read_to_string(&paths[1]).unwrap().lines().last().unwrap().to_owned();
+    for (arguments, cause) in [
+        (format!("ping {address} {}", link(&client_key)), "wrong server"),
+        (format!("ping {address} {}", link(&secret)), "an identity's secret"),
+        (format!("ping {address}"), "requires an identity"),
+        (format!("ping {address} --identity {ours}"), "needs --server-key"),
+        (format!("ping {address} --encrypt"), "--key-file"),
+        (format!("ping {address} --key-file {ours}"), "64 hex digits"),
+        (format!("serve --identity {theirs}"), "needs --clients"),
+        (format!("serve --identity {theirs} --bare 1/100:1/100"), "cannot be used with"),
+        (format!("bench rate {}", link(&server_key)), "--to"),
+    ] {
+        let message = fail(&arguments);
+        assert!(message.contains(cause) && !message.contains(&secret[20..40]), "{message}");
+    }
+    paths.iter().try_for_each(std::fs::remove_file).unwrap();
+}
+
+#[test]
 fn the_latency_benchmark_has_every_row_at_every_size() {
     let report = json("bench latency --count 3 --size 1,2K --json");
-    let everywhere = ["amcell-udp", "udp-raw", "tcp-spin", "tcp-blocking", "amcell-udp-blocking"];
+    let everywhere = [
+        "amcell-udp",
+        "udp-raw",
+        "tcp-spin",
+        "tcp-blocking",
+        "amcell-udp-blocking",
+        "amcell-udp-encrypted",
+    ];
     let on_linux = ["amcell-shm", "shm-raw"].into_iter().filter(|_| cfg!(target_os = "linux"));
     for name in everywhere.into_iter().chain(on_linux) {
         for size in [1, 2048] {
@@ -157,7 +210,15 @@ fn the_other_benchmarks_have_their_rows_and_files() {
     has_rows(
         "rate",
         "per_second",
-        &["amcell-udp", "amcell-udp-keyed", "amcell-shm", "udp-raw", "tcp", "tcp-batched"],
+        &[
+            "amcell-udp",
+            "amcell-udp-keyed",
+            "amcell-udp-encrypted",
+            "amcell-shm",
+            "udp-raw",
+            "tcp",
+            "tcp-batched",
+        ],
     );
     has_rows("rpc", "per_second", &["amcell-rpc", "amcell-udp"]);
     has_rows(
@@ -168,7 +229,7 @@ fn the_other_benchmarks_have_their_rows_and_files() {
     has_rows(
         &format!("bandwidth --size 1,1M --plot {}", svg.display()),
         "bytes_per_second",
-        &["amcell-udp", "amcell-shm", "tcp"],
+        &["amcell-udp", "amcell-udp-keyed", "amcell-udp-encrypted", "amcell-shm", "tcp"],
     );
     assert!(std::fs::read_to_string(&svg).unwrap().contains(">1M<"));
     has_rows(

@@ -36,6 +36,8 @@ fn a_rank_joins_whatever_job_there_is() {
     let wants_udp = std::env::var("AMCELL_TRANSPORT").is_ok_and(|name| name == "udp");
     let neighbour = job.peer(&endpoint, 0).unwrap();
     assert_eq!(endpoint.uses_shared_memory(neighbour), cfg!(target_os = "linux") && !wants_udp);
+    let wants_encryption = std::env::var("AMCELL_ENCRYPT").is_ok_and(|value| value == "1");
+    assert_eq!(endpoint.is_encrypted(neighbour), wants_encryption);
     println!("\njoined as {} of {}", job.rank(), job.size());
     job.finish(endpoint).unwrap();
 }
@@ -48,6 +50,15 @@ fn ranks_join_through_pmi() {
             && (0..3).all(|rank| text(&output.stdout).contains(&format!("joined as {rank} of 3"))),
         "{output:?}"
     );
+}
+
+#[test]
+fn a_job_can_be_encrypted() {
+    let mut launcher = run("-n 3 --encrypt", &rank_command().each_ref().map(String::as_str));
+    let output = launcher.env("AMCELL_TRANSPORT", "udp").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let output = run("-n 1 --encrypt", &["printenv", "AMCELL_ENCRYPT"]).output().unwrap();
+    assert_eq!(text(&output.stdout), "1\n");
 }
 
 fn start_ranks(variables: &[Vec<(&str, String)>]) -> Vec<Output> {

@@ -176,6 +176,52 @@ fn a_forked_child_can_take_over_an_endpoint_as_a_daemon_does() {
     });
 }
 
+#[cfg(feature = "encryption")]
+#[test]
+fn a_forked_child_seals_nothing_with_its_parents_keys_and_can_connect_again() {
+    use amcell::{Cause, Key};
+
+    in_own_process(|| {
+        let bind = || echoing().key(Key::from_bytes([1; 32])).encrypt(true).bind("127.0.0.1:0");
+        let address = serve(bind().unwrap());
+        // Each way of first using the endpoint.
+        let uses: [fn(&mut Endpoint, Peer); 6] = [
+            |client, _| _ = client.poll(),
+            |client, peer| _ = client.request(peer, ECHO, b"x"),
+            |client, peer| _ = client.post(peer, ECHO, &[0; 4000]).map(|()| client.flush()),
+            |client, peer| _ = client.open_channel(peer),
+            |client, peer| _ = client.close(peer),
+            |client, peer| client.disconnect(peer),
+        ];
+        for first_use in uses {
+            let mut client = bind().unwrap();
+            let peer = client.connect(address).unwrap();
+            exchange(&mut client, peer);
+            let (mut client, has_succeeded) = fork(client, |mut client| {
+                let sent = client.counters().datagrams_sent;
+                first_use(&mut client, peer);
+                let _ = client.wait().keep_returned().until(|it| it.check_peer(peer).is_err());
+                let gone = client.check_peer(peer);
+                assert!(
+                    matches!(gone, Err(Error::Disconnected { cause: Cause::Forked, .. })),
+                    "{gone:?}"
+                );
+                assert_eq!(client.counters().datagrams_sent, sent);
+            });
+            assert!(has_succeeded());
+            exchange(&mut client, peer);
+        }
+        let mut client = bind().unwrap();
+        let inherited = client.connect(address).unwrap();
+        let (_, has_succeeded) = fork(client, |mut client| {
+            let peer = client.connect(address).unwrap();
+            assert_ne!(peer, inherited);
+            exchange(&mut client, peer);
+        });
+        assert!(has_succeeded());
+    });
+}
+
 #[test]
 fn a_signal_that_is_blocked_after_the_bind_goes_to_sigwait() {
     in_own_process(|| {

@@ -6,14 +6,15 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::context::Context;
-use super::dispatch::{Dispatcher, Handlers, Reassembler};
+use super::dispatch::{Admitter, Dispatcher, Handlers, Reassembler};
 use super::error::{Error, Result};
 use super::outgoing::Answers;
 use super::peers::Peers;
+use super::security::Security;
 use super::state::States;
 use super::{Endpoint, resolve};
 use crate::io::{Transport, Udp, on_host};
-use crate::key::Key;
+use crate::key::{Clients, PublicKey};
 use crate::logging;
 use crate::pool::Pool;
 use crate::proto::{Config, Member, Protocol};
@@ -37,7 +38,9 @@ pub struct Builder {
     pub(super) states: States,
     pub(super) handlers: Handlers,
     pub(super) mistake: Option<String>,
-    pub(super) key: Option<Key>,
+    pub(super) security: Security,
+    pub(super) clients: Option<Clients>,
+    pub(super) server_key: Option<PublicKey>,
     pub(super) bare: Option<(VirtualCircuit, VirtualCircuit)>,
     shared_memory: bool,
     waiting: Waiting,
@@ -53,7 +56,7 @@ pub struct Builder {
     close_timeout: Duration,
     icmp_grace: Option<Duration>,
     has_fast_path: bool,
-    format: &'static Format,
+    pub(super) format: &'static Format,
 }
 
 impl Default for Builder {
@@ -62,7 +65,9 @@ impl Default for Builder {
             states: States::new(),
             handlers: Handlers::default(),
             mistake: None,
-            key: None,
+            security: Security::default(),
+            clients: None,
+            server_key: None,
             bare: None,
             shared_memory: false,
             waiting: Waiting::default(),
@@ -84,15 +89,9 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// Authenticates set-up and every datagram with a key that the peers share. Payloads are
-    /// **not encrypted**.
-    pub fn key(&mut self, key: Key) -> &mut Self {
-        self.key = Some(key);
-        self
-    }
-
     /// Uses SSAM's own wire: one cell to a datagram, sent on `outgoing` and expected on
-    /// `incoming`. It is for paths that keep order, such as ATM switches, and takes no key.
+    /// `incoming`. It is for paths that keep order, such as ATM switches, and takes no key or
+    /// encryption.
     pub fn bare(&mut self, outgoing: VirtualCircuit, incoming: VirtualCircuit) -> &mut Self {
         self.bare = Some((outgoing, incoming));
         self
@@ -129,7 +128,8 @@ impl Builder {
 
     /// The most UDP payload to put in a datagram, which is at least 106 bytes. Peers then stay
     /// within this too, or within 1,431 bytes if that is more. Without it, a connection finds the
-    /// largest size that its path carries, up to 8,957 bytes.
+    /// largest size that its path carries, up to 8,957 bytes. Setting up an encrypted connection takes
+    /// 212 bytes in any case.
     pub fn max_datagram_bytes(&mut self, bytes: usize) -> &mut Self {
         self.max_datagram_bytes = bytes;
         self
@@ -228,7 +228,7 @@ impl Builder {
     }
 
     /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Others can connect
-    /// to that port too, unless there is a [`key`](Self::key).
+    /// to that port too, unless there is a [`key`](Self::key) or an [`identity`](Self::identity).
     ///
     /// # Errors
     /// As for [`bind`](Self::bind).
@@ -286,8 +286,7 @@ impl Builder {
             .or(within("max_peers", self.max_peers, 1, u32::MAX as usize))
             .or(reserved
                 .map(|circuit| format!("circuit {circuit} is reserved; use a VCI of 32 or more")))
-            .or((self.bare.and(self.key.as_ref()))
-                .map(|_| "a bare link has no room for a key's tag; use one or the other".into()))
+            .or(self.security_mistake().map(String::from))
             .or((self.peer_timeout.filter(|timeout| *timeout < MIN_PEER_TIMEOUT)).map(|timeout| {
                 format!("peer_timeout is {timeout:?}; it must be at least {MIN_PEER_TIMEOUT:?}")
             }));
@@ -308,7 +307,11 @@ impl Builder {
             framing: self
                 .bare
                 .map_or(Framing::Framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming)),
-            key: self.key.clone(),
+            key: self.security.key.clone(),
+            identity: self.security.identity.clone(),
+            clients: self.clients.clone(),
+            features: self.security.features(),
+            epoch_bits: self.security.epoch_bits,
             member,
             format: self.format,
             window_cells,
@@ -337,12 +340,24 @@ impl Builder {
             Peers::new(pool.clone(), spent.max_peers, window_cells[0]),
             Answers::new(pool.clone()),
         );
+        let admitter =
+            spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
         let context = Context::new(spent.states, peers, answers, clock, waker, post_queue_cells);
         let max_total_bytes =
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
-        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler);
-        Ok(Endpoint { engine, dispatcher, idler, local_addr, close_timeout, is_in_group })
+        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, admitter);
+        let (has_identity, server_key) = (spent.security.identity.is_some(), spent.server_key);
+        Ok(Endpoint {
+            engine,
+            dispatcher,
+            idler,
+            local_addr,
+            close_timeout,
+            is_in_group,
+            has_identity,
+            server_key,
+        })
     }
 }
 
@@ -353,7 +368,8 @@ pub(super) fn cannot_bind(address: SocketAddr, error: &io::Error) -> io::Error {
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder")
-            .field("key", &self.key)
+            .field("key", &self.security.key.as_deref())
+            .field("identity", &self.security.identity)
             .field("waiting", &self.waiting)
             .finish_non_exhaustive()
     }

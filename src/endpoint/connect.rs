@@ -5,6 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use super::context::Context;
 use super::error::{Error, Result};
 use super::{Endpoint, resolve};
+use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::proto::MAX_CHANNELS;
 use crate::wire::MAX_CHOICES;
@@ -19,6 +20,17 @@ impl Endpoint {
     pub fn connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
         let addresses = resolve(address)?;
         let peer = self.start_connect(&addresses[..])?;
+        self.wait_open(peer)?;
+        Ok(peer)
+    }
+
+    /// As [`connect`](Self::connect), to a server that must have the public key `server`.
+    ///
+    /// # Errors
+    /// As for `connect`, and [`Error::Config`] if this endpoint has no
+    /// [identity](crate::Builder::identity).
+    pub fn connect_to(&mut self, address: impl ToSocketAddrs, server: PublicKey) -> Result<Peer> {
+        let peer = self.start_connect_to(address, server)?;
         self.wait_open(peer)?;
         Ok(peer)
     }
@@ -40,7 +52,31 @@ impl Endpoint {
     /// [`Error::Connect`] at the limit of peers, or [`Error::Io`] for an address that cannot be
     /// used.
     pub fn start_connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
-        if self.is_in_group {
+        self.dial(address, self.server_key)
+    }
+
+    /// As [`start_connect`](Self::start_connect), to a server that must have the public key `server`.
+    ///
+    /// # Errors
+    /// As for `start_connect`, and [`Error::Config`] if this endpoint has no
+    /// [identity](crate::Builder::identity).
+    pub fn start_connect_to(
+        &mut self,
+        address: impl ToSocketAddrs,
+        server: PublicKey,
+    ) -> Result<Peer> {
+        self.dial(address, Some(server))
+    }
+
+    fn dial(&mut self, address: impl ToSocketAddrs, server: Option<PublicKey>) -> Result<Peer> {
+        if self.has_identity != server.is_some() {
+            return Err(Error::Config(String::from(match server {
+                Some(_) => "only an endpoint that has an `identity` can name a server's public key",
+                None => {
+                    "an endpoint that has an identity must name the server's public key, by `server_key` or `connect_to`"
+                }
+            })));
+        } else if self.is_in_group {
             // A peer takes a second connection from one address for a restart, and ends the first.
             return Err(Error::Config(
                 "an endpoint of a group only accepts connections; connect from another".into(),
@@ -63,7 +99,7 @@ impl Endpoint {
         }
         let (address, now) = (routes[0].remote, engine.read_clock());
         let is_to_self = routes.iter().any(|route| is_own(self.local_addr, route.remote));
-        let dialed = engine.protocol.dial(now, routes, is_to_self);
+        let dialed = engine.protocol.dial(now, routes, is_to_self, server);
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit();
         let limit = self.dispatcher.reassembler.max_message_bytes();
@@ -105,6 +141,7 @@ impl Endpoint {
         let state = peers.get(peer).ok_or_else(|| peers.gone(peer))?;
         let (connection, address, limit, format) =
             (state.connection, state.address, state.max_message_bytes, state.format);
+        let is_encrypted = state.is_encrypted;
         let engine = &mut *self.engine.lock();
         let now = engine.read_clock();
         let opened = engine.protocol.open_channel(now, peer);
@@ -112,6 +149,9 @@ impl Endpoint {
         engine.transmit();
         let state = peers.ensure(channel, address, limit);
         (state.is_open, state.connection, state.format) = (true, connection, format);
+        state.is_encrypted = is_encrypted;
+        let identity = engine.protocol.identity(channel);
+        self.dispatcher.context.identities.extend(identity.map(|identity| (channel, identity)));
         Ok(channel)
     }
 }

@@ -1,5 +1,6 @@
 //! What handlers can do: all of an endpoint that neither polls nor waits.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
@@ -13,6 +14,7 @@ use super::payload::Payload;
 use super::peers::Peers;
 use super::returned::{Names, Returned, UnreadReturns};
 use super::state::{Lent, State, States};
+use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::runtime::Clock;
 use crate::time::{NEVER, Nanos};
@@ -32,6 +34,8 @@ use crate::time::{NEVER, Nanos};
 pub struct Context {
     pub(super) states: States,
     pub(super) peers: Peers,
+    /// Those of the peers that have one. Each stays until its peer's end has been announced.
+    pub(super) identities: HashMap<Peer, PublicKey>,
     pub(super) answers: Answers,
     pub(super) names: Names,
     pub(super) clock: Clock,
@@ -57,6 +61,7 @@ impl Context {
             states,
             peers,
             answers,
+            identities: HashMap::new(),
             names: Names::default(),
             clock,
             alarm: NEVER,
@@ -217,6 +222,19 @@ impl Context {
     /// changes if the peer moves.
     pub fn peer_addr(&self, peer: Peer) -> Option<SocketAddr> {
         self.peers.get(peer).map(|state| state.address)
+    }
+
+    /// Who `peer` has proved to be, if it has an [identity](crate::Builder::identity). It is known
+    /// from its [`Event::Connected`](crate::Event::Connected) until the handlers of its
+    /// [`Event::Disconnected`](crate::Event::Disconnected) have returned.
+    #[inline]
+    pub fn peer_identity(&self, peer: Peer) -> Option<PublicKey> {
+        self.identities.get(&peer).copied()
+    }
+
+    /// Whether `peer` is connected with [encryption](crate::Builder::encrypt).
+    pub fn is_encrypted(&self, peer: Peer) -> bool {
+        self.peers.get(peer).is_some_and(|state| state.is_encrypted)
     }
 
     /// The longest message that can go to `peer`: the lower of the two sides' limits, or 0 if it

@@ -17,7 +17,8 @@ impl Endpoint {
     /// also when its own address changes.
     ///
     /// - The endpoints only accept connections, and use no shared memory.
-    /// - The builders must have the same [`key`](Builder::key).
+    /// - The builders must have the same [`key`](Builder::key), [`identity`](Builder::identity) and
+    ///   [`encrypt`](Builder::encrypt).
     /// - Keep all of them until the server ends. One that is dropped still gets its share of new
     ///   clients, who then hear nothing, and the first is needed to admit any.
     /// - A client that has died may be noticed only at the [peer timeout](Builder::peer_timeout).
@@ -51,8 +52,10 @@ impl Endpoint {
             all if all.iter().any(|builder| builder.bare.is_some()) => {
                 return refuse("a bare link has no connection ID, by which a group shares clients");
             }
-            [first, rest @ ..] if rest.iter().any(|other| other.key != first.key) => {
-                return refuse("the endpoints of a group must have the same key");
+            [first, rest @ ..] if rest.iter().any(|other| other.security != first.security) => {
+                return refuse(
+                    "the endpoints of a group must have the same key, identity and `encrypt`",
+                );
             }
             all => all.iter().try_for_each(Builder::validate)?,
         }
@@ -69,7 +72,7 @@ impl Endpoint {
         }
         // Cookies expire by the clock, so the members must have the same one.
         let host: Arc<dyn Host> = Arc::new(System::new());
-        let members = Member::all(builders.len(), Key::generate()?);
+        let members = Member::all(builders.len(), Key::generate()?.into());
         (builders.iter_mut().zip(sockets?).zip(members))
             .map(|((builder, udp), member)| {
                 builder.assemble(Box::new(udp), Arc::clone(&host), Some(member))

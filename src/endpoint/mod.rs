@@ -17,6 +17,7 @@ mod payload;
 mod peers;
 mod register;
 mod returned;
+mod security;
 mod send;
 mod state;
 mod wait;
@@ -39,6 +40,7 @@ pub use state::State;
 pub use wait::Wait;
 
 use crate::counters::Counters;
+use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::runtime::{Idler, SharedEngine, Waiting};
 
@@ -61,6 +63,9 @@ pub struct Endpoint {
     close_timeout: Duration,
     /// Whether it shares its address with others.
     is_in_group: bool,
+    has_identity: bool,
+    /// Who a server must be, unless a call says otherwise.
+    server_key: Option<PublicKey>,
 }
 
 impl Endpoint {

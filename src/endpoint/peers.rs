@@ -27,6 +27,7 @@ pub(super) struct PeerState {
     pub wants_room: bool,
     /// The version of its wire format, once it is open.
     pub format: u8,
+    pub is_encrypted: bool,
     pub max_message_bytes: usize,
     /// Requests whose answers have not been handled, staged ones included.
     pub unconfirmed: usize,
@@ -91,6 +92,7 @@ impl Peers {
             is_disconnected: false,
             wants_room: false,
             format: 0,
+            is_encrypted: false,
             max_message_bytes,
             unconfirmed: 0,
             confirmed: 0,

@@ -4,6 +4,7 @@
 //! time go in. Datagrams come out through a [`DatagramSink`], and cells for the handlers as
 //! [`Turn`]s. [`Protocol`] says who may call what.
 
+mod admission;
 mod assembly;
 mod channel;
 mod channels;
@@ -13,6 +14,7 @@ mod lanes;
 mod link;
 mod receive;
 mod recovery;
+mod refusals;
 mod setup;
 mod table;
 #[cfg(test)]
@@ -34,13 +36,15 @@ pub(crate) use recovery::MAX_ACK_DELAY;
 pub(crate) use turn::{Opened, Turn, TurnInput};
 
 use crate::counters::Counters;
-use crate::key::Key;
+use crate::key::{Clients, Identity, Secret};
 use crate::peer::Peer;
 use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
-use crate::wire::{Burst, Format, Framing};
-use handshake::{Cookies, Handshake};
+use crate::wire::{Burst, Features, Format, Framing};
+use admission::Applicant;
+use handshake::{Cookies, Handshake, JoinQueue};
 use lanes::{ActivePeers, Budget};
+use refusals::RefusalLog;
 use table::Table;
 use timers::Timers;
 use turn_queue::TurnQueue;
@@ -52,7 +56,13 @@ const MAX_TIMERS_AT_ONCE: usize = 128;
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub framing: Framing,
-    pub key: Option<Key>,
+    pub key: Option<Secret>,
+    pub identity: Option<Identity>,
+    /// Who may connect, if there is an identity.
+    pub clients: Option<Clients>,
+    pub features: Features,
+    /// An encrypted link has new keys after 2 to the power of this many cells. Only tests change it.
+    pub epoch_bits: u32,
     /// Set if the endpoint shares its address.
     pub member: Option<Member>,
     /// The newest format to offer.
@@ -98,6 +108,7 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 ///   [`channel_mut`](Self::channel_mut).
 /// - [`take_turn`](Self::take_turn) or [`take_lone`](Self::take_lone), and then unlock to run
 ///   handlers. There is one such loan at a time, and it is finished before the next.
+/// - [`take_applicants`](Self::take_applicants), and then unlock to ask the program about them.
 /// - Pass a [`ShortCut`] with what it reads, which consumes cells.
 /// - [`remove`](Self::remove) a channel, in its [`Turn::End`].
 ///
@@ -124,10 +135,14 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 /// - The windows' loans are within the budget.
 /// - The endpoint's count of a peer's unconfirmed cells is never below the request lane's.
 /// - A link is given keys only before its first datagram, and keeps them, so no nonce repeats.
+///   A child that takes the endpoint over ends the encrypted ones before it sends anything.
 pub(crate) struct Protocol {
     config: Config,
     random: Random,
     handshake: Handshake,
+    joins: JoinQueue,
+    applicants: Vec<Applicant>,
+    refusals: RefusalLog,
     table: Table,
     timers: Timers,
     active_peers: ActivePeers,
@@ -146,15 +161,12 @@ pub(crate) struct Protocol {
 impl Protocol {
     /// Returns `None` if `random` has no numbers to give.
     pub fn new(config: Config, mut random: Random) -> Option<Self> {
-        let cookie_secret = [random()?, random()?, random()?, random()?];
-        let cookie_secret = Key::from_bytes(bytemuck::cast(cookie_secret));
+        let cookies = Cookies::new(Secret::random(&mut random)?, config.member.clone());
         Some(Self {
-            handshake: Handshake::new(
-                config.framing,
-                config.format,
-                config.key.clone(),
-                Cookies::new(cookie_secret, config.member.clone()),
-            ),
+            handshake: Handshake::new(&config, cookies),
+            joins: JoinQueue::new(),
+            applicants: Vec::new(),
+            refusals: RefusalLog::default(),
             active_peers: ActivePeers::new(config.buffer_bytes),
             budget: Budget::new(config.budget_cells),
             config,
@@ -172,7 +184,7 @@ impl Protocol {
     /// When [`Self::on_timers`] is next needed, as of the last transmission.
     #[inline]
     pub fn next_timer(&self) -> Nanos {
-        self.timers.earliest()
+        self.timers.earliest().min(self.joins.due_at())
     }
 
     #[inline]

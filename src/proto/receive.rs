@@ -83,7 +83,7 @@ impl Protocol {
         sink: &mut dyn DatagramSink,
     ) {
         // The caller asks again if the response is lost.
-        if self.handshake.send(&route, setup, sink, &mut self.strays).is_err() {
+        if self.handshake.send(&route, setup, &[], sink, &mut self.strays).is_err() {
             self.strays.drops.unsent += 1;
         }
     }
@@ -214,7 +214,7 @@ impl Protocol {
             return None;
         }
         let id = match addressee {
-            Addressee::Setup(setup) => return self.on_setup(now, route, &datagram.cells[0], setup),
+            Addressee::Setup(setup) => return self.on_setup(now, route, datagram.cells, setup),
             Addressee::Nobody => {
                 self.on_malformed();
                 return None;

@@ -3,32 +3,38 @@
 use super::Protocol;
 use super::channel::Channel;
 use super::connection::{Connection, End};
-use super::handshake::{Dial, Verdict};
+use super::handshake::{Dial, Join, Session, Verdict};
 use super::recovery::INITIAL_WINDOW;
+use crate::key::PublicKey;
 use crate::peer::{Cause, Peer};
 use crate::route::Route;
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{Format, MIN_WINDOW_CELLS, Offer, Refusal, Setup};
+use crate::wire::{self, MIN_WINDOW_CELLS, Offer, Refusal, Setup};
 
 /// Leaves room for a few restarts, and stops one socket from filling the table.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 4;
 
 impl Protocol {
     /// Starts connecting to a host by any of `routes`, unless there is a connection already.
-    /// `is_to_self` says that one of the routes leads to this endpoint.
+    /// `is_to_self` says that one of the routes leads to this endpoint, and `server` who must answer.
     pub fn dial(
         &mut self,
         now: Nanos,
         routes: Vec<Route>,
         is_to_self: bool,
+        server: Option<PublicKey>,
     ) -> Result<Peer, Cause> {
         let existing = (routes.iter().flat_map(|route| self.table.live_at(route.remote)))
             .filter(|&slot| !self.table[slot].channel.is_closing())
+            .filter(|&slot| self.table.connection(slot).identity() == server)
             .max_by_key(|&slot| self.table[slot].channel.peer());
         let slot = match existing {
             Some(slot) => slot,
-            None => self.add_connection(now, routes[0])?,
+            None => {
+                let offer = self.new_offer()?;
+                self.add_connection(now, routes[0], offer)
+            }
         };
         let entry = &mut self.table[slot];
         entry.is_known = true;
@@ -36,13 +42,15 @@ impl Protocol {
         if existing.is_none() || self.table.connection(slot).is_accepted() {
             let addresses = routes.iter().map(|route| route.remote).collect();
             self.table.set_addresses(slot, addresses);
-            self.mark_dirty(slot).connection.dial(Dial::new(now, routes), is_to_self);
+            let connection = self.mark_dirty(slot).connection;
+            connection.dial(Dial::new(now, routes), is_to_self);
+            connection.set_identity(server);
         }
         Ok(peer)
     }
 
-    /// Adds a connection that must at once be dialed, or given the link of a join.
-    fn add_connection(&mut self, now: Nanos, route: Route) -> Result<usize, Cause> {
+    /// This side's offer for a new connection, if there is room for one.
+    fn new_offer(&mut self) -> Result<Offer, Cause> {
         if !self.has_room() {
             return Err(Cause::TooManyPeers);
         }
@@ -53,55 +61,70 @@ impl Protocol {
         let fitting = self.active_peers.cells_for_each_of(self.table.len() + 1);
         let credit =
             fitting.clamp(MIN_WINDOW_CELLS, INITIAL_WINDOW).min(self.config.window_cells[0]);
-        let offer = Offer {
+        Ok(Offer {
             id,
             nonce,
             max_message_bytes: self.config.max_message_bytes,
             version: self.handshake.newest.version,
             credit: credit as u16,
-        };
+            features: self.handshake.features,
+        })
+    }
+
+    /// Adds a connection that must at once be dialed, or given the link of a join.
+    pub(super) fn add_connection(&mut self, now: Nanos, route: Route, offer: Offer) -> usize {
         let connection = Connection::new(now, route, offer, &self.config);
         let slot = self.table.insert(connection, |peer| Channel::new(now, peer, 0, &self.config));
         if !self.handshake.framing.has_connection_ids() {
-            self.end_predecessors(slot);
+            self.end_predecessors(now, slot);
         }
-        Ok(slot)
+        slot
     }
 
-    /// Takes in a set-up cell, and returns the response to it.
+    /// Takes in a set-up cell with any that follow it, and returns the response to it.
     pub(super) fn on_setup(
         &mut self,
         now: Nanos,
         route: Route,
-        cell: &Cell,
+        cells: &[Cell],
         setup: Setup,
     ) -> Option<Setup> {
         self.strays.datagrams_received += 1;
-        match self.handshake.judge(now, route.remote, cell, setup) {
+        match self.handshake.judge(now, route.remote, &cells[0], setup) {
             Verdict::Respond(response) => return Some(response),
             Verdict::Unauthenticated(response) => {
                 self.strays.drops.unauthenticated += 1;
                 return response;
             }
+            Verdict::Unfit(reason, response) => {
+                self.refusals.note(now, route.remote, reason, None);
+                return Some(response);
+            }
             Verdict::Join { offer, .. } if self.is_reflected(offer) => {}
+            Verdict::Join { offer, choice } if setup.has_noise() => {
+                match wire::noise_in(&cells[1..]) {
+                    Some(message) => self.joins.push(Join { route, offer, choice }, message),
+                    None => self.on_malformed(),
+                }
+            }
             Verdict::Join { offer, choice } => {
                 return Some(match self.on_join(now, route, offer) {
-                    Some(ours) => Setup::Welcome {
-                        to: offer.id,
-                        offer: ours.in_format(Format::up_to(offer.version)),
-                    },
+                    Some(ours) => Setup::Welcome { to: offer.id, offer: ours.answering(offer) },
                     None => Setup::Refusal { to: offer.id, reason: Refusal::Full, choice },
                 });
             }
-            Verdict::Challenge { to, cookie, choice, format } => {
+            Verdict::Challenge { to, answer } => {
                 let slot = self.dialing(to)?;
-                self.mark_dirty(slot).connection.on_challenge(now, choice, cookie, format);
+                self.mark_dirty(slot);
+                let connection = self.table.channel_mut(slot).connection;
+                connection.on_challenge(now, answer, &self.handshake, &mut self.random);
             }
             Verdict::Welcome { to, offer } => {
-                let slot = self.dialing(to)?;
-                let called =
-                    Route { remote: self.table.connection(slot).chosen_route()?.remote, ..route };
-                self.link(slot, [called, route], offer);
+                let (slot, message) = (self.dialing(to)?, wire::noise_in(&cells[1..]));
+                let connection = self.table.channel_mut(slot).connection;
+                let (called, session) =
+                    connection.on_welcome(offer, &message.unwrap_or_default())?;
+                self.link(slot, [Route { remote: called.remote, ..route }, route], offer, session);
                 self.open(now, slot);
                 // The probe shows the other side that our join was no replay.
                 self.mark_dirty(slot).channel.request_probe();
@@ -135,31 +158,53 @@ impl Protocol {
         if let Some(repeated) = self.table.linked_to(theirs) {
             return Some(repeated.local_offer());
         }
-        let here = || self.table.live_at(route.remote);
-        // If we are dialing the caller too, both calls become one connection.
-        let crossed = here().find(|&slot| self.table.connection(slot).is_dialing());
-        let slot = match crossed {
-            Some(slot) => slot,
-            None if here().count() >= MAX_CONNECTIONS_PER_ADDRESS => return None,
-            None => self.add_connection(now, route).ok()?,
-        };
-        self.link(slot, [route; 2], theirs);
+        let (crossed, ours) = self.place_for(route, None)?;
+        let slot = crossed.unwrap_or_else(|| self.add_connection(now, route, ours));
+        self.link(slot, [route; 2], theirs, None);
         Some(self.mark_dirty(slot).connection.local_offer())
+    }
+
+    /// This side's offer to a new caller with this `identity`, or `None` if there is no room. If we
+    /// are dialing the caller too, both calls become one connection, whose slot this also returns.
+    pub(super) fn place_for(
+        &mut self,
+        route: Route,
+        identity: Option<PublicKey>,
+    ) -> Option<(Option<usize>, Offer)> {
+        let here = || self.table.live_at(route.remote).map(|it| (it, self.table.connection(it)));
+        let crossed = here().find(|(_, known)| known.is_dialing() && known.identity() == identity);
+        match crossed {
+            Some((slot, known)) => Some((Some(slot), known.local_offer())),
+            None if here().count() >= MAX_CONNECTIONS_PER_ADDRESS => None,
+            None => Some((None, self.new_offer().ok()?)),
+        }
     }
 
     /// Gives a connection that is not open yet its link to the side that offered `theirs`. The
     /// `routes` are the one to send to, and the one that the offer has come by.
-    fn link(&mut self, slot: usize, routes: [Route; 2], theirs: Offer) {
+    pub(super) fn link(
+        &mut self,
+        slot: usize,
+        routes: [Route; 2],
+        theirs: Offer,
+        session: Option<Session>,
+    ) {
         self.table.set_remote_id(slot, theirs.id);
         let connection = self.table.channel_mut(slot).connection;
-        let link = self.handshake.negotiate(connection.local_offer(), theirs);
-        connection.set_link(link, routes, theirs);
+        let ours = connection.local_offer();
+        let secrets = session.map(|Session { secrets: [outgoing, incoming], identity }| {
+            connection.set_identity(identity);
+            // A connection that is its own peer has one direction.
+            let is_own_peer = connection.is_to_self() && ours.id == theirs.id;
+            if is_own_peer { [outgoing.clone(), outgoing] } else { [outgoing, incoming] }
+        });
+        connection.set_link(self.handshake.negotiate(ours, theirs, secrets), routes, theirs);
     }
 
     /// Opens a connection whose peer has shown that it holds our ID.
     #[cold]
     pub(super) fn open(&mut self, now: Nanos, slot: usize) {
-        self.end_predecessors(slot);
+        self.end_predecessors(now, slot);
         let entry = &mut self.table[slot];
         (entry.is_known, entry.must_announce) = (true, true);
         let mut first = self.table.channel_mut(slot);
@@ -171,8 +216,9 @@ impl Protocol {
         self.schedule(slot);
     }
 
-    /// A new connection over the same route means that the peer has started afresh.
-    fn end_predecessors(&mut self, slot: usize) {
+    /// A new connection over the same route means that the peer has started afresh. One with another
+    /// identity does not speak for the peer, which is then asked.
+    fn end_predecessors(&mut self, now: Nanos, slot: usize) {
         let (route, peer) = (*self.table.connection(slot).route(), self.table[slot].channel.peer());
         let has_ids = self.handshake.framing.has_connection_ids();
         let is_replaced = |&other: &usize| {
@@ -183,8 +229,14 @@ impl Protocol {
             // Without IDs, the cells of two connections at one address could not be told apart.
             known_peer != peer && (!has_ids || is_older && *known.route() == route)
         };
+        let identity = self.table.connection(slot).identity();
         for slot in Vec::from_iter(self.table.live_at(route.remote).filter(is_replaced)) {
-            self.mark_dirty(slot).end(End::Replaced);
+            let mut known = self.mark_dirty(slot);
+            if known.connection.is_open() && known.connection.identity() != identity {
+                known.connection.doubt(now, Cause::Restarted);
+            } else {
+                known.end(End::Replaced);
+            }
             self.schedule(slot);
         }
     }

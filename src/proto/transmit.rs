@@ -14,6 +14,7 @@ impl Protocol {
     #[inline]
     pub fn must_transmit(&self, now: Nanos) -> bool {
         match *self.dirty {
+            _ if self.joins.due_at() <= now => true,
             [] => false,
             [slot] => {
                 let path = self.table.connection(slot).path();
@@ -29,6 +30,9 @@ impl Protocol {
     #[inline]
     pub fn transmit(&mut self, now: Nanos, sink: &mut dyn DatagramSink) {
         self.has_unset_timers = false;
+        if self.joins.due_at() <= now {
+            self.answer_joins(now, sink);
+        }
         while let Some(slot) = self.dirty.pop() {
             self.transmit_channel(now, slot, sink);
         }

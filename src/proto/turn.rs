@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use super::Protocol;
 use super::channel::{Backlog, Confirmation};
 use super::lanes::{Arrivals, Messages};
+use crate::key::PublicKey;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
@@ -57,6 +58,7 @@ pub(crate) struct Opened {
     pub connection: Peer,
     /// The version of its wire format.
     pub format: u8,
+    pub is_encrypted: bool,
 }
 
 impl Protocol {
@@ -150,12 +152,18 @@ impl Protocol {
                 .map_or(0, |it| it.max_message_bytes as usize),
             connection: self.table[first].channel.peer(),
             format: connection.remote_offer().map_or(0, |it| Format::up_to(it.version).version),
+            is_encrypted: connection.remote_offer().is_some_and(|it| it.features.encrypts()),
         };
         // Channels that the peer has opened meanwhile have been waiting for this.
         for further in Vec::from_iter(self.table.further_channels(slot)) {
             self.schedule(further);
         }
         opened
+    }
+
+    /// Who the peer of a channel is, if it has an identity.
+    pub fn identity(&self, peer: Peer) -> Option<PublicKey> {
+        self.table.connection(peer.index()).identity()
     }
 
     /// Takes back a turn's cells, with the `answers` that the handlers made.

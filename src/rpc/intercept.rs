@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::error::Error;
 use super::metadata::Metadata;
 use super::unwind::shielded;
-use crate::{Clock, Peer};
+use crate::{Clock, Peer, PublicKey};
 
 /// A timeout travels in whole milliseconds, rounded up. So a caller gives up, and cancels, a little
 /// before the deadline that its server has.
@@ -60,6 +60,7 @@ pub struct CallInfo {
     pub(super) is_incoming: bool,
     pub(super) peer: Option<Peer>,
     pub(super) peer_addr: Option<SocketAddr>,
+    pub(super) peer_identity: Option<PublicKey>,
     pub(super) deadline: Option<Instant>,
     pub(super) metadata: Metadata,
     pub(super) trace: super::trace::Trace,
@@ -85,6 +86,11 @@ impl CallInfo {
     /// The other side's address, if it is connected.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.peer_addr
+    }
+
+    /// Who the other side has proved to be, if it has an [identity](crate::Builder::identity).
+    pub fn peer_identity(&self) -> Option<PublicKey> {
+        self.peer_identity
     }
 
     /// When the call times out, by this side's clock.

@@ -207,7 +207,7 @@ impl Engine {
 
     /// Says that a sleep is about to begin, and returns false if there is work for the handlers.
     pub fn may_sleep(&self) -> bool {
-        self.wake_flag.may_sleep() && self.protocol.turns() == 0
+        self.wake_flag.may_sleep() && self.protocol.turns() == 0 && !self.protocol.has_applicants()
     }
 
     /// The keeper's visit: runs the protocol, unless the program is keeping up with it.
@@ -228,7 +228,7 @@ impl Engine {
         }
         logging::keep(&mut self.keeper_lines, logging::take());
         // Another event loop may be asleep on readiness that has just been used up.
-        if has_read || self.protocol.turns() > 0 {
+        if has_read || self.protocol.turns() > 0 || self.protocol.has_applicants() {
             self.wake_flag.interrupt_sleep();
         }
     }

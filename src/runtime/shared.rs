@@ -88,6 +88,7 @@ impl SharedEngine {
     #[cold]
     fn take_over(&self) {
         self.kept_at_fork.set(forks());
+        self.inspect().protocol.end_inherited_secrets();
         if let Err(error) = self.keep() {
             log_later!(
                 Warn,

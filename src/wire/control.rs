@@ -19,6 +19,8 @@ pub(super) const PATH_CHALLENGE: u8 = 3 << 3 | 7;
 pub(super) const PATH_RESPONSE: u8 = 4 << 3 | 7;
 pub(super) const PADDING: u8 = 5 << 3 | 7;
 pub(super) const SIZE_ACK: u8 = 6 << 3 | 7;
+/// This one follows a join or a welcome.
+pub(super) const NOISE: u8 = 7 << 3 | 7;
 
 // Where the four fields of a link or set-up cell start.
 pub(super) const FIRST_AT: usize = 7;

@@ -1,10 +1,23 @@
 //! Cells in words, for people who are looking at the wire.
 
 use super::cell::{Cell, Kind};
+use super::noise_cells::part_of_noise;
 use super::{
-    Acks, FORMAT_1, FORMAT_2, Farewell, Lane, LinkCell, Offer, PathCell, Receipt, SackRange, Setup,
-    Status,
+    Acks, ENCRYPTED, FORMAT_1, FORMAT_2, Farewell, Features, Framing, Lane, LinkCell, Offer,
+    PathCell, Receipt, SackRange, Setup, Status,
 };
+
+/// As [`explain`], for the cells of whole datagrams. Only so can it tell which are encrypted.
+pub fn explain_all(cells: impl IntoIterator<Item = Cell>) -> impl Iterator<Item = String> {
+    cells.into_iter().scan(false, |is_encrypted, cell| {
+        if cell.0.starts_with(&Framing::LINK_HEADER) {
+            *is_encrypted = LinkCell::decode(&cell).is_some_and(|it| it.version & ENCRYPTED != 0);
+        } else if *is_encrypted {
+            return Some("encrypted".into());
+        }
+        Some(explain(&cell))
+    })
+}
 
 /// Says in one line what a cell means to amcell. The wording is for people, and may change.
 pub fn explain(cell: &Cell) -> String {
@@ -34,6 +47,7 @@ pub fn explain(cell: &Cell) -> String {
                 Some(format!("status, continued: {}", parts.join("; ")))
             })
             .or_else(|| PathCell::decode(cell).map(path_cell))
+            .or_else(|| Some(format!("{} bytes of a Noise message", part_of_noise(cell)?.len())))
             .or_else(|| Setup::decode(cell).map(setup))
             .unwrap_or_else(|| "control cell of an unknown kind or version".into()),
     }
@@ -52,8 +66,10 @@ fn link_cell(LinkCell { version, to, position, lanes }: LinkCell) -> String {
         return text;
     }
     let [requests, replies] = Lane::BOTH.map(|lane| lanes.bases[lane].first());
+    let (version, hidden) =
+        (version & !ENCRYPTED, if version & ENCRYPTED == 0 { "" } else { "; encrypted" });
     format!(
-        "{text}; format {version}, channel {channel}, requests count from {requests} and replies from {replies}"
+        "{text}; format {version}, channel {channel}, requests count from {requests} and replies from {replies}{hidden}"
     )
 }
 
@@ -93,16 +109,26 @@ fn path_cell(cell: PathCell) -> String {
 }
 
 fn setup(setup: Setup) -> String {
-    let terms = |offer: Offer| format!("format {}, credit {}", offer.version, offer.credit);
+    let words = |features: Features| match features {
+        it if it.identifies() => ", encrypts with an identity",
+        it if it.encrypts() => ", encrypts",
+        it if it.can_encrypt() => ", can encrypt",
+        _ => "",
+    };
+    let terms =
+        |it: Offer| format!("format {}, credit {}{}", it.version, it.credit, words(it.features));
     match setup {
-        Setup::Hello { from, newest, .. } => {
-            format!("hello from connection {from:016x}, up to format {newest}")
+        Setup::Hello { from, newest, features, .. } => {
+            format!("hello from connection {from:016x}, up to format {newest}{}", words(features))
         }
         Setup::ForeignHello { from, .. } => {
             format!("hello in another version from connection {from:016x}")
         }
-        Setup::Challenge { to, cookie, newest, .. } => {
-            format!("challenge to connection {to:016x}, cookie {cookie:016x}, format {newest}")
+        Setup::Challenge { to, cookie, newest, features, .. } => {
+            format!(
+                "challenge to connection {to:016x}, cookie {cookie:016x}, format {newest}{}",
+                words(features)
+            )
         }
         Setup::Join { cookie, offer, .. } => {
             format!(

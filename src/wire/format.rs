@@ -14,8 +14,11 @@ pub(crate) const FALLBACK_CELLS: [usize; 5] = [ETHERNET_CELLS, 22, 8, 3, 1];
 /// The credit that a lane of format 1 starts with, and so the smallest window in any format.
 pub(crate) const MIN_WINDOW_CELLS: usize = 16;
 
-/// Datagrams up to this size use a MAC that is cheap to start, and longer ones a faster one.
+/// Datagrams up to this size use an AEGIS that is cheap to start, and longer ones a faster one.
 pub(crate) const MAX_SHORT_MAC_BYTES: usize = 10 * CELL_BYTES;
+
+/// An encrypted link has new keys after 2 to the power of this many cells, which is 57 GB.
+pub(crate) const EPOCH_BITS: u32 = 30;
 
 /// What one version of the wire format allows. The handshake gives each connection its format, and
 /// the protocol takes these sizes from there.
@@ -33,6 +36,8 @@ pub(crate) struct Format {
     pub ack_mask: u32,
     /// Whether a connection can have more channels than its first.
     pub has_channels: bool,
+    /// Whether its handshake can agree on [features](super::Features).
+    pub has_features: bool,
     /// Whether it has the [cells](super::PathCell) that test a new address or a larger size.
     pub has_path_cells: bool,
     /// Whether senders allow for acknowledgements that are held back longer on a long path.
@@ -48,6 +53,7 @@ pub(crate) const FORMAT_1: &Format = &Format {
     number_mask: SEQUENCE_MASK as u32,
     ack_mask: u32::MAX,
     has_channels: false,
+    has_features: false,
     has_path_cells: false,
     delays_acks: false,
     mac_purposes: ["amcell 1 short datagrams", "amcell 1 long datagrams"],
@@ -60,6 +66,7 @@ pub(crate) const FORMAT_2: &Format = &Format {
     number_mask: (1 << 25) - 1,
     ack_mask: (1 << 24) - 1,
     has_channels: true,
+    has_features: true,
     has_path_cells: true,
     delays_acks: true,
     mac_purposes: ["amcell 2 short datagrams", "amcell 2 long datagrams"],

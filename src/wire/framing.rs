@@ -96,7 +96,8 @@ impl Framing {
         if let (Self::Framed, Some(link_cell)) = (self, LinkCell::decode(first)) {
             return Addressee::Id(link_cell.to);
         }
-        match (Setup::decode(first).filter(|_| datagram.cells.len() == 1), self) {
+        let is_whole = |setup: &Setup| setup.has_noise() == (datagram.cells.len() > 1);
+        match (Setup::decode(first).filter(is_whole), self) {
             (Some(setup), _) => Addressee::Setup(setup),
             (None, Self::Bare { .. }) => Addressee::Address,
             (None, Self::Framed) => Addressee::Nobody,

@@ -16,6 +16,9 @@ pub(crate) struct Ack {
 
 pub(crate) type Acks = PerLane<Ack>;
 
+/// Is added to the version in the link cell of an encrypted datagram.
+pub(crate) const ENCRYPTED: u8 = 0x80;
+
 /// Each lane has six bytes, in both formats.
 const LANE_BYTES: usize = 6;
 /// Format 2 has the channel in the second half of the bytes that format 1 has for the position.
@@ -65,6 +68,7 @@ fn unpack(bits: u64) -> (Base, Ack) {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LinkCell {
+    /// The format, and perhaps [`ENCRYPTED`].
     pub version: u8,
     /// The connection ID that the receiver chose.
     pub to: u64,
@@ -107,7 +111,7 @@ impl LinkCell {
     /// The position is as it was sent. See [`Self::widen_position`].
     #[inline(always)]
     pub fn decode(cell: &Cell) -> Option<Self> {
-        let (LINK, version @ (1 | 2)) = cell.control_fields()? else { return None };
+        let (LINK, version @ (1 | 2 | 0x82)) = cell.control_fields()? else { return None };
         let (to, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
         if version == FORMAT_1.version {
             let lanes = LaneFields { acks: acks_at(cell, THIRD_AT), ..LaneFields::default() };
@@ -127,7 +131,8 @@ impl LinkCell {
     /// The channel that `cell` names, if it is a link cell of format 2.
     #[inline(always)]
     pub(super) fn channel_of(cell: &Cell) -> u32 {
-        let has_channel = cell.flow() == Cell::control(LINK, FORMAT_2.version).flow();
+        let has_channel =
+            cell.flow() & !u16::from(ENCRYPTED) == Cell::control(LINK, FORMAT_2.version).flow();
         if has_channel { u32::from_be_bytes(cell.field(CHANNEL_AT)) } else { 0 }
     }
 

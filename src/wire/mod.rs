@@ -13,21 +13,25 @@ mod framing;
 mod lane;
 mod link_cell;
 mod message;
+mod noise_cells;
+mod packing;
 mod path_cell;
 mod setup;
 mod status;
 
 pub(crate) use burst::Burst;
 pub(crate) use control::{Tag, set_tag, tag};
-pub use explain::explain;
+pub use explain::{explain, explain_all};
 pub(crate) use format::{
-    ETHERNET_CELLS, FALLBACK_CELLS, FORMAT_1, FORMAT_2, Format, MAX_CARRIED_CELLS,
+    EPOCH_BITS, ETHERNET_CELLS, FALLBACK_CELLS, FORMAT_1, FORMAT_2, Format, MAX_CARRIED_CELLS,
     MAX_SHORT_MAC_BYTES, MIN_WINDOW_CELLS,
 };
 pub(crate) use framing::{Addressee, Datagram, Flaw, Framing};
 pub(crate) use lane::{Base, Lane, PerLane, continued_run_length, run_length};
-pub(crate) use link_cell::{Ack, Acks, LaneFields, LinkCell};
+pub(crate) use link_cell::{Ack, Acks, ENCRYPTED, LaneFields, LinkCell};
 pub(crate) use message::{Fragment, Piece, Receipt, cells_for, handler_number, push_message};
+pub(crate) use noise_cells::{cells_of_noise, noise_in};
+pub(crate) use packing::{Form, Packed};
 pub(crate) use path_cell::PathCell;
-pub(crate) use setup::{MAX_CHOICES, Offer, Refusal, Setup};
+pub(crate) use setup::{Features, MAX_CHOICES, Offer, Refusal, Setup};
 pub(crate) use status::{Farewell, SackRange, Status, widen};

@@ -6,14 +6,38 @@ use super::control::{
 };
 use super::format::{FORMAT_1, FORMAT_2, Format, MIN_WINDOW_CELLS};
 
-/// The version byte of every set-up cell but the joins and welcomes of later formats.
+/// The version byte of every set-up cell but the joins, welcomes and refusals of later formats.
 const VERSION: u8 = FORMAT_1.version;
 
 /// How many of a host's addresses one set-up can try, as a `choice` has three bits.
 pub(crate) const MAX_CHOICES: usize = 8;
 
+/// In a hello or a challenge, what a side can do and asks for. In a join or a welcome, what the
+/// connection has. Each of these includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Features(u16);
+
+impl Features {
+    pub const NONE: Self = Self(0);
+    pub const CAN_ENCRYPT: Self = Self(0b001);
+    pub const ENCRYPTS: Self = Self(0b011);
+    pub const IDENTIFIES: Self = Self(0b111);
+
+    pub fn can_encrypt(self) -> bool {
+        self.0 & 0b001 != 0
+    }
+
+    pub fn encrypts(self) -> bool {
+        self.0 & 0b010 != 0
+    }
+
+    pub fn identifies(self) -> bool {
+        self.0 & 0b100 != 0
+    }
+}
+
 /// What each side brings to a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Offer {
     /// The ID that datagrams to this side must carry.
     pub id: u64,
@@ -24,6 +48,7 @@ pub(crate) struct Offer {
     pub version: u8,
     /// The credit that each lane to this side starts with.
     pub credit: u16,
+    pub features: Features,
 }
 
 impl Offer {
@@ -38,22 +63,34 @@ impl Offer {
         )
     }
 
-    /// The eight bytes after the ID. In format 2 the first two are for features, of which there are
-    /// none yet.
+    /// The offer in the format and with the features that `theirs` has.
+    pub fn answering(self, theirs: Self) -> Self {
+        Self { features: theirs.features, ..self }.in_format(Format::up_to(theirs.version))
+    }
+
+    /// The eight bytes after the ID.
     fn terms(self, version: u8) -> u64 {
         if version == FORMAT_1.version {
             return self.nonce;
         }
-        u64::from(self.credit) << 32 | u64::from(self.nonce as u32)
+        u64::from(self.features.0) << 48
+            | u64::from(self.credit) << 32
+            | u64::from(self.nonce as u32)
     }
 
     fn from_terms(id: u64, version: u8, terms: u64, max_message_bytes: u32) -> Self {
-        let (nonce, credit) = if version == FORMAT_1.version {
-            (terms, MIN_WINDOW_CELLS as u16)
+        let (nonce, credit, features) = if version == FORMAT_1.version {
+            (terms, MIN_WINDOW_CELLS as u16, Features::NONE)
         } else {
-            (u64::from(terms as u32), (terms >> 32) as u16)
+            (u64::from(terms as u32), (terms >> 32) as u16, Features((terms >> 48) as u16))
         };
-        Self { id, nonce, max_message_bytes, version, credit }
+        Self { id, nonce, max_message_bytes, version, credit, features }
+    }
+
+    /// Bytes 6 and 15-34 of the join or the welcome that has this offer.
+    pub fn to_bytes(self) -> Vec<u8> {
+        let (id, terms) = (self.id.to_be_bytes(), self.terms(self.version).to_be_bytes());
+        [&[self.version][..], &id, &terms, &self.max_message_bytes.to_be_bytes()].concat()
     }
 
     /// What the keys of the direction from this side to `receiver` are derived from.
@@ -73,6 +110,13 @@ pub(crate) enum Refusal {
     KeyUnexpected,
     WrongKey,
     Full,
+    // A side that has only format 1 knows none of the rest.
+    EncryptionRequired,
+    CannotEncrypt,
+    IdentityRequired,
+    IdentityUnexpected,
+    WrongServer,
+    UnknownClient,
 }
 
 /// A set-up cell. `choice` tells the caller which of the addresses it tried has answered.
@@ -83,6 +127,7 @@ pub(crate) enum Setup {
         choice: u8,
         /// The version of the newest format that the caller speaks.
         newest: u8,
+        features: Features,
     },
     Challenge {
         to: u64,
@@ -90,6 +135,7 @@ pub(crate) enum Setup {
         choice: u8,
         /// The version of the newest format that both sides speak.
         newest: u8,
+        features: Features,
     },
     Join {
         cookie: u64,
@@ -125,6 +171,11 @@ impl Setup {
         &cell.0[HEADER_BYTES..TAG_AT]
     }
 
+    /// Whether the cells of a Noise message follow it.
+    pub fn has_noise(&self) -> bool {
+        matches!(self, Self::Join { offer, .. } | Self::Welcome { offer, .. } if offer.features.encrypts())
+    }
+
     /// The cell, still without its header, tag and checksums.
     pub fn encode(&self) -> Cell {
         let (code, choice, first, second) = match *self {
@@ -139,6 +190,7 @@ impl Setup {
         };
         let version = match self {
             Self::Join { offer, .. } | Self::Welcome { offer, .. } => offer.version,
+            Self::Refusal { reason: Refusal::Version(version), .. } => *version,
             _ => VERSION,
         };
         let mut cell = Cell::control(choice << 3 | code, version);
@@ -150,8 +202,11 @@ impl Setup {
                 cell.put(THIRD_AT + 8, offer.max_message_bytes.to_be_bytes());
             }
             // A side that knows only format 1 sends zero here, and does not look at it.
-            Self::Hello { newest, .. } | Self::Challenge { newest, .. } if newest > VERSION => {
-                cell.put(THIRD_AT, [newest])
+            Self::Hello { newest, features, .. } | Self::Challenge { newest, features, .. }
+                if newest > VERSION =>
+            {
+                cell.put(THIRD_AT, [newest]);
+                cell.put(THIRD_AT + 1, features.0.to_be_bytes());
             }
             _ => {}
         }
@@ -166,11 +221,15 @@ impl Setup {
         let offer = Offer::from_terms(second, version, word(cell, THIRD_AT), max_message_bytes);
         let is_known = (VERSION..=FORMAT_2.version).contains(&version);
         let newest = cell.0[THIRD_AT].max(VERSION);
+        let bits = if newest > VERSION { u16::from_be_bytes(cell.field(THIRD_AT + 1)) } else { 0 };
+        let features = Features(bits);
         let refusal = |reason| Self::Refusal { to: first, reason, choice };
         Some(match (code & 7, version == VERSION) {
-            (HELLO, true) => Self::Hello { from: second, choice, newest },
+            (HELLO, true) => Self::Hello { from: second, choice, newest, features },
             (HELLO, false) => Self::ForeignHello { from: second, choice },
-            (CHALLENGE, true) => Self::Challenge { to: first, cookie: second, choice, newest },
+            (CHALLENGE, true) => {
+                Self::Challenge { to: first, cookie: second, choice, newest, features }
+            }
             (JOIN, _) if is_known => Self::Join { cookie: first, offer, choice },
             (WELCOME, _) if is_known => Self::Welcome { to: first, offer },
             (REFUSAL, true) => refusal(Refusal::from_code(second)?),
@@ -182,19 +241,25 @@ impl Setup {
 }
 
 impl Refusal {
+    /// In the order of their codes, from 1.
+    const CODED: [Self; 10] = [
+        Self::KeyRequired,
+        Self::KeyUnexpected,
+        Self::WrongKey,
+        Self::Full,
+        Self::EncryptionRequired,
+        Self::CannotEncrypt,
+        Self::IdentityRequired,
+        Self::IdentityUnexpected,
+        Self::WrongServer,
+        Self::UnknownClient,
+    ];
+
     fn code(self) -> u64 {
-        match self {
-            Self::Version(_) => 0,
-            Self::KeyRequired => 1,
-            Self::KeyUnexpected => 2,
-            Self::WrongKey => 3,
-            Self::Full => 4,
-        }
+        (1..).zip(Self::CODED).find(|&(_, reason)| reason == self).map_or(0, |(code, _)| code)
     }
 
     fn from_code(code: u64) -> Option<Self> {
-        [Self::KeyRequired, Self::KeyUnexpected, Self::WrongKey, Self::Full]
-            .into_iter()
-            .find(|reason| reason.code() == code)
+        Self::CODED.into_iter().find(|reason| reason.code() == code)
     }
 }

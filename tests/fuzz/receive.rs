@@ -2,6 +2,7 @@
 //! `cargo fuzz run --fuzz-dir tests/fuzz -s none receive -- -max_total_time=600`
 #![no_main]
 
+#[allow(dead_code)]
 #[path = "../suite/hostile.rs"]
 mod hostile;
 

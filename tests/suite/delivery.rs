@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use amcell::sim::{Faults, Network};
-use amcell::{Counters, Endpoint, Error, Key, Peer, ReplyId, RequestId, State};
+use amcell::{Counters, Endpoint, Error, Peer, ReplyId, RequestId, State};
 
+use crate::modes::Mode;
 use crate::rig::{ECHO, NOTE, Rig, builder, logging, millis, on_every_rig, seeds};
 
 const NUMBERED: RequestId<[u8]> = RequestId::named("numbered");
@@ -42,19 +43,17 @@ struct Side {
     sent: u64,
 }
 
-fn side(network: &Network, rng: &mut fastrand::Rng, keyed: bool) -> Side {
+fn side(network: &Network, rng: &mut fastrand::Rng, mode: Mode, index: u8) -> Side {
     let mut builder = builder();
     let progress = builder.state(Progress::default());
     if let Some(cells) = [Some(16), Some(200), Some(4096), None][rng.usize(..4)] {
         builder.window_cells(cells);
     }
-    // A quarter of the sides, and so almost half of the pairs, have only format 1.
-    if rng.u8(..4) == 0 {
+    // Half of the sides that do not encrypt have only format 1.
+    if rng.bool() && !mode.is_encrypted() {
         builder.newest_format(1);
     }
-    if keyed {
-        builder.key(Key::from_bytes([7; 32]));
-    }
+    mode.apply(&mut builder, index);
     builder.on_request_with(NUMBERED, progress, |progress, request, bytes| {
         let number = progress.requests;
         progress.requests += 1;
@@ -88,8 +87,8 @@ fn flood_both_ways(seed: u64) -> Counters {
             .stragglers(0.05, millis(rng.u64(1..400)))
             .max_datagram_bytes(9000);
     let network = Network::new(seed, faults);
-    let keyed = rng.bool();
-    let mut sides = [(); 2].map(|()| side(&network, &mut rng, keyed));
+    let mode = Mode::any(&mut rng);
+    let mut sides = [0, 1].map(|index| side(&network, &mut rng, mode, index));
     for index in 0..2 {
         let other = sides[1 - index].endpoint.local_addr();
         sides[index].peer = Some(sides[index].endpoint.start_connect(other).unwrap());

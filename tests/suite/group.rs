@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use amcell::{Endpoint, Error, Key};
 
-use crate::rig::{NOTE, PATIENCE, Rig, builder, logging};
+use crate::modes::Mode;
+use crate::rig::{NOTE, PATIENCE, Rig, builder};
 
 /// A NAT in front of one client, whose outer port is the one that `outer` chooses.
 fn relay(server: SocketAddr, outer: Arc<AtomicUsize>) -> SocketAddr {
@@ -33,17 +34,13 @@ fn relay(server: SocketAddr, outer: Arc<AtomicUsize>) -> SocketAddr {
 
 #[test]
 fn a_group_shares_its_clients_and_each_keeps_its_endpoint_when_it_moves() {
-    for key in [None, Some(Key::generate().unwrap())] {
-        let keyed = |mut builder: amcell::Builder| {
-            key.iter().for_each(|key| _ = builder.key(key.clone()));
-            builder
-        };
-        let (builders, logs): (Vec<_>, Vec<_>) = (0..3).map(|_| logging()).unzip();
-        let members = Endpoint::bind_group(builders.into_iter().map(keyed), "127.0.0.1:0").unwrap();
+    for mode in Mode::ALL {
+        let (builders, logs): (Vec<_>, Vec<_>) = (0..3).map(|_| mode.logging(0)).unzip();
+        let members = Endpoint::bind_group(builders, "127.0.0.1:0").unwrap();
         let servers = Vec::from_iter(members.into_iter().map(|member| Rig::Udp.serve(member)));
         for number in 0..6 {
             let outer = Arc::new(AtomicUsize::new(1));
-            let mut client = Rig::Udp.bind(keyed(builder()));
+            let mut client = Rig::Udp.bind(mode.logging(1).0);
             let peer = client.connect(relay(servers[0].address, Arc::clone(&outer))).unwrap();
             for port in 1..4 {
                 outer.store(port, SeqCst);

@@ -1,6 +1,6 @@
 //! A peer that knows the connection IDs and sends anything, with valid checksums.
 //!
-//! The seeded test and the fuzzer in `tests/fuzz` both run [`play`].
+//! The seeded test and the fuzzer in `tests/fuzz` both run [`play`], and [`parse`] for text.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use amcell::cell::{Cell, Header, VirtualCircuit};
 use amcell::sim::{Faults, Network};
-use amcell::{Endpoint, Error, Peer, ReplyId, RequestId};
+use amcell::{Clients, Endpoint, Error, Key, Peer, PublicKey, ReplyId, RequestId};
 
 const ECHO: RequestId<[u8]> = RequestId::new(0);
 const ECHOED: ReplyId<[u8]> = ReplyId::new(0);
@@ -31,6 +31,11 @@ enum Link {
     Format2 {
         is_tuned: bool,
     },
+    /// With only identities, no tag keeps a changed join from the key exchange.
+    #[cfg(feature = "encryption")]
+    Encrypted {
+        has_key: bool,
+    },
 }
 
 fn endpoint(network: &Network, link: Link) -> Endpoint {
@@ -40,7 +45,16 @@ fn endpoint(network: &Network, link: Link) -> Endpoint {
         Link::Bare => builder.bare(VirtualCircuit::new(0, 32), VirtualCircuit::new(0, 32)),
         Link::Format1 => builder.newest_format(1),
         Link::Format2 { .. } => builder.window_budget_bytes(1 << 20),
+        #[cfg(feature = "encryption")]
+        Link::Encrypted { has_key: true } => builder.key(Key::from_bytes([1; 32])).encrypt(true),
+        #[cfg(feature = "encryption")]
+        Link::Encrypted { has_key: false } => {
+            let identity = amcell::Identity::from_bytes([1; 32]);
+            builder.server_key(identity.public_key()).identity(identity);
+            builder.clients(Clients::from_fn(|_| true))
+        }
     };
+    builder.epoch_bits(6);
     if link != (Link::Format2 { is_tuned: true }) {
         builder.window_cells(64);
     }
@@ -64,7 +78,7 @@ fn choose(endpoint: &mut Endpoint, address: SocketAddr, choice: usize) -> Option
 /// Has a datagram pass as the one at `position`.
 fn make_newest(datagram: &mut [u8], position: u64) {
     let bytes = position.to_be_bytes();
-    if datagram[6] == 2 {
+    if datagram[6] & 0x7F == 2 {
         datagram[15..19].copy_from_slice(&bytes[4..]);
         datagram[35..43].copy_from_slice(&bytes);
     } else {
@@ -82,10 +96,12 @@ fn set_circuit(datagram: &mut [u8]) {
 /// Follows `script`, and panics unless the victim can still serve a newcomer afterwards.
 pub fn play(script: &[u8]) {
     let mut script = script.iter().copied();
-    let link = match script.next().unwrap_or(0) % 4 {
-        0 => Link::Bare,
-        1 => Link::Format1,
-        choice => Link::Format2 { is_tuned: choice == 3 },
+    let link = match script.next().unwrap_or(0) % 10 {
+        0 | 1 => Link::Bare,
+        2 | 3 => Link::Format1,
+        #[cfg(feature = "encryption")]
+        choice @ (4 | 5) => Link::Encrypted { has_key: choice == 4 },
+        choice => Link::Format2 { is_tuned: choice % 2 == 1 },
     };
     let network = Network::new(0, Faults::none().max_datagram_bytes(9000));
     let seen = Arc::new(Mutex::new(Vec::new()));
@@ -142,10 +158,10 @@ pub fn play(script: &[u8]) {
                     bytes.extend_from_within(bytes.len() - 53..);
                 }
                 for _ in 0..next() % 8 {
-                    let at = (next() % 3 * 53 + 5 + next() % 48) % bytes.len();
+                    let at = (next() % 4 * 53 + 5 + next() % 48) % bytes.len();
                     bytes[at] = next() as u8;
                 }
-                if bytes[6] == 2 {
+                if bytes[5] == 0xC0 && bytes[6] & 0x7F == 2 {
                     set_circuit(&mut bytes);
                 }
                 reseal(&mut bytes);
@@ -164,9 +180,48 @@ pub fn play(script: &[u8]) {
     ends[0] = endpoint(&network, link);
     let peer = ends[0].start_connect(addresses[0]).unwrap();
     ends[0].try_request(peer, ECHO, &[0; 100]).unwrap();
-    (0..20).for_each(|_| run(&mut ends, 10));
+    // An encrypted join can have to wait for its turn.
+    (0..30).for_each(|round| run(&mut ends, if round < 10 { 500 } else { 10 }));
     assert!(ends[0].check_peer(peer).is_ok() && ends[0].unconfirmed(peer) == 0);
     addresses.into_iter().chain([ends[0].local_addr()]).for_each(|address| network.kill(address));
+}
+
+/// Gives `bytes` to each parser of what people write or capture, and returns how many took it.
+pub fn parse(bytes: &[u8]) -> usize {
+    let cells = bytes.as_chunks().0.iter().copied().map(Cell::from_bytes);
+    assert_eq!(amcell::explain_all(cells).count(), bytes.len() / 53);
+    let text = String::from_utf8_lossy(bytes);
+    let (public, listed) = (text.parse::<PublicKey>(), text.parse::<Clients>());
+    if let Ok(key) = public {
+        assert!(key.to_string().eq_ignore_ascii_case(text.trim()));
+        assert!(listed.is_ok_and(|clients| clients.contains(key)));
+    }
+    let path = std::env::temp_dir().join(format!("amcell-parse-{}", std::process::id()));
+    std::fs::write(&path, bytes).unwrap();
+    let verdicts = [
+        public.is_ok(),
+        Key::load(&path).is_ok(),
+        Clients::load(&path).is_ok(),
+        #[cfg(feature = "encryption")]
+        amcell::Identity::load(&path).is_ok(),
+    ];
+    std::fs::remove_file(path).unwrap();
+    verdicts.into_iter().filter(|&is_taken| is_taken).count()
+}
+
+#[test]
+fn no_text_breaks_a_parser() {
+    let digits = "0123456789abcdeF".repeat(2);
+    let words =
+        ["amcell-public-1:", "amcell-secret-1:", &digits, &digits, "\r", "\n", "#", " é", "\0"];
+    let taken = crate::rig::seeds(0..5000).map(|seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        parse(
+            String::from_iter((0..rng.u8(..6)).map(|_| words[rng.usize(..words.len())])).as_bytes(),
+        )
+    });
+    let taken = Vec::from_iter(taken);
+    assert!(taken.len() < 5000 || (0..3).all(|count| taken.contains(&count)));
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod cells;
 mod channels;
 mod closing;
 mod delivery;
+#[cfg(feature = "encryption")]
+mod encryption;
 mod failure;
 mod fairness;
 mod fast_path;
@@ -14,9 +16,12 @@ mod fast_path;
 mod group;
 mod handlers;
 mod hostile;
+#[cfg(feature = "encryption")]
+mod identities;
 mod job;
 mod long_messages;
 mod migration;
+mod modes;
 mod paths;
 mod promises;
 mod rig;

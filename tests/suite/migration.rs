@@ -6,6 +6,7 @@ use amcell::sim::Faults;
 use amcell::{Builder, Cause, Error, Key, State};
 
 use crate::hostile::reseal;
+use crate::modes::Mode;
 use crate::rig::{ECHO, Log, NOTE, Rig, idle, logging, millis, seeds};
 use crate::throughput::path;
 
@@ -23,11 +24,11 @@ fn side(format: u8, is_keyed: bool) -> (Builder, State<Log>) {
 
 #[test]
 fn nothing_is_lost_through_changes_of_port_and_address() {
-    for seed in seeds(90..130) {
+    for seed in seeds(90..150) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let faults = [Faults::hostile(), path(10, 20).loss(0.01), path(100, 20)][seed as usize % 3];
-        let (rig, is_keyed) = (Rig::simulated(seed, faults), rng.bool());
-        let ((server, theirs), (client, ours)) = (side(2, is_keyed), side(2, is_keyed));
+        let (rig, mode) = (Rig::simulated(seed, faults), Mode::any(&mut rng));
+        let ((server, theirs), (client, ours)) = (mode.logging(0), mode.logging(1));
         let (server, mut client, peer) = rig.pair(server, client);
         let (channel, mut public) = (client.open_channel(peer).unwrap(), client.local_addr());
         for round in 0..6 {

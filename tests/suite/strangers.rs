@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use amcell::{Builder, Cause, Failure, Key, State};
 
 use crate::hostile::reseal;
+use crate::modes::Mode;
 use crate::rig::{
     ECHO, Log, NOTE, Rig, connect_failure, idle, logging, millis, on_every_rig, returned,
 };
@@ -64,15 +65,19 @@ fn keys_are_read_as_people_save_them_and_never_shown() {
 
 #[test]
 fn forged_altered_and_replayed_traffic_runs_no_handler() {
+    Mode::PROTECTED.iter().copied().for_each(forge_alter_and_replay);
+}
+
+fn forge_alter_and_replay(mode: Mode) {
     let rig = Rig::perfect();
     let (network, datagrams) = (rig.network(), rig.record());
-    let (builder, log) = keyed(Some(1));
-    let (server, mut client, peer) = rig.pair(builder, keyed(Some(1)).0);
+    let (builder, log) = mode.logging(0);
+    let (server, mut client, peer) = rig.pair(builder, mode.logging(1).0);
     (0..3).try_for_each(|number| client.request(peer, NOTE, number)).unwrap();
     client.wait_handled(peer).unwrap();
     let recorded = datagrams.lock().unwrap().clone();
     let replay = || {
-        for (from, to, bytes) in &recorded {
+        for (from, to, bytes) in recorded.iter().chain(recorded.iter().rev()) {
             network.inject(*from, *to, bytes);
             network.inject(*to, *from, bytes);
             network.sleep(millis(1)).unwrap();
@@ -101,11 +106,15 @@ fn forged_altered_and_replayed_traffic_runs_no_handler() {
 
 #[test]
 fn a_stranger_is_sent_no_more_than_it_sent_and_takes_no_place() {
+    Mode::ALL.iter().copied().for_each(replay_from_elsewhere);
+}
+
+fn replay_from_elsewhere(mode: Mode) {
     let rig = Rig::perfect();
     let datagrams = rig.record();
-    let (mut builder, _) = logging();
+    let (mut builder, _) = mode.logging(0);
     builder.max_peers(1);
-    let (server, mut client, peer) = rig.pair(builder, logging().0);
+    let (server, mut client, peer) = rig.pair(builder, mode.logging(1).0);
     client.request(peer, ECHO, &[0; 100]).unwrap();
     client.close(peer).unwrap();
     idle(&mut client, millis(10));
@@ -122,7 +131,8 @@ fn a_stranger_is_sent_no_more_than_it_sent_and_takes_no_place() {
     assert!(answered > 0);
     client.connect(server.address).unwrap();
     let before = rig.network().elapsed();
-    assert_eq!(connect_failure(rig.bind(logging().0).connect(server.address)), Cause::TooManyPeers);
+    let refused = rig.bind(mode.logging(1).0).connect(server.address);
+    assert_eq!(connect_failure(refused), Cause::TooManyPeers);
     assert!(rig.network().elapsed() - before < millis(300));
 }
 
@@ -167,8 +177,20 @@ fn a_version_mismatch_names_both_versions() {
 
 #[test]
 fn a_mirror_cannot_pass_for_a_peer() {
+    Mode::PROTECTED.iter().for_each(|mode| call_a_mirror(mode.logging(0)));
+    // This one would admit itself, and expects a server with its own public key.
+    #[cfg(feature = "encryption")]
+    {
+        let ((mut builder, log), identity) =
+            (Mode::Identified.logging(0), crate::modes::identity(1));
+        builder.identity(identity);
+        call_a_mirror((builder, log));
+    }
+}
+
+fn call_a_mirror((builder, log): (Builder, State<Log>)) {
     let rig = Rig::perfect();
-    let (datagrams, (builder, log)) = (rig.record(), keyed(Some(1)));
+    let datagrams = rig.record();
     let (mut endpoint, mirror) = (rig.bind(builder), rig.bind(logging().0));
     rig.network().set_isolated(mirror.local_addr(), true);
     endpoint.start_connect(mirror.local_addr()).unwrap();

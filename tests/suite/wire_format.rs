@@ -8,15 +8,16 @@ use amcell::cell::VirtualCircuit;
 use amcell::sim::Faults;
 use amcell::{Builder, Key, RequestId};
 
+use crate::modes::Mode;
 use crate::rig::{Datagrams, ECHO, NOTE, Rig, idle, logging, millis};
 
 /// A seeded exchange with every kind of cell in it, one datagram to a line.
-fn transcript(format: u8, configure: fn(&mut Builder)) -> String {
+fn transcript(format: u8, configure: impl Fn(&mut Builder, u8)) -> String {
     let rig = Rig::perfect();
     let datagrams = rig.record();
-    let [server, client] = [(); 2].map(|()| {
+    let [server, client] = [0, 1].map(|side| {
         let mut builder = logging().0;
-        configure(builder.newest_format(format));
+        configure(builder.newest_format(format), side);
         builder
     });
     let (server, mut client, peer) = rig.pair(server, client);
@@ -44,9 +45,9 @@ fn lines(datagrams: &Datagrams, server: SocketAddr) -> String {
 #[test]
 fn the_bytes_on_the_wire_are_those_of_format_1() {
     let transcripts = [
-        transcript(1, |_| {}),
-        transcript(1, |builder| _ = builder.key(Key::from_bytes([1; 32]))),
-        transcript(2, |builder| {
+        transcript(1, |_, _| {}),
+        transcript(1, |builder, side| Mode::Keyed.apply(builder, side)),
+        transcript(2, |builder, _| {
             _ = builder.bare(VirtualCircuit::new(1, 100), VirtualCircuit::new(1, 100))
         }),
     ];
@@ -57,6 +58,7 @@ fn the_bytes_on_the_wire_are_those_of_format_1() {
 
 /// An exchange with what only format 2 has: a channel, a status of two cells, a size probe and a
 /// move.
+#[cfg(feature = "encryption")]
 fn further_transcript() -> String {
     let rig = Rig::simulated(1, Faults::none().max_datagram_bytes(9000));
     let datagrams = rig.record();
@@ -81,11 +83,26 @@ fn further_transcript() -> String {
     lines(&datagrams, server.address)
 }
 
+/// Without the feature, a side that has a key does not say that it can encrypt.
+#[cfg(feature = "encryption")]
 #[test]
 fn the_bytes_on_the_wire_are_those_of_format_2() {
-    let keyed = transcript(2, |builder| _ = builder.key(Key::from_bytes([1; 32])));
-    let text = [transcript(2, |_| {}), keyed, further_transcript()].join("\n");
+    let keyed = transcript(2, |builder, side| Mode::Keyed.apply(builder, side));
+    let text = [transcript(2, |_, _| {}), keyed, further_transcript()].join("\n");
     assert!(text == include_str!("wire_format_2.txt"), "the wire now carries:\n{text}");
+}
+
+#[cfg(feature = "encryption")]
+#[test]
+fn the_bytes_on_the_wire_are_those_of_each_encrypted_mode() {
+    let in_mode = |mode: &Mode| {
+        transcript(2, |builder, side| {
+            mode.apply(builder, side);
+            builder.epoch_bits(4);
+        })
+    };
+    let text = Vec::from_iter(Mode::ENCRYPTED.iter().map(in_mode)).join("\n");
+    assert!(text == include_str!("wire_format_encrypted.txt"), "the wire now carries:\n{text}");
 }
 
 #[test]

@@ -49,8 +49,10 @@ impl Decode {
             .into());
         }
         let mut out = io::BufWriter::new(io::stdout());
-        for (number, &cell) in (1..).zip(cells) {
-            describe(&mut out, number, &Cell::from_bytes(cell))?;
+        let meanings = amcell::explain_all(cells.iter().copied().map(Cell::from_bytes));
+        for ((number, &cell), meaning) in (1..).zip(cells).zip(meanings) {
+            writeln!(out, "cell {number}: {meaning}")?;
+            describe(&mut out, &Cell::from_bytes(cell))?;
         }
         out.flush()?;
         match cells.iter().filter(|&&cell| Cell::from_bytes(cell).verify().is_err()).count() {
@@ -60,13 +62,12 @@ impl Decode {
     }
 }
 
-fn describe(out: &mut impl Write, number: usize, cell: &Cell) -> io::Result<()> {
+fn describe(out: &mut impl Write, cell: &Cell) -> io::Result<()> {
     let verdict = |found: u16, right: u16| {
         if found == right { "correct".into() } else { format!("incorrect, should be {right:#x}") }
     };
     let (header, &[a, b, c, d, found_hec, ref body @ ..]) = (cell.header(), cell.as_bytes());
     let found_crc = u16::from_be_bytes([body[46] & 3, body[47]]);
-    writeln!(out, "cell {number}: {}", amcell::explain(cell))?;
     let (vpi, vci) = (header.circuit.vpi, header.circuit.vci);
     writeln!(
         out,

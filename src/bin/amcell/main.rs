@@ -9,6 +9,7 @@ mod options;
 mod ping;
 mod protocol;
 mod run;
+mod security;
 mod serve;
 mod soak;
 mod spin;
@@ -76,7 +77,9 @@ fn execute(command: Command) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    env_logger::init_from_env(env_logger::Env::new().filter_or("AMCELL_LOG", "off"));
+    // A client that is refused cannot always be told why, so a server says it.
+    let shown = "amcell::proto::refusals=warn";
+    env_logger::init_from_env(env_logger::Env::new().filter_or("AMCELL_LOG", shown));
     execute(Cli::parse().command).unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, needs no message.
         if error

@@ -2,23 +2,22 @@
 
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use amcell::cell::VirtualCircuit;
-use amcell::{Builder, Endpoint, Key, Peer};
+use amcell::{Builder, Endpoint, Peer};
 
 use crate::Result;
+use crate::security::{Security, ServerKey};
 
 const DEFAULT_PORT: u16 = 5348;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 pub struct LinkOptions {
-    /// Authenticate all traffic with the key in this file (see `amcell keygen`)
-    #[arg(long, value_name = "FILE")]
-    pub key_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub security: Security,
     /// Use a bare link: one cell per datagram, on these circuits, as in 1/100:2/200
-    #[arg(long, value_name = "TX_VPI/TX_VCI:RX_VPI/RX_VCI", value_parser = circuits, conflicts_with = "key_file")]
+    #[arg(long, value_name = "TX_VPI/TX_VCI:RX_VPI/RX_VCI", value_parser = circuits, conflicts_with_all = ["key_file", "encrypt", "identity"])]
     pub bare: Option<(VirtualCircuit, VirtualCircuit)>,
     /// Give up on a peer that is silent for this long, or "never" [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = peer_timeout)]
@@ -33,10 +32,7 @@ pub struct PeerTimeout(Option<Duration>);
 
 impl LinkOptions {
     pub fn builder(&self) -> Result<Builder> {
-        let mut builder = Endpoint::builder();
-        if let Some(path) = &self.key_file {
-            builder.key(Key::load(path)?);
-        }
+        let mut builder = self.security.builder()?;
         if let Some((outgoing, incoming)) = self.bare {
             builder.bare(outgoing, incoming);
         }
@@ -60,10 +56,16 @@ pub struct ClientOptions {
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
     #[command(flatten)]
-    pub link: LinkOptions,
+    link: LinkOptions,
+    #[command(flatten)]
+    server_key: ServerKey,
 }
 
 impl ClientOptions {
+    pub fn builder(&self) -> Result<Builder> {
+        self.server_key.apply(&self.link.security, self.link.builder()?)
+    }
+
     pub fn connect(&self, mut builder: Builder) -> Result<(Endpoint, Peer)> {
         let server = resolve(&self.server)?;
         let mut endpoint = match &self.listen {

@@ -49,7 +49,7 @@ struct Pinger {
 
 impl Ping {
     pub fn run(self) -> Result {
-        let mut builder = self.client.link.builder()?;
+        let mut builder = self.client.builder()?;
         let echo = builder.state(None);
         builder.on_reply_with(ECHOED, echo, |echo, _, bytes| *echo = Some(bytes.to_vec()));
         let (endpoint, peer) = self.client.connect(builder)?;

@@ -38,7 +38,7 @@ fn soak_size(text: &str) -> Result<usize, String> {
 
 impl Soak {
     pub fn run(self) -> Result {
-        let mut builder = self.client.link.builder()?;
+        let mut builder = self.client.builder()?;
         let (ours, theirs) = (builder.state(Tally::default()), builder.state(Tally::default()));
         builder.on_reply_with(SOAKED, ours, |tally, _, message| tally.record(message));
         builder.on_reply_with(TALLY, theirs, |tally, _, reported| *tally = reported);

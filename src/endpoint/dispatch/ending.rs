@@ -108,5 +108,6 @@ impl Dispatcher {
             _ => log_now!(Warn, "cannot connect to {address}: {cause}"),
         }
         self.handlers.announce(&mut self.context, Event::Disconnected(peer, cause));
+        self.context.identities.remove(&peer);
     }
 }

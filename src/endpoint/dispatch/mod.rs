@@ -3,6 +3,7 @@
 //! The engine is unlocked while handlers run, so the keeper can run the protocol during a slow one.
 //! This folder is the only place where the program's handlers are called.
 
+mod admitting;
 mod deliver;
 mod ending;
 mod fast_path;
@@ -15,6 +16,7 @@ use std::collections::HashMap;
 
 use bytemuck::Zeroable;
 
+pub(super) use admitting::Admitter;
 pub(super) use placing::Placer;
 pub(super) use reassembly::Reassembler;
 pub(super) use table::{Handler, Handlers};
@@ -40,6 +42,7 @@ pub(super) struct Dispatcher {
     pub context: Context,
     pub reassembler: Reassembler,
     handlers: Handlers,
+    admitter: Option<Admitter>,
     /// The ended connections whose requests have not all been returned yet.
     returning: HashMap<Peer, Returning>,
     /// How many messages have come by the fast path, for tests to show that it has run.
@@ -57,9 +60,21 @@ pub(super) struct Step {
 }
 
 impl Dispatcher {
-    pub fn new(context: Context, mut handlers: Handlers, reassembler: Reassembler) -> Self {
+    pub fn new(
+        context: Context,
+        mut handlers: Handlers,
+        reassembler: Reassembler,
+        admitter: Option<Admitter>,
+    ) -> Self {
         handlers.sort();
-        Self { context, reassembler, handlers, returning: HashMap::new(), lone_messages: 0 }
+        Self {
+            context,
+            reassembler,
+            handlers,
+            admitter,
+            returning: HashMap::new(),
+            lone_messages: 0,
+        }
     }
 
     /// Polls once.
@@ -68,6 +83,9 @@ impl Dispatcher {
         let mut engine = shared.lock();
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
+        }
+        if let Some(admitter) = &self.admitter {
+            engine = admitter.run(shared, engine);
         }
         let mut assembler = Assembler { reassembler: &mut self.reassembler, place: None };
         if assembler
@@ -110,6 +128,9 @@ impl Dispatcher {
             self.handlers.wake(&mut self.context);
             engine = shared.lock();
             engine.read_clock();
+            if let Some(admitter) = &self.admitter {
+                engine = admitter.run(shared, engine);
+            }
         }
         // An acknowledgement that fell due during the handlers is left for the program's next
         // request to carry. If there is none, the next poll finds nothing to do, and sends it.
@@ -154,6 +175,11 @@ impl Dispatcher {
             turns -= 1;
             match turn {
                 Turn::Input(mut cells) => {
+                    if cells.opened.is_some() {
+                        self.context.identities.extend(
+                            engine.protocol.identity(cells.peer).map(|it| (cells.peer, it)),
+                        );
+                    }
                     drop(engine);
                     let (peer, mut delivery) = (cells.peer, Delivery::new(cells.peer));
                     let stop_at = self.deadline_for(peer, stop_at);

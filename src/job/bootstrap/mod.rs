@@ -132,7 +132,7 @@ impl Launch {
         Ok((endpoint, addresses.map_err(super::Error::Join)?))
     }
 
-    /// Sets the job's key and transport, and returns the host of each rank.
+    /// Sets the job's key, encryption and transport, and returns the host of each rank.
     fn configure(&mut self, builder: &mut Builder) -> Result<Vec<String>> {
         let secret = if self.place.rank == 0 {
             Key::generate().map_err(|error| error.to_string())?.to_hex()
@@ -144,6 +144,11 @@ impl Launch {
             words.iter().map(|word| word.split_once('/').unwrap_or((word, ""))).unzip();
         builder.key(secrets[0].parse().map_err(|_| "rank 0 gave no key")?);
 
+        match variable("AMCELL_ENCRYPT").as_deref() {
+            None | Some("0" | "false" | "no" | "off") => {}
+            Some("1" | "true" | "yes" | "on") => _ = builder.encrypt(true),
+            Some(other) => return Err(format!("AMCELL_ENCRYPT is {other:?}; it can be 1 or 0")),
+        }
         builder.shared_memory(match variable("AMCELL_TRANSPORT").as_deref() {
             None | Some("auto") => true,
             Some("udp") => false,

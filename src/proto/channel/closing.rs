@@ -165,7 +165,16 @@ impl ChannelMut<'_> {
             self.end(End::Lost(Cause::AddressChanged));
             let reset = Setup::Reset { id: self.connection.local_offer().id };
             // If this is lost, the peer's next datagram gets another.
-            let _ = outlet.handshake.send(&route, reset, outlet.sink, &mut self.channel.counters);
+            let _ =
+                outlet.handshake.send(&route, reset, &[], outlet.sink, &mut self.channel.counters);
+        }
+    }
+
+    /// Ends the connection with no farewell, even if it has ended already and still owes one.
+    pub(in crate::proto) fn end_in_child(&mut self) {
+        match self.connection.ended() {
+            Some(_) => self.connection.hang_up(),
+            None => self.end(End::Forked),
         }
     }
 
@@ -191,6 +200,7 @@ impl ChannelMut<'_> {
             End::Refused => Cause::TooManyPeers,
             End::Lost(cause) => unless_closed(cause),
             End::Replaced => unless_closed(Cause::Restarted),
+            End::Forked => Cause::Forked,
             End::Abandoned(cause) => cause,
         };
         let (channel, connection) = (&mut *self.channel, &mut *self.connection);
@@ -222,8 +232,10 @@ impl ChannelMut<'_> {
     /// Tells the peer that the connection has ended, if that is still to do.
     #[cold]
     pub(in crate::proto) fn say_farewell(&mut self, outlet: &mut Outlet<'_>) {
-        let is_news =
-            !matches!(self.connection.ended(), Some(End::PeerLeft { .. } | End::Replaced));
+        let is_news = !matches!(
+            self.connection.ended(),
+            Some(End::PeerLeft { .. } | End::Replaced | End::Forked)
+        );
         if let Some((path, _)) = self.connection.outlet().filter(|_| is_news) {
             // The `Gone` of format 1 does not say where our requests end. A peer that may lack some
             // is told that first, so that it knows whether this is a clean close.

@@ -22,7 +22,7 @@ use crate::record::Label;
 use crate::route::{DatagramSink, Fault};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Base, Burst, Datagram, Lane, LaneFields, Piece};
+use crate::wire::{Acks, Base, Burst, Datagram, Lane, LaneFields, PerLane, Piece};
 
 /// A message that has been received, and must be handled before any other.
 pub(crate) struct Lone<'a> {
@@ -66,6 +66,13 @@ impl Channel {
             && (lane == Lane::Replies || self.lanes.reply_room() > 0)
     }
 
+    /// The lane of `cell`, if it is a whole message whose handler could run at once.
+    #[inline(always)]
+    fn lane_for_lone(&self, cell: &Cell) -> Option<Lane> {
+        let lane = Lane::of(cell)?;
+        (self.lanes.receive[lane].is_idle() && self.may_run_alone(lane, cell)).then_some(lane)
+    }
+
     /// What the link cell says of a datagram that acknowledges all that has arrived.
     #[inline(always)]
     pub(super) fn lane_fields(&mut self) -> LaneFields {
@@ -84,11 +91,12 @@ impl ChannelMut<'_> {
         datagram: Datagram<'a>,
         active_peers: &mut ActivePeers,
     ) -> Option<Lone<'a>> {
-        let cell = &datagram.cells[1];
-        let lane = self.lane_for_lone(cell)?;
-        let is_next = self.channel.lanes.receive[lane].is_next(cell, datagram.base(lane));
-        let path = self.connection.path_mut().filter(|_| is_next)?;
-        let checked = path.link.check(datagram).ok().filter(|checked| checked.is_newest)?;
+        let (channel, bases) = (&*self.channel, PerLane::from_fn(|lane| datagram.base(lane)));
+        let choose = |cell: &Cell| {
+            let lane = channel.lane_for_lone(cell)?;
+            channel.lanes.receive[lane].is_next(cell, bases[lane]).then_some(lane)
+        };
+        let (checked, lane) = self.connection.path_mut()?.link.check_lone(datagram, choose)?;
         self.channel.advance_to(checked.position.unwrap_or(0));
         self.channel.note_buffer_use(now, 1, active_peers);
         Some(self.accept_lone(now, lane, checked.lanes.acks, &checked.cells[0]))
@@ -102,16 +110,9 @@ impl ChannelMut<'_> {
         label: &Label,
         cell: &'a Cell,
     ) -> Option<Lone<'a>> {
-        let lane = self.lane_for_lone(cell)?;
+        let lane = self.channel.lane_for_lone(cell)?;
         self.channel.lanes.receive[lane].expects(label.number, 1).then_some(())?;
         Some(self.accept_lone(now, lane, self.channel.widen_acks(label.acks), cell))
-    }
-
-    /// The lane of `cell`, if it is a whole message whose handler could run at once.
-    #[inline(always)]
-    fn lane_for_lone(&self, cell: &Cell) -> Option<Lane> {
-        let (channel, lane) = (&*self.channel, Lane::of(cell)?);
-        (channel.lanes.receive[lane].is_idle() && channel.may_run_alone(lane, cell)).then_some(lane)
     }
 
     #[inline(always)]

@@ -190,13 +190,7 @@ mod tests {
     const GONE: Farewell = Farewell::Gone { not_run_from: 1, end: Some(2), has_cut_others: false };
 
     fn directory(ids: [u64; 2]) -> Directory {
-        Directory::new(ids.map(|id| Offer {
-            id,
-            nonce: 0,
-            max_message_bytes: 40,
-            version: 2,
-            credit: 16,
-        }))
+        Directory::new(ids.map(|id| Offer { id, ..Offer::default() }))
     }
 
     #[test]

@@ -28,6 +28,7 @@ use super::Config;
 use super::handshake::Dial;
 use super::link::{Checked, Link, Rejection};
 use crate::counters::Drops;
+use crate::key::PublicKey;
 use crate::peer::Cause;
 use crate::record::RingId;
 use crate::route::{Fault, Route};
@@ -80,6 +81,8 @@ pub(super) enum End {
     /// The peer has made a new connection. There is no farewell, which on a bare link the new one
     /// would take for its own.
     Replaced,
+    /// It is encrypted, and this process has it from a `fork`. Nothing more may be sealed.
+    Forked,
     /// This side has ended it, and runs no more of the peer's requests.
     Abandoned(Cause),
 }
@@ -94,6 +97,12 @@ pub(super) struct Connection {
     remote_offer: Option<Offer>,
     /// Whether it was dialed to this endpoint's own address.
     is_to_self: bool,
+    /// Whether this side has asked for it, or has only accepted it.
+    was_dialed: bool,
+    /// Who the peer is, or must be.
+    identity: Option<Box<PublicKey>>,
+    /// The Noise message of this side's welcome, until the connection opens.
+    welcome: Option<Box<[u8]>>,
     /// When this side first sent its join or its welcome.
     set_up_at: Nanos,
     icmp_grace: Option<Nanos>,
@@ -111,6 +120,9 @@ impl Connection {
             local_offer: offer,
             remote_offer: None,
             is_to_self: false,
+            was_dialed: false,
+            identity: None,
+            welcome: None,
             set_up_at: now,
             icmp_grace: config.icmp_grace,
             liveness: Liveness::new(now, config.peer_timeout),

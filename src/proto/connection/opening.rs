@@ -4,10 +4,12 @@ use super::liveness::Liveness;
 use super::path::{Path, Ring};
 use super::{Connection, Directory, State};
 use crate::counters::Counters;
-use crate::proto::Config;
-use crate::proto::handshake::{Dial, Handshake};
+use crate::key::PublicKey;
+use crate::peer::Cause;
+use crate::proto::handshake::{Answer, Dial, Handshake, Session};
 use crate::proto::link::Link;
 use crate::proto::recovery::{PathSize, Pipe};
+use crate::proto::{Config, Random};
 use crate::route::{DatagramSink, Route};
 use crate::time::{NEVER, Nanos, SECOND};
 use crate::wire::{Format, Offer};
@@ -37,6 +39,33 @@ impl Connection {
         matches!(self.state, State::Accepted(_))
     }
 
+    pub fn was_dialed(&self) -> bool {
+        self.was_dialed
+    }
+
+    pub fn identity(&self) -> Option<PublicKey> {
+        self.identity.as_deref().copied()
+    }
+
+    pub fn set_identity(&mut self, identity: Option<PublicKey>) {
+        self.identity = identity.map(Box::new);
+    }
+
+    /// Whether it is encrypted, or has begun a key exchange.
+    pub fn has_secrets(&self) -> bool {
+        matches!(&self.state, State::Dialing { dial, .. } if dial.initiator.is_some())
+            || self.remote_offer.is_some_and(|offer| offer.features.encrypts())
+    }
+
+    pub fn welcome(&self) -> Option<&[u8]> {
+        self.welcome.as_deref()
+    }
+
+    /// Keeps the Noise message of a welcome, as a repeated join must get the same one.
+    pub fn keep_welcome(&mut self, message: Vec<u8>) {
+        self.welcome = Some(message.into());
+    }
+
     /// Starts calling. An accepted connection keeps its link, in case the peer's call is genuine.
     pub fn dial(&mut self, dial: Dial, is_to_self: bool) {
         let crossed = match self.state.take() {
@@ -45,25 +74,52 @@ impl Connection {
             _ => unreachable!("only a new or an accepted connection is dialed"),
         };
         (self.state, self.is_to_self) = (State::Dialing { dial, crossed }, is_to_self);
+        self.was_dialed = true;
     }
 
-    pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64, version: u8) {
-        if let State::Dialing { dial, .. } = &mut self.state
-            && dial.on_challenge(now, choice, cookie, version)
-        {
+    pub fn on_challenge(
+        &mut self,
+        now: Nanos,
+        answer: Answer,
+        handshake: &Handshake,
+        random: &mut Random,
+    ) {
+        let (joining, server) = (answer.applied_to(self.local_offer), self.identity());
+        let State::Dialing { dial, .. } = &mut self.state else { return };
+        if answer.features.encrypts() && dial.initiator.is_none() {
+            dial.initiator = handshake.initiate(joining, server, random).map(Box::new);
+            if dial.initiator.is_none() {
+                return self.doubt(now, server.map_or(Cause::Unreachable, |_| Cause::WrongServer));
+            }
+        }
+        if dial.on_challenge(now, answer) {
             self.set_up_at = now;
             self.liveness.on_heard(now);
         }
     }
 
-    /// The route that has answered our hello. A welcome before that is not for this call.
-    pub fn chosen_route(&self) -> Option<Route> {
-        if let State::Dialing { dial, .. } = &self.state { dial.chosen() } else { None }
+    /// Returns `None` unless this welcome opens the connection. Otherwise it returns the route that
+    /// was called, and the session if it is encrypted.
+    pub fn on_welcome(
+        &mut self,
+        theirs: Offer,
+        message: &[u8],
+    ) -> Option<(Route, Option<Session>)> {
+        // Two calls that cross have two key exchanges. If each side has answered the other's, both
+        // keep the one that the higher ID has begun.
+        let has_answered =
+            self.welcome.is_some() && self.remote_offer.is_some_and(|it| it.id == theirs.id);
+        let State::Dialing { dial, .. } = &mut self.state else { return None };
+        if has_answered && self.local_offer.id < theirs.id {
+            return None;
+        }
+        Some((dial.chosen()?, dial.on_welcome(theirs, message)?))
     }
 
     /// Gives the connection the link that a join or a welcome from `source` has led to.
     pub fn set_link(&mut self, link: Link, [route, source]: [Route; 2], remote: Offer) {
         (self.route, self.source, self.remote_offer) = (route, source, Some(remote));
+        self.welcome = None;
         match &mut self.state {
             State::New => {
                 self.state = State::Accepted(link);
@@ -95,6 +151,7 @@ impl Connection {
             is_full: false,
         });
         self.state = State::Open(Path::new(link, pipe, ring));
+        self.welcome = None;
         self.liveness = Liveness::new(now, config.peer_timeout);
     }
 
@@ -123,10 +180,12 @@ impl Connection {
             return dial.retry_at();
         }
         let must_hold_back = dial.is_retry() && sink.is_backed_up();
-        let attempts = dial.attempt(now, self.local_offer);
+        let attempts = dial.attempt(now, self.local_offer).into_iter().filter(|_| !must_hold_back);
+        let attempts =
+            Vec::from_iter(attempts.map(|(route, it)| (route, it, dial.message_for(it))));
         let retry_at = dial.retry_at();
-        for (route, setup) in attempts.into_iter().filter(|_| !must_hold_back) {
-            if let Err(fault) = handshake.send(&route, setup, sink, counters) {
+        for (route, setup, message) in attempts {
+            if let Err(fault) = handshake.send(&route, setup, &message, sink, counters) {
                 self.on_fault(now, route.remote, fault);
             }
         }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::Member;
-use crate::key::Key;
+use crate::key::Secret;
 use crate::time::{Nanos, SECOND};
 
 /// A cookie is good during the period in which it was made, and the next.
@@ -12,13 +12,13 @@ const PERIOD: Nanos = 16 * SECOND;
 /// Makes and checks an endpoint's cookies.
 pub(in crate::proto) struct Cookies {
     /// It never leaves the process.
-    secret: Key,
+    secret: Secret,
     member: Option<Member>,
 }
 
 impl Cookies {
     /// A `member` of a group uses the group's secret in place of its own.
-    pub fn new(secret: Key, member: Option<Member>) -> Self {
+    pub fn new(secret: Secret, member: Option<Member>) -> Self {
         Self { secret: member.as_ref().map_or(secret, Member::cookie_secret), member }
     }
 
@@ -58,10 +58,11 @@ impl Cookies {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::key::Key;
 
     #[test]
     fn a_cookie_is_good_for_one_caller_at_one_address_for_two_periods() {
-        let cookies = Cookies::new(Key::from_bytes([1; 32]), None);
+        let cookies = Cookies::new(Key::from_bytes([1; 32]).into(), None);
         let [here, other_port, other_host] =
             ["10.0.0.1:1", "10.0.0.1:2", "10.0.0.2:1"].map(|text| text.parse().unwrap());
         let cookie = cookies.make(PERIOD, here, 7);
@@ -74,6 +75,8 @@ mod tests {
         ] {
             assert!(!cookies.is_valid(now, address, caller, cookie));
         }
-        assert!(!Cookies::new(Key::from_bytes([2; 32]), None).is_valid(PERIOD, here, 7, cookie));
+        assert!(
+            !Cookies::new(Key::from_bytes([2; 32]).into(), None).is_valid(PERIOD, here, 7, cookie)
+        );
     }
 }

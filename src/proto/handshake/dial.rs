@@ -3,20 +3,40 @@
 
 use std::net::SocketAddr;
 
+use super::{Initiator, Session};
 use crate::route::Route;
 use crate::time::{MILLISECOND, Nanos};
-use crate::wire::{Format, MAX_CHOICES, Offer, Setup};
+use crate::wire::{Features, Format, MAX_CHOICES, Offer, Setup};
 
 /// The wait for an answer starts at the first of these, and doubles up to the second.
 const FIRST_RETRY: Nanos = 5 * MILLISECOND;
 const LAST_RETRY: Nanos = 500 * MILLISECOND;
 
+/// What a challenge has said.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::proto) struct Answer {
+    /// The route that it has come for.
+    pub choice: u8,
+    pub cookie: u64,
+    /// The version of the connection's format.
+    pub format: u8,
+    pub features: Features,
+}
+
+impl Answer {
+    /// `offer` as the join has it.
+    pub fn applied_to(self, offer: Offer) -> Offer {
+        Offer { features: self.features, ..offer }.in_format(Format::up_to(self.format))
+    }
+}
+
 pub(in crate::proto) struct Dial {
     routes: Vec<Route>,
     /// One bit for each route that the network has turned down.
     rejected: u8,
-    /// The route that answered, its cookie, and the version of the format that it has chosen.
-    answer: Option<(u8, u64, u8)>,
+    answer: Option<Answer>,
+    /// The key exchange, once the connection is known to be encrypted.
+    pub initiator: Option<Box<Initiator>>,
     retry_at: Nanos,
     interval: Nanos,
 }
@@ -24,7 +44,14 @@ pub(in crate::proto) struct Dial {
 impl Dial {
     pub fn new(now: Nanos, routes: Vec<Route>) -> Self {
         debug_assert!((1..=MAX_CHOICES).contains(&routes.len()));
-        Self { routes, rejected: 0, answer: None, retry_at: now, interval: FIRST_RETRY }
+        Self {
+            routes,
+            rejected: 0,
+            answer: None,
+            initiator: None,
+            retry_at: now,
+            interval: FIRST_RETRY,
+        }
     }
 
     /// When the next [attempt](Self::attempt) is due.
@@ -46,32 +73,56 @@ impl Dial {
         self.retry_at = now + self.interval;
         self.interval = (2 * self.interval).min(LAST_RETRY);
         match self.answer {
-            Some((choice, cookie, version)) => {
-                let offer = offer.in_format(Format::up_to(version));
+            Some(answer @ Answer { choice, cookie, .. }) => {
+                let offer = answer.applied_to(offer);
                 vec![(self.routes[usize::from(choice)], Setup::Join { cookie, offer, choice })]
             }
             None => (self.routes.iter().zip(0..))
                 .map(|(&route, choice)| {
-                    (route, Setup::Hello { from: offer.id, choice, newest: offer.version })
+                    (
+                        route,
+                        Setup::Hello {
+                            from: offer.id,
+                            choice,
+                            newest: offer.version,
+                            features: offer.features,
+                        },
+                    )
                 })
                 .collect(),
         }
     }
 
+    /// The Noise message that goes with `setup`, which is about to be sent.
+    pub fn message_for(&mut self, setup: Setup) -> Vec<u8> {
+        let initiator = self.initiator.as_mut().filter(|_| setup.has_noise());
+        initiator.map(|initiator| initiator.message()).unwrap_or_default()
+    }
+
     /// Returns whether the challenge was news: the first, or a new cookie from the same address.
-    pub fn on_challenge(&mut self, now: Nanos, choice: u8, cookie: u64, version: u8) -> bool {
-        let is_news = usize::from(choice) < self.routes.len()
-            && self.answer.is_none_or(|(chosen, known, _)| chosen == choice && known != cookie);
+    pub fn on_challenge(&mut self, now: Nanos, answer: Answer) -> bool {
+        let is_news = usize::from(answer.choice) < self.routes.len()
+            && (self.answer)
+                .is_none_or(|it| it.choice == answer.choice && it.cookie != answer.cookie);
         if is_news {
-            (self.answer, self.retry_at, self.interval) =
-                (Some((choice, cookie, version)), now, FIRST_RETRY);
+            (self.answer, self.retry_at, self.interval) = (Some(answer), now, FIRST_RETRY);
         }
         is_news
     }
 
     /// The route that has answered.
     pub fn chosen(&self) -> Option<Route> {
-        self.answer.map(|(choice, ..)| self.routes[usize::from(choice)])
+        self.answer.map(|answer| self.routes[usize::from(answer.choice)])
+    }
+
+    /// Returns `None` unless this welcome answers the join. Otherwise it returns the session of an
+    /// encrypted connection, from the Noise `message`.
+    pub fn on_welcome(&mut self, theirs: Offer, message: &[u8]) -> Option<Option<Session>> {
+        self.answer.filter(|answer| answer.features == theirs.features)?;
+        match theirs.features.encrypts() {
+            true => self.initiator.as_mut()?.finish(theirs, message).map(Some),
+            false => Some(None),
+        }
     }
 
     /// Notes that the network turned `remote` down, and returns whether no hope is left.
@@ -88,7 +139,18 @@ impl Dial {
 mod tests {
     use super::*;
 
-    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40, version: 2, credit: 99 };
+    const OFFER: Offer = Offer {
+        id: 7,
+        nonce: 8,
+        max_message_bytes: 40,
+        version: 2,
+        credit: 99,
+        features: Features::NONE,
+    };
+
+    fn answer(choice: u8, cookie: u64) -> Answer {
+        Answer { choice, cookie, format: 2, features: Features::NONE }
+    }
 
     fn routes() -> [Route; 2] {
         ["10.0.0.1:1", "[fd00::1]:1"].map(|text| Route::to(text.parse().unwrap()))
@@ -105,7 +167,7 @@ mod tests {
         assert_eq!(pauses, [5, 10, 20, 40, 80, 160, 320, 500, 500]);
 
         let challenges = [(2, 5), (1, 5), (1, 5), (0, 6), (1, 6)];
-        let news = challenges.map(|(choice, cookie)| dial.on_challenge(9, choice, cookie, 2));
+        let news = challenges.map(|(choice, cookie)| dial.on_challenge(9, answer(choice, cookie)));
         assert_eq!((news, dial.retry_at()), ([false, true, false, false, true], 9));
         let join = Setup::Join { cookie: 6, offer: OFFER, choice: 1 };
         assert_eq!(dial.attempt(9, OFFER), [(routes()[1], join)]);
@@ -116,7 +178,7 @@ mod tests {
         let [a, b] = routes().map(|route| route.remote);
         let mut dial = Dial::new(0, routes().into());
         assert_eq!([a, a, b].map(|remote| dial.on_rejected(remote)), [false, false, true]);
-        dial.on_challenge(0, 0, 5, 2);
+        dial.on_challenge(0, answer(0, 5));
         assert_eq!([b, a].map(|remote| dial.on_rejected(remote)), [false, true]);
     }
 }

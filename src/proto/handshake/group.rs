@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::key::Key;
+use crate::key::Secret;
 
 /// Where the first cell of a datagram has the low byte of its connection ID or its cookie.
 pub(crate) const STEERING_BYTE: u32 = 14;
@@ -24,7 +24,7 @@ pub(crate) struct Member {
 struct Group {
     size: usize,
     /// One member checks the cookie that another has made.
-    cookie_secret: Key,
+    cookie_secret: Secret,
     cookies_made: AtomicUsize,
 }
 
@@ -33,13 +33,13 @@ impl Member {
     pub const MAX: usize = 256;
 
     /// The members of a new group.
-    pub fn all(size: usize, cookie_secret: Key) -> impl Iterator<Item = Self> {
+    pub fn all(size: usize, cookie_secret: Secret) -> impl Iterator<Item = Self> {
         debug_assert!((1..=Self::MAX).contains(&size));
         let group = Arc::new(Group { size, cookie_secret, cookies_made: 0.into() });
         (0..size).map(move |index| Self { index: index as u8, group: Arc::clone(&group) })
     }
 
-    pub(in crate::proto) fn cookie_secret(&self) -> Key {
+    pub(in crate::proto) fn cookie_secret(&self) -> Secret {
         self.group.cookie_secret.clone()
     }
 

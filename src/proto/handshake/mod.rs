@@ -1,34 +1,46 @@
 //! The handshake: hello, challenge, join, welcome.
 //!
 //! The callee's half stores nothing until a join shows, by its cookie, that the caller receives at
-//! its address. It responds to one cell with one cell. The caller's half is [`Dial`]. What
-//! both sides have agreed on is a [`Link`].
+//! its address. Until then it responds to one cell with one cell. The caller's half is [`Dial`].
+//! What both sides have agreed on is a [`Link`], whose secrets come from a key [`exchange`] if it is
+//! encrypted.
 
 mod cookie;
 mod dial;
+mod exchange;
 mod group;
+mod join_queue;
+mod noise;
 
 pub(super) use cookie::Cookies;
-pub(super) use dial::Dial;
+pub(super) use dial::{Answer, Dial};
+pub(super) use exchange::{Initiator, Responder, Session};
 pub(crate) use group::{Member, STEERING_BYTE};
+pub(super) use join_queue::{Join, JoinQueue};
 
 use std::net::SocketAddr;
 
-use super::link::Link;
+use super::link::{Keying, Link};
+use super::{Config, Random};
 use crate::counters::Counters;
-use crate::key::Key;
+use crate::key::{PublicKey, Secret};
 use crate::peer::Cause;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{self, FORMAT_1, Format, Framing, Offer, Refusal, Setup, Tag};
+use crate::wire::{self, FORMAT_1, Features, Format, Framing, Offer, Refusal, Setup, Tag};
+use exchange::Credentials;
 
 /// What an endpoint needs for the handshakes of all its connections.
 pub(super) struct Handshake {
     pub framing: Framing,
     /// The newest format that this endpoint offers.
     pub newest: &'static Format,
-    key: Option<Key>,
+    /// What it can do and asks for.
+    pub features: Features,
+    key: Option<Secret>,
+    credentials: Credentials,
+    epoch_bits: u32,
     cookies: Cookies,
 }
 
@@ -39,6 +51,8 @@ pub(super) enum Verdict {
     Respond(Setup),
     /// The cell lacks the right key. A hello is told why.
     Unauthenticated(Option<Setup>),
+    /// The two sides do not agree on encryption or identities, which the response tells the caller.
+    Unfit(Refusal, Setup),
     /// A caller that receives at its address asks for a connection.
     Join {
         offer: Offer,
@@ -47,9 +61,7 @@ pub(super) enum Verdict {
     // The rest are about this side's connection with the ID `to`.
     Challenge {
         to: u64,
-        cookie: u64,
-        choice: u8,
-        format: u8,
+        answer: Answer,
     },
     Welcome {
         to: u64,
@@ -66,21 +78,51 @@ pub(super) enum Verdict {
 }
 
 impl Handshake {
-    pub fn new(
-        framing: Framing,
-        newest: &'static Format,
-        key: Option<Key>,
-        cookies: Cookies,
-    ) -> Self {
+    pub fn new(config: &Config, cookies: Cookies) -> Self {
+        let Config { framing, features, epoch_bits, .. } = *config;
         // A bare link has no link cells, which are what later formats have changed.
-        let newest = if framing.has_connection_ids() { newest } else { FORMAT_1 };
-        Self { framing, newest, key, cookies }
+        let newest = if framing.has_connection_ids() { config.format } else { FORMAT_1 };
+        let features = if newest.has_features { features } else { Features::NONE };
+        let credentials = Credentials::new(config.key.as_ref(), config.identity.clone());
+        Self {
+            framing,
+            newest,
+            features,
+            key: config.key.clone(),
+            credentials,
+            epoch_bits,
+            cookies,
+        }
     }
 
-    /// The link for a connection to which the two sides have brought these offers.
-    pub fn negotiate(&self, local: Offer, remote: Offer) -> Link {
-        let format = Format::up_to(remote.version);
-        Link::new(format, self.framing, self.key.as_ref(), [local.in_format(format), remote])
+    /// The link for a connection to which the two sides have brought these offers. An encrypted one
+    /// has the `secrets` of its directions.
+    pub fn negotiate(&self, local: Offer, remote: Offer, secrets: Option<[Secret; 2]>) -> Link {
+        let keying = match (secrets, &self.key) {
+            (Some(secrets), _) => Keying::Exchanged(secrets, self.epoch_bits),
+            (None, key) => key.as_ref().map_or(Keying::None, Keying::Shared),
+        };
+        Link::new(
+            Format::up_to(remote.version),
+            self.framing,
+            keying,
+            [local.answering(remote), remote],
+        )
+    }
+
+    /// As [`Credentials::initiate`].
+    pub fn initiate(
+        &self,
+        ours: Offer,
+        server: Option<PublicKey>,
+        random: &mut Random,
+    ) -> Option<Initiator> {
+        self.credentials.initiate(ours, server, random)
+    }
+
+    /// As [`Credentials::respond`].
+    pub fn respond(&self, theirs: Offer, message: &[u8], random: &mut Random) -> Option<Responder> {
+        self.credentials.respond(theirs, message, random)
     }
 
     /// Judges `cell`, which came from `sender` and reads as `setup`.
@@ -88,7 +130,19 @@ impl Handshake {
         let common = |theirs: u8| theirs.min(self.newest.version);
         let challenge = |to, choice, theirs| {
             let (cookie, newest) = (self.cookies.make(now, sender, to), common(theirs));
-            Verdict::Respond(Setup::Challenge { to, cookie, choice, newest })
+            Verdict::Respond(Setup::Challenge {
+                to,
+                cookie,
+                choice,
+                newest,
+                features: self.features,
+            })
+        };
+        let unfit = |to, choice, theirs: u8, reason| {
+            // A caller with only format 1 ignores new reasons, and does need another format.
+            let is_known = Format::up_to(theirs).has_features;
+            let told = if is_known { reason } else { Refusal::Version(self.newest.version) };
+            Verdict::Unfit(reason, Setup::Refusal { to, reason: told, choice })
         };
         match (setup, self.authenticate(cell)) {
             (Setup::ForeignHello { from, choice }, _) => {
@@ -101,7 +155,16 @@ impl Handshake {
                 Verdict::Unauthenticated(Some(Setup::Refusal { to: from, reason, choice }))
             }
             (_, Err(_)) => Verdict::Unauthenticated(None),
-            (Setup::Hello { from, choice, newest }, Ok(())) => challenge(from, choice, newest),
+            (Setup::Hello { from, choice, newest, features }, Ok(())) => {
+                // A side that has only format 1 knows nothing of features.
+                match agree(
+                    self.features,
+                    if self.newest.has_features { features } else { Features::NONE },
+                ) {
+                    Ok(_) => challenge(from, choice, newest),
+                    Err(reason) => unfit(from, choice, newest, reason),
+                }
+            }
             // Only a challenge from a predecessor at this address can have offered such a format.
             (Setup::Join { offer, choice, .. }, Ok(())) if offer.version > self.newest.version => {
                 challenge(offer.id, choice, offer.version)
@@ -110,7 +173,12 @@ impl Handshake {
                 Verdict::Unauthenticated(None)
             }
             (Setup::Join { cookie, offer, choice }, Ok(())) => {
-                if self.cookies.is_valid(now, sender, offer.id, cookie) {
+                let agreed = agree(self.features, offer.features);
+                if let Err(reason) = agreed {
+                    unfit(offer.id, choice, offer.version, reason)
+                } else if agreed == Ok(offer.features)
+                    && self.cookies.is_valid(now, sender, offer.id, cookie)
+                {
                     Verdict::Join { offer, choice }
                 } else {
                     // The cookie may only have expired, or be from before a restart. It may also be
@@ -118,26 +186,36 @@ impl Handshake {
                     challenge(offer.id, choice, self.newest.version)
                 }
             }
-            (Setup::Challenge { to, cookie, choice, newest }, Ok(())) => {
-                Verdict::Challenge { to, cookie, choice, format: common(newest) }
+            (Setup::Challenge { to, cookie, choice, newest, features }, Ok(())) => {
+                match agree(features, self.features) {
+                    Ok(features) => Verdict::Challenge {
+                        to,
+                        answer: Answer { choice, cookie, format: common(newest), features },
+                    },
+                    Err(reason) => Verdict::Refused { to, cause: cause(reason) },
+                }
             }
             (Setup::Welcome { to, offer }, Ok(())) => Verdict::Welcome { to, offer },
         }
     }
 
+    /// Sends `setup`, with the Noise `message` that belongs to it, if any.
     pub fn send(
         &self,
         route: &Route,
         setup: Setup,
+        message: &[u8],
         sink: &mut dyn DatagramSink,
         counters: &mut Counters,
     ) -> Result<(), Fault> {
         counters.send_calls += 1;
-        let cell = [self.seal(setup)];
-        match sink.send(route, &cell, 1) {
+        debug_assert_eq!(setup.has_noise(), !message.is_empty());
+        let cells =
+            &Vec::from_iter([self.seal(setup)].into_iter().chain(wire::cells_of_noise(message)));
+        match sink.send(route, cells, cells.len()) {
             // Until a connection is open, whatever stops shared memory leaves it UDP.
             Err(Fault::PortClosed) if route.ring.is_some() => {
-                sink.send(&Route { ring: None, ..*route }, &cell, 1)
+                sink.send(&Route { ring: None, ..*route }, cells, cells.len())
             }
             outcome => outcome,
         }?;
@@ -170,7 +248,21 @@ impl Handshake {
     }
 }
 
-fn setup_tag(key: &Key, cell: &Cell) -> Tag {
+/// The features of a connection between two sides, or why there can be none. It is encrypted if
+/// either side asks for that.
+fn agree(callee: Features, caller: Features) -> Result<Features, Refusal> {
+    match (callee.identifies(), caller.identifies()) {
+        (true, true) => Ok(Features::IDENTIFIES),
+        (true, false) => Err(Refusal::IdentityRequired),
+        (false, true) => Err(Refusal::IdentityUnexpected),
+        _ if !(callee.encrypts() || caller.encrypts()) => Ok(Features::NONE),
+        _ if !caller.can_encrypt() => Err(Refusal::EncryptionRequired),
+        _ if !callee.can_encrypt() => Err(Refusal::CannotEncrypt),
+        _ => Ok(Features::ENCRYPTS),
+    }
+}
+
+fn setup_tag(key: &Secret, cell: &Cell) -> Tag {
     key.derive(Setup::TAG_PURPOSE, Setup::signed_part(cell))
 }
 
@@ -181,26 +273,36 @@ fn cause(reason: Refusal) -> Cause {
         Refusal::KeyUnexpected => Cause::KeyUnexpected,
         Refusal::WrongKey => Cause::WrongKey,
         Refusal::Full => Cause::TooManyPeers,
+        Refusal::EncryptionRequired => Cause::EncryptionRequired,
+        Refusal::CannotEncrypt => Cause::CannotEncrypt,
+        Refusal::IdentityRequired => Cause::IdentityRequired,
+        Refusal::IdentityUnexpected => Cause::IdentityUnexpected,
+        Refusal::WrongServer => Cause::WrongServer,
+        Refusal::UnknownClient => Cause::UnknownClient,
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::key::Key;
     use crate::time::SECOND;
 
-    const OFFER: Offer = Offer { id: 7, nonce: 8, max_message_bytes: 40, version: 2, credit: 99 };
+    const OFFER: Offer = Offer {
+        id: 7,
+        nonce: 8,
+        max_message_bytes: 40,
+        version: 2,
+        credit: 99,
+        features: Features::NONE,
+    };
 
     /// What a side with the key `ours` makes of `setup` from one with the key `theirs`.
     fn judge(now: Nanos, [ours, theirs]: [Option<u8>; 2], setup: Setup) -> Verdict {
         let [ours, theirs] = [ours, theirs].map(|key| {
-            let key = key.map(|byte| Key::from_bytes([byte; 32]));
-            Handshake::new(
-                Framing::Framed,
-                wire::FORMAT_2,
-                key,
-                Cookies::new(Key::from_bytes([9; 32]), None),
-            )
+            let secret = |byte| Key::from_bytes([byte; 32]).into();
+            let config = Config { key: key.map(secret), ..crate::proto::tests::config() };
+            Handshake::new(&config, Cookies::new(secret(9), None))
         });
         let cell = theirs.seal(setup);
         ours.judge(now, "10.0.0.1:1".parse().unwrap(), &cell, Setup::decode(&cell).unwrap())
@@ -209,8 +311,13 @@ mod tests {
     #[test]
     fn a_join_needs_a_fresh_cookie_and_is_given_one_if_it_has_none() {
         for keys in [[None; 2], [Some(1); 2]] {
-            let answer = judge(0, keys, Setup::Hello { from: 7, choice: 3, newest: 9 });
-            let Verdict::Respond(Setup::Challenge { to: 7, cookie, choice: 3, newest: 2 }) = answer
+            let answer = judge(
+                0,
+                keys,
+                Setup::Hello { from: 7, choice: 3, newest: 9, features: Features::NONE },
+            );
+            let Verdict::Respond(Setup::Challenge { to: 7, cookie, choice: 3, newest: 2, .. }) =
+                answer
             else {
                 panic!("{answer:?}")
             };
@@ -232,7 +339,7 @@ mod tests {
             ([None, Some(1)], Refusal::KeyUnexpected),
         ] {
             let refusal = Setup::Refusal { to: 7, reason, choice: 0 };
-            let hello = Setup::Hello { from: 7, choice: 0, newest: 1 };
+            let hello = Setup::Hello { from: 7, choice: 0, newest: 1, features: Features::NONE };
             assert_eq!(judge(0, keys, hello), Verdict::Unauthenticated(Some(refusal)));
             let welcome = Setup::Welcome { to: 1, offer: OFFER };
             assert_eq!(judge(0, keys, welcome), Verdict::Unauthenticated(None));

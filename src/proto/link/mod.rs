@@ -3,12 +3,15 @@
 //!
 //! A connection's sizes and checks are its link's. Nothing above the link asks which kind it is.
 
+mod cipher;
 mod protection;
 mod replay;
 
-use crate::key::Key;
 use crate::wire::cell::Cell;
-use crate::wire::{Acks, Burst, Datagram, Flaw, Format, Framing, LaneFields, LinkCell, Offer};
+use crate::wire::{
+    Acks, Burst, Datagram, ENCRYPTED, Flaw, Format, Framing, LaneFields, LinkCell, Offer,
+};
+pub(super) use protection::Keying;
 use protection::Protection;
 use replay::{Age, ReplayWindow};
 
@@ -22,6 +25,7 @@ pub(super) struct Link {
 
 /// What it takes to write and check link cells.
 pub(super) struct Framed {
+    /// The version byte of its link cells.
     version: u8,
     remote_id: u64,
     protection: Protection,
@@ -54,17 +58,23 @@ impl Link {
     pub fn new(
         format: &'static Format,
         framing: Framing,
-        key: Option<&Key>,
+        keying: Keying<'_>,
         [local, remote]: [Offer; 2],
     ) -> Self {
-        let framed = framing.has_connection_ids().then(|| Framed {
-            version: format.version,
+        let (has_link_cells, is_encrypted) =
+            (framing.has_connection_ids(), matches!(keying, Keying::Exchanged(..)));
+        assert_eq!(is_encrypted, remote.features.encrypts(), "a link has what was agreed");
+        debug_assert!(
+            has_link_cells || matches!(keying, Keying::None),
+            "a bare link has no room for a tag"
+        );
+        let framed = has_link_cells.then(|| Framed {
+            version: format.version | if is_encrypted { ENCRYPTED } else { 0 },
             remote_id: remote.id,
-            protection: Protection::new(format, key, local, remote),
+            protection: Protection::new(format, keying, local, remote),
             cells_sent: 0,
             replay: ReplayWindow::new(format.max_lateness_cells),
         });
-        debug_assert!(key.is_none() || framed.is_some(), "a bare link has no room for a tag");
         Self { format, framing, framed }
     }
 
@@ -115,8 +125,7 @@ impl Link {
         self.framed.as_mut()
     }
 
-    /// Checks a datagram's checksums, its sender and its age. Unless it is the newest so far,
-    /// neither it nor the link is changed, so it can be checked again.
+    /// Checks a datagram's checksums, its sender and its age, and decrypts it.
     #[inline(always)]
     pub fn check<'a>(&mut self, datagram: Datagram<'a>) -> Result<Checked<'a>, Rejection> {
         datagram.check().map_err(Rejection::Flaw)?;
@@ -129,23 +138,61 @@ impl Link {
                 is_newest: true,
             });
         };
-        let mut link_cell = LinkCell::decode(&cells[0]).ok_or(Rejection::Flaw(Flaw::Malformed))?;
-        link_cell.widen_position(framed.replay.next_position());
-        if link_cell.version != framed.version || !framed.protection.is_authentic(&link_cell, cells)
-        {
-            return Err(Rejection::Unauthenticated);
-        }
-        let is_newest = match framed.replay.record(link_cell.position, cells.len()) {
+        let LinkCell { lanes, position, .. } = framed.authenticate(cells)?;
+        let is_newest = match framed.replay.record(position, cells.len()) {
             Age::Newest => true,
             Age::Late => false,
             Age::Stale => return Err(Rejection::Stale),
         };
-        let LinkCell { lanes, position, .. } = link_cell;
         Ok(Checked { lanes, position: Some(position), cells: &cells[1..], is_newest })
+    }
+
+    /// As [`Self::check`], for a link cell and one cell, if that is the newest datagram and `choose`
+    /// makes something of the cell. If not, it can be checked again as if for the first time.
+    #[inline(always)]
+    pub fn check_lone<'a, T>(
+        &mut self,
+        datagram: Datagram<'a>,
+        choose: impl Fn(&Cell) -> Option<T>,
+    ) -> Option<(Checked<'a>, T)> {
+        let framed = self.framed.as_mut()?;
+        let (LinkCell { lanes, position, .. }, choice) = if framed.version & ENCRYPTED == 0 {
+            let choice = choose(&datagram.cells[1])?;
+            datagram.check().ok()?;
+            (framed.authenticate(datagram.cells).ok().filter(|it| framed.is_newest(it))?, choice)
+        } else {
+            datagram.check().ok()?;
+            let mut copy = [datagram.cells[0], datagram.cells[1]];
+            let link_cell =
+                framed.authenticate(&mut copy).ok().filter(|it| framed.is_newest(it))?;
+            let choice = choose(&copy[1])?;
+            datagram.cells[1] = copy[1];
+            (link_cell, choice)
+        };
+        framed.replay.record(position, datagram.cells.len());
+        let cells = &datagram.cells[1..];
+        Some((Checked { lanes, position: Some(position), cells, is_newest: true }, choice))
     }
 }
 
 impl Framed {
+    /// Reads the link cell of a datagram that comes from the peer.
+    #[inline(always)]
+    fn authenticate(&mut self, cells: &mut [Cell]) -> Result<LinkCell, Rejection> {
+        let mut link_cell = LinkCell::decode(&cells[0]).ok_or(Rejection::Flaw(Flaw::Malformed))?;
+        link_cell.widen_position(self.replay.next_position());
+        if link_cell.version == self.version && self.protection.is_authentic(&link_cell, cells) {
+            Ok(link_cell)
+        } else {
+            Err(Rejection::Unauthenticated)
+        }
+    }
+
+    #[inline(always)]
+    fn is_newest(&self, link_cell: &LinkCell) -> bool {
+        link_cell.position >= self.replay.next_position()
+    }
+
     #[inline(always)]
     fn next_link_cell(&mut self, cells: usize, lanes: LaneFields) -> LinkCell {
         let position = self.cells_sent;
@@ -188,19 +235,32 @@ impl Framed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::key::{Key, Secret};
     use crate::wire::cell::{Kind, VirtualCircuit};
-    use crate::wire::{FORMAT_1, FORMAT_2, Lane, Piece};
+    use crate::wire::{FORMAT_1, FORMAT_2, Features, Lane, Piece};
 
-    /// A format, and the byte that a key is made of.
+    /// A format, and the byte that a key is made of. From 100 on, that is for encryption.
     type Terms = (&'static Format, Option<u8>);
-    const ALL_TERMS: [Terms; 4] =
-        [(FORMAT_1, None), (FORMAT_1, Some(1)), (FORMAT_2, None), (FORMAT_2, Some(1))];
+    const ALL_TERMS: [Terms; 5] = [
+        (FORMAT_1, None),
+        (FORMAT_1, Some(1)),
+        (FORMAT_2, None),
+        (FORMAT_2, Some(1)),
+        (FORMAT_2, Some(100)),
+    ];
 
     fn link((format, key): Terms, ids: [u64; 2]) -> Link {
-        let key = key.map(|byte| Key::from_bytes([byte; 32]));
-        let offer =
-            |id| Offer { id, nonce: id + 100, max_message_bytes: 40, version: 2, credit: 16 };
-        Link::new(format, Framing::Framed, key.as_ref(), ids.map(|id| offer(id).in_format(format)))
+        let secret = |byte| Secret::from(Key::from_bytes([byte; 32]));
+        let shared = key.map(secret);
+        let (keying, features) = match key {
+            Some(byte @ 100..) if format.has_features => {
+                let secrets = ids.map(|id| secret(byte + id as u8));
+                (Keying::Exchanged(secrets, 10), Features::ENCRYPTS)
+            }
+            _ => (shared.as_ref().map_or(Keying::None, Keying::Shared), Features::NONE),
+        };
+        let offer = |id| Offer { id, nonce: id + 100, version: 2, features, ..Offer::default() };
+        Link::new(format, Framing::Framed, keying, ids.map(|id| offer(id).in_format(format)))
     }
 
     fn request() -> Cell {
@@ -218,9 +278,9 @@ mod tests {
     fn receive(link: &mut Link, sent: &[Cell]) -> Result<bool, Rejection> {
         let mut cells = sent.to_vec();
         let datagram = Framing::Framed.next_datagram(&mut &mut cells[..]).unwrap();
-        let verdict = link.check(datagram).map(|checked| checked.is_newest);
-        assert!(cells == sent, "the check has changed the datagram");
-        verdict
+        let checked = link.check(datagram)?;
+        assert!(checked.cells.iter().all(|cell| cell.payload() == b"x" && cell.handler() == 7));
+        Ok(checked.is_newest)
     }
 
     #[test]
@@ -256,7 +316,7 @@ mod tests {
 
     #[test]
     fn a_datagram_whose_short_position_has_come_round_again_is_not_believed() {
-        for terms in [ALL_TERMS[2], ALL_TERMS[3]] {
+        for &terms in &ALL_TERMS[2..] {
             let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
             sender.framed().unwrap().skip(100);
             let first = send(&mut sender, 1);
@@ -266,6 +326,57 @@ mod tests {
             }
             assert_eq!(receive(&mut receiver, &first), Err(Rejection::Unauthenticated));
         }
+    }
+
+    #[test]
+    fn a_lone_cell_that_is_not_chosen_can_be_checked_again() {
+        for terms in ALL_TERMS {
+            let (sent, mut receiver) = (send(&mut link(terms, [1, 2]), 1), link(terms, [2, 1]));
+            let taken = [false, true, true].map(|is_chosen| {
+                let mut cells = sent.clone();
+                let choose = |cell: &Cell| is_chosen.then(|| cell.handler());
+                let lone = receiver.check_lone(Datagram::of_one_cell(&mut cells).unwrap(), choose);
+                let handler = lone.map(|(_, handler)| handler);
+                assert!(handler.is_some() || cells == sent);
+                handler
+            });
+            assert_eq!(taken, [None, Some(7), None]);
+        }
+    }
+
+    #[test]
+    fn no_bit_of_a_protected_datagram_can_be_changed() {
+        for (terms, cells) in [(3, 1), (4, 0), (4, 1), (4, 11)] {
+            let sent = send(&mut link(ALL_TERMS[terms], [1, 2]), cells);
+            let mut receiver = link(ALL_TERMS[terms], [2, 1]);
+            for (index, bit) in (0..=cells).flat_map(|index| (0..414).map(move |bit| (index, bit)))
+            {
+                let mut altered = sent.clone();
+                altered[index].0[bit / 8] ^= 0x80 >> (bit % 8);
+                altered[index].seal();
+                assert!(altered == sent || receive(&mut receiver, &altered).is_err(), "{bit}");
+            }
+            assert_eq!(receive(&mut receiver, &sent), Ok(true));
+        }
+    }
+
+    #[test]
+    fn keys_are_renewed_and_a_late_datagram_still_has_its_own() {
+        let (mut sender, mut receiver) = (link(ALL_TERMS[4], [1, 2]), link(ALL_TERMS[4], [2, 1]));
+        let sent = Vec::from_iter((0..200).map(|_| send(&mut sender, 20)));
+        let verdicts = [199, 0, 100, 198].map(|index| receive(&mut receiver, &sent[index]));
+        assert_eq!(verdicts, [Ok(true), Ok(false), Ok(false), Ok(false)]);
+
+        let secrets = [102, 101].map(|byte| Key::from_bytes([byte; 32]).into());
+        let offers = [Offer { features: Features::ENCRYPTS, ..Offer::default() }; 2];
+        let mut stuck =
+            Link::new(FORMAT_2, Framing::Framed, Keying::Exchanged(secrets, 30), offers);
+        let verdicts = [48, 49].map(|index| receive(&mut stuck, &sent[index]));
+        assert_eq!(
+            verdicts,
+            [Ok(true), Err(Rejection::Unauthenticated)],
+            "the epoch ends at 1,024"
+        );
     }
 
     #[test]

@@ -1,9 +1,12 @@
-//! The tag in a link cell, which shows that the datagram comes from the connection's peer.
+//! The tag in a link cell, which shows that the datagram comes from the connection's peer, and the
+//! encryption that can come with it.
 
 use aegis::aegis128l::Aegis128LMac;
 use aegis::aegis128x2::Aegis128X2Mac;
+use zeroize::Zeroizing;
 
-use crate::key::Key;
+use super::cipher::Cipher;
+use crate::key::Secret;
 use crate::wire::cell::{Cell, seal_pair};
 use crate::wire::{self, Format, Framing, LinkCell, MAX_SHORT_MAC_BYTES, Offer, Tag};
 
@@ -12,6 +15,21 @@ pub(super) enum Protection {
     SenderId { local: u64, remote: u64 },
     /// The tag is a MAC of the whole datagram.
     Mac(Box<Macs>),
+    /// The cells are encrypted, and the tag is the cipher's.
+    Encrypted(Box<Ciphers>),
+}
+
+pub(super) struct Ciphers {
+    outgoing: Cipher,
+    incoming: Cipher,
+}
+
+/// What a link's protection is made from.
+pub(in crate::proto) enum Keying<'a> {
+    None,
+    Shared(&'a Secret),
+    /// The secrets of the directions to and from the peer, and the bits of an epoch.
+    Exchanged([Secret; 2], u32),
 }
 
 pub(super) struct Macs {
@@ -20,8 +38,15 @@ pub(super) struct Macs {
 }
 
 impl Protection {
-    pub fn new(format: &Format, key: Option<&Key>, local: Offer, remote: Offer) -> Self {
-        let Some(key) = key else { return Self::SenderId { local: local.id, remote: remote.id } };
+    pub fn new(format: &Format, keying: Keying<'_>, local: Offer, remote: Offer) -> Self {
+        let key = match keying {
+            Keying::None => return Self::SenderId { local: local.id, remote: remote.id },
+            Keying::Shared(key) => key,
+            Keying::Exchanged(secrets, epoch_bits) => {
+                let [outgoing, incoming] = secrets.map(|secret| Cipher::new(secret, epoch_bits));
+                return Self::Encrypted(Box::new(Ciphers { outgoing, incoming }));
+            }
+        };
         Self::Mac(Box::new(Macs {
             outgoing: DirectionMac::new(format, key, &local.direction_to(remote)),
             incoming: DirectionMac::new(format, key, &remote.direction_to(local)),
@@ -37,6 +62,7 @@ impl Protection {
                 datagram[0].seal_from(&tagged, Framing::LINK_HEADER, 0);
             }
             Self::Mac(macs) => macs.outgoing.sign(link_cell, datagram),
+            Self::Encrypted(ciphers) => ciphers.outgoing.seal(link_cell, datagram),
         }
     }
 
@@ -60,7 +86,8 @@ impl Protection {
         self.seal(link_cell, datagram);
     }
 
-    /// Whether the tag is right. The datagram is changed only while this runs.
+    /// Whether the tag is right. An encrypted datagram is decrypted or spoilt. Any other is changed
+    /// only while this runs.
     #[inline(always)]
     pub fn is_authentic(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) -> bool {
         match self {
@@ -68,6 +95,7 @@ impl Protection {
                 wire::tag(&datagram[0]) == link_cell.plain_tag(*remote)
             }
             Self::Mac(macs) => macs.incoming.verify(link_cell.position, datagram),
+            Self::Encrypted(ciphers) => ciphers.incoming.open(link_cell, datagram),
         }
     }
 
@@ -85,15 +113,16 @@ impl Protection {
 struct DirectionMac {
     /// AEGIS-128L is for short datagrams. AEGIS-128X2 starts more slowly, and then runs twice as
     /// wide.
-    short_key: [u8; 16],
-    long_key: [u8; 16],
+    short_key: Zeroizing<[u8; 16]>,
+    long_key: Zeroizing<[u8; 16]>,
     /// A short datagram's MAC that has been started ahead of time, and the position that it is for.
     prepared: Option<(u64, Aegis128LMac<16>)>,
 }
 
 impl DirectionMac {
-    fn new(format: &Format, key: &Key, direction: &[u8]) -> Self {
-        let [short_key, long_key] = format.mac_purposes.map(|name| key.derive(name, direction));
+    fn new(format: &Format, key: &Secret, direction: &[u8]) -> Self {
+        let [short_key, long_key] =
+            format.mac_purposes.map(|name| Zeroizing::new(key.derive(name, direction)));
         Self { short_key, long_key, prepared: None }
     }
 
@@ -149,6 +178,14 @@ impl DirectionMac {
     #[inline(always)]
     fn start(&self, position: u64) -> Aegis128LMac<16> {
         Aegis128LMac::new_with_nonce(&self.short_key, &nonce(position))
+    }
+}
+
+impl Drop for DirectionMac {
+    /// A started MAC gives its key away and does not wipe itself, so a blank one is written over it.
+    fn drop(&mut self) {
+        self.prepared = Some((0, Aegis128LMac::new(&[0; 16])));
+        std::hint::black_box(&mut self.prepared);
     }
 }
 

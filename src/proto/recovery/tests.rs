@@ -7,7 +7,7 @@ use crate::wire::cell::Cell;
 use crate::wire::{Ack, Acks, FORMAT_1, FORMAT_2, Format, Framing, Offer, SackRange, Status};
 
 pub(super) fn open_lanes(format: &'static Format) -> Lanes {
-    let offer = Offer { id: 1, nonce: 2, max_message_bytes: 40, version: 2, credit: 16 };
+    let offer = Offer { id: 1, version: 2, credit: 16, ..Offer::default() };
     let mut lanes = Lanes::new([4096; 2]);
     lanes.open(format, [offer; 2]);
     lanes

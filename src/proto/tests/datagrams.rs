@@ -5,7 +5,8 @@ use super::*;
 #[test]
 fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_one() {
     let exchange = |has_fast_path| {
-        let config = Config { has_fast_path, key: Some(Key::from_bytes([1; 32])), ..config() };
+        let config =
+            Config { has_fast_path, key: Some(crate::Key::from_bytes([1; 32]).into()), ..config() };
         let pair = Pair::with(config);
         let (Pair { mut a, mut b, now }, mut wire, mut lone) = (pair, Vec::new(), 0);
         for now in (now..).step_by(1000).take(100) {
@@ -54,7 +55,8 @@ fn recordings(format: &'static Format) -> impl Iterator<Item = (Config, Vec<(boo
     let (circuit, is_first) = (VirtualCircuit::new(1, 100), format.version == FORMAT_1.version);
     // Today's endpoint offers format 2, and is told by the recording whether the other has it.
     let config = || Config { window_cells: [4096; 2], ..config() };
-    let configs = [config(), Config { key: Some(Key::from_bytes([1; 32])), ..config() }];
+    let configs =
+        [config(), Config { key: Some(crate::Key::from_bytes([1; 32]).into()), ..config() }];
     let configs = (configs.into_iter())
         .chain(is_first.then(|| Config { framing: Framing::bare(circuit, circuit), ..config() }));
     let datagram = |line: &str| {
@@ -118,7 +120,7 @@ fn the_recorded_exchanges_of_both_formats_are_understood_from_both_sides() {
                 let route = Route::to(remote());
                 side.protocol
                     .handshake
-                    .send(&route, join, &mut sealed, &mut Counters::default())
+                    .send(&route, join, &[], &mut sealed, &mut Counters::default())
                     .unwrap();
                 side.receive(now, sealed.0.remove(0));
             }
@@ -140,7 +142,7 @@ fn the_recorded_exchanges_of_both_formats_are_understood_from_both_sides() {
 
 #[test]
 fn numbers_wrap_and_datagrams_from_before_the_wrap_run_nothing_in_either_format() {
-    let key = Some(Key::from_bytes([1; 32]));
+    let key = Some(crate::Key::from_bytes([1; 32]).into());
     for (seed, format, key) in (0..40)
         .map(|it| (it, [FORMAT_1, FORMAT_2][it as usize % 2], key.clone().filter(|_| it % 4 < 2)))
     {

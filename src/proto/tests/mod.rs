@@ -39,11 +39,15 @@ struct Side {
     ended: Vec<(Cause, usize)>,
 }
 
-fn config() -> Config {
+pub(super) fn config() -> Config {
     Config {
         member: None,
         framing: Framing::Framed,
         key: None,
+        identity: None,
+        clients: None,
+        features: Features::NONE,
+        epoch_bits: crate::wire::EPOCH_BITS,
         format: FORMAT_2,
         window_cells: [64; 2],
         budget_cells: 0,
@@ -76,7 +80,7 @@ impl Side {
     }
 
     fn dial(&mut self, now: Nanos) -> Peer {
-        self.protocol.dial(now, vec![Route::to(remote())], false).unwrap()
+        self.protocol.dial(now, vec![Route::to(remote())], false, None).unwrap()
     }
 
     fn connection(&mut self) -> ChannelMut<'_> {

@@ -166,6 +166,7 @@ impl Draft {
             is_incoming: false,
             peer: known.map(|link| link.first),
             peer_addr: known.map(|link| link.address),
+            peer_identity: known.and_then(|link| link.identity),
             deadline,
             metadata,
             trace: Default::default(),

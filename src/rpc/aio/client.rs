@@ -16,7 +16,7 @@ use super::spinner::DEFAULT_SPIN;
 use crate::rpc::client::{Calls, Remote};
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::{Error, Interceptor, Result, Rpc};
-use crate::{Builder, Clock};
+use crate::{Builder, Clock, PublicKey};
 
 /// A call that is under way takes a unit for each 4 KiB of its arguments, and at least one. Short
 /// calls have this many units, and long ones as many of their own.
@@ -168,7 +168,14 @@ impl ClientBuilder {
     /// The client uses one server at a time: the first that answers, and then the next when that one
     /// drains or is lost.
     pub fn address(mut self, address: impl ToString) -> Self {
-        self.targets.push(Target::Name(address.to_string()));
+        self.targets.push(Target::Name(address.to_string(), None));
+        self
+    }
+
+    /// As [`address`](Self::address), for a server that must have the public key `key`. The client
+    /// then needs an [identity](Builder::identity).
+    pub fn address_with_key(mut self, address: impl ToString, key: PublicKey) -> Self {
+        self.targets.push(Target::Name(address.to_string(), Some(key)));
         self
     }
 

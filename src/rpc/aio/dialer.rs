@@ -17,7 +17,7 @@ use crate::rpc::client::{InboxTaker, Order, Taker, update};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::wire::{self, HEADER_BYTES};
 use crate::rpc::{Error, Result};
-use crate::{Cause, Peer};
+use crate::{Cause, Peer, PublicKey};
 
 /// A connection that has lasted this long has worked, so the pauses start afresh after it.
 const STEADY: Duration = Duration::from_secs(1);
@@ -26,6 +26,7 @@ const STEADY: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Link {
     pub address: SocketAddr,
+    pub identity: Option<PublicKey>,
     /// For short calls.
     pub first: Peer,
     /// For long values and streams. It is `first` if the server has no channels.
@@ -51,14 +52,15 @@ type Resolve = Arc<dyn Fn() -> io::Result<Vec<SocketAddr>> + Send + Sync>;
 /// One of a client's servers.
 #[derive(Clone)]
 pub(super) enum Target {
-    Name(String),
+    /// With the public key that it must have, if that is not the endpoint's `server_key`.
+    Name(String, Option<PublicKey>),
     Resolver(Resolve),
 }
 
 impl Target {
     async fn resolve(self) -> io::Result<Vec<SocketAddr>> {
         let resolve = match self {
-            Self::Name(name) => match name.parse() {
+            Self::Name(name, _) => match name.parse() {
                 Ok(address) => return Ok(vec![address]),
                 Err(_) => Arc::new(move || name.to_socket_addrs().map(Vec::from_iter)),
             },
@@ -68,7 +70,7 @@ impl Target {
     }
 
     pub fn name(&self) -> &str {
-        if let Self::Name(name) = self { name } else { "the resolver" }
+        if let Self::Name(name, _) = self { name } else { "the resolver" }
     }
 }
 
@@ -168,6 +170,7 @@ impl Dialer {
     }
 
     async fn dial(&mut self, target: Target) -> Result<Link> {
+        let key = if let Target::Name(_, key) = target { key } else { None };
         let mut addresses = self.driver.run_during(target.resolve()).await??;
         let (endpoint, count) = (&mut self.driver.endpoint, addresses.len());
         self.draining.retain(|&(peer, _)| endpoint.check_peer(peer).is_ok());
@@ -175,7 +178,10 @@ impl Dialer {
         if addresses.is_empty() && count > 0 {
             return Err(Error::Draining);
         }
-        let first = *self.dialing.insert(endpoint.start_connect(&addresses[..])?);
+        let first = *self.dialing.insert(match key {
+            Some(key) => endpoint.start_connect_to(&addresses[..], key)?,
+            None => endpoint.start_connect(&addresses[..])?,
+        });
         let is_settled = |it: &mut crate::Endpoint| {
             it.wire_format(first).is_some() || it.check_peer(first).is_err()
         };
@@ -187,6 +193,7 @@ impl Dialer {
         let has_format_2 = wire::has_format_2(endpoint, first);
         let mut link = Link {
             address,
+            identity: endpoint.peer_identity(first),
             first,
             bulk: endpoint.open_channel(first).unwrap_or(first),
             has_format_2,
@@ -237,7 +244,10 @@ fn is_lasting(error: &Error) -> bool {
     match error {
         Error::PeerLost { cause, .. } => {
             matches!(cause, KeyRequired | KeyUnexpected | WrongKey | VersionMismatch { .. })
+                || matches!(cause, EncryptionRequired | CannotEncrypt | WrongServer | UnknownClient)
+                || matches!(cause, IdentityRequired | IdentityUnexpected)
         }
+        Error::Endpoint(crate::Error::Config(_)) => true,
         Error::Endpoint(crate::Error::Io(error)) => error.kind() == io::ErrorKind::InvalidInput,
         _ => false,
     }

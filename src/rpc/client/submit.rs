@@ -70,6 +70,7 @@ impl Calls {
             is_incoming: false,
             peer: Some(order.peer),
             peer_addr: context.peer_addr(order.peer),
+            peer_identity: context.peer_identity(order.peer),
             deadline: order.deadline,
             metadata: std::mem::take(&mut order.metadata),
             trace: Default::default(),

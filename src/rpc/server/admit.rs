@@ -47,6 +47,7 @@ impl Rpc {
             is_incoming: true,
             peer: Some(peer),
             peer_addr: request.peer_addr(peer),
+            peer_identity: request.peer_identity(peer),
             deadline: wire::timeout_of(word).map(|timeout| request.arrived_at() + timeout),
             metadata,
             trace: Default::default(),

@@ -87,6 +87,16 @@ pub(crate) fn seal_pair(
     to[1].seal_from(from[1], headers[1], second);
 }
 
+/// Makes the CRC-10 of each cell right, in place.
+#[inline(always)]
+pub(crate) fn reseal(cells: &mut [Cell]) {
+    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    if let Some(width) = super::clmul::Width::best_for(cells.len()) {
+        return width.reseal(cells);
+    }
+    reseal_by_table(cells);
+}
+
 #[inline(always)]
 pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
     #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
@@ -103,6 +113,12 @@ fn copy_by_table(to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: 
         *cell = *source;
         cell.put(0, header);
         cell.put(FLOW, flow.to_be_bytes());
+    }
+    reseal_by_table(to);
+}
+
+fn reseal_by_table(cells: &mut [Cell]) {
+    for cell in cells {
         let trailer = u16::from_be_bytes(cell.field(TRAILER)) ^ remainder(&cell.0[HEADER_BYTES..]);
         cell.put(TRAILER, trailer.to_be_bytes());
     }
@@ -156,6 +172,19 @@ mod tests {
             let cells = payloads.iter().map(|payload| Cell::full(kind, handler, payload, false));
             copy_by_table(&mut copied, &Vec::from_iter(cells), [1, 2, 3, 4, 5], sequence);
             assert!(sealed == copied);
+        }
+    }
+
+    #[test]
+    fn cells_that_are_resealed_in_place_are_those_of_the_table() {
+        let mut rng = fastrand::Rng::with_seed(12);
+        for count in 0..40 {
+            let mut cells = vec![Cell([0; 53]); count];
+            rng.fill(bytemuck::cast_slice_mut(&mut cells));
+            let mut expected = cells.clone();
+            reseal(&mut cells);
+            reseal_by_table(&mut expected);
+            assert!(cells == expected && check_by_table(&cells));
         }
     }
 

@@ -29,7 +29,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 pub use crc10::crc10;
-pub(crate) use crc10::{copy_sealed, have_valid_crcs, seal_continued, seal_pair};
+pub(crate) use crc10::{copy_sealed, have_valid_crcs, reseal, seal_continued, seal_pair};
 pub use header::{Header, VirtualCircuit, hec};
 
 /// Bytes in a cell.

@@ -123,3 +123,32 @@ async fn a_trace_continues_from_client_to_server_and_on_to_the_next() {
     let spans = ends[1..].iter().map(|line| field(line, "span_id=", 16));
     assert!(parents.eq(spans.chain([format!("{:016x}", 7)])), "{text}");
 }
+
+#[cfg(feature = "encryption")]
+#[tokio::test]
+async fn async_calls_know_their_peer_and_a_client_names_each_servers_key() {
+    use amcell::rpc::CallInfo;
+
+    use crate::modes::{Mode, identity};
+
+    let tell = |call: &mut CallInfo| {
+        let (key, who) =
+            (if call.is_incoming() { "client" } else { "server" }, call.peer_identity());
+        call.metadata_mut().insert(key, who.unwrap().to_string());
+        Ok(())
+    };
+    let server = lab().0.intercept(tell).configure(|it| Mode::Identified.apply(it, 0));
+    let server = server.bind("127.0.0.1:0").await.unwrap();
+    let connect = |side| {
+        let client =
+            Client::builder().configure(|it| Mode::Identified.apply(it, 1)).intercept(tell);
+        client.address_with_key(server.local_addr(), identity(side).public_key()).connect()
+    };
+    assert!(connect(2).await.unwrap_err().to_string().contains("wrong server"));
+    let lab = LabClient::new(connect(0).await.unwrap());
+    for (key, side) in [("server", 0), ("client", 1)] {
+        let who = lab.read(key.into()).await.unwrap();
+        assert_eq!(who, Some(identity(side).public_key().to_string()));
+    }
+    assert_eq!(lab.echo(vec![3; 100_000]).await.unwrap(), [3; 100_000]);
+}

@@ -49,6 +49,9 @@ impl Bandwidth {
             if server.offers_baselines() {
                 floods.push(("tcp", tcp(&mut server, size)?));
             }
+            for (way, name) in server.ways(&[Way::Keyed, Way::Encrypted]) {
+                floods.push((name, amcell(&mut server, way, size)?));
+            }
             let rates = measure::rates(&format!("{size} bytes"), floods, turns)?;
             rows.extend(rates.into_iter().map(|(name, rate)| json!({ "name": name, "size": size, "bytes_per_second": rate.round() as u64 })));
         }

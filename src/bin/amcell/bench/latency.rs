@@ -121,5 +121,8 @@ fn trips(server: &mut Server, size: usize) -> Result<Vec<(&'static str, Box<dyn 
     if server.shares_memory {
         trips.push(("shm-raw", Box::new(echo::shared_memory(server, size)?)));
     }
+    for (way, name) in server.ways(&[Way::Encrypted]) {
+        trips.push((name, Box::new(AmcellEcho::new(server, way, size, false)?)));
+    }
     Ok(trips)
 }

@@ -14,10 +14,10 @@ mod report;
 mod rpc;
 mod server;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::Result;
+use crate::security::{Security, ServerKey};
 
 /// A quarter of these is enough for slow start to reach any rate.
 const SUSTAINED_ROUND_TRIPS: f64 = 80.0;
@@ -32,19 +32,26 @@ pub enum Bench {
     Memory(memory::MemoryBench),
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 struct Common {
-    /// Measure against this `amcell serve`, instead of a second process on loopback
+    /// Measure against this `amcell serve`, instead of a second process on loopback; one that has a key or an identity offers no baselines
     #[arg(long, value_name = "ADDR")]
     to: Option<String>,
-    /// The server's key; such a server offers no baselines
-    #[arg(long, value_name = "FILE", requires = "to")]
-    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    security: Security,
+    #[command(flatten)]
+    server_key: ServerKey,
     #[command(flatten)]
     format: Format,
 }
 
-#[derive(clap::Args)]
+impl Common {
+    fn builder(&self) -> Result<amcell::Builder> {
+        self.server_key.apply(&self.security, self.security.builder()?)
+    }
+}
+
+#[derive(clap::Args, Clone)]
 struct Format {
     /// Print one JSON object instead of a table
     #[arg(long)]

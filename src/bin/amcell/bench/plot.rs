@@ -15,9 +15,11 @@ const RIGHT: f64 = 620.0;
 const TOP: f64 = 44.0;
 const BOTTOM: f64 = 350.0;
 
-/// Okabe and Ito's colours and a grey, which stay distinct with colour blindness.
-const COLOURS: [&str; 8] =
-    ["#0072B2", "#56B4E9", "#009E73", "#000000", "#E69F00", "#D55E00", "#CC79A7", "#999999"];
+/// Okabe and Ito's colours, a grey and a wine red, which stay distinct with colour blindness.
+const COLOURS: [&str; 9] = [
+    "#0072B2", "#56B4E9", "#009E73", "#000000", "#E69F00", "#D55E00", "#CC79A7", "#999999",
+    "#882255",
+];
 
 /// All text comes from this program's constants and numbers, so none needs escaping.
 pub struct Chart {

@@ -30,6 +30,9 @@ impl Rate {
             floods.push(("tcp", flood::tcp(&mut server, false)?));
             floods.push(("tcp-batched", flood::tcp(&mut server, true)?));
         }
+        for (way, name) in server.ways(&[Way::Encrypted]) {
+            floods.push((name, flood::amcell(&mut server, way)?));
+        }
         let turns = self.common.format.turns(6.0, server.long_round_trip);
         let rates = measure::rates("rate", floods, turns)?;
         let row = |(name, rate): (_, f64)| json!({ "name": name, "size": MESSAGE_BYTES, "per_second": rate.round() as u64 });

@@ -97,9 +97,9 @@ impl Report {
             .iter()
             .map(|(heading, ..)| format!("{heading:>0$}", width(heading)))
             .collect();
-        writeln!(out, "{:<20}{headings}", "")?;
+        writeln!(out, "{:<21}{headings}", "")?;
         for row in &self.rows {
-            write!(out, "{:<20}", text(&row["name"]))?;
+            write!(out, "{:<21}", text(&row["name"]))?;
             for &(heading, field, unit) in self.columns {
                 let cell = match row[field].as_f64().map(|value| value / unit) {
                     None => "-".into(),

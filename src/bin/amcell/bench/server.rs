@@ -11,7 +11,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::Common;
 use super::machine::Cpus;
-use crate::options::{LinkOptions, bind_towards, resolve};
+use crate::options::{bind_towards, resolve};
 use crate::protocol::{ECHO, ECHOED, OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
 use crate::{Result, spin};
 
@@ -23,6 +23,7 @@ const LONG_ROUND_TRIP: Duration = Duration::from_micros(500);
 pub enum Way {
     Udp,
     Keyed,
+    Encrypted,
     SharedMemory,
 }
 
@@ -31,7 +32,7 @@ pub struct Server {
     control: Endpoint,
     peer: Peer,
     side: State<Result<u16, String>>,
-    link: LinkOptions,
+    options: Common,
     address: SocketAddr,
     pub shares_memory: bool,
     /// The round trip, if the path is a long one.
@@ -54,10 +55,12 @@ impl Server {
         let cpus = Cpus::allowed();
         let (child, addresses) = match &common.to {
             Some(address) => (None, resolve(address)?),
+            None if common.security.is_authenticated() => {
+                return Err("a key or an identity is for a server that --to names".into());
+            }
             None => spawn(cpus.of(1)).map(|(child, address)| (Some(child), vec![address]))?,
         };
-        let link = LinkOptions { key_file: common.key_file.clone(), ..LinkOptions::default() };
-        let mut builder = link.builder()?;
+        let mut builder = common.builder()?;
         let side = builder.state(Err(String::new()));
         builder.on_reply_with(SIDE_PORT, side, |side, _, port| *side = Ok(port));
         builder.on_reply_with(SIDE_REFUSED, side, |side, _, why| {
@@ -78,7 +81,7 @@ impl Server {
             control,
             peer,
             side,
-            link,
+            options: common.clone(),
             address,
             shares_memory: false,
             long_round_trip,
@@ -98,7 +101,7 @@ impl Server {
     }
 
     pub fn offers_baselines(&self) -> bool {
-        self.link.key_file.is_none()
+        !self.options.security.is_authenticated()
     }
 
     /// Those of `wanted` that this server can be reached by, with the names of their rows.
@@ -107,6 +110,9 @@ impl Server {
             Way::Udp => Some((way, "amcell-udp")),
             Way::SharedMemory => Some((way, "amcell-shm")).filter(|_| self.shares_memory),
             Way::Keyed => Some((way, "amcell-udp-keyed")).filter(|_| self.offers_baselines()),
+            Way::Encrypted => Some((way, "amcell-udp-encrypted")).filter(|_| {
+                self.offers_baselines() && self.control.wire_format(self.peer) > Some(1)
+            }),
         });
         named.flatten().collect()
     }
@@ -117,7 +123,7 @@ impl Server {
         way: Way,
         install: impl FnOnce(&mut Builder) -> T,
     ) -> Result<(Endpoint, Peer, T)> {
-        let mut builder = self.link.builder()?;
+        let mut builder = self.options.builder()?;
         let installed = install(&mut builder);
         let address = match way {
             Way::Udp => self.address,
@@ -125,9 +131,9 @@ impl Server {
                 builder.shared_memory(true);
                 self.open(Side::SharedMemory, 0, [0; 32])?
             }
-            Way::Keyed => {
+            Way::Keyed | Way::Encrypted => {
                 let key = std::array::from_fn(|index| index as u8);
-                builder.key(Key::from_bytes(key));
+                builder.key(Key::from_bytes(key)).encrypt(way == Way::Encrypted);
                 self.open(Side::Keyed, 0, key)?
             }
         };
@@ -176,6 +182,7 @@ impl Server {
             "own_server": self.child.is_some(),
             "pinned_to": self.child.as_ref().map(|_| [self.cpus.of(0), self.cpus.of(1)]),
             "keyed": !self.offers_baselines(),
+            "encrypted": self.control.is_encrypted(self.peer),
         }))
     }
 }

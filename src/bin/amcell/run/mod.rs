@@ -38,6 +38,9 @@ pub struct Run {
     /// Start each line of output with its rank
     #[arg(long)]
     tag: bool,
+    /// Encrypt what the ranks send over UDP, as AMCELL_ENCRYPT=1 does
+    #[arg(long)]
+    encrypt: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -100,7 +103,8 @@ impl Run {
         command
             .env("PMI_FD", theirs.as_raw_fd().to_string())
             .env("PMI_RANK", rank.to_string())
-            .env("PMI_SIZE", self.ranks.to_string());
+            .env("PMI_SIZE", self.ranks.to_string())
+            .envs(self.encrypt.then_some(("AMCELL_ENCRYPT", "1")));
         // Ranks are not in the terminal's foreground group, so they cannot read it themselves.
         command.stdin(match rank {
             0 if io::stdin().is_terminal() => Stdio::piped(),

@@ -13,18 +13,22 @@ use crate::options::{LinkOptions, resolve};
 use crate::protocol::{
     self, ECHO, ECHOED, GET_TALLY, SET_SLEEPING, SINK, SOAK, SOAKED, SPOILED, TALLY, Tally,
 };
+use crate::security::ClientList;
 
 /// Answer ping, soak and bench, the benchmarks' baselines included.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   amcell serve
-  amcell serve --listen '[::]:5348' --key-file amcell.key")]
+  amcell serve --listen '[::]:5348' --key-file amcell.key --encrypt
+  amcell serve --listen '[::]:5348' --identity server.id --clients clients.txt")]
 pub struct Serve {
     /// The UDP address to listen on; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5348")]
     listen: String,
     #[command(flatten)]
     link: LinkOptions,
+    #[command(flatten)]
+    clients: ClientList,
     /// Serve a benchmark from this CPU, and exit when stdin closes
     #[arg(long, hide = true, value_name = "CPU")]
     child_on: Option<usize>,
@@ -39,9 +43,9 @@ impl Serve {
                 std::process::exit(0);
             });
         }
-        let keyed = self.link.key_file.is_some();
+        let keyed = self.link.security.is_authenticated();
         let addresses = resolve(&self.listen)?;
-        let mut builder = self.link.builder()?;
+        let mut builder = self.clients.apply(&self.link.security, self.link.builder()?)?;
         answer_benchmarks(&mut builder);
         answer_soak(&mut builder);
         let listening = sides::install(&mut builder, keyed);

@@ -140,7 +140,7 @@ macro_rules! kernel {
                 seal_each(to, payloads, header, sequence, |group| thirds_around(group, blank));
             }
 
-            // In both of these, cells left over are taken in a last group that overlaps.
+            // In all of these, cells left over are taken in a last group that overlaps.
 
             #[inline]
             #[target_feature(enable = $features)]
@@ -170,6 +170,26 @@ macro_rules! kernel {
                     }
                     at = last.min(at + $width);
                 }
+            }
+
+            #[target_feature(enable = $features)]
+            pub fn reseal(cells: &mut [Cell]) {
+                let last_thirds = |group: &[Cell; $width]| {
+                    let thirds = thirds(group.each_ref());
+                    let errors = $shuffle(remainders(thirds), cast([TO_TRAILER; $width]));
+                    cast::<_, [[u8; 16]; $width]>($xor(thirds[2], errors))
+                };
+                let put = |group: &mut [Cell; $width], thirds: [[u8; 16]; $width]| {
+                    for lane in 0..$width {
+                        group[lane].put(start_of_third(2), thirds[lane]);
+                    }
+                };
+                let Some(last) = cells.last_chunk().map(last_thirds) else { return };
+                let count = cells.len();
+                for group in cells[..count - 1].as_chunks_mut().0 {
+                    put(group, last_thirds(group));
+                }
+                cells.last_chunk_mut().into_iter().for_each(|group| put(group, last));
             }
 
             #[target_feature(enable = $features)]

@@ -57,6 +57,12 @@ impl Width {
         call!(self, seal_continued(to, payloads, blank, header, sequence))
     }
 
+    /// As [`super::reseal`].
+    #[inline(always)]
+    pub fn reseal(self, cells: &mut [Cell]) {
+        call!(self, reseal(cells))
+    }
+
     /// Whether each cell's CRC-10 is right.
     #[inline(always)]
     pub fn check(self, cells: &[Cell]) -> bool {

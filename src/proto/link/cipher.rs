@@ -1,0 +1,101 @@
+//! The encryption of one direction of one connection, with AEGIS (draft-irtf-cfrg-aegis-aead).
+
+use aegis::aegis128l::Aegis128L;
+use aegis::aegis128x2::Aegis128X2;
+use zeroize::Zeroizing;
+
+use crate::key::Secret;
+use crate::wire::cell::{Cell, reseal};
+use crate::wire::{
+    self, Form, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Packed, Tag,
+};
+
+const PURPOSE: &str = "amcell 2 encrypted datagrams";
+
+pub(super) struct Cipher {
+    /// What the handshake has given this direction. The keys of each epoch are derived from it.
+    secret: Secret,
+    /// An epoch has 2 to the power of this many positions.
+    epoch_bits: u32,
+    keys: Keys,
+}
+
+struct Keys {
+    epoch: u64,
+    /// A key for short datagrams, one for long ones, and 8 bytes that start each nonce. Those keep
+    /// an attack on many connections at once from being easier than one on a single connection.
+    bytes: Zeroizing<[u8; 40]>,
+}
+
+impl Keys {
+    #[cold]
+    fn of(secret: &Secret, epoch: u64) -> Self {
+        Self { epoch, bytes: Zeroizing::new(secret.derive(PURPOSE, &epoch.to_be_bytes())) }
+    }
+
+    /// The key and the nonce of a datagram, and whether it is long. AEGIS-128X2 starts more slowly
+    /// than AEGIS-128L, and then runs twice as wide.
+    #[inline(always)]
+    fn for_datagram(&self, position: u64, datagram: &[Cell]) -> (&[u8; 16], [u8; 16], bool) {
+        let is_long = size_of_val(datagram) > MAX_SHORT_MAC_BYTES;
+        let (keys, salt) = self.bytes.as_chunks();
+        let salt = bytemuck::pod_read_unaligned(salt);
+        (&keys[usize::from(is_long)], bytemuck::cast([salt, position.to_be_bytes()]), is_long)
+    }
+}
+
+impl Cipher {
+    pub fn new(secret: Secret, epoch_bits: u32) -> Self {
+        Self { keys: Keys::of(&secret, 0), secret, epoch_bits }
+    }
+
+    /// Encrypts the cells after the first, and makes that `link_cell`. Its position is the nonce,
+    /// which no two datagrams share.
+    #[inline(never)]
+    pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) {
+        let epoch = link_cell.position >> self.epoch_bits;
+        if epoch != self.keys.epoch {
+            self.keys = Keys::of(&self.secret, epoch);
+        }
+        let (key, nonce, is_long) = self.keys.for_datagram(link_cell.position, datagram);
+        let mut first = link_cell.encode(Tag::default());
+        let mut packed = Packed::new(&first, &mut datagram[1..], Form::Plain);
+        let (hidden, readable) = packed.parts();
+        let tag = match is_long {
+            true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
+            false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
+        };
+        packed.unpack(Framing::data_header(link_cell.lanes.channel), Form::Encrypted);
+        wire::set_tag(&mut first, tag);
+        first.put(0, Framing::LINK_HEADER);
+        datagram[0] = first;
+        reseal(datagram);
+    }
+
+    /// Decrypts the cells after the first, which says `link_cell`. If the datagram is not authentic,
+    /// this returns false, and the cells are spoilt.
+    #[inline(never)]
+    pub fn open(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) -> bool {
+        if datagram.len() > 1 + MAX_CARRIED_CELLS {
+            return false;
+        }
+        let epoch = link_cell.position >> self.epoch_bits;
+        let other = (epoch != self.keys.epoch).then(|| Keys::of(&self.secret, epoch));
+        let keys = other.as_ref().unwrap_or(&self.keys);
+        let (key, nonce, is_long) = keys.for_datagram(link_cell.position, datagram);
+        let (first, cells) = datagram.split_first_mut().expect("it has a link cell");
+        let (tag, mut packed) = (wire::tag(first), Packed::new(first, cells, Form::Encrypted));
+        let (hidden, readable) = packed.parts();
+        let verdict = match is_long {
+            true => Aegis128X2::<16>::new(key, &nonce).decrypt_in_place(hidden, &tag, readable),
+            false => Aegis128L::<16>::new(key, &nonce).decrypt_in_place(hidden, &tag, readable),
+        };
+        if verdict.is_ok() {
+            packed.unpack(Framing::data_header(link_cell.lanes.channel), Form::Plain);
+            if let Some(newer) = other.filter(|other| other.epoch > self.keys.epoch) {
+                self.keys = newer;
+            }
+        }
+        verdict.is_ok()
+    }
+}

@@ -1,0 +1,45 @@
+//! Logging why callers are turned away, where the cause lies in encryption or identities.
+
+use std::net::SocketAddr;
+
+use crate::key::PublicKey;
+use crate::logging::log_later;
+use crate::time::{Nanos, SECOND};
+use crate::wire::Refusal;
+
+/// Anyone can cause a refusal, so each kind gets at most one line a second.
+#[derive(Default)]
+pub(super) struct RefusalLog {
+    quiet_until: [Nanos; 6],
+}
+
+impl RefusalLog {
+    pub fn note(
+        &mut self,
+        now: Nanos,
+        caller: SocketAddr,
+        reason: Refusal,
+        key: Option<PublicKey>,
+    ) {
+        let (kind, why) = match reason {
+            Refusal::EncryptionRequired => {
+                (0, "this side requires encryption, and it cannot encrypt")
+            }
+            Refusal::CannotEncrypt => (1, "it requires encryption, and this side cannot encrypt"),
+            Refusal::IdentityRequired => {
+                (2, "this side encrypts with an identity, and it has none")
+            }
+            Refusal::IdentityUnexpected => {
+                (3, "it encrypts with an identity, and this side has none")
+            }
+            Refusal::WrongServer => (4, "it expects a server with another public key"),
+            Refusal::UnknownClient => (5, "it is an unknown client, with the public key "),
+            _ => return,
+        };
+        if now >= self.quiet_until[kind] {
+            self.quiet_until[kind] = now + SECOND;
+            let key = key.map(|key| key.to_string()).unwrap_or_default();
+            log_later!(Warn, "refused {caller}: {why}{key}");
+        }
+    }
+}
