@@ -4,11 +4,13 @@
 //! So 6 bits stay readable, as associated data. They are the low ones of the sequence number, which
 //! tell least: those change places with the length indicator.
 
-use super::cell::{CELL_BYTES, Cell, HEADER_BYTES, HeaderBytes};
+use super::cell::{Cell, HEADER_BYTES};
 use super::control::TAG_AT;
-use super::format::MAX_CARRIED_CELLS;
+use super::format::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 
 const HIDDEN_BYTES: usize = 46;
+/// The byte that ends with the low bits of the sequence number.
+const SEQUENCE_AT: usize = HEADER_BYTES + 1;
 /// The byte whose top 6 bits are the length indicator.
 const LENGTH_AT: usize = HEADER_BYTES + HIDDEN_BYTES;
 /// The link cell's bytes from its header to its tag, and one for its length indicator.
@@ -21,69 +23,63 @@ pub(crate) enum Form {
     Encrypted,
 }
 
-/// The cells after a link cell, while their hidden bytes lie end to end in their own memory.
-pub(crate) struct Packed<'a> {
-    bytes: &'a mut [u8],
-    /// The link cell's fields, and then a byte with the readable bits of each cell.
-    readable: [u8; LINK_BYTES + MAX_CARRIED_CELLS],
-}
-
-impl<'a> Packed<'a> {
-    /// Packs up to [`MAX_CARRIED_CELLS`] that are in `form`.
-    #[inline(always)]
-    pub fn new(link_cell: &Cell, cells: &'a mut [Cell], form: Form) -> Self {
-        let mut readable = [0; _];
-        readable[..LINK_BYTES - 1].copy_from_slice(&link_cell.0[HEADER_BYTES..TAG_AT]);
-        readable[LINK_BYTES - 1] = link_cell.length_indicator();
-        let (count, bytes) = (cells.len(), bytemuck::cast_slice_mut::<_, u8>(cells));
-        for (index, bits) in readable[LINK_BYTES..][..count].iter_mut().enumerate() {
-            // Two bytes too many are moved, which is quicker. The next cell's overwrite them.
-            let mut body: [u8; 48] = read(bytes, index * CELL_BYTES + HEADER_BYTES);
-            *bits = body[HIDDEN_BYTES] >> 2;
-            bytes[index * HIDDEN_BYTES..][..48].copy_from_slice(&body);
-            if form == Form::Plain {
-                exchange(&mut body[1], bits);
-                bytes[index * HIDDEN_BYTES + 1] = body[1];
-            }
+/// Brings up to [`MAX_CARRIED_CELLS`] that follow `link_cell` into the form `to`, from the other.
+///
+/// `cipher` is given their hidden bytes to change in place, and the associated data. If it returns
+/// `None`, the cells stay as they were. Otherwise they are left with no CRC-10.
+#[inline(always)]
+pub(crate) fn convert<T>(
+    link_cell: &Cell,
+    cells: &mut [Cell],
+    to: Form,
+    cipher: impl FnOnce(&mut [u8], &[u8]) -> Option<T>,
+) -> Option<T> {
+    // A buffer beside the cells is several times as quick as moving them within their own memory,
+    // but only if clearing it costs no more than they do.
+    match cells.len() {
+        ..=1 => convert_in(&mut [[0; _]; 1], link_cell, cells, to, cipher),
+        2..=ETHERNET_CELLS => {
+            convert_in(&mut [[0; _]; ETHERNET_CELLS], link_cell, cells, to, cipher)
         }
-        Self { bytes, readable }
-    }
-
-    /// The bytes to encrypt or decrypt in place, and the associated data.
-    #[inline(always)]
-    pub fn parts(&mut self) -> (&mut [u8], &[u8]) {
-        let count = self.bytes.len() / CELL_BYTES;
-        (&mut self.bytes[..count * HIDDEN_BYTES], &self.readable[..LINK_BYTES + count])
-    }
-
-    /// Makes cells in `form` of them again. They have `header`, and no CRC-10 yet.
-    #[inline(always)]
-    pub fn unpack(self, header: HeaderBytes, form: Form) {
-        let Self { bytes, readable } = self;
-        let count = bytes.len() / CELL_BYTES;
-        for (index, mut bits) in readable[LINK_BYTES..][..count].iter().copied().enumerate().rev() {
-            let mut body: [u8; 48] = read(bytes, index * HIDDEN_BYTES);
-            let cell = &mut bytes[index * CELL_BYTES..][..CELL_BYTES];
-            cell[..HEADER_BYTES].copy_from_slice(&header);
-            cell[HEADER_BYTES..].copy_from_slice(&body);
-            if form == Form::Plain {
-                exchange(&mut body[1], &mut bits);
-                cell[HEADER_BYTES + 1] = body[1];
-            }
-            cell[LENGTH_AT..].copy_from_slice(&[bits << 2, 0]);
-        }
+        _ => convert_in(&mut [[0; _]; MAX_CARRIED_CELLS], link_cell, cells, to, cipher),
     }
 }
 
 #[inline(always)]
-fn read<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    bytemuck::pod_read_unaligned(&bytes[at..at + N])
+fn convert_in<T>(
+    hidden: &mut [[u8; HIDDEN_BYTES]],
+    link_cell: &Cell,
+    cells: &mut [Cell],
+    to: Form,
+    cipher: impl FnOnce(&mut [u8], &[u8]) -> Option<T>,
+) -> Option<T> {
+    // The link cell's fields, and then a byte with the readable bits of each cell.
+    let readable = &mut [0; LINK_BYTES + MAX_CARRIED_CELLS][..LINK_BYTES + cells.len()];
+    readable[..LINK_BYTES - 1].copy_from_slice(&link_cell.0[HEADER_BYTES..TAG_AT]);
+    readable[LINK_BYTES - 1] = link_cell.length_indicator();
+    let hidden = &mut hidden[..cells.len()];
+    for ((cell, body), bits) in cells.iter().zip(&mut *hidden).zip(&mut readable[LINK_BYTES..]) {
+        body.copy_from_slice(&cell.0[HEADER_BYTES..LENGTH_AT]);
+        *bits = cell.length_indicator();
+        if to == Form::Encrypted {
+            (body[1], *bits) = exchanged(cell.0[SEQUENCE_AT], *bits);
+        }
+    }
+    let outcome = cipher(hidden.as_flattened_mut(), readable)?;
+    for ((cell, body), &(mut bits)) in cells.iter_mut().zip(&*hidden).zip(&readable[LINK_BYTES..]) {
+        cell.0[HEADER_BYTES..LENGTH_AT].copy_from_slice(body);
+        if to == Form::Plain {
+            (cell.0[SEQUENCE_AT], bits) = exchanged(body[1], bits);
+        }
+        cell.put(LENGTH_AT, [bits << 2, 0]);
+    }
+    Some(outcome)
 }
 
 /// Has the low 6 bits of `byte` change places with `bits`.
 #[inline(always)]
-fn exchange(byte: &mut u8, bits: &mut u8) {
-    (*byte, *bits) = (*byte & 0xC0 | *bits, *byte & 0x3F);
+fn exchanged(byte: u8, bits: u8) -> (u8, u8) {
+    (byte & 0xC0 | bits, byte & 0x3F)
 }
 
 #[cfg(test)]
@@ -96,15 +92,15 @@ mod tests {
         for count in 0..=MAX_CARRIED_CELLS {
             let mut cells = vec![Cell([0; 53]); count];
             rng.fill(bytemuck::cast_slice_mut(&mut cells));
-            cells.iter_mut().for_each(|cell| (cell.put(0, [1; 5]), cell.clear_crc()).1);
+            cells.iter_mut().for_each(Cell::clear_crc);
             let sent = cells.clone();
             let mut parts = Vec::new();
-            for [from, to] in [[Form::Plain, Form::Encrypted], [Form::Encrypted, Form::Plain]] {
-                let mut packed = Packed::new(&link_cell, &mut cells, from);
-                let (hidden, readable) = packed.parts();
-                hidden.iter_mut().for_each(|byte| *byte ^= 0xA5);
-                parts.push(readable.to_vec());
-                packed.unpack([1; 5], to);
+            for to in [Form::Encrypted, Form::Plain] {
+                convert(&link_cell, &mut cells, to, |hidden, readable| {
+                    hidden.iter_mut().for_each(|byte| *byte ^= 0xA5);
+                    parts.push(readable.to_vec());
+                    Some(())
+                });
             }
             assert!(cells == sent && parts[0] == parts[1]);
             let low_bits = sent.iter().map(|cell| cell.sequence() as u8 & 0x3F);

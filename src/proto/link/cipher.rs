@@ -6,9 +6,7 @@ use zeroize::Zeroizing;
 
 use crate::key::Secret;
 use crate::wire::cell::{Cell, reseal};
-use crate::wire::{
-    self, Form, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Packed, Tag,
-};
+use crate::wire::{self, Form, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Tag};
 
 const PURPOSE: &str = "amcell 2 encrypted datagrams";
 
@@ -59,21 +57,20 @@ impl Cipher {
         }
         let (key, nonce, is_long) = self.keys.for_datagram(link_cell.position, datagram);
         let mut first = link_cell.encode(Tag::default());
-        let mut packed = Packed::new(&first, &mut datagram[1..], Form::Plain);
-        let (hidden, readable) = packed.parts();
-        let tag = match is_long {
-            true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
-            false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
-        };
-        packed.unpack(Framing::data_header(link_cell.lanes.channel), Form::Encrypted);
-        wire::set_tag(&mut first, tag);
+        let tag = wire::convert(&first, &mut datagram[1..], Form::Encrypted, |hidden, readable| {
+            Some(match is_long {
+                true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
+                false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
+            })
+        });
+        wire::set_tag(&mut first, tag.expect("encrypting cannot fail"));
         first.put(0, Framing::LINK_HEADER);
         datagram[0] = first;
         reseal(datagram);
     }
 
     /// Decrypts the cells after the first, which says `link_cell`. If the datagram is not authentic,
-    /// this returns false, and the cells are spoilt.
+    /// this returns false, and the cells stay as they are.
     #[inline(never)]
     pub fn open(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) -> bool {
         if datagram.len() > 1 + MAX_CARRIED_CELLS {
@@ -84,18 +81,17 @@ impl Cipher {
         let keys = other.as_ref().unwrap_or(&self.keys);
         let (key, nonce, is_long) = keys.for_datagram(link_cell.position, datagram);
         let (first, cells) = datagram.split_first_mut().expect("it has a link cell");
-        let (tag, mut packed) = (wire::tag(first), Packed::new(first, cells, Form::Encrypted));
-        let (hidden, readable) = packed.parts();
-        let verdict = match is_long {
-            true => Aegis128X2::<16>::new(key, &nonce).decrypt_in_place(hidden, &tag, readable),
-            false => Aegis128L::<16>::new(key, &nonce).decrypt_in_place(hidden, &tag, readable),
-        };
-        if verdict.is_ok() {
-            packed.unpack(Framing::data_header(link_cell.lanes.channel), Form::Plain);
-            if let Some(newer) = other.filter(|other| other.epoch > self.keys.epoch) {
-                self.keys = newer;
+        let tag = &wire::tag(first);
+        let verdict = wire::convert(first, cells, Form::Plain, |hidden, readable| {
+            match is_long {
+                true => Aegis128X2::<16>::new(key, &nonce).decrypt_in_place(hidden, tag, readable),
+                false => Aegis128L::<16>::new(key, &nonce).decrypt_in_place(hidden, tag, readable),
             }
+            .ok()
+        });
+        if let Some(newer) = other.filter(|it| verdict.is_some() && it.epoch > self.keys.epoch) {
+            self.keys = newer;
         }
-        verdict.is_ok()
+        verdict.is_some()
     }
 }

@@ -86,8 +86,7 @@ impl Protection {
         self.seal(link_cell, datagram);
     }
 
-    /// Whether the tag is right. An encrypted datagram is decrypted or spoilt. Any other is changed
-    /// only while this runs.
+    /// Whether the tag is right. If so, an encrypted datagram is decrypted.
     #[inline(always)]
     pub fn is_authentic(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) -> bool {
         match self {

@@ -106,6 +106,7 @@ pub(super) struct Extras {
 
 pub(super) struct Upload {
     pub window: Arc<Window>,
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "only async calls upload"))]
     pub items_sent: u32,
 }
 
