@@ -4,76 +4,90 @@
 //! So 6 bits stay readable, as associated data. They are the low ones of the sequence number, which
 //! tell least: those change places with the length indicator.
 
-use super::cell::{Cell, HEADER_BYTES};
-use super::control::TAG_AT;
-use super::format::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
+use std::cell::RefCell;
 
-const HIDDEN_BYTES: usize = 46;
-/// The byte that ends with the low bits of the sequence number.
-const SEQUENCE_AT: usize = HEADER_BYTES + 1;
-/// The byte whose top 6 bits are the length indicator.
-const LENGTH_AT: usize = HEADER_BYTES + HIDDEN_BYTES;
+use super::cell::{Body, Cell, HEADER_BYTES, HeaderBytes, seal_bodies};
+use super::control::TAG_AT;
+use super::format::MAX_CARRIED_CELLS;
+
 /// The link cell's bytes from its header to its tag, and one for its length indicator.
 const LINK_BYTES: usize = TAG_AT - HEADER_BYTES + 1;
 
-/// What a cell's bits are laid out for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Form {
-    Plain,
-    Encrypted,
+/// A datagram as a cipher takes it.
+#[repr(C, align(64))]
+struct Packed {
+    hidden: [Body; MAX_CARRIED_CELLS],
+    /// The link cell's fields, and then a byte with the readable bits of each cell.
+    readable: [u8; LINK_BYTES + MAX_CARRIED_CELLS],
 }
 
-/// Brings up to [`MAX_CARRIED_CELLS`] that follow `link_cell` into the form `to`, from the other.
-///
-/// `cipher` is given their hidden bytes to change in place, and the associated data. If it returns
-/// `None`, the cells stay as they were. Otherwise they are left with no CRC-10.
-#[inline(always)]
-pub(crate) fn convert<T>(
-    link_cell: &Cell,
-    cells: &mut [Cell],
-    to: Form,
-    cipher: impl FnOnce(&mut [u8], &[u8]) -> Option<T>,
-) -> Option<T> {
-    // A buffer beside the cells is several times as quick as moving them within their own memory,
-    // but only if clearing it costs no more than they do.
-    match cells.len() {
-        ..=1 => convert_in(&mut [[0; _]; 1], link_cell, cells, to, cipher),
-        2..=ETHERNET_CELLS => {
-            convert_in(&mut [[0; _]; ETHERNET_CELLS], link_cell, cells, to, cipher)
-        }
-        _ => convert_in(&mut [[0; _]; MAX_CARRIED_CELLS], link_cell, cells, to, cipher),
-    }
+thread_local! {
+    /// Packing cells within their own memory would take twice as long as the cipher, and a buffer on
+    /// the stack would have to be cleared for each datagram.
+    static PACKED: RefCell<Packed> =
+        const { RefCell::new(Packed { hidden: [[0; _]; _], readable: [0; _] }) };
 }
 
+/// Gives `work` the hidden and the readable parts of up to [`MAX_CARRIED_CELLS`] that follow
+/// `link_cell`.
 #[inline(always)]
-fn convert_in<T>(
-    hidden: &mut [[u8; HIDDEN_BYTES]],
+fn with_packed<T>(
     link_cell: &Cell,
     cells: &mut [Cell],
-    to: Form,
-    cipher: impl FnOnce(&mut [u8], &[u8]) -> Option<T>,
-) -> Option<T> {
-    // The link cell's fields, and then a byte with the readable bits of each cell.
-    let readable = &mut [0; LINK_BYTES + MAX_CARRIED_CELLS][..LINK_BYTES + cells.len()];
-    readable[..LINK_BYTES - 1].copy_from_slice(&link_cell.0[HEADER_BYTES..TAG_AT]);
-    readable[LINK_BYTES - 1] = link_cell.length_indicator();
-    let hidden = &mut hidden[..cells.len()];
-    for ((cell, body), bits) in cells.iter().zip(&mut *hidden).zip(&mut readable[LINK_BYTES..]) {
-        body.copy_from_slice(&cell.0[HEADER_BYTES..LENGTH_AT]);
-        *bits = cell.length_indicator();
-        if to == Form::Encrypted {
-            (body[1], *bits) = exchanged(cell.0[SEQUENCE_AT], *bits);
+    is_plain: bool,
+    work: impl FnOnce(&mut [Cell], &mut [Body], &[u8]) -> T,
+) -> T {
+    PACKED.with_borrow_mut(|packed| {
+        let hidden = &mut packed.hidden[..cells.len()];
+        let readable = &mut packed.readable[..LINK_BYTES + cells.len()];
+        readable[..LINK_BYTES - 1].copy_from_slice(&link_cell.0[HEADER_BYTES..TAG_AT]);
+        readable[LINK_BYTES - 1] = link_cell.length_indicator();
+        for ((cell, body), bits) in cells.iter().zip(&mut *hidden).zip(&mut readable[LINK_BYTES..])
+        {
+            (*body, *bits) = (cell.body(), cell.length_indicator());
+            if is_plain {
+                (body[1], *bits) = exchanged(cell.0[HEADER_BYTES + 1], *bits);
+            }
         }
-    }
-    let outcome = cipher(hidden.as_flattened_mut(), readable)?;
-    for ((cell, body), &(mut bits)) in cells.iter_mut().zip(&*hidden).zip(&readable[LINK_BYTES..]) {
-        cell.0[HEADER_BYTES..LENGTH_AT].copy_from_slice(body);
-        if to == Form::Plain {
-            (cell.0[SEQUENCE_AT], bits) = exchanged(body[1], bits);
+        work(cells, hidden, readable)
+    })
+}
+
+/// Has `cipher` change the hidden bytes of `cells` in place, given the associated data, and seals
+/// them with `header`.
+#[inline(always)]
+pub(crate) fn encrypt_cells<T>(
+    link_cell: &Cell,
+    cells: &mut [Cell],
+    header: HeaderBytes,
+    cipher: impl FnOnce(&mut [u8], &[u8]) -> T,
+) -> T {
+    with_packed(link_cell, cells, true, |cells, hidden, readable| {
+        let tag = cipher(hidden.as_flattened_mut(), readable);
+        seal_bodies(cells, hidden, &readable[LINK_BYTES..], header);
+        tag
+    })
+}
+
+/// Undoes [`encrypt_cells`], but for the CRC-10s. If `cipher` returns false, so does this, and the
+/// cells stay as they are.
+#[inline(always)]
+pub(crate) fn decrypt_cells(
+    link_cell: &Cell,
+    cells: &mut [Cell],
+    cipher: impl FnOnce(&mut [u8], &[u8]) -> bool,
+) -> bool {
+    with_packed(link_cell, cells, false, |cells, hidden, readable| {
+        if !cipher(hidden.as_flattened_mut(), readable) {
+            return false;
         }
-        cell.put(LENGTH_AT, [bits << 2, 0]);
-    }
-    Some(outcome)
+        for ((cell, body), &bits) in cells.iter_mut().zip(&*hidden).zip(&readable[LINK_BYTES..]) {
+            let (byte, length_indicator) = exchanged(body[1], bits);
+            cell.set_body(body, length_indicator);
+            cell.0[HEADER_BYTES + 1] = byte;
+        }
+        true
+    })
 }
 
 /// Has the low 6 bits of `byte` change places with `bits`.
@@ -92,16 +106,16 @@ mod tests {
         for count in 0..=MAX_CARRIED_CELLS {
             let mut cells = vec![Cell([0; 53]); count];
             rng.fill(bytemuck::cast_slice_mut(&mut cells));
-            cells.iter_mut().for_each(Cell::clear_crc);
+            cells.iter_mut().for_each(|cell| (cell.put(0, [1; 5]), cell.clear_crc()).1);
             let sent = cells.clone();
             let mut parts = Vec::new();
-            for to in [Form::Encrypted, Form::Plain] {
-                convert(&link_cell, &mut cells, to, |hidden, readable| {
-                    hidden.iter_mut().for_each(|byte| *byte ^= 0xA5);
-                    parts.push(readable.to_vec());
-                    Some(())
-                });
-            }
+            let mut cipher = |hidden: &mut [u8], readable: &[u8]| {
+                hidden.iter_mut().for_each(|byte| *byte ^= 0xA5);
+                parts.push(readable.to_vec());
+                true
+            };
+            encrypt_cells(&link_cell, &mut cells, [1; 5], &mut cipher);
+            assert!(decrypt_cells(&link_cell, &mut cells, &mut cipher));
             assert!(cells == sent && parts[0] == parts[1]);
             let low_bits = sent.iter().map(|cell| cell.sequence() as u8 & 0x3F);
             assert!(low_bits.eq(parts[0][LINK_BYTES..].iter().copied()));

@@ -5,8 +5,8 @@ use aegis::aegis128x2::Aegis128X2;
 use zeroize::Zeroizing;
 
 use crate::key::Secret;
-use crate::wire::cell::{Cell, reseal};
-use crate::wire::{self, Form, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Tag};
+use crate::wire::cell::Cell;
+use crate::wire::{self, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Tag};
 
 const PURPOSE: &str = "amcell 2 encrypted datagrams";
 
@@ -56,17 +56,15 @@ impl Cipher {
             self.keys = Keys::of(&self.secret, epoch);
         }
         let (key, nonce, is_long) = self.keys.for_datagram(link_cell.position, datagram);
-        let mut first = link_cell.encode(Tag::default());
-        let tag = wire::convert(&first, &mut datagram[1..], Form::Encrypted, |hidden, readable| {
-            Some(match is_long {
+        let (untagged, header) =
+            (link_cell.encode(Tag::default()), Framing::data_header(link_cell.lanes.channel));
+        let tag = wire::encrypt_cells(&untagged, &mut datagram[1..], header, |hidden, readable| {
+            match is_long {
                 true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
                 false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
-            })
+            }
         });
-        wire::set_tag(&mut first, tag.expect("encrypting cannot fail"));
-        first.put(0, Framing::LINK_HEADER);
-        datagram[0] = first;
-        reseal(datagram);
+        datagram[0].seal_from(&link_cell.encode(tag), Framing::LINK_HEADER, 0);
     }
 
     /// Decrypts the cells after the first, which says `link_cell`. If the datagram is not authentic,
@@ -82,16 +80,16 @@ impl Cipher {
         let (key, nonce, is_long) = keys.for_datagram(link_cell.position, datagram);
         let (first, cells) = datagram.split_first_mut().expect("it has a link cell");
         let tag = &wire::tag(first);
-        let verdict = wire::convert(first, cells, Form::Plain, |hidden, readable| {
+        let is_authentic = wire::decrypt_cells(first, cells, |hidden, readable| {
             match is_long {
                 true => Aegis128X2::<16>::new(key, &nonce).decrypt_in_place(hidden, tag, readable),
                 false => Aegis128L::<16>::new(key, &nonce).decrypt_in_place(hidden, tag, readable),
             }
-            .ok()
+            .is_ok()
         });
-        if let Some(newer) = other.filter(|it| verdict.is_some() && it.epoch > self.keys.epoch) {
+        if let Some(newer) = other.filter(|it| is_authentic && it.epoch > self.keys.epoch) {
             self.keys = newer;
         }
-        verdict.is_some()
+        is_authentic
     }
 }

@@ -2,7 +2,9 @@
 
 use crc::{CRC_10_ATM, Crc, Table};
 
-use super::{Cell, FLOW, HEADER_BYTES, HeaderBytes, Kind, PAYLOAD_BYTES, SEQUENCE_MASK, TRAILER};
+use super::{
+    Body, Cell, FLOW, HEADER_BYTES, HeaderBytes, Kind, PAYLOAD_BYTES, SEQUENCE_MASK, TRAILER,
+};
 
 static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_10_ATM);
 
@@ -87,14 +89,14 @@ pub(crate) fn seal_pair(
     to[1].seal_from(from[1], headers[1], second);
 }
 
-/// Makes the CRC-10 of each cell right, in place.
+/// As [`copy_sealed`], for cells that are made from `bodies` and the 6 bits of each of `lengths`.
 #[inline(always)]
-pub(crate) fn reseal(cells: &mut [Cell]) {
+pub(crate) fn seal_bodies(to: &mut [Cell], bodies: &[Body], lengths: &[u8], header: HeaderBytes) {
     #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
-    if let Some(width) = super::clmul::Width::best_for(cells.len()) {
-        return width.reseal(cells);
+    if let Some(width) = super::clmul::Width::best_for(bodies.len()) {
+        return width.seal_bodies(to, bodies, lengths, header);
     }
-    reseal_by_table(cells);
+    seal_bodies_by_table(to, bodies, lengths, header);
 }
 
 #[inline(always)]
@@ -113,14 +115,17 @@ fn copy_by_table(to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: 
         *cell = *source;
         cell.put(0, header);
         cell.put(FLOW, flow.to_be_bytes());
-    }
-    reseal_by_table(to);
-}
-
-fn reseal_by_table(cells: &mut [Cell]) {
-    for cell in cells {
         let trailer = u16::from_be_bytes(cell.field(TRAILER)) ^ remainder(&cell.0[HEADER_BYTES..]);
         cell.put(TRAILER, trailer.to_be_bytes());
+    }
+}
+
+#[inline(never)]
+fn seal_bodies_by_table(to: &mut [Cell], bodies: &[Body], lengths: &[u8], header: HeaderBytes) {
+    for ((cell, body), &length) in to.iter_mut().zip(bodies).zip(lengths) {
+        let mut unsealed = *cell;
+        unsealed.set_body(body, length);
+        copy_by_table(std::slice::from_mut(cell), &[unsealed], header, 0);
     }
 }
 
@@ -176,14 +181,15 @@ mod tests {
     }
 
     #[test]
-    fn cells_that_are_resealed_in_place_are_those_of_the_table() {
+    fn cells_that_are_made_from_bodies_are_those_of_the_table() {
         let mut rng = fastrand::Rng::with_seed(12);
         for count in 0..40 {
-            let mut cells = vec![Cell([0; 53]); count];
-            rng.fill(bytemuck::cast_slice_mut(&mut cells));
-            let mut expected = cells.clone();
-            reseal(&mut cells);
-            reseal_by_table(&mut expected);
+            let bodies = vec![[0; _]; count].into_iter().map(|it: Body| it.map(|_| rng.u8(..)));
+            let bodies = Vec::from_iter(bodies);
+            let lengths = Vec::from_iter((0..count).map(|_| rng.u8(..64)));
+            let [mut cells, mut expected] = [0, 1].map(|byte| vec![Cell([byte; 53]); count]);
+            seal_bodies(&mut cells, &bodies, &lengths, [7; 5]);
+            seal_bodies_by_table(&mut expected, &bodies, &lengths, [7; 5]);
             assert!(cells == expected && check_by_table(&cells));
         }
     }

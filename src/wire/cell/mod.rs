@@ -29,7 +29,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 pub use crc10::crc10;
-pub(crate) use crc10::{copy_sealed, have_valid_crcs, reseal, seal_continued, seal_pair};
+pub(crate) use crc10::{copy_sealed, have_valid_crcs, seal_bodies, seal_continued, seal_pair};
 pub use header::{Header, VirtualCircuit, hec};
 
 /// Bytes in a cell.
@@ -41,6 +41,8 @@ pub const PAYLOAD_BYTES: usize = 40;
 pub const HEADER_BYTES: usize = 5;
 
 pub(crate) type HeaderBytes = [u8; HEADER_BYTES];
+/// A cell's whole bytes between its header and its CRC-10.
+pub(crate) type Body = [u8; TRAILER - HEADER_BYTES];
 pub(super) const SEQUENCE_MASK: u16 = (1 << 14) - 1;
 
 const FLOW: usize = 5;
@@ -211,6 +213,18 @@ impl Cell {
     #[inline]
     pub(crate) fn padded_payload(&self) -> [u8; PAYLOAD_BYTES] {
         self.field(PAYLOAD.start)
+    }
+
+    #[inline(always)]
+    pub(crate) fn body(&self) -> Body {
+        self.field(HEADER_BYTES)
+    }
+
+    /// Writes all that follows the header, with zero for the CRC-10.
+    #[inline(always)]
+    pub(crate) fn set_body(&mut self, body: &Body, length_indicator: u8) {
+        self.put(HEADER_BYTES, *body);
+        self.put(TRAILER, [length_indicator << 2, 0]);
     }
 
     /// A control cell whose flow-control field holds `code` and `detail` in place of a sequence.

@@ -55,7 +55,7 @@ macro_rules! kernel {
 
             use super::*;
             use crate::wire::cell::clmul::kernel::*;
-            use crate::wire::cell::{Cell, PAYLOAD_BYTES, SEQUENCE_MASK};
+            use crate::wire::cell::{Body, Cell, PAYLOAD_BYTES, SEQUENCE_MASK};
 
             #[inline]
             #[target_feature(enable = $features)]
@@ -77,15 +77,26 @@ macro_rules! kernel {
                 payloads: &[[u8; PAYLOAD_BYTES]; $width],
                 blank: [$vector; 3],
             ) -> [$vector; 3] {
+                // Six bytes of the body come before the payload, and two after it.
+                let [first, second, third] = load(payloads, [0, 10, 24]);
+                [
+                    $or($shift_up::<6>(first), blank[0]),
+                    second,
+                    $or($shift_down::<2>(third), blank[2]),
+                ]
+            }
+
+            /// The 16 bytes from each of `starts`, with a lane for each row.
+            #[inline]
+            #[target_feature(enable = $features)]
+            fn load<const N: usize>(rows: &[[u8; N]; $width], starts: [usize; 3]) -> [$vector; 3] {
                 let mut loaded = [[Lane::zeroed(); $width]; 3];
-                for (index, start) in [0, 10, 24].into_iter().enumerate() {
+                for (index, start) in starts.into_iter().enumerate() {
                     for lane in 0..$width {
-                        loaded[index][lane] = pod_read_unaligned(&payloads[lane][start..][..16]);
+                        loaded[index][lane] = pod_read_unaligned(&rows[lane][start..][..16]);
                     }
                 }
-                // Six bytes of the body come before the payload, and two after it.
-                let first = $or($shift_up::<6>(cast(loaded[0])), blank[0]);
-                [first, cast(loaded[1]), $or($shift_down::<2>(cast(loaded[2])), blank[2])]
+                [cast(loaded[0]), cast(loaded[1]), cast(loaded[2])]
             }
 
             /// The remainders in the high words, and zero in the low ones.
@@ -173,23 +184,33 @@ macro_rules! kernel {
             }
 
             #[target_feature(enable = $features)]
-            pub fn reseal(cells: &mut [Cell]) {
-                let last_thirds = |group: &[Cell; $width]| {
-                    let thirds = thirds(group.each_ref());
-                    let errors = $shuffle(remainders(thirds), cast([TO_TRAILER; $width]));
-                    cast::<_, [[u8; 16]; $width]>($xor(thirds[2], errors))
-                };
-                let put = |group: &mut [Cell; $width], thirds: [[u8; 16]; $width]| {
-                    for lane in 0..$width {
-                        group[lane].put(start_of_third(2), thirds[lane]);
+            pub fn seal_bodies(to: &mut [Cell], bodies: &[Body], lengths: &[u8], header: u64) {
+                // Takes each lane's own byte to its length indicator, and clears the rest.
+                let to_trailer = const {
+                    let (mut lanes, mut lane) = ([[0x80_u8; 16]; $width], 0);
+                    while lane < $width {
+                        lanes[lane][14] = lane as u8;
+                        lane += 1;
                     }
+                    lanes
                 };
-                let Some(last) = cells.last_chunk().map(last_thirds) else { return };
-                let count = cells.len();
-                for group in cells[..count - 1].as_chunks_mut().0 {
-                    put(group, last_thirds(group));
+                let (last, mut at) = (bodies.len() - $width, 0);
+                while let (Some(to), Some(bodies), Some(lengths)) = (
+                    to[at..].first_chunk_mut::<$width>(),
+                    bodies[at..].first_chunk::<$width>(),
+                    lengths[at..].first_chunk::<$width>(),
+                ) {
+                    let mut word = [0; 4];
+                    word[..$width].copy_from_slice(lengths);
+                    let lengths = cast([u32::from_le_bytes(word) << 2; 4 * $width]);
+                    let [first, second, third] = load(bodies, [0, 16, 30]);
+                    let third = $or($shift_down::<2>(third), $shuffle(lengths, cast(to_trailer)));
+                    put_sealed(to, [first, second, third], [header; $width], Zeroable::zeroed());
+                    if at == last {
+                        return;
+                    }
+                    at = last.min(at + $width);
                 }
-                cells.last_chunk_mut().into_iter().for_each(|group| put(group, last));
             }
 
             #[target_feature(enable = $features)]

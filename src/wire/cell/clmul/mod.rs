@@ -6,7 +6,7 @@
 mod cpu;
 mod kernel;
 
-use super::{Cell, HeaderBytes, PAYLOAD_BYTES, header_word};
+use super::{Body, Cell, HeaderBytes, PAYLOAD_BYTES, header_word};
 
 /// How many cells are taken at once. A value shows that the CPU can.
 #[derive(Clone, Copy, Debug)]
@@ -57,10 +57,17 @@ impl Width {
         call!(self, seal_continued(to, payloads, blank, header, sequence))
     }
 
-    /// As [`super::reseal`].
+    /// As [`super::seal_bodies`].
     #[inline(always)]
-    pub fn reseal(self, cells: &mut [Cell]) {
-        call!(self, reseal(cells))
+    pub fn seal_bodies(
+        self,
+        to: &mut [Cell],
+        bodies: &[Body],
+        lengths: &[u8],
+        header: HeaderBytes,
+    ) {
+        let header = header_word(header).to_be();
+        call!(self, seal_bodies(to, bodies, lengths, header))
     }
 
     /// Whether each cell's CRC-10 is right.
