@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::cell::{CELL_BYTES, Cell, HeaderBytes, copy_sealed, seal_continued};
+use super::cell::{CELL_BYTES, Cell, HeaderBytes, copy_numbered, copy_sealed, seal_continued};
 use super::format::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 use super::framing::Framing;
 use super::lane::{Base, Lane, PerLane};
@@ -25,6 +25,8 @@ pub(crate) struct Burst {
     /// How many cells at the head of each datagram are the link's: 1, or 0 on a bare link.
     link_cells: usize,
     header: HeaderBytes,
+    /// Whether the link will write the headers and checksums of all cells, as encryption must.
+    pub is_sealed_later: bool,
     /// The most cells that it can carry at the current size.
     capacity: usize,
     /// The number of the first cell of each lane in it, which decides the base for the rest.
@@ -45,6 +47,7 @@ impl Burst {
             per_datagram: 1,
             link_cells: 0,
             header: Framing::data_header(0),
+            is_sealed_later: false,
             capacity: 0,
             firsts: PerLane::default(),
         }
@@ -99,6 +102,9 @@ impl Burst {
         debug_assert!(first + piece.cells() as u64 <= self.reach(lane).end);
         let (header, sequence) = (self.header, first as u16);
         match piece {
+            Piece::Cells(cells) if self.is_sealed_later => {
+                self.push_each(cells, sequence, copy_numbered)
+            }
             Piece::Cells(cells) => self.push_each(cells, sequence, |slots, cells, sequence| {
                 copy_sealed(slots, cells, header, sequence)
             }),

@@ -105,6 +105,7 @@ impl Link {
     #[inline]
     pub fn start(&self, burst: &mut Burst, channel: u32, cells: usize) {
         burst.restart(self.framing, channel, cells);
+        burst.is_sealed_later = self.framed.as_ref().is_some_and(|it| it.version & ENCRYPTED != 0);
     }
 
     /// Writes the link cell of each datagram in `burst`.

@@ -52,6 +52,16 @@ pub(crate) fn copy_sealed(to: &mut [Cell], from: &[Cell], header: HeaderBytes, s
     copy_by_table(to, from, header, sequence);
 }
 
+/// As [`copy_sealed`], without the headers and the CRC-10s.
+#[inline(always)]
+pub(crate) fn copy_numbered(to: &mut [Cell], from: &[Cell], sequence: u16) {
+    to.copy_from_slice(from);
+    for (index, (cell, source)) in to.iter_mut().zip(from).enumerate() {
+        let flow = source.flow() | sequence.wrapping_add(index as u16) & SEQUENCE_MASK;
+        cell.put(FLOW, flow.to_be_bytes());
+    }
+}
+
 /// As [`copy_sealed`], for cells of a long message that are made from their `payloads` in the same
 /// pass. The message goes on after each.
 #[inline(always)]
@@ -110,11 +120,9 @@ pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
 
 #[inline(never)]
 fn copy_by_table(to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: u16) {
-    for (index, (cell, source)) in to.iter_mut().zip(from).enumerate() {
-        let flow = source.flow() | sequence.wrapping_add(index as u16) & SEQUENCE_MASK;
-        *cell = *source;
+    copy_numbered(to, from, sequence);
+    for cell in to {
         cell.put(0, header);
-        cell.put(FLOW, flow.to_be_bytes());
         let trailer = u16::from_be_bytes(cell.field(TRAILER)) ^ remainder(&cell.0[HEADER_BYTES..]);
         cell.put(TRAILER, trailer.to_be_bytes());
     }

@@ -29,7 +29,9 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 pub use crc10::crc10;
-pub(crate) use crc10::{copy_sealed, have_valid_crcs, seal_bodies, seal_continued, seal_pair};
+pub(crate) use crc10::{
+    copy_numbered, copy_sealed, have_valid_crcs, seal_bodies, seal_continued, seal_pair,
+};
 pub use header::{Header, VirtualCircuit, hec};
 
 /// Bytes in a cell.
