@@ -12,7 +12,7 @@ use crate::rpc::wire::AnswerCode;
 
 /// Answers a `deferred` procedure, at any later time and from any thread.
 ///
-/// If it is dropped instead, the caller gets [`Error::Abandoned`](super::Error::Abandoned).
+/// If it is dropped instead, the caller gets [`Error::Abandoned`](crate::rpc::Error::Abandoned).
 #[must_use = "a dropped responder fails its call"]
 pub struct Responder<R>(ReplyHandle, Schema, PhantomData<fn(R)>);
 
@@ -37,7 +37,7 @@ impl<R: Serialize> Responder<R> {
 /// Sends the items of a `stream` procedure, at any later time and from any thread.
 ///
 /// If it is dropped without [`finish`](Self::finish) or [`feed`](Self::feed), the caller gets the
-/// items so far, and then [`Error::Abandoned`](super::Error::Abandoned).
+/// items so far, and then [`Error::Abandoned`](crate::rpc::Error::Abandoned).
 #[must_use = "a dropped sink fails its call"]
 pub struct Sink<T>(ReplyHandle, Schema, PhantomData<fn(T)>);
 
