@@ -1,32 +1,36 @@
 //! `amcell run`.
+//!
+//! The ranks stay in the process group that the shell has made, so the terminal and job control treat
+//! them as any command. Their parent is a supervisor in a group of its own, which outlives this
+//! process however that dies, and then kills them all.
 
-mod group;
+mod family;
+mod front;
 mod output;
 mod pmi;
+mod supervisor;
+mod sys;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::mpsc::{self, Sender};
 use std::thread::Builder as Thread;
-use std::time::{Duration, Instant};
-
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::{Result, warn};
-use group::Group;
-
-/// A rank's failure soon makes others fail. This long is allowed to learn of all that were first.
-const SETTLE_TIME: Duration = Duration::from_millis(100);
-/// How long ranks have between SIGTERM and SIGKILL.
-const GRACE_TIME: Duration = Duration::from_millis(900);
+use output::Output;
+use supervisor::{Event, Supervisor};
 
 /// Run a program as a job of several ranks on this machine.
 #[derive(clap::Args)]
 #[command(after_help = "Rank 0 gets stdin. If a rank fails, the job ends with that rank's status.
+Signals are passed on to the ranks, and a second Ctrl-C ends them whatever they do.
+SIGUSR1 makes a job say what each rank waits for.
 
 Examples:
   amcell run -n 4 -- target/release/histogram
@@ -38,6 +42,9 @@ pub struct Run {
     /// Start each line of output with its rank
     #[arg(long)]
     tag: bool,
+    /// Write each rank's output to rank-N.out and rank-N.err in this folder
+    #[arg(long, value_name = "FOLDER", conflicts_with = "tag")]
+    output: Option<PathBuf>,
     /// Encrypt what the ranks send over UDP, as AMCELL_ENCRYPT=1 does
     #[arg(long)]
     encrypt: bool,
@@ -46,126 +53,125 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-enum Event {
-    Exited(usize, io::Result<ExitStatus>),
-    /// Why the job cannot go on, and the status to exit with.
-    Failed(String, u8),
-}
-
 impl Run {
+    #[allow(unsafe_code)]
     pub fn run(self) -> Result<ExitCode> {
-        let (events, inbox) = mpsc::channel();
-        let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-        let interrupts = events.clone();
-        Thread::new().spawn(move || {
-            for signal in signals.forever() {
-                let why = format!("interrupted by {}", signal_name(signal));
-                // Once the ranks have gone, only a slow reader of their output keeps us.
-                if interrupts.send(Event::Failed(why, 128 + signal as u8)).is_err() {
-                    std::process::exit(128 + signal);
-                }
+        let (front, back) = UnixStream::pair()?;
+        // Children of a process that ignores this cannot be waited for.
+        sys::set_ignored(libc::SIGCHLD, false);
+        sys::adopt_orphans();
+        // With `> >(tee log)`, a shell leaves us a child.
+        let inherited = family::descendants();
+        // SAFETY: the command has started no thread yet.
+        match unsafe { sys::fork() }? {
+            Some(supervisor) => {
+                drop(back);
+                front::stand_in_for(supervisor, front, &inherited)
             }
-        })?;
-
-        let (mut group, mut output) = (Group::new()?, output::Output::default());
-        let server = pmi::Server::new(self.ranks.into(), events.clone());
-        let started = (0..self.ranks.into()).try_for_each(|rank| {
-            (self.start(rank, &mut group, &server, &mut output, events.clone())).map_err(|error| {
-                format!("cannot start {:?} as rank {rank}: {error}", self.command[0])
-            })
-        });
-        let failures = if started.is_ok() {
-            supervise(self.ranks.into(), &inbox, &mut group)
-        } else {
-            Vec::new()
-        };
-        drop((group, inbox));
-        let forwarded = output.finish();
-        started?;
-        failures.iter().for_each(|(why, _)| warn(format_args!("{why}")));
-        forwarded.map_err(|error| format!("cannot pass on the ranks' output: {error}"))?;
-        Ok(failures.first().map_or(ExitCode::SUCCESS, |&(_, status)| status.into()))
+            None => {
+                drop(front);
+                self.supervise(back).inspect_err(|_| family::kill_descendants(&[]))
+            }
+        }
     }
 
-    fn start(
-        &self,
-        rank: usize,
-        group: &mut Group,
-        server: &pmi::Server,
-        output: &mut output::Output,
-        events: Sender<Event>,
-    ) -> io::Result<()> {
-        let (ours, theirs) = UnixStream::pair()?;
-        // Only this thread starts processes, so no other rank can inherit the socket.
-        socket2::SockRef::from(&theirs).set_cloexec(false)?;
+    fn supervise(self, front: UnixStream) -> Result<ExitCode> {
+        let (group, ignores_ttou) = (sys::group_of(0), sys::is_ignored(libc::SIGTTOU));
+        // A signal to every process must reach the ranks only once, and leave them their parent.
+        for signal in front::passed_on() {
+            signal_hook::flag::register(signal, std::sync::Arc::default())?;
+        }
+        // Outside the terminal's group, that lets it write there.
+        sys::set_ignored(libc::SIGTTOU, true);
+        sys::leave_group()?;
+        sys::adopt_orphans();
+
+        let (events, inbox) = mpsc::channel();
+        let (mut supervisor, mut output) = (Supervisor::new(group), Output::default());
+        let server = pmi::Server::new(self.ranks.into(), events.clone());
+        for rank in 0..self.ranks.into() {
+            let mut command = self.command(rank)?;
+            sys::prepare_rank(command.process_group(group), ignores_ttou);
+            let started = self.start(command, rank, &server, &mut output);
+            let id = started.map_err(|error| {
+                format!("cannot start {:?} as rank {rank}: {error}", self.command[0])
+            })?;
+            supervisor.ranks.insert(id, rank);
+        }
+        listen(front, events)?;
+        let failures = supervisor.run(inbox);
+        let forwarded = output.finish();
+        failures
+            .iter()
+            .filter(|it| !it.why.is_empty())
+            .for_each(|it| warn(format_args!("{}", it.why)));
+        forwarded.map_err(|error| format!("cannot pass on the ranks' output: {error}"))?;
+        Ok(failures.first().map_or(ExitCode::SUCCESS, |failure| failure.status.into()))
+    }
+
+    fn command(&self, rank: usize) -> Result<Command> {
         let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.args(&self.command[1..]).stdin(if rank == 0 {
+            Stdio::inherit()
+        } else {
+            Stdio::null()
+        });
         command
-            .env("PMI_FD", theirs.as_raw_fd().to_string())
             .env("PMI_RANK", rank.to_string())
             .env("PMI_SIZE", self.ranks.to_string())
             .envs(self.encrypt.then_some(("AMCELL_ENCRYPT", "1")));
-        // Ranks are not in the terminal's foreground group, so they cannot read it themselves.
-        command.stdin(match rank {
-            0 if io::stdin().is_terminal() => Stdio::piped(),
-            0 => Stdio::inherit(),
-            _ => Stdio::null(),
-        });
-        let mut child = group.spawn(&mut command)?;
+        if let Some(folder) = &self.output {
+            let create = |ending| {
+                let path = folder.join(format!("rank-{rank}.{ending}"));
+                let file = std::fs::create_dir_all(folder).and_then(|()| File::create(&path));
+                file.map_err(|error| format!("cannot write {}: {error}", path.display()))
+            };
+            command.stdout(create("out")?).stderr(create("err")?);
+        } else {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        Ok(command)
+    }
+
+    /// Returns the rank's process ID.
+    fn start(
+        &self,
+        mut command: Command,
+        rank: usize,
+        server: &pmi::Server,
+        output: &mut Output,
+    ) -> io::Result<i32> {
+        let (ours, theirs) = UnixStream::pair()?;
+        // Only this thread starts processes, so no other rank can inherit the socket.
+        socket2::SockRef::from(&theirs).set_cloexec(false)?;
+        let mut child = command.env("PMI_FD", theirs.as_raw_fd().to_string()).spawn()?;
         drop(theirs);
-        if let Some(mut stdin) = child.stdin.take() {
-            Thread::new().spawn(move || io::copy(&mut io::stdin(), &mut stdin))?;
-        }
-        output.forward(&mut child, if self.tag { format!("[{rank}] ") } else { String::new() })?;
-        server.serve(rank, ours)?;
-        Thread::new().spawn(move || events.send(Event::Exited(rank, child.wait())))?;
-        Ok(())
+        output.forward(&mut child, rank, self.tag)?;
+        server.serve(rank, ours).map(|()| child.id() as i32)
     }
 }
 
-/// Waits for the ranks, and ends the job if one fails. Returns the failures, the likely cause
-/// first.
-fn supervise(mut running: usize, inbox: &Receiver<Event>, group: &mut Group) -> Vec<(String, u8)> {
-    let (mut failures, mut deadline, mut is_ending) = (Vec::new(), None::<Instant>, false);
-    while running > 0 {
-        let left = deadline
-            .map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-        match inbox.recv_timeout(left) {
-            Ok(Event::Exited(rank, status)) => {
-                running -= 1;
-                group.on_exit(rank);
-                failures.extend(
-                    failure_of(rank, status).filter(|_| !is_ending).map(|failure| (false, failure)),
-                );
-            }
-            Ok(Event::Failed(why, status)) => {
-                failures.extend((!is_ending).then_some((true, (why, status))))
-            }
-            Err(_) if is_ending => break,
-            Err(_) => {
-                group.terminate();
-                (deadline, is_ending) = (Some(Instant::now() + GRACE_TIME), true);
+/// Turns the ends of children, and the signals that the `front` passes on, into events.
+fn listen(mut front: UnixStream, events: Sender<Event>) -> io::Result<()> {
+    let exits = events.clone();
+    Thread::new().spawn(move || {
+        while let Ok((id, status)) = sys::wait_for_child() {
+            let _ = exits.send(Event::Exited(id, status));
+        }
+    })?;
+    Thread::new().spawn(move || {
+        let mut message = [0; 2];
+        while front.read_exact(&mut message).is_ok() {
+            let signal = message[0].into();
+            // Once the ranks have gone, only a slow reader of their output keeps us.
+            if events.send(Event::Signal(signal, message[1] == 1)).is_err()
+                && front::ENDING.contains(&signal)
+            {
+                std::process::exit(128 + signal);
             }
         }
-        deadline = deadline.or((!failures.is_empty()).then(|| Instant::now() + SETTLE_TIME));
-    }
-    // A rank that was killed tells more than those that noticed, and than its missing PMI.
-    failures.sort_by_key(|&(is_indirect, (_, status))| (status < 128, is_indirect));
-    failures.into_iter().map(|(_, failure)| failure).collect()
-}
-
-fn failure_of(rank: usize, status: io::Result<ExitStatus>) -> Option<(String, u8)> {
-    match status.map(|status| (status.code(), status.signal().unwrap_or(0))) {
-        Ok((Some(0), _)) => None,
-        Ok((Some(code), _)) => Some((format!("rank {rank} exited with status {code}"), code as u8)),
-        Ok((None, signal)) => {
-            Some((format!("rank {rank} was killed by {}", signal_name(signal)), 128 + signal as u8))
-        }
-        Err(error) => Some((format!("rank {rank} cannot be waited for: {error}"), 1)),
-    }
-}
-
-fn signal_name(signal: i32) -> String {
-    signal_hook::low_level::signal_name(signal)
-        .map_or_else(|| format!("signal {signal}"), String::from)
+        family::kill_descendants(&[]);
+        std::process::exit(1);
+    })?;
+    Ok(())
 }

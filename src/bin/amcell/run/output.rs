@@ -1,57 +1,104 @@
-//! Passing the ranks' output on in whole lines.
+//! Passing the ranks' output on: byte for byte, and in whole lines where those come soon enough.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::process::Child;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// Longer lines are passed on in pieces.
-const MAX_LINE_BYTES: u64 = 16 << 20;
+use super::sys;
+
+/// The start of a line waits this long for its end, unless it is longer than this.
+const PATIENCE: Duration = Duration::from_millis(200);
+const MAX_HELD_BYTES: usize = 16 << 20;
 /// At the end, a pipe that is open but silent for this long belongs to a daemon that a rank left.
 const SILENCE: Duration = Duration::from_millis(500);
 
-/// One lock for both streams, which may be the same file.
-static WRITING: Mutex<()> = Mutex::new(());
+/// One lock is for both streams, which may be the same file.
+#[derive(Default)]
+struct Written {
+    writes: u64,
+    /// For each stream, the rank whose tagged line has not ended.
+    open_lines: [Option<usize>; 2],
+}
 
 #[derive(Default)]
 pub struct Output {
     threads: Vec<JoinHandle<io::Result<()>>>,
-    lines: Arc<AtomicU64>,
+    written: Arc<Mutex<Written>>,
+}
+
+fn lock(written: &Mutex<Written>) -> MutexGuard<'_, Written> {
+    written.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Where one of a rank's two streams goes.
+struct Sink<W> {
+    to: W,
+    stream: usize,
+    rank: usize,
+    is_tagged: bool,
+    written: Arc<Mutex<Written>>,
+}
+
+impl<W: Write> Sink<W> {
+    fn copy(&mut self, mut from: impl Read + AsFd) -> io::Result<()> {
+        let (mut buffer, mut held, mut since) = (vec![0; 64 << 10], Vec::new(), Instant::now());
+        loop {
+            let left = PATIENCE.saturating_sub(since.elapsed());
+            let is_overdue = left.is_zero() || held.len() > MAX_HELD_BYTES;
+            if !held.is_empty() && (is_overdue || !sys::is_readable(&from, left)) {
+                self.write(&std::mem::take(&mut held))?;
+            }
+            let read = match from.read(&mut buffer) {
+                Ok(0) => break,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                length => &buffer[..length?],
+            };
+            let (lines, rest) =
+                read.split_at(read.iter().rposition(|&it| it == b'\n').map_or(0, |at| at + 1));
+            if !lines.is_empty() {
+                held.extend_from_slice(lines);
+                self.write(&held)?;
+                held.clear();
+            }
+            if held.is_empty() {
+                since = Instant::now();
+            }
+            held.extend_from_slice(rest);
+        }
+        let is_open = lock(&self.written).open_lines[self.stream] == Some(self.rank);
+        held.extend((self.is_tagged && (is_open || !held.is_empty())).then_some(b'\n'));
+        self.write(&held)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let (mut written, mut tagged) = (lock(&self.written), Vec::new());
+        let open_line = &mut written.open_lines[self.stream];
+        for line in bytes.split_inclusive(|&it| it == b'\n').take_while(|_| self.is_tagged) {
+            if *open_line != Some(self.rank) {
+                write!(tagged, "{}[{}] ", if open_line.is_some() { "\n" } else { "" }, self.rank)?;
+            }
+            tagged.extend_from_slice(line);
+            *open_line = Some(self.rank).filter(|_| !line.ends_with(b"\n"));
+        }
+        self.to.write_all(if self.is_tagged { &tagged } else { bytes })?;
+        written.writes += 1;
+        self.to.flush()
+    }
 }
 
 impl Output {
-    pub fn forward(&mut self, child: &mut Child, tag: String) -> io::Result<()> {
+    /// Passes on those of the rank's streams that are pipes.
+    pub fn forward(&mut self, child: &mut Child, rank: usize, is_tagged: bool) -> io::Result<()> {
         if let Some((stdout, stderr)) = child.stdout.take().zip(child.stderr.take()) {
-            self.copy(stdout, io::stdout(), tag.clone())?;
-            self.copy(stderr, io::stderr(), tag)?;
+            let written = || Arc::clone(&self.written);
+            let mut out = Sink { to: io::stdout(), stream: 0, rank, is_tagged, written: written() };
+            let mut err = Sink { to: io::stderr(), stream: 1, rank, is_tagged, written: written() };
+            self.threads.push(std::thread::Builder::new().spawn(move || out.copy(stdout))?);
+            self.threads.push(std::thread::Builder::new().spawn(move || err.copy(stderr))?);
         }
-        Ok(())
-    }
-
-    fn copy(
-        &mut self,
-        from: impl Read + Send + 'static,
-        mut to: impl Write + Send + 'static,
-        tag: String,
-    ) -> io::Result<()> {
-        let lines = Arc::clone(&self.lines);
-        self.threads.push(std::thread::Builder::new().spawn(move || {
-            let (mut from, mut line) = (BufReader::new(from), tag.clone().into_bytes());
-            loop {
-                line.truncate(tag.len());
-                if from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
-                    return Ok(());
-                }
-                if !line.ends_with(b"\n") {
-                    line.push(b'\n');
-                }
-                let _writing = WRITING.lock().unwrap_or_else(PoisonError::into_inner);
-                to.write_all(&line)?;
-                lines.fetch_add(1, Ordering::Relaxed);
-            }
-        })?);
         Ok(())
     }
 
@@ -60,10 +107,9 @@ impl Output {
         let mut progress = (0, Instant::now());
         while !self.threads.iter().all(JoinHandle::is_finished) && progress.1.elapsed() < SILENCE {
             std::thread::sleep(Duration::from_millis(1));
-            let _writing = WRITING.lock();
-            let lines = self.lines.load(Ordering::Relaxed);
-            if lines != progress.0 {
-                progress = (lines, Instant::now());
+            let writes = lock(&self.written).writes;
+            if writes != progress.0 {
+                progress = (writes, Instant::now());
             }
         }
         let outcomes = self

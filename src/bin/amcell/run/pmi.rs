@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::Event;
+use super::supervisor::Event;
 
 const MAX_LINE_BYTES: u64 = 2048;
 const MAX_KEYS_PER_RANK: usize = 1024;
@@ -68,6 +68,9 @@ impl Server {
             "get_my_kvsname" => "my_kvsname kvsname=amcell rc=0".into(),
             "get_appnum" => "appnum appnum=0 rc=0".into(),
             "get_universe_size" => format!("universe_size size={} rc=0", self.size),
+            "put" if field("key") == "amcell-bystander" => {
+                self.events.send(Event::Bystander(rank)).ok().map(|()| "put_result rc=0".into())?
+            }
             "put" if self.store().values.len() >= self.size * MAX_KEYS_PER_RANK => {
                 "put_result rc=-1 msg=too_many_keys".into()
             }
@@ -108,6 +111,6 @@ impl Server {
     }
 
     fn fail(&self, why: String) -> Option<String> {
-        self.events.send(Event::Failed(why, 1)).ok().and(None)
+        self.events.send(Event::Failed(why)).ok().and(None)
     }
 }

@@ -1,0 +1,43 @@
+//! Finding every process that the ranks have started.
+
+use std::collections::HashMap;
+
+use super::sys;
+
+/// This process's live descendants, but for daemons, which have left its session.
+pub fn descendants() -> Vec<i32> {
+    let read = |name: &str| {
+        let status = std::fs::read(format!("/proc/{name}/stat")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let fields = Vec::from_iter(status.rsplit_once(") ")?.1.split(' ').take(4));
+        let [state, parent, _, session] = fields[..] else { return None };
+        Some((parent.parse::<i32>().ok()?, session.parse::<i32>().ok()?)).filter(|_| state != "Z")
+    };
+    let (mut children, session) = (HashMap::<_, Vec<i32>>::new(), read("self").map(|it| it.1));
+    for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if let Ok(id) = name.parse()
+            && let Some((parent, _)) = read(&name).filter(|it| Some(it.1) == session)
+        {
+            children.entry(parent).or_default().push(id);
+        }
+    }
+    let (mut found, mut visited) = (vec![std::process::id() as i32], 0);
+    while let Some(parent) = found.get(visited) {
+        found.extend(children.remove(parent).unwrap_or_default());
+        visited += 1;
+    }
+    found.split_off(1)
+}
+
+/// Kills all but the `spared`, and those that they start meanwhile. One that cannot die is given up on.
+pub fn kill_descendants(spared: &[i32]) {
+    for _ in 0..100 {
+        let left = Vec::from_iter(descendants().into_iter().filter(|id| !spared.contains(id)));
+        if left.is_empty() {
+            return;
+        }
+        left.into_iter().for_each(|id| sys::kill(id, libc::SIGKILL));
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+}

@@ -1,0 +1,90 @@
+//! The calls on processes and signals that the standard library lacks.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+fn check(result: i32) -> io::Result<i32> {
+    if result == -1 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Returns the child's ID, or `None` in the child.
+///
+/// # Safety
+/// The process must have only one thread.
+pub unsafe fn fork() -> io::Result<Option<i32>> {
+    // SAFETY: with no other thread, the child inherits no lock that is held.
+    check(unsafe { libc::fork() }).map(|id| Some(id).filter(|&id| id != 0))
+}
+
+/// Whether `signal` is ignored, as SIGHUP is under `nohup`.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and this only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Ignores `signal`, or gives it its default action.
+pub fn set_ignored(signal: i32, is_ignored: bool) {
+    // SAFETY: neither of these is a handler.
+    unsafe { libc::signal(signal, if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+}
+
+pub fn kill(process: i32, signal: i32) {
+    // SAFETY: it touches no memory.
+    unsafe { libc::kill(process, signal) };
+}
+
+/// The process group of a process, or with 0 of this one.
+pub fn group_of(process: i32) -> i32 {
+    // SAFETY: it touches no memory.
+    unsafe { libc::getpgid(process) }
+}
+
+pub fn leave_group() -> io::Result<()> {
+    // SAFETY: it touches no memory.
+    check(unsafe { libc::setpgid(0, 0) }).map(drop)
+}
+
+/// Waits until any child has ended. It fails if there is none.
+pub fn wait_for_child() -> io::Result<(i32, ExitStatus)> {
+    let mut status = 0;
+    loop {
+        // SAFETY: it writes only to `status`.
+        match check(unsafe { libc::wait(&mut status) }) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            outcome => return outcome.map(|id| (id, ExitStatus::from_raw(status))),
+        }
+    }
+}
+
+/// Whether `file` has input or has ended within `timeout`.
+pub fn is_readable(file: impl AsFd, timeout: Duration) -> bool {
+    let mut entry = libc::pollfd { fd: file.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: it is given one entry.
+    unsafe { libc::poll(&mut entry, 1, timeout.as_millis() as i32) > 0 }
+}
+
+/// Makes this process the parent of each of its descendants that loses its own.
+pub fn adopt_orphans() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+}
+
+/// Has the process die with this thread, and gives it back the SIGTTOU that this one ignores.
+pub fn prepare_rank(command: &mut Command, ignores_ttou: bool) {
+    let prepare = move || {
+        set_ignored(libc::SIGTTOU, ignores_ttou);
+        #[cfg(target_os = "linux")]
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        Ok(())
+    };
+    // SAFETY: between fork and exec the closure makes two system calls, and touches no memory.
+    unsafe { command.pre_exec(prepare) };
+}
