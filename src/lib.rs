@@ -41,6 +41,8 @@ mod io;
 pub mod job;
 mod key;
 mod logging;
+#[cfg(target_os = "linux")]
+mod mapping;
 mod peer;
 mod pool;
 mod proto;

@@ -220,6 +220,7 @@ fn the_other_benchmarks_have_their_rows_and_files() {
             "tcp-batched",
         ],
     );
+    has_rows("collectives --ranks 3 --size 100K", "p50_ns", &["all_reduce", "send", "mapped get"]);
     has_rows("rpc", "per_second", &["amcell-rpc", "amcell-udp"]);
     has_rows(
         "memory --ranks 3",

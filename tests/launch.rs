@@ -6,6 +6,7 @@ use std::process::{Command, Output, Stdio};
 
 use amcell::Endpoint;
 use amcell::job::{Job, op};
+use amcell::splitc::Memory;
 
 fn run(options: &str, command: &[&str]) -> Command {
     let mut launcher = Command::new(env!("CARGO_BIN_EXE_amcell"));
@@ -30,8 +31,12 @@ fn rank_command() -> [String; 3] {
 
 #[test]
 fn a_rank_joins_whatever_job_there_is() {
-    let (mut endpoint, job) =
-        Job::join(Endpoint::builder()).unwrap_or_else(|error| panic!("{error}"));
+    let mut builder = Endpoint::builder();
+    let memory = Memory::install(&mut builder);
+    let (mut endpoint, job) = Job::join(builder).unwrap_or_else(|error| panic!("{error}"));
+    if let Ok(part) = std::env::var("AMCELL_TEST_RANK") {
+        return play(&part, endpoint, job, memory);
+    }
     assert_eq!(job.all_reduce_one(&mut endpoint, 1, op::sum).unwrap(), job.size());
     let wants_udp = std::env::var("AMCELL_TRANSPORT").is_ok_and(|name| name == "udp");
     let neighbour = job.peer(&endpoint, 0).unwrap();
@@ -40,6 +45,218 @@ fn a_rank_joins_whatever_job_there_is() {
     assert_eq!(endpoint.is_encrypted(neighbour), wants_encryption);
     println!("\njoined as {} of {}", job.rank(), job.size());
     job.finish(endpoint).unwrap();
+}
+
+/// What a rank does for the test that has named this `part`.
+fn play(part: &str, mut endpoint: Endpoint, job: Job, memory: Memory) {
+    let pause = |millis| std::thread::sleep(std::time::Duration::from_millis(millis));
+    match (part, job.rank()) {
+        ("exit", 1) => std::process::exit(3),
+        ("exit", _) => pause(100_000),
+        ("leave", 1) => return,
+        ("leave", _) => {
+            pause(1000);
+            return println!("stayed");
+        }
+        // The others learn of it, and fail, long before this process has ended.
+        ("fail", 1) => {
+            drop(endpoint);
+            pause(300);
+            std::process::exit(7)
+        }
+        ("child", _) => {
+            let [program, arguments @ ..] = rank_command();
+            let output = Command::new(program).args(arguments).output().unwrap();
+            assert!(text(&output.stderr).contains("a program that a rank starts"), "{output:?}");
+        }
+        ("stuck", rank) => {
+            println!("\nwaiting");
+            job.receive::<u8>(&mut endpoint, 1 - rank, 3).unwrap();
+        }
+        ("mapped", _) => add_in_mapped_memory(&mut endpoint, job, memory).unwrap(),
+        _ => {}
+    }
+    job.finish(endpoint).unwrap();
+}
+
+/// Rank 0 owns the counters, and rank 3 has no shared memory.
+fn add_in_mapped_memory(
+    endpoint: &mut Endpoint,
+    job: Job,
+    memory: Memory,
+) -> amcell::splitc::Result<()> {
+    let words = memory.allocate_mapped::<u64>(endpoint, 2)?;
+    let halves = memory.allocate_mapped::<u32>(endpoint, 2)?;
+    assert_eq!(words.is_direct(endpoint, 0), job.rank() < 3 && cfg!(target_os = "linux"));
+    for _ in 0..if job.rank() < 3 { 300_000 } else { 1000 } {
+        memory.fetch_add(endpoint, words.at(0, 0), 1)?;
+        memory.fetch_add(endpoint, halves.at(0, job.rank() % 2), 1)?;
+    }
+    memory.barrier(endpoint)?;
+    let mut sums = [0; 2];
+    memory.read_slice(endpoint, halves.at(0, 0), &mut sums)?;
+    assert_eq!((memory.read(endpoint, words.at(0, 0))?, sums), (901_000, [600_000, 301_000]));
+
+    // Rank 0 does not poll while rank 1 writes to it. The file stands for the end of its computation.
+    let done =
+        format!("{}/mapped-{}", env!("CARGO_TARGET_TMPDIR"), std::os::unix::process::parent_id());
+    job.barrier(endpoint)?;
+    if job.rank() == 1 && words.is_direct(endpoint, 0) {
+        memory.write(endpoint, words.at(0, 1), 5)?;
+        std::fs::write(&done, "")?;
+        memory.wait_until(endpoint, words.here(1), |value| value == 6)?;
+    } else if job.rank() == 0 && words.is_direct(endpoint, 1) {
+        while std::fs::remove_file(&done).is_err() {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        let next = memory.read(endpoint, words.here(1))? + 1;
+        memory.write(endpoint, words.at(1, 1), next)?;
+    }
+    Ok(())
+}
+
+fn playing(part: &str, options: &str) -> Command {
+    let mut launcher = run(options, &rank_command().each_ref().map(String::as_str));
+    launcher.env("AMCELL_TEST_RANK", part);
+    launcher
+}
+
+fn signal(child: &std::process::Child, name: &str) {
+    let script = format!("kill -s {name} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+}
+
+#[test]
+fn atomics_on_a_mapped_region_agree_whether_direct_or_sent() {
+    let script = r#"[ $PMI_RANK = 3 ] && export AMCELL_TRANSPORT=udp; exec "$0" "$@""#;
+    let mut launcher = run("-n 4", &["sh", "-c", script]);
+    let output = launcher.args(rank_command()).env("AMCELL_TEST_RANK", "mapped").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+#[test]
+fn the_rank_that_failed_first_is_blamed_even_if_it_ends_last() {
+    let output = playing("fail", "-n 3").output().unwrap();
+    let first = text(&output.stderr).lines().find(|line| line.starts_with("amcell: "));
+    assert_eq!(
+        (output.status.code(), first),
+        (Some(7), Some("amcell: rank 1 exited with status 7"))
+    );
+}
+
+#[test]
+fn a_ranks_child_cannot_join_and_an_outer_launcher_is_passed_over() {
+    let output = playing("child", "-n 2").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+
+    let folder = format!("{}/nested-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let inner = r#"export OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=1
+        OMPI_COMM_WORLD_RANK=1 "$0" "$@" & OMPI_COMM_WORLD_RANK=0 "$0" "$@" && wait $!"#;
+    for part in ["child", "none"] {
+        let mut outer = run("-n 1", &["sh", "-c", inner]);
+        outer.args(rank_command()).env("AMCELL_RENDEZVOUS", &folder).env("AMCELL_TEST_RANK", part);
+        let output = outer.env("AMCELL_JOIN_TIMEOUT", "20").output().unwrap();
+        assert!(output.status.success() && folder_was_used(&folder), "{output:?}");
+    }
+}
+
+fn folder_was_used(folder: &str) -> bool {
+    std::fs::remove_dir(folder).is_ok()
+}
+
+#[test]
+fn a_stuck_job_says_where_on_a_signal_or_after_a_time() {
+    for (timeout, headline) in
+        [("0", "where the job's ranks are"), ("0.5", "no rank has moved on for 500ms")]
+    {
+        let mut child =
+            playing("stuck", "-n 2").env("AMCELL_HANG_TIMEOUT", timeout).spawn().unwrap();
+        let lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
+        assert_eq!(lines.filter(|line| line.as_ref().unwrap() == "waiting").take(2).count(), 2);
+        if timeout == "0" {
+            signal(&child, "USR1");
+        }
+        let report = Vec::from_iter(
+            BufReader::new(child.stderr.as_mut().unwrap()).lines().take(2).map(Result::unwrap),
+        );
+        signal(&child, "TERM");
+        assert_eq!(child.wait().unwrap().code(), Some(143));
+        assert!(
+            report[0].contains(headline)
+                && report[1].contains(": in receive with tag 3 at tests/launch.rs:"),
+            "{report:?}"
+        );
+    }
+}
+
+#[test]
+fn output_is_passed_on_byte_for_byte_without_waiting_for_a_newline_or_to_files() {
+    let script =
+        r#"trap 'printf "\377"; exit 4' TERM; printf '1\r2? '; while :; do sleep 0.05; done"#;
+    let mut child = run("-n 1", &["sh", "-c", script]).spawn().unwrap();
+    let mut prompt = [0; 5];
+    child.stdout.as_mut().unwrap().read_exact(&mut prompt).unwrap();
+    signal(&child, "TERM");
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((&prompt, output.stdout, output.status.code()), (b"1\r2? ", vec![255], Some(4)));
+
+    let folder = format!("{}/output-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let mut launcher = Command::new(env!("CARGO_BIN_EXE_amcell"));
+    launcher.args([
+        "run",
+        "-n",
+        "2",
+        "--output",
+        &folder,
+        "sh",
+        "-c",
+        "printf $PMI_RANK; printf e >&2",
+    ]);
+    assert!(launcher.status().unwrap().success());
+    let files = ["0.out", "1.out", "1.err"]
+        .map(|it| std::fs::read_to_string(format!("{folder}/rank-{it}")).unwrap());
+    assert_eq!(files, ["0", "1", "e"]);
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
+fn the_files_of_an_interrupted_rendezvous_do_not_disturb_the_next() {
+    let folder = format!("{}/stale-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let rank = |rank: usize| {
+        let place = [("SLURM_PROCID", rank), ("SLURM_STEP_NUM_TASKS", 3), ("SLURM_JOB_ID", 7)];
+        [
+            &place.map(|(name, number)| (name, number.to_string()))[..],
+            &[("AMCELL_RENDEZVOUS", folder.clone())],
+        ]
+        .concat()
+    };
+    let [program, arguments @ ..] = rank_command();
+    for number in [0, 2] {
+        let mut child = Command::new(&program)
+            .args(&arguments)
+            .envs(rank(number))
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut jobs =
+            std::iter::repeat_with(|| std::fs::read_dir(&folder)).flatten().flatten().flatten();
+        assert!(jobs.any(|job| job.path().join(format!("host-{number}")).exists()));
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+    let outputs = start_ranks(&[rank(1), rank(2), rank(0)]);
+    assert!(
+        outputs.iter().all(|it| it.status.success()) && folder_was_used(&folder),
+        "{outputs:?}"
+    );
+}
+
+#[test]
+fn another_frameworks_rank_variables_get_a_warning() {
+    let output = start_ranks(&[vec![("RANK", "1".into()), ("WORLD_SIZE", "4".into())]]).remove(0);
+    assert!(
+        output.status.success() && text(&output.stderr).contains("amcell run -n 4"),
+        "{output:?}"
+    );
 }
 
 #[test]

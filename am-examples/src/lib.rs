@@ -1,7 +1,6 @@
 //! What several of the example programs share.
 
 pub mod calculator;
-pub mod mailbox;
 
 use std::time::Duration;
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
+use std::panic::Location;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -44,6 +45,7 @@ pub struct Context {
     /// When the request that is being handled arrived.
     pub(super) arrived_at: Nanos,
     pub(super) post_cells: usize,
+    pub(super) waiting_at: Option<&'static Location<'static>>,
     waker: Waker,
     unread: UnreadReturns,
 }
@@ -66,6 +68,7 @@ impl Context {
             clock,
             alarm: NEVER,
             arrived_at: 0,
+            waiting_at: None,
             post_cells,
             waker,
             unread: UnreadReturns::default(),
@@ -248,6 +251,16 @@ impl Context {
     #[inline]
     pub fn unconfirmed(&self, peer: Peer) -> usize {
         self.peers.get(peer).map_or(0, |state| state.unconfirmed)
+    }
+
+    /// How many requests this endpoint has accepted for sending, to all peers.
+    pub fn requests_sent(&self) -> u64 {
+        self.peers.requests_sent()
+    }
+
+    /// The line of the program whose wait is running this handler, if that wait has no timeout.
+    pub fn waiting_at(&self) -> Option<&'static Location<'static>> {
+        self.waiting_at
     }
 
     /// Whether a request to `peer` would be taken without waiting for its window.

@@ -40,6 +40,14 @@ impl Request<'_> {
         self.context.clock.to_instant(self.context.arrived_at)
     }
 
+    /// Says that this request gets no reply, and that the program is likely to send its peer one soon.
+    /// The confirmation then shares that one's datagram. It otherwise leaves with the next poll or,
+    /// if the program computes, within about 50 ms.
+    #[inline]
+    pub fn confirm_later(self) {
+        self.context.answers.patient += 1;
+    }
+
     /// Sends the one reply. A request that gets none is acknowledged by itself.
     ///
     /// A reply over [`Context::max_message_bytes`] is not sent: the request goes back to its

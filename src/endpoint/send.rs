@@ -30,7 +30,7 @@ impl Endpoint {
         args: A::Value<'_>,
     ) -> Result<()> {
         self.stage_when_room(peer, id, A::as_bytes(&args))?;
-        self.send_now(peer)
+        self.wait_sent(peer)
     }
 
     /// Sends a request if the peer's window has room, and neither waits nor runs handlers. What
@@ -128,7 +128,7 @@ impl Endpoint {
         payload: impl Payload,
     ) -> Result<()> {
         self.batch_from(peer, id, payload)?;
-        self.send_now(peer)
+        self.wait_sent(peer)
     }
 
     /// As [`batch`](Self::batch), from any [`Payload`].
@@ -195,10 +195,16 @@ impl Endpoint {
         }
     }
 
-    /// Polls until the requests queued so far have left, or have been returned.
-    fn send_now(&mut self, peer: Peer) -> Result<()> {
+    /// Polls until the requests that are queued for `peer` have left, or have been returned. Call it
+    /// before a long computation, during which the rest would leave only slowly.
+    ///
+    /// # Errors
+    /// [`Error::Io`] if the socket is broken.
+    pub fn wait_sent(&mut self, peer: Peer) -> Result<()> {
         let mut engine = self.engine.lock();
-        self.dispatcher.flush(&mut engine);
+        if self.peers.has_staged() {
+            self.dispatcher.flush(&mut engine);
+        }
         let Some(end) = engine.protocol.channel(peer).and_then(Channel::end_of_unsent) else {
             return Ok(());
         };

@@ -1,6 +1,7 @@
 //! Polling and waiting.
 
 use std::os::fd::OwnedFd;
+use std::panic::Location;
 use std::time::Duration;
 
 use super::Endpoint;
@@ -33,6 +34,7 @@ impl Endpoint {
     /// # Errors
     /// As for [`poll`](Self::poll), so a request that fails ends the wait for its reply.
     #[inline]
+    #[track_caller]
     pub fn poll_until(&mut self, done: impl FnMut(&mut Context) -> bool) -> Result<()> {
         self.wait().until(done)
     }
@@ -53,6 +55,7 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Disconnected`] if the peer is lost instead, or leaves before all of its requests
     /// have arrived. Otherwise as for [`Wait::until`].
+    #[track_caller]
     pub fn wait_closed(&mut self, peer: Peer) -> Result<()> {
         match self.wait().on(peer).until(|_| false) {
             Err(Error::Disconnected { cause: Cause::Closed, .. }) => Ok(()),
@@ -78,6 +81,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`Wait::until_handled`].
+    #[track_caller]
     pub fn wait_handled(&mut self, peer: Peer) -> Result<()> {
         self.wait().on(peer).until_handled()
     }
@@ -184,9 +188,11 @@ impl Wait<'_> {
     /// [`Error::Returned`], [`Error::Disconnected`] or [`Error::TimedOut`], as set up, and
     /// [`Error::Io`] if the socket is broken.
     #[inline]
+    #[track_caller]
     pub fn until(self, mut done: impl FnMut(&mut Context) -> bool) -> Result<()> {
         let Self { endpoint, peer, deadline, reports_returned } = self;
-        endpoint.drive(deadline, |endpoint| {
+        endpoint.waiting_at = (deadline == NEVER).then_some(Location::caller());
+        let outcome = endpoint.drive(deadline, |endpoint| {
             if reports_returned {
                 endpoint.report_returned(peer)?;
             }
@@ -195,7 +201,9 @@ impl Wait<'_> {
             }
             let departed = peer.filter(|&peer| endpoint.peers.has_departed(peer));
             departed.map_or(Ok(false), |peer| Err(endpoint.peers.gone(peer)))
-        })
+        });
+        endpoint.waiting_at = None;
+        outcome
     }
 
     /// Polls until every request, or every request to the chosen peer, has been handled, and the
@@ -203,6 +211,7 @@ impl Wait<'_> {
     ///
     /// # Errors
     /// As for [`until`](Self::until).
+    #[track_caller]
     pub fn until_handled(self) -> Result<()> {
         let peer = self.peer;
         self.until(|context| match peer.map(|peer| (peer, context.peers.get(peer))) {

@@ -15,7 +15,7 @@ pub enum Error {
     /// The endpoint is not the one that joined the job, or the team has been released.
     #[error("this endpoint has no such job or team; use the one from `Job::join`")]
     NotJoined,
-    /// Ranks called different collectives, or gave different roots or sizes. The text says how.
+    /// Ranks called different collectives, or gave different roots, types or sizes. The text says how.
     #[error("ranks disagree: {0}")]
     Mismatch(String),
     /// A rank that the call depends on has gone.
@@ -42,9 +42,19 @@ pub enum Error {
     /// The endpoint failed.
     #[error(transparent)]
     Endpoint(crate::Error),
+    /// The wait cannot end, as every other rank is in `finish` and nothing is on its way.
+    #[error("nothing can end this wait, as every other rank is in `finish`")]
+    Stranded,
+    /// This rank has 1,048,576 sends and receives under way.
+    #[error("1,048,576 sends and receives are under way; wait for some of them")]
+    TooManyPending,
 }
 
 impl Error {
+    pub(super) fn panicked() -> Self {
+        Self::Aborted("a reduction has panicked".into())
+    }
+
     /// The job's error for an endpoint's, from a call that names the peer of job rank `rank`: a
     /// connection that has ended becomes [`RankLost`](Self::RankLost). It is for layers on a job.
     pub fn of_sending(rank: usize, error: crate::Error) -> Self {

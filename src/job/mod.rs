@@ -15,24 +15,43 @@
 //! alone, it is a job of one.
 
 mod bootstrap;
-mod collectives;
+mod calls;
+mod collective;
+mod delivery;
+mod element;
 mod error;
+mod layer;
+mod members;
 pub mod op;
+mod pending;
 mod roster;
-mod steps;
+mod tagged;
 mod team;
+mod waiting;
+mod watch;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use calls::Barrier;
 pub use error::{Error, Result};
-pub use team::{Barrier, Team};
+pub use pending::Pending;
+pub use tagged::Envelope;
+pub use team::Team;
 
 use crate::sim::Network;
 use crate::{Builder, Context, Endpoint, State};
-use roster::{INTRODUCE, Membership, Roster, WHOLE_JOB};
+use bootstrap::Directory;
+use collective::{Kind, Line, Signature};
+use layer::{INTRODUCE, Layer, WHOLE_JOB};
+use members::Members;
+use waiting::{fail_team, wait_in_context, watched};
+use watch::{Awaited, Waiting};
+
+/// How long a rank that has finished tries to get its last messages through.
+const PARTING_TIME: Duration = Duration::from_secs(30);
 
 /// This rank's handle to its job. It dereferences to the [`Team`] of all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,12 +67,18 @@ impl Job {
     /// [`Error::Join`] if a launcher is detected and cannot be used, or a rank does not join.
     /// [`Error::Endpoint`] if the builder cannot be bound.
     pub fn join(mut builder: Builder) -> Result<(Endpoint, Self)> {
-        let key = roster::install(&mut builder);
+        let key = layer::install(&mut builder);
         let mut launch = bootstrap::Launch::detect().map_err(Error::Join)?;
-        let (mut endpoint, addresses) = launch.bind(builder)?;
+        let hang_timeout = bootstrap::seconds("AMCELL_HANG_TIMEOUT").map_err(Error::Join)?;
+        let (mut endpoint, directory) = launch.bind(builder)?;
         let timeout = launch.place.deadline.saturating_duration_since(Instant::now());
-        let job = Self::connect(&mut endpoint, key, launch.place.rank, &addresses, timeout)?;
+        let job = Self::connect(&mut endpoint, key, launch.place.rank, &directory, timeout)?;
         launch.finish().map_err(Error::Join)?;
+        endpoint.with_state(key, |layer, context| {
+            layer.is_launched = true;
+            layer.watch.timeout = hang_timeout.or(layer.watch.timeout).filter(|it| !it.is_zero());
+            layer.watch.start(context, true);
+        })?;
         Ok((endpoint, job))
     }
 
@@ -71,20 +96,42 @@ impl Job {
         install: impl Fn(&mut Builder) -> T,
         body: impl Fn(Endpoint, Self, T) -> R + Send + Sync + 'static,
     ) -> Result<Vec<R>> {
-        let bind = |_| {
+        Self::simulate_on_hosts(network, &vec![0; size], install, body)
+    }
+
+    /// As [`simulate`](Self::simulate), with a rank for each of `hosts`. Ranks with the same number
+    /// there share a host.
+    ///
+    /// # Errors
+    /// If the ranks cannot connect.
+    ///
+    /// # Panics
+    /// If `body` does.
+    pub fn simulate_on_hosts<T: Send + 'static, R: Send + 'static>(
+        network: &Network,
+        hosts: &[u16],
+        install: impl Fn(&mut Builder) -> T,
+        body: impl Fn(Endpoint, Self, T) -> R + Send + Sync + 'static,
+    ) -> Result<Vec<R>> {
+        let bind = |&host: &u16| {
             let mut builder = Endpoint::builder();
-            let (installed, key) = (install(&mut builder), roster::install(&mut builder));
-            Ok((builder.bind_simulated(network, "10.0.0.1:0")?, key, installed))
+            let (installed, key) = (install(&mut builder), layer::install(&mut builder));
+            let address = SocketAddr::from((Ipv4Addr::from(0x0A00_0001 + u32::from(host)), 0));
+            Ok((builder.bind_simulated(network, address)?, key, installed))
         };
-        let ranks = (0..size).map(bind).collect::<Result<Vec<_>>>()?;
-        let addresses: Arc<Vec<_>> =
-            Arc::new(ranks.iter().map(|(endpoint, ..)| vec![endpoint.local_addr()]).collect());
+        let ranks = hosts.iter().map(bind).collect::<Result<Vec<_>>>()?;
+        let directory = Arc::new(Directory {
+            addresses: ranks.iter().map(|(endpoint, ..)| vec![endpoint.local_addr()]).collect(),
+            hosts: hosts.iter().map(|&host| host.into()).collect(),
+            shares_memory: false,
+        });
         let joining = Vec::from_iter(ranks.into_iter().enumerate().map(
             |(rank, (mut endpoint, key, installed))| {
-                let addresses = Arc::clone(&addresses);
+                let directory = Arc::clone(&directory);
                 network.spawn(move || {
-                    Self::connect(&mut endpoint, key, rank, &addresses, Duration::MAX)
-                        .map(|job| (endpoint, job, installed))
+                    let job = Self::connect(&mut endpoint, key, rank, &directory, Duration::MAX)?;
+                    endpoint.with_state(key, |layer, context| layer.watch.start(context, false))?;
+                    Ok((endpoint, job, installed))
                 })
             },
         ));
@@ -102,32 +149,31 @@ impl Job {
     /// Calls the ranks up to this one, and is called by the rest.
     fn connect(
         endpoint: &mut Endpoint,
-        key: State<Roster>,
+        key: State<Layer>,
         rank: usize,
-        addresses: &[Vec<SocketAddr>],
+        Directory { addresses, hosts, shares_memory }: &Directory,
         timeout: Duration,
     ) -> Result<Self> {
-        let size = addresses.len();
-        (endpoint[key].rank, endpoint[key].peers) = (rank, vec![None; size]);
+        let (size, roster) = (addresses.len(), &mut endpoint[key].roster);
+        (roster.rank, roster.peers) = (rank, vec![None; size]);
+        (roster.hosts, roster.shares_memory) = (hosts.clone(), *shares_memory);
+        roster.message_bytes = crate::cell::PAYLOAD_BYTES;
         for (other, addresses) in addresses.iter().enumerate().take(rank + 1) {
             let peer = endpoint.start_connect(&addresses[..])?;
             endpoint.post(peer, INTRODUCE, rank as u64)?;
-            endpoint[key].peers[other] = Some(peer);
-            endpoint[key].ranks.insert(peer, other);
+            endpoint[key].roster.introduce(other, peer);
         }
-        let missing = |context: &Context| {
-            context[key]
-                .peers
-                .iter()
-                .position(|peer| peer.is_none_or(|peer| context.unconfirmed(peer) > 0))
-        };
-        let waited = endpoint
-            .wait()
-            .timeout(timeout)
-            .until(|context| context[key].first_lost.is_some() || missing(context).is_none());
-        let failure = match (endpoint[key].first_lost, waited) {
-            (Some((lost, cause)), _) => Some((lost, cause.to_string())),
-            (None, Err(error)) => Some((missing(endpoint).unwrap_or(rank), error.to_string())),
+        // All ranks before this one are there.
+        let mut missing = 0;
+        let waited = endpoint.wait().timeout(timeout).until(|context| {
+            let roster = &context[key].roster;
+            let is_there = |peer: &&Option<_>| peer.is_some_and(|it| context.unconfirmed(it) == 0);
+            missing += roster.peers[missing..].iter().take_while(is_there).count();
+            missing == size || !roster.lost.is_empty()
+        });
+        let failure = match (endpoint[key].roster.lost.first(), waited) {
+            (Some((lost, cause)), _) => Some((*lost, cause.to_string())),
+            (None, Err(error)) => Some((missing.min(size - 1), error.to_string())),
             (None, Ok(())) => None,
         };
         if let Some((other, why)) = failure {
@@ -136,10 +182,13 @@ impl Job {
                 "no connection to rank {other} at {tried:?}: {why}; AMCELL_INTERFACE chooses the network"
             )));
         }
-        endpoint[key].teams.insert(
-            WHOLE_JOB,
-            Membership { members: (0..size).collect(), rank, started: 0, agreeing: None },
-        );
+        let limits =
+            endpoint[key].roster.peers.iter().flatten().map(|&it| endpoint.max_message_bytes(it));
+        let message_bytes = limits.fold(roster::PIECE_BYTES, usize::min);
+        let Layer { roster, teams, watch, .. } = &mut endpoint[key];
+        roster.message_bytes = roster.message_bytes.max(message_bytes);
+        teams.insert(WHOLE_JOB, Line::new(Members::new(roster, (0..size).collect(), rank)));
+        watch.timeout = Some(watch::DEFAULT_HANG_TIMEOUT);
         Ok(Self(Team { key, id: WHOLE_JOB, rank, size }))
     }
 
@@ -148,8 +197,8 @@ impl Job {
     /// # Errors
     /// [`Error::NotJoined`].
     pub fn of(context: &Context) -> Result<Self> {
-        let key = context.find_state::<Roster>().ok_or(Error::NotJoined)?;
-        let roster = context.state(key)?;
+        let key = context.find_state::<Layer>().ok_or(Error::NotJoined)?;
+        let roster = &context.state(key)?.roster;
         Ok(Self(Team { key, id: WHOLE_JOB, rank: roster.rank, size: roster.peers.len() }))
     }
 
@@ -159,10 +208,49 @@ impl Job {
     /// [`Error::RankLost`], with the first that went.
     #[inline]
     pub fn check_ranks(self, context: &Context) -> Result<()> {
-        context
-            .state(self.key)?
-            .first_lost
-            .map_or(Ok(()), |(rank, cause)| Err(Error::RankLost { rank, cause }))
+        let first = context.state(self.key)?.roster.lost.first();
+        first.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
+    }
+
+    /// Polls until `is_done` says so or fails. It is the wait for a layer on the job: a
+    /// [report](Self::set_hang_timeout) says that this rank is in `what`, and waits for `rank`.
+    ///
+    /// # Errors
+    /// Those of `is_done`, and [`Error::Stranded`] if every other rank is in `finish`.
+    #[track_caller]
+    #[inline]
+    pub fn wait_until<E: From<Error>>(
+        self,
+        endpoint: &mut Endpoint,
+        what: &'static str,
+        rank: Option<usize>,
+        is_done: impl FnMut(&mut Context) -> Result<bool, E>,
+    ) -> Result<(), E> {
+        let waiting = Waiting::here(what, Awaited::Rank(rank, None));
+        watched(endpoint, self.key, waiting, |it| wait_in_context(it, self.key, is_done))
+    }
+
+    /// Sets for how long no rank may move on before one reports where each is, or turns that off.
+    /// Give all ranks the same. It is 300 s unless `AMCELL_HANG_TIMEOUT` says otherwise.
+    ///
+    /// # Errors
+    /// [`Error::NotJoined`].
+    pub fn set_hang_timeout(self, context: &mut Context, timeout: Option<Duration>) -> Result<()> {
+        context.state_mut(self.key)?.watch.timeout = timeout;
+        Ok(())
+    }
+
+    /// Gives `reporter` this rank's reports, which otherwise go to stderr.
+    ///
+    /// # Errors
+    /// [`Error::NotJoined`].
+    pub fn on_report(
+        self,
+        context: &mut Context,
+        reporter: impl FnMut(&str) + Send + 'static,
+    ) -> Result<()> {
+        context.state_mut(self.key)?.watch.reporter = Some(Box::new(reporter));
+        Ok(())
     }
 
     /// A collective that polls until every request of every rank has been handled, with the
@@ -170,15 +258,21 @@ impl Job {
     ///
     /// # Errors
     /// As for any collective, and [`Error::Endpoint`] if requests have been returned to this rank.
+    #[track_caller]
     pub fn quiesce(self, endpoint: &mut Endpoint) -> Result<()> {
         // Each rank counts what it has sent when all of that is confirmed. If the job's total is
         // the same twice running, no handler ran in between, and nothing is left to run one.
-        let mut previous = None;
+        let (key, signature, mut previous) =
+            (self.key, Signature::new::<()>(Kind::Quiesce, 0, 0), None);
         loop {
-            self.abort_on_error(endpoint, |endpoint| Ok(endpoint.wait().until_handled()?))?;
-            let mut total =
-                [endpoint.counters().requests_sent - endpoint.state(self.key)?.own_requests];
-            self.all_reduce_as("quiesce", endpoint, &mut total, op::sum)?;
+            let waiting = Waiting::here("quiesce", Awaited::Rank(None, None));
+            watched(endpoint, key, waiting, |endpoint| {
+                endpoint.wait().until(|context| context[key].roster.has_posted_all())?;
+                Ok(endpoint.wait().until_handled()?)
+            })
+            .inspect_err(|error| fail_team(endpoint, key, WHOLE_JOB, error))?;
+            let mut total = [endpoint[key].roster.program_requests(endpoint)];
+            self.run(endpoint, signature, async |line| line.all_reduce(&mut total, op::sum).await)?;
             if previous.replace(total) == Some(total) {
                 return Ok(());
             }
@@ -190,8 +284,16 @@ impl Job {
     ///
     /// # Errors
     /// As for `quiesce`.
+    #[track_caller]
     pub fn finish(self, mut endpoint: Endpoint) -> Result<()> {
-        self.quiesce(&mut endpoint)
+        endpoint.state_mut(self.key)?.watch.is_finishing = true;
+        self.quiesce(&mut endpoint)?;
+        // Others may still lack this rank's last messages. One that leaves meanwhile has had them.
+        let _ = endpoint.wait().keep_returned().timeout(PARTING_TIME).until_handled();
+        if endpoint[self.key].is_launched {
+            bootstrap::finalize();
+        }
+        Ok(())
     }
 }
 

@@ -46,14 +46,19 @@ pub fn product<T: Number>(a: T, b: T) -> T {
     a.times(b)
 }
 
-/// The lesser, or `a` if they are equal or unordered.
-pub fn min<T: PartialOrd>(a: T, b: T) -> T {
-    if b < a { b } else { a }
+/// A NaN must win wherever it is. Otherwise it would hide the values that it has met.
+fn is_nan<T: PartialOrd>(value: &T) -> bool {
+    value.partial_cmp(value).is_none()
 }
 
-/// The greater, or `a` if they are equal or unordered.
+/// The lesser, or `a` if they are equal. If either is NaN, so is the result.
+pub fn min<T: PartialOrd>(a: T, b: T) -> T {
+    if b < a || is_nan(&b) { b } else { a }
+}
+
+/// The greater, or `a` if they are equal. If either is NaN, so is the result.
 pub fn max<T: PartialOrd>(a: T, b: T) -> T {
-    if b > a { b } else { a }
+    if b > a || is_nan(&b) { b } else { a }
 }
 
 /// `a & b`.

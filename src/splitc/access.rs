@@ -1,11 +1,14 @@
 //! Turning an access into messages, or doing it on the spot if the memory is this rank's.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 
 use super::Memory;
+use super::element::adder;
 use super::error::{Error, Result};
+use super::heap::apply;
 use super::pointer::GlobalPtr;
 use super::shared::{Awaited, BLOCKING, Destination, PLAIN, Shared};
 use super::wire::{ACCESS, AccessHeader, Action, CONTIGUOUS, HEADER_BYTES, INDEXED, STRIDED};
@@ -101,9 +104,42 @@ impl<'a, T> Access<'a, T> {
     pub fn new(action: Action, at: GlobalPtr<T>, shape: Shape<'a>, values: &'a [T]) -> Self {
         Self { action, at, shape, values, number: 0, destination: Destination::Nowhere }
     }
+
+    /// The owner must count a store, and check a signal.
+    #[inline]
+    fn may_be_direct(&self) -> bool {
+        !matches!(self.action, Action::Store | Action::Signal)
+    }
 }
 
 impl Memory {
+    /// The fast path: does an access to one whole word of a mapped part, and returns its old value.
+    /// If it returns `None`, nothing has happened.
+    #[inline(always)]
+    pub(super) fn try_on_word<T: Pod>(
+        self,
+        context: &mut Context,
+        access: &Access<'_, T>,
+    ) -> Option<T> {
+        (size_of::<T>() == 8
+            && matches!(access.shape, Shape::Contiguous(1))
+            && access.may_be_direct())
+        .then_some(())?;
+        let shared = context
+            .state_mut(self.key)
+            .ok()
+            .filter(|it| it.has_mapped && it.unpolled < POLL_AFTER)?;
+        let segment = shared.segment(shared.check(access.at, 1).ok()?, access.at)?;
+        let (index, operand) = (access.at.index(), bytemuck::cast_slice(access.values));
+        let old = match access.action {
+            Action::Get => segment.words()[index].load(SeqCst).to_ne_bytes(),
+            action => segment
+                .update(8 * index, 8, |it| apply(action, adder(access.number, 8), it, operand)),
+        };
+        shared.unpolled += 1;
+        Some(bytemuck::pod_read_unaligned(&old))
+    }
+
     /// Starts an access on this handle's counter.
     #[inline]
     pub(super) fn issue<T: Pod>(
@@ -113,7 +149,9 @@ impl Memory {
     ) -> Result<()> {
         let (rank, count, size) = (access.at.rank(), access.shape.count(), size_of::<T>());
         let shared = endpoint.state_mut(self.key)?;
-        let type_tag = shared.check(access.at, access.shape.extent())?.type_tag;
+        let part = shared.check(access.at, access.shape.extent())?;
+        let (type_tag, is_direct) =
+            (part.type_tag, access.may_be_direct() && shared.segment(part, access.at).is_some());
         let (peer, is_local) =
             (shared.targets[rank].peer, shared.job.is_some_and(|job| job.rank() == rank));
         let wants_reply = self.counter != PLAIN || access.action == Action::Get;
@@ -153,9 +191,15 @@ impl Memory {
             if values.len() <= PAYLOAD_BYTES || message.len() > HEADER_BYTES {
                 message.extend_from_slice(std::mem::take(&mut values));
             }
-            if is_local {
+            if is_local || is_direct {
+                let neighbour = Some(rank).filter(|_| !is_local);
                 let body = if values.is_empty() { &message[HEADER_BYTES..] } else { values };
-                endpoint.state_mut(self.key)?.execute_here(&header, body, access.destination)?;
+                endpoint.state_mut(self.key)?.execute_here(
+                    neighbour,
+                    &header,
+                    body,
+                    access.destination,
+                )?;
             } else {
                 let (message, wants_reply) = ([&message, values], header.wants_reply == 1);
                 self.send(endpoint, rank, peer, message, wants_reply, access.destination)?;
@@ -167,8 +211,11 @@ impl Memory {
         }
         let shared = endpoint.state_mut(self.key)?;
         shared.message = message;
-        shared.unpolled +=
-            if is_local { 4 + (count / 16).min(POLL_AFTER as usize) as u32 } else { 1 };
+        shared.unpolled += if is_local || is_direct {
+            4 + (count / 16).min(POLL_AFTER as usize) as u32
+        } else {
+            1
+        };
         if shared.unpolled >= POLL_AFTER { self.poll(endpoint) } else { Ok(()) }
     }
 
@@ -204,16 +251,18 @@ impl Memory {
 
     /// Does an access from start to end, and copies what it reads into `output`.
     #[inline]
+    #[track_caller]
     pub(super) fn complete<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         access: Access<'_, T>,
         output: &mut [T],
     ) -> Result<()> {
+        let owner = Some(access.at.rank());
         let issued = Self { counter: BLOCKING, ..self }
             .issue(endpoint, Access { destination: Destination::Fetched, ..access });
         if endpoint.state(self.key)?.blocking > 0 {
-            self.await_until(endpoint, |shared, _| Ok(shared.blocking == 0))?;
+            self.await_until(endpoint, "an access", owner, |shared, _| Ok(shared.blocking == 0))?;
         }
         let shared = endpoint.state_mut(self.key)?;
         let output = bytemuck::cast_slice_mut(output);
@@ -228,20 +277,22 @@ impl Memory {
         outcome
     }
 
-    /// Polls until `is_done` says so, or fails.
+    /// Polls until `is_done` says so, or fails. `what` and `rank` are for a report on a hang.
     #[inline]
+    #[track_caller]
     pub(super) fn await_until(
         self,
         endpoint: &mut Endpoint,
+        what: &'static str,
+        rank: Option<usize>,
         mut is_done: impl FnMut(&Shared, &Context) -> Result<bool>,
     ) -> Result<()> {
-        let mut outcome = Ok(false);
-        endpoint.state(self.key)?;
-        endpoint.wait().keep_returned().until(|context| {
-            outcome = is_done(&context[self.key], context);
-            !matches!(outcome, Ok(false))
-        })?;
-        outcome.map(drop)
+        let job = match endpoint.state(self.key)?.job {
+            Some(job) => job,
+            None if is_done(&endpoint[self.key], endpoint)? => return Ok(()),
+            None => self.job(endpoint)?,
+        };
+        job.wait_until(endpoint, what, rank, |context| is_done(&context[self.key], context))
     }
 
     /// Asks for a reply from each rank whose last access will give none.
@@ -271,19 +322,20 @@ impl Shared {
     #[inline]
     fn execute_here(
         &mut self,
+        neighbour: Option<usize>,
         header: &AccessHeader,
         body: &[u8],
         destination: Destination,
     ) -> Result<()> {
         match destination {
             Destination::Nowhere | Destination::Fetched => {
-                Ok(self.heap.execute(header, body, &mut self.fetched)?)
+                Ok(self.heap.execute(neighbour, header, body, &mut self.fetched)?)
             }
             Destination::Local(..) => {
                 let mut read = std::mem::take(&mut self.fetched);
                 let outcome = self
                     .heap
-                    .execute(header, body, &mut read)
+                    .execute(neighbour, header, body, &mut read)
                     .map_err(Error::from)
                     .and_then(|()| self.land(destination, &read));
                 read.clear();

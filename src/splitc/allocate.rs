@@ -3,23 +3,89 @@
 use std::any::{TypeId, type_name};
 use std::marker::PhantomData;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 
 use super::Memory;
 use super::access::PIECE_BYTES;
 use super::error::{Error, Result};
 use super::heap::Part;
-use super::region::{Layout, Region, Spread};
+use super::region::{Layout, Mapped, Region, Spread};
+use super::replicated::Replicated;
+use super::segment::{Locator, Segment};
 use crate::{Endpoint, RequestId, job};
+
+/// What a rank says as it allocates. The type also tells this collective from any other.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Allocate {
+    /// What all must agree on: the type, the kind of region, and a spread array's length and block.
+    terms: [u64; 4],
+    length: u64,
+    has_memory: u64,
+    locator: Locator,
+}
+
+/// As [`Allocate`], for the number of a region that is freed.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Free(u32);
+
+/// As [`Allocate`], for the length and the type of a replicated region.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Replicate {
+    terms: [u64; 2],
+    has_memory: u64,
+}
+
+fn type_tag<T>() -> u32 {
+    RequestId::<()>::named(type_name::<T>()).number() ^ size_of::<T>() as u32
+}
+
+fn disagreement() -> Error {
+    job::Error::Mismatch("they allocate different types, lengths or layouts".into()).into()
+}
 
 /// Allocation. These are collectives of the whole job, and fail at all ranks or none.
 impl Memory {
     /// Allocates a region with `length` zeroed elements at this rank. Ranks' lengths may differ.
+    #[track_caller]
     pub fn allocate<T: Pod>(self, endpoint: &mut Endpoint, length: usize) -> Result<Region<T>> {
-        self.allocate_agreeing(endpoint, length, [0; 2])
+        self.allocate_agreeing(endpoint, length, false, [0; 2])
+    }
+
+    /// As [`allocate`](Self::allocate), for a region that ranks on one host reach directly.
+    #[track_caller]
+    pub fn allocate_mapped<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        length: usize,
+    ) -> Result<Mapped<T>> {
+        self.allocate_agreeing(endpoint, length, true, [0; 2]).map(Mapped)
+    }
+
+    /// Makes an array of `length` zeroed elements, of which each rank has a whole copy.
+    #[track_caller]
+    pub fn replicate<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        length: usize,
+    ) -> Result<Replicated<T>> {
+        let (job, values) = (self.job(endpoint)?, bytemuck::try_zeroed_vec(length).ok());
+        let ours = Replicate {
+            terms: [length as u64, type_tag::<T>().into()],
+            has_memory: values.is_some().into(),
+        };
+        let all = job.all_gather(endpoint, &[ours])?;
+        if all.iter().any(|theirs| theirs.terms != ours.terms) {
+            return Err(disagreement());
+        }
+        let values = values.filter(|_| all.iter().all(|&theirs| theirs == ours));
+        Ok(Replicated::new(job, values.ok_or(Error::CannotAllocate)?))
     }
 
     /// Allocates an array of `length` zeroed elements in all, dealt over the ranks.
+    #[track_caller]
     pub fn spread<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -37,68 +103,102 @@ impl Memory {
         let whole = blocks / ranks + usize::from(job.rank() < blocks % ranks);
         let own = whole * block + if job.rank() == blocks % ranks { rest } else { 0 };
         Ok(Spread {
-            region: self.allocate_agreeing(endpoint, own, [length as u64, block as u64])?,
+            region: self.allocate_agreeing(endpoint, own, false, [length as u64, block as u64])?,
             length,
             block,
             ranks,
         })
     }
 
+    #[track_caller]
     fn allocate_agreeing<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         length: usize,
+        is_mapped: bool,
         shape: [u64; 2],
     ) -> Result<Region<T>> {
         let job = self.job(endpoint)?;
-        let type_tag = RequestId::<()>::named(type_name::<T>()).number() ^ size_of::<T>() as u32;
+        let type_tag = type_tag::<T>();
         let is_suitable =
             (1..=PIECE_BYTES).contains(&size_of::<T>()) && align_of::<T>() <= align_of::<u128>();
         let bytes = length.checked_mul(size_of::<T>()).filter(|_| is_suitable);
-        let words = bytes
-            .and_then(|bytes| bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<u128>())).ok());
-        let ours = [length as u64, words.is_some().into(), type_tag.into(), shape[0], shape[1]];
+        let is_neighbour = |endpoint: &Endpoint, rank| {
+            rank != job.rank()
+                && job.peer(endpoint, rank).is_ok_and(|it| endpoint.uses_shared_memory(it))
+        };
+        let (mut locator, mut _descriptor) = (Locator::default(), None);
+        let memory = bytes.and_then(|bytes| {
+            if !is_mapped {
+                return Some((
+                    bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<u128>())).ok()?,
+                    None,
+                ));
+            }
+            let segment;
+            (segment, locator, _descriptor) =
+                Segment::new(bytes, (0..job.size()).any(|rank| is_neighbour(endpoint, rank)))?;
+            Some((Vec::new(), Some(segment)))
+        });
+        let terms = [type_tag.into(), is_mapped.into(), shape[0], shape[1]];
+        let ours =
+            Allocate { terms, length: length as u64, has_memory: memory.is_some().into(), locator };
 
         // The part is in place before this rank speaks, as others may use it once they have heard.
         let heap = &mut endpoint[self.key].heap;
         let number = heap.last_region.checked_add(1).ok_or(Error::CannotAllocate)?;
         heap.last_region = number;
-        let part = |words| Part {
+        let part = |(words, segment)| Part {
             words,
+            segment,
+            neighbours: Vec::new(),
             type_id: TypeId::of::<T>(),
             type_tag,
             element_bytes: size_of::<T>(),
             length,
             lengths: Vec::new(),
         };
-        heap.parts.extend(words.map(|words| (number, part(words))));
-        let lengths = job.all_gather(endpoint, &[ours]).map_err(Error::from).and_then(|all| {
-            if all.iter().any(|theirs| theirs[2..] != ours[2..]) {
-                return Err(job::Error::Mismatch(
-                    "they allocate different types, lengths or layouts".into(),
-                )
-                .into());
+        heap.parts.extend(memory.map(|memory| (number, part(memory))));
+        let all = job.all_gather(endpoint, &[ours]).map_err(Error::from).and_then(|all| {
+            if all.iter().any(|theirs| theirs.terms != terms) {
+                Err(disagreement())
+            } else if !is_suitable {
+                Err(Error::UnsuitableElement)
+            } else if all.iter().any(|theirs| theirs.has_memory == 0) {
+                Err(Error::CannotAllocate)
+            } else {
+                Ok(all)
             }
-            if !is_suitable {
-                return Err(Error::UnsuitableElement);
-            }
-            all.iter()
-                .map(|theirs| {
-                    if theirs[1] == 1 { Ok(theirs[0] as usize) } else { Err(Error::CannotAllocate) }
-                })
-                .collect()
         });
-        let parts = &mut endpoint[self.key].heap.parts;
-        let lengths = lengths.inspect_err(|_| _ = parts.remove(&number))?;
-        parts.entry(number).and_modify(|part| part.lengths = lengths);
+        let all = all.inspect_err(|_| _ = endpoint[self.key].heap.parts.remove(&number))?;
+        let open = |(rank, theirs): (usize, &Allocate)| {
+            is_neighbour(endpoint, rank)
+                .then(|| Segment::open(theirs.locator, theirs.length as usize * size_of::<T>()))?
+        };
+        let has_neighbours = is_mapped && (0..job.size()).any(|rank| is_neighbour(endpoint, rank));
+        let neighbours = all.iter().enumerate().filter(|_| has_neighbours).map(open).collect();
+        let lengths = all.iter().map(|theirs| theirs.length as usize).collect();
+        let shared = &mut endpoint[self.key];
+        shared
+            .heap
+            .parts
+            .entry(number)
+            .and_modify(|it| (it.lengths, it.neighbours) = (lengths, neighbours));
+        if is_mapped {
+            shared.has_mapped = true;
+            // The descriptor stays open until every neighbour has used it.
+            job.barrier(endpoint)
+                .inspect_err(|_| _ = endpoint[self.key].heap.parts.remove(&number))?;
+        }
         Ok(Region { key: self.key, number, rank: job.rank(), element: PhantomData })
     }
 
     /// Completes all ranks' accesses, and frees a region. Its pointers then give [`Error::Freed`].
+    #[track_caller]
     pub fn free<T: Pod>(self, endpoint: &mut Endpoint, region: Region<T>) -> Result<()> {
         let quiet = self.quiet(endpoint);
-        let all = self.job(endpoint)?.all_gather(endpoint, &[region.number])?;
-        if all.iter().any(|&number| number != region.number) {
+        let all = self.job(endpoint)?.all_gather(endpoint, &[Free(region.number)])?;
+        if all.iter().any(|theirs| theirs.0 != region.number) {
             return Err(job::Error::Mismatch("they free different regions".into()).into());
         }
         endpoint
@@ -108,5 +208,11 @@ impl Memory {
             .remove(&region.number)
             .ok_or(Error::Freed)
             .and(quiet)
+    }
+
+    /// As [`free`](Self::free), for a mapped region.
+    #[track_caller]
+    pub fn free_mapped<T: Pod>(self, endpoint: &mut Endpoint, region: Mapped<T>) -> Result<()> {
+        self.free(endpoint, region.0)
     }
 }

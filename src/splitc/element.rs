@@ -13,6 +13,9 @@ pub(super) mod sealed {
     }
 }
 
+/// Adds a run of terms to as many sums.
+pub(super) type Adder = fn(&mut [u8], &[u8]);
+
 macro_rules! elements {
     ($($code:literal $type:ty,)*) => {
         $(
@@ -25,7 +28,7 @@ macro_rules! elements {
 
         /// The addition of runs of the type with this code, if that type has this size.
         #[inline]
-        pub(super) fn adder(code: u8, element_bytes: usize) -> Option<fn(&mut [u8], &[u8])> {
+        pub(super) fn adder(code: u8, element_bytes: usize) -> Option<Adder> {
             match code {
                 $($code if size_of::<$type>() == element_bytes => Some(add::<$type>),)*
                 _ => None,

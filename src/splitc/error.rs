@@ -26,8 +26,8 @@ pub enum Error {
     /// A rank could not get the memory.
     #[error("a rank is out of memory")]
     CannotAllocate,
-    /// The element type is empty, over 64 KiB, or aligned to more than 16 bytes.
-    #[error("an element must have 1 to 65,536 bytes, and be aligned to at most 16")]
+    /// The element type is empty, over 256 KiB, or aligned to more than 16 bytes.
+    #[error("an element must have 1 to 262,144 bytes, and be aligned to at most 16")]
     UnsuitableElement,
     /// A lock was taken by its holder, or released by a rank that does not hold it.
     #[error("a lock was taken by its holder, or released by a rank that does not hold it")]
@@ -63,11 +63,17 @@ pub(super) enum AccessRefusal {
     OutOfRange = 0,
     Freed = 1,
     WrongType = 2,
+    NotAtomic = 3,
+    /// A signal's values have not all arrived.
+    Unsignalled = 4,
 }
 
 impl AccessRefusal {
     pub fn from_code(code: u8) -> Self {
-        [Self::OutOfRange, Self::Freed].get(usize::from(code)).copied().unwrap_or(Self::WrongType)
+        [Self::OutOfRange, Self::Freed, Self::WrongType, Self::NotAtomic, Self::Unsignalled]
+            .get(usize::from(code))
+            .copied()
+            .unwrap_or(Self::WrongType)
     }
 }
 
@@ -77,6 +83,12 @@ impl From<AccessRefusal> for Error {
             AccessRefusal::OutOfRange => Self::OutOfRange("the owner refused the access".into()),
             AccessRefusal::Freed => Self::Freed,
             AccessRefusal::WrongType => Self::WrongType,
+            AccessRefusal::NotAtomic => Self::InvalidArgument(
+                "atomics in a mapped region need elements of 1, 2, 4 or 8 bytes".into(),
+            ),
+            AccessRefusal::Unsignalled => Self::InvalidArgument(
+                "the values were refused, so their signal was not raised".into(),
+            ),
         }
     }
 }

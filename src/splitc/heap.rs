@@ -6,16 +6,20 @@ use std::ops::Range;
 
 use bytemuck::pod_read_unaligned;
 
-use super::element::adder;
+use super::element::{Adder, adder};
 use super::error::AccessRefusal;
+use super::segment::Segment;
 use super::wire::{AccessHeader, Action, CONTIGUOUS, INDEXED, STRIDED};
 
 /// No honest access reads more than this, and a stride of 0 could ask for any amount.
 const MAX_ACCESS_BYTES: usize = 1 << 20;
 
 pub(super) struct Part {
-    /// Words of 16 bytes, so that any element type is aligned.
+    /// Words of 16 bytes, so that any element type is aligned. A mapped region has none.
     pub words: Vec<u128>,
+    /// For a mapped region: this rank's part, and by rank those of the others that it can reach.
+    pub segment: Option<Segment>,
+    pub neighbours: Vec<Option<Segment>>,
     pub type_id: TypeId,
     /// Stands for the type on the wire.
     pub type_tag: u32,
@@ -26,6 +30,32 @@ pub(super) struct Part {
 }
 
 impl Part {
+    /// The mapped part of another rank, or with `None` of this one.
+    #[inline]
+    pub fn segment_of(&self, neighbour: Option<usize>) -> Option<&Segment> {
+        neighbour.map_or(self.segment.as_ref(), |rank| self.neighbours.get(rank)?.as_ref())
+    }
+
+    /// Copies this rank's elements from `index` on, which must be in range.
+    #[inline]
+    pub fn read(&self, index: usize, bytes: &mut [u8]) {
+        let at = index * self.element_bytes;
+        match &self.segment {
+            Some(segment) => segment.read(at, bytes),
+            None => bytes.copy_from_slice(&self.bytes()[at..][..bytes.len()]),
+        }
+    }
+
+    /// Copies `bytes` to the offset `at` in this rank's part, if they fit.
+    #[inline]
+    pub fn write(&mut self, at: usize, bytes: &[u8]) -> Option<()> {
+        (at + bytes.len() <= self.length * self.element_bytes).then(|| match &self.segment {
+            Some(segment) => segment.write(at, bytes),
+            None => self.bytes_mut()[at..][..bytes.len()].copy_from_slice(bytes),
+        })
+    }
+
+    /// This rank's part of a region that is not mapped.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &bytemuck::cast_slice(&self.words)[..self.length * self.element_bytes]
@@ -40,7 +70,33 @@ impl Part {
     /// two polls. It lands in multiples of 8 bytes.
     #[inline]
     pub fn bytes_to_land_in(&mut self) -> Option<&mut [u8]> {
-        matches!(self.element_bytes, 1 | 2 | 4 | 8).then(|| self.bytes_mut())
+        (fits_word(self.element_bytes) && self.segment.is_none()).then(|| self.bytes_mut())
+    }
+}
+
+/// Whether no element of this size lies across two words.
+#[inline]
+fn fits_word(element_bytes: usize) -> bool {
+    matches!(element_bytes, 1 | 2 | 4 | 8)
+}
+
+/// Changes `target` as `action` does with `operand`. An addition has an [`adder`].
+#[inline(always)]
+pub(super) fn apply(action: Action, add: Option<Adder>, target: &mut [u8], operand: &[u8]) {
+    let mut bitwise =
+        |op: fn(u8, u8) -> u8| target.iter_mut().zip(operand).for_each(|(a, &b)| *a = op(*a, b));
+    match action {
+        Action::Ping | Action::Get | Action::Signal => {}
+        Action::FetchAnd => bitwise(|a, b| a & b),
+        Action::FetchOr => bitwise(|a, b| a | b),
+        Action::FetchXor => bitwise(|a, b| a ^ b),
+        Action::Put | Action::Store | Action::Swap => target.copy_from_slice(operand),
+        Action::Add | Action::FetchAdd => add.into_iter().for_each(|add| add(target, operand)),
+        Action::CompareAndSwap => {
+            if let Some(new) = operand.strip_prefix(&*target) {
+                target.copy_from_slice(new);
+            }
+        }
     }
 }
 
@@ -82,15 +138,19 @@ impl Heap {
         }
     }
 
-    /// Carries out an access, or none of it. What it reads is appended to `output`.
+    /// Carries out an access, or none of it. What it reads is appended to `output`. It is to this
+    /// rank's part, or to the mapped one of a `neighbour`.
     #[inline]
     pub fn execute(
         &mut self,
+        neighbour: Option<usize>,
         header: &AccessHeader,
         body: &[u8],
         output: &mut Vec<u8>,
     ) -> Result<(), AccessRefusal> {
-        let action = Action::from_code(header.action).ok_or(AccessRefusal::WrongType)?;
+        let action = Action::from_code(header.action)
+            .filter(|&it| it != Action::Signal)
+            .ok_or(AccessRefusal::WrongType)?;
         if action == Action::Ping {
             return Ok(());
         }
@@ -108,41 +168,45 @@ impl Heap {
         {
             return Err(AccessRefusal::WrongType);
         }
+        let length = neighbour.map_or(part.length, |rank| part.lengths[rank]);
         let mut is_inside = count * size <= MAX_ACCESS_BYTES;
         if is_inside {
-            selection.for_each_run(|run| is_inside &= run.end <= part.length);
+            selection.for_each_run(|run| is_inside &= run.end <= length);
         }
         if !is_inside {
             return Err(AccessRefusal::OutOfRange);
         }
 
-        let (bytes, mut values) = (part.bytes_mut(), values);
-        selection.for_each_run(|run| {
-            let target = &mut bytes[run.start * size..run.end * size];
-            let operand;
-            (operand, values) = values.split_at(operands * target.len());
-            if !matches!(action, Action::Put | Action::Store | Action::Add) {
-                output.extend_from_slice(target);
-            }
-            let mut bitwise = |op: fn(u8, u8) -> u8| {
-                target.iter_mut().zip(operand).for_each(|(a, &b)| *a = op(*a, b))
-            };
-            match action {
-                Action::Ping | Action::Get => {}
-                Action::FetchAnd => bitwise(|a, b| a & b),
-                Action::FetchOr => bitwise(|a, b| a | b),
-                Action::FetchXor => bitwise(|a, b| a ^ b),
-                Action::Put | Action::Store | Action::Swap => target.copy_from_slice(operand),
-                Action::Add | Action::FetchAdd => {
-                    add.into_iter().for_each(|add| add(target, operand))
+        let (mut values, fetches) =
+            (values, !matches!(action, Action::Put | Action::Store | Action::Add));
+        let mut next_operand = |elements: usize| {
+            values.split_off(..operands * elements * size).expect("they were counted")
+        };
+        match (part.segment_of(neighbour), action) {
+            (None, _) => selection.for_each_run(|run| {
+                let target = &mut part.bytes_mut()[run.start * size..run.end * size];
+                if fetches {
+                    output.extend_from_slice(target);
                 }
-                Action::CompareAndSwap => {
-                    if let Some(new) = operand.strip_prefix(&*target) {
-                        target.copy_from_slice(new);
-                    }
+                apply(action, add, target, next_operand(run.len()));
+            }),
+            (Some(segment), Action::Get) => selection.for_each_run(|run| {
+                let end = output.len();
+                output.resize(end + run.len() * size, 0);
+                segment.read(run.start * size, &mut output[end..]);
+            }),
+            (Some(segment), Action::Put | Action::Store) => selection
+                .for_each_run(|run| segment.write(run.start * size, next_operand(run.len()))),
+            (Some(_), _) if !fits_word(size) => return Err(AccessRefusal::NotAtomic),
+            (Some(segment), _) => selection.for_each_run(|run| {
+                for index in run {
+                    let operand = next_operand(1);
+                    let old =
+                        segment.update(index * size, size, |it| apply(action, add, it, operand));
+                    output.extend_from_slice(&old[..if fetches { size } else { 0 }]);
                 }
-            }
-        });
+            }),
+        }
         self.count_stored(header, count * size);
         Ok(())
     }
@@ -211,6 +275,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let part = Part {
             words: vec![0; 8],
+            segment: None,
+            neighbours: Vec::new(),
             type_id: TypeId::of::<u64>(),
             type_tag: 1,
             element_bytes: 8,
@@ -235,7 +301,7 @@ mod tests {
             header.region += u32::from(word() == 0);
             header.type_tag += u32::from(word() == 0);
             let before = heap.parts[&1].words.clone();
-            let outcome = heap.execute(&header, bytemuck::cast_slice(&body), &mut Vec::new());
+            let outcome = heap.execute(None, &header, bytemuck::cast_slice(&body), &mut Vec::new());
             assert!(outcome.is_ok() || heap.parts[&1].words == before);
             assert!(
                 outcome.is_err()

@@ -82,6 +82,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Locks> {
 /// since it may have been the holder.
 impl Memory {
     /// Polls until this rank holds `lock`.
+    #[track_caller]
     pub fn lock(self, endpoint: &mut Endpoint, lock: Lock) -> Result<()> {
         let job = self.job(endpoint)?;
         if endpoint[self.locks].held.contains(&lock) {
@@ -89,13 +90,14 @@ impl Memory {
         }
         job.check_ranks(endpoint)?;
         send(endpoint, job, lock.home, ACQUIRE, Claim { lock, rank: job.rank() as u64 })?;
-        self.await_until(endpoint, |_, context| {
+        self.await_until(endpoint, "lock", None, |_, context| {
             Ok(context[self.locks].held.contains(&lock)
                 || job.check_ranks(context).map(|()| false)?)
         })
     }
 
     /// Completes this rank's accesses, so that the next holder sees them, and releases `lock`.
+    #[track_caller]
     pub fn unlock(self, endpoint: &mut Endpoint, lock: Lock) -> Result<()> {
         let job = self.job(endpoint)?;
         if !endpoint[self.locks].held.remove(&lock) {
@@ -103,7 +105,7 @@ impl Memory {
         }
         let quiet = self.quiet(endpoint);
         send(endpoint, job, lock.home, RELEASE, lock)?;
-        self.await_until(endpoint, |_, context| {
+        self.await_until(endpoint, "unlock", Some(lock.home as usize), |_, context| {
             Ok(context[self.locks].successor.is_some()
                 || job.check_ranks(context).map(|()| false)?)
         })?;

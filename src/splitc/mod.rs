@@ -20,7 +20,7 @@
 //! ```
 //!
 //! Accesses from one rank to one owner take effect in the order made, each element at once, and
-//! only while the owner polls. Nothing else is ordered without a [`sync`](Memory::sync), a
+//! only while the owner polls, unless the region is [mapped](Mapped). Nothing else is ordered without a [`sync`](Memory::sync), a
 //! [`barrier`](Memory::barrier) or a [`Lock`].
 
 mod access;
@@ -32,6 +32,8 @@ mod lock;
 mod operations;
 mod pointer;
 mod region;
+mod replicated;
+mod segment;
 mod shared;
 mod sync;
 mod wire;
@@ -41,7 +43,8 @@ pub use element::Element;
 pub use error::{Error, Result};
 pub use lock::Lock;
 pub use pointer::GlobalPtr;
-pub use region::{Layout, Region, Spread};
+pub use region::{Layout, Mapped, Region, Spread};
+pub use replicated::Replicated;
 
 use crate::job::Job;
 use crate::{Builder, Context, State};

@@ -10,7 +10,7 @@ use super::element::Element;
 use super::error::{Error, Result};
 use super::pointer::GlobalPtr;
 use super::shared::Destination;
-use super::wire::Action;
+use super::wire::{Action, SIGNALLED};
 use crate::Endpoint;
 
 /// Blocking accesses, which are done when they return.
@@ -20,11 +20,13 @@ use crate::Endpoint;
 impl Memory {
     /// The element at `from`.
     #[inline]
+    #[track_caller]
     pub fn read<T: Pod>(self, endpoint: &mut Endpoint, from: GlobalPtr<T>) -> Result<T> {
         self.fetch(endpoint, Access::new(Action::Get, from, Shape::Contiguous(1), &[]))
     }
 
     /// Fills `values` with the elements from `from` on.
+    #[track_caller]
     pub fn read_slice<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -40,12 +42,17 @@ impl Memory {
 
     /// Sets the element at `to`.
     #[inline]
+    #[track_caller]
     pub fn write<T: Pod>(self, endpoint: &mut Endpoint, to: GlobalPtr<T>, value: T) -> Result<()> {
-        self.write_slice(endpoint, to, &[value])
+        match self.try_on_word(endpoint, &run(Action::Put, to, &[value])) {
+            Some(_) => Ok(()),
+            None => self.write_slice(endpoint, to, &[value]),
+        }
     }
 
     /// Sets the elements from `to` on.
     #[inline]
+    #[track_caller]
     pub fn write_slice<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -57,6 +64,7 @@ impl Memory {
 
     /// Adds to the element at `at`, and returns its old value.
     #[inline]
+    #[track_caller]
     pub fn fetch_add<T: Element>(
         self,
         endpoint: &mut Endpoint,
@@ -67,11 +75,13 @@ impl Memory {
     }
 
     /// Sets the element at `at`, and returns its old value.
+    #[track_caller]
     pub fn swap<T: Pod>(self, endpoint: &mut Endpoint, at: GlobalPtr<T>, value: T) -> Result<T> {
         self.fetch(endpoint, run(Action::Swap, at, &[value]))
     }
 
     /// Sets the element at `at` to `new` if it has the bytes of `expected`. Returns its old value.
+    #[track_caller]
     pub fn compare_and_swap<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -86,6 +96,7 @@ impl Memory {
     }
 
     /// ANDs the bits of `value` into the element at `at`, and returns its old value.
+    #[track_caller]
     pub fn fetch_and<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -96,6 +107,7 @@ impl Memory {
     }
 
     /// ORs the bits of `value` into the element at `at`, and returns its old value.
+    #[track_caller]
     pub fn fetch_or<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -106,6 +118,7 @@ impl Memory {
     }
 
     /// XORs the bits of `value` into the element at `at`, and returns its old value.
+    #[track_caller]
     pub fn fetch_xor<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -115,8 +128,12 @@ impl Memory {
         self.fetch(endpoint, run(Action::FetchXor, at, &[value]))
     }
 
-    #[inline]
+    #[inline(always)]
+    #[track_caller]
     fn fetch<T: Pod>(self, endpoint: &mut Endpoint, access: Access<'_, T>) -> Result<T> {
+        if let Some(old) = self.try_on_word(endpoint, &access) {
+            return Ok(old);
+        }
         let mut value = T::zeroed();
         self.complete(endpoint, access, slice::from_mut(&mut value)).map(|()| value)
     }
@@ -187,7 +204,10 @@ impl Memory {
     /// Starts setting one element.
     #[inline]
     pub fn put<T: Pod>(self, endpoint: &mut Endpoint, to: GlobalPtr<T>, value: T) -> Result<()> {
-        self.put_slice(endpoint, to, &[value])
+        match self.try_on_word(endpoint, &run(Action::Put, to, &[value])) {
+            Some(_) => Ok(()),
+            None => self.put_slice(endpoint, to, &[value]),
+        }
     }
 
     /// Starts setting the elements from `to` on.
@@ -209,10 +229,10 @@ impl Memory {
         from: GlobalPtr<T>,
         count: usize,
     ) -> Result<()> {
-        let part: &[T] =
-            bytemuck::cast_slice(endpoint.state(self.key)?.check_local(from, count)?.bytes());
+        let part = endpoint.state(self.key)?.check_local(from, count)?;
         // Sending may poll, and so change the part.
-        let values = part[from.index()..][..count].to_vec();
+        let mut values = bytemuck::zeroed_vec::<T>(count);
+        part.read(from.index(), bytemuck::cast_slice_mut(&mut values));
         self.put_slice(endpoint, to, &values)
     }
 
@@ -279,9 +299,8 @@ impl Memory {
     }
 
     /// Puts `values`, and then adds 1 to `signal`, which must be at the same rank. Whoever sees the
-    /// signal there sees the values, unless the owner had no [memory to
-    /// spare](crate::Failure::Overloaded) for them, which the next `sync` here reports. It is sent
-    /// at once.
+    /// signal there sees the values. If the owner has no [memory to spare](crate::Failure::Overloaded)
+    /// for them, the signal is not raised, and the next `sync` here fails. It is sent at once.
     pub fn put_with_signal<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -295,8 +314,16 @@ impl Memory {
                 "the signal is at another rank than the values".into(),
             ));
         }
-        self.put_slice(endpoint, to, values)?;
-        self.accumulate(endpoint, signal, 1)?;
+        let shared = endpoint.state(self.key)?;
+        let is_sent = shared.segment(shared.check(to, values.len())?, to).is_none()
+            && shared.check_local(to, 0).is_err();
+        if is_sent && !values.is_empty() {
+            self.issue(endpoint, Access { number: SIGNALLED, ..run(Action::Put, to, values) })?;
+            self.issue(endpoint, run(Action::Signal, signal, &[values.len() as u64]))?;
+        } else {
+            self.put_slice(endpoint, to, values)?;
+            self.accumulate(endpoint, signal, 1)?;
+        }
         endpoint.flush();
         Ok(())
     }

@@ -78,6 +78,35 @@ impl<T: Pod> Region<T> {
     }
 }
 
+/// An array of `T` at every rank, from [`Memory::allocate_mapped`](super::Memory::allocate_mapped).
+///
+/// Ranks on one host reach each other's parts directly, even while the owner computes, and other
+/// ranks by messages. So a part can change at any time, and its owner too uses it by
+/// [accesses](super::Memory::read), not as a slice. Elements of 1, 2, 4 or 8 bytes are read and
+/// changed at once. Others have no atomics.
+#[derive(Clone, Copy)]
+pub struct Mapped<T>(pub(super) Region<T>);
+
+impl<T: Pod> Mapped<T> {
+    /// Element `index` of `rank`'s part. It is checked when it is used.
+    #[inline]
+    pub fn at(self, rank: usize, index: usize) -> GlobalPtr<T> {
+        self.0.at(rank, index)
+    }
+
+    /// Element `index` of this rank's part.
+    #[inline]
+    pub fn here(self, index: usize) -> GlobalPtr<T> {
+        self.0.here(index)
+    }
+
+    /// Whether this rank reaches the part of `rank` without messages.
+    pub fn is_direct(self, context: &Context, rank: usize) -> bool {
+        let part = context.state(self.0.key).ok().and_then(|it| it.heap.parts.get(&self.0.number));
+        part.is_some_and(|it| it.segment_of(Some(rank).filter(|&it| it != self.0.rank)).is_some())
+    }
+}
+
 /// How a [`Spread`] array's elements are dealt to ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -176,3 +205,4 @@ macro_rules! identified_by {
 
 identified_by!(Region, |region| (region.key, region.number));
 identified_by!(Spread, |spread| spread.region.identity());
+identified_by!(Mapped, |mapped| mapped.0.identity());

@@ -1,14 +1,16 @@
 //! The layer's state in an endpoint: the heap, and the accesses that are under way.
 
 use std::any::TypeId;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bytemuck::pod_read_unaligned;
 
+use super::element::sealed::Coded;
 use super::error::{AccessRefusal, Error, Result};
 use super::heap::{Heap, Part};
 use super::pointer::GlobalPtr;
-use super::wire::{ACCESS, AccessHeader, DONE, HEADER_BYTES, REFUSED};
+use super::segment::Segment;
+use super::wire::{ACCESS, AccessHeader, Action, DONE, HEADER_BYTES, REFUSED, SIGNALLED};
 use crate::cell::PAYLOAD_BYTES;
 use crate::job::{self, Job};
 use crate::{Body, Builder, Context, Failure, Peer, Returned, State};
@@ -45,6 +47,8 @@ pub(super) struct Target {
 pub(super) struct Shared {
     pub heap: Heap,
     pub job: Option<Job>,
+    /// Whether there has ever been a mapped region.
+    pub has_mapped: bool,
     pub targets: Vec<Target>,
     /// Ranks by [`Peer::index`].
     ranks: Vec<usize>,
@@ -59,6 +63,8 @@ pub(super) struct Shared {
     pub message: Vec<u8>,
     /// A measure of the work done since the endpoint was last polled.
     pub unpolled: u32,
+    /// How many elements each peer has put here for its next signal.
+    signalled: HashMap<Peer, u64>,
 }
 
 pub(super) fn install(builder: &mut Builder) -> State<Shared> {
@@ -72,8 +78,14 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
             output.clear();
             let outcome = match body {
                 Body::Landed(bytes) => shared.heap.on_landed(&header, bytes),
-                Body::Unplaced(body) => shared.heap.execute(&header, body, &mut output),
+                Body::Unplaced(body) if header.action == Action::Signal as u8 => {
+                    shared.signal(request.peer(), header, body)
+                }
+                Body::Unplaced(body) => shared.heap.execute(None, &header, body, &mut output),
             };
+            if header.number == SIGNALLED && outcome.is_ok() {
+                *shared.signalled.entry(request.peer()).or_default() += u64::from(header.count);
+            }
             match outcome {
                 Ok(()) if header.wants_reply == 0 => {}
                 Ok(()) if output.len() <= PAYLOAD_BYTES => request.reply(DONE, &output),
@@ -159,6 +171,32 @@ impl Shared {
         }
     }
 
+    /// The mapped part that `pointer` is into, if this rank can reach it without overtaking its own
+    /// messages.
+    #[inline]
+    pub fn segment<'a, T>(&self, part: &'a Part, pointer: GlobalPtr<T>) -> Option<&'a Segment> {
+        let (own, rank) = (part.segment.as_ref()?, pointer.rank());
+        if self.job?.rank() == rank {
+            return Some(own);
+        }
+        let target = self.targets.get(rank)?;
+        part.segment_of(Some(rank)).filter(|_| target.awaited.is_empty() && !target.is_unfenced)
+    }
+
+    #[cold]
+    fn signal(
+        &mut self,
+        peer: Peer,
+        header: AccessHeader,
+        expected: &[u8],
+    ) -> Result<(), AccessRefusal> {
+        if self.signalled.remove(&peer).is_none_or(|arrived| arrived.to_ne_bytes() != expected) {
+            return Err(AccessRefusal::Unsignalled);
+        }
+        let header = AccessHeader { action: Action::Add as u8, number: u64::CODE, ..header };
+        self.heap.execute(None, &header, &1_u64.to_ne_bytes(), &mut Vec::new())
+    }
+
     #[inline]
     pub fn expect(&mut self, rank: usize, awaited: Awaited) {
         match awaited.counter {
@@ -214,10 +252,7 @@ impl Shared {
             Destination::Fetched => self.fetched.extend_from_slice(bytes),
             Destination::Local(region, offset) => {
                 let part = self.heap.parts.get_mut(&region).ok_or(AccessRefusal::Freed)?;
-                part.bytes_mut()
-                    .get_mut(offset..offset + bytes.len())
-                    .ok_or(AccessRefusal::OutOfRange)?
-                    .copy_from_slice(bytes);
+                part.write(offset, bytes).ok_or(AccessRefusal::OutOfRange)?;
             }
         }
         Ok(())

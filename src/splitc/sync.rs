@@ -1,8 +1,9 @@
 //! Waiting for accesses, this rank's and others'.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 
 use super::Memory;
 use super::error::{Error, Result};
@@ -22,19 +23,23 @@ impl Memory {
 
     /// Polls until the split-phase accesses made through this handle are done. On the handle from
     /// [`install`](Self::install), it is [`quiet`](Self::quiet).
+    #[track_caller]
     pub fn sync(self, endpoint: &mut Endpoint) -> Result<()> {
         if self.counter == PLAIN {
             return self.quiet(endpoint);
         }
-        self.await_until(endpoint, |shared, _| Ok(!shared.counters.contains_key(&self.counter)))?;
+        self.await_until(endpoint, "sync", None, |shared, _| {
+            Ok(!shared.counters.contains_key(&self.counter))
+        })?;
         endpoint[self.key].errors.remove(&self.counter).map_or(Ok(()), Err)
     }
 
     /// Polls until every access that this rank has started is done, stores included. The errors
     /// of a handle with its own counter are left for its `sync`.
+    #[track_caller]
     pub fn quiet(self, endpoint: &mut Endpoint) -> Result<()> {
         let pinged = self.ping_unfenced(endpoint);
-        self.await_until(endpoint, |shared, _| Ok(shared.awaited == 0))?;
+        self.await_until(endpoint, "sync", None, |shared, _| Ok(shared.awaited == 0))?;
         endpoint[self.key].errors.remove(&PLAIN).map_or(pinged, Err)
     }
 
@@ -46,6 +51,7 @@ impl Memory {
 
     /// A collective: [`quiet`](Self::quiet), and then a barrier of the job. After it, every rank
     /// sees what any rank did before it.
+    #[track_caller]
     pub fn barrier(self, endpoint: &mut Endpoint) -> Result<()> {
         // The barrier comes even after an error, or the others would wait for ever.
         let quiet = self.quiet(endpoint);
@@ -53,9 +59,10 @@ impl Memory {
     }
 
     /// Polls until `bytes` more bytes have been [stored](Self::store) into this rank.
+    #[track_caller]
     pub fn store_sync(self, endpoint: &mut Endpoint, bytes: usize) -> Result<()> {
         let job = self.job(endpoint)?;
-        self.await_until(endpoint, |shared, context| {
+        self.await_until(endpoint, "store_sync", None, |shared, context| {
             Ok(shared.heap.stored_bytes >= bytes || job.check_ranks(context).map(|()| false)?)
         })?;
         endpoint[self.key].heap.stored_bytes -= bytes;
@@ -63,14 +70,23 @@ impl Memory {
     }
 
     /// A collective that polls until all ranks' stores are done, and resets their counts.
+    #[track_caller]
     pub fn all_store_sync(self, endpoint: &mut Endpoint) -> Result<()> {
-        let done = self.barrier(endpoint);
+        /// Its type tells this collective from any other.
+        #[derive(Clone, Copy, Pod, Zeroable)]
+        #[repr(C)]
+        struct AllStoreSync(u8);
+
+        let (quiet, job) = (self.quiet(endpoint), self.job(endpoint)?);
+        let met = job.all_reduce(endpoint, &mut [AllStoreSync(0)], |first, _| first);
+        let done = quiet.and(met.map_err(Error::from));
         endpoint.state_mut(self.key)?.heap.stored_bytes = 0;
         // No rank may store again before all have reset.
         done.and(self.barrier(endpoint))
     }
 
     /// Polls until the element at `at`, which must be this rank's, meets `condition`. Returns it.
+    #[track_caller]
     pub fn wait_until<T: Pod>(
         self,
         endpoint: &mut Endpoint,
@@ -78,9 +94,14 @@ impl Memory {
         mut condition: impl FnMut(T) -> bool,
     ) -> Result<T> {
         let (job, mut value) = (self.job(endpoint)?, T::zeroed());
-        self.await_until(endpoint, |shared, context| {
-            value = bytemuck::cast_slice(shared.check_local(at, 1)?.bytes())[at.index()];
-            Ok(condition(value) || job.check_ranks(context).map(|()| false)?)
+        job.wait_until(endpoint, "wait_until", None, |context| {
+            let part = context[self.key].check_local(at, 1)?;
+            part.read(at.index(), bytemuck::bytes_of_mut(&mut value));
+            // A neighbour's write to a mapped part wakes nobody.
+            if !part.neighbours.is_empty() {
+                context.wake_at(context.now() + Duration::from_millis(1));
+            }
+            Ok::<_, Error>(condition(value) || job.check_ranks(context).map(|()| false)?)
         })?;
         Ok(value)
     }

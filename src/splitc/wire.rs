@@ -43,15 +43,33 @@ pub(super) enum Action {
     FetchAnd,
     FetchOr,
     FetchXor,
+    /// Adds 1 to a `u64`, if as many elements as its operand says have been put for it.
+    Signal,
 }
+
+/// In place of a number type, this marks a put that a [signal](Action::Signal) will follow.
+pub(super) const SIGNALLED: u8 = u8::MAX;
 
 impl Action {
     #[inline]
     pub fn from_code(code: u8) -> Option<Self> {
         use Action::*;
-        [Ping, Get, Put, Store, Add, FetchAdd, Swap, CompareAndSwap, FetchAnd, FetchOr, FetchXor]
-            .get(usize::from(code))
-            .copied()
+        [
+            Ping,
+            Get,
+            Put,
+            Store,
+            Add,
+            FetchAdd,
+            Swap,
+            CompareAndSwap,
+            FetchAnd,
+            FetchOr,
+            FetchXor,
+            Signal,
+        ]
+        .get(usize::from(code))
+        .copied()
     }
 }
 

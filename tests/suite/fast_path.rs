@@ -90,3 +90,43 @@ fn the_same_is_delivered_with_the_fast_path_on_and_off() {
         assert!(fast > 0 && none == 0 && on[0].requests.len() > 40, "seed {seed}: {fast}, {none}");
     }
 }
+
+#[test]
+fn a_receipt_that_waits_leaves_with_the_next_request_or_from_the_keeper() {
+    use crate::rig::{NOTE, Rig, millis};
+
+    for is_fast in [true, false] {
+        let rig = Rig::perfect();
+        let [(mut ours, _), (mut theirs, heard)] = [(); 2].map(|()| {
+            let mut builder = amcell::Endpoint::builder();
+            let heard = builder.fast_path(is_fast).state(0);
+            builder.on_request_with(NOTE, heard, |heard, request, _| {
+                *heard += 1;
+                request.confirm_later();
+            });
+            (rig.bind(builder), heard)
+        });
+        let peer = ours.start_connect(theirs.local_addr()).unwrap();
+        for _ in 0..10 {
+            [&mut ours, &mut theirs].into_iter().for_each(|it| it.poll_for(millis(10)).unwrap());
+        }
+        for (round, is_answered) in [(1, true), (2, false)] {
+            let sent = theirs.counters().datagrams_sent;
+            ours.request(peer, NOTE, 0).unwrap();
+            theirs.poll_until(|context| context[heard] == round).unwrap();
+            assert_eq!(theirs.counters().datagrams_sent, sent);
+            if is_answered {
+                let back = theirs.peers().next().unwrap();
+                theirs.request(back, NOTE, 0).unwrap();
+                assert_eq!(theirs.counters().datagrams_sent, sent + 1);
+            }
+            let limit = millis(if is_answered { 1 } else { 60 });
+            ours.wait().timeout(limit).until_handled().unwrap();
+            for _ in 0..3 {
+                [&mut ours, &mut theirs]
+                    .into_iter()
+                    .for_each(|it| it.poll_for(millis(10)).unwrap());
+            }
+        }
+    }
+}

@@ -6,7 +6,7 @@ use amcell::{Endpoint, RequestId};
 
 use crate::rig::{idle, millis};
 
-fn run<R: Send + 'static>(
+pub fn run<R: Send + 'static>(
     seed: u64,
     size: usize,
     body: impl Fn(&mut Endpoint, Job) -> R + Send + Sync + 'static,
@@ -23,7 +23,7 @@ fn run<R: Send + 'static>(
 }
 
 /// Multiplication of 2 x 2 matrices, which shows any change in the order of operands.
-fn times([a, b, c, d]: [u32; 4], [e, f, g, h]: [u32; 4]) -> [u32; 4] {
+pub fn times([a, b, c, d]: [u32; 4], [e, f, g, h]: [u32; 4]) -> [u32; 4] {
     [(a, e, b, g), (a, f, b, h), (c, e, d, g), (c, f, d, h)]
         .map(|(w, x, y, z)| w.wrapping_mul(x).wrapping_add(y.wrapping_mul(z)))
 }
@@ -91,6 +91,12 @@ fn the_built_in_operations_do_what_they_say() {
     let results =
         [op::sum, op::product, op::min, op::max, op::and, op::or, op::xor].map(|op| op(12_u8, 250));
     assert_eq!(results, [6, 184, 12, 250, 8, 254, 246]);
+    for (op, place) in [op::min, op::max].into_iter().flat_map(|op| (0..4).map(move |it| (op, it)))
+    {
+        let mut values = [5.0, 4.0, 3.0, 1.0];
+        values[place] = f64::NAN;
+        assert!(op(op(values[0], values[1]), op(values[2], values[3])).is_nan());
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod callbacks;
 mod cells;
 mod channels;
 mod closing;
+mod collectives;
 mod delivery;
 #[cfg(feature = "encryption")]
 mod encryption;
@@ -15,6 +16,7 @@ mod fast_path;
 #[cfg(target_os = "linux")]
 mod group;
 mod handlers;
+mod hangs;
 mod hostile;
 #[cfg(feature = "encryption")]
 mod identities;
@@ -34,6 +36,7 @@ mod shared_memory;
 mod sockets;
 mod splitc;
 mod strangers;
+mod tagged;
 mod throughput;
 mod traits;
 mod wire_format;

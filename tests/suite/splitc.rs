@@ -344,3 +344,102 @@ fn requests_are_served_during_a_computation_that_opts_in() {
     });
     assert_eq!(endpoint[log].notes, [1]);
 }
+
+#[test]
+fn a_signal_is_not_raised_for_values_that_were_refused() {
+    let install = |builder: &mut amcell::Builder| {
+        Memory::install(builder.max_message_bytes(100_000).max_reassembly_bytes(100_000))
+    };
+    let network = Network::new(1, Faults::none().latency(millis(1)));
+    let outcomes = Job::simulate(&network, 5, install, |mut endpoint, job, memory| {
+        // Elements of this size cannot land in place, and so take the owner's memory.
+        let values = memory.allocate::<u128>(&mut endpoint, 5 * 6000)?;
+        let signals = memory.allocate::<u64>(&mut endpoint, 5)?;
+        let (rank, mut is_put) = (job.rank(), false);
+        if rank > 0 {
+            memory.put_with_signal(
+                &mut endpoint,
+                values.at(0, rank * 6000),
+                &[1; 6000],
+                signals.at(0, rank),
+            )?;
+            is_put = memory.sync(&mut endpoint).is_ok();
+        }
+        memory.barrier(&mut endpoint)?;
+        assert_eq!(memory.read(&mut endpoint, signals.at(0, rank))?, u64::from(is_put));
+        job.finish(endpoint)?;
+        Ok::<_, Error>(is_put)
+    });
+    let puts = outcomes.unwrap().into_iter().map(Result::unwrap).filter(|&is_put| is_put).count();
+    assert!((1..4).contains(&puts), "{puts}");
+}
+
+#[test]
+fn a_mapped_region_takes_every_access_at_any_offset() {
+    for seed in 0..2 {
+        run(seed, 2, |endpoint, job, memory, seed| {
+            let region = memory.allocate_mapped::<u16>(endpoint, 2 * 41)?;
+            let (mut rng, mut model) = (fastrand::Rng::with_seed(seed), [[0_u16; 41]; 2]);
+            for _ in 0..300 {
+                let (owner, start, value) = (rng.usize(..2), rng.usize(..41), rng.u16(..));
+                let (at, zone) =
+                    (region.at(owner, 41 * job.rank() + start), &mut model[owner][start..]);
+                let mut values = Vec::from_iter((0..rng.usize(..=zone.len())).map(|_| rng.u16(..)));
+                memory.put_slice(endpoint, at, &values)?;
+                zone[..values.len()].copy_from_slice(&values);
+                assert_eq!(memory.fetch_add(endpoint, at, value)?, zone[0]);
+                zone[0] = zone[0].wrapping_add(value);
+                assert_eq!(memory.compare_and_swap(endpoint, at, zone[0], value)?, zone[0]);
+                zone[0] = value;
+                values.resize(rng.usize(..=zone.len()), 0);
+                memory.read_slice(endpoint, at, &mut values)?;
+                assert_eq!(values, zone[..values.len()]);
+            }
+            memory.barrier(endpoint)?;
+            let (other, own) = (1 - job.rank(), 41 * job.rank());
+            memory.get_slice(endpoint, region.here(own + 1), region.at(other, own), 9)?;
+            memory.sync(endpoint)?;
+            memory.put_from(endpoint, region.at(other, own + 20), region.here(own + 1), 9)?;
+            assert_eq!(memory.read(endpoint, region.at(other, own + 28))?, model[other][8]);
+            assert!(matches!(memory.read(endpoint, region.here(82)), Err(Error::OutOfRange(_))));
+            memory.free_mapped(endpoint, region)?;
+
+            let wide = memory.allocate_mapped::<[u8; 3]>(endpoint, 4)?;
+            memory.write(endpoint, wide.at(other, 2), [1, 2, 3])?;
+            assert_eq!(memory.wait_until(endpoint, wide.here(2), |it| it[0] > 0)?, [1, 2, 3]);
+            assert!(matches!(
+                memory.swap(endpoint, wide.at(other, 2), [0; 3]),
+                Err(Error::InvalidArgument(_))
+            ));
+            assert!(matches!(
+                memory.allocate_mapped::<u8>(endpoint, 1 << 60),
+                Err(Error::CannotAllocate)
+            ));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn copies_of_a_replicated_region_are_merged_by_owner_or_by_an_operation() {
+    run(0, 4, |endpoint, job, memory, _| {
+        let mut copy = memory.replicate::<usize>(endpoint, 6)?;
+        copy.fill(job.rank());
+        copy.merge_by_owner(endpoint)?;
+        assert_eq!(copy[..], [0, 0, 1, 1, 2, 3]);
+        assert!(copy.set_owners(&[6]).is_err() && copy.set_owners(&[1; 4]).is_err());
+        copy.set_owners(&[1, 0, 5, 0])?;
+        let own = copy.owned();
+        copy[own].fill(10 + job.rank());
+        copy.merge_by(endpoint, amcell::job::op::sum)?;
+        assert_eq!(copy[..], [10, 12, 15, 15, 18, 21]);
+        assert!(
+            memory
+                .replicate::<u8>(endpoint, job.rank())
+                .unwrap_err()
+                .to_string()
+                .contains("disagree")
+        );
+        Ok(())
+    });
+}

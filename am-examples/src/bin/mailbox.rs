@@ -1,43 +1,37 @@
-//! Uses the mailbox layer: a token goes round the ranks, and then each floods its neighbour with
+//! Uses tagged messages: a token goes round the ranks, and then each floods its neighbour with
 //! letters that are read out of order, by tag.
 
 use std::time::Instant;
 
-use am_examples::mailbox::Mail;
 use am_examples::{Outcome, conclude, noise, share};
 use amcell::Endpoint;
 use amcell::job::Job;
 
 const LETTERS: usize = 200_000;
+const TOKEN: u32 = u32::MAX;
 
 fn main() -> Outcome {
-    let mut builder = Endpoint::builder();
-    let mail = Mail::install(&mut builder);
-    let (mut endpoint, job) = Job::join(builder)?;
+    let (mut endpoint, job) = Job::join(Endpoint::builder())?;
     let (rank, size) = (job.rank(), job.size());
-    let next = job.peer(&endpoint, (rank + 1) % size)?;
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
 
-    let mut token =
-        if rank == 0 { Vec::new() } else { mail.receive(&mut endpoint, "ring", None)?.bytes };
-    token.push(rank as u8);
-    mail.send(&mut endpoint, next, "ring", 0, &token)?;
-    let mut is_right = rank != 0
-        || mail
-            .receive(&mut endpoint, "ring", None)?
-            .bytes
-            .into_iter()
-            .eq((0..size).map(|rank| rank as u8));
+    let mut token = if rank == 0 { Vec::new() } else { job.receive(&mut endpoint, None, TOKEN)?.0 };
+    token.push(rank);
+    job.send(&mut endpoint, next, TOKEN, &token)?;
+    let mut is_right =
+        rank != 0 || job.receive::<usize>(&mut endpoint, None, TOKEN)?.0.into_iter().eq(0..size);
 
-    let started = Instant::now();
+    let (started, mut sends) = (Instant::now(), Vec::new());
     for number in share(LETTERS, rank, size) {
-        mail.start_send(&mut endpoint, next, "flood", number as u32, &noise(number).to_le_bytes())?;
+        sends.push(job.start_send(&mut endpoint, next, number as u32, vec![noise(number)])?);
     }
-    mail.wait_sent(&mut endpoint, next)?;
-    let expected = Vec::from_iter(share(LETTERS, (rank + size - 1) % size, size));
+    let (expected, mut letter) = (Vec::from_iter(share(LETTERS, previous, size)), [0]);
     for &number in expected.chunks(4).flat_map(|few| few.iter().rev()) {
-        is_right &= mail.receive(&mut endpoint, "flood", Some(number as u32))?.bytes
-            == noise(number).to_le_bytes();
+        job.receive_into(&mut endpoint, previous, number as u32, &mut letter)?;
+        is_right &= letter == [noise(number)];
     }
-    is_right &= mail.try_receive(&mut endpoint, "flood", None).is_none();
+    sends.into_iter().try_for_each(|send| send.wait(&mut endpoint).map(drop))?;
+    job.quiesce(&mut endpoint)?;
+    is_right &= job.try_probe(&mut endpoint, None, None)?.is_none();
     conclude(endpoint, job, "mailbox", is_right, (LETTERS, "letters"), started.elapsed())
 }

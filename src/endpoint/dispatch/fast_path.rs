@@ -41,7 +41,8 @@ impl Dispatcher {
             *messages += 1;
             self.context.answers.close_silent_run();
             // If the handler has posted requests, the answer can share a datagram with them.
-            let is_all = !self.context.peers.has_staged();
+            self.holds_receipt = self.context.answers.can_wait();
+            let is_all = !self.context.peers.has_staged() && !self.holds_receipt;
             let mut engine = shared.lock();
             let Engine { protocol, transport, now, .. } = &mut *engine;
             let (mut channel, burst) = protocol.known_channel_and_burst(peer);

@@ -45,6 +45,8 @@ pub(super) struct Dispatcher {
     admitter: Option<Admitter>,
     /// The ended connections whose requests have not all been returned yet.
     returning: HashMap<Peer, Returning>,
+    /// This poll has made a receipt that waits for the program's next request.
+    holds_receipt: bool,
     /// How many messages have come by the fast path, for tests to show that it has run.
     pub lone_messages: u64,
 }
@@ -73,6 +75,7 @@ impl Dispatcher {
             handlers,
             admitter,
             returning: HashMap::new(),
+            holds_receipt: false,
             lone_messages: 0,
         }
     }
@@ -134,10 +137,11 @@ impl Dispatcher {
         }
         // An acknowledgement that fell due during the handlers is left for the program's next
         // request to carry. If there is none, the next poll finds nothing to do, and sends it.
+        let holds_receipt = std::mem::take(&mut self.holds_receipt) && !is_woken;
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
         } else if !step.was_busy && patience != Patience::SpinsNext
-            || engine.protocol.must_transmit(step.started_at)
+            || !holds_receipt && engine.protocol.must_transmit(step.started_at)
         {
             engine.transmit();
         }
@@ -231,7 +235,8 @@ impl Dispatcher {
     ) {
         let Context { peers, answers, .. } = &mut self.context;
         let (now, peer) = (engine.read_clock(), cells.peer);
-        let has_output = peers.has_staged() || answers.len() > 0;
+        self.holds_receipt = answers.can_wait() && !peers.has_staged();
+        let has_output = peers.has_staged() || answers.len() > 0 && !self.holds_receipt;
         let answered = peers.confirm(peer, confirmed, is_sound);
         peers.hand_over(&mut engine.protocol);
         let backlog =

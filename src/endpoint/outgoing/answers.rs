@@ -16,6 +16,10 @@ pub(in crate::endpoint) struct Answers {
     pub max_reply_bytes: usize,
     /// Requests in a row that were handled without a reply. They will share one receipt.
     silent: u32,
+    /// How many of those have said that their receipt can wait, and whether all did that the last
+    /// receipt stands for.
+    pub patient: u32,
+    is_receipt_patient: bool,
     /// How many of the cells answer requests before the current one.
     settled: usize,
     pool: Pool,
@@ -23,7 +27,15 @@ pub(in crate::endpoint) struct Answers {
 
 impl Answers {
     pub fn new(pool: Pool) -> Self {
-        Self { messages: Messages::default(), max_reply_bytes: 0, silent: 0, settled: 0, pool }
+        Self {
+            messages: Messages::default(),
+            max_reply_bytes: 0,
+            silent: 0,
+            patient: 0,
+            is_receipt_patient: false,
+            settled: 0,
+            pool,
+        }
     }
 
     /// How many cells have been made.
@@ -80,9 +92,16 @@ impl Answers {
     #[inline(always)]
     pub fn close_silent_run(&mut self) {
         if self.silent > 0 {
+            self.is_receipt_patient = self.patient == self.silent;
             Receipt::Handled(std::mem::take(&mut self.silent)).push(&mut self.messages.cells);
             self.settled = self.messages.len();
         }
+    }
+
+    /// Whether all that there is to send is a receipt that can wait. It is asked once for each turn.
+    #[inline(always)]
+    pub fn can_wait(&mut self) -> bool {
+        std::mem::take(&mut self.patient) > 0 && self.is_receipt_patient && self.messages.len() == 1
     }
 
     /// Lends the answers to `queue`, which must leave them empty.

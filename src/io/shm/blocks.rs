@@ -8,8 +8,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::mapping::Mapping;
 use super::ring::SLOT_WORDS;
+use crate::mapping::Mapping;
 use crate::record::RingId;
 
 /// A neighbour copies one block out while the next is copied in.

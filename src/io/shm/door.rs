@@ -15,10 +15,10 @@ use rustix::net::{
 };
 
 use super::MAX_NEIGHBOURS;
-use super::mapping::Mapping;
 use super::ring::MAX_RING_WORDS;
 use crate::io::readiness;
 use crate::logging::log_later;
+use crate::mapping::Mapping;
 
 /// A caller's greeting is its UDP address as text, padded to this length, with its memory attached.
 const GREETING_BYTES: usize = 64;

@@ -4,8 +4,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::blocks::{BLOCK_BYTES, block_in};
-use super::mapping::Mapping;
 use super::ring::{Corrupt, Entry, Reader, Ring, Writer};
+use crate::mapping::Mapping;
 use crate::record::{Content, Label, Record, SharedBytes, copy_into_shared};
 use crate::wire::cell::{CELL_BYTES, Cell, HEADER_BYTES, Kind, PAYLOAD_BYTES};
 use crate::wire::{Ack, Acks, Fragment, PerLane, Piece};

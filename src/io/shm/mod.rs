@@ -6,7 +6,6 @@
 mod blocks;
 mod door;
 mod entries;
-mod mapping;
 mod neighbour;
 mod neighbours;
 mod ring;

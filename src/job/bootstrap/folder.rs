@@ -1,9 +1,13 @@
 //! A rendezvous in a private folder that all hosts can see, for launchers without PMI-1.
+//!
+//! In each round every rank writes a line, and rank 0 writes them all to one file. The folder may hold
+//! the files of an attempt that was interrupted. So rank 0 empties it first, the others write again
+//! what has vanished, and each line starts with a random number by which its writer knows it.
 
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::{Exchange, LATE, Place, Result, variable};
@@ -13,6 +17,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 pub(super) struct Folder {
     path: PathBuf,
     place: Place,
+    nonce: u64,
+    rounds: Vec<String>,
 }
 
 impl Folder {
@@ -32,94 +38,157 @@ impl Folder {
             "there is no home folder; set AMCELL_RENDEZVOUS to a folder that all hosts share",
         )?;
         let job = blake3::hash(format!("{values:?}").as_bytes()).to_hex();
-        let folder = Self { path: base.join(format!("job-{}", &job[..24])), place };
-        folder.make_private().map_err(|error| folder.explain(&error))?;
+        let path = base.join(format!("job-{}", &job[..24]));
+        #[cfg(target_os = "linux")]
+        claim(&path, place.rank)?;
+        let nonce = getrandom::u64().map_err(|error| error.to_string())?;
+        let folder = Self { path, place, nonce, rounds: Vec::new() };
+        if place.rank == 0 {
+            folder.empty();
+        }
         Ok(folder)
     }
 
-    fn make_private(&self) -> io::Result<()> {
+    fn empty(&self) {
+        if self.path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+            let files = self.path.read_dir().into_iter().flatten().flatten();
+            files.for_each(|file| _ = fs::remove_file(file.path()));
+        }
+    }
+
+    fn file(&self, round: &str, writer: impl std::fmt::Display) -> PathBuf {
+        self.path.join(format!("{round}-{writer}"))
+    }
+
+    /// Makes `file` appear whole, in a folder that is known to be private.
+    fn try_write(&self, file: &Path, text: &str) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
-        // A file of our own shows which user we are. It exists already if the folder is stale.
-        let own = self.create(&format!("rank-{}", self.place.rank))?.metadata()?;
+        let draft = self.file("draft", self.nonce);
+        let mut own = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        // A file of our own shows which user we are.
         let folder = fs::symlink_metadata(&self.path)?;
-        let is_private = folder.is_dir() && folder.uid() == own.uid() && folder.mode() & 0o077 == 0;
-        if is_private { Ok(()) } else { Err(io::Error::other("other users can reach it")) }
+        if !folder.is_dir() || folder.uid() != own.metadata()?.uid() || folder.mode() & 0o077 != 0 {
+            return Err(io::Error::other("other users can reach it"));
+        }
+        own.write_all(text.as_bytes())?;
+        drop(own);
+        fs::rename(draft, file)
     }
 
-    fn create(&self, name: &str) -> io::Result<fs::File> {
-        OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.path.join(name))
-    }
-
-    fn explain(&self, error: &io::Error) -> String {
-        format!(
-            "cannot use the folder {}: {error}; AMCELL_RENDEZVOUS chooses another",
-            self.path.display()
-        )
-    }
-
-    fn publish(&self, round: &str, word: &str) -> Result<()> {
-        let file = self.create(&format!("{round}-{}", self.place.rank));
-        file.and_then(|mut file| file.write_all(format!("{word}\n").as_bytes()))
-            .map_err(|error| self.explain(&error))
-    }
-
-    fn collect(&self, round: &str) -> Result<Vec<String>> {
-        let word = |rank| {
-            // The newline shows that a file is whole.
-            let read = || {
-                Some(
-                    fs::read_to_string(self.path.join(format!("{round}-{rank}")))
-                        .ok()?
-                        .strip_suffix('\n')?
-                        .into(),
-                )
-            };
-            self.wait_for(read).ok_or_else(|| {
-                format!(
-                    "rank {rank} did not join {LATE}; can all hosts see {}?",
-                    self.path.display()
-                )
-            })
-        };
-        (0..self.place.size).map(word).collect()
-    }
-
-    fn wait_for<T>(&self, look: impl Fn() -> Option<T>) -> Option<T> {
-        loop {
-            match look() {
-                None if Instant::now() < self.place.deadline => std::thread::sleep(LOOK_INTERVAL),
-                found => return found,
+    /// Returns false if the folder was emptied meanwhile.
+    fn write(&self, file: &Path, text: &str) -> Result<bool> {
+        match self.try_write(file, text) {
+            Ok(()) => Ok(true),
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound
+                    && Instant::now() < self.place.deadline =>
+            {
+                Ok(false)
             }
+            Err(error) => Err(format!(
+                "cannot use the folder {}: {error}; AMCELL_RENDEZVOUS chooses another",
+                self.path.display()
+            )),
+        }
+    }
+
+    fn line(&self, word: &str) -> String {
+        format!("{} {word}\n", self.nonce)
+    }
+
+    /// All ranks' lines of a round, once rank 0 has written them with this rank's.
+    fn summary(&self, round: &str) -> Option<String> {
+        let all = fs::read_to_string(self.file(round, "all")).ok()?;
+        all.lines().nth(self.place.rank)?.starts_with(&format!("{} ", self.nonce)).then_some(all)
+    }
+
+    /// Gives `word`, and waits until `look` finds something.
+    fn offer<T>(
+        &mut self,
+        round: &str,
+        word: &str,
+        mut look: impl FnMut(&Self) -> Option<T>,
+    ) -> Result<T> {
+        self.rounds.push(round.into());
+        let (own, line) = (self.file(round, self.place.rank), self.line(word));
+        self.write(&own, &line)?;
+        loop {
+            if let Some(found) = look(self) {
+                return Ok(found);
+            } else if Instant::now() >= self.place.deadline {
+                let missing = (0..self.place.size).find(|&rank| !self.file(round, rank).exists());
+                let (rank, path) = (missing.unwrap_or(0), self.path.display());
+                return Err(format!("rank {rank} did not join {LATE}; can all hosts see {path}?"));
+            } else if !own.exists() {
+                self.write(&own, &line)?;
+            }
+            std::thread::sleep(LOOK_INTERVAL);
             // Listing a folder makes NFS drop its memory of files that were missing.
             let _ = self.path.read_dir().map(Iterator::count);
         }
     }
+
+    /// Rank 0's wait for every rank's line.
+    fn gather(&mut self, round: &str, word: &str) -> Result<String> {
+        let mut lines = Vec::new();
+        self.offer(round, word, |folder| {
+            let next = |rank| fs::read_to_string(folder.file(round, rank)).ok();
+            lines.extend((lines.len()..folder.place.size).map_while(next));
+            (lines.len() == folder.place.size).then(|| lines.concat())
+        })
+    }
+}
+
+/// Fails if a live process has joined as this rank. Its children have its variables, and would wait
+/// for ranks that never come.
+#[cfg(target_os = "linux")]
+fn claim(folder: &Path, rank: usize) -> Result<()> {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+    let name = blake3::hash(format!("{folder:?} {rank}").as_bytes()).to_hex();
+    let address = SocketAddr::from_abstract_name(format!("amcell/rank/{name}"));
+    match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
+        Ok(claim) => std::mem::forget(claim),
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+            return Err(format!("another process is rank {rank} already; {}", super::CHILD));
+        }
+        Err(_) => {}
+    }
+    Ok(())
 }
 
 impl Exchange for Folder {
     fn trade(&mut self, round: &str, word: &str) -> Result<Vec<String>> {
-        self.publish(round, word)?;
-        self.collect(round)
+        let all = if self.place.rank == 0 {
+            let all = self.gather(round, word)?;
+            while !self.write(&self.file(round, "all"), &all)? {}
+            all
+        } else {
+            self.offer(round, word, |folder| folder.summary(round))?
+        };
+        Ok(all.lines().map(|line| line.split_once(' ').map_or("", |it| it.1).into()).collect())
     }
 
-    /// Rank 0 removes the folder once all are ready, which is the others' signal to go.
-    fn finish(&mut self) -> Result<()> {
-        self.publish("ready", "")?;
+    /// Rank 0 empties the folder once all are ready, which is the others' signal to go.
+    fn finish(mut self: Box<Self>) -> Result<()> {
         if self.place.rank == 0 {
-            self.collect("ready")?;
-            return fs::remove_dir_all(&self.path).map_err(|error| self.explain(&error));
+            return self.gather("ready", "").map(drop);
         }
-        self.wait_for(|| (!self.path.exists()).then_some(()))
-            .ok_or_else(|| format!("not every rank joined {LATE}"))
+        let first = self.rounds[0].clone();
+        self.offer("ready", "", |folder| folder.summary(&first).is_none().then_some(()))
     }
 }
 
 impl Drop for Folder {
-    /// Leaves no key behind after a failure.
+    /// Leaves no key behind. On NFS a file that another host has open lingers, so every rank tries to
+    /// remove the folder, and none minds if that fails.
     fn drop(&mut self) {
-        for round in ["rank", "host", "address", "ready"] {
-            let _ = fs::remove_file(self.path.join(format!("{round}-{}", self.place.rank)));
+        if self.place.rank == 0 {
+            self.empty();
         }
+        let own = self.rounds.iter().map(|round| self.file(round, self.place.rank));
+        own.chain([self.file("draft", self.nonce)]).for_each(|file| _ = fs::remove_file(file));
         let _ = fs::remove_dir(&self.path);
     }
 }

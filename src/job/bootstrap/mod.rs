@@ -1,12 +1,16 @@
 //! Finding the other ranks, through whichever launcher started this one.
 
 mod addresses;
+mod detect;
 mod folder;
 mod pmi;
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+
+pub(super) use pmi::{excuse, finalize};
 
 use crate::{Builder, Endpoint, Key};
 
@@ -21,7 +25,7 @@ trait Exchange {
     fn trade(&mut self, round: &str, word: &str) -> Result<Vec<String>>;
 
     /// Returns once every rank has called it.
-    fn finish(&mut self) -> Result<()>;
+    fn finish(self: Box<Self>) -> Result<()>;
 }
 
 struct Alone;
@@ -31,7 +35,7 @@ impl Exchange for Alone {
         Ok(vec![word.into()])
     }
 
-    fn finish(&mut self) -> Result<()> {
+    fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
     }
 }
@@ -48,6 +52,15 @@ pub(super) struct Launch {
     exchange: Box<dyn Exchange>,
 }
 
+/// What all ranks know of each other.
+pub(super) struct Directory {
+    pub addresses: Vec<Vec<SocketAddr>>,
+    /// For each rank, a number that stands for its host.
+    pub hosts: Vec<usize>,
+    /// Whether all of them offer shared memory.
+    pub shares_memory: bool,
+}
+
 fn variable(name: &str) -> Option<String> {
     std::env::var_os(name)
         .map(|value| value.to_string_lossy().into())
@@ -62,62 +75,45 @@ fn number(name: &str) -> Result<usize> {
 
 const LATE: &str = "within the join timeout, which AMCELL_JOIN_TIMEOUT sets in seconds";
 
+const CHILD: &str = "a program that a rank starts cannot join the rank's job";
+
+/// The time that a variable gives in seconds, if it is set.
+pub(super) fn seconds(name: &str) -> Result<Option<Duration>> {
+    let read = |text: String| {
+        let seconds = text.trim().trim_end_matches('s').trim_end().parse::<f64>().ok();
+        let time = seconds.filter(|it| *it >= 0.0).map(|it| Duration::from_secs_f64(it.min(1e9)));
+        time.ok_or_else(|| format!("{name} is {text:?}, not a number of seconds"))
+    };
+    variable(name).map(read).transpose()
+}
+
 impl Launch {
     pub fn detect() -> Result<Self> {
-        let timeout = match variable("AMCELL_JOIN_TIMEOUT") {
-            Some(_) => Duration::from_secs(number("AMCELL_JOIN_TIMEOUT")?.min(1 << 30) as u64),
-            None => DEFAULT_TIMEOUT,
+        static JOINED: AtomicBool = AtomicBool::new(false);
+        let deadline = Instant::now() + seconds("AMCELL_JOIN_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT);
+        let Some(launcher) = detect::launcher()? else {
+            return Ok(Self {
+                place: Place { rank: 0, size: 1, deadline },
+                exchange: Box::new(Alone),
+            });
         };
-        let deadline = Instant::now() + timeout;
-        let place = |rank_name, size_name| {
-            static JOINED: AtomicBool = AtomicBool::new(false);
-            let (rank, size) = (number(rank_name)?, number(size_name)?);
-            if JOINED.swap(true, Ordering::Relaxed) {
-                return Err("this process has joined it already".into());
-            }
-            let is_sane = rank < size && size <= 1 << 20;
-            is_sane
-                .then_some(Place { rank, size, deadline })
-                .ok_or_else(|| format!("{rank_name} is {rank} and {size_name} is {size}"))
-        };
-        let is_set = |name: &&str| variable(name).is_some();
-        // An inner launcher's variables come first, as it may run inside an outer one's allocation.
-        let (place, exchange): (_, Box<dyn Exchange>) = if is_set(&"PMI_FD") {
-            let place = place("PMI_RANK", "PMI_SIZE")?;
-            (place, Box::new(pmi::Pmi::open(number("PMI_FD")?, place)?))
-        } else if ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"].iter().any(is_set) {
-            let place = place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
-            let names = [
-                "PMIX_NAMESPACE",
-                "OMPI_MCA_ess_base_jobid",
-                "OMPI_MCA_orte_precondition_transports",
-            ];
-            (place, Box::new(folder::Folder::open(&names, place)?))
-        } else if is_set(&"PMI_PORT") {
-            return Err("the launcher offers PMI on a port; start it without -pmi-port".into());
-        } else if is_set(&"SLURM_STEP_NUM_TASKS") {
-            let place = place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
-            let names =
-                ["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"];
-            (place, Box::new(folder::Folder::open(&names, place)?))
-        } else if let Some(name) =
-            ["PMI_RANK", "PMI_SIZE", "PMIX_RANK", "PMI_ID"].into_iter().find(is_set)
-        {
-            return Err(format!(
-                "{name} is set, but the launcher gives no PMI_FD; use one that speaks PMI-1, or unset it"
-            ));
-        } else {
-            (Place { rank: 0, size: 1, deadline }, Box::new(Alone))
+        let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
+        if JOINED.swap(true, Ordering::Relaxed) {
+            return Err("this process has joined it already".into());
+        } else if rank >= size || size > 1 << 20 {
+            return Err(format!("{} is {rank} and {} is {size}", launcher.rank, launcher.size));
+        }
+        let place = Place { rank, size, deadline };
+        let exchange: Box<dyn Exchange> = match launcher.job {
+            [] => Box::new(pmi::Pmi::open(number("PMI_FD")?, place)?),
+            names => Box::new(folder::Folder::open(names, place)?),
         };
         Ok(Self { place, exchange })
     }
 
-    /// Binds an endpoint with the job's key, and returns it with the addresses of each rank.
-    pub fn bind(
-        &mut self,
-        mut builder: Builder,
-    ) -> super::Result<(Endpoint, Vec<Vec<SocketAddr>>)> {
-        let hosts = self.configure(&mut builder).map_err(super::Error::Join)?;
+    /// Binds an endpoint with the job's key, and finds the other ranks.
+    pub fn bind(&mut self, mut builder: Builder) -> super::Result<(Endpoint, Directory)> {
+        let (hosts, shares_memory) = self.configure(&mut builder).map_err(super::Error::Join)?;
         let is_one_host = hosts.iter().all(|host| *host == hosts[0]);
         let endpoint = if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() }?;
         let addresses = addresses::offer(endpoint.local_addr(), is_one_host)
@@ -129,37 +125,44 @@ impl Launch {
                     self.place.rank,
                 )
             });
-        Ok((endpoint, addresses.map_err(super::Error::Join)?))
+        let mut numbers = HashMap::new();
+        let hosts =
+            hosts.iter().enumerate().map(|(rank, it)| *numbers.entry(it).or_insert(rank)).collect();
+        Ok((
+            endpoint,
+            Directory { addresses: addresses.map_err(super::Error::Join)?, hosts, shares_memory },
+        ))
     }
 
-    /// Sets the job's key, encryption and transport, and returns the host of each rank.
-    fn configure(&mut self, builder: &mut Builder) -> Result<Vec<String>> {
-        let secret = if self.place.rank == 0 {
-            Key::generate().map_err(|error| error.to_string())?.to_hex()
-        } else {
-            String::new()
-        };
-        let words = self.exchange.trade("host", &format!("{}/{secret}", addresses::host_id()))?;
-        let (hosts, secrets): (Vec<_>, Vec<_>) =
-            words.iter().map(|word| word.split_once('/').unwrap_or((word, ""))).unzip();
-        builder.key(secrets[0].parse().map_err(|_| "rank 0 gave no key")?);
-
+    /// Sets the job's key, encryption and transport. Returns the host of each rank, and whether all
+    /// offer shared memory.
+    fn configure(&mut self, builder: &mut Builder) -> Result<(Vec<String>, bool)> {
         match variable("AMCELL_ENCRYPT").as_deref() {
             None | Some("0" | "false" | "no" | "off") => {}
             Some("1" | "true" | "yes" | "on") => _ = builder.encrypt(true),
             Some(other) => return Err(format!("AMCELL_ENCRYPT is {other:?}; it can be 1 or 0")),
         }
-        builder.shared_memory(match variable("AMCELL_TRANSPORT").as_deref() {
+        let shares_memory = match variable("AMCELL_TRANSPORT").as_deref() {
             None | Some("auto") => true,
             Some("udp") => false,
             Some(other) => {
                 return Err(format!("AMCELL_TRANSPORT is {other:?}; it can be auto or udp"));
             }
-        });
-        Ok(hosts.into_iter().map(String::from).collect())
+        };
+        let secret = match self.place.rank {
+            0 => Key::generate().map_err(|error| error.to_string())?.to_hex(),
+            _ => String::new(),
+        };
+        let ours = format!("{}/{shares_memory}/{secret}", addresses::host_id());
+        let words = self.exchange.trade("host", &ours)?;
+        let fields =
+            |index| words.iter().map(move |it| it.split('/').nth(index).unwrap_or_default());
+        let key = fields(2).next().and_then(|it| it.parse().ok()).ok_or("rank 0 gave no key")?;
+        builder.key(key).shared_memory(shares_memory);
+        Ok((fields(0).map(String::from).collect(), fields(1).all(|it| it == "true")))
     }
 
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
         self.exchange.finish()
     }
 }

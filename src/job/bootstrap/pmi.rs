@@ -3,13 +3,64 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::BorrowedFd;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::{Exchange, LATE, Place, Result};
+use super::{CHILD, Exchange, LATE, Place, Result};
 
 const MAX_LINE_BYTES: u64 = 8192;
+
+/// The conversation of a process that has joined, and that one's ID. It stays open, so that the
+/// launcher ends the job if this rank fails.
+static JOINED: Mutex<Option<(u32, Pmi)>> = Mutex::new(None);
+
+/// Lets `talk` go on with the conversation, unless this is a child of the process that has it.
+fn resume(talk: impl FnOnce(&mut Option<(u32, Pmi)>)) {
+    if let Ok(mut joined) = JOINED.try_lock()
+        && let Some((_, pmi)) = joined.as_mut().filter(|it| it.0 == std::process::id())
+    {
+        pmi.place.deadline = Instant::now() + Duration::from_secs(2);
+        talk(&mut joined);
+    }
+}
+
+/// Tells the launcher that this rank may now leave.
+pub(in crate::job) fn finalize() {
+    resume(|joined| _ = joined.take().map(|(_, mut pmi)| pmi.command("finalize", "finalize_ack")));
+}
+
+/// Tells `amcell run` that if this rank fails now, another has failed first.
+pub(in crate::job) fn excuse() {
+    resume(|joined| {
+        if let Some((_, pmi)) = joined.as_mut().filter(|it| it.1.store == "amcell") {
+            let _ = pmi.command("put kvsname=amcell key=amcell-bystander value=1", "put_result");
+        }
+    });
+}
+
+/// A program may also end well without `finish`.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+fn finalize_at_a_good_exit() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(i32, *mut libc::c_void), data: *mut libc::c_void) -> i32;
+    }
+    extern "C" fn handler(status: i32, _: *mut libc::c_void) {
+        if status == 0 {
+            finalize();
+        }
+    }
+    // SAFETY: this is glibc's signature, and the handler does not unwind.
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+/// Only glibc tells an exit handler the status, so elsewhere every exit must pass for a good one.
+#[cfg(not(target_env = "gnu"))]
+fn finalize_at_a_good_exit() {
+    finalize();
+}
 
 pub(super) struct Pmi {
     /// Launchers use a Unix or a TCP socket.
@@ -22,14 +73,17 @@ pub(super) struct Pmi {
 fn duplicate(fd: usize) -> io::Result<Socket> {
     let fd = i32::try_from(fd).map_err(|_| io::ErrorKind::InvalidInput)?;
     // SAFETY: the launcher gave this descriptor to the process for this use. It is only borrowed
-    // for one `dup`, which fails cleanly if it is not open.
-    Ok(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?.into())
+    // for calls that fail cleanly if it is not open.
+    let given = unsafe { BorrowedFd::borrow_raw(fd) };
+    let socket = Socket::from(given.try_clone_to_owned()?);
+    socket.r#type()?;
+    // A program that this one starts must not speak for it.
+    socket2::SockRef::from(&given).set_cloexec(true).map(|()| socket)
 }
 
 impl Pmi {
     pub fn open(fd: usize, place: Place) -> Result<Self> {
-        let socket = duplicate(fd).and_then(|socket| socket.r#type().map(|_| socket));
-        let socket = socket.map_err(|error| format!("PMI_FD is {fd}, which is not the launcher's socket ({error}); did a wrapper close it?"))?;
+        let socket = duplicate(fd).map_err(|error| format!("PMI_FD is {fd}, which is not the launcher's socket ({error}); a wrapper may have closed it, and {CHILD}"))?;
         let mut pmi = Self { socket: BufReader::new(socket), place, store: String::new() };
         pmi.command("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         pmi.command("get_maxes", "maxes")?;
@@ -93,8 +147,10 @@ impl Exchange for Pmi {
         (0..size).map(get).collect()
     }
 
-    fn finish(&mut self) -> Result<()> {
+    fn finish(mut self: Box<Self>) -> Result<()> {
         self.command("barrier_in", "barrier_out")?;
-        self.command("finalize", "finalize_ack").map(drop)
+        *crate::unwind::lock(&JOINED) = Some((std::process::id(), *self));
+        finalize_at_a_good_exit();
+        Ok(())
     }
 }

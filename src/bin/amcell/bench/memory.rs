@@ -1,7 +1,6 @@
 //! `amcell bench memory`.
 
 use std::cell::RefCell;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use amcell::job::Job;
@@ -51,22 +50,7 @@ struct Rank {
 impl MemoryBench {
     pub fn run(self) -> Result {
         if !self.as_rank {
-            let (program, ranks) = (std::env::current_exe()?, self.ranks.to_string());
-            let mut launcher = Command::new(&program);
-            launcher
-                .args(["run", "-n", &ranks, "--"])
-                .arg(&program)
-                .args(std::env::args_os().skip(1))
-                .arg("--as-rank");
-            let status = launcher
-                .env("AMCELL_TRANSPORT", "udp")
-                .stdin(std::process::Stdio::null())
-                .status()?;
-            return if status.success() {
-                Ok(())
-            } else {
-                Err("the benchmark's job failed".into())
-            };
+            return super::run_as_job(self.ranks, Some("udp"));
         }
         let mut builder = Endpoint::builder();
         let memory = Memory::install(&mut builder);

@@ -1,6 +1,7 @@
 //! `amcell bench`.
 
 mod bandwidth;
+mod collectives;
 mod echo;
 mod flood;
 mod hgrm;
@@ -30,6 +31,7 @@ pub enum Bench {
     Bandwidth(bandwidth::Bandwidth),
     Rpc(rpc::RpcBench),
     Memory(memory::MemoryBench),
+    Collectives(collectives::Collectives),
 }
 
 #[derive(clap::Args, Clone)]
@@ -83,8 +85,20 @@ impl Bench {
             Self::Bandwidth(bandwidth) => bandwidth.run(),
             Self::Rpc(rpc) => rpc.run(),
             Self::Memory(memory) => memory.run(),
+            Self::Collectives(collectives) => collectives.run(),
         }
     }
+}
+
+/// Runs this command again as a job, with `--as-rank` added.
+fn run_as_job(ranks: u16, transport: Option<&str>) -> Result {
+    let program = std::env::current_exe()?;
+    let mut launcher = std::process::Command::new(&program);
+    launcher.args(["run", "-n", &ranks.to_string(), "--"]).arg(&program);
+    launcher.args(std::env::args_os().skip(1)).arg("--as-rank");
+    launcher.envs(transport.map(|name| ("AMCELL_TRANSPORT", name)));
+    let status = launcher.stdin(std::process::Stdio::null()).status()?;
+    if status.success() { Ok(()) } else { Err("the benchmark's job failed".into()) }
 }
 
 fn write_file(path: &std::path::Path, text: &str) -> Result {

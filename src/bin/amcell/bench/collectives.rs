@@ -1,0 +1,160 @@
+//! `amcell bench collectives`.
+
+use std::time::{Duration, Instant};
+
+use amcell::Endpoint;
+use amcell::job::{Job, op};
+use amcell::splitc::{Mapped, Memory};
+use serde_json::{Value, json};
+
+use super::Format;
+use super::machine::Cpus;
+use super::report::Report;
+use crate::Result;
+
+/// A row's time is the median of so many rounds.
+const ROUNDS: usize = 11;
+
+/// Time a job's collectives by size, with tagged messages and mapped memory.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  amcell bench collectives --ranks 4 --size 8,1M
+  AMCELL_TRANSPORT=udp amcell bench collectives --json")]
+pub struct Collectives {
+    #[command(flatten)]
+    format: Format,
+    /// The job's size
+    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u16).range(2..))]
+    ranks: u16,
+    /// The bytes that each rank gives, or sends to each; they are rounded up to whole floats
+    #[arg(long, value_name = "BYTES,...", default_value = "8,1K,64K,1M", value_delimiter = ',', value_parser = crate::options::size)]
+    size: Vec<usize>,
+    /// Be one rank of the job, instead of starting it
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+struct Rank {
+    endpoint: Endpoint,
+    job: Job,
+    round_time: Duration,
+    rows: Vec<Value>,
+}
+
+impl Collectives {
+    pub fn run(self) -> Result {
+        if !self.as_rank {
+            return super::run_as_job(self.ranks, None);
+        }
+        let mut builder = Endpoint::builder();
+        let memory = Memory::install(&mut builder);
+        let (mut endpoint, job) = Job::join(builder)?;
+        let cpus = Cpus::allowed();
+        cpus.pin(job.rank());
+        let words = memory.allocate_mapped(&mut endpoint, 2)?;
+        let shares_memory = endpoint.uses_shared_memory(job.peer(&endpoint, 1)?);
+        let mut rank =
+            Rank { endpoint, job, round_time: self.format.seconds(0.02), rows: Vec::new() };
+
+        rank.time("barrier", 0, |endpoint| Ok(job.barrier(endpoint).map(|()| true)?))?;
+        self.size.iter().try_for_each(|size| rank.move_floats(size.div_ceil(8).max(1)))?;
+        rank.access(memory, words)?;
+        if job.rank() == 0 {
+            let report = Report {
+                benchmark: "collectives",
+                caption: "Microseconds for each call at the slowest rank. A `send` is half a round trip.",
+                columns: &[("bytes", "size", 1.0), ("time", "p50_ns", 1e3)],
+                settings: json!({ "ranks": job.size(), "shared_memory": shares_memory, "sizes": self.size }),
+                rows: rank.rows,
+            };
+            report.print(&self.format, cpus.describe(json!({})))?;
+        }
+        Ok(job.finish(rank.endpoint)?)
+    }
+}
+
+impl Rank {
+    /// Adds the row for `call`, which returns whether its result is right.
+    fn time(
+        &mut self,
+        name: &str,
+        size: usize,
+        mut call: impl FnMut(&mut Endpoint) -> Result<bool>,
+    ) -> Result {
+        let Self { endpoint, job, .. } = self;
+        let mut round = |calls: u32| -> Result<f64> {
+            job.barrier(endpoint)?;
+            let started = Instant::now();
+            for _ in 0..calls {
+                call(endpoint)?
+                    .then_some(())
+                    .ok_or_else(|| format!("{name} gave a wrong result"))?;
+            }
+            Ok(job.all_reduce_one(endpoint, started.elapsed().as_secs_f64(), op::max)?)
+        };
+        // All ranks see the same times, and so make as many calls.
+        let mut calls = 2;
+        while round(calls)?.min(round(calls)?) < self.round_time.as_secs_f64() / 2.0 {
+            calls *= 2;
+        }
+        let mut times = (0..ROUNDS).map(|_| round(calls)).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        let nanos =
+            times[ROUNDS / 2] * 1e9 / f64::from(calls) / if name == "send" { 2.0 } else { 1.0 };
+        self.rows
+            .push(json!({ "name": name, "size": size, "p50_ns": (nanos * 10.0).round() / 10.0 }));
+        Ok(())
+    }
+
+    fn move_floats(&mut self, count: usize) -> Result {
+        let (job, bytes) = (self.job, 8 * count);
+        let (rank, size, last) = (job.rank(), job.size(), count - 1);
+        let (own, mut values) = (rank as f64, vec![0.0; count]);
+        self.time("broadcast", bytes, |endpoint| {
+            values[last] = own + 1.0;
+            Ok(job.broadcast(endpoint, 0, &mut values).map(|()| values[last] == 1.0)?)
+        })?;
+        self.time("all_reduce", bytes, |endpoint| {
+            values[last] = 1.0;
+            Ok(job
+                .all_reduce(endpoint, &mut values, op::sum)
+                .map(|()| values[last] == size as f64)?)
+        })?;
+        let (parts, highest) = (vec![vec![own; count]; size], (size - 1) as f64);
+        self.time("all_gather", bytes, |it| {
+            Ok(job.all_gather(it, &parts[0])?.last() == Some(&highest))
+        })?;
+        self.time("all_to_all", bytes, |it| {
+            Ok(job.all_to_all(it, &parts)?[size - 1][last] == highest)
+        })?;
+        let (all, mut into) = (parts.concat(), vec![0.0; count * size]);
+        self.time("all_to_all_into", bytes, |endpoint| {
+            into[count * size - 1] = -1.0;
+            Ok(job
+                .all_to_all_into(endpoint, &all, &mut into)
+                .map(|()| into.last() == Some(&highest))?)
+        })?;
+        self.time("send", bytes, |endpoint| {
+            for sender in [0, 1] {
+                if rank == sender {
+                    job.send(endpoint, 1 - rank, 0, &parts[0])?;
+                } else if rank == 1 - sender {
+                    values[last] = -1.0;
+                    job.receive_into(endpoint, sender, 0, &mut values)?;
+                }
+            }
+            Ok(rank > 1 || values[last] == 1.0 - own)
+        })
+    }
+
+    /// Rank 0 accesses rank 1's part, while the others wait in the round's collective.
+    fn access(&mut self, memory: Memory, words: Mapped<u64>) -> Result {
+        let (is_idle, there, mut sum) = (self.job.rank() > 0, words.at(1, 0), 0);
+        self.time("mapped put", 8, |it| Ok(is_idle || memory.write(it, there, 7).map(|()| true)?))?;
+        self.time("mapped get", 8, |it| Ok(is_idle || memory.read(it, there)? == 7))?;
+        self.time("mapped fetch_add", 8, |endpoint| {
+            sum += 1;
+            Ok(is_idle || memory.fetch_add(endpoint, there + 1, 1)? == sum - 1)
+        })
+    }
+}

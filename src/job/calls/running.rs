@@ -1,0 +1,106 @@
+//! Running a collective's algorithm, to its end or in the background.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+
+use crate::Endpoint;
+use crate::job::collective::{Kind, Line, Resume, Signature, resume};
+use crate::job::error::{Error, Result};
+use crate::job::layer::Layer;
+use crate::job::members::Members;
+use crate::job::pending::{Pending, Source};
+use crate::job::team::Team;
+use crate::job::waiting::{fail_team, send_owed, wait, watched};
+use crate::job::watch::{Awaited, Waiting};
+
+impl Team {
+    #[track_caller]
+    #[inline]
+    pub(in crate::job) fn run<R>(
+        self,
+        endpoint: &mut Endpoint,
+        signature: Signature,
+        algorithm: impl AsyncFnOnce(&Line) -> Result<R>,
+    ) -> Result<R> {
+        let waiting = Waiting::here(signature.kind.name(), Awaited::Team(self.id));
+        let (line, mut value) = (self.begin(endpoint, signature, waiting)?, None);
+        let mut algorithm = pin!(algorithm(&line));
+        self.drive(endpoint, waiting, &mut || {
+            resume(algorithm.as_mut()).map_ok(|it| value = Some(it))
+        })?;
+        Ok(value.expect("the algorithm has finished"))
+    }
+
+    fn begin(
+        self,
+        endpoint: &mut Endpoint,
+        signature: Signature,
+        waiting: Waiting,
+    ) -> Result<Arc<Line>> {
+        if endpoint.state(self.key)?.teams.is_busy(self.id) {
+            let is_free = |layer: &mut Layer, _: &mut _| Ok(!layer.teams.is_busy(self.id));
+            let waited = watched(endpoint, self.key, waiting, |it| wait(it, self.key, is_free));
+            waited.inspect_err(|error| fail_team(endpoint, self.key, self.id, error))?;
+        }
+        endpoint[self.key].teams.begin(self.id, signature)
+    }
+
+    fn drive(self, endpoint: &mut Endpoint, waiting: Waiting, algorithm: Resume<'_>) -> Result<()> {
+        let Self { key, id, .. } = self;
+        let to_the_end = |endpoint: &mut Endpoint| {
+            wait(endpoint, key, |Layer { teams, roster, .. }, context| {
+                teams.advance(roster, context, id, algorithm)
+            })?;
+            send_owed(endpoint, key, id)
+        };
+        // The program may catch its reduction's panic, and the others must not wait for ever.
+        match catch_unwind(AssertUnwindSafe(|| watched(endpoint, key, waiting, to_the_end))) {
+            Ok(outcome) => outcome.inspect_err(|error| fail_team(endpoint, key, id, error)),
+            Err(panic) => {
+                fail_team(endpoint, key, id, &Error::panicked());
+                resume_unwind(panic)
+            }
+        }
+    }
+
+    pub(super) fn start<R: Send + 'static, F: Future<Output = Result<R>> + Send + 'static>(
+        self,
+        endpoint: &mut Endpoint,
+        signature: Signature,
+        algorithm: impl FnOnce(Arc<Line>) -> F,
+    ) -> Result<Pending<R>> {
+        let algorithm = algorithm(Arc::clone(endpoint.state(self.key)?.teams.line(self.id)?));
+        let pending = Pending::new(self.key, signature.kind.name(), |deliver| {
+            let algorithm = Box::pin(async move { algorithm.await.map(|it| deliver.give(Ok(it))) });
+            endpoint.with_state(self.key, |Layer { teams, roster, .. }, context| {
+                let number = teams.enqueue(self.id, signature, algorithm)?;
+                teams.progress(roster, context, self.id);
+                Ok(Source::Collective { team: self.id, number })
+            })?
+        });
+        endpoint.flush();
+        pending
+    }
+
+    /// Makes a team of the ranks that give the same `color`, numbered by `order` and then by rank.
+    ///
+    /// # Errors
+    /// As for any collective.
+    #[track_caller]
+    pub fn split(self, endpoint: &mut Endpoint, color: u64, order: i64) -> Result<Self> {
+        let (signature, ours) = (Signature::new::<()>(Kind::Split, 0, 0), [[color, order as u64]]);
+        let all = self.run(endpoint, signature, async |line| line.all_gather(&ours).await)?;
+        let mut chosen: Vec<_> = (0..self.size).filter(|&rank| all[rank][0] == color).collect();
+        chosen.sort_by_key(|&rank| all[rank][1] as i64);
+        let Layer { teams, roster, .. } = endpoint.state_mut(self.key)?;
+        let id = [self.id, teams.next_number(self.id), color]
+            .into_iter()
+            .fold(1, |id: u64, word| fastrand::Rng::with_seed(id ^ word).u64(..));
+        let parent = teams.line(self.id)?;
+        let job_ranks = chosen.iter().map(|&rank| parent.job_ranks[rank]).collect();
+        let rank = chosen.iter().position(|&rank| rank == self.rank).unwrap_or(0);
+        teams.insert(id, Line::new(Members::new(roster, job_ranks, rank)));
+        Ok(Self { id, rank, size: chosen.len(), ..self })
+    }
+}

@@ -1,0 +1,270 @@
+//! Sending and receiving tagged messages.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use crate::job::error::Result;
+use crate::job::layer::Layer;
+use crate::job::pending::{Pending, Source};
+use crate::job::tagged::{Buffer, Element, Envelope, Lent, Pattern};
+use crate::job::team::Team;
+use crate::job::waiting::{send_all_to, wait, watched};
+use crate::job::watch::{Awaited, Waiting};
+use crate::{Endpoint, State};
+
+/// Tagged messages, as MPI's. A receive names a sender and a tag, or gives `None` for any. It takes
+/// the first such message, and one sender's messages never overtake each other.
+///
+/// All fail with [`RankLost`](crate::job::Error::RankLost) if the other rank has gone, or any member
+/// for a receive from any. A receive of another type or with too little room fails with
+/// [`Mismatch`](crate::job::Error::Mismatch), and leaves the message for another.
+#[allow(clippy::missing_errors_doc)]
+impl Team {
+    /// Sends `values` to a member. Up to 16 KiB usually go at once. More wait for their receive, so
+    /// two ranks that first send to each other need [`send_receive`](Self::send_receive).
+    #[track_caller]
+    pub fn send<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        to: usize,
+        tag: u32,
+        values: &[T],
+    ) -> Result<()> {
+        let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
+        loans.send(self, to, tag, values)
+    }
+
+    /// Polls until a message has come, and returns its values.
+    #[track_caller]
+    pub fn receive<T: Pod + Send>(
+        self,
+        endpoint: &mut Endpoint,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<(Vec<T>, Envelope)> {
+        self.start_receive(endpoint, from, tag, Vec::new())?.wait(endpoint)
+    }
+
+    /// Polls until a message has landed at the start of `values`.
+    #[track_caller]
+    pub fn receive_into<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        values: &mut [T],
+    ) -> Result<Envelope> {
+        let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
+        let posted = loans.post(self, from.into(), tag.into(), values)?;
+        loans.finish_receive(posted)
+    }
+
+    /// Sends `values` to one member while it receives from another, both with `tag`. No order of such
+    /// calls can deadlock.
+    #[track_caller]
+    pub fn send_receive<T: Pod>(
+        self,
+        endpoint: &mut Endpoint,
+        tag: u32,
+        (to, values): (usize, &[T]),
+        (from, into): (usize, &mut [T]),
+    ) -> Result<Envelope> {
+        self.job_rank(endpoint.state(self.key)?, to)?;
+        let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
+        let posted = loans.post(self, Some(from), Some(tag), into)?;
+        loans.send(self, to, tag, values)?;
+        loans.finish_receive(posted)
+    }
+
+    /// Starts a [`send`](Self::send), whose result gives `values` back.
+    pub fn start_send<T: Pod + Send>(
+        self,
+        endpoint: &mut Endpoint,
+        to: usize,
+        tag: u32,
+        values: Vec<T>,
+    ) -> Result<Pending<Vec<T>>> {
+        Pending::new(self.key, "send", |delivery| {
+            let buffer = Buffer::owned(values, |values, _| values, delivery);
+            let (rank, id) = self.begin_send::<T>(endpoint, to, tag, buffer)?;
+            endpoint.flush();
+            Ok(Source::Transfer {
+                id: id.unwrap_or(0),
+                rank: Some(rank),
+                tag: Some(tag),
+                is_send: true,
+            })
+        })
+    }
+
+    /// Starts a [`receive`](Self::receive) into `buffer`, which is given the message's length.
+    pub fn start_receive<T: Pod + Send>(
+        self,
+        endpoint: &mut Endpoint,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        buffer: Vec<T>,
+    ) -> Result<Pending<(Vec<T>, Envelope)>> {
+        let (from, tag) = (from.into(), tag.into());
+        Pending::new(self.key, "receive", |delivery| {
+            let buffer = Buffer::owned(buffer, |values, envelope| (values, envelope), delivery);
+            let (rank, id) = self.begin_receive::<T>(endpoint, from, tag, buffer)?;
+            endpoint.flush();
+            Ok(Source::Transfer { id, rank, tag, is_send: false })
+        })
+    }
+
+    /// Polls until a message could be received, and leaves it there.
+    #[track_caller]
+    pub fn probe(
+        self,
+        endpoint: &mut Endpoint,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Envelope> {
+        let (rank, pattern) = self.pattern(endpoint.state(self.key)?, from.into(), tag.into())?;
+        let (waiting, mut found) = (Waiting::here("probe", Awaited::Rank(rank, pattern.tag)), None);
+        watched(endpoint, self.key, waiting, |endpoint| {
+            wait(endpoint, self.key, |layer, _| {
+                found = layer.probe(rank, pattern)?;
+                Ok(found.is_some())
+            })
+        })?;
+        Ok(found.expect("the wait has ended"))
+    }
+
+    /// As [`probe`](Self::probe), but polls only once.
+    pub fn try_probe(
+        self,
+        endpoint: &mut Endpoint,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Option<Envelope>> {
+        let (rank, pattern) = self.pattern(endpoint.state(self.key)?, from.into(), tag.into())?;
+        endpoint.poll_for(Duration::ZERO)?;
+        endpoint[self.key].probe(rank, pattern)
+    }
+
+    /// The job rank of `from`, and the pattern.
+    #[inline]
+    fn pattern(
+        self,
+        layer: &Layer,
+        from: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<(Option<usize>, Pattern)> {
+        let rank = from.map(|from| self.job_rank(layer, from)).transpose()?;
+        Ok((rank, Pattern { team: self.id, from: from.map(|from| from as u32), tag }))
+    }
+
+    #[inline]
+    fn begin_send<T>(
+        self,
+        endpoint: &mut Endpoint,
+        to: usize,
+        tag: u32,
+        buffer: Buffer,
+    ) -> Result<(usize, Option<u64>)> {
+        let pattern = Pattern { team: self.id, from: Some(self.rank as u32), tag: Some(tag) };
+        endpoint.with_state(self.key, |layer, context| {
+            let (rank, kind) = (self.job_rank(layer, to)?, (pattern, Element::of::<T>()));
+            Ok((rank, layer.transfers.send((&mut layer.roster, context), rank, kind, buffer)?))
+        })?
+    }
+
+    #[inline]
+    fn begin_receive<T>(
+        self,
+        endpoint: &mut Endpoint,
+        from: Option<usize>,
+        tag: Option<u32>,
+        buffer: Buffer,
+    ) -> Result<(Option<usize>, u64)> {
+        endpoint.with_state(self.key, |layer, context| {
+            let (rank, pattern) = self.pattern(layer, from, tag)?;
+            let Layer { transfers, roster, teams, .. } = layer;
+            let can_come = |roster: &_| Layer::check_senders(roster, teams, rank.ok_or(self.id));
+            let kind = (pattern, Element::of::<T>());
+            Ok((rank, transfers.receive((roster, context), rank, kind, buffer, can_come)?))
+        })?
+    }
+}
+
+/// The transfers that hold a blocking call's slices. They are taken out when this is dropped, which
+/// is before those borrows end, however the call does.
+struct Loans<'a> {
+    endpoint: &'a mut Endpoint,
+    key: State<Layer>,
+    /// Those of the send and of the receive.
+    ids: [Option<u64>; 2],
+}
+
+#[allow(unsafe_code)]
+impl<'a> Loans<'a> {
+    #[track_caller]
+    #[inline]
+    fn send<T: Pod>(&mut self, team: Team, to: usize, tag: u32, values: &'a [T]) -> Result<()> {
+        // SAFETY: it is dropped at once or kept under `ids`, and `values` outlives this.
+        let buffer = Buffer::Lent(unsafe { Lent::readable(cast_slice(values)) });
+        let rank;
+        (rank, self.ids[0]) = team.begin_send::<T>(self.endpoint, to, tag, buffer)?;
+        let (key, id) = (self.key, &mut self.ids[0]);
+        watched(
+            self.endpoint,
+            key,
+            Waiting::here("send", Awaited::Rank(Some(rank), Some(tag))),
+            |endpoint| {
+                if id.is_some() {
+                    finish(endpoint, key, id)?;
+                }
+                send_all_to(endpoint, key, rank)
+            },
+        )
+    }
+
+    /// Posts a receive, and returns what it waits for.
+    #[inline]
+    fn post<T: Pod>(
+        &mut self,
+        team: Team,
+        from: Option<usize>,
+        tag: Option<u32>,
+        values: &'a mut [T],
+    ) -> Result<Awaited> {
+        // SAFETY: as in `send`, and `values` is borrowed exclusively for as long.
+        let buffer = Buffer::Lent(unsafe { Lent::writable(cast_slice_mut(values)) });
+        let (rank, id) = team.begin_receive::<T>(self.endpoint, from, tag, buffer)?;
+        self.ids[1] = Some(id);
+        Ok(Awaited::Rank(rank, tag))
+    }
+
+    #[track_caller]
+    #[inline]
+    fn finish_receive(&mut self, awaited: Awaited) -> Result<Envelope> {
+        let (key, id) = (self.key, &mut self.ids[1]);
+        watched(self.endpoint, key, Waiting::here("receive", awaited), |it| finish(it, key, id))
+    }
+}
+
+/// Polls until the transfer in `loan` has ended, and takes it out.
+fn finish(endpoint: &mut Endpoint, key: State<Layer>, loan: &mut Option<u64>) -> Result<Envelope> {
+    let id = loan.expect("it has been started");
+    wait(endpoint, key, |layer, _| Ok(layer.transfers.has_ended(id)))?;
+    let outcome = endpoint[key].transfers.take(id);
+    *loan = None;
+    outcome.expect("only its caller takes it out")
+}
+
+impl Drop for Loans<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        for id in self.ids.into_iter().flatten() {
+            match self.endpoint.state_mut(self.key) {
+                Ok(layer) => layer.transfers.cancel(id),
+                // A handler has swapped the context for another endpoint's, and the slice went with it.
+                Err(_) => std::process::abort(),
+            }
+        }
+    }
+}

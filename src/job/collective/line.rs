@@ -1,0 +1,157 @@
+//! How an algorithm sends and receives.
+//!
+//! Each is written once, as an `async fn`. It leaves one step at a time in its team's line, and is
+//! resumed when that is done. A blocking call keeps it on its stack, where it can borrow the caller's
+//! buffers, and a non-blocking one in the team's queue.
+
+use std::ops::Deref;
+use std::sync::{Mutex, MutexGuard};
+use std::task::Poll;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
+
+use super::signature::{HEADER_BYTES, Header};
+use crate::job::error::{Error, Result};
+use crate::job::members::Members;
+use crate::unwind::lock;
+
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    Send { to: usize, left: u32 },
+    Receive { from: usize },
+}
+
+/// Both messages start with a header, or with room for one.
+#[derive(Default)]
+pub(super) struct Slot {
+    pub step: Option<Step>,
+    pub outgoing: Vec<u8>,
+    pub incoming: Vec<u8>,
+}
+
+pub(in crate::job) struct Line {
+    members: Members,
+    slot: Mutex<Slot>,
+}
+
+impl Deref for Line {
+    type Target = Members;
+
+    #[inline]
+    fn deref(&self) -> &Members {
+        &self.members
+    }
+}
+
+/// Ends the algorithm's turn.
+#[inline]
+fn pause() -> impl Future<Output = ()> {
+    let mut has_paused = false;
+    std::future::poll_fn(move |_| match std::mem::replace(&mut has_paused, true) {
+        true => Poll::Ready(()),
+        false => Poll::Pending,
+    })
+}
+
+impl Line {
+    pub fn new(members: Members) -> Self {
+        Self { members, slot: Mutex::default() }
+    }
+
+    #[inline]
+    pub(super) fn slot(&self) -> MutexGuard<'_, Slot> {
+        lock(&self.slot)
+    }
+
+    /// Sends a block to a member, in pieces of whole elements if those fit.
+    pub(super) async fn send<T: Pod>(&self, to: usize, values: &[T]) {
+        let (mut block, room) = (cast_slice::<T, u8>(values), self.message_bytes - HEADER_BYTES);
+        let room = if size_of::<T>() > room { room } else { room - room % size_of::<T>().max(1) };
+        loop {
+            let piece;
+            (piece, block) = block.split_at(block.len().min(room));
+            self.offer(to, piece, block.len());
+            pause().await;
+            if block.is_empty() {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn offer(&self, to: usize, piece: &[u8], left: usize) {
+        let slot = &mut *self.slot();
+        slot.outgoing.resize(HEADER_BYTES, 0);
+        slot.outgoing.extend_from_slice(piece);
+        slot.step = Some(Step::Send { to, left: left.try_into().unwrap_or(u32::MAX) });
+    }
+
+    /// Gives `take` each piece of a member's next block, and how many bytes follow it at least.
+    /// `take` returns whether the piece fits.
+    async fn receive_pieces(
+        &self,
+        from: usize,
+        mut take: impl FnMut(&[u8], usize) -> bool,
+    ) -> Result<()> {
+        loop {
+            self.slot().step = Some(Step::Receive { from });
+            pause().await;
+            let message = &self.slot().incoming;
+            let left = Header::of(message).expect("it was queued by its header").left as usize;
+            if !take(&message[HEADER_BYTES..], left) {
+                let rank = self.job_ranks[from];
+                return Err(Error::Mismatch(format!("rank {rank} sent another number of values")));
+            } else if left == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Receives a block that must fill `values`.
+    pub(super) async fn receive_into<T: Pod>(&self, from: usize, values: &mut [T]) -> Result<()> {
+        let mut room = cast_slice_mut::<T, u8>(values);
+        let take = |piece: &[u8], left| {
+            let filled = room.split_off_mut(..piece.len());
+            filled.map(|it| it.copy_from_slice(piece)).is_some() && room.is_empty() == (left == 0)
+        };
+        self.receive_pieces(from, take).await
+    }
+
+    /// Receives a block of any length.
+    pub(super) async fn receive<T: Pod>(&self, from: usize) -> Result<Vec<T>> {
+        let (mut values, mut filled) = (Vec::new(), 0);
+        let take = |piece: &[u8], left: usize| {
+            let count = (filled + piece.len() + left).div_ceil(size_of::<T>().max(1));
+            values.resize(count.max(values.len()), T::zeroed());
+            let room = cast_slice_mut::<T, u8>(&mut values).get_mut(filled..filled + piece.len());
+            filled += piece.len();
+            room.map(|it| it.copy_from_slice(piece)).is_some()
+        };
+        self.receive_pieces(from, take).await?;
+        Ok(values)
+    }
+
+    /// Receives as many elements as `values` has, and makes each of those `op(ours, theirs)`.
+    pub(super) async fn combine_from<T: Pod>(
+        &self,
+        from: usize,
+        mut values: &mut [T],
+        op: impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        if size_of::<T>() == 0 || size_of::<T>() > self.message_bytes - HEADER_BYTES {
+            let mut theirs = values.to_vec();
+            self.receive_into(from, &mut theirs).await?;
+            values.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours = op(*ours, theirs));
+            return Ok(());
+        }
+        let take = |piece: &[u8], left| {
+            let theirs = piece.chunks_exact(size_of::<T>());
+            let Some(ours) = values.split_off_mut(..theirs.len()) else { return false };
+            for (ours, theirs) in ours.iter_mut().zip(theirs) {
+                *ours = op(*ours, pod_read_unaligned(theirs));
+            }
+            values.is_empty() == (left == 0)
+        };
+        self.receive_pieces(from, take).await
+    }
+}

@@ -1,0 +1,316 @@
+//! The algorithms that move values as they are.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, cast_slice_mut};
+
+use super::line::Line;
+use crate::job::error::{Error, Result};
+use crate::job::roster::PIECE_BYTES;
+
+/// Members at equal distances, and this one's place among them.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub first: usize,
+    pub step: usize,
+    pub count: usize,
+    pub place: usize,
+}
+
+impl Row {
+    pub fn member(self, place: usize) -> usize {
+        self.first + place * self.step
+    }
+
+    /// The other places. Each starts with a different one, so that none is swamped.
+    pub fn others(self) -> impl Iterator<Item = usize> {
+        (self.place + 1..self.count).chain(0..self.place)
+    }
+
+    /// Where the part of `place` starts, if `total` elements are divided evenly.
+    pub fn even_start(self, total: usize, place: usize) -> usize {
+        total / self.count * place + place.min(total % self.count)
+    }
+}
+
+/// The powers of two below `count`.
+pub(super) fn distances(count: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..count.next_power_of_two().trailing_zeros()).map(|bit| 1 << bit)
+}
+
+/// The children of a place in a binomial tree, nearest first. Its parent lacks its lowest bit.
+pub(super) fn children(place: usize, count: usize) -> impl DoubleEndedIterator<Item = usize> {
+    let span = if place == 0 { count } else { 1 << place.trailing_zeros() };
+    distances(span.min(count - place)).map(move |distance| place + distance)
+}
+
+pub(super) fn part(start: &impl Fn(usize) -> usize, place: usize) -> Range<usize> {
+    start(place)..start(place + 1)
+}
+
+pub(super) fn check_length(what: &str, given: usize, needed: usize) -> Result<()> {
+    let wrong = || Error::Mismatch(format!("{given} {what} were given where {needed} are needed"));
+    (given == needed).then_some(()).ok_or_else(wrong)
+}
+
+impl Line {
+    pub(super) fn all(&self) -> Row {
+        Row { first: 0, step: 1, count: self.size, place: self.rank }
+    }
+
+    /// Whether `bytes` are enough to be worth a message for each of `parts`. A message costs less in
+    /// shared memory.
+    pub(super) fn is_long(&self, bytes: usize, parts: usize) -> bool {
+        bytes / parts >= if self.shares_memory { 4 << 10 } else { 16 << 10 }
+    }
+
+    pub(super) fn check_root(&self, rank: usize) -> Result<()> {
+        if rank < self.size { Ok(()) } else { Err(Error::NoSuchRank { rank, size: self.size }) }
+    }
+
+    /// Where each of the parts with these `counts` starts, and where the last ends.
+    pub(in crate::job) fn starts(&self, counts: &[usize], total: usize) -> Result<Vec<usize>> {
+        check_length("counts", counts.len(), self.size)?;
+        let mut starts = vec![0_usize];
+        counts
+            .iter()
+            .for_each(|&count| starts.push(starts[starts.len() - 1].saturating_add(count)));
+        check_length("values", total, starts[self.size]).map(|()| starts)
+    }
+
+    /// Copies the `bytes` of place 0 down a binomial tree, passing each piece on as it comes.
+    pub(super) async fn spread(
+        &self,
+        (place, count): (usize, usize),
+        member: impl Fn(usize) -> usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let length = bytes.len();
+        for start in (0..length.max(1)).step_by(PIECE_BYTES / 2) {
+            let piece = &mut bytes[start..length.min(start + PIECE_BYTES / 2)];
+            if place > 0 {
+                self.receive_into(member(place & (place - 1)), piece).await?;
+            }
+            for child in children(place, count).rev() {
+                self.send(member(child), piece).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Has each of `row` send its own part of `values` straight to the others.
+    pub(super) async fn share<T: Pod>(
+        &self,
+        row: Row,
+        values: &mut [T],
+        start: &impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        for other in row.others() {
+            self.send(row.member(other), &values[part(start, row.place)]).await;
+        }
+        for other in row.others() {
+            self.receive_into(row.member(other), &mut values[part(start, other)]).await?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::job) async fn broadcast<T: Pod>(
+        &self,
+        root: usize,
+        values: &mut [T],
+    ) -> Result<()> {
+        self.check_root(root)?;
+        let (bytes, all, hosts) = (cast_slice_mut::<T, u8>(values), self.all(), self.leaders.len());
+        let length = bytes.len();
+        if self.size > 4 && (hosts == 1 || hosts == self.size) && self.is_long(length, self.size) {
+            // The root sends the bytes twice in all, and not once for each level of a tree.
+            let start = &|place| all.even_start(length, place);
+            if self.rank == root {
+                for other in all.others() {
+                    self.send(other, &bytes[part(start, other)]).await;
+                }
+            } else {
+                self.receive_into(root, &mut bytes[part(start, self.rank)]).await?;
+            }
+            return self.share(all, bytes, start).await;
+        }
+        // The bytes reach each host once, and are spread there.
+        let (first, own) = (self.hosts[root], self.hosts[self.rank]);
+        let leader = |host: usize| if host == first { root } else { self.leaders[host] };
+        if self.rank == leader(own) {
+            let place = (own + hosts - first) % hosts;
+            self.spread((place, hosts), |place| leader((first + place) % hosts), bytes).await?;
+        }
+        let (here, count) = (&self.neighbours, self.neighbours.len());
+        let [top, ours] = [leader(own), self.rank].map(|it| here.partition_point(|&n| n < it));
+        self.spread(((ours + count - top) % count, count), |it| here[(top + it) % count], bytes)
+            .await
+    }
+
+    /// Gives every member all parts of `values`, of which each has its own in place.
+    pub(in crate::job) async fn all_gather_in_place<T: Pod>(
+        &self,
+        values: &mut [T],
+        start: &impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        let (rank, size, total) = (self.rank, self.size, values.len());
+        if size <= 3 || self.is_long(size_of_val(values), size) {
+            return self.share(self.all(), values, start).await;
+        }
+        // Bruck's algorithm: the run of parts that a member holds, from its own on, doubles each time.
+        let held = |parts: usize| match (rank + parts).checked_sub(size) {
+            None => start(rank + parts) - start(rank),
+            Some(wrapped) => total - start(rank) + start(wrapped),
+        };
+        values.rotate_left(start(rank));
+        for distance in distances(size) {
+            let parts = distance.min(size - distance);
+            self.send((rank + size - distance) % size, &values[..held(parts)]).await;
+            let room = &mut values[held(distance)..held(distance + parts)];
+            self.receive_into((rank + distance) % size, room).await?;
+        }
+        values.rotate_right(start(rank));
+        Ok(())
+    }
+
+    pub(in crate::job) async fn all_gather_into<T: Pod>(
+        &self,
+        values: &[T],
+        all: &mut [T],
+    ) -> Result<()> {
+        let count = values.len();
+        check_length("places", all.len(), count.saturating_mul(self.size))?;
+        all[self.rank * count..][..count].copy_from_slice(values);
+        self.all_gather_in_place(all, &|place| place * count).await
+    }
+
+    pub(in crate::job) async fn all_gather<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        let mut all = bytemuck::zeroed_vec(values.len().saturating_mul(self.size));
+        self.all_gather_into(values, &mut all).await?;
+        Ok(all)
+    }
+
+    pub(in crate::job) async fn all_gather_parts<T: Pod>(
+        &self,
+        values: &[T],
+    ) -> Result<Vec<Vec<T>>> {
+        let counts = self.all_gather(&[values.len()]).await?;
+        let total = counts.iter().copied().fold(0, usize::saturating_add);
+        let (starts, mut all) = (self.starts(&counts, total)?, bytemuck::zeroed_vec(total));
+        let start = &|place: usize| starts[place];
+        all[part(start, self.rank)].copy_from_slice(values);
+        self.all_gather_in_place(&mut all, start).await?;
+        Ok((0..self.size).map(|place| all[part(start, place)].to_vec()).collect())
+    }
+
+    /// A block from each other member, and `own`, in their order.
+    async fn collect<T: Pod>(&self, own: &[T]) -> Result<Vec<Vec<T>>> {
+        let mut parts = vec![Vec::new(); self.size];
+        for other in self.all().others() {
+            parts[other] = self.receive(other).await?;
+        }
+        parts[self.rank] = own.to_vec();
+        Ok(parts)
+    }
+
+    /// As [`Self::collect`], for blocks that are all as long as `own`.
+    async fn collect_into<T: Pod>(&self, own: &[T], all: &mut [T]) -> Result<()> {
+        for other in self.all().others() {
+            self.receive_into(other, &mut all[other * own.len()..][..own.len()]).await?;
+        }
+        all[self.rank * own.len()..][..own.len()].copy_from_slice(own);
+        Ok(())
+    }
+
+    /// Sends each other member its one of `parts`, and returns this one's.
+    async fn deal<'a, T: Pod>(&self, parts: &'a [Vec<T>]) -> Result<&'a [T]> {
+        let (given, size) = (parts.len(), self.size);
+        if given != size {
+            return Err(Error::Mismatch(format!("{given} parts were given for {size} ranks")));
+        }
+        for other in self.all().others() {
+            self.send(other, &parts[other]).await;
+        }
+        Ok(&parts[self.rank])
+    }
+
+    /// As [`Self::deal`], for parts of `count` that lie end to end.
+    async fn deal_evenly<'a, T: Pod>(&self, all: &'a [T], count: usize) -> Result<&'a [T]> {
+        check_length("values", all.len(), count.saturating_mul(self.size))?;
+        for other in self.all().others() {
+            self.send(other, &all[other * count..][..count]).await;
+        }
+        Ok(&all[self.rank * count..][..count])
+    }
+
+    pub(in crate::job) async fn gather<T: Pod>(
+        &self,
+        root: usize,
+        values: &[T],
+    ) -> Result<Option<Vec<Vec<T>>>> {
+        self.check_root(root)?;
+        if self.rank == root {
+            return self.collect(values).await.map(Some);
+        }
+        self.send(root, values).await;
+        Ok(None)
+    }
+
+    pub(in crate::job) async fn gather_into<T: Pod>(
+        &self,
+        root: usize,
+        values: &[T],
+        all: &mut [T],
+    ) -> Result<()> {
+        self.check_root(root)?;
+        if self.rank == root {
+            check_length("places", all.len(), values.len().saturating_mul(self.size))?;
+            return self.collect_into(values, all).await;
+        }
+        self.send(root, values).await;
+        Ok(())
+    }
+
+    pub(in crate::job) async fn scatter<T: Pod>(
+        &self,
+        root: usize,
+        parts: &[Vec<T>],
+    ) -> Result<Vec<T>> {
+        self.check_root(root)?;
+        if self.rank == root {
+            Ok(self.deal(parts).await?.to_vec())
+        } else {
+            self.receive(root).await
+        }
+    }
+
+    pub(in crate::job) async fn scatter_into<T: Pod>(
+        &self,
+        root: usize,
+        all: &[T],
+        own: &mut [T],
+    ) -> Result<()> {
+        self.check_root(root)?;
+        if self.rank != root {
+            return self.receive_into(root, own).await;
+        }
+        let dealt = self.deal_evenly(all, own.len()).await?;
+        own.copy_from_slice(dealt);
+        Ok(())
+    }
+
+    pub(in crate::job) async fn all_to_all<T: Pod>(&self, parts: &[Vec<T>]) -> Result<Vec<Vec<T>>> {
+        let own = self.deal(parts).await?;
+        self.collect(own).await
+    }
+
+    pub(in crate::job) async fn all_to_all_into<T: Pod>(
+        &self,
+        values: &[T],
+        into: &mut [T],
+    ) -> Result<()> {
+        check_length("places", into.len(), values.len())?;
+        let own = self.deal_evenly(values, values.len().div_ceil(self.size)).await?;
+        self.collect_into(own, into).await
+    }
+}

@@ -1,0 +1,236 @@
+//! The algorithms that combine values.
+//!
+//! Every reduction groups its operands as a binomial tree over the team does: neighbours, then
+//! neighbouring pairs, and so on. So floats have the same bits whichever algorithm is chosen.
+
+use bytemuck::{Pod, cast_slice_mut};
+
+use super::line::Line;
+use super::moving::{Row, children, distances, part};
+use crate::job::error::Result;
+
+/// In a row that is no power of two, one member may answer half of the others. Beyond this length a
+/// tree does better.
+const MAX_UNEVEN_ROW: usize = 8;
+
+fn combine<T: Pod>(values: &mut [T], others: &[T], op: impl Fn(T, T) -> T) {
+    values.iter_mut().zip(others).for_each(|(ours, &theirs)| *ours = op(*ours, theirs));
+}
+
+impl Line {
+    /// Leaves the combination of `row` in the `values` of its first. The others' are spoilt.
+    async fn combine_at_first<T: Pod>(
+        &self,
+        row: Row,
+        values: &mut [T],
+        op: &impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        for child in children(row.place, row.count) {
+            self.combine_from(row.member(child), values, op).await?;
+        }
+        if row.place > 0 {
+            self.send(row.member(row.place & (row.place - 1)), values).await;
+        }
+        Ok(())
+    }
+
+    /// Recursive doubling: in each round, neighbouring blocks of places trade their combinations.
+    async fn combine_at_all<T: Pod>(
+        &self,
+        row: Row,
+        values: &mut [T],
+        op: &impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        for distance in distances(row.count) {
+            let left = row.place & !(2 * distance - 1);
+            let (right, offset) = (left + distance, row.place % distance);
+            // The right block can be short, and its members then answer several of the left.
+            let width = distance.min(row.count.saturating_sub(right));
+            if row.place >= right {
+                for other in (left + offset..right).step_by(width) {
+                    self.send(row.member(other), values).await;
+                }
+                let flipped = |ours, theirs| op(theirs, ours);
+                self.combine_from(row.member(left + offset), values, flipped).await?;
+            } else if width > 0 {
+                let other = row.member(right + offset % width);
+                if offset < width {
+                    self.send(other, values).await;
+                }
+                self.combine_from(other, values, op).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves each of `row` with the combination of its own part of `values`. The rest stay.
+    async fn combine_parts<T: Pod>(
+        &self,
+        row: Row,
+        values: &mut [T],
+        start: &impl Fn(usize) -> usize,
+        op: &impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        for other in row.others() {
+            self.send(row.member(other), &values[part(start, other)]).await;
+        }
+        // The part climbs the tree from this place, and meets one subtree at each level.
+        let own = &mut values[part(start, row.place)];
+        for distance in distances(row.count) {
+            let first = (row.place ^ distance) & !(distance - 1);
+            let count = distance.min(row.count.saturating_sub(first));
+            match (count, first < row.place) {
+                (0, _) => {}
+                (1, false) => self.combine_from(row.member(first), own, op).await?,
+                (1, true) => self.combine_from(row.member(first), own, |a, b| op(b, a)).await?,
+                (_, is_before) => {
+                    let subtree = Row { first: row.member(first), count, ..row };
+                    let theirs = self.receive_combined(subtree, own.len(), op).await?;
+                    combine(own, &theirs, |a, b| if is_before { op(b, a) } else { op(a, b) });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Receives `length` values from each of `row`, and combines them here.
+    async fn receive_combined<T: Pod>(
+        &self,
+        row: Row,
+        length: usize,
+        op: &impl Fn(T, T) -> T,
+    ) -> Result<Vec<T>> {
+        // The subtrees that are complete, largest first, as the bits of a counter are.
+        let mut subtrees: Vec<Vec<T>> = Vec::new();
+        for place in 0..row.count {
+            if let Some(pair) = subtrees.last_mut().filter(|_| place % 2 == 1) {
+                self.combine_from(row.member(place), pair, op).await?;
+            } else {
+                let mut values = bytemuck::zeroed_vec(length);
+                self.receive_into(row.member(place), &mut values).await?;
+                subtrees.push(values);
+            }
+            let kept = if place + 1 == row.count { 1 } else { (place + 1).count_ones() as usize };
+            for last in (kept..subtrees.len()).rev() {
+                let right = subtrees.remove(last);
+                combine(&mut subtrees[last - 1], &right, op);
+            }
+        }
+        Ok(subtrees.remove(0))
+    }
+
+    /// Runs of members combine at their first. Only those then talk, as they may be on other hosts.
+    pub(in crate::job) async fn all_reduce<T: Pod>(
+        &self,
+        values: &mut [T],
+        op: impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        let (mut run, length) = (self.run, values.len());
+        let runs = |run: usize| self.size.div_ceil(run);
+        let is_long = self.is_long(size_of_val(values), runs(run));
+        while !is_long && runs(run) > MAX_UNEVEN_ROW && !runs(run).is_power_of_two() {
+            run *= 2;
+        }
+        let (first, place) = (self.rank & !(run - 1), self.rank & (run - 1));
+        let own = Row { first, step: 1, count: run.min(self.size - first), place };
+        self.combine_at_first(own, values, &op).await?;
+        if place == 0 {
+            let firsts = Row { first: 0, step: run, count: runs(run), place: first / run };
+            if is_long {
+                let start = &|place| firsts.even_start(length, place);
+                self.combine_parts(firsts, values, start, &op).await?;
+                self.share(firsts, values, start).await?;
+            } else {
+                self.combine_at_all(firsts, values, &op).await?;
+            }
+        }
+        self.spread((place, own.count), |place| first + place, cast_slice_mut(values)).await
+    }
+
+    /// Between hosts it takes the way of a reduction. Otherwise the agreement is all that it needs.
+    pub(in crate::job) async fn barrier(&self) -> Result<()> {
+        if self.run > 1 { self.all_reduce(&mut [], |a: u8, _| a).await } else { Ok(()) }
+    }
+
+    pub(in crate::job) async fn reduce<T: Pod>(
+        &self,
+        root: usize,
+        values: &mut [T],
+        op: impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        self.check_root(root)?;
+        let (all, length, mut copy) = (self.all(), values.len(), Vec::new());
+        let is_long =
+            self.size > 2 && self.run == 1 && self.is_long(size_of_val(values), self.size);
+        let values =
+            if self.rank == root { values } else { (copy.extend(&*values), &mut copy[..]).1 };
+        if is_long {
+            let start = &|place| all.even_start(length, place);
+            self.combine_parts(all, values, start, &op).await?;
+            if self.rank != root {
+                self.send(root, &values[part(start, self.rank)]).await;
+                return Ok(());
+            }
+            for other in all.others() {
+                self.receive_into(other, &mut values[part(start, other)]).await?;
+            }
+            return Ok(());
+        }
+        self.combine_at_first(all, values, &op).await?;
+        if root > 0 && self.rank == 0 {
+            self.send(root, values).await;
+        } else if root > 0 && self.rank == root {
+            self.receive_into(0, values).await?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::job) async fn reduce_scatter<T: Pod>(
+        &self,
+        values: &[T],
+        counts: &[usize],
+        op: impl Fn(T, T) -> T,
+    ) -> Result<Vec<T>> {
+        let (starts, mut all) = (self.starts(counts, values.len())?, values.to_vec());
+        let start = &|place: usize| starts[place];
+        if self.is_long(size_of_val(values), self.size) {
+            self.combine_parts(self.all(), &mut all, start, &op).await?;
+        } else {
+            self.all_reduce(&mut all, op).await?;
+        }
+        Ok(all[part(start, self.rank)].to_vec())
+    }
+
+    pub(in crate::job) async fn scan<T: Pod>(
+        &self,
+        values: &mut [T],
+        op: impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        for distance in distances(self.size) {
+            if self.rank + distance < self.size {
+                self.send(self.rank + distance, values).await;
+            }
+            if let Some(earlier) = self.rank.checked_sub(distance) {
+                self.combine_from(earlier, values, |ours, theirs| op(theirs, ours)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(in crate::job) async fn exclusive_scan<T: Pod>(
+        &self,
+        values: &mut [T],
+        at_first: T,
+        op: impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        self.scan(values, op).await?;
+        if self.rank + 1 < self.size {
+            self.send(self.rank + 1, values).await;
+        }
+        if self.rank > 0 {
+            return self.receive_into(self.rank - 1, values).await;
+        }
+        values.fill(at_first);
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! What ranks must agree on in a collective, and the header that carries it in every message.
+
+use std::any::type_name;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::job::element::{name_of, tag_of};
+
+macro_rules! kinds {
+    ($($kind:ident $name:literal,)*) => {
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        pub(in crate::job) enum Kind { $($kind),* }
+        const KINDS: &[(Kind, &str)] = &[$((Kind::$kind, $name)),*];
+    };
+}
+
+kinds! {
+    Barrier "barrier",
+    Broadcast "broadcast",
+    Reduce "reduce",
+    AllReduce "all_reduce",
+    ReduceScatter "reduce_scatter",
+    Scan "scan",
+    ExclusiveScan "exclusive_scan",
+    Gather "gather",
+    GatherInto "gather_into",
+    Scatter "scatter",
+    ScatterInto "scatter_into",
+    AllGather "all_gather",
+    AllGatherParts "all_gather_parts",
+    AllGatherInPlace "all_gather_in_place",
+    AllToAll "all_to_all",
+    AllToAllInto "all_to_all_into",
+    Split "split",
+    Quiesce "quiesce or finish",
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        KINDS[self as usize].1
+    }
+
+    fn has_root(self) -> bool {
+        use Kind::*;
+        matches!(self, Broadcast | Reduce | Gather | GatherInto | Scatter | ScatterInto)
+    }
+
+    /// Whether each rank's result rests on data from all. That data then shows that they agree.
+    pub fn hears_from_all(self) -> bool {
+        !(self.has_root() || matches!(self, Self::Barrier | Self::Scan | Self::ExclusiveScan))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::job) struct Signature {
+    pub kind: Kind,
+    /// Where there is none, this can be a hash of the parts' lengths.
+    root: u32,
+    element: u32,
+    count: u64,
+    /// Only a rank's own signature has this.
+    element_name: Option<&'static str>,
+}
+
+impl Signature {
+    #[inline]
+    pub fn new<T>(kind: Kind, root: usize, count: usize) -> Self {
+        let (root, element_name) = (root.try_into().unwrap_or(u32::MAX), Some(type_name::<T>()));
+        Self { kind, root, element: tag_of::<T>(), count: count as u64, element_name }
+    }
+
+    /// For a collective over parts of these lengths.
+    pub fn with_parts<T>(kind: Kind, total: usize, counts: &[usize]) -> Self {
+        let mix = |hash: u64, &count: &usize| fastrand::Rng::with_seed(hash ^ count as u64).u64(..);
+        Self::new::<T>(kind, counts.iter().fold(1, mix) as u32 as usize, total)
+    }
+
+    #[inline]
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        (self.kind, self.root, self.element, self.count)
+            == (other.kind, other.root, other.element, other.count)
+    }
+
+    /// Says how `theirs` differs from this.
+    #[cold]
+    pub fn contrast(&self, [our_rank, their_rank]: [usize; 2], theirs: &Self) -> String {
+        let element_name = self.element_name.filter(|_| self.element == theirs.element);
+        let [ours, theirs] = [*self, Self { element_name, ..*theirs }].map(Self::describe);
+        let theirs = if ours == theirs { "it with parts of other lengths".into() } else { theirs };
+        format!("rank {our_rank} called {ours}, and rank {their_rank} called {theirs}")
+    }
+
+    fn describe(self) -> String {
+        let element = self.element_name.unwrap_or_else(|| name_of(self.element));
+        let values = match self.kind {
+            Kind::Barrier | Kind::Split | Kind::Quiesce => return self.kind.name().into(),
+            _ if self.count == 0 => element.into(),
+            _ => format!("{} x {element}", self.count),
+        };
+        let root = self.kind.has_root().then(|| format!("root {}, ", self.root));
+        format!("{} ({}{values})", self.kind.name(), root.unwrap_or_default())
+    }
+}
+
+/// It leaves a cell room for 8 bytes of data.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::job) struct Header {
+    pub team: u64,
+    count: u64,
+    root: u32,
+    element: u32,
+    /// How many bytes of the block follow this piece, at least. It is 0 only on the last.
+    pub left: u32,
+    /// The low bits of the collective's number. No rank is more than one ahead of another.
+    pub number: u16,
+    kind: u16,
+}
+
+pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+
+impl Header {
+    #[inline]
+    pub fn new(team: u64, number: u64, signature: &Signature, left: u32) -> Self {
+        let Signature { kind, root, element, count, .. } = *signature;
+        Self { team, count, root, element, left, number: number as u16, kind: kind as u16 }
+    }
+
+    #[inline]
+    pub fn of(message: &[u8]) -> Option<Self> {
+        message.get(..HEADER_BYTES).map(bytemuck::pod_read_unaligned)
+    }
+
+    #[inline]
+    pub fn signature(&self) -> Option<Signature> {
+        let (Self { root, element, count, .. }, known) =
+            (*self, KINDS.get(usize::from(self.kind))?);
+        Some(Signature { kind: known.0, root, element, count, element_name: None })
+    }
+}

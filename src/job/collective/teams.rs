@@ -1,0 +1,414 @@
+//! The collective under way in each team, and the messages that wait for it.
+//!
+//! A team runs one collective at a time, and none ends at any rank before all have begun it. So no
+//! rank is more than one ahead of another, which bounds what waits here.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use bytemuck::bytes_of;
+
+use super::line::{Line, Slot, Step};
+use super::signature::{HEADER_BYTES, Header, Kind, Signature};
+use crate::job::error::{Error, Result};
+use crate::job::roster::Roster;
+use crate::unwind::shielded;
+use crate::{Context, RequestId};
+
+/// A header alone.
+pub(in crate::job) const AGREE: RequestId<[u8]> = RequestId::named("amcell.job.agree");
+/// A header, and a piece of a block.
+pub(in crate::job) const PIECE: RequestId<[u8]> = RequestId::named("amcell.job.piece");
+/// A team's ID, the number of the collective that has failed, and why.
+pub(in crate::job) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
+
+/// Buffers of at least this size are passed from received messages to sent ones, and so back to the
+/// endpoint. Otherwise each long message would cost page faults.
+const LONG_BYTES: usize = 16 << 10;
+const MAX_SPARES: usize = 8;
+
+/// Gives an algorithm its next turn.
+pub(in crate::job) type Resume<'a> = &'a mut dyn FnMut() -> Poll<Result<()>>;
+type Algorithm = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
+
+#[inline]
+pub(in crate::job) fn resume<F: Future + ?Sized>(algorithm: Pin<&mut F>) -> Poll<F::Output> {
+    algorithm.poll(&mut std::task::Context::from_waker(Waker::noop()))
+}
+
+#[derive(Default)]
+pub(in crate::job) struct Teams {
+    /// By ID. A team's first messages can come before it is made.
+    teams: BTreeMap<u64, TeamState>,
+    /// Those with non-blocking collectives.
+    busy: BTreeSet<u64>,
+    spares: Vec<Vec<u8>>,
+}
+
+#[derive(Default)]
+struct TeamState {
+    line: Option<Arc<Line>>,
+    /// How many collectives have finished, which is the number of the next or running one.
+    finished: u64,
+    running: Option<Running>,
+    /// The non-blocking ones, of which the first is running.
+    queue: VecDeque<(Signature, Algorithm)>,
+    /// Each signature that has come for a collective that has not begun here, and who sent it.
+    early: Vec<(usize, Signature)>,
+    /// The agreements that have come: the collective's number, and the sender's job rank.
+    agreements: Vec<(u16, usize)>,
+    /// By the sender's job rank, and then in their order.
+    pieces: BTreeMap<(usize, u64), Vec<u8>>,
+    arrivals: u64,
+    /// The job ranks that have been sent data which may not have left yet.
+    owed: Vec<usize>,
+    /// The first collective that has failed at any rank, and why.
+    aborted: Option<(u64, String)>,
+    has_failed: bool,
+    /// This rank's own error, until a call returns it.
+    error: Option<Error>,
+}
+
+struct Running {
+    signature: Signature,
+    has_moved_data: bool,
+    /// The agreement's round, which is over at `last_distance`.
+    distance: usize,
+    last_distance: usize,
+    is_round_sent: bool,
+    /// The job rank that it is held up by.
+    awaited: Option<usize>,
+    disagreement: Option<(usize, Signature)>,
+}
+
+impl Teams {
+    pub fn insert(&mut self, id: u64, line: Line) {
+        self.teams.entry(id).or_default().line = Some(Arc::new(line));
+    }
+
+    pub fn remove(&mut self, id: u64) {
+        self.teams.remove(&id);
+        self.busy.remove(&id);
+    }
+
+    #[inline]
+    pub fn line(&self, id: u64) -> Result<&Arc<Line>> {
+        self.teams.get(&id).and_then(|team| team.line.as_ref()).ok_or_else(not_joined)
+    }
+
+    /// The number that the team's next collective will have.
+    #[inline]
+    pub fn next_number(&self, id: u64) -> u64 {
+        self.teams.get(&id).map_or(0, |team| team.finished + team.queue.len() as u64)
+    }
+
+    #[inline]
+    pub fn is_busy(&self, id: u64) -> bool {
+        self.busy.contains(&id)
+    }
+
+    /// The job rank that the team's collective waits for.
+    pub fn awaited(&self, id: u64) -> Option<usize> {
+        self.teams.get(&id)?.running.as_ref()?.awaited
+    }
+
+    /// Whether another rank is known to wait for this one in a collective of this `kind`.
+    pub fn is_expected_in(&self, id: u64, kind: Kind) -> bool {
+        self.teams.get(&id).is_some_and(|team| team.early.iter().any(|it| it.1.kind == kind))
+    }
+
+    /// A job rank that has been sent data since this last gave it.
+    #[inline]
+    pub fn take_owed(&mut self, id: u64) -> Option<usize> {
+        self.teams.get_mut(&id)?.owed.pop()
+    }
+
+    #[inline]
+    fn team(&mut self, id: u64) -> Result<&mut TeamState> {
+        self.teams.get_mut(&id).filter(|team| team.line.is_some()).ok_or_else(not_joined)
+    }
+
+    /// Whether the collective `number` has finished or failed.
+    pub fn has_ended(&self, id: u64, number: u64) -> bool {
+        self.teams.get(&id).is_none_or(|team| team.finished > number || team.has_failed)
+    }
+
+    /// Whether the collective `number` has finished.
+    #[inline]
+    pub fn outcome(&mut self, id: u64, number: u64) -> Result<bool> {
+        let team = self.team(id)?;
+        match &team.aborted {
+            Some((_, why)) if team.has_failed && team.finished <= number => {
+                Err(team.error.take().unwrap_or_else(|| Error::Aborted(why.clone())))
+            }
+            _ => Ok(team.finished > number),
+        }
+    }
+
+    /// Begins a blocking collective, in a team that is not busy.
+    #[inline]
+    pub fn begin(&mut self, id: u64, signature: Signature) -> Result<Arc<Line>> {
+        self.outcome(id, u64::MAX)?;
+        Ok(Arc::clone(self.team(id)?.begin(signature)))
+    }
+
+    /// Takes a blocking collective as far as it will go, and returns whether it has finished.
+    #[inline]
+    pub fn advance(
+        &mut self,
+        roster: &mut Roster,
+        context: &mut Context,
+        id: u64,
+        algorithm: Resume<'_>,
+    ) -> Result<bool> {
+        let team = self.teams.get_mut(&id).ok_or_else(not_joined)?;
+        team.advance(&mut Outlet { id, roster, context, spares: &mut self.spares }, algorithm)
+    }
+
+    /// Adds a non-blocking collective, and returns its number.
+    pub fn enqueue(&mut self, id: u64, signature: Signature, algorithm: Algorithm) -> Result<u64> {
+        self.outcome(id, u64::MAX)?;
+        let number = self.next_number(id);
+        self.team(id)?.queue.push_back((signature, algorithm));
+        self.busy.insert(id);
+        Ok(number)
+    }
+
+    /// Takes a team's non-blocking collectives as far as they will go.
+    #[inline]
+    pub fn progress(&mut self, roster: &mut Roster, context: &mut Context, id: u64) {
+        while self.is_busy(id) {
+            let team = self.teams.get_mut(&id).expect("a busy team is there");
+            let Some((signature, mut algorithm)) = team.queue.pop_front() else {
+                self.busy.remove(&id);
+                return;
+            };
+            if team.running.is_none() {
+                team.begin(signature);
+            }
+            let turn = &mut || {
+                shielded(|| resume(algorithm.as_mut()))
+                    .unwrap_or(Poll::Ready(Err(Error::panicked())))
+            };
+            match team.advance(&mut Outlet { id, roster, context, spares: &mut self.spares }, turn)
+            {
+                Ok(true) => {}
+                Ok(false) => return team.queue.push_front((signature, algorithm)),
+                Err(error) => {
+                    self.fail(roster, context, id, &error);
+                    self.teams.entry(id).or_default().error = Some(error);
+                }
+            }
+        }
+    }
+
+    pub fn progress_all(&mut self, roster: &mut Roster, context: &mut Context) {
+        self.busy.clone().into_iter().for_each(|id| self.progress(roster, context, id));
+    }
+
+    /// Fails a team for good, and tells its members, as they may be waiting for this rank. Every rank
+    /// passes the cause on, so none takes another's leaving for it.
+    #[cold]
+    pub fn fail(&mut self, roster: &mut Roster, context: &mut Context, id: u64, error: &Error) {
+        let Some(team) = self.team(id).ok().filter(|team| !team.has_failed) else { return };
+        let why = match error {
+            Error::Aborted(why) => why.clone(),
+            _ => format!("at rank {}, {error}", roster.rank),
+        };
+        let (head, line) = ([id, team.finished], team.line.take().expect("`team` has checked"));
+        let text = &why.as_bytes()[..why.len().min(roster.message_bytes - size_of_val(&head))];
+        for &rank in line.job_ranks.iter().filter(|&&rank| rank != line.job_ranks[line.rank]) {
+            roster.post(context, rank, ABORT, [bytes_of(&head), text]);
+        }
+        *line.slot() = Slot::default();
+        let (line, finished, aborted) = (Some(line), team.finished, Some((team.finished, why)));
+        *team = TeamState { line, finished, aborted, has_failed: true, ..TeamState::default() };
+        self.busy.remove(&id);
+    }
+
+    /// Notes that the collective `number` cannot finish, and no later one.
+    pub fn on_abort(&mut self, id: u64, number: u64, why: String) {
+        let team = self.teams.entry(id).or_default();
+        if !team.has_failed && team.aborted.as_ref().is_none_or(|known| number < known.0) {
+            team.aborted = Some((number, why));
+        }
+    }
+
+    /// Takes in an agreement, or a message with a `piece`, from the job rank `from`.
+    #[inline]
+    pub fn on_message(&mut self, from: usize, header: Header, piece: Option<Vec<u8>>) {
+        let team = self.teams.entry(header.team).or_default();
+        let Some(theirs) = header.signature().filter(|_| !team.has_failed) else { return };
+        match &mut team.running {
+            Some(running) if header.number == team.finished as u16 => {
+                if !running.signature.agrees_with(&theirs) {
+                    running.disagreement = Some((from, theirs));
+                }
+            }
+            _ if team.early.iter().any(|(_, known)| known.agrees_with(&theirs)) => {}
+            _ => team.early.push((from, theirs)),
+        }
+        team.arrivals += 1;
+        match piece {
+            Some(piece) => _ = team.pieces.insert((from, team.arrivals), piece),
+            None => team.agreements.push((header.number, from)),
+        }
+    }
+}
+
+#[cold]
+fn not_joined() -> Error {
+    Error::NotJoined
+}
+
+/// What a team sends with.
+struct Outlet<'a> {
+    id: u64,
+    roster: &'a mut Roster,
+    context: &'a mut Context,
+    spares: &'a mut Vec<Vec<u8>>,
+}
+
+impl Outlet<'_> {
+    /// Has `post` send to a job rank, and returns false if there is no room for now.
+    #[inline]
+    fn post(
+        &mut self,
+        rank: usize,
+        post: impl FnOnce(&mut Self, crate::Peer) -> crate::Result<()>,
+    ) -> Result<bool> {
+        let peer = self.roster.live_peer(self.context, rank)?;
+        match post(self, peer) {
+            Ok(()) => self.roster.own_requests += 1,
+            Err(crate::Error::Full) => return Ok((self.context.wake_on_room(peer), false).1),
+            Err(error) => return Err(Error::of_sending(rank, error)),
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn post_piece(&mut self, rank: usize, message: &mut Vec<u8>) -> Result<bool> {
+        self.post(rank, |Self { context, spares, .. }, peer| {
+            match spares.pop_if(|_| message.len() >= LONG_BYTES && context.has_room(peer)) {
+                Some(spare) => context.post_from(peer, PIECE, std::mem::replace(message, spare)),
+                None => context.post_from(peer, PIECE, message),
+            }
+        })
+    }
+}
+
+impl TeamState {
+    #[inline]
+    fn begin(&mut self, signature: Signature) -> &Arc<Line> {
+        let line = self.line.as_ref().expect("only a team that has been made begins");
+        let is_heard =
+            signature.kind.hears_from_all() || signature.kind == Kind::Barrier && line.run > 1;
+        self.running = Some(Running {
+            signature,
+            has_moved_data: false,
+            distance: 1,
+            // Two ranks that will hear from each other both start by sending.
+            last_distance: match line.size {
+                ..=2 if is_heard => 0,
+                _ if is_heard => 1,
+                size => size - 1,
+            },
+            is_round_sent: false,
+            awaited: None,
+            disagreement: self.early.drain(..).find(|(_, it)| !it.agrees_with(&signature)),
+        });
+        line
+    }
+
+    fn advance(&mut self, outlet: &mut Outlet<'_>, algorithm: Resume<'_>) -> Result<bool> {
+        let outcome = self.take_steps(outlet, algorithm);
+        match (&outcome, &self.aborted) {
+            (Ok(true), _) => (self.finished, self.running) = (self.finished + 1, None),
+            (Ok(false) | Err(Error::RankLost { .. }), Some((from, why)))
+                if *from <= self.finished =>
+            {
+                return Err(Error::Aborted(why.clone()));
+            }
+            _ => {}
+        }
+        outcome
+    }
+
+    #[inline]
+    fn take_steps(&mut self, outlet: &mut Outlet<'_>, algorithm: Resume<'_>) -> Result<bool> {
+        let (Some(line), Some(running)) = (&self.line, &mut self.running) else {
+            return Err(Error::NotJoined);
+        };
+        if let Some((from, theirs)) = &running.disagreement {
+            let ranks = [outlet.roster.rank, *from];
+            return Err(Error::Mismatch(running.signature.contrast(ranks, theirs)));
+        }
+        let (id, number, signature) = (outlet.id, self.finished, running.signature);
+        let mut owe = |rank| self.owed.extend((self.owed.last() != Some(&rank)).then_some(rank));
+        running.awaited = None;
+        // The algorithm goes first, so a rank that finds its own arguments wrong agrees to nothing.
+        while !running.has_moved_data {
+            let mut slot = line.slot();
+            match slot.step {
+                None => {}
+                Some(Step::Send { to, left }) => {
+                    let (rank, header) =
+                        (line.job_ranks[to], Header::new(id, number, &signature, left));
+                    slot.outgoing[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
+                    if !outlet.post_piece(rank, &mut slot.outgoing)? {
+                        running.awaited = Some(rank);
+                        break;
+                    }
+                    owe(rank);
+                }
+                Some(Step::Receive { from }) => {
+                    let rank = line.job_ranks[from];
+                    let first = self.pieces.range((rank, 0)..).next().map(|(key, _)| *key);
+                    let Some(piece) =
+                        first.filter(|it| it.0 == rank).and_then(|it| self.pieces.remove(&it))
+                    else {
+                        running.awaited = Some(rank);
+                        break;
+                    };
+                    let used = std::mem::replace(&mut slot.incoming, piece);
+                    if used.capacity() >= LONG_BYTES && outlet.spares.len() < MAX_SPARES {
+                        outlet.spares.push(used);
+                    }
+                }
+            }
+            slot.step = None;
+            drop(slot);
+            running.has_moved_data = algorithm()?.is_ready();
+        }
+        while running.distance <= running.last_distance {
+            let [to, from] = [running.distance, line.size - running.distance]
+                .map(|step| line.job_ranks[(line.rank + step) % line.size]);
+            if !running.is_round_sent {
+                let header = Header::new(id, number, &signature, 0);
+                if !outlet.post(to, |it, peer| it.context.post(peer, AGREE, bytes_of(&header)))? {
+                    running.awaited.get_or_insert(to);
+                    break;
+                }
+                running.is_round_sent = true;
+                owe(to);
+            }
+            let Some(at) = self.agreements.iter().position(|&it| it == (number as u16, from))
+            else {
+                outlet.roster.live_peer(outlet.context, from)?;
+                running.awaited.get_or_insert(from);
+                break;
+            };
+            self.agreements.swap_remove(at);
+            (running.distance, running.is_round_sent) = (2 * running.distance, false);
+        }
+        // Nobody may wait for a non-blocking collective, so its list is kept short here.
+        if self.owed.len() > 2 * line.size {
+            self.owed.sort_unstable();
+            self.owed.dedup();
+        }
+        let Some(rank) = running.awaited else { return Ok(true) };
+        outlet.roster.live_peer(outlet.context, rank).map(|_| false)
+    }
+}

@@ -1,0 +1,208 @@
+//! The job's state in an endpoint, and the handlers that feed it.
+
+use bytemuck::{bytes_of, pod_read_unaligned};
+
+use super::bootstrap;
+use super::collective::{ABORT, AGREE, Header, PIECE, Teams};
+use super::error::{Error, Result};
+use super::roster::Roster;
+use super::tagged::{ACCEPT, CREDIT, DATA, Envelope, OFFER, Pattern, SHORT, Transfers};
+use super::watch::{ANSWER, ASK, View, Watch};
+use crate::{Body, Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
+
+pub(super) const INTRODUCE: RequestId<u64> = RequestId::named("amcell.job.introduce");
+
+/// The ID of the team of all ranks.
+pub(super) const WHOLE_JOB: u64 = 0;
+/// In an abort, this stands for all tagged messages in place of a team.
+const TAGGED: u64 = u64::MAX;
+
+/// Messages up to this long are confirmed with the next one that goes the other way.
+const PATIENT_BYTES: usize = 4 << 10;
+
+#[derive(Default)]
+pub(super) struct Layer {
+    pub roster: Roster,
+    pub teams: Teams,
+    pub transfers: Transfers,
+    pub watch: Watch,
+    /// Whether it is this process's part of a real job.
+    pub is_launched: bool,
+    is_excused: bool,
+}
+
+pub(super) fn install(builder: &mut Builder) -> State<Layer> {
+    let key = builder.state(Layer::default());
+    builder.on_request_with(INTRODUCE, key, |layer, request, rank| {
+        layer.roster.introduce(rank as usize, request.peer());
+    });
+
+    builder.on_request_with(AGREE, key, |layer, mut request, message| {
+        layer.on_collective(request.peer(), &mut request, Header::of(message), None);
+        request.confirm_later();
+    });
+    builder.on_request_owned(PIECE, move |mut request, message| {
+        let (peer, header, length) = (request.peer(), Header::of(&message), message.len());
+        _ = request
+            .with_state(key, |layer, cx| layer.on_collective(peer, cx, header, Some(message)));
+        // The sender of a long one needs its window back.
+        if length <= PATIENT_BYTES {
+            request.confirm_later();
+        }
+    });
+    builder.on_request_with(ABORT, key, |layer, mut request, message| {
+        if let Some((head, why)) = message.split_at_checked(16) {
+            let [team, number] = pod_read_unaligned(head);
+            layer.excuse();
+            layer.abort(&mut request, team, number, String::from_utf8_lossy(why).into());
+        }
+    });
+
+    for id in [SHORT, OFFER, ACCEPT, CREDIT] {
+        builder.on_request_with(
+            id,
+            key,
+            move |Layer { roster, transfers, .. }, mut request, bytes| {
+                if let Some(rank) = roster.rank_of(request.peer()) {
+                    transfers.on_request((roster, &mut request), rank, (id, bytes));
+                }
+                if bytes.len() <= PATIENT_BYTES {
+                    request.confirm_later();
+                }
+            },
+        );
+    }
+    builder.on_request_landing(
+        DATA,
+        key,
+        |layer, _, head| layer.transfers.place(head),
+        |layer, _, [id, _]: [u64; 2], body| {
+            if let Body::Landed(bytes) = body {
+                layer.transfers.on_landed(id, bytes);
+            }
+        },
+    );
+
+    builder.on_request_with(ASK, key, |layer, request, question| {
+        if let Some(rank) = layer.roster.rank_of(request.peer()) {
+            let answer =
+                layer.with_view(|watch, view| watch.on_ask(view, &request, rank, question));
+            request.reply(ANSWER, &answer);
+        }
+    });
+    builder.on_reply_with(ANSWER, key, |layer, mut reply, answer| {
+        if let Some(rank) = layer.roster.rank_of(reply.peer()) {
+            layer.with_view(|watch, view| watch.on_answer(view, &mut reply, rank, answer));
+        }
+    });
+
+    builder.on_wake_with(key, |layer, context| {
+        layer.roster.post_unsent(context);
+        layer.teams.progress_all(&mut layer.roster, context);
+        layer.transfers.on_wake(&layer.roster, context);
+        layer.with_view(|watch, view| watch.on_wake(view, context));
+    });
+    builder.on_event_with(key, |layer, context, event| {
+        if let Event::Disconnected(peer, cause) = event
+            && let Some(rank) = layer.roster.rank_of(peer)
+        {
+            layer.on_lost(context, rank, cause);
+        }
+    });
+    builder.intercept_returned_with(key, Layer::on_returned);
+    key
+}
+
+impl Layer {
+    fn with_view<R>(&mut self, body: impl FnOnce(&mut Watch, &mut View<'_>) -> R) -> R {
+        let Self { roster, teams, watch, .. } = self;
+        body(watch, &mut View { roster, teams, whole_job: WHOLE_JOB })
+    }
+
+    #[inline]
+    fn on_collective(
+        &mut self,
+        peer: Peer,
+        context: &mut Context,
+        header: Option<Header>,
+        piece: Option<Vec<u8>>,
+    ) {
+        if let Some((rank, header)) = self.roster.rank_of(peer).zip(header) {
+            self.teams.on_message(rank, header, piece);
+            self.teams.progress(&mut self.roster, context, header.team);
+        }
+    }
+
+    /// Tells the launcher that if this rank fails now, another has failed first.
+    fn excuse(&mut self) {
+        if self.is_launched && !std::mem::replace(&mut self.is_excused, true) {
+            bootstrap::excuse();
+        }
+    }
+
+    fn abort(&mut self, context: &mut Context, team: u64, number: u64, why: String) {
+        if team == TAGGED {
+            self.transfers.fail(&why);
+        } else {
+            self.teams.on_abort(team, number, why);
+            self.teams.progress(&mut self.roster, context, team);
+        }
+    }
+
+    fn on_lost(&mut self, context: &mut Context, rank: usize, cause: Cause) {
+        self.roster.lost.push((rank, cause));
+        self.excuse();
+        self.roster.post_unsent(context);
+        self.teams.progress_all(&mut self.roster, context);
+        let Self { roster, teams, transfers, .. } = self;
+        transfers.fail_each(|senders| Self::check_senders(roster, teams, senders).err());
+    }
+
+    fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
+        let is_among =
+            |ids: &[RequestId<[u8]>]| ids.iter().any(|id| id.number() == returned.handler());
+        let (is_collective, is_tagged) =
+            (is_among(&[AGREE, PIECE]), is_among(&[SHORT, OFFER, ACCEPT, CREDIT, DATA]));
+        let team = Header::of(returned.bytes()).filter(|_| is_collective).map(|it| it.team);
+        // The loss of a rank has its own event. Any other refusal leaves a gap that nothing fills, even
+        // if the call that sent the message has returned.
+        if let Some(team) = team.or(is_tagged.then_some(TAGGED))
+            && let Some(refuser) = self.roster.rank_of(returned.peer())
+            && !matches!(returned.failure(), Failure::Disconnected(_))
+        {
+            let why = format!("rank {refuser} refused a message: {}", returned.failure());
+            let text = &why.as_bytes()[..why.len().min(self.roster.message_bytes - 16)];
+            self.roster.post(context, refuser, ABORT, [bytes_of(&[team, 0]), text]);
+            self.abort(context, team, 0, why);
+        }
+        is_collective
+            || is_tagged
+            || [ABORT.number(), INTRODUCE.number(), ASK.number()].contains(&returned.handler())
+    }
+
+    /// Fails if a job rank has gone or, given a team, if any of its members has.
+    #[inline]
+    pub fn check_senders(
+        roster: &Roster,
+        teams: &Teams,
+        senders: Result<usize, u64>,
+    ) -> Result<()> {
+        let is_sender = |rank| match senders {
+            Ok(sender) => rank == sender,
+            Err(team) => teams.line(team).is_ok_and(|line| line.job_ranks.contains(&rank)),
+        };
+        let lost = roster.lost.iter().find(|(rank, _)| is_sender(*rank));
+        lost.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
+    }
+
+    /// The first message for `pattern`, whose sender is the job rank `from`, or any. It fails if there
+    /// is none and none can come.
+    pub fn probe(&self, from: Option<usize>, pattern: Pattern) -> Result<Option<Envelope>> {
+        self.transfers.check()?;
+        match self.transfers.probe(pattern) {
+            None => Self::check_senders(&self.roster, &self.teams, from.ok_or(pattern.team))
+                .map(|()| None),
+            found => Ok(found),
+        }
+    }
+}

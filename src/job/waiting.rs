@@ -1,0 +1,81 @@
+//! How the job's calls wait.
+
+use super::error::{Error, Result};
+use super::layer::Layer;
+use super::watch::Waiting;
+use crate::{Context, Endpoint, State};
+
+/// Runs `body`, during which a report says that this rank is `waiting`.
+#[inline]
+pub(super) fn watched<R, E: From<Error>>(
+    endpoint: &mut Endpoint,
+    key: State<Layer>,
+    waiting: Waiting,
+    body: impl FnOnce(&mut Endpoint) -> Result<R, E>,
+) -> Result<R, E> {
+    endpoint.state_mut(key).map_err(Error::from)?.watch.enter(waiting);
+    let outcome = body(endpoint);
+    endpoint[key].watch.leave();
+    outcome
+}
+
+/// Polls until `is_done` says so or fails, or until nobody is left who could end the wait.
+#[inline]
+pub(super) fn wait_in_context<E: From<Error>>(
+    endpoint: &mut Endpoint,
+    key: State<Layer>,
+    mut is_done: impl FnMut(&mut Context) -> Result<bool, E>,
+) -> Result<(), E> {
+    let mut outcome = Ok(());
+    let waited = endpoint.wait().keep_returned().until(|context| {
+        match is_done(context) {
+            Ok(false) if !context[key].watch.is_stranded => return false,
+            Ok(false) => outcome = Err(Error::Stranded.into()),
+            Ok(true) => {}
+            Err(error) => outcome = Err(error),
+        }
+        true
+    });
+    waited.map_err(Error::from)?;
+    outcome
+}
+
+/// As [`wait_in_context`], for the layer's own conditions.
+#[inline]
+pub(super) fn wait(
+    endpoint: &mut Endpoint,
+    key: State<Layer>,
+    mut is_done: impl FnMut(&mut Layer, &mut Context) -> Result<bool>,
+) -> Result<()> {
+    wait_in_context(endpoint, key, |context| context.with_state(key, &mut is_done)?)
+}
+
+/// Polls until what has been sent to a job rank has left. Otherwise the rest would leave only at the
+/// keeper's pace, once the program computes.
+#[inline]
+pub(super) fn send_all_to(endpoint: &mut Endpoint, key: State<Layer>, rank: usize) -> Result<()> {
+    if endpoint[key].roster.has_unsent(rank) {
+        wait(endpoint, key, |layer, _| Ok(!layer.roster.has_unsent(rank)))?;
+    }
+    Ok(endpoint[key].roster.peers[rank].map_or(Ok(()), |peer| endpoint.wait_sent(peer))?)
+}
+
+/// As [`send_all_to`], for all that a team's collectives have sent.
+#[inline]
+pub(super) fn send_owed(endpoint: &mut Endpoint, key: State<Layer>, team: u64) -> Result<()> {
+    while let Some(rank) = endpoint[key].teams.take_owed(team) {
+        send_all_to(endpoint, key, rank)?;
+    }
+    Ok(())
+}
+
+/// Fails a team at all of its ranks.
+#[cold]
+pub(super) fn fail_team(endpoint: &mut Endpoint, key: State<Layer>, team: u64, error: &Error) {
+    // With another endpoint there is no team to fail.
+    let _ = endpoint.with_state(key, |layer, context| {
+        layer.watch.leave();
+        layer.teams.fail(&mut layer.roster, context, team, error);
+    });
+    endpoint.flush();
+}

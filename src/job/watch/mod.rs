@@ -1,0 +1,317 @@
+//! Noticing that a job is stuck, and finding out where.
+//!
+//! A wait only notes what it is for. Twice a second a rank looks whether it has moved on. One that has
+//! not may *survey* the others. Those that poll answer, and the rest are computing.
+
+mod report;
+mod signal;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::panic::Location;
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+
+use super::collective::{Kind, Teams};
+use super::roster::Roster;
+use crate::unwind::shielded;
+use crate::{Context, ReplyId, RequestId};
+
+/// A survey's number and purpose.
+pub(super) const ASK: RequestId<[u16; 2]> = RequestId::named("amcell.job.ask");
+/// A [`Standing`], and the words for what the rank waits in.
+pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.job.answer");
+
+pub(super) const DEFAULT_HANG_TIMEOUT: Duration = Duration::from_secs(300);
+const TICK: Duration = Duration::from_millis(500);
+const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub(super) struct Waiting {
+    what: &'static str,
+    awaited: Awaited,
+    site: &'static Location<'static>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Awaited {
+    /// Whoever holds up this team's collective.
+    Team(u64),
+    /// A job rank or any, and the tag of a message.
+    Rank(Option<usize>, Option<u32>),
+}
+
+impl Waiting {
+    #[track_caller]
+    #[inline]
+    pub fn here(what: &'static str, awaited: Awaited) -> Self {
+        Self { what, awaited, site: Location::caller() }
+    }
+}
+
+/// How a rank stands.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Standing {
+    /// How many requests its program has sent.
+    sent: u64,
+    /// The job rank that it waits for, or [`NOBODY`].
+    awaited: u32,
+    survey: u16,
+    /// It computes, or has waited in one place for half of the hang timeout.
+    is_quiet: u8,
+    /// It is in `finish`, and all that it has sent has been handled.
+    is_through: u8,
+}
+
+const NOBODY: u32 = u32::MAX;
+
+// What a survey is for.
+const TIMEOUT: u16 = 0;
+const SIGNAL: u16 = 1;
+const STRANDING: u16 = 2;
+
+struct Survey {
+    purpose: u16,
+    ends_at: Instant,
+    answers: BTreeMap<usize, (Standing, String)>,
+    /// The job's requests at the survey before, if that found all others through.
+    sent_before: Option<u64>,
+}
+
+pub(super) type Reporter = Box<dyn FnMut(&str) + Send>;
+
+#[derive(Default)]
+pub(super) struct Watch {
+    pub timeout: Option<Duration>,
+    pub reporter: Option<Reporter>,
+    pub is_finishing: bool,
+    /// All others are in `finish`, and nothing is on its way, so this rank's wait cannot end.
+    pub is_stranded: bool,
+    waiting: Option<Waiting>,
+    waits: u64,
+    next_tick: Option<Instant>,
+    /// The waits and requests that the last tick saw, and for how many ticks it has been waiting with
+    /// those.
+    progress: (u64, u64),
+    still_ticks: u32,
+    /// Counts the ticks until this rank may survey for a timeout again.
+    ticks_to_rest: u32,
+    /// How many signals have been seen to. It is `None` if the job does not listen for them.
+    signals: Option<u64>,
+    surveys: u16,
+    survey: Option<Survey>,
+    last_report: String,
+}
+
+/// What the watch looks at.
+pub(super) struct View<'a> {
+    pub roster: &'a mut Roster,
+    pub teams: &'a Teams,
+    pub whole_job: u64,
+}
+
+impl Watch {
+    pub fn start(&mut self, context: &mut Context, listens_for_signal: bool) {
+        self.signals = listens_for_signal.then(signal::listen);
+        context.wake_at(*self.next_tick.insert(context.now() + TICK));
+    }
+
+    #[inline]
+    pub fn enter(&mut self, waiting: Waiting) {
+        (self.waiting, self.waits) = (Some(waiting), self.waits + 1);
+    }
+
+    #[inline]
+    pub fn leave(&mut self) {
+        (self.waiting, self.is_stranded) = (None, false);
+    }
+
+    fn timeout_ticks(&self) -> Option<u32> {
+        Some((self.timeout?.div_duration_f64(TICK).ceil() as u32).clamp(1, u32::MAX / 4))
+    }
+
+    fn progress(&self, view: &View<'_>, context: &Context) -> (u64, u64) {
+        (self.waits, view.roster.program_requests(context))
+    }
+
+    pub fn on_wake(&mut self, view: &mut View<'_>, context: &mut Context) {
+        let (Some(mut next_tick), now) = (self.next_tick, context.now()) else { return };
+        if now >= next_tick {
+            next_tick = *self.next_tick.insert(now + TICK);
+            self.tick(view, context, now);
+        }
+        context.wake_at(next_tick);
+    }
+
+    fn tick(&mut self, view: &mut View<'_>, context: &mut Context, now: Instant) {
+        let progress = self.progress(view, context);
+        let is_waiting = self.waiting.is_some() || context.waiting_at().is_some();
+        if std::mem::replace(&mut self.progress, progress) == progress && is_waiting {
+            self.still_ticks = self.still_ticks.saturating_add(1);
+        } else {
+            self.still_ticks = 0;
+            self.last_report.clear();
+        }
+        self.ticks_to_rest = self.ticks_to_rest.saturating_sub(1);
+        if let Some(survey) = &self.survey {
+            return if now >= survey.ends_at {
+                self.conclude(view, context)
+            };
+        }
+        // Higher ranks wait longer, so that as a rule only one asks.
+        let (still, delay) = (self.still_ticks, (view.roster.rank + 1).ilog2());
+        if self.has_new_signal() {
+            self.begin(view, context, SIGNAL, None);
+        } else if self.ticks_to_rest == 0
+            && self.timeout_ticks().is_some_and(|it| still >= it + delay)
+        {
+            self.ticks_to_rest = self.timeout_ticks().unwrap_or(0);
+            self.begin(view, context, TIMEOUT, None);
+        } else if (still.is_power_of_two() || still > 0 && still % 16 == 0)
+            && self.waiting.is_some()
+            && !self.is_finishing
+            && view.teams.is_expected_in(view.whole_job, Kind::Quiesce)
+        {
+            self.begin(view, context, STRANDING, None);
+        }
+    }
+
+    fn has_new_signal(&mut self) -> bool {
+        let count = signal::count();
+        self.signals.as_mut().is_some_and(|seen| std::mem::replace(seen, count) != count)
+    }
+
+    fn begin(
+        &mut self,
+        view: &mut View<'_>,
+        context: &mut Context,
+        purpose: u16,
+        sent_before: Option<u64>,
+    ) {
+        self.surveys = self.surveys.wrapping_add(1);
+        let own = (view.roster.rank, self.standing(view, context, self.surveys));
+        let ends_at = context.now() + TIME_TO_ANSWER;
+        self.survey = Some(Survey { purpose, ends_at, answers: [own].into(), sent_before });
+        let asks_all = purpose == SIGNAL || sent_before.is_some();
+        for rank in (0..view.roster.size()).filter(|&rank| rank != view.roster.rank) {
+            let peer = view.roster.live_peer(context, rank).ok();
+            // This rank has sent nothing for a while, so one that has not confirmed it all does not poll.
+            let peer = peer.filter(|&peer| asks_all || context.unconfirmed(peer) == 0);
+            if peer.is_some_and(|peer| context.post(peer, ASK, [self.surveys, purpose]).is_ok()) {
+                view.roster.own_requests += 1;
+            }
+        }
+        if view.roster.size() == 1 {
+            self.conclude(view, context);
+        }
+    }
+
+    fn standing(&self, view: &View<'_>, context: &Context, survey: u16) -> (Standing, String) {
+        let (awaited, words) = match (self.waiting, context.waiting_at()) {
+            (Some(Waiting { what, awaited, site }), _) => {
+                let (rank, tag) = match awaited {
+                    Awaited::Team(id) => (view.teams.awaited(id), None),
+                    Awaited::Rank(rank, tag) => (rank, tag),
+                };
+                (rank, report::place(if self.is_finishing { "finish" } else { what }, tag, site))
+            }
+            (None, Some(site)) => (None, report::place("a poll", None, site)),
+            (None, None) => (None, String::new()),
+        };
+        let progress = self.progress(view, context);
+        let is_still =
+            progress == self.progress && self.still_ticks >= self.timeout_ticks().unwrap_or(0) / 2;
+        let is_settled = context.peers().all(|peer| context.unconfirmed(peer) == 0);
+        let standing = Standing {
+            sent: progress.1,
+            awaited: awaited.map_or(NOBODY, |rank| rank as u32),
+            survey,
+            is_quiet: (is_still || words.is_empty()).into(),
+            is_through: (self.is_finishing && is_settled && view.roster.has_posted_all()).into(),
+        };
+        (standing, words)
+    }
+
+    /// Returns the answer to the survey of the job rank `from`.
+    pub fn on_ask(
+        &mut self,
+        view: &View<'_>,
+        context: &Context,
+        from: usize,
+        [survey, purpose]: [u16; 2],
+    ) -> Vec<u8> {
+        // The asker will report, so this rank need not.
+        match purpose {
+            TIMEOUT => self.ticks_to_rest = 2 * self.timeout_ticks().unwrap_or(0) + 4,
+            SIGNAL => _ = self.has_new_signal(),
+            _ => {}
+        }
+        self.survey.take_if(|own| {
+            own.purpose == purpose && purpose != STRANDING && from < view.roster.rank
+        });
+        let (standing, words) = self.standing(view, context, survey);
+        let mut answer = [bytes_of(&standing), words.as_bytes()].concat();
+        answer.truncate(view.roster.message_bytes);
+        answer
+    }
+
+    pub fn on_answer(
+        &mut self,
+        view: &mut View<'_>,
+        context: &mut Context,
+        from: usize,
+        answer: &[u8],
+    ) {
+        let Some((standing, words)) = answer.split_at_checked(size_of::<Standing>()) else {
+            return;
+        };
+        let standing: Standing = pod_read_unaligned(standing);
+        if let Some(survey) = self.survey.as_mut().filter(|_| standing.survey == self.surveys) {
+            survey.answers.insert(from, (standing, String::from_utf8_lossy(words).into()));
+            if survey.answers.len() == view.roster.size() {
+                self.conclude(view, context);
+            }
+        }
+    }
+
+    fn conclude(&mut self, view: &mut View<'_>, context: &mut Context) {
+        let Some(Survey { purpose, answers, sent_before, .. }) = self.survey.take() else { return };
+        let has_stood_still = self.progress(view, context) == self.progress;
+        let headline = match purpose {
+            STRANDING => {
+                // If all were through at two surveys with no request between, no handler is left to run.
+                let through = answers.values().filter(|it| it.0.is_through == 1).count();
+                let sent = answers.values().fold(0_u64, |sum, it| sum.wrapping_add(it.0.sent));
+                if has_stood_still && self.waiting.is_some() && through + 1 == view.roster.size() {
+                    match sent_before {
+                        None => self.begin(view, context, STRANDING, Some(sent)),
+                        Some(before) => self.is_stranded = before == sent,
+                    }
+                }
+                return;
+            }
+            SIGNAL => "where the job's ranks are".into(),
+            _ if has_stood_still && answers.values().all(|it| it.0.is_quiet == 1) => {
+                format!("no rank has moved on for {:?}", self.timeout.unwrap_or_default())
+            }
+            _ => return,
+        };
+        let lines = (0..view.roster.size()).map(|rank| match answers.get(&rank) {
+            Some((standing, words)) if !words.is_empty() => {
+                (&words[..], Some(standing.awaited as usize).filter(|_| standing.awaited != NOBODY))
+            }
+            _ if view.roster.live_peer(context, rank).is_err() => ("gone", None),
+            _ => ("computing", None),
+        });
+        let text = report::fold(&headline, lines);
+        if purpose == TIMEOUT && std::mem::replace(&mut self.last_report, text.clone()) == text {
+            return;
+        }
+        match &mut self.reporter {
+            Some(reporter) => _ = shielded(|| reporter(&text)),
+            None => _ = std::io::stderr().write_all(format!("amcell: {text}").as_bytes()),
+        }
+    }
+}

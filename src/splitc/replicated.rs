@@ -1,0 +1,86 @@
+//! Arrays of which each rank has a whole copy.
+
+use std::ops::{Deref, DerefMut, Range};
+
+use bytemuck::Pod;
+
+use super::error::{Error, Result};
+use crate::Endpoint;
+use crate::job::Job;
+
+/// This rank's copy of an array, from [`Memory::replicate`](super::Memory::replicate).
+///
+/// It is a plain slice, which borrows nothing. The copies drift apart until a merge, which is a
+/// collective, makes them the same again.
+#[derive(Clone, Debug)]
+pub struct Replicated<T> {
+    job: Job,
+    values: Vec<T>,
+    /// How many elements each rank owns, in order.
+    counts: Vec<usize>,
+}
+
+impl<T: Pod> Replicated<T> {
+    pub(super) fn new(job: Job, values: Vec<T>) -> Self {
+        let (even, rest) = (values.len() / job.size(), values.len() % job.size());
+        let counts = (0..job.size()).map(|rank| even + usize::from(rank < rest)).collect();
+        Self { job, values, counts }
+    }
+
+    /// The indices that this rank owns. At first the ranks own even runs, in their order.
+    pub fn owned(&self) -> Range<usize> {
+        let start = self.counts[..self.job.rank()].iter().sum();
+        start..start + self.counts[self.job.rank()]
+    }
+
+    /// Gives each rank in turn a run of so many elements. All ranks must say the same.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] unless there is a count for each rank, and they cover the array.
+    pub fn set_owners(&mut self, counts: &[usize]) -> Result<()> {
+        let (total, ranks) =
+            (counts.iter().copied().fold(0, usize::saturating_add), self.job.size());
+        if (counts.len(), total) != (ranks, self.len()) {
+            let (given, length) = (counts.len(), self.len());
+            return Err(Error::InvalidArgument(format!(
+                "{given} counts that add up to {total} were given for {ranks} ranks and {length} elements"
+            )));
+        }
+        self.counts.copy_from_slice(counts);
+        Ok(())
+    }
+
+    /// Gives every copy each part as its [owner](Self::owned) has it.
+    ///
+    /// # Errors
+    /// As for any collective.
+    #[track_caller]
+    pub fn merge_by_owner(&mut self, endpoint: &mut Endpoint) -> Result<()> {
+        Ok(self.job.all_gather_in_place(endpoint, &mut self.values, &self.counts)?)
+    }
+
+    /// Makes each element the combination of all its copies, as in [`all_reduce`](crate::job::Team::all_reduce).
+    ///
+    /// # Errors
+    /// As for any collective.
+    #[track_caller]
+    pub fn merge_by(&mut self, endpoint: &mut Endpoint, op: impl Fn(T, T) -> T) -> Result<()> {
+        Ok(self.job.all_reduce(endpoint, &mut self.values, op)?)
+    }
+}
+
+impl<T> Deref for Replicated<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        &self.values
+    }
+}
+
+impl<T> DerefMut for Replicated<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.values
+    }
+}
