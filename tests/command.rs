@@ -202,7 +202,7 @@ fn the_other_benchmarks_have_their_rows_and_files() {
         for &name in names.iter().filter(|&&name| cfg!(target_os = "linux") || name != "amcell-shm")
         {
             let row = report["rows"].as_array().unwrap().iter().find(|row| row["name"] == name);
-            assert!(row.is_some_and(|row| row[field].as_u64() > Some(0)), "{arguments}: {name}");
+            assert!(row.is_some_and(|row| row[field].as_f64() > Some(0.0)), "{arguments}: {name}");
         }
     };
     let folder = scratch("plots");
