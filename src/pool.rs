@@ -79,10 +79,14 @@ impl Pool {
 
     fn keep(&self, mut buffer: Vec<u8>) {
         let (bytes, mut spares) = (buffer.capacity(), lock(&self.0));
-        if spares.bytes >= bytes.saturating_mul(LARGE_BUFFERS).max(USUAL_BYTES) {
-            return;
-        }
         let (class, visits) = (class_of(bytes), spares.visits);
+        // Smaller ones make way. Otherwise those that a message outgrows for want of a large one
+        // would fill the pool, and keep that out for good.
+        while spares.bytes >= bytes.saturating_mul(LARGE_BUFFERS).max(USUAL_BYTES) {
+            let mut smaller = spares.classes.iter_mut().take(class);
+            let Some((evicted, _)) = smaller.find_map(Vec::pop) else { return };
+            spares.bytes -= evicted.capacity();
+        }
         if spares.classes.len() <= class {
             spares.classes.resize_with(class + 1, Vec::new);
         }
@@ -135,5 +139,13 @@ mod tests {
             (0..100).for_each(|_| pool.put(Vec::with_capacity(bytes)));
             assert_eq!(std::iter::from_fn(|| pool.reuse(bytes)).count(), kept);
         }
+    }
+
+    #[test]
+    fn a_pool_that_is_full_of_small_buffers_makes_way_for_a_large_one() {
+        let pool = Pool::default();
+        (0..2000).for_each(|_| pool.put(Vec::with_capacity(16 << 10)));
+        pool.put(Vec::with_capacity(1 << 20));
+        assert!(lock(&pool.0).bytes <= USUAL_BYTES + (1 << 20) && pool.reuse(1 << 20).is_some());
     }
 }
