@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 /// The other process may write at any time, so the memory is only ever seen as atomics.
@@ -71,6 +72,17 @@ impl Mapping {
         // SAFETY: the mapping is page-aligned, has this many words for as long as `self` lives,
         // and any bits are a valid `AtomicU64`.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.words) }
+    }
+
+    /// Gives the memory of these `words` back to the system, if they are whole pages. They are
+    /// then 0 in every process.
+    pub fn give_back(&self, words: Range<usize>) {
+        let words = &self.words()[words];
+        let (start, bytes) = (words.as_ptr().cast_mut(), size_of_val(words));
+        if (start.addr() | bytes).is_multiple_of(rustix::param::page_size()) {
+            // SAFETY: the pages stay mapped, and atomics may change under a shared reference.
+            let _ = unsafe { rustix::mm::madvise(start.cast(), bytes, Advice::LinuxRemove) };
+        }
     }
 }
 

@@ -41,8 +41,8 @@ impl Request<'_> {
     }
 
     /// Says that this request gets no reply, and that the program is likely to send its peer one soon.
-    /// The confirmation then shares that one's datagram. It otherwise leaves with the next poll or,
-    /// if the program computes, within about 50 ms.
+    /// The confirmation then shares that one's datagram or, in shared memory, waits for others. At the
+    /// latest it leaves when a poll finds nothing to do or, if the program computes, in about 50 ms.
     #[inline]
     pub fn confirm_later(self) {
         self.context.answers.patient += 1;

@@ -139,6 +139,13 @@ impl Engine {
         Ok(if has_read { Intake::Some } else { Intake::Nothing })
     }
 
+    /// Says that the last lone message has cost no answer of its own, so that nothing is gained by
+    /// reading the next ones together.
+    #[inline(always)]
+    pub fn stay_on_fast_path(&mut self) {
+        self.reads_in_a_row = 1;
+    }
+
     /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had
     /// arrived.
     pub fn take_in_without_handlers(&mut self) -> io::Result<bool> {

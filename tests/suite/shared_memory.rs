@@ -1,10 +1,11 @@
 //! What rings and blocks add: they can be full, and all neighbours share the blocks.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
-use amcell::{Endpoint, Peer};
+use amcell::{Endpoint, Peer, RequestId};
 
-use crate::rig::{ECHO, NOTE, Rig, logging};
+use crate::rig::{ECHO, Log, NOTE, PATIENCE, Rig, logging};
 
 /// Polls all of `endpoints` in turn on this thread, until none waits for an answer.
 fn settle(endpoints: &mut [Endpoint]) {
@@ -60,9 +61,8 @@ fn shared_memory() -> HashMap<u64, usize> {
     maps.lines().filter(|line| line.contains("memfd:amcell")).map(piece).collect()
 }
 
-/// How much memory `ranks` endpoints share once each has sent a long message to every other.
-fn bytes_for_all_to_all(ranks: usize) -> usize {
-    let before = shared_memory();
+/// So many endpoints, each of which has sent a long message to every other.
+fn all_to_all(ranks: usize) -> Vec<Endpoint> {
     let mut all = Vec::from_iter((0..ranks).map(|_| Rig::SharedMemory.bind(logging().0)));
     for (caller, called) in (0..ranks).flat_map(|caller| (0..caller).map(move |to| (caller, to))) {
         let address = all[called].local_addr();
@@ -71,13 +71,75 @@ fn bytes_for_all_to_all(ranks: usize) -> usize {
         settle(&mut all);
         assert!(all[caller].uses_shared_memory(peer));
     }
-    shared_memory().iter().filter(|(inode, _)| !before.contains_key(inode)).map(|it| it.1).sum()
+    all
+}
+
+/// How many pairs of rings in this process hold memory.
+fn rings_in_memory() -> usize {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let held = maps.split("memfd:amcell").skip(1).filter(|piece| {
+        let kilobytes =
+            |name| piece.split_whitespace().skip_while(|it| *it != name).nth(1).unwrap();
+        ["8", "32"].contains(&kilobytes("Size:")) && kilobytes("Rss:") != "0"
+    });
+    // Both ends have each pair mapped.
+    held.count() / 2
+}
+
+// Other tests' memory is counted too, which can only make this stricter.
+#[test]
+fn twenty_four_ranks_share_little_and_give_back_the_rings_that_they_do_not_use() {
+    let (before, mut all, after) = (shared_memory(), all_to_all(24), shared_memory());
+    let bytes: usize = after.iter().filter(|it| !before.contains_key(it.0)).map(|it| it.1).sum();
+    println!("24 ranks share {:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    assert!((24 << 20..60 << 20).contains(&bytes), "{bytes} bytes");
+
+    // Of the 276 pairs, each rank goes on watching eight.
+    let started = Instant::now();
+    while rings_in_memory() > 24 * 8 + 20 {
+        assert!(started.elapsed() < PATIENCE, "{} hold memory", rings_in_memory());
+        settle(&mut all);
+    }
+    for endpoint in &mut all {
+        for peer in Vec::from_iter(endpoint.peers()) {
+            endpoint.try_request(peer, ECHO, &[2; 3000]).unwrap();
+        }
+    }
+    settle(&mut all);
+    for (rank, endpoint) in all.iter().enumerate() {
+        let echoes = &endpoint[endpoint.find_state::<Log>().unwrap()].echoes;
+        assert!(echoes[rank..] == [[2; 3000]; 23] && endpoint.counters().cells_retransmitted == 0);
+    }
 }
 
 #[test]
-fn twenty_four_ranks_that_all_talk_share_far_less_than_100_mib() {
-    // Other tests' memory is counted too, which can only make this stricter.
-    let bytes = bytes_for_all_to_all(24);
-    println!("24 ranks share {:.1} MiB", bytes as f64 / f64::from(1 << 20));
-    assert!((24 << 20..60 << 20).contains(&bytes), "{bytes} bytes");
+fn receipts_that_wait_leave_together_and_no_reply_overtakes_them() {
+    const PATIENT: RequestId<()> = RequestId::named("patient");
+    for is_fast in [true, false] {
+        let mut both = [(); 2].map(|()| {
+            let mut builder = logging().0;
+            builder.fast_path(is_fast).on_request(PATIENT, |request, ()| request.confirm_later());
+            Rig::SharedMemory.bind(builder)
+        });
+        let there = both[0].connect(both[1].local_addr()).unwrap();
+        both[0].try_request(there, PATIENT, ()).unwrap();
+        settle(&mut both);
+        let peers = [there, both[1].peers().next().unwrap()];
+        let before = both[1].counters().datagrams_sent;
+        for round in 0..1000 {
+            for side in [0, 1] {
+                both[side].try_request(peers[side], PATIENT, ()).unwrap();
+                both[1 - side].poll().unwrap();
+            }
+            if round % 300 == 299 {
+                both[0].try_request(there, ECHO, &[(round / 300) as u8]).unwrap();
+                settle(&mut both);
+            }
+            assert!(both[0].unconfirmed(there) < 300);
+        }
+        settle(&mut both);
+        assert_eq!(both[0][both[0].find_state::<Log>().unwrap()].echoes, [[0], [1], [2]]);
+        let records = both[1].counters().datagrams_sent - before;
+        assert!(!is_fast || records < 1500, "{records}");
+    }
 }

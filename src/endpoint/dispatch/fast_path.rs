@@ -50,6 +50,9 @@ impl Dispatcher {
             self.context
                 .answers
                 .hand_over(|answer| channel.finish_lone_request(*now, answer, outlet));
+            if self.holds_receipt && channel.let_receipt_wait() {
+                engine.stay_on_fast_path();
+            }
             return engine;
         }
         let verdict = if cell.kind() == Kind::Receipt {

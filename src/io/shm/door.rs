@@ -14,8 +14,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-use super::MAX_NEIGHBOURS;
 use super::ring::MAX_RING_WORDS;
+use super::{FEW_NEIGHBOURS, MAX_NEIGHBOURS};
 use crate::io::readiness;
 use crate::logging::log_later;
 use crate::mapping::Mapping;
@@ -26,8 +26,6 @@ const GREETING_BYTES: usize = 64;
 /// callers and callees therefore hang up, and go on by UDP.
 const LARGE_RINGS: usize = 2 * MAX_RING_WORDS;
 const SMALL_RINGS: usize = LARGE_RINGS / 4;
-/// A caller with more neighbours than this offers small rings, of a page each.
-const FEW_NEIGHBOURS: usize = 8;
 
 /// What a call leaves each side with.
 pub(super) struct Meeting {

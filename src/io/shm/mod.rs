@@ -32,6 +32,9 @@ use neighbours::Neighbours;
 use ring::Entry;
 
 const MAX_NEIGHBOURS: usize = 1024;
+/// With more neighbours than this, a caller offers small rings, and quiet rings lie dormant.
+const FEW_NEIGHBOURS: usize = 8;
+const SWEEP_INTERVAL: Nanos = 100 * MILLISECOND;
 /// A system call costs as much as a whole message, so quiet sockets are looked at only this often.
 const UDP_INTERVAL: Nanos = 100 * MICROSECOND;
 const DOOR_INTERVAL: Nanos = MILLISECOND;
@@ -49,15 +52,17 @@ pub(crate) struct SharedMemory {
     /// These exist while there are neighbours, unless they cannot be made. Everything then goes
     /// through the rings, and long messages are slower.
     blocks: Option<Blocks>,
-    /// The place of the neighbour that was read last, and whether its entry is still lent out.
-    last_read: usize,
-    is_lending: bool,
+    /// Which of the watched rings was read last.
+    turn: usize,
+    /// The place of the neighbour whose entry is lent out.
+    lender: Option<usize>,
     /// Whether a neighbour has hung up, and has not been removed.
     has_hang_ups: bool,
     now: Nanos,
     udp_due_at: Nanos,
     udp_watched_until: Nanos,
     door_due_at: Nanos,
+    sweep_due_at: Nanos,
 }
 
 impl SharedMemory {
@@ -77,26 +82,29 @@ impl SharedMemory {
             door,
             neighbours: Neighbours::default(),
             blocks: None,
-            last_read: 0,
-            is_lending: false,
+            turn: 0,
+            lender: None,
             has_hang_ups: false,
             now: 0,
             udp_due_at: 0,
             udp_watched_until: 0,
             door_due_at: 0,
+            sweep_due_at: 0,
         })
     }
 
     /// Takes in new neighbours, doorbells and hang-ups. Returns whether there were any.
     #[cold]
     fn answer_door(&mut self) -> bool {
-        self.door_due_at = self.now + DOOR_INTERVAL;
+        if self.neighbours.len() > FEW_NEIGHBOURS && self.now >= self.sweep_due_at {
+            self.sweep_due_at = self.now + SWEEP_INTERVAL;
+            self.neighbours.sweep();
+        }
+        let has_dormant = self.neighbours.watched.len() < self.neighbours.len();
+        self.door_due_at = self.now + if has_dormant { UDP_INTERVAL } else { DOOR_INTERVAL };
         let (mut has_news, mut has_callers) = (false, false);
         for (fd, has_hung_up) in self.door.events() {
-            match self.neighbours.with_fd(fd) {
-                Some(neighbour) => neighbour.on_doorbell(has_hung_up),
-                None => has_callers = true,
-            }
+            has_callers |= !self.neighbours.on_doorbell(fd, has_hung_up);
             self.has_hang_ups |= has_hung_up;
             has_news = true;
         }
@@ -149,11 +157,12 @@ impl SharedMemory {
     /// Looks at up to `looks` rings in turn, and stops at the first that has an entry.
     #[inline(always)]
     fn read_rings(&mut self, looks: usize) -> Option<Entry> {
-        let (places, mut place) = (&mut self.neighbours.places, self.last_read);
+        let (Neighbours { places, watched, .. }, mut turn) = (&mut self.neighbours, self.turn);
         for _ in 0..looks {
-            place = if place + 1 < places.len() { place + 1 } else { 0 };
+            turn = if turn + 1 < watched.len() { turn + 1 } else { 0 };
+            let place = watched[turn];
             if let Some(entry) = places[place].as_mut().and_then(Neighbour::next) {
-                (self.last_read, self.is_lending) = (place, true);
+                (self.turn, self.lender) = (turn, Some(place));
                 return Some(entry);
             }
         }
@@ -174,8 +183,8 @@ impl SharedMemory {
     /// Gives the entry of the last read back to its writer.
     #[inline(always)]
     fn end_loan(&mut self) {
-        if std::mem::take(&mut self.is_lending) {
-            self.neighbours.places[self.last_read].iter().for_each(Neighbour::release);
+        if let Some(place) = self.lender.take() {
+            self.neighbours.places[place].iter().for_each(Neighbour::release);
         }
     }
 
@@ -267,7 +276,7 @@ impl Transport for SharedMemory {
         }
 
         // UDP goes first now and then, so that busy rings cannot starve it.
-        let count = self.neighbours.places.len();
+        let count = self.neighbours.watched.len();
         if count == 0 || now >= self.udp_due_at {
             let found = self.read_udp(patience == Patience::Spins && count == 0)?;
             if found.is_some() || count == 0 {
@@ -278,7 +287,7 @@ impl Transport for SharedMemory {
         let at_once = self.read_rings(count);
         let may_spin = patience != Patience::None && !watches_udp;
         if let Some(entry) = at_once.or_else(|| may_spin.then(|| self.spin_on_rings())?) {
-            let neighbour = self.neighbours.places[self.last_read].as_mut();
+            let neighbour = self.lender.and_then(|place| self.neighbours.places[place].as_mut());
             return Ok(neighbour.map(|it| it.arrival(entry, at_once.is_none(), self.udp.buffer())));
         }
         let found = if watches_udp { self.read_udp(false)? } else { None };
@@ -287,7 +296,9 @@ impl Transport for SharedMemory {
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
         self.end_loan();
-        let is_idle = !self.has_hang_ups && self.neighbours.iter().all(Neighbour::may_sleep);
+        let is_idle = !self.has_hang_ups && self.neighbours.watched().all(Neighbour::may_sleep);
+        let sweep = (self.neighbours.len() > FEW_NEIGHBOURS).then_some(SWEEP_INTERVAL);
+        let timeout = timeout.into_iter().chain(sweep.map(Duration::from_nanos)).min();
         let udp_has_input = self.udp.wait(if is_idle { timeout } else { Some(Duration::ZERO) })?;
         if udp_has_input {
             self.udp_due_at = 0;

@@ -36,6 +36,10 @@ pub(super) struct Neighbour {
     blocks: Option<Mapping>,
     encoder: Encoder,
     decoder: Decoder,
+    /// How many [sweeps](super::neighbours::Neighbours::sweep) have begun since its last record.
+    pub quiet_sweeps: u32,
+    /// Where the last entry that we wrote ended when the memory of our ring was given back.
+    given_back_at: u64,
 }
 
 /// The socket to a neighbour, and what it has shown.
@@ -67,6 +71,8 @@ impl Neighbour {
             blocks: None,
             encoder: Encoder::new(),
             decoder: Decoder::default(),
+            quiet_sweeps: 0,
+            given_back_at: 0,
         };
         neighbour.map_blocks(blocks);
         neighbour
@@ -76,10 +82,9 @@ impl Neighbour {
     fn map_blocks(&mut self, file: Option<OwnedFd>) {
         if let (None, Some(file)) = (&self.blocks, file) {
             self.blocks = blocks::open(file).ok();
-            self.incoming()
-                .reader_has_blocks
-                .store(self.blocks.is_some().into(), Ordering::Release);
         }
+        // It is said each time, as a ring forgets it when its memory is given back.
+        self.incoming().reader_has_blocks.store(self.blocks.is_some().into(), Ordering::Release);
     }
 
     pub fn raw_fd(&self) -> RawFd {
@@ -168,7 +173,10 @@ impl Neighbour {
     ) -> Arrival<'a> {
         let memory = (ring(&self.rings, self.side ^ 1), self.blocks.as_ref());
         match self.decoder.decode(entry, memory, buffer) {
-            Ok(Decoded::Record(record)) => Arrival::Record(&self.route, record, was_awaited),
+            Ok(Decoded::Record(record)) => {
+                self.quiet_sweeps = 0;
+                Arrival::Record(&self.route, record, was_awaited)
+            }
             Ok(Decoded::Datagram(cells)) => Arrival::Cells(&self.route, cells),
             Err(Corrupt) => {
                 self.link.cut(&self.route);
@@ -187,6 +195,23 @@ impl Neighbour {
         self.link.is_cut || self.decoder.reader.may_sleep(self.incoming())
     }
 
+    /// As [`Self::may_sleep`], for a ring that will not be looked at again until the doorbell.
+    pub fn may_lie_dormant(&self) -> bool {
+        self.decoder.reader.may_lie_dormant(self.incoming())
+    }
+
+    /// Gives back the memory of our ring, if it has read all and looks there no more. Should it
+    /// look after all, it finds no entry, and the next write rings the doorbell.
+    pub fn give_back_ring(&mut self) {
+        let position = self.position();
+        if position != self.given_back_at && self.has_read(position) && self.outgoing().is_dormant()
+        {
+            let words = self.rings.words().len() / 2;
+            self.rings.give_back(self.side * words..(self.side + 1) * words);
+            self.given_back_at = position;
+        }
+    }
+
     /// Whether it has hung up, and all that it wrote has been read.
     pub fn is_gone(&self) -> bool {
         self.link.has_hung_up
@@ -197,10 +222,12 @@ impl Neighbour {
     pub fn on_doorbell(&mut self, has_hung_up: bool) {
         // A read stops after bytes that came with a file, so there may be more behind them.
         for _ in 0..2 {
-            let Ok([Some(file), _]) = door::receive(&self.link.socket, &mut [0; 256]) else {
+            let [file, _] = door::receive(&self.link.socket, &mut [0; 256]).unwrap_or_default();
+            let has_file = file.is_some();
+            self.map_blocks(file);
+            if !has_file {
                 break;
-            };
-            self.map_blocks(Some(file));
+            }
         }
         self.link.has_hung_up |= has_hung_up;
     }

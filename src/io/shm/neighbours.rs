@@ -1,14 +1,17 @@
-//! The table of an endpoint's neighbours.
+//! The table of an endpoint's neighbours, and which of their rings it watches.
+//!
+//! In a job every rank is connected to all, and talks to few. The rings of the rest lie dormant:
+//! polls pass them over, their memory is given back, and the doorbell wakes them.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::os::fd::RawFd;
 
-use super::MAX_NEIGHBOURS;
 use super::blocks::Loan;
 use super::door::Meeting;
 use super::neighbour::Neighbour;
+use super::{FEW_NEIGHBOURS, MAX_NEIGHBOURS};
 use crate::record::RingId;
 
 /// A [`RingId`] is a neighbour's place here, plus a serial number so that the next one in that
@@ -16,6 +19,8 @@ use crate::record::RingId;
 #[derive(Default)]
 pub(super) struct Neighbours {
     pub places: Vec<Option<Neighbour>>,
+    /// The places of those whose rings are not dormant.
+    pub watched: Vec<usize>,
     by_fd: HashMap<RawFd, usize>,
     serial: u32,
 }
@@ -29,6 +34,33 @@ impl Neighbours {
         self.places.iter().flatten()
     }
 
+    pub fn watched(&self) -> impl Iterator<Item = &Neighbour> {
+        self.watched.iter().flat_map(|&place| &self.places[place])
+    }
+
+    /// Lets the rings of quiet neighbours lie dormant, but for the few that were heard last.
+    pub fn sweep(&mut self) {
+        for neighbour in self.places.iter_mut().flatten() {
+            neighbour.quiet_sweeps = neighbour.quiet_sweeps.saturating_add(1);
+            neighbour.give_back_ring();
+        }
+        let at = |place: usize| self.places[place].as_ref().expect("it is watched");
+        self.watched.sort_by_key(|&place| at(place).quiet_sweeps);
+        let rests = |it: &Neighbour| it.quiet_sweeps > 1 && it.may_lie_dormant();
+        let few = FEW_NEIGHBOURS.min(self.watched.len());
+        self.watched.extract_if(few.., |place| rests(at(*place))).for_each(drop);
+    }
+
+    /// Answers the doorbell of the neighbour whose socket is `fd`. Returns false if there is none.
+    pub fn on_doorbell(&mut self, fd: RawFd, has_hung_up: bool) -> bool {
+        let Some(&place) = self.by_fd.get(&fd) else { return false };
+        self.places[place].iter_mut().for_each(|it| it.on_doorbell(has_hung_up));
+        if !self.watched.contains(&place) {
+            self.watched.push(place);
+        }
+        true
+    }
+
     pub fn add(&mut self, meeting: Meeting) -> RingId {
         let place = self.places.iter().position(Option::is_none).unwrap_or(self.places.len());
         debug_assert!(place < MAX_NEIGHBOURS);
@@ -39,13 +71,15 @@ impl Neighbours {
         self.by_fd.insert(neighbour.raw_fd(), place);
         self.places.resize_with(self.places.len().max(place + 1), || None);
         self.places[place] = Some(neighbour);
+        self.watched.push(place);
         id
     }
 
     /// Takes out one that has hung up, and has nothing left to be read.
     pub fn remove_gone(&mut self) -> Option<Neighbour> {
         let gone = self.places.iter_mut().find_map(|place| place.take_if(|it| it.is_gone()))?;
-        self.by_fd.remove(&gone.raw_fd());
+        let place = self.by_fd.remove(&gone.raw_fd());
+        self.watched.retain(|&it| Some(it) != place);
         while self.places.pop_if(|last| last.is_none()).is_some() {}
         Some(gone)
     }
@@ -60,10 +94,6 @@ impl Neighbours {
     #[inline]
     pub fn has_returned(&mut self, loan: &Loan) -> bool {
         self.get(loan.ring).is_none_or(|it| it.has_read(loan.position))
-    }
-
-    pub fn with_fd(&mut self, fd: RawFd) -> Option<&mut Neighbour> {
-        self.places[*self.by_fd.get(&fd)?].as_mut()
     }
 
     /// The rings to the endpoint at `remote`. If two have called each other at once, either pair

@@ -16,6 +16,11 @@ const TAG_SHIFT: u32 = 16;
 /// The tag of an entry that fills the slots at the end, which are too few for the next one.
 const FILLER: u64 = 0;
 
+// How the reader attends to a ring. In a ring whose memory has been given back, this word is 0.
+const DORMANT: u64 = 0;
+const WATCHING: u64 = 1;
+const ASLEEP: u64 = 2;
+
 type Line = [AtomicU64; SLOT_WORDS];
 
 /// A ring's memory. Only the reader writes the lines before and after the slots.
@@ -23,7 +28,7 @@ type Line = [AtomicU64; SLOT_WORDS];
 pub(super) struct Ring<'a> {
     read_position: &'a AtomicU64,
     slots: &'a [Line],
-    reader_sleeps: &'a AtomicU64,
+    attention: &'a AtomicU64,
     /// Set once the reader has mapped the writer's [blocks](super::blocks).
     pub reader_has_blocks: &'a AtomicU64,
 }
@@ -34,8 +39,8 @@ impl<'a> Ring<'a> {
         let [first, slots @ .., last]: &[Line] = words.as_chunks().0 else {
             unreachable!("a ring is at least a page")
         };
-        let (read_position, [reader_sleeps, reader_has_blocks, ..]) = (&first[0], last);
-        Self { read_position, slots, reader_sleeps, reader_has_blocks }
+        let (read_position, [attention, reader_has_blocks, ..]) = (&first[0], last);
+        Self { read_position, slots, attention, reader_has_blocks }
     }
 
     /// The most words that an entry may have, so that several fit.
@@ -48,8 +53,13 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     pub fn must_wake(self) -> bool {
         fence(Ordering::SeqCst);
-        self.reader_sleeps.load(Ordering::Relaxed) != 0
-            && self.reader_sleeps.swap(0, Ordering::Relaxed) != 0
+        self.attention.load(Ordering::Relaxed) != WATCHING
+            && self.attention.swap(WATCHING, Ordering::Relaxed) != WATCHING
+    }
+
+    /// Whether the reader will leave the ring alone until it is woken.
+    pub fn is_dormant(self) -> bool {
+        self.attention.load(Ordering::Relaxed) == DORMANT
     }
 }
 
@@ -217,7 +227,16 @@ impl Reader {
 
     /// Asks to be woken by the next write, and returns false if there is something to read already.
     pub fn may_sleep(&self, ring: Ring<'_>) -> bool {
-        ring.reader_sleeps.store(1, Ordering::Relaxed);
+        self.look_away(ring, ASLEEP)
+    }
+
+    /// As [`Self::may_sleep`], and the writer may give back the ring's memory meanwhile.
+    pub fn may_lie_dormant(&self, ring: Ring<'_>) -> bool {
+        self.look_away(ring, DORMANT)
+    }
+
+    fn look_away(&self, ring: Ring<'_>, attention: u64) -> bool {
+        ring.attention.store(attention, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         !self.has_entry(ring)
     }
@@ -246,6 +265,12 @@ mod tests {
                     match writer.write(ring, (tag, words), rng.usize(..4), fill) {
                         true => sent.push_back((tag, vec![word; words.next_multiple_of(8) - 1])),
                         false => refused += 1,
+                    }
+                } else if sent.is_empty() && rng.u8(..8) == 0 {
+                    // This is what giving the memory back does.
+                    if writer.is_read(ring, writer.position()) {
+                        memory.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+                        assert!(ring.is_dormant() && ring.must_wake() && !ring.must_wake());
                     }
                 } else {
                     let read = reader.read(ring).unwrap().map(|entry| {

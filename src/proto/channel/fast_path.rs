@@ -24,6 +24,8 @@ use crate::time::Nanos;
 use crate::wire::cell::Cell;
 use crate::wire::{Acks, Base, Burst, Datagram, Lane, LaneFields, PerLane, Piece};
 
+const MAX_WAITING_RECEIPTS: u64 = 128;
+
 /// A message that has been received, and must be handled before any other.
 pub(crate) struct Lone<'a> {
     pub peer: Peer,
@@ -35,6 +37,9 @@ pub(super) struct FastPath {
     /// takes the [short cut](crate::proto::assembly).
     pub is_on: bool,
     deferred: Option<Deferred>,
+    /// The unsent cells of the reply lane before this are [receipts that
+    /// wait](ChannelMut::let_receipt_wait).
+    pub receipts_end: u64,
 }
 
 /// What the last lone message has told us of our own cells.
@@ -47,7 +52,7 @@ struct Deferred {
 
 impl FastPath {
     pub fn new(is_on: bool) -> Self {
-        Self { is_on, deferred: None }
+        Self { is_on, deferred: None, receipts_end: 0 }
     }
 
     pub fn has_deferred(&self) -> bool {
@@ -140,6 +145,22 @@ impl ChannelMut<'_> {
         if is_sent { answer.clear() } else { self.on_handled(now, answer) }
     }
 
+    /// Lets lone requests overtake the receipt that has just been queued, if there is a ring. There
+    /// it cannot share their cache line, and would double their time. Several leave together.
+    /// Returns whether it waits.
+    #[inline(always)]
+    pub fn let_receipt_wait(&mut self) -> bool {
+        let Channel { lanes, fast_path, .. } = &mut *self.channel;
+        let (next, back) = (lanes.send.replies.next(), lanes.send.replies.back());
+        if self.connection.ring().is_some()
+            && back == next.max(fast_path.receipts_end) + 1
+            && back - next < MAX_WAITING_RECEIPTS
+        {
+            fast_path.receipts_end = back;
+        }
+        fast_path.receipts_end == back
+    }
+
     /// Ends the handling of a lone answer.
     #[inline(always)]
     pub fn finish_lone_answer(&mut self, now: Nanos, confirmation: Confirmation) -> Backlog {
@@ -167,6 +188,7 @@ impl ChannelMut<'_> {
             && channel.fast_path.is_on
             && self.connection.is_open()
             && channel.is_quiet()
+            && !channel.lanes.send[lane].has_unsent()
             && channel.lanes.send[lane].has_credit()
     }
 

@@ -235,10 +235,15 @@ impl super::Channel {
         self.wants_status || self.recovery.wants_probe() || self.acks.owes_echo()
     }
 
-    /// Whether there is nothing to send but, at some time, the acknowledgements in a link cell.
+    /// Whether there is nothing to send but, at some time, the acknowledgements in a link cell and
+    /// the [receipts that wait](ChannelMut::let_receipt_wait).
     #[inline(always)]
     pub(super) fn is_quiet(&self) -> bool {
-        self.recovery.is_quiet(&self.lanes.send)
-            && !(self.owes_status() || self.acks.has_report(&self.lanes))
+        let lanes = &self.lanes.send;
+        !(lanes.requests.has_unsent()
+            || lanes.replies.has_unsent() && lanes.replies.back() != self.fast_path.receipts_end
+            || self.recovery.owes_repair()
+            || self.owes_status()
+            || self.acks.has_report(&self.lanes))
     }
 }

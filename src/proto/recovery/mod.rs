@@ -74,12 +74,10 @@ impl Recovery {
         sendable(Lane::Requests) + sendable(Lane::Replies)
     }
 
-    /// Whether there is nothing to send, whatever the windows come to allow.
+    /// Whether cells are to be sent again, or a probe.
     #[inline(always)]
-    pub fn is_quiet(&self, lanes: &SendLanes) -> bool {
-        !(lanes.any(SendLane::has_unsent)
-            || self.sent.any(|sent| sent.lost_cells() > 0)
-            || self.probes.is_wanted())
+    pub fn owes_repair(&self) -> bool {
+        self.sent.any(|sent| sent.lost_cells() > 0) || self.probes.is_wanted()
     }
 
     /// Adds cells to `burst` until it has `most`. In each lane, lost cells go before new ones.
