@@ -108,6 +108,13 @@ impl Context {
         Ok(())
     }
 
+    /// Gives back a buffer that a handler has [kept](crate::Builder::on_request_owned), so that a later
+    /// long message needs no fresh pages.
+    #[inline]
+    pub fn recycle(&mut self, buffer: Vec<u8>) {
+        self.answers.pool.put(buffer);
+    }
+
     /// Stages a request if fewer cells are unconfirmed than the window and `extra_cells`.
     #[inline(always)]
     pub(super) fn stage<A: ?Sized>(

@@ -2,7 +2,7 @@
 
 use crate::pool::Pool;
 use crate::proto::Messages;
-use crate::wire::cell::Kind;
+use crate::wire::cell::{Kind, PAYLOAD_BYTES};
 use crate::wire::push_message;
 
 /// The bytes of a message, for [`request_from`](crate::Endpoint::request_from) and its like.
@@ -99,13 +99,21 @@ pub(super) fn push_payload(
     }
     if let Some(only) = payload.parts().find(|part| part.len() == length) {
         push_message(&mut messages.cells, kind, handler, only);
+    } else if length <= PAYLOAD_BYTES {
+        push_message(&mut messages.cells, kind, handler, join(&payload, &mut [0; PAYLOAD_BYTES]));
     } else {
-        let (mut joined, mut end) = ([0; Messages::MAX_SHORT_BYTES], 0);
-        for part in payload.parts() {
-            joined[end..][..part.len()].copy_from_slice(part);
-            end += part.len();
-        }
-        push_message(&mut messages.cells, kind, handler, &joined[..end]);
+        let room = &mut [0; Messages::MAX_SHORT_BYTES];
+        push_message(&mut messages.cells, kind, handler, join(&payload, room));
     }
     payload.on_copied();
+}
+
+#[inline(always)]
+fn join<'a>(payload: &impl Payload, room: &'a mut [u8]) -> &'a [u8] {
+    let mut end = 0;
+    for part in payload.parts() {
+        room[end..][..part.len()].copy_from_slice(part);
+        end += part.len();
+    }
+    &room[..end]
 }

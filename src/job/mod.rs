@@ -184,7 +184,7 @@ impl Job {
         }
         let limits =
             endpoint[key].roster.peers.iter().flatten().map(|&it| endpoint.max_message_bytes(it));
-        let message_bytes = limits.fold(roster::PIECE_BYTES, usize::min);
+        let message_bytes = limits.fold(roster::piece_bytes(size), usize::min);
         let Layer { roster, teams, watch, .. } = &mut endpoint[key];
         roster.message_bytes = roster.message_bytes.max(message_bytes);
         teams.insert(WHOLE_JOB, Line::new(Members::new(roster, (0..size).collect(), rank)));

@@ -6,11 +6,15 @@ use std::time::Duration;
 use super::error::{Error, Result};
 use crate::{Cause, Context, Peer, RequestId};
 
-/// Blocks are cut into messages of at most this size, which overlap on the way.
-pub(super) const PIECE_BYTES: usize = 256 << 10;
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 type Unsent = (RequestId<[u8]>, Vec<u8>);
+
+/// The longest message in a job of `size` ranks: a power of two and a header, which stay in a cache.
+/// One from every rank at once must be well within the memory for those that are partly received.
+pub(super) fn piece_bytes(size: usize) -> usize {
+    ((64 << 20) / size).clamp(32 << 10, 257 << 10)
+}
 
 #[derive(Default)]
 pub(super) struct Roster {

@@ -22,7 +22,7 @@ pub(in crate::endpoint) struct Answers {
     is_receipt_patient: bool,
     /// How many of the cells answer requests before the current one.
     settled: usize,
-    pool: Pool,
+    pub pool: Pool,
 }
 
 impl Answers {

@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard};
 use std::task::Poll;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned, try_cast_slice};
 
 use super::signature::{HEADER_BYTES, Header};
 use crate::job::error::{Error, Result};
@@ -63,10 +63,15 @@ impl Line {
         lock(&self.slot)
     }
 
-    /// Sends a block to a member, in pieces of whole elements if those fit.
+    /// Sends a block to a member, in pieces of whole elements if those fit. They are of about one
+    /// length, as the receiver chooses a buffer for each by the length of the last.
     pub(super) async fn send<T: Pod>(&self, to: usize, values: &[T]) {
-        let (mut block, room) = (cast_slice::<T, u8>(values), self.message_bytes - HEADER_BYTES);
-        let room = if size_of::<T>() > room { room } else { room - room % size_of::<T>().max(1) };
+        let (mut block, mut room) =
+            (cast_slice::<T, u8>(values), self.message_bytes - HEADER_BYTES);
+        if block.len() > room && size_of::<T>() <= room {
+            let pieces = values.len().div_ceil(room / size_of::<T>());
+            room = values.len().div_ceil(pieces) * size_of::<T>();
+        }
         loop {
             let piece;
             (piece, block) = block.split_at(block.len().min(room));
@@ -122,6 +127,14 @@ impl Line {
         let (mut values, mut filled) = (Vec::new(), 0);
         let take = |piece: &[u8], left: usize| {
             let count = (filled + piece.len() + left).div_ceil(size_of::<T>().max(1));
+            values.reserve_exact(count.saturating_sub(values.len()));
+            if let Ok(whole) = try_cast_slice(piece)
+                && filled == size_of_val(&values[..])
+            {
+                filled += piece.len();
+                values.extend_from_slice(whole);
+                return true;
+            }
             values.resize(count.max(values.len()), T::zeroed());
             let room = cast_slice_mut::<T, u8>(&mut values).get_mut(filled..filled + piece.len());
             filled += piece.len();

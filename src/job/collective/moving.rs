@@ -6,7 +6,9 @@ use bytemuck::{Pod, cast_slice_mut};
 
 use super::line::Line;
 use crate::job::error::{Error, Result};
-use crate::job::roster::PIECE_BYTES;
+
+/// A broadcast passes on so much at a time, while the next is on its way.
+const SEGMENT_BYTES: usize = 128 << 10;
 
 /// Members at equal distances, and this one's place among them.
 #[derive(Clone, Copy)]
@@ -86,8 +88,8 @@ impl Line {
         bytes: &mut [u8],
     ) -> Result<()> {
         let length = bytes.len();
-        for start in (0..length.max(1)).step_by(PIECE_BYTES / 2) {
-            let piece = &mut bytes[start..length.min(start + PIECE_BYTES / 2)];
+        for start in (0..length.max(1)).step_by(SEGMENT_BYTES) {
+            let piece = &mut bytes[start..length.min(start + SEGMENT_BYTES)];
             if place > 0 {
                 self.receive_into(member(place & (place - 1)), piece).await?;
             }

@@ -24,11 +24,6 @@ pub(in crate::job) const PIECE: RequestId<[u8]> = RequestId::named("amcell.job.p
 /// A team's ID, the number of the collective that has failed, and why.
 pub(in crate::job) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
 
-/// Buffers of at least this size are passed from received messages to sent ones, and so back to the
-/// endpoint. Otherwise each long message would cost page faults.
-const LONG_BYTES: usize = 16 << 10;
-const MAX_SPARES: usize = 8;
-
 /// Gives an algorithm its next turn.
 pub(in crate::job) type Resume<'a> = &'a mut dyn FnMut() -> Poll<Result<()>>;
 type Algorithm = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
@@ -44,7 +39,6 @@ pub(in crate::job) struct Teams {
     teams: BTreeMap<u64, TeamState>,
     /// Those with non-blocking collectives.
     busy: BTreeSet<u64>,
-    spares: Vec<Vec<u8>>,
 }
 
 #[derive(Default)]
@@ -164,7 +158,7 @@ impl Teams {
         algorithm: Resume<'_>,
     ) -> Result<bool> {
         let team = self.teams.get_mut(&id).ok_or_else(not_joined)?;
-        team.advance(&mut Outlet { id, roster, context, spares: &mut self.spares }, algorithm)
+        team.advance(&mut Outlet { id, roster, context }, algorithm)
     }
 
     /// Adds a non-blocking collective, and returns its number.
@@ -192,8 +186,7 @@ impl Teams {
                 shielded(|| resume(algorithm.as_mut()))
                     .unwrap_or(Poll::Ready(Err(Error::panicked())))
             };
-            match team.advance(&mut Outlet { id, roster, context, spares: &mut self.spares }, turn)
-            {
+            match team.advance(&mut Outlet { id, roster, context }, turn) {
                 Ok(true) => {}
                 Ok(false) => return team.queue.push_front((signature, algorithm)),
                 Err(error) => {
@@ -268,7 +261,6 @@ struct Outlet<'a> {
     id: u64,
     roster: &'a mut Roster,
     context: &'a mut Context,
-    spares: &'a mut Vec<Vec<u8>>,
 }
 
 impl Outlet<'_> {
@@ -277,25 +269,15 @@ impl Outlet<'_> {
     fn post(
         &mut self,
         rank: usize,
-        post: impl FnOnce(&mut Self, crate::Peer) -> crate::Result<()>,
+        post: impl FnOnce(&mut Context, crate::Peer) -> crate::Result<()>,
     ) -> Result<bool> {
         let peer = self.roster.live_peer(self.context, rank)?;
-        match post(self, peer) {
+        match post(self.context, peer) {
             Ok(()) => self.roster.own_requests += 1,
             Err(crate::Error::Full) => return Ok((self.context.wake_on_room(peer), false).1),
             Err(error) => return Err(Error::of_sending(rank, error)),
         }
         Ok(true)
-    }
-
-    #[inline]
-    fn post_piece(&mut self, rank: usize, message: &mut Vec<u8>) -> Result<bool> {
-        self.post(rank, |Self { context, spares, .. }, peer| {
-            match spares.pop_if(|_| message.len() >= LONG_BYTES && context.has_room(peer)) {
-                Some(spare) => context.post_from(peer, PIECE, std::mem::replace(message, spare)),
-                None => context.post_from(peer, PIECE, message),
-            }
-        })
     }
 }
 
@@ -357,7 +339,9 @@ impl TeamState {
                     let (rank, header) =
                         (line.job_ranks[to], Header::new(id, number, &signature, left));
                     slot.outgoing[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
-                    if !outlet.post_piece(rank, &mut slot.outgoing)? {
+                    if !outlet
+                        .post(rank, |cx, peer| cx.post_from(peer, PIECE, &mut slot.outgoing))?
+                    {
                         running.awaited = Some(rank);
                         break;
                     }
@@ -372,10 +356,7 @@ impl TeamState {
                         running.awaited = Some(rank);
                         break;
                     };
-                    let used = std::mem::replace(&mut slot.incoming, piece);
-                    if used.capacity() >= LONG_BYTES && outlet.spares.len() < MAX_SPARES {
-                        outlet.spares.push(used);
-                    }
+                    outlet.context.recycle(std::mem::replace(&mut slot.incoming, piece));
                 }
             }
             slot.step = None;
@@ -387,7 +368,7 @@ impl TeamState {
                 .map(|step| line.job_ranks[(line.rank + step) % line.size]);
             if !running.is_round_sent {
                 let header = Header::new(id, number, &signature, 0);
-                if !outlet.post(to, |it, peer| it.context.post(peer, AGREE, bytes_of(&header)))? {
+                if !outlet.post(to, |cx, peer| cx.post(peer, AGREE, bytes_of(&header)))? {
                     running.awaited.get_or_insert(to);
                     break;
                 }

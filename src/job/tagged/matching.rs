@@ -74,31 +74,40 @@ impl Label {
 
 /// Serial numbers by pattern.
 #[derive(Default)]
-pub(super) struct Index(BTreeSet<(Pattern, u64)>);
+pub(super) struct Index {
+    /// The only one, which is all that blocking receives need. The set is then empty.
+    only: Option<(Pattern, u64)>,
+    all: BTreeSet<(Pattern, u64)>,
+}
 
 impl Index {
     #[inline]
     pub fn insert(&mut self, pattern: Pattern, serial: u64) {
-        self.0.insert((pattern, serial));
+        if self.only.is_none() && self.all.is_empty() {
+            self.only = Some((pattern, serial));
+        } else {
+            self.all.extend(self.only.take().into_iter().chain([(pattern, serial)]));
+        }
     }
 
     #[inline]
     pub fn remove(&mut self, pattern: Pattern, serial: u64) {
-        self.0.remove(&(pattern, serial));
+        self.only.take_if(|only| *only == (pattern, serial));
+        self.all.remove(&(pattern, serial));
     }
 
     #[inline]
     fn first(&self, pattern: Pattern) -> Option<u64> {
-        self.0.range((pattern, 0)..).next().filter(|it| it.0 == pattern).map(|it| it.1)
+        let first = self.only.as_ref().or_else(|| self.all.range((pattern, 0)..).next());
+        first.filter(|it| it.0 == pattern).map(|it| it.1)
     }
 
     /// Takes out the first whose pattern takes `label`.
     #[inline]
     pub fn take_first_for(&mut self, label: Label) -> Option<u64> {
         let patterns = label.patterns();
-        if self.0.len() <= 1 {
-            self.0.first().filter(|(only, _)| patterns.contains(only))?;
-            return self.0.pop_first().map(|(_, serial)| serial);
+        if self.all.is_empty() {
+            return self.only.take_if(|(only, _)| patterns.contains(only)).map(|it| it.1);
         }
         let (serial, pattern) =
             patterns.into_iter().filter_map(|it| Some((self.first(it)?, it))).min()?;

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod matching;
+mod table;
 mod transfers;
 
 pub(super) use buffer::{Buffer, Lent};

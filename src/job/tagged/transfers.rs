@@ -1,11 +1,12 @@
 //! The sends and receives that are under way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
 use super::buffer::Buffer;
 use super::matching::{Content, Element, Envelope, Index, Label, Message, Pattern, Unexpected};
+use super::table::Table;
 use crate::job::element::name_of;
 use crate::job::error::{Error, Result};
 use crate::job::roster::{Roster, is_held_up};
@@ -65,14 +66,14 @@ struct Account {
 
 #[derive(Default)]
 pub(in crate::job) struct Transfers {
-    transfers: BTreeMap<u64, Transfer>,
+    transfers: Table<u64, Transfer>,
     last_id: u64,
     posted: Index,
     unexpected: Unexpected,
     /// The sends that wait for room.
     held_up: BTreeSet<u64>,
     /// By job rank.
-    accounts: BTreeMap<usize, Account>,
+    accounts: Vec<Account>,
     /// Why no message can be trusted to arrive any more.
     failure: Option<String>,
 }
@@ -92,6 +93,14 @@ impl Transfers {
             None if self.transfers.len() >= MAX_TRANSFERS => Err(Error::TooManyPending),
             None => Ok(()),
         }
+    }
+
+    #[inline]
+    fn account(&mut self, rank: usize) -> &mut Account {
+        if rank >= self.accounts.len() {
+            self.accounts.resize_with(rank + 1, Account::default);
+        }
+        &mut self.accounts[rank]
     }
 
     #[inline]
@@ -120,7 +129,7 @@ impl Transfers {
             element: element.tag,
             element_bytes: element.bytes,
         };
-        let (bytes, spent) = (buffer.bytes(), &mut self.accounts.entry(to).or_default().spent);
+        let (bytes, spent) = (buffer.bytes(), &mut self.account(to).spent);
         let (length, cost) = (bytes.len(), bytes.len() + OVERHEAD_BYTES);
         if length <= MAX_SHORT_BYTES.min(roster.message_bytes - size_of::<Label>())
             && *spent + cost <= credit(roster)
@@ -212,7 +221,7 @@ impl Transfers {
             Content::Short(bytes) => {
                 transfer.buffer.bytes_mut()[..message.bytes()].copy_from_slice(bytes.as_ref());
                 self.end(id, Ok(envelope));
-                let freed = &mut self.accounts.entry(rank).or_default().freed;
+                let freed = &mut self.account(rank).freed;
                 *freed += message.bytes() + OVERHEAD_BYTES;
                 if *freed >= credit(roster) / 4 {
                     roster.post(context, rank, CREDIT, [bytes_of(&std::mem::take(freed)), &[]]);
@@ -238,7 +247,7 @@ impl Transfers {
         (id, bytes): (RequestId<[u8]>, &[u8]),
     ) -> Option<()> {
         if id == CREDIT {
-            let account = self.accounts.get_mut(&rank)?;
+            let account = self.account(rank);
             account.spent = account.spent.saturating_sub(split(bytes)?.0);
             return Some(());
         } else if id == ACCEPT {
