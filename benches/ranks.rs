@@ -12,7 +12,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const LATENCY: Duration = Duration::from_micros(50);
-const HALO: [u8; 100_000] = [7; _];
+static HALO: [u8; 100_000] = [7; _];
 
 fn heap_bytes() -> usize {
     HEAP.stats().bytes_allocated - HEAP.stats().bytes_deallocated
