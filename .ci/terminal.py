@@ -8,6 +8,7 @@ import os
 import pty
 import re
 import select
+import signal
 import sys
 import tempfile
 import time
@@ -21,6 +22,9 @@ class Shell:
     def __init__(self, variables: dict[str, str] | None = None) -> None:
         self.id, self.terminal = pty.fork()
         if self.id == 0:
+            # A terminal's shell ignores none of these, though whatever has started this script may.
+            for name in ["SIGHUP", "SIGINT", "SIGQUIT", "SIGPIPE", "SIGTSTP", "SIGTTIN", "SIGTTOU"]:
+                signal.signal(getattr(signal, name), signal.SIG_DFL)
             environment = os.environ | {"PS1": "", "TERM": "dumb", "HISTFILE": "/dev/null"} | (variables or {})
             os.execvpe("bash", ["bash", "--norc", "--noediting", "-i"], environment)
         self.unread = ""
