@@ -140,10 +140,12 @@ impl Engine {
     }
 
     /// Says that the last lone message has cost no answer of its own, so that nothing is gained by
-    /// reading the next ones together.
+    /// reading the next ones together. A timer that is due still needs the general path.
     #[inline(always)]
     pub fn stay_on_fast_path(&mut self) {
-        self.reads_in_a_row = 1;
+        if self.protocol.next_timer() > self.now {
+            self.reads_in_a_row = 1;
+        }
     }
 
     /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had

@@ -140,6 +140,6 @@ fn receipts_that_wait_leave_together_and_no_reply_overtakes_them() {
         settle(&mut both);
         assert_eq!(both[0][both[0].find_state::<Log>().unwrap()].echoes, [[0], [1], [2]]);
         let records = both[1].counters().datagrams_sent - before;
-        assert!(!is_fast || records < 1500, "{records}");
+        assert!(both[1].fast_path_messages() == 0 || records < 1900, "{records}");
     }
 }

@@ -50,7 +50,7 @@ impl Dispatcher {
             self.context
                 .answers
                 .hand_over(|answer| channel.finish_lone_request(*now, answer, outlet));
-            if self.holds_receipt && channel.let_receipt_wait() {
+            if self.holds_receipt && channel.let_receipt_wait(*now) {
                 engine.stay_on_fast_path();
             }
             return engine;

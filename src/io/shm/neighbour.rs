@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering;
 
 use mio::net::UnixStream;
+use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::blocks;
@@ -120,7 +121,10 @@ impl Neighbour {
         let written = write(&mut self.encoder, ring);
         if ring.must_wake() {
             // A full socket has rung already, and a closed one is noticed when it is read.
-            let _ = rustix::net::send(&self.link.socket, &[0], SendFlags::NOSIGNAL);
+            let rung = rustix::net::send(&self.link.socket, &[0], SendFlags::NOSIGNAL);
+            if let Err(Errno::NOBUFS | Errno::NOMEM) = rung {
+                ring.wake_at_next_write();
+            }
         }
         written.ok_or(Fault::Dropped)
     }

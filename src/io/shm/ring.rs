@@ -57,6 +57,12 @@ impl<'a> Ring<'a> {
             && self.attention.swap(WATCHING, Ordering::Relaxed) != WATCHING
     }
 
+    /// For a writer that has failed to wake the reader.
+    #[cold]
+    pub fn wake_at_next_write(self) {
+        self.attention.store(ASLEEP, Ordering::Relaxed);
+    }
+
     /// Whether the reader will leave the ring alone until it is woken.
     pub fn is_dormant(self) -> bool {
         self.attention.load(Ordering::Relaxed) == DORMANT

@@ -20,11 +20,12 @@ use crate::peer::Peer;
 use crate::proto::lanes::{ActivePeers, Messages, SendLane};
 use crate::record::Label;
 use crate::route::{DatagramSink, Fault};
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 use crate::wire::cell::Cell;
 use crate::wire::{Acks, Base, Burst, Datagram, Lane, LaneFields, PerLane, Piece};
 
 const MAX_WAITING_RECEIPTS: u64 = 128;
+const MAX_RECEIPT_WAIT: Nanos = MILLISECOND;
 
 /// A message that has been received, and must be handled before any other.
 pub(crate) struct Lone<'a> {
@@ -40,6 +41,7 @@ pub(super) struct FastPath {
     /// The unsent cells of the reply lane before this are [receipts that
     /// wait](ChannelMut::let_receipt_wait).
     pub receipts_end: u64,
+    pub receipts_due_at: Nanos,
 }
 
 /// What the last lone message has told us of our own cells.
@@ -52,7 +54,7 @@ struct Deferred {
 
 impl FastPath {
     pub fn new(is_on: bool) -> Self {
-        Self { is_on, deferred: None, receipts_end: 0 }
+        Self { is_on, deferred: None, receipts_end: 0, receipts_due_at: 0 }
     }
 
     pub fn has_deferred(&self) -> bool {
@@ -149,7 +151,7 @@ impl ChannelMut<'_> {
     /// it cannot share their cache line, and would double their time. Several leave together.
     /// Returns whether it waits.
     #[inline(always)]
-    pub fn let_receipt_wait(&mut self) -> bool {
+    pub fn let_receipt_wait(&mut self, now: Nanos) -> bool {
         let Channel { lanes, fast_path, .. } = &mut *self.channel;
         let (next, back) = (lanes.send.replies.next(), lanes.send.replies.back());
         if self.connection.ring().is_some()
@@ -157,6 +159,9 @@ impl ChannelMut<'_> {
             && back - next < MAX_WAITING_RECEIPTS
         {
             fast_path.receipts_end = back;
+            if back == next + 1 {
+                fast_path.receipts_due_at = now + MAX_RECEIPT_WAIT;
+            }
         }
         fast_path.receipts_end == back
     }

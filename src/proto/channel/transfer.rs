@@ -244,6 +244,7 @@ impl Channel {
         matches!(self.state, State::Open)
             && self.is_quiet()
             && self.acks.due_at() > now
+            && (!self.lanes.send.replies.has_unsent() || self.fast_path.receipts_due_at > now)
             && !self.lanes.receive.any(|lane| lane.has_input())
     }
 }
