@@ -97,6 +97,11 @@ mod manual {
         async_services "../docs/async.md",
     }
 
+    #[cfg(feature = "xdp")]
+    pages! {
+        xdp "../docs/xdp.md",
+    }
+
     #[cfg(all(feature = "encryption", feature = "tokio"))]
     pages! {
         security "../docs/security.md",

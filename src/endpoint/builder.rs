@@ -43,6 +43,7 @@ pub struct Builder {
     pub(super) server_key: Option<PublicKey>,
     pub(super) bare: Option<(VirtualCircuit, VirtualCircuit)>,
     shared_memory: bool,
+    pub(super) xdp: Option<String>,
     waiting: Waiting,
     window_cells: Option<usize>,
     window_budget_bytes: usize,
@@ -70,6 +71,7 @@ impl Default for Builder {
             server_key: None,
             bare: None,
             shared_memory: false,
+            xdp: None,
             waiting: Waiting::default(),
             window_cells: None,
             window_budget_bytes: 256 << 20,
@@ -102,6 +104,18 @@ impl Builder {
     /// effect outside Linux. A [`Job`](crate::job::Job) decides for itself.
     pub fn shared_memory(&mut self, allowed: bool) -> &mut Self {
         self.shared_memory = allowed;
+        self
+    }
+
+    /// Sends and receives on this Ethernet interface through AF_XDP, around most of the kernel.
+    /// Peers see ordinary UDP, and all that cannot go this way still goes through the socket.
+    ///
+    /// It needs Linux 5.9, and root or `CAP_NET_ADMIN`, `CAP_NET_RAW` and `CAP_BPF`. **These datagrams
+    /// bypass the host's firewall.** An interface serves one such endpoint, and `bind` fails if it
+    /// has any XDP program already.
+    #[cfg(feature = "xdp")]
+    pub fn xdp(&mut self, interface: &str) -> &mut Self {
+        self.xdp = Some(interface.into());
         self
     }
 
@@ -210,14 +224,17 @@ impl Builder {
     ///
     /// # Errors
     /// [`Error::Config`] for a bad setting, two handlers with one ID or a spent builder, and
-    /// [`Error::Io`] if no address can be bound or the system refuses a thread. After that the
+    /// [`Error::Io`] if no address can be bound, or the system refuses a thread or AF_XDP. After that the
     /// builder can try again.
     pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
         self.validate()?;
         let mut failure = None;
         for address in resolve(address)? {
             match Udp::bind(address, self.receive_buffer_bytes) {
-                Ok(udp) => {
+                #[cfg_attr(not(feature = "xdp"), expect(unused_mut))]
+                Ok(mut udp) => {
+                    #[cfg(feature = "xdp")]
+                    self.xdp.iter().try_for_each(|interface| udp.use_xdp(interface))?;
                     let transport = on_host(udp, self.shared_memory);
                     return self.assemble(transport, Arc::new(System::new()), None);
                 }

@@ -16,7 +16,7 @@ impl Endpoint {
     /// a thread. New clients are dealt out among them in turn. A client stays with its endpoint,
     /// also when its own address changes.
     ///
-    /// - The endpoints only accept connections, and use no shared memory.
+    /// - The endpoints only accept connections, and use no shared memory or AF_XDP.
     /// - The builders must have the same [`key`](Builder::key), [`identity`](Builder::identity) and
     ///   [`encrypt`](Builder::encrypt).
     /// - Keep all of them until the server ends. One that is dropped still gets its share of new
@@ -51,6 +51,11 @@ impl Endpoint {
             }
             all if all.iter().any(|builder| builder.bare.is_some()) => {
                 return refuse("a bare link has no connection ID, by which a group shares clients");
+            }
+            all if all.iter().any(|builder| builder.xdp.is_some()) => {
+                return refuse(
+                    "AF_XDP serves one endpoint, and cannot share its clients among a group",
+                );
             }
             [first, rest @ ..] if rest.iter().any(|other| other.security != first.security) => {
                 return refuse(

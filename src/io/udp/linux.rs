@@ -47,7 +47,7 @@ pub(super) struct Linux {
     /// Where the last read came from.
     pub origin: Route,
     /// Whether the socket has many addresses, and reads tell which of them was called.
-    reads_local_address: bool,
+    pub reads_local_address: bool,
     pub never_fragments: bool,
     has_errors: bool,
     /// Reads in a row that have failed with nothing in the error queue to say why.

@@ -2,6 +2,7 @@
 //!
 //! One main socket serves all peers. A peer that gets nearly all the traffic also gets the
 //! [`express`] socket, unless the endpoint is taking [naps](nap), which can watch only one.
+//! With [`xdp`], the datagrams on one interface go around the sockets.
 
 mod bind;
 mod express;
@@ -14,6 +15,8 @@ mod portable;
 mod socket;
 #[cfg(target_os = "linux")]
 mod syscalls;
+#[cfg(all(feature = "xdp", target_os = "linux"))]
+mod xdp;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -47,12 +50,23 @@ const MAIN_INTERVAL: Nanos = 20 * MICROSECOND;
 /// poll would.
 const SPIN_READS: u32 = 16;
 
+/// Where the last read has found something.
+#[derive(Clone, Copy)]
+enum Source {
+    Main,
+    Express,
+    #[cfg(all(feature = "xdp", target_os = "linux"))]
+    Xdp,
+}
+
 pub(crate) struct Udp {
     main: Socket,
     express: Option<Express>,
     favourite: Favourite,
     main_is_due_at: Nanos,
-    was_read_by_express: bool,
+    #[cfg(all(feature = "xdp", target_os = "linux"))]
+    xdp: Option<Box<xdp::Xdp>>,
+    source: Source,
     buffer: Vec<Cell>,
     poll: Poll,
     events: Events,
@@ -102,7 +116,9 @@ impl Udp {
             express: None,
             favourite: Favourite::default(),
             main_is_due_at: 0,
-            was_read_by_express: false,
+            #[cfg(all(feature = "xdp", target_os = "linux"))]
+            xdp: None,
+            source: Source::Main,
             buffer: bytemuck::zeroed_vec(READ_CELLS),
             waker: Arc::new(SleepWaker {
                 poll: mio::Waker::new(poll.registry(), WAKER)?,
@@ -117,6 +133,11 @@ impl Udp {
             events: Events::with_capacity(16),
             bound,
         })
+    }
+
+    #[cfg(all(feature = "xdp", not(target_os = "linux")))]
+    pub fn use_xdp(&mut self, _: &str) -> io::Result<()> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux has AF_XDP"))
     }
 
     /// Makes a sleep end when `fd` becomes readable.
@@ -135,6 +156,15 @@ impl Udp {
     /// The first half of a [`Transport::receive`], which borrows nothing.
     #[inline(always)]
     pub(super) fn read(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Found>> {
+        #[cfg(all(feature = "xdp", target_os = "linux"))]
+        if self.xdp.is_some() {
+            return self.read_with_xdp(now, may_spin);
+        }
+        self.read_sockets(now, may_spin)
+    }
+
+    #[inline(always)]
+    fn read_sockets(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Found>> {
         let found = self.read_either(now, may_spin)?;
         if found.is_none() && self.favourite.is_waiting() {
             return self.serve_favourite();
@@ -145,8 +175,13 @@ impl Udp {
     /// The second half: lends out what the last [`Self::read`] has `found`.
     #[inline(always)]
     pub(super) fn arrival(&mut self, found: Found) -> Arrival<'_> {
-        let express = self.express.as_ref().filter(|_| self.was_read_by_express);
-        let origin = express.map_or(&self.main, |express| &express.socket).origin();
+        let other = match self.source {
+            Source::Main => None,
+            Source::Express => self.express.as_ref().map(|express| express.socket.origin()),
+            #[cfg(all(feature = "xdp", target_os = "linux"))]
+            Source::Xdp => self.xdp.as_ref().map(|xdp| &xdp.origin),
+        };
+        let origin = other.unwrap_or_else(|| self.main.origin());
         match found {
             Found::Bytes(0) if origin.remote == own_address(&self.bound) => Arrival::Bell,
             Found::Bytes(bytes) => Arrival::of_bytes(origin, &mut self.buffer, bytes as usize),
@@ -156,7 +191,7 @@ impl Udp {
 
     #[inline(always)]
     fn read_either(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Found>> {
-        self.was_read_by_express = false;
+        self.source = Source::Main;
         if self.found_in_nap.is_some() {
             return Ok(self.found_in_nap.take());
         }
@@ -188,7 +223,7 @@ impl Udp {
         if self.main.may_hold_more() {
             self.main_is_due_at = 0;
         }
-        self.was_read_by_express = true;
+        self.source = Source::Express;
         express.after_read();
         Ok(Some(found))
     }
@@ -239,6 +274,10 @@ impl Udp {
 impl DatagramSink for Udp {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
         let (bytes, segment) = (bytemuck::cast_slice(cells), per_datagram * CELL_BYTES);
+        #[cfg(all(feature = "xdp", target_os = "linux"))]
+        if let Some(sent) = self.xdp.as_mut().and_then(|xdp| xdp.send(route, bytes, segment)) {
+            return sent;
+        }
         if let Some(express) = self.express.as_mut().filter(|express| express.serves(route)) {
             // Nothing can come back just after a send, so that is a good time to read the other.
             self.main_is_due_at = self.main_is_due_at.saturating_sub(MAIN_INTERVAL / 4);
@@ -296,6 +335,9 @@ impl Transport for Udp {
         // A socket that cannot be watched would keep its peer's datagrams from ending the sleep.
         self.express.take_if(|express| express.before_sleep(self.poll.registry()).is_err());
         let timeout = if self.may_hold_more() { Some(Duration::ZERO) } else { timeout };
+        #[cfg(all(feature = "xdp", target_os = "linux"))]
+        let timeout =
+            self.xdp.as_mut().map_or(timeout, |it| it.before_sleep(self.poll.registry(), timeout));
         match self.poll.poll(&mut self.events, timeout) {
             // Being stopped and continued interrupts the call.
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
@@ -310,6 +352,10 @@ impl Transport for Udp {
         }
         // Looking at an empty socket first would only hold the other one's datagram up.
         self.main_is_due_at = if self.main.may_hold_more() { 0 } else { NEVER };
+        #[cfg(all(feature = "xdp", target_os = "linux"))]
+        if self.xdp.as_ref().is_some_and(|xdp| xdp.needs_poll()) {
+            return Ok(true);
+        }
         Ok(self.may_hold_more())
     }
 

@@ -136,6 +136,12 @@ impl Socket {
         }
     }
 
+    /// Whether the routes that it reads say which of its addresses was called.
+    #[cfg(all(feature = "xdp", target_os = "linux"))]
+    pub fn reads_local_address(&self) -> bool {
+        matches!(&self.calls, Calls::Linux(socket) if socket.reads_local_address)
+    }
+
     /// Bytes that the kernel has taken and not yet sent, where it tells.
     pub fn unsent_bytes(&self) -> usize {
         match &self.calls {

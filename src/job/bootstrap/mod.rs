@@ -87,6 +87,17 @@ pub(super) fn seconds(name: &str) -> Result<Option<Duration>> {
     variable(name).map(read).transpose()
 }
 
+#[cfg(feature = "xdp")]
+fn use_xdp(builder: &mut Builder, interface: &str) -> Result<()> {
+    builder.xdp(interface.trim());
+    Ok(())
+}
+
+#[cfg(not(feature = "xdp"))]
+fn use_xdp(_: &mut Builder, _: &str) -> Result<()> {
+    Err("AMCELL_XDP is set, and this program was built without amcell's feature `xdp`".into())
+}
+
 impl Launch {
     pub fn detect() -> Result<Self> {
         static JOINED: AtomicBool = AtomicBool::new(false);
@@ -115,6 +126,11 @@ impl Launch {
     pub fn bind(&mut self, mut builder: Builder) -> super::Result<(Endpoint, Directory)> {
         let (hosts, shares_memory) = self.configure(&mut builder).map_err(super::Error::Join)?;
         let is_one_host = hosts.iter().all(|host| *host == hosts[0]);
+        // An interface serves one endpoint, so only the first rank on each host can have it.
+        let is_first = !hosts[..self.place.rank].contains(&hosts[self.place.rank]);
+        if let Some(interface) = variable("AMCELL_XDP").filter(|_| is_first && !is_one_host) {
+            use_xdp(&mut builder, &interface).map_err(super::Error::Join)?;
+        }
         let endpoint = if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() }?;
         let addresses = addresses::offer(endpoint.local_addr(), is_one_host)
             .and_then(|offer| self.exchange.trade("address", &offer))
