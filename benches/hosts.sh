@@ -34,11 +34,40 @@ make_hosts() {
     for host in $(seq "$1"); do
         ip netns add "$prefix-$host"
         on hub ip link add "port$host" up master bridge0 type veth peer name eth0 netns "$prefix-$host"
-        on "$host" ip address add "10.77.0.$host/24" dev eth0
-        on "$host" ip address add "fd77::$host/64" dev eth0 nodad
-        on "$host" ip link set eth0 up
-        on "$host" ip link set lo up
+        set_up "$host" "10.77.0.$host" "fd77::$host"
     done
+}
+
+# Two hosts with the same addresses, at the ends of one veth pair.
+make_pair() {
+    host_count=2
+    for host in 1 2; do ip netns add "$prefix-$host"; done
+    on 1 ip link add eth0 type veth peer name eth0 netns "$prefix-2"
+    for host in 1 2; do set_up "$host" "10.77.0.$host" "fd77::$host"; done
+}
+
+# make_routed_hosts [VETH-OPTIONS...]: two hosts, 10.77.N.1 and fd77:N::1, with the hub as a router.
+make_routed_hosts() {
+    host_count=2
+    ip netns add "$prefix-hub"
+    on hub sysctl -q net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.ipv6.conf.default.accept_dad=0
+    for host in 1 2; do
+        ip netns add "$prefix-$host"
+        on hub ip link add "port$host" "$@" up type veth peer name eth0 "$@" netns "$prefix-$host"
+        on hub ip address add "10.77.$host.254/24" dev "port$host"
+        on hub ip address add "fd77:$host::254/64" dev "port$host" nodad
+        set_up "$host" "10.77.$host.1" "fd77:$host::1"
+        on "$host" ip route add default via "10.77.$host.254"
+        on "$host" ip route add default via "fd77:$host::254"
+    done
+}
+
+# set_up HOST IPV4 IPV6
+set_up() {
+    on "$1" ip address add "$2/24" dev eth0
+    on "$1" ip address add "$3/64" dev eth0 nodad
+    on "$1" ip link set eth0 up
+    on "$1" ip link set lo up
 }
 
 # Makes the hosts send separate datagrams. Otherwise a whole batch crosses, or is lost, as one.

@@ -1,7 +1,7 @@
 //! The `amcell` command, as a user runs it.
 #![cfg(feature = "cli")]
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
@@ -269,6 +269,9 @@ fn bad_arguments_get_a_message_that_names_the_cause() {
         ("ping 127.0.0.1:1 --interval nan", "seconds"),
         ("soak 127.0.0.1:1 --count 1 --size 7", "8 bytes"),
         ("bench latency --size 17M", "16M"),
+        ("serve --listen 0 --xdp no-such-one", "AF_XDP"),
+        ("bench rate --xdp eth0", "--to"),
+        ("soak 127.0.0.1:1 --count 1.5", "whole number"),
         ("decode 00zz", "neither hex nor a file"),
         ("decode 0011", "53-byte"),
     ] {
@@ -354,7 +357,7 @@ fn decode_reads_cells_in_every_usual_form() {
     let hex = |bytes: &[u8], between: &str| {
         Vec::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))).join(between)
     };
-    let dump = |row: &dyn Fn(usize, &[u8]) -> String| {
+    let dump = |row: &dyn Fn(usize, &[u8]) -> String| -> String {
         (0..).step_by(16).zip(bytes.chunks(16)).map(|(at, part)| row(at, part)).collect()
     };
     let expected = succeed(&format!("decode {}", hex(bytes, " ")));
@@ -363,12 +366,14 @@ fn decode_reads_cells_in_every_usual_form() {
             && expected.contains("VPI 1, VCI 100")
             && expected.contains("hello")
     );
-    let texts: [String; 7] = [
+    let texts: [String; 9] = [
         hex(bytes, "").to_uppercase(),
         format!("\u{feff}{}\r\n", hex(bytes, ":")),
         format!("[0x{}]", hex(bytes, ", 0x")),
         format!("\\x{}", hex(bytes, "\\x")),
         dump(&|at, part| format!("{at:08x}  {}  |cafe 00|\n", hex(part, " "))),
+        dump(&|at, part| format!("{at:08x}: {:47}  cafe 00\n", hex(part, " "))),
+        dump(&|at, part| format!("{at:06x} {}  >cafe<\n", hex(part, " "))) + "000035\n",
         dump(&|at, part| format!("{at:04x}   {}   cafe\n", hex(part, " "))),
         dump(&|at, part| {
             format!(
@@ -385,6 +390,119 @@ fn decode_reads_cells_in_every_usual_form() {
     assert!(
         fail(&format!("decode {}00", hex(&bytes[..52], ""))).contains("1 of 1 cells are damaged")
     );
+}
+
+#[test]
+fn decode_fills_in_the_rows_that_a_dump_leaves_out_and_names_what_it_cannot_read() {
+    let decode = |input: &[u8]| {
+        let mut decode = amcell("decode").spawn().unwrap();
+        decode.stdin.take().unwrap().write_all(input).unwrap();
+        let output = decode.wait_with_output().unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    let cell = Cell::new(VirtualCircuit::new(1, 100), Kind::Request, 9, 7, &[0x41; 40]).unwrap();
+    let row = |at: usize| {
+        let bytes = cell.as_bytes()[at..].iter().take(16);
+        format!("{at:08x}  {} |AAAA|\n", String::from_iter(bytes.map(|it| format!("{it:02x} "))))
+    };
+    let dump = [row(0), row(16), "*\n".into(), row(48), "00000035\n".into()].concat();
+    assert_eq!(decode(dump.as_bytes()), decode(cell.as_bytes()));
+    for (input, cause) in [
+        (dump.replace("00000030", "00000031").as_bytes(), "line 4 is at offset 49"),
+        (dump.replace("00000030", "fffffffffffffff0").as_bytes(), "line 4"),
+        (b"0000000 0001 0203\n*\n0000035\n", "hexdump -C"),
+        (b"\xD4\xC3\xB2\xA1\x02\0\x04\0", "amcell.lua"),
+        (b"\x0A\x0D\x0D\x0A\x1C\0\0\0", "amcell.lua"),
+    ] {
+        assert!(decode(input).contains(cause), "{cause}: {}", decode(input));
+    }
+}
+
+#[test]
+fn a_port_alone_and_numbers_with_units_are_understood() {
+    let (_server, address) = serve("--peer-timeout 5s");
+    let port = address.rsplit(':').next().unwrap();
+    assert!(fail(&format!("serve --listen {port}")).contains(&format!("cannot bind {address}")));
+    assert_eq!(
+        json(&format!("soak {port} --listen 0 --count 1e3 --size 1KB --json"))["sent"],
+        1000
+    );
+    assert!(succeed(&format!("ping :{port} --count 1_0 --interval 1ms")).contains("10 replies"));
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_found_before_the_run() {
+    for flags in ["latency --plot", "latency --hgrm", "bandwidth --plot"] {
+        // The run would fail too, for another cause.
+        let message = fail(&format!("bench {flags} /dev/null/out --to 127.0.0.1:1"));
+        assert!(message.contains("cannot write /dev/null/out"), "{message}");
+    }
+}
+
+#[test]
+fn a_report_names_the_path_the_cpu_times_and_what_it_has_skipped() {
+    let (_server, address) = serve("");
+    let report = json(&format!(
+        "bench latency --to {address} --count 5 --size 70K --rate 1k --quick --json"
+    ));
+    assert!(report["path"]["round_trip_ns"].as_u64() > Some(0) && report["interrupted"] == false);
+    assert!(!cfg!(target_os = "linux") || report["path"]["interface"] == "lo");
+    assert!(report["skipped"].as_array().unwrap().iter().any(|it| it["name"] == "udp-raw"));
+    assert!(row_names(&report).ends_with(&["amcell-udp-loaded", "tcp-loaded"]));
+    for row in report["rows"].as_array().unwrap() {
+        let is_loaded = row["load_bytes_per_second"].is_u64();
+        assert!(
+            is_loaded
+                || ["client_cpu_ns", "server_cpu_ns"].iter().all(|it| row[it].as_f64() > Some(0.0)),
+            "{row}"
+        );
+    }
+}
+
+#[test]
+fn a_benchmark_that_is_interrupted_prints_the_rows_that_it_has() {
+    // The signal must not come before the command is ready for it, nor before a row has a time.
+    let has_rows = |millis| {
+        let mut bench = Process(amcell("bench latency --count 1e9 --json").spawn().unwrap());
+        std::thread::sleep(Duration::from_millis(millis));
+        bench.signal("TERM");
+        let report = serde_json::from_reader::<_, Value>(bench.0.stdout.take().unwrap());
+        report.is_ok_and(|report| {
+            assert!(report["interrupted"] == true && bench.0.wait().unwrap().code() == Some(130));
+            row_names(&report) == ["amcell-udp"]
+        })
+    };
+    assert!([500, 2000, 10_000].into_iter().any(has_rows));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_baseline_answers_nobody_but_its_client_and_survives_nonsense() {
+    use std::net::{TcpStream, UdpSocket};
+
+    use amcell::{Endpoint, ReplyId, RequestId};
+
+    let (_server, address) = serve("");
+    let mut builder = Endpoint::builder();
+    let port = builder.state(0_u16);
+    builder
+        .on_reply_with(ReplyId::<u16>::named("amcell.side-port"), port, |port, _, it| *port = it);
+    let mut client = builder.bind("127.0.0.1:0").unwrap();
+    let server = client.connect(&address).unwrap();
+    for (sender, is_answered) in [("127.0.0.2:0", false), ("127.0.0.1:0", true)] {
+        client.request(server, RequestId::<[u32; 10]>::named("amcell.open-side"), [0; 10]).unwrap();
+        client.wait_handled(server).unwrap();
+        let socket = UdpSocket::bind(sender).unwrap();
+        socket
+            .set_read_timeout(Some(Duration::from_millis(if is_answered { 30_000 } else { 300 })))
+            .unwrap();
+        socket.send_to(b"hello", ("127.0.0.1", client[port])).unwrap();
+        assert_eq!(socket.recv(&mut [0; 99]).ok(), is_answered.then_some(5));
+    }
+    let mut stream = TcpStream::connect(&address).unwrap();
+    stream.write_all(&[0xFF; 40]).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    succeed(&format!("ping {address} --count 1"));
 }
 
 #[test]

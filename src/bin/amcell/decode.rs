@@ -5,9 +5,11 @@ use std::path::Path;
 
 use amcell::cell::{CELL_BYTES, Cell, crc10, hec};
 
-use crate::Result;
+use crate::{Result, hex};
 
-const MAX_INPUT_BYTES: u64 = 64 << 20;
+const MAX_INPUT_BYTES: u64 = hex::MAX_BYTES as u64;
+/// How pcap files start, with micro- or nanoseconds, and pcapng files.
+const CAPTURES: [u32; 3] = [0xA1B2_C3D4, 0xA1B2_3C4D, 0x0A0D_0D0A];
 
 /// Explain cells, given as hex or as raw bytes.
 #[derive(clap::Args)]
@@ -38,7 +40,7 @@ impl Decode {
                 .map_err(Into::into)
                 .and_then(read)
                 .map_err(|error| format!("{path}: {error}"))?,
-            words => from_hex(&words.join(" "))?,
+            words => hex::parse(&words.join(" "))?,
         };
         let (cells, rest) = bytes.as_chunks::<CELL_BYTES>();
         if cells.is_empty() || !rest.is_empty() {
@@ -99,6 +101,12 @@ fn read(source: impl Read) -> Result<Vec<u8>> {
     if source.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_INPUT_BYTES {
         return Err(format!("the input is over {} MiB", MAX_INPUT_BYTES >> 20).into());
     }
+    let starts = bytes.first_chunk().map(|it| [u32::from_be_bytes(*it), u32::from_le_bytes(*it)]);
+    if starts.is_some_and(|starts| starts.iter().any(|it| CAPTURES.contains(it))) {
+        return Err("this is a packet capture; read it with the dissector, as in \
+            `tshark -X lua_script:docs/amcell.lua -r FILE`, or pipe in its payloads, as --help shows"
+            .into());
+    }
     // A cell starts with a GFC of 0, so its first byte is never that of a byte order mark.
     let text = match bytes.as_slice() {
         [0xFF, 0xFE, rest @ ..] | [0xFE, 0xFF, rest @ ..] => {
@@ -108,64 +116,8 @@ fn read(source: impl Read) -> Result<Vec<u8>> {
     };
     match String::from_utf8(text) {
         Ok(text) if text.chars().all(|letter| letter.is_whitespace() || !letter.is_control()) => {
-            from_hex(&text)
+            hex::parse(&text)
         }
         _ => Ok(bytes),
     }
-}
-
-fn from_hex(text: &str) -> Result<Vec<u8>> {
-    let text = text.to_ascii_lowercase();
-    let mut bytes = Vec::new();
-    let mut half = None;
-    for (number, line) in (1..).zip(without_dump_margins(&text)) {
-        let line = line.replace("\\x", " 0x");
-        for word in
-            line.split(|letter: char| letter.is_whitespace() || ":,;-.[]{}\"'".contains(letter))
-        {
-            let digits = word.strip_prefix("0x").unwrap_or(word);
-            if digits.len() == 1 && word.len() == 3 {
-                half = half.or(Some(0));
-            }
-            for letter in digits.chars() {
-                let digit = letter.to_digit(16).ok_or_else(|| {
-                    format!("line {number}: {word:.40?} is neither hex nor a file")
-                })? as u8;
-                match half.take() {
-                    Some(high) => bytes.push(high << 4 | digit),
-                    None => half = Some(digit),
-                }
-            }
-        }
-    }
-    if half.is_some() { Err("the hex has an odd number of digits".into()) } else { Ok(bytes) }
-}
-
-/// The lines of `text`. If they start with the offsets 0, 16, 32 and so on, it is a dump, and only
-/// the part between the offset and the text column is kept.
-fn without_dump_margins(text: &str) -> Vec<&str> {
-    let lines: Vec<_> = text.lines().map(str::trim).collect();
-    let mut rows = lines
-        .iter()
-        .filter(|line| !line.is_empty())
-        .map(|line| line.split_once(char::is_whitespace).unwrap_or((line, "")));
-    let offset = |word: &str| {
-        usize::from_str_radix(word.trim_start_matches("0x").trim_end_matches(':'), 16)
-            .ok()
-            .filter(|_| word.len() >= 4)
-    };
-    let first_three: Vec<_> = rows.by_ref().take(3).map(|(word, _)| offset(word)).collect();
-    if first_three != [Some(0), Some(16), Some(32)] {
-        return lines;
-    }
-    let data = lines
-        .into_iter()
-        .map(|line| line.split_once(char::is_whitespace).map_or("", |(_, rest)| rest.trim_start()));
-    // xxd ends its hex with two spaces. The others have two in the middle, and then a bar or three.
-    data.map(|rest| {
-        let is_xxd = rest.find(' ') != Some(2);
-        let hex = rest.split('|').next().unwrap_or_default();
-        hex.split(if is_xxd { "  " } else { "   " }).next().unwrap_or_default()
-    })
-    .collect()
 }

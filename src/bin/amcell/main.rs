@@ -2,6 +2,8 @@
 
 mod bench;
 mod decode;
+mod hex;
+mod host;
 mod keygen;
 #[cfg(target_os = "linux")]
 mod mailbox;
@@ -13,6 +15,7 @@ mod security;
 mod serve;
 mod soak;
 mod spin;
+mod values;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -61,7 +64,7 @@ fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(serve) => serve.run()?,
         Command::Ping(ping) => ping.run()?,
-        Command::Bench(bench) => bench.run()?,
+        Command::Bench(bench) => return bench.run(),
         Command::Run(run) => return run.run(),
         Command::Soak(soak) => soak.run()?,
         Command::Decode(decode) => decode.run()?,

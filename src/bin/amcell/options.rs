@@ -9,6 +9,7 @@ use amcell::{Builder, Endpoint, Peer};
 
 use crate::Result;
 use crate::security::{Security, ServerKey};
+use crate::values::seconds;
 
 const DEFAULT_PORT: u16 = 5348;
 
@@ -25,6 +26,9 @@ pub struct LinkOptions {
     /// Keep a connection for this long after ICMP says that the peer's port is closed [default: 0.6, or 0.2 on loopback]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub icmp_grace: Option<Duration>,
+    /// Send and receive through AF_XDP on this interface; needs root, and bypasses the firewall
+    #[arg(long, value_name = "IFACE")]
+    pub xdp: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -41,6 +45,9 @@ impl LinkOptions {
         }
         if let Some(grace) = self.icmp_grace {
             builder.icmp_grace(grace);
+        }
+        if let Some(interface) = &self.xdp {
+            builder.xdp(interface);
         }
         Ok(builder)
     }
@@ -69,7 +76,13 @@ impl ClientOptions {
     pub fn connect(&self, mut builder: Builder) -> Result<(Endpoint, Peer)> {
         let server = resolve(&self.server)?;
         let mut endpoint = match &self.listen {
-            Some(address) => builder.bind(&resolve(address)?[..])?,
+            Some(address) => match port_alone(address) {
+                Some(port) if !server.iter().all(|it| it.ip().is_loopback()) => builder.bind(
+                    &[resolve(&format!("[::]:{port}"))?, resolve(&format!("0.0.0.0:{port}"))?]
+                        .concat()[..],
+                )?,
+                _ => builder.bind(&resolve(address)?[..])?,
+            },
             None => bind_towards(builder, &server)?,
         };
         let peer = endpoint.connect(&server[..])?;
@@ -85,9 +98,18 @@ pub fn bind_towards(mut builder: Builder, server: &[SocketAddr]) -> amcell::Resu
     }
 }
 
-/// Resolves `HOST:PORT`, or `HOST` with the default port. An IPv6 address can name its interface,
-/// as in `[fe80::1%eth0]:5348`.
+/// The digits of `PORT` or `:PORT`. The resolver would take the first for an IPv4 address.
+fn port_alone(text: &str) -> Option<&str> {
+    let digits = text.strip_prefix(':').unwrap_or(text);
+    Some(digits).filter(|it| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+/// Resolves `HOST:PORT`, `HOST` with the default port, or `PORT` on loopback. An IPv6 address can name
+/// its interface, as in `[fe80::1%eth0]:5348`.
 pub fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
+    if let Some(port) = port_alone(text) {
+        return resolve(&format!("127.0.0.1:{port}"));
+    }
     let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
     let is_ip = |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<IpAddr>().is_ok());
     let (host, port) = match bracketed {
@@ -121,30 +143,4 @@ fn circuits(text: &str) -> Result<(VirtualCircuit, VirtualCircuit), String> {
 
 fn peer_timeout(text: &str) -> Result<PeerTimeout, String> {
     Ok(PeerTimeout(if text == "never" { None } else { Some(seconds(text)?) }))
-}
-
-pub fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| "expected a number of seconds, such as 0.5".into())
-}
-
-/// A message size: a number of bytes, or of KiB or MiB with a K or M after it.
-pub fn size(text: &str) -> Result<usize, String> {
-    let digits = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = match text.trim()[digits.len()..].to_ascii_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        _ => None,
-    };
-    let bytes = digits
-        .trim()
-        .parse::<usize>()
-        .ok()
-        .zip(unit)
-        .and_then(|(count, unit)| count.checked_mul(unit));
-    (bytes.filter(|&bytes| bytes <= crate::protocol::MAX_BYTES))
-        .ok_or_else(|| "expected a size from 0 to 16M, such as 40, 4K or 1M".into())
 }

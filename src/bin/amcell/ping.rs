@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use amcell::{Endpoint, Error, Peer, State};
 
 use crate::Result;
-use crate::options::{ClientOptions, seconds, size};
+use crate::options::ClientOptions;
 use crate::protocol::{ECHO, ECHOED, stamp};
+use crate::values::{count, seconds, size};
 
 /// How often a wait looks for Ctrl-C.
 const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
@@ -23,7 +24,7 @@ pub struct Ping {
     #[command(flatten)]
     client: ClientOptions,
     /// Stop after this many, instead of at Ctrl-C
-    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(short, long, value_name = "N", value_parser = count::<1, u64>)]
     count: Option<u64>,
     /// Wait this long between requests
     #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]

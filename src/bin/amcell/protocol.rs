@@ -1,5 +1,7 @@
 //! The messages between `serve` and the commands that call it.
 
+use std::time::Duration;
+
 use amcell::{ReplyId, RequestId};
 use bytemuck::{Pod, Zeroable};
 
@@ -15,6 +17,23 @@ pub const SPOILED: ReplyId<()> = ReplyId::named("amcell.spoiled");
 
 /// Asks the server to sleep between messages (1) or to spin as usual (0).
 pub const SET_SLEEPING: RequestId<u8> = RequestId::named("amcell.set-sleeping");
+/// Asks it never to sleep (1), or to do as usual (0).
+pub const SET_SPINNING: RequestId<u8> = RequestId::named("amcell.set-spinning");
+
+pub const GET_ABOUT: RequestId<()> = RequestId::named("amcell.get-about");
+pub const ABOUT: ReplyId<About> = ReplyId::named("amcell.about");
+
+/// What a server tells a benchmark of itself.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct About {
+    pub cpu_nanos: u64,
+    pub socket_buffer_bytes: u64,
+    /// Whether it takes TCP connections at its own port number. Each starts with a [`SideRequest`],
+    /// which is answered with a byte.
+    pub has_tcp_port: u32,
+    pub uses_xdp: u32,
+}
 
 pub const SOAK: RequestId<[u8]> = RequestId::named("amcell.soak");
 pub const SOAKED: ReplyId<[u8]> = ReplyId::named("amcell.soaked");
@@ -41,7 +60,7 @@ pub enum Side {
     TcpBlocking,
     /// Echoes all that a read gives with one write.
     TcpBatched,
-    /// Checks each message's stamps, and answers one that is all zero with a byte.
+    /// Checks each message's stamps, and answers one that starts with 0 with a byte.
     TcpSink,
     /// An endpoint with the key in the request.
     Keyed,
@@ -65,8 +84,26 @@ impl Side {
 pub struct SideRequest {
     pub side: u32,
     pub message_bytes: u32,
-    /// Made for one benchmark, and protecting nothing.
+    /// Made for one benchmark, and protecting nothing. For a baseline, the first two bytes say for how
+    /// many milliseconds it is to spin after a message.
     pub key: [u8; 32],
+}
+
+impl SideRequest {
+    pub fn new(side: Side, message_bytes: usize, spin_time: Duration) -> Self {
+        let (millis, mut key) = (spin_time.as_millis().try_into().unwrap_or(u16::MAX), [0; 32]);
+        key[..2].copy_from_slice(&millis.to_be_bytes());
+        Self { side: side as u32, message_bytes: message_bytes as u32, key }
+    }
+
+    pub fn size(&self) -> usize {
+        (self.message_bytes as usize).min(MAX_BYTES)
+    }
+
+    pub fn spin_time(&self) -> Duration {
+        let millis = u16::from_be_bytes([self.key[0], self.key[1]]);
+        Duration::from_millis(millis.into()).clamp(crate::spin::SPIN_TIME, Duration::from_secs(2))
+    }
 }
 
 /// Marks both ends of a message with `number`, as far as they have room.

@@ -6,8 +6,9 @@ use std::time::Instant;
 use serde_json::json;
 
 use crate::Result;
-use crate::options::{ClientOptions, size};
+use crate::options::ClientOptions;
 use crate::protocol::{GET_TALLY, SOAK, SOAKED, TALLY, Tally, fill_soak};
+use crate::values::{count, size};
 
 /// Send numbered, pipelined requests, and check at both ends that each ran once, in order.
 #[derive(clap::Args)]
@@ -20,7 +21,7 @@ pub struct Soak {
     #[command(flatten)]
     client: ClientOptions,
     /// How many requests to send
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count::<0, u64>)]
     count: u64,
     /// Bytes in each request and reply; the first 8 hold its number
     #[arg(long, value_name = "BYTES", default_value = "40", value_parser = soak_size)]

@@ -9,6 +9,10 @@ use std::time::{Duration, Instant};
 /// How long a baseline waits for its other end.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
+/// After this long without a message a spinning server usually blocks, and leaves the core to the
+/// next row.
+pub const SPIN_TIME: Duration = Duration::from_millis(2);
+
 /// TCP's segment and UDP's payload on a path with an MTU of 1500. Bandwidth on loopback is measured
 /// with these, as no network has loopback's own MTU.
 pub const ETHERNET_MSS: u32 = 1460;

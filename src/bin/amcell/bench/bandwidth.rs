@@ -1,22 +1,18 @@
 //! `amcell bench bandwidth`.
 
-use std::io::{Read, Write};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::measure::{self, Flood};
-use super::report::Report;
+use super::report::{CLIENT_CPU, Report, SERVER_CPU};
+use super::schedule::{self, Row};
 use super::server::{Server, Way};
-use super::{Common, plot};
+use super::{Common, check_writable, plot, rates, stream};
 use crate::Result;
-use crate::options::size;
-use crate::protocol::{SINK, SPOILED, Side, stamp};
-use crate::spin::{ETHERNET_DATAGRAM_BYTES, Spinning};
+use crate::values::size;
 
-/// Both amcell and TCP are given small messages in batches of about this size.
-const BATCH_BYTES: usize = 48 << 10;
+/// The sizes that are swept by default, with those first that a slow path keeps.
+const USUAL_SIZES: [usize; 6] = [64 << 10, 40, 4 << 10, 1 << 20, 256, 16 << 20];
 
 /// Stream messages one way, over a sweep of sizes.
 #[derive(clap::Args)]
@@ -26,8 +22,8 @@ const BATCH_BYTES: usize = 48 << 10;
 pub struct Bandwidth {
     #[command(flatten)]
     common: Common,
-    /// Message sizes
-    #[arg(long, value_name = "BYTES,...", default_value = "40,256,4K,64K,1M,16M", value_delimiter = ',', value_parser = size)]
+    /// Message sizes [default: 40,256,4K,64K,1M,16M, or as many of them as a slow path has time for]
+    #[arg(long, value_name = "BYTES,...", value_delimiter = ',', value_parser = size)]
     size: Vec<usize>,
     /// Draw the sweep in this SVG file
     #[arg(long, value_name = "FILE.svg")]
@@ -39,95 +35,56 @@ impl Bandwidth {
         if self.size.contains(&0) {
             return Err("a size of 0 has no bandwidth".into());
         }
-        let (mut server, mut rows) = (Server::start(&self.common)?, Vec::new());
-        let turns = self.common.format.turns(7.0 / self.size.len() as f64, server.long_round_trip);
-        for &size in &self.size {
-            let mut floods = Vec::new();
-            for (way, name) in server.ways(&[Way::Udp, Way::SharedMemory]) {
-                floods.push((name, amcell(&mut server, way, size)?));
-            }
-            if server.offers_baselines() {
-                floods.push(("tcp", tcp(&mut server, size)?));
-            }
-            for (way, name) in server.ways(&[Way::Keyed, Way::Encrypted]) {
-                floods.push((name, amcell(&mut server, way, size)?));
-            }
-            let rates = measure::rates(&format!("{size} bytes"), floods, turns)?;
-            rows.extend(rates.into_iter().map(|(name, rate)| json!({ "name": name, "size": size, "bytes_per_second": rate.round() as u64 })));
+        self.plot.iter().try_for_each(|path| check_writable(path))?;
+        let (mut server, mut sizes, mut rows) =
+            (Server::start(&self.common)?, self.size.clone(), Vec::new());
+        if sizes.is_empty() {
+            sizes.extend(std::collections::BTreeSet::from(USUAL_SIZES));
         }
+        for &size in &sizes {
+            // A size that was asked for is always measured. The lesser rows come after three sizes.
+            let place =
+                USUAL_SIZES.iter().position(|&it| it == size).filter(|_| self.size.is_empty());
+            let [rank, lesser] = place.map_or([0, 1], |place| [2 * place, 2 * place + 5]);
+            let amcell = |way: Way, rank| {
+                Row::new((way.name(), size, rank), move |it| stream::Amcell::new(it, way, size))
+            };
+            rows.extend([
+                amcell(Way::Udp, rank),
+                amcell(Way::Xdp, rank),
+                amcell(Way::SharedMemory, lesser),
+                Row::new(("tcp", size, rank), move |it| stream::Tcp::new(it, size)),
+                amcell(Way::Keyed, lesser),
+                amcell(Way::Encrypted, lesser),
+            ]);
+        }
+        let rows = schedule::measure(&mut server, rows, 7.0)?.into_iter().map(|(size, rate)| {
+            let bytes = (rate.per_second * size as f64).round() as u64;
+            rate.cpu.describe(json!({ "name": rate.name, "size": size, "bytes_per_second": bytes }))
+        });
+        let rounds = if server.path.is_quick { rates::ROUNDS } else { 1 };
         let mut report = Report {
             benchmark: "bandwidth",
             caption: if server.is_on_loopback() {
-                "Payload one way, in millions of bytes a second, in packets for an MTU of 1500."
+                "Payload one way, in millions of bytes a second, in packets for an MTU of 1500. CPU times are for a message, in microseconds."
             } else {
-                "Payload one way, in millions of bytes a second."
+                "Payload one way, in millions of bytes a second. CPU times are for a message, in microseconds."
             },
             columns: &[
                 ("bytes", "size", 1.0),
                 ("MB/s", "bytes_per_second", 1e6),
                 ("/tcp", "rate_over_tcp", 1.0),
+                CLIENT_CPU,
+                SERVER_CPU,
             ],
-            settings: json!({ "sizes": self.size, "rounds": turns.rounds() }),
-            rows,
+            settings: json!({ "sizes": sizes, "rounds": rounds }),
+            rows: rows.collect(),
         };
         report.compare("bytes_per_second", "tcp", "rate_over_tcp");
-        report.print(&self.common.format, server.describe())?;
+        report.print(&self.common.format, &server.describe())?;
         let chart = plot::Chart::by_size("Bandwidth (MB/s)", &report.rows, "bytes_per_second", 1e6);
-        self.plot.map_or(Ok(()), |path| plot::save(&path, &[chart]))
+        self.plot
+            .filter(|_| !report.rows.is_empty())
+            .map_or(Ok(()), |path| plot::save(&path, &[chart]))
     }
-}
-
-/// Calls `send` with numbered batches until `time` is up, and returns how many there were.
-fn repeat_for(time: Duration, mut send: impl FnMut(u64) -> Result) -> Result<u64> {
-    let (started, mut batches) = (Instant::now(), 0);
-    while batches == 0 || started.elapsed() < time {
-        batches += 1;
-        send(batches)?;
-    }
-    Ok(batches)
-}
-
-/// Stamps never leave a message all zero, which would end a TCP turn.
-fn stamp_all(batch: &mut [u8], size: usize, number: u64) {
-    batch.chunks_mut(size).for_each(|message| stamp(message, number << 1 | 1));
-}
-
-fn amcell(server: &mut Server, way: Way, size: usize) -> Result<Flood<'static>> {
-    let is_on_loopback = server.is_on_loopback();
-    let (mut endpoint, peer, is_spoiled) = server.connect(way, |builder| {
-        if is_on_loopback {
-            builder.max_datagram_bytes(ETHERNET_DATAGRAM_BYTES);
-        }
-        let is_spoiled = builder.state(false);
-        builder.on_reply_with(SPOILED, is_spoiled, |is_spoiled, _, ()| *is_spoiled = true);
-        is_spoiled
-    })?;
-    let mut batch = vec![0xA5; size * (BATCH_BYTES / size).max(1)];
-    Ok(Box::new(move |time| {
-        let batches = repeat_for(time, |number| {
-            stamp_all(&mut batch, size, number);
-            Ok(batch.chunks(size).try_for_each(|message| endpoint.batch(peer, SINK, message))?)
-        })?;
-        endpoint.wait_handled(peer)?;
-        endpoint.prepare_to_sleep()?;
-        if endpoint[is_spoiled] {
-            Err("a message arrived spoiled".into())
-        } else {
-            Ok(batches * batch.len() as u64)
-        }
-    }))
-}
-
-fn tcp(server: &mut Server, size: usize) -> Result<Flood<'static>> {
-    let stream = server.tcp(Side::TcpSink, size)?;
-    let (mut batch, last) = (vec![0xA5; size * (BATCH_BYTES / size).max(1)], vec![0; size]);
-    Ok(Box::new(move |time| {
-        let batches = repeat_for(time, |number| {
-            stamp_all(&mut batch, size, number);
-            Ok(Spinning(&stream).write_all(&batch)?)
-        })?;
-        Spinning(&stream).write_all(&last)?;
-        Spinning(&stream).read_exact(&mut [0])?;
-        Ok(batches * batch.len() as u64 + size as u64)
-    }))
 }

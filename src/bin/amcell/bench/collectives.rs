@@ -8,8 +8,9 @@ use amcell::splitc::{Mapped, Memory};
 use serde_json::{Value, json};
 
 use super::Format;
+use super::interrupt::is_interrupted;
 use super::machine::Cpus;
-use super::report::Report;
+use super::report::{Circumstances, Report};
 use crate::Result;
 
 /// A row's time is the median of so many rounds.
@@ -24,10 +25,10 @@ pub struct Collectives {
     #[command(flatten)]
     format: Format,
     /// The job's size
-    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u16).range(2..))]
+    #[arg(long, value_name = "N", default_value = "2", value_parser = crate::values::count::<2, u16>)]
     ranks: u16,
     /// The bytes that each rank gives, or sends to each; they are rounded up to whole floats
-    #[arg(long, value_name = "BYTES,...", default_value = "8,1K,64K,1M", value_delimiter = ',', value_parser = crate::options::size)]
+    #[arg(long, value_name = "BYTES,...", default_value = "8,1K,64K,1M", value_delimiter = ',', value_parser = crate::values::size)]
     size: Vec<usize>,
     /// Be one rank of the job, instead of starting it
     #[arg(long, hide = true)]
@@ -67,7 +68,7 @@ impl Collectives {
                 settings: json!({ "ranks": job.size(), "shared_memory": shares_memory, "sizes": self.size }),
                 rows: rank.rows,
             };
-            report.print(&self.format, cpus.describe(json!({})))?;
+            report.print(&self.format, &Circumstances::of_machine(cpus.describe(json!({}))))?;
         }
         Ok(job.finish(rank.endpoint)?)
     }
@@ -82,6 +83,9 @@ impl Rank {
         mut call: impl FnMut(&mut Endpoint) -> Result<bool>,
     ) -> Result {
         let Self { endpoint, job, .. } = self;
+        if job.all_reduce_one(endpoint, u8::from(is_interrupted()), op::max)? > 0 {
+            return Ok(());
+        }
         let mut round = |calls: u32| -> Result<f64> {
             job.barrier(endpoint)?;
             let started = Instant::now();

@@ -4,27 +4,29 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
-use amcell::{Body, Endpoint, Peer, State, Waiting};
+use amcell::{Body, Peer, State, Waiting};
 
-use super::measure::Trip;
-use super::server::{RawUdp, Server, Way};
+use super::server::{Connection, RawUdp, Server, Way};
+use super::trips::Trip;
 use crate::Result;
-use crate::protocol::{ECHO, ECHOED, SET_SLEEPING, Side, stamp};
+use crate::protocol::{ECHO, ECHOED, SET_SLEEPING, SET_SPINNING, Side, stamp};
 use crate::spin::{self, Buffer, Spinning};
 
 /// Plain UDP has no retransmission, so a lost datagram is sent again after this long.
-pub const RAW_RETRY: Duration = Duration::from_millis(20);
+pub fn raw_retry(server: &Server) -> Duration {
+    Duration::from_millis(20) + 2 * server.path.round_trip
+}
 
 pub const WRONG_ECHO: &str = "the echo differs from what was sent";
 
 /// A payload that changes with every trip.
-struct Message {
-    bytes: Buffer,
+pub struct Message {
+    pub bytes: Buffer,
     number: u64,
 }
 
 impl Message {
-    fn new(size: usize) -> Self {
+    pub fn new(size: usize) -> Self {
         let mut bytes = Buffer::zeroed(size);
         bytes.iter_mut().enumerate().for_each(|(index, byte)| *byte = index as u8);
         Self { bytes, number: 0 }
@@ -32,7 +34,7 @@ impl Message {
 
     /// Checks the `echo` of this message, and changes to the next.
     #[inline]
-    fn check(&mut self, echo: &[u8]) -> Result {
+    pub fn check(&mut self, echo: &[u8]) -> Result {
         let is_right = *self.bytes == *echo;
         self.number += 1;
         stamp(&mut self.bytes, self.number);
@@ -41,19 +43,19 @@ impl Message {
 }
 
 pub struct AmcellEcho {
-    endpoint: Endpoint,
+    endpoint: Connection,
     peer: Peer,
     /// The last echo, and its length.
     echo: State<(Buffer, usize)>,
     message: Message,
-    sleeps: bool,
+    waiting: Waiting,
 }
 
 impl AmcellEcho {
-    pub fn new(server: &mut Server, way: Way, size: usize, sleeps: bool) -> Result<Self> {
+    pub fn new(server: &mut Server, way: Way, size: usize, waiting: Waiting) -> Result<Self> {
         let (endpoint, peer, echo) = server.connect(way, |builder| {
             let echo = builder.state((Buffer::zeroed(size), 0));
-            builder.waiting(if sleeps { Waiting::Sleep } else { Waiting::SpinThenSleep });
+            builder.waiting(waiting);
             builder.on_reply_landing(
                 ECHOED,
                 echo,
@@ -64,7 +66,7 @@ impl AmcellEcho {
             );
             echo
         })?;
-        Ok(Self { endpoint, peer, echo, message: Message::new(size), sleeps })
+        Ok(Self { endpoint, peer, echo, message: Message::new(size), waiting })
     }
 }
 
@@ -80,8 +82,12 @@ impl Trip for AmcellEcho {
     }
 
     fn set_active(&mut self, active: bool) -> Result {
-        if self.sleeps {
-            self.endpoint.request(self.peer, SET_SLEEPING, u8::from(active))?;
+        if self.waiting != Waiting::SpinThenSleep {
+            let id = if self.waiting == Waiting::Sleep { SET_SLEEPING } else { SET_SPINNING };
+            self.endpoint.request(self.peer, id, u8::from(active))?;
+        }
+        // A request to start needs no wait, as the trips that warm up follow it.
+        if !active {
             self.endpoint.wait_handled(self.peer)?;
         }
         // Sends the last acknowledgement, or the server would probe during other rows' turns.
@@ -131,7 +137,7 @@ fn await_echo(
 }
 
 pub fn udp(server: &mut Server, size: usize) -> Result<impl Trip + use<>> {
-    let socket = server.udp(Side::UdpRaw, 0)?;
+    let (socket, retry) = (server.udp(Side::UdpRaw, 0)?, raw_retry(server));
     Ok(baseline(size, move |sent, echo| {
         let (RawUdp(socket), start) = (&socket, &sent[..size.min(8)]);
         socket.send(sent)?;
@@ -140,7 +146,7 @@ pub fn udp(server: &mut Server, size: usize) -> Result<impl Trip + use<>> {
             length if length == size && echo.starts_with(start) => Ok(()),
             _ => Err(ErrorKind::WouldBlock.into()),
         };
-        await_echo(RAW_RETRY, receive, || socket.send(sent))
+        await_echo(retry, receive, || socket.send(sent))
     }))
 }
 

@@ -2,13 +2,13 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
 
-use super::echo::{RAW_RETRY, WRONG_ECHO};
-use super::measure::Flood;
-use super::server::{Server, Way};
+use super::echo::{WRONG_ECHO, raw_retry};
+use super::rates::Flood;
+use super::server::{Connection, RawUdp, Server, Way};
 use crate::Result;
 use crate::protocol::{ECHO, ECHOED, Side};
 use crate::spin::{self, Spinning};
@@ -25,7 +25,7 @@ const FIXED_ECHO: RequestId<[u8; MESSAGE_BYTES]> = RequestId::new(ECHO.number())
 /// How many requests a row that counts its own may have unanswered: as many as amcell's window
 /// allows on this path.
 pub fn window(server: &Server) -> u64 {
-    WINDOWS[usize::from(server.long_round_trip.is_some())]
+    WINDOWS[usize::from(!server.path.is_quick)]
 }
 
 #[inline]
@@ -50,112 +50,174 @@ pub fn count_echoes(builder: &mut Builder) -> State<u64> {
     verified
 }
 
-/// Sends batches of `count` for as long as `more` says, and waits for all their echoes.
-#[inline]
-pub fn send_verified(
-    endpoint: &mut Endpoint,
-    peer: Peer,
-    verified: State<u64>,
-    count: u64,
-    mut more: impl FnMut() -> bool,
-) -> Result<u64> {
-    let first = endpoint[verified];
-    let mut sent = first;
-    while sent == first || more() {
-        endpoint.batch_all(peer, FIXED_ECHO, (sent..sent + count).map(message))?;
-        sent += count;
+/// Numbered requests, whose echoes are counted in `verified`.
+pub struct Numbered {
+    pub peer: Peer,
+    pub verified: State<u64>,
+    pub sent: u64,
+}
+
+impl Numbered {
+    #[inline]
+    pub fn send(&mut self, endpoint: &mut Endpoint, count: u64) -> Result {
+        endpoint.batch_all(self.peer, FIXED_ECHO, (self.sent..self.sent + count).map(message))?;
+        self.sent += count;
+        Ok(())
     }
-    endpoint.wait_handled(peer)?;
-    if endpoint[verified] == sent { Ok(sent - first) } else { Err(WRONG_ECHO.into()) }
+
+    /// Waits for all the echoes, and returns how many there have been.
+    #[inline]
+    pub fn drain(&self, endpoint: &mut Endpoint) -> Result<u64> {
+        endpoint.wait_handled(self.peer)?;
+        self.delivered(endpoint)
+    }
+
+    #[inline]
+    fn delivered(&self, endpoint: &Endpoint) -> Result<u64> {
+        let answered = self.sent - endpoint.unconfirmed(self.peer) as u64;
+        if endpoint[self.verified] == answered { Ok(answered) } else { Err(WRONG_ECHO.into()) }
+    }
 }
 
-pub fn flood(
-    endpoint: &mut Endpoint,
-    peer: Peer,
-    verified: State<u64>,
-    time: Duration,
-) -> Result<u64> {
-    let started = Instant::now();
-    let sent = send_verified(endpoint, peer, verified, BATCH, || started.elapsed() < time)?;
-    endpoint.prepare_to_sleep()?;
-    Ok(sent)
+pub struct Amcell(Connection, Numbered);
+
+impl Amcell {
+    pub fn new(server: &mut Server, way: Way) -> Result<Self> {
+        let (endpoint, peer, verified) = server.connect(way, count_echoes)?;
+        Ok(Self(endpoint, Numbered { peer, verified, sent: 0 }))
+    }
 }
 
-pub fn amcell(server: &mut Server, way: Way) -> Result<Flood<'static>> {
-    let (mut endpoint, peer, verified) = server.connect(way, count_echoes)?;
-    Ok(Box::new(move |time| flood(&mut endpoint, peer, verified, time)))
+impl Flood for Amcell {
+    fn push(&mut self) -> Result {
+        self.1.send(&mut self.0, BATCH)
+    }
+
+    fn drain(&mut self) -> Result<u64> {
+        let delivered = self.1.drain(&mut self.0)?;
+        self.0.prepare_to_sleep()?;
+        Ok(delivered)
+    }
+
+    fn delivered(&mut self) -> Result<u64> {
+        self.0.poll()?;
+        self.1.delivered(&self.0)
+    }
 }
 
-pub fn udp(server: &mut Server) -> Result<Flood<'static>> {
-    let (socket, mut sent) = (server.udp(Side::UdpRaw, 0)?, 0);
-    Ok(Box::new(move |time| {
-        let (started, mut answered, mut awaited, mut echo) =
-            (Instant::now(), 0, sent, [0; MESSAGE_BYTES]);
-        let socket = &socket;
-        loop {
-            while sent < awaited + RAW_WINDOW && started.elapsed() < time {
-                spin::retry(spin::PATIENCE, || socket.0.send(&message(sent)))?;
-                sent += 1;
-            }
-            if awaited == sent {
-                return Ok(answered);
-            }
-            match spin::retry(RAW_RETRY, || socket.0.recv(&mut echo)) {
-                // What was lost is not counted.
-                Err(error) if error.kind() == ErrorKind::TimedOut => awaited = sent,
-                outcome => {
-                    let number = bytemuck::cast::<_, [u64; 5]>(echo)[0];
-                    if outcome? != MESSAGE_BYTES || !is_message(echo, number) || number >= sent {
-                        return Err(WRONG_ECHO.into());
-                    }
-                    (answered, awaited) = (answered + 1, awaited.max(number + 1));
+pub struct Udp {
+    socket: RawUdp,
+    retry: Duration,
+    sent: u64,
+    /// The number of the next echo that can still come.
+    awaited: u64,
+    answered: u64,
+}
+
+impl Udp {
+    pub fn new(server: &mut Server) -> Result<Self> {
+        if !server.path.is_quick {
+            server.warn(format!("udp-raw has no congestion control, so it keeps only {RAW_WINDOW} requests on their way"));
+        }
+        let (socket, retry) = (server.udp(Side::UdpRaw, 0)?, raw_retry(server));
+        Ok(Self { socket, retry, sent: 0, awaited: 0, answered: 0 })
+    }
+
+    fn receive(&mut self) -> Result {
+        let mut echo = [0; MESSAGE_BYTES];
+        match spin::retry(self.retry, || self.socket.0.recv(&mut echo)) {
+            // What was lost is not counted.
+            Err(error) if error.kind() == ErrorKind::TimedOut => self.awaited = self.sent,
+            outcome => {
+                let number = bytemuck::cast::<_, [u64; 5]>(echo)[0];
+                if outcome? != MESSAGE_BYTES || !is_message(echo, number) || number >= self.sent {
+                    return Err(WRONG_ECHO.into());
                 }
+                (self.answered, self.awaited) = (self.answered + 1, self.awaited.max(number + 1));
             }
         }
-    }))
+        Ok(())
+    }
+}
+
+impl Flood for Udp {
+    fn push(&mut self) -> Result {
+        while self.sent < self.awaited + RAW_WINDOW {
+            spin::retry(spin::PATIENCE, || self.socket.0.send(&message(self.sent)))?;
+            self.sent += 1;
+        }
+        self.receive()
+    }
+
+    fn drain(&mut self) -> Result<u64> {
+        while self.awaited < self.sent {
+            self.receive()?;
+        }
+        Ok(self.answered)
+    }
+
+    fn delivered(&mut self) -> Result<u64> {
+        Ok(self.answered)
+    }
 }
 
 /// TCP with one write for each message, or for each batch.
-pub fn tcp(server: &mut Server, batched: bool) -> Result<Flood<'static>> {
-    let stream =
-        server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
-    let (per_write, window) = (if batched { BATCH } else { 1 }, window(server));
-    Ok(Box::new(move |time: Duration| {
-        let mut echoes = Echoes {
-            stream: &stream,
-            buffer: vec![0; WINDOWS[0] as usize * MESSAGE_BYTES],
-            held: 0,
-            verified: 0,
-        };
-        let (started, mut sent, mut batch) = (Instant::now(), 0, Vec::new());
-        while started.elapsed() < time {
-            while sent + per_write > echoes.verified + window {
-                echoes.read()?;
-            }
-            batch.clear();
-            batch.extend((sent..sent + per_write).map(message));
-            echoes.write(batch.as_flattened())?;
-            sent += per_write;
-            // A large window never makes it wait, and echoes that are left unread slow TCP down.
-            if window > WINDOWS[0] && sent % BATCH == 0 {
-                while echoes.try_read()? {}
-            }
-        }
-        while echoes.verified < sent {
-            echoes.read()?;
-        }
-        Ok(sent)
-    }))
+pub struct Tcp {
+    echoes: Echoes,
+    per_write: u64,
+    window: u64,
+    batch: Vec<[u8; MESSAGE_BYTES]>,
+    sent: u64,
 }
 
-struct Echoes<'a> {
-    stream: &'a TcpStream,
+impl Tcp {
+    pub fn new(server: &mut Server, batched: bool) -> Result<Self> {
+        let stream =
+            server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
+        let buffer = vec![0; WINDOWS[0] as usize * MESSAGE_BYTES];
+        let (echoes, per_write) =
+            (Echoes { stream, buffer, held: 0, verified: 0 }, if batched { BATCH } else { 1 });
+        Ok(Self { echoes, per_write, window: window(server), batch: Vec::new(), sent: 0 })
+    }
+}
+
+impl Flood for Tcp {
+    fn push(&mut self) -> Result {
+        while self.sent + self.per_write > self.echoes.verified + self.window {
+            self.echoes.read()?;
+        }
+        self.batch.clear();
+        self.batch.extend((self.sent..self.sent + self.per_write).map(message));
+        self.echoes.write(self.batch.as_flattened())?;
+        self.sent += self.per_write;
+        // A large window never makes it wait, and echoes that are left unread slow TCP down.
+        if self.window > WINDOWS[0] && self.sent.is_multiple_of(BATCH) {
+            self.delivered()?;
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<u64> {
+        while self.echoes.verified < self.sent {
+            self.echoes.read()?;
+        }
+        Ok(self.sent)
+    }
+
+    fn delivered(&mut self) -> Result<u64> {
+        while self.echoes.try_read()? {}
+        Ok(self.echoes.verified)
+    }
+}
+
+struct Echoes {
+    stream: TcpStream,
     buffer: Vec<u8>,
     held: usize,
     verified: u64,
 }
 
-impl Echoes<'_> {
+impl Echoes {
     /// The server may be blocked on its echoes, so those are read while there is no room.
     fn write(&mut self, mut bytes: &[u8]) -> Result {
         while !bytes.is_empty() {
@@ -181,7 +243,7 @@ impl Echoes<'_> {
     }
 
     fn read(&mut self) -> Result {
-        let read = Spinning(self.stream).read(&mut self.buffer[self.held..])?;
+        let read = Spinning(&self.stream).read(&mut self.buffer[self.held..])?;
         self.verify(read)
     }
 

@@ -1,19 +1,26 @@
 //! `amcell bench latency`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
+use amcell::Waiting;
 use serde_json::json;
 
 use super::echo::{self, AmcellEcho};
-use super::measure::{self, Plan, Trip};
 use super::plot::{self, Chart};
-use super::report::{Report, latency_row};
+use super::report::{CLIENT_CPU, Report, SERVER_CPU};
 use super::server::{Server, Way};
-use super::{Common, hgrm};
+use super::trips::{Plan, Trip, round_trips};
+use super::{Common, check_writable, hgrm, loaded};
 use crate::Result;
-use crate::options::size;
 use crate::protocol::Side;
+use crate::values::{count, size};
 
+/// With a longer gap between messages, an endpoint could fall asleep where a baseline still spins.
+const SHORT_GAP: Duration = Duration::from_micros(150);
+/// The rows under load get this long, and on a long path this many round trips more.
+const LOADED_SECONDS: f64 = 2.0;
+const LOADED_ROUND_TRIPS: u32 = 50;
 const DEFAULT_COUNT: u64 = 50_000;
 const MAX_UDP_BYTES: usize = 65_507;
 
@@ -30,10 +37,10 @@ pub struct Latency {
     #[arg(long, value_name = "BYTES,...", default_value = "40", value_delimiter = ',', value_parser = size)]
     size: Vec<usize>,
     /// Round trips for each row [default: 50000, or as many as fit in 8 s for all rows]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", value_parser = count::<1, u64>)]
     count: Option<u64>,
     /// Offer N requests a second, each timed from when it was due, so that stalls show
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", value_parser = count::<1, u64>)]
     rate: Option<u64>,
     /// Draw latency by percentile, and by size if there are several, in this SVG file
     #[arg(long, value_name = "FILE.svg")]
@@ -45,24 +52,50 @@ pub struct Latency {
 
 impl Latency {
     pub fn run(self) -> Result {
-        let mut server = Server::start(&self.common)?;
-        let plan = Plan {
-            count: self.count.unwrap_or(DEFAULT_COUNT),
-            time: self
+        self.plot.iter().try_for_each(|path| check_writable(path))?;
+        self.hgrm.iter().try_for_each(|folder| check_writable(&folder.join("amcell.hgrm")))?;
+        let (mut server, format) = (Server::start(&self.common)?, &self.common.format);
+        let round_trip = server.path.round_trip;
+        let interval =
+            self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(1).div_f64(rate as f64));
+        let waiting = choose_waiting(&mut server, round_trip.max(interval));
+        let loaded_time =
+            format.seconds(LOADED_SECONDS + (round_trip * LOADED_ROUND_TRIPS).as_secs_f64());
+        let loaded_time = loaded_time.min(server.time_left() / 3);
+        let (count, mut rounds) = (self.count.unwrap_or(DEFAULT_COUNT), 0);
+        let (mut results, mut rows) = (Vec::new(), Vec::new());
+        for (done, &size) in self.size.iter().enumerate() {
+            let trips = trips(&mut server, size, waiting);
+            let left =
+                server.time_left().saturating_sub(loaded_time) / (self.size.len() - done) as u32;
+            let time = self
                 .count
                 .is_none()
-                .then(|| self.common.format.seconds(8.0) / self.size.len() as u32),
-            per_second: self.rate,
-        };
-        let mut results = Vec::new();
-        for &size in &self.size {
-            let rows =
-                measure::round_trips(&format!("{size} bytes"), trips(&mut server, size)?, plan)?;
-            results.extend(rows.into_iter().map(|(name, times)| (name, size, times)));
+                .then(|| left.min(format.seconds(8.0) / self.size.len() as u32));
+            let plan = Plan {
+                count,
+                time,
+                per_second: self.rate,
+                round_trip: round_trip.max(interval),
+                has_one_turn: false,
+                spin_time: server.spin_time,
+            };
+            rounds = plan.rounds(trips.len());
+            let label = format!("{size} bytes");
+            for timed in round_trips(&label, trips, plan, &mut || server.cpu_time())? {
+                rows.push(timed.row(size));
+                results.push((timed.name, size, timed.times));
+            }
+        }
+        if let Some(&size) = self.size.iter().filter(|&&size| size > 0).min() {
+            for (timed, row) in loaded::measure(&mut server, size, loaded_time)? {
+                rows.push(row);
+                results.push((timed.name, size, timed.times));
+            }
         }
         let mut report = Report {
             benchmark: "latency",
-            caption: "Full round trips in microseconds, and the p50 as a ratio to TCP's.",
+            caption: "Full round trips in microseconds, the p50 as a ratio to TCP's, and each end's CPU time for one.",
             columns: &[
                 ("bytes", "size", 1.0),
                 ("min", "min_ns", 1e3),
@@ -74,16 +107,15 @@ impl Latency {
                 ("mean", "mean_ns", 1e3),
                 ("/tcp-spin", "p50_over_tcp_spin", 1.0),
                 ("/tcp-blocking", "p50_over_tcp_blocking", 1.0),
+                CLIENT_CPU,
+                SERVER_CPU,
             ],
-            settings: json!({ "sizes": self.size, "count": plan.count, "rounds": measure::ROUNDS, "rate": self.rate }),
-            rows: results
-                .iter()
-                .map(|(name, size, times)| latency_row(name, *size, times))
-                .collect(),
+            settings: json!({ "sizes": self.size, "count": count, "rounds": rounds, "rate": self.rate }),
+            rows,
         };
         report.compare("p50_ns", "tcp-spin", "p50_over_tcp_spin");
         report.compare("p50_ns", "tcp-blocking", "p50_over_tcp_blocking");
-        report.print(&self.common.format, server.describe())?;
+        report.print(&self.common.format, &server.describe())?;
 
         if let Some(folder) = &self.hgrm {
             for (name, size, times) in &results {
@@ -99,30 +131,48 @@ impl Latency {
             (self.size.len() > 1)
                 .then(|| Chart::by_size("Median round trip (µs)", &report.rows, "p50_ns", 1e3)),
         );
-        self.plot.map_or(Ok(()), |path| plot::save(&path, &charts))
+        self.plot.filter(|_| !results.is_empty()).map_or(Ok(()), |path| plot::save(&path, &charts))
     }
 }
 
-fn trips(server: &mut Server, size: usize) -> Result<Vec<(&'static str, Box<dyn Trip>)>> {
-    let mut trips: Vec<(_, Box<dyn Trip>)> = Vec::new();
-    for (way, name) in server.ways(&[Way::Udp, Way::Keyed, Way::SharedMemory]) {
-        trips.push((name, Box::new(AmcellEcho::new(server, way, size, false)?)));
+/// How the rows that spin are to wait, with messages this `gap` apart. All of them then spin all
+/// the way through it, at both ends.
+fn choose_waiting(server: &mut Server, gap: Duration) -> Waiting {
+    if gap < SHORT_GAP {
+        return Waiting::SpinThenSleep;
+    } else if server.about().is_none() {
+        server.warn("this server's amcell sleeps between messages where its TCP may spin; compare the blocking rows".into());
+        return Waiting::SpinThenSleep;
     }
-    // A stream cannot carry an empty message.
-    if server.offers_baselines() && size > 0 {
-        if size <= MAX_UDP_BYTES {
-            trips.push(("udp-raw", Box::new(echo::udp(server, size)?)));
-        }
-        trips.push(("tcp-spin", Box::new(echo::tcp(server, Side::TcpSpin, size)?)));
-        trips.push(("tcp-blocking", Box::new(echo::tcp(server, Side::TcpBlocking, size)?)));
+    server.spin_time = gap * 5 / 4 + Duration::from_millis(1);
+    Waiting::Spin
+}
+
+fn trips(server: &mut Server, size: usize, waiting: Waiting) -> Vec<(&'static str, Box<dyn Trip>)> {
+    fn boxed(trip: Result<impl Trip + 'static>) -> Result<Box<dyn Trip>> {
+        Ok(Box::new(trip?))
     }
-    trips.push(("amcell-udp-blocking", Box::new(AmcellEcho::new(server, Way::Udp, size, true)?)));
+    let mut trips = Vec::new();
+    let mut add = |name, open: &dyn Fn(&mut Server) -> Result<Box<dyn Trip>>| {
+        trips.extend(server.attempt(name, size, open).map(|trip| (name, trip)));
+    };
+    let amcell =
+        |way, waiting| move |it: &mut Server| boxed(AmcellEcho::new(it, way, size, waiting));
+    let check_size = |most| match size {
+        0 => Err("a baseline cannot carry an empty message"),
+        _ if size > most => Err("one datagram cannot hold that"),
+        _ => Ok(()),
+    };
+    for way in [Way::Udp, Way::Xdp, Way::Keyed, Way::SharedMemory] {
+        add(way.name(), &amcell(way, waiting));
+    }
+    add("udp-raw", &|it| check_size(MAX_UDP_BYTES).map(|()| boxed(echo::udp(it, size)))?);
+    for (name, side) in [("tcp-spin", Side::TcpSpin), ("tcp-blocking", Side::TcpBlocking)] {
+        add(name, &|it| check_size(usize::MAX).map(|()| boxed(echo::tcp(it, side, size)))?);
+    }
+    add("amcell-udp-blocking", &amcell(Way::Udp, Waiting::Sleep));
     #[cfg(target_os = "linux")]
-    if server.shares_memory {
-        trips.push(("shm-raw", Box::new(echo::shared_memory(server, size)?)));
-    }
-    for (way, name) in server.ways(&[Way::Encrypted]) {
-        trips.push((name, Box::new(AmcellEcho::new(server, way, size, false)?)));
-    }
-    Ok(trips)
+    add("shm-raw", &|it| boxed(echo::shared_memory(it, size)));
+    add(Way::Encrypted.name(), &amcell(Way::Encrypted, waiting));
+    trips
 }

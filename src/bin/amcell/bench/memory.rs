@@ -1,19 +1,20 @@
 //! `amcell bench memory`.
 
 use std::cell::RefCell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use amcell::Endpoint;
 use amcell::job::Job;
 use amcell::splitc::{self, Memory, Region};
-use amcell::{Endpoint, Peer, State};
 use serde_json::json;
 
 use super::Format;
 use super::echo::WRONG_ECHO;
-use super::flood::{self, BATCH, MESSAGE_BYTES};
+use super::flood::{self, BATCH, MESSAGE_BYTES, Numbered};
 use super::machine::Cpus;
-use super::measure::{self, Flood, Plan, Trip};
-use super::report::{Report, latency_row};
+use super::rates::{self, Flood};
+use super::report::{Circumstances, Report};
+use super::trips::{Plan, Trip, round_trips};
 use crate::Result;
 use crate::protocol::{ECHO, ECHOED};
 
@@ -30,7 +31,7 @@ pub struct MemoryBench {
     #[command(flatten)]
     format: Format,
     /// The job's size; rank 0 accesses rank 1, and all enter the barriers
-    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u16).range(2..))]
+    #[arg(long, value_name = "N", default_value = "2", value_parser = crate::values::count::<2, u16>)]
     ranks: u16,
     /// Be one rank of the job, instead of starting it
     #[arg(long, hide = true)]
@@ -43,8 +44,7 @@ struct Rank {
     memory: Memory,
     data: Region<u64>,
     orders: Region<u64>,
-    peer: Peer,
-    echoes: State<u64>,
+    echoes: RefCell<Numbered>,
 }
 
 impl MemoryBench {
@@ -55,25 +55,26 @@ impl MemoryBench {
         let mut builder = Endpoint::builder();
         let memory = Memory::install(&mut builder);
         builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
-        let echoes = flood::count_echoes(&mut builder);
+        let verified = flood::count_echoes(&mut builder);
         let (mut endpoint, job) = Job::join(builder)?;
         let cpus = Cpus::allowed();
         cpus.pin(job.rank());
         let (data, orders) =
             (memory.allocate(&mut endpoint, ELEMENTS)?, memory.allocate(&mut endpoint, 1)?);
         let rank = Rank {
-            peer: job.peer(&endpoint, 1)?,
+            echoes: Numbered { peer: job.peer(&endpoint, 1)?, verified, sent: 0 }.into(),
             endpoint: endpoint.into(),
             job,
             memory,
             data,
             orders,
-            echoes,
         };
         if job.rank() == 0 {
             self.lead(&rank)?.print(
                 &self.format,
-                cpus.describe(json!({ "ranks": job.size(), "keyed": true })),
+                &Circumstances::of_machine(
+                    cpus.describe(json!({ "ranks": job.size(), "keyed": true })),
+                ),
             )?;
             rank.order(LEAVE)?;
         } else {
@@ -83,7 +84,7 @@ impl MemoryBench {
     }
 
     fn lead(&self, rank: &Rank) -> Result<Report> {
-        let &Rank { memory, data, peer, echoes, .. } = rank;
+        let &Rank { memory, data, ref echoes, .. } = rank;
         let (there, endpoint) = (data.at(1, 0), || rank.endpoint.borrow_mut());
         let expect = |is_right: bool| if is_right { Ok(()) } else { Err(WRONG_ECHO.into()) };
         let mut sum = 0;
@@ -91,7 +92,8 @@ impl MemoryBench {
             (
                 "amcell-udp",
                 Box::new(|| {
-                    flood::send_verified(&mut endpoint(), peer, echoes, 1, || false).map(drop)
+                    let (endpoint, echoes) = (&mut *endpoint(), &mut *echoes.borrow_mut());
+                    echoes.send(endpoint, 1).and_then(|()| echoes.drain(endpoint)).map(drop)
                 }),
             ),
             ("write", Box::new(|| Ok(memory.write(&mut endpoint(), there, 7)?))),
@@ -105,10 +107,10 @@ impl MemoryBench {
             ),
             ("barrier", Box::new(Barriers { rank, entered: 0 })),
         ];
-        let times =
-            measure::round_trips("one at a time", trips, Plan::within(self.format.seconds(4.0)))?;
-        let floods: Vec<(_, Flood)> = vec![
-            ("amcell-udp", Box::new(|time| flood::flood(&mut endpoint(), peer, echoes, time))),
+        let plan = Plan::within(self.format.seconds(4.0), Duration::ZERO);
+        let times = round_trips("one at a time", trips, plan, &mut || None)?;
+        let floods: Vec<(_, Box<dyn Flood>)> = vec![
+            ("amcell-udp", Box::new(Echoes { rank, before: echoes.borrow().sent })),
             (
                 "put",
                 rank.flood(1, move |endpoint, index| {
@@ -128,16 +130,20 @@ impl MemoryBench {
                 }),
             ),
         ];
-        let rates = measure::rates("split-phase", floods, self.format.turns(4.0, None))?;
-        expect(data.local(&endpoint())?.iter().copied().eq(2..BATCH + 2))?;
+        let rates =
+            rates::in_rounds("split-phase", floods, self.format.seconds(4.0), &mut || None)?;
+        if rates.iter().any(|rate| rate.name == "get") {
+            expect(data.local(&endpoint())?.iter().copied().eq(2..BATCH + 2))?;
+        }
 
         let size = |name| if name == "amcell-udp" { MESSAGE_BYTES } else { 8 };
-        let mut rows: Vec<_> =
-            times.iter().map(|(name, times)| latency_row(name, size(*name), times)).collect();
-        rows[0]["per_second"] = json!(rates[0].1.round() as u64);
-        rows.extend(rates[1..].iter().map(
-            |(name, rate)| json!({ "name": name, "size": 8, "per_second": rate.round() as u64 }),
-        ));
+        let mut rows = Vec::from_iter(times.iter().map(|timed| timed.row(size(timed.name))));
+        for rate in rates {
+            match rows.iter_mut().find(|row| row["name"] == rate.name) {
+                Some(row) => row["per_second"] = json!(rate.per_second.round() as u64),
+                None => rows.push(rate.row(8)),
+            }
+        }
         Ok(Report::beside_plain("memory", json!({ "ranks": self.ranks }), rows))
     }
 }
@@ -148,23 +154,8 @@ impl Rank {
         &'a self,
         base: u64,
         access: impl Fn(&mut Endpoint, usize) -> splitc::Result<()> + 'a,
-    ) -> Flood<'a> {
-        Box::new(move |time: Duration| {
-            let (endpoint, started, mut done) =
-                (&mut *self.endpoint.borrow_mut(), Instant::now(), 0);
-            while done == 0 || started.elapsed() < time {
-                (0..ELEMENTS).try_for_each(|index| access(endpoint, index))?;
-                done += BATCH;
-            }
-            self.memory.sync(endpoint)?;
-            let mut values = [0; ELEMENTS];
-            self.memory.read_slice(endpoint, self.data.at(1, 0), &mut values)?;
-            if values.into_iter().eq(base..base + BATCH) {
-                Ok(done)
-            } else {
-                Err(WRONG_ECHO.into())
-            }
-        })
+    ) -> Box<dyn Flood + 'a> {
+        Box::new(Accesses { rank: self, base, access, done: 0 })
     }
 
     fn order(&self, order: u64) -> Result {
@@ -182,6 +173,45 @@ impl Rank {
             entered += 1;
         }
         Ok(())
+    }
+}
+
+struct Echoes<'a> {
+    rank: &'a Rank,
+    before: u64,
+}
+
+impl Flood for Echoes<'_> {
+    fn push(&mut self) -> Result {
+        self.rank.echoes.borrow_mut().send(&mut self.rank.endpoint.borrow_mut(), BATCH)
+    }
+
+    fn drain(&mut self) -> Result<u64> {
+        Ok(self.rank.echoes.borrow().drain(&mut self.rank.endpoint.borrow_mut())? - self.before)
+    }
+}
+
+struct Accesses<'a, F> {
+    rank: &'a Rank,
+    base: u64,
+    access: F,
+    done: u64,
+}
+
+impl<F: Fn(&mut Endpoint, usize) -> splitc::Result<()>> Flood for Accesses<'_, F> {
+    fn push(&mut self) -> Result {
+        let endpoint = &mut *self.rank.endpoint.borrow_mut();
+        self.done += BATCH;
+        Ok((0..ELEMENTS).try_for_each(|index| (self.access)(endpoint, index))?)
+    }
+
+    fn drain(&mut self) -> Result<u64> {
+        let (Rank { memory, data, .. }, mut values) = (self.rank, [0; ELEMENTS]);
+        let endpoint = &mut *self.rank.endpoint.borrow_mut();
+        memory.sync(endpoint)?;
+        memory.read_slice(endpoint, data.at(1, 0), &mut values)?;
+        let is_right = values.into_iter().eq(self.base..self.base + BATCH);
+        if is_right { Ok(self.done) } else { Err(WRONG_ECHO.into()) }
     }
 }
 

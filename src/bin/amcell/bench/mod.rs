@@ -2,26 +2,35 @@
 
 mod bandwidth;
 mod collectives;
+mod cpu;
 mod echo;
 mod flood;
 mod hgrm;
+mod interrupt;
 mod latency;
+#[cfg(target_os = "linux")]
+mod link;
+mod loaded;
 mod machine;
-mod measure;
 mod memory;
+mod path;
 mod plot;
 mod rate;
+mod rates;
 mod report;
 mod rpc;
+mod schedule;
 mod server;
+mod stream;
+mod trips;
 
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::Result;
 use crate::security::{Security, ServerKey};
-
-/// A quarter of these is enough for slow start to reach any rate.
-const SUSTAINED_ROUND_TRIPS: f64 = 80.0;
 
 /// Measure amcell beside plain UDP and TCP.
 #[derive(clap::Subcommand)]
@@ -39,6 +48,9 @@ struct Common {
     /// Measure against this `amcell serve`, instead of a second process on loopback; one that has a key or an identity offers no baselines
     #[arg(long, value_name = "ADDR")]
     to: Option<String>,
+    /// Add the row amcell-xdp, which uses AF_XDP on this interface; needs root and --to
+    #[arg(long, value_name = "IFACE", requires = "to")]
+    xdp: Option<String>,
     #[command(flatten)]
     security: Security,
     #[command(flatten)]
@@ -68,42 +80,50 @@ impl Format {
     fn seconds(&self, seconds: f64) -> Duration {
         Duration::from_secs_f64(if self.quick { seconds / 50.0 } else { seconds })
     }
-
-    /// The turns for rates that usually take `seconds` in all, on a path that may be long.
-    fn turns(&self, seconds: f64, long_round_trip: Option<Duration>) -> measure::Turns {
-        let sustained =
-            long_round_trip.map(|time| self.seconds(SUSTAINED_ROUND_TRIPS * time.as_secs_f64()));
-        measure::Turns { time: self.seconds(seconds), sustained }
-    }
 }
 
 impl Bench {
-    pub fn run(self) -> Result {
-        match self {
+    pub fn run(self) -> Result<ExitCode> {
+        interrupt::watch()?;
+        let outcome = match self {
             Self::Latency(latency) => latency.run(),
             Self::Rate(rate) => rate.run(),
             Self::Bandwidth(bandwidth) => bandwidth.run(),
             Self::Rpc(rpc) => rpc.run(),
             Self::Memory(memory) => memory.run(),
             Self::Collectives(collectives) => collectives.run(),
-        }
+        };
+        interrupt::show_progress("");
+        outcome.map(|()| if interrupt::is_interrupted() { interrupt::STATUS } else { 0 }.into())
     }
 }
 
-/// Runs this command again as a job, with `--as-rank` added.
+/// Becomes the launcher of a job that runs this command again, with `--as-rank` added.
 fn run_as_job(ranks: u16, transport: Option<&str>) -> Result {
     let program = std::env::current_exe()?;
     let mut launcher = std::process::Command::new(&program);
     launcher.args(["run", "-n", &ranks.to_string(), "--"]).arg(&program);
     launcher.args(std::env::args_os().skip(1)).arg("--as-rank");
     launcher.envs(transport.map(|name| ("AMCELL_TRANSPORT", name)));
-    let status = launcher.stdin(std::process::Stdio::null()).status()?;
-    if status.success() { Ok(()) } else { Err("the benchmark's job failed".into()) }
+    Err(launcher.stdin(std::process::Stdio::null()).exec().into())
 }
 
-fn write_file(path: &std::path::Path, text: &str) -> Result {
+fn write_file(path: &Path, text: &str) -> Result {
+    with_file(path, |path| std::fs::write(path, text))
+}
+
+/// Fails now if `path` could not be written after the run, and leaves it as it is.
+fn check_writable(path: &Path) -> Result {
+    with_file(path, |path| {
+        let is_new = std::fs::symlink_metadata(path).is_err();
+        std::fs::File::options().append(true).create(true).open(path)?;
+        if is_new { std::fs::remove_file(path) } else { Ok(()) }
+    })
+}
+
+fn with_file(path: &Path, act: impl FnOnce(&Path) -> std::io::Result<()>) -> Result {
     let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    folder
-        .and_then(|()| std::fs::write(path, text))
-        .map_err(|error| format!("cannot write {}: {error}", path.display()).into())
+    Ok(folder
+        .and_then(|()| act(path))
+        .map_err(|it| format!("cannot write {}: {it}", path.display()))?)
 }

@@ -4,8 +4,9 @@ use serde_json::json;
 
 use super::flood::{self, BATCH, MESSAGE_BYTES};
 use super::report::Report;
+use super::schedule::{self, Row};
 use super::server::{Server, Way};
-use super::{Common, measure};
+use super::{Common, rates};
 use crate::Result;
 
 /// Count 40-byte requests a second, each answered and verified.
@@ -21,34 +22,39 @@ pub struct Rate {
 impl Rate {
     pub fn run(self) -> Result {
         let mut server = Server::start(&self.common)?;
-        let mut floods = Vec::new();
-        for (way, name) in server.ways(&[Way::Udp, Way::Keyed, Way::SharedMemory]) {
-            floods.push((name, flood::amcell(&mut server, way)?));
-        }
-        if server.offers_baselines() {
-            floods.push(("udp-raw", flood::udp(&mut server)?));
-            floods.push(("tcp", flood::tcp(&mut server, false)?));
-            floods.push(("tcp-batched", flood::tcp(&mut server, true)?));
-        }
-        for (way, name) in server.ways(&[Way::Encrypted]) {
-            floods.push((name, flood::amcell(&mut server, way)?));
-        }
-        let turns = self.common.format.turns(6.0, server.long_round_trip);
-        let rates = measure::rates("rate", floods, turns)?;
-        let row = |(name, rate): (_, f64)| json!({ "name": name, "size": MESSAGE_BYTES, "per_second": rate.round() as u64 });
+        let amcell = |way: Way, rank| {
+            Row::new((way.name(), MESSAGE_BYTES, rank), move |it| flood::Amcell::new(it, way))
+        };
+        let tcp = |name, rank, is_batched| {
+            Row::new((name, MESSAGE_BYTES, rank), move |it| flood::Tcp::new(it, is_batched))
+        };
+        let rows = vec![
+            amcell(Way::Udp, 0),
+            amcell(Way::Xdp, 0),
+            amcell(Way::Keyed, 3),
+            amcell(Way::SharedMemory, 5),
+            Row::new(("udp-raw", MESSAGE_BYTES, 4), flood::Udp::new),
+            tcp("tcp", 1, false),
+            tcp("tcp-batched", 0, true),
+            amcell(Way::Encrypted, 2),
+        ];
+        let rows = schedule::measure(&mut server, rows, 6.0)?;
+        let rounds = if server.path.is_quick { rates::ROUNDS } else { 1 };
         let mut report = Report {
             benchmark: "rate",
-            caption: "Millions of 40-byte requests a second, each answered and verified.",
+            caption: "Millions of 40-byte requests a second, each answered and verified, and each end's CPU time for one in ns.",
             columns: &[
                 ("M/s", "per_second", 1e6),
                 ("/udp-raw", "rate_over_udp_raw", 1.0),
                 ("/amcell-udp", "rate_over_amcell_udp", 1.0),
+                ("client CPU", "client_cpu_ns", 1.0),
+                ("server CPU", "server_cpu_ns", 1.0),
             ],
-            settings: json!({ "rounds": turns.rounds(), "window": flood::window(&server), "batch": BATCH }),
-            rows: rates.into_iter().map(row).collect(),
+            settings: json!({ "rounds": rounds, "window": flood::window(&server), "batch": BATCH }),
+            rows: rows.iter().map(|(size, rate)| rate.row(*size)).collect(),
         };
         report.compare("per_second", "udp-raw", "rate_over_udp_raw");
         report.compare("per_second", "amcell-udp", "rate_over_amcell_udp");
-        report.print(&self.common.format, server.describe())
+        report.print(&self.common.format, &server.describe())
     }
 }

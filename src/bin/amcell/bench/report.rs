@@ -1,11 +1,12 @@
 //! A benchmark's results, as a table or as JSON.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
 use super::Format;
+use super::interrupt::{is_interrupted, show_progress};
 use crate::Result;
 
 /// A column of the table: its heading, the row's field, and what to divide that by.
@@ -20,20 +21,78 @@ pub struct Report {
     pub rows: Vec<Value>,
 }
 
-/// A row of round-trip times.
-pub fn latency_row(name: &str, size: usize, times: &Histogram<u64>) -> Value {
-    json!({
-        "name": name,
-        "size": size,
-        "count": times.len(),
-        "min_ns": times.min(),
-        "p50_ns": times.value_at_quantile(0.5),
-        "p90_ns": times.value_at_quantile(0.9),
-        "p99_ns": times.value_at_quantile(0.99),
-        "p999_ns": times.value_at_quantile(0.999),
-        "max_ns": times.max(),
-        "mean_ns": times.mean().round() as u64,
-    })
+pub const CLIENT_CPU: Column = ("client CPU", "client_cpu_ns", 1e3);
+pub const SERVER_CPU: Column = ("server CPU", "server_cpu_ns", 1e3);
+
+/// A row that was not measured.
+pub struct Skipped {
+    pub name: &'static str,
+    pub size: usize,
+    pub why: String,
+}
+
+/// What a report says besides its rows.
+#[derive(Default)]
+pub struct Circumstances {
+    pub machine: Value,
+    pub path: Value,
+    pub skipped: Vec<Skipped>,
+    pub warnings: Vec<String>,
+}
+
+impl Circumstances {
+    pub fn of_machine(machine: Value) -> Self {
+        Self { machine, ..Self::default() }
+    }
+
+    fn print_path(&self, out: &mut impl Write) -> io::Result<()> {
+        let path = &self.path;
+        let Some(nanos) = path["round_trip_ns"].as_f64() else { return Ok(()) };
+        write!(out, "Path: round trip {:.3} ms", nanos / 1e6)?;
+        if let Some(interface) = path["interface"].as_str() {
+            write!(out, ", MTU {} by {interface}", path["mtu"])?;
+        }
+        for (whose, field) in [
+            (", socket buffer", "socket_buffer_bytes"),
+            (", the server's", "server_socket_buffer_bytes"),
+        ] {
+            path[field]
+                .as_u64()
+                .map_or(Ok(()), |bytes| write!(out, "{whose} {} KiB", bytes >> 10))?;
+        }
+        match path["offloads"]
+            .as_array()
+            .map(|all| Vec::from_iter(all.iter().filter_map(Value::as_str)))
+        {
+            Some(all) => writeln!(
+                out,
+                "\nOffloads: {}",
+                if all.is_empty() { "none".into() } else { all.join(", ") }
+            ),
+            None => writeln!(out),
+        }
+    }
+
+    /// One line for each reason to skip, and each warning.
+    fn print_notes(&self, out: &mut impl Write) -> io::Result<()> {
+        let (mut sizes, mut names) =
+            (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        for Skipped { name, size, why } in &self.skipped {
+            sizes.entry((why, *name)).or_default().insert(size);
+        }
+        for ((why, name), sizes) in sizes {
+            names
+                .entry((why, Vec::from_iter(sizes.iter().map(|it| it.to_string()))))
+                .or_default()
+                .push(name);
+        }
+        let mut notes = Vec::from_iter(names.iter().map(|((why, sizes), names)| {
+            format!("Skipped {} at {} bytes: {why}.", names.join(", "), sizes.join(", "))
+        }));
+        notes.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}.")));
+        notes.extend(is_interrupted().then(|| "Interrupted: these are the rows so far.".into()));
+        if notes.is_empty() { Ok(()) } else { writeln!(out, "\n{}", notes.join("\n")) }
+    }
 }
 
 impl Report {
@@ -69,15 +128,25 @@ impl Report {
         }
     }
 
-    pub fn print(&self, format: &Format, machine: Value) -> Result {
-        let mut out = io::stdout().lock();
-        if format.json {
+    pub fn print(&self, format: &Format, circumstances: &Circumstances) -> Result {
+        show_progress("");
+        let (mut out, Circumstances { machine, path, skipped, warnings }) =
+            (io::stdout().lock(), circumstances);
+        if let Some(first) = skipped.first().filter(|_| self.rows.is_empty() && !is_interrupted()) {
+            return Err(format!("no row could be measured; {}: {}", first.name, first.why).into());
+        } else if format.json {
+            let skipped =
+                skipped.iter().map(|it| json!({ "name": it.name, "size": it.size, "why": it.why }));
             let report = json!({
                 "benchmark": self.benchmark,
                 "version": env!("CARGO_PKG_VERSION"),
                 "machine": machine,
                 "settings": self.settings,
+                "path": path,
                 "rows": self.rows,
+                "skipped": Vec::from_iter(skipped),
+                "warnings": warnings,
+                "interrupted": is_interrupted(),
             });
             return Ok(writeln!(out, "{report}")?);
         }
@@ -86,30 +155,32 @@ impl Report {
         let server = machine["server"].as_str().map(|server| format!(", server at {server}"));
         writeln!(
             out,
-            "{}, {} CPUs allowed{}\n",
+            "{}, {} CPUs allowed{}",
             text(&machine["cpu"]),
             machine["cpus_allowed"],
             server.unwrap_or_default()
         )?;
+        circumstances.print_path(&mut out)?;
         let width = |heading: &str| heading.len().max(7) + 2;
         let headings: String = self
             .columns
             .iter()
             .map(|(heading, ..)| format!("{heading:>0$}", width(heading)))
             .collect();
-        writeln!(out, "{:<21}{headings}", "")?;
+        writeln!(out, "\n{:<21}{headings}", "")?;
         for row in &self.rows {
             write!(out, "{:<21}", text(&row["name"]))?;
             for &(heading, field, unit) in self.columns {
                 let cell = match row[field].as_f64().map(|value| value / unit) {
                     None => "-".into(),
                     Some(value) if field == "size" || value >= 1000.0 => format!("{value:.0}"),
+                    Some(value) if value < 0.1 && value > 0.0 => format!("{value:.3}"),
                     Some(value) => format!("{value:.2}"),
                 };
                 write!(out, "{cell:>0$}", width(heading))?;
             }
             writeln!(out)?;
         }
-        Ok(())
+        Ok(circumstances.print_notes(&mut out)?)
     }
 }

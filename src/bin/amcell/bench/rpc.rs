@@ -1,17 +1,19 @@
 //! `amcell bench rpc`.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
-use amcell::rpc::Rpc;
+use amcell::Waiting;
+use amcell::rpc::{Rpc, Ticket};
 use serde_json::json;
 
 use super::Common;
 use super::echo::{AmcellEcho, WRONG_ECHO};
 use super::flood::{self, BATCH, MESSAGE_BYTES};
-use super::measure::{self, Flood, Plan, Trip};
-use super::report::{Report, latency_row};
-use super::server::{Server, Way};
+use super::rates::Flood;
+use super::report::Report;
+use super::schedule::{self, Row};
+use super::server::{Connection, Server, Way};
+use super::trips::{Plan, Trip, round_trips};
 use crate::Result;
 use crate::protocol::CalculatorClient;
 
@@ -26,24 +28,30 @@ pub struct RpcBench {
 impl RpcBench {
     pub fn run(self) -> Result {
         let mut server = Server::start(&self.common)?;
-        let trips: Vec<(_, Box<dyn Trip>)> = vec![
-            ("amcell-rpc", Box::new(blocking(&mut server)?)),
-            ("amcell-udp", Box::new(AmcellEcho::new(&mut server, Way::Udp, MESSAGE_BYTES, false)?)),
-        ];
-        let times = measure::round_trips(
-            "one at a time",
-            trips,
-            Plan::within(self.common.format.seconds(2.0)),
-        )?;
-        let floods = vec![
-            ("amcell-rpc", pipelined(&mut server)?),
-            ("amcell-udp", flood::amcell(&mut server, Way::Udp)?),
-        ];
-        let turns = self.common.format.turns(3.0, server.long_round_trip);
-        let rates = measure::rates("pipelined", floods, turns)?;
-        let rows = times.iter().zip(rates).map(|((name, times), (_, rate))| {
-            let mut row = latency_row(name, MESSAGE_BYTES, times);
-            row["per_second"] = json!(rate.round() as u64);
+        let ways = [Way::Udp, Way::Xdp];
+        let mut trips: Vec<(_, Box<dyn Trip>)> =
+            vec![("amcell-rpc", Box::new(blocking(&mut server)?))];
+        let mut floods = vec![Row::new(("amcell-rpc", MESSAGE_BYTES, 0), Pipelined::new)];
+        for way in ways {
+            let open =
+                |it: &mut Server| AmcellEcho::new(it, way, MESSAGE_BYTES, Waiting::SpinThenSleep);
+            trips.extend(
+                server
+                    .attempt(way.name(), MESSAGE_BYTES, open)
+                    .map(|it| (way.name(), Box::new(it) as _)),
+            );
+            floods.push(Row::new((way.name(), MESSAGE_BYTES, 0), move |it| {
+                flood::Amcell::new(it, way)
+            }));
+        }
+        let plan = Plan::within(self.common.format.seconds(2.0), server.path.round_trip);
+        let times = round_trips("one at a time", trips, plan, &mut || server.cpu_time())?;
+        let rates = schedule::measure(&mut server, floods, 3.0)?;
+        let rows = times.iter().map(|timed| {
+            let mut row = timed.row(MESSAGE_BYTES);
+            if let Some((_, rate)) = rates.iter().find(|(_, rate)| rate.name == timed.name) {
+                row["per_second"] = json!(rate.per_second.round() as u64);
+            }
             row
         });
         let report = Report::beside_plain(
@@ -51,7 +59,7 @@ impl RpcBench {
             json!({ "window": flood::window(&server) }),
             rows.collect(),
         );
-        report.print(&self.common.format, server.describe())
+        report.print(&self.common.format, &server.describe())
     }
 }
 
@@ -68,28 +76,48 @@ fn blocking(server: &mut Server) -> Result<impl Trip + use<>> {
     })
 }
 
-fn pipelined(server: &mut Server) -> Result<Flood<'static>> {
-    let (mut endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
-    let (calculator, mut tickets) = (CalculatorClient::new(rpc, peer), VecDeque::new());
-    let window = flood::window(server);
-    Ok(Box::new(move |time| {
-        let (started, mut sent, mut verified) = (Instant::now(), 0, 0);
-        loop {
-            let sending = started.elapsed() < time;
-            for _ in 0..if sending { BATCH } else { 0 } {
-                tickets.push_back(calculator.add(sent, 7).start(&mut endpoint)?);
-                sent += 1;
+struct Pipelined {
+    tickets: VecDeque<Ticket<u64>>,
+    endpoint: Connection,
+    calculator: CalculatorClient,
+    window: u64,
+    verified: u64,
+}
+
+impl Pipelined {
+    fn new(server: &mut Server) -> Result<Self> {
+        let (endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
+        let (calculator, window) = (CalculatorClient::new(rpc, peer), flood::window(server));
+        Ok(Self { tickets: VecDeque::new(), endpoint, calculator, window, verified: 0 })
+    }
+
+    /// Waits for the first `count` answers.
+    fn verify(&mut self, count: usize) -> Result<u64> {
+        for ticket in self.tickets.drain(..count) {
+            if ticket.wait(&mut self.endpoint)? != self.verified + 7 {
+                return Err(WRONG_ECHO.into());
             }
-            let kept = if sending { (window - BATCH) as usize } else { 0 };
-            for ticket in tickets.drain(..tickets.len().saturating_sub(kept)) {
-                if ticket.wait(&mut endpoint)? != verified + 7 {
-                    return Err(WRONG_ECHO.into());
-                }
-                verified += 1;
-            }
-            if !sending {
-                return Ok(verified);
-            }
+            self.verified += 1;
         }
-    }))
+        Ok(self.verified)
+    }
+}
+
+impl Flood for Pipelined {
+    fn push(&mut self) -> Result {
+        let sent = self.verified + self.tickets.len() as u64;
+        for number in sent..sent + BATCH {
+            self.tickets.push_back(self.calculator.add(number, 7).start(&mut self.endpoint)?);
+        }
+        self.verify(self.tickets.len().saturating_sub((self.window - BATCH) as usize)).map(drop)
+    }
+
+    fn drain(&mut self) -> Result<u64> {
+        self.verify(self.tickets.len())
+    }
+
+    fn delivered(&mut self) -> Result<u64> {
+        self.endpoint.poll()?;
+        self.verify(self.tickets.iter().take_while(|it| it.is_ready(&self.endpoint)).count())
+    }
 }

@@ -37,7 +37,7 @@ Examples:
   amcell run -n 2 --tag -- ./solver --steps 100")]
 pub struct Run {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::values::count::<1, u16>)]
     ranks: u16,
     /// Start each line of output with its rank
     #[arg(long)]

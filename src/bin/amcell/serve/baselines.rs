@@ -4,19 +4,17 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
+use bytemuck::Zeroable;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::Result;
-use crate::protocol::{Side, has_matching_stamps};
+use crate::protocol::{Side, SideRequest, has_matching_stamps};
 use crate::spin::{self, Buffer, PATIENCE, Spinning};
-
-/// After this long without a message a spinning server blocks, and leaves the core to the next row.
-const SPIN_TIME: Duration = Duration::from_millis(2);
 
 /// A port, and the server to run on it.
 pub type Opened = (u16, Box<dyn FnOnce() -> Result + Send>);
 
-pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
+pub fn udp(address: SocketAddr, client: IpAddr, spin_time: Duration) -> Result<Opened> {
     let socket = UdpSocket::bind(address)?;
     socket.set_read_timeout(Some(PATIENCE))?;
     let port = socket.local_addr()?.port();
@@ -27,7 +25,7 @@ pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
         socket.connect(from)?;
         socket.set_nonblocking(true)?;
         loop {
-            let length = next(SockRef::from(&socket), || socket.recv(&mut buffer))?;
+            let length = next(SockRef::from(&socket), spin_time, || socket.recv(&mut buffer))?;
             if length == 0 {
                 return Ok(());
             }
@@ -39,7 +37,12 @@ pub fn udp(address: SocketAddr, client: IpAddr) -> Result<Opened> {
 }
 
 #[cfg(target_os = "linux")]
-pub fn shared_memory(address: SocketAddr, client: IpAddr, size: usize) -> Result<Opened> {
+pub fn shared_memory(
+    address: SocketAddr,
+    client: IpAddr,
+    size: usize,
+    spin_time: Duration,
+) -> Result<Opened> {
     use std::os::fd::AsRawFd;
 
     use crate::mailbox::Mailbox;
@@ -53,7 +56,7 @@ pub fn shared_memory(address: SocketAddr, client: IpAddr, size: usize) -> Result
         while let (1.., from) = doorbell.recv_from(&mut [0])? {
             check_client(from, client)?;
             doorbell.send_to(bytemuck::bytes_of(&place), from)?;
-            while spin::retry(SPIN_TIME, || mailbox.try_receive(&mut message)).is_ok() {
+            while spin::retry(spin_time, || mailbox.try_receive(&mut message)).is_ok() {
                 mailbox.send(&message);
             }
         }
@@ -62,7 +65,7 @@ pub fn shared_memory(address: SocketAddr, client: IpAddr, size: usize) -> Result
     Ok((port, Box::new(serve)))
 }
 
-pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, size: usize) -> Result<Opened> {
+pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, wanted: SideRequest) -> Result<Opened> {
     let listener = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if side == Side::TcpSink && client.is_loopback() {
         listener.set_tcp_mss(spin::ETHERNET_MSS)?;
@@ -76,20 +79,35 @@ pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, size: usize) -> Resu
         let (stream, from) = listener.accept()?;
         drop(listener);
         check_client(from, client)?;
-        spin::tune(&stream, side != Side::TcpBlocking)?;
-        Ok(serve_stream(&stream, side, size)?)
+        Ok(serve_stream(&stream, side, wanted)?)
     };
     Ok((port, Box::new(serve)))
 }
 
-fn serve_stream(mut stream: &TcpStream, side: Side, size: usize) -> io::Result<()> {
+/// Serves a connection to the main port, which says first what it wants. TCP's handshake has shown
+/// that it comes from its address.
+pub fn tcp_on_main_port(mut stream: TcpStream) -> Result {
+    let mut wanted = SideRequest::zeroed();
+    stream.set_read_timeout(Some(PATIENCE / 6))?;
+    stream.read_exact(bytemuck::bytes_of_mut(&mut wanted))?;
+    let is_tcp = |side: &Side| {
+        matches!(side, Side::TcpSpin | Side::TcpBlocking | Side::TcpBatched | Side::TcpSink)
+    };
+    let side = Side::from_number(wanted.side).filter(is_tcp).ok_or("no such TCP baseline")?;
+    stream.write_all(&[1])?;
+    Ok(serve_stream(&stream, side, wanted)?)
+}
+
+fn serve_stream(mut stream: &TcpStream, side: Side, wanted: SideRequest) -> io::Result<()> {
+    let (size, spin_time) = (wanted.size().max(1), wanted.spin_time());
+    spin::tune(stream, side != Side::TcpBlocking)?;
     // Small messages are read many at a time, as any sensible server would.
     let mut buffer = Buffer::zeroed(size * ((256 << 10) / size).max(1));
     let mut held = 0;
     loop {
         let read = match side {
             Side::TcpBlocking => stream.read(&mut buffer[held..])?,
-            _ => next(SockRef::from(stream), || { stream }.read(&mut buffer[held..]))?,
+            _ => next(SockRef::from(stream), spin_time, || { stream }.read(&mut buffer[held..]))?,
         };
         if read == 0 {
             return Ok(());
@@ -104,9 +122,7 @@ fn serve_stream(mut stream: &TcpStream, side: Side, size: usize) -> io::Result<(
                 Side::TcpSink if !has_matching_stamps(message) => {
                     return Err(ErrorKind::InvalidData.into());
                 }
-                Side::TcpSink if message.iter().all(|&byte| byte == 0) => {
-                    Spinning(stream).write_all(&[0])?
-                }
+                Side::TcpSink if message[0] == 0 => Spinning(stream).write_all(&[0])?,
                 Side::TcpSink => {}
                 _ => Spinning(stream).write_all(message)?,
             }
@@ -120,8 +136,12 @@ fn serve_stream(mut stream: &TcpStream, side: Side, size: usize) -> io::Result<(
 
 /// Spins on `read`, and blocks in it once the client has paused.
 #[inline]
-fn next(socket: SockRef, mut read: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
-    match spin::retry(SPIN_TIME, &mut read) {
+fn next(
+    socket: SockRef,
+    spin_time: Duration,
+    mut read: impl FnMut() -> io::Result<usize>,
+) -> io::Result<usize> {
+    match spin::retry(spin_time, &mut read) {
         Err(error) if error.kind() == ErrorKind::TimedOut => {
             socket.set_nonblocking(false)?;
             let outcome = read();

@@ -2,18 +2,21 @@
 
 mod baselines;
 mod sides;
+mod waiting;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
 
-use amcell::{Builder, Event, Peer, Waiting};
+use amcell::{Builder, Event, Peer};
 
-use crate::Result;
 use crate::options::{LinkOptions, resolve};
 use crate::protocol::{
-    self, ECHO, ECHOED, GET_TALLY, SET_SLEEPING, SINK, SOAK, SOAKED, SPOILED, TALLY, Tally,
+    self, ABOUT, About, ECHO, ECHOED, GET_ABOUT, GET_TALLY, SINK, SOAK, SOAKED, SPOILED, TALLY,
+    Tally,
 };
 use crate::security::ClientList;
+use crate::{Result, host};
+use waiting::Wish;
 
 /// Answer ping, soak and bench, the benchmarks' baselines included.
 #[derive(clap::Args)]
@@ -22,9 +25,9 @@ use crate::security::ClientList;
   amcell serve --listen '[::]:5348' --key-file amcell.key --encrypt
   amcell serve --listen '[::]:5348' --identity server.id --clients clients.txt")]
 pub struct Serve {
-    /// The UDP address to listen on; port 0 picks a free one
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5348")]
-    listen: String,
+    /// The address to listen on, or a port on loopback; port 0 picks a free one [default: 127.0.0.1:5348, or [::]:5348 with --xdp]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
     #[command(flatten)]
     link: LinkOptions,
     #[command(flatten)]
@@ -44,34 +47,33 @@ impl Serve {
             });
         }
         let keyed = self.link.security.is_authenticated();
-        let addresses = resolve(&self.listen)?;
+        let usual = if self.link.xdp.is_some() { "[::]" } else { "127.0.0.1" };
+        let addresses = resolve(self.listen.as_deref().unwrap_or(usual))?;
         let mut builder = self.clients.apply(&self.link.security, self.link.builder()?)?;
         answer_benchmarks(&mut builder);
         answer_soak(&mut builder);
         let listening = sides::install(&mut builder, keyed);
-        let sleeps_for = builder.state(None::<Peer>);
-        builder.on_request_with(SET_SLEEPING, sleeps_for, |sleeps_for, request, sleeps| {
-            *sleeps_for = (sleeps != 0).then(|| request.peer());
-        });
-        builder.on_event_with(sleeps_for, |sleeps_for, _, event| {
-            sleeps_for
-                .take_if(|peer| matches!(event, Event::Disconnected(gone, _) if gone == *peer));
+        let (wish, about) = (Wish::install(&mut builder), builder.state(About::default()));
+        builder.on_request_with(GET_ABOUT, about, |about, request, ()| {
+            request.reply(ABOUT, About { cpu_nanos: host::cpu_time().as_nanos() as u64, ..*about });
         });
 
         let mut endpoint = builder.bind(&addresses[..])?;
         let address = endpoint.local_addr();
         endpoint[listening].address = Some(address);
+        endpoint[about] = About {
+            cpu_nanos: 0,
+            socket_buffer_bytes: host::socket_buffer_bytes().unwrap_or(0) as u64,
+            has_tcp_port: endpoint[listening].listen_for_tcp(address).into(),
+            uses_xdp: self.link.xdp.is_some().into(),
+        };
         writeln!(io::stdout(), "listening on {address}")?;
         if !keyed && !address.ip().to_canonical().is_loopback() {
             crate::warn(format_args!(
                 "warning: anyone who can reach {address} can use this server; consider --key-file"
             ));
         }
-        loop {
-            let sleeps = endpoint[sleeps_for].is_some();
-            endpoint.set_waiting(if sleeps { Waiting::Sleep } else { Waiting::SpinThenSleep });
-            endpoint.poll_until(|context| context[sleeps_for].is_some() != sleeps)?;
-        }
+        wish.serve_until(&mut endpoint, |_| false)
     }
 }
 

@@ -1,13 +1,15 @@
 //! The servers that a benchmark asks for besides the main one, each on a thread of its own.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
 use amcell::{Builder, Endpoint, Event, Key, State};
 
 use super::baselines;
+use super::waiting::Wish;
 use crate::Result;
-use crate::protocol::{MAX_BYTES, OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
+use crate::protocol::{OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
 use crate::spin::PATIENCE;
 
 const MAX_SIDES: usize = 32;
@@ -16,12 +18,31 @@ pub struct Sides {
     /// Where the main endpoint listens, once it does.
     pub address: Option<SocketAddr>,
     keyed: bool,
-    /// Each thread holds a clone, which counts them.
-    running: Arc<()>,
+    threads: Threads,
+}
+
+/// Each thread holds a clone, which counts them.
+#[derive(Clone, Default)]
+struct Threads(Arc<()>);
+
+impl Threads {
+    fn spawn(&self, serve: impl FnOnce() -> Result + Send + 'static) -> Result {
+        if Arc::strong_count(&self.0) > MAX_SIDES {
+            return Err(format!("the server is running {MAX_SIDES} baselines already").into());
+        }
+        let running = Arc::clone(&self.0);
+        std::thread::Builder::new().spawn(move || {
+            if let Err(error) = serve() {
+                log::debug!("a baseline ended: {error}");
+            }
+            drop(running);
+        })?;
+        Ok(())
+    }
 }
 
 pub fn install(builder: &mut Builder, keyed: bool) -> State<Sides> {
-    let sides = builder.state(Sides { address: None, keyed, running: Arc::new(()) });
+    let sides = builder.state(Sides { address: None, keyed, threads: Threads::default() });
     builder.on_request_with(OPEN_SIDE, sides, |sides, request, wanted| {
         let client = request.peer_addr(request.peer()).map(|address| address.ip());
         match sides.open(client, wanted) {
@@ -33,34 +54,48 @@ pub fn install(builder: &mut Builder, keyed: bool) -> State<Sides> {
 }
 
 impl Sides {
+    /// Serves TCP's baselines at the main endpoint's own port number, which a firewall is likeliest to
+    /// have open. Returns whether it does.
+    pub fn listen_for_tcp(&self, address: SocketAddr) -> bool {
+        let threads = self.threads.clone();
+        let accept = move |listener: TcpListener| {
+            for stream in listener.incoming() {
+                let served = stream
+                    .map_err(Into::into)
+                    .and_then(|it| threads.spawn(|| baselines::tcp_on_main_port(it)));
+                if let Err(error) = served {
+                    log::debug!("a TCP connection was not served: {error}");
+                    // What has run out will not be back at once.
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+            }
+        };
+        let listen = move || {
+            TcpListener::bind(address)
+                .and_then(|it| std::thread::Builder::new().spawn(move || accept(it)))
+        };
+        !self.keyed
+            && listen().inspect_err(|error| log::warn!("no TCP at {address}: {error}")).is_ok()
+    }
+
     fn open(&self, client: Option<IpAddr>, wanted: SideRequest) -> Result<u16> {
         if self.keyed {
             return Err("a server with a key offers no unauthenticated baselines".into());
-        } else if Arc::strong_count(&self.running) > MAX_SIDES {
-            return Err(format!("the server is running {MAX_SIDES} baselines already").into());
         }
         let (mut address, client) = self.address.zip(client).ok_or("the server is not ready")?;
         address.set_port(0);
-        let size = (wanted.message_bytes as usize).min(MAX_BYTES);
         let (port, serve) =
             match Side::from_number(wanted.side).ok_or("this server has no such baseline")? {
-                Side::UdpRaw => baselines::udp(address, client)?,
+                Side::UdpRaw => baselines::udp(address, client, wanted.spin_time())?,
                 side @ (Side::Keyed | Side::SharedMemory) => endpoint(address, side, wanted.key)?,
                 #[cfg(target_os = "linux")]
                 Side::ShmRaw if client.is_loopback() => {
-                    baselines::shared_memory(address, client, size)?
+                    baselines::shared_memory(address, client, wanted.size(), wanted.spin_time())?
                 }
                 Side::ShmRaw => return Err("this server shares no memory with you".into()),
-                side => baselines::tcp(address, client, side, size.max(1))?,
+                side => baselines::tcp(address, client, side, wanted)?,
             };
-        let running = Arc::clone(&self.running);
-        std::thread::Builder::new().spawn(move || {
-            if let Err(error) = serve() {
-                log::debug!("a baseline ended: {error}");
-            }
-            drop(running);
-        })?;
-        Ok(port)
+        self.threads.spawn(serve).map(|()| port)
     }
 }
 
@@ -71,13 +106,13 @@ fn endpoint(address: SocketAddr, side: Side, key: [u8; 32]) -> Result<baselines:
     if side == Side::Keyed {
         builder.key(Key::from_bytes(key));
     }
-    let events = builder.state(0);
+    let (events, wish) = (builder.state(0), Wish::install(&mut builder));
     builder.on_event_with(events, |events, _, _: Event| *events += 1);
     let mut endpoint = builder.bind(address)?;
     let port = endpoint.local_addr().port();
     let serve = move || {
         endpoint.wait().timeout(PATIENCE).until(|context| context[events] > 0)?;
-        Ok(endpoint.poll_until(|context| context[events] > 1)?)
+        wish.serve_until(&mut endpoint, |context| context[events] > 1)
     };
     Ok((port, Box::new(serve)))
 }

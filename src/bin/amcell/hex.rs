@@ -1,0 +1,89 @@
+//! Bytes from text: hex in the usual spellings, and the dumps of `xxd`, `hexdump -C`, `od` and Wireshark.
+
+use crate::Result;
+
+pub const MAX_BYTES: usize = 64 << 20;
+
+pub fn parse(text: &str) -> Result<Vec<u8>> {
+    let text = text.to_ascii_lowercase();
+    let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
+    let (mut bytes, mut half) = (Vec::new(), None);
+    if is_dump(lines.clone().map(|(_, line)| line)) {
+        return parse_dump(lines);
+    }
+    for (number, line) in lines {
+        parse_line(number, line, &mut bytes, &mut half)?;
+    }
+    if half.is_some() { Err("the hex has an odd number of digits".into()) } else { Ok(bytes) }
+}
+
+/// Adds the digits of `line` to `bytes`. An odd one waits in `half`.
+fn parse_line(number: usize, line: &str, bytes: &mut Vec<u8>, half: &mut Option<u8>) -> Result {
+    let line = line.replace("\\x", " 0x");
+    for word in line.split(|letter: char| letter.is_whitespace() || ":,;-.[]{}\"'".contains(letter))
+    {
+        let digits = word.strip_prefix("0x").unwrap_or(word);
+        if digits.len() == 1 && word.len() == 3 {
+            *half = half.or(Some(0));
+        }
+        for letter in digits.chars() {
+            let complaint = || format!("line {number}: {word:.40?} is neither hex nor a file");
+            let digit = letter.to_digit(16).ok_or_else(complaint)? as u8;
+            match half.take() {
+                Some(high) => bytes.push(high << 4 | digit),
+                None => *half = Some(digit),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The offset that starts a row of a dump, whether a colon ends it, and the rest of the row.
+fn split_row(line: &str) -> Option<(usize, bool, &str)> {
+    let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+    let offset = usize::from_str_radix(word.trim_start_matches("0x").trim_end_matches(':'), 16);
+    Some((offset.ok().filter(|_| word.len() >= 4)?, word.ends_with(':'), rest.trim_start()))
+}
+
+/// Whether the rows start with offsets that go up evenly from 0, or with a `*` for repeats.
+fn is_dump<'a>(lines: impl Iterator<Item = &'a str>) -> bool {
+    let offsets = lines.take(3).map(|line| (line != "*").then(|| split_row(line).map(|it| it.0)));
+    match Vec::from_iter(offsets)[..] {
+        [Some(Some(0)), None, ..] | [Some(Some(0)), Some(Some(1..=64)), None] => true,
+        [Some(Some(0)), Some(Some(width @ 1..=64)), Some(Some(third))] => {
+            third == 2 * width || third == 53
+        }
+        _ => false,
+    }
+}
+
+fn parse_dump<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Result<Vec<u8>> {
+    // Where the dump and the last row begin. Several dumps can follow each other.
+    let (mut bytes, mut base, mut last, mut repeats) = (Vec::new(), 0, 0, false);
+    for (number, line) in lines {
+        if line == "*" {
+            repeats = true;
+            continue;
+        }
+        let (offset, has_colon, rest) =
+            split_row(line).ok_or_else(|| format!("line {number} of the dump has no offset"))?;
+        base = if offset == 0 { bytes.len() } else { base };
+        let (start, row) = (base.saturating_add(offset), last..bytes.len());
+        while repeats && !row.is_empty() && bytes.len() < start && start <= MAX_BYTES {
+            bytes.extend_from_within(row.clone());
+        }
+        if bytes.len() != start {
+            let found = bytes.len() - base;
+            return Err(format!("line {number} is at offset {offset}, after {found} bytes").into());
+        }
+        // After a colon, two spaces end the hex. The others have two in the middle of it.
+        let hex = rest.split(['|', '>']).next().unwrap_or_default();
+        let hex = hex.split(if has_colon { "  " } else { "   " }).next().unwrap_or_default();
+        if !has_colon && hex.find(' ') == Some(4) {
+            return Err("this dump has 16-bit words in the host's order; use `hexdump -C`".into());
+        }
+        (last, repeats) = (start, false);
+        parse_line(number, hex, &mut bytes, &mut None)?;
+    }
+    Ok(bytes)
+}
