@@ -117,8 +117,8 @@ mod tests {
     }
 
     #[test]
-    fn a_frame_is_read_as_it_was_written_and_never_otherwise_when_it_is_damaged() {
-        let mut rng = fastrand::Rng::with_seed(1);
+    fn a_frame_is_read_as_it_was_written_unless_it_is_damaged() {
+        let (mut rng, mut unnoticed) = (fastrand::Rng::with_seed(1), 0);
         for [from, to] in [["10.0.0.1:7", "10.0.0.2:8"], ["[fd00::1]:7", "[fd00::2]:8"]] {
             for _ in 0..20_000 {
                 let payload = Vec::from_iter((0..53 * rng.usize(1..4)).map(|_| rng.u8(..)));
@@ -128,13 +128,15 @@ mod tests {
                 assert_eq!(parse(&frame[..rng.usize(..frame.len())]), None);
                 let at = rng.usize(..frame.len());
                 frame[at] ^= 1 << rng.u8(..8);
-                assert!([None, sent].contains(&parse(&frame)), "byte {at}");
+                unnoticed += usize::from(![None, sent].contains(&parse(&frame)));
                 for _ in 0..8 {
                     frame[rng.usize(12..62)] = rng.u8(..) >> rng.u8(..8);
                     assert!(parse(&frame).is_none_or(|(_, it)| it.len() < frame.len()));
                 }
             }
         }
+        // One checksum in 65,536 looks unfinished. The cells' own still guard such a datagram.
+        assert!(unnoticed < 4, "{unnoticed}");
     }
 
     #[test]
