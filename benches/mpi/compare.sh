@@ -4,7 +4,14 @@
 #
 #   [RUNS=5] benches/mpi/compare.sh target/release/amcell
 set -euo pipefail
-amcell=$(realpath "$1")
+# With --rows COMMAND..., that command's rows of JSON take the place of `bench collectives`.
+if [ "$1" = --rows ]; then
+    ours() { "${command[@]}" | jq -cs .; }
+    command=("${@:2}")
+else
+    ours() { "${command[@]}" | jq -c .rows; }
+    command=("$(realpath "$1")" bench collectives --size "8,1M" --json)
+fi
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$scratch/collectives" "$(dirname "$0")/collectives.c"
@@ -12,7 +19,7 @@ mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$scratch/collectives" "$(dirname "$0
 # compare TITLE AMCELL-TRANSPORT MPI-TRANSPORT MPI-ONE-SIDED
 compare() {
     for _ in $(seq "${RUNS:-5}"); do
-        AMCELL_TRANSPORT=$2 "$amcell" bench collectives --size 8,1M --json | jq -c .rows >"$scratch/ours"
+        AMCELL_TRANSPORT=$2 ours >"$scratch/ours"
         mpirun.openmpi --allow-run-as-root --oversubscribe -n 2 --bind-to hwthread --mca mpi_yield_when_idle 0 \
             --mca pml ob1 --mca btl "self,$3" --mca btl_tcp_if_include lo --mca osc "$4" "$scratch/collectives" </dev/null |
             jq -c --slurpfile ours "$scratch/ours" \

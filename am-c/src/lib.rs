@@ -1,0 +1,6 @@
+//! amcell for C programs, on Linux. The headers in `include` say what each call does.
+
+#![cfg(target_os = "linux")]
+
+mod am;
+mod shmem;

@@ -1,0 +1,71 @@
+//! The collective calls that deal out the symmetric heap.
+
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::{MutexGuard, PoisonError};
+
+use super::allocator::Allocator;
+use super::collectives::{Collective, Terms};
+use super::ending::Call;
+use super::heap;
+use super::pe::Pe;
+
+impl Pe {
+    fn allocator(&self) -> MutexGuard<'_, Allocator> {
+        self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn block_at(&self, offset: Option<usize>) -> *mut u8 {
+        offset.map_or(null_mut(), |offset| {
+            with_exposed_provenance_mut(self.memory.heap.start + offset)
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_allocate(
+    call: Call,
+    count: usize,
+    size: usize,
+    alignment: usize,
+    is_zeroed: bool,
+) -> *mut u8 {
+    let (pe, bytes) = (Pe::get(call), count.saturating_mul(size));
+    if bytes == 0 {
+        return null_mut();
+    }
+    let is_possible = alignment.is_power_of_two() && alignment <= heap::ALIGNMENT;
+    let block =
+        pe.block_at(is_possible.then(|| pe.allocator().allocate(bytes, alignment)).flatten());
+    if is_zeroed && !block.is_null() {
+        // SAFETY: it has just been allocated.
+        unsafe { block.write_bytes(0, bytes) };
+    }
+    Collective::new(pe, call, &pe.world, Terms::Allocate { bytes, alignment }).barrier();
+    block
+}
+
+/// With a size of 0, this frees the block.
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *mut u8 {
+    if block.is_null() {
+        return amcell_shmem_allocate(call, 1, bytes, 1, false);
+    }
+    let pe = Pe::get(call);
+    let offset = block.addr().wrapping_sub(pe.memory.heap.start);
+    let resized = match bytes {
+        0 => pe.allocator().free(offset).map(|length| (length, None)),
+        _ => pe.allocator().resize(offset, bytes),
+    };
+    let (length, moved) = resized.unwrap_or_else(|| {
+        call.fail(format_args!("{block:p} is no block of the symmetric heap, or has been freed"))
+    });
+    let (all, moved) =
+        (Collective::new(pe, call, &pe.world, Terms::Resize { bytes, offset }), pe.block_at(moved));
+    all.barrier();
+    if !moved.is_null() {
+        // SAFETY: both are in the heap, and no PE uses either between the barriers.
+        unsafe { block.copy_to(moved, length.min(bytes)) };
+        all.sync();
+    }
+    moved
+}

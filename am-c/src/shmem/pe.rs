@@ -1,0 +1,66 @@
+//! This process as a PE.
+
+use std::ffi::c_int;
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Mutex, OnceLock};
+
+use amcell::job::Job;
+
+use super::allocator::Allocator;
+use super::ending::Call;
+use super::memory::{Memory, Place, Use};
+use super::messages::Messages;
+use super::teams::Team;
+
+pub static PE: OnceLock<Pe> = OnceLock::new();
+
+pub struct Pe {
+    pub job: Job,
+    pub memory: &'static Memory,
+    pub messages: Messages,
+    pub allocator: Mutex<Allocator>,
+    pub world: Team,
+    /// The PEs whose heaps this one reaches.
+    pub shared: Team,
+}
+
+impl Pe {
+    #[inline]
+    pub fn get(call: Call) -> &'static Self {
+        PE.get().unwrap_or_else(|| call.fail("shmem_init has not been called"))
+    }
+
+    #[inline]
+    pub fn place(&self, call: Call, address: *const u8, bytes: usize, wanted: Use) -> Place {
+        self.memory.place_of(address.addr(), bytes, wanted).unwrap_or_else(|| {
+            let why = match self.memory.place_of(address.addr(), 1, Use::Read) {
+                None => "are not symmetric: use a global or static variable, or memory from shmem_malloc",
+                Some(_) => "are constant, or run past the end of symmetric memory",
+            };
+            call.fail(format_args!("the {bytes} bytes at {address:p} {why}"))
+        })
+    }
+
+    /// The rank in the job of the PE that is number `pe` in `team`.
+    #[inline]
+    pub fn rank_in(call: Call, team: &Team, pe: c_int) -> usize {
+        let size = team.ranks.len();
+        *team
+            .ranks
+            .get(pe as usize)
+            .unwrap_or_else(|| call.fail(format_args!("there is no PE {pe} among {size}")))
+    }
+
+    #[inline]
+    pub fn quiet(&self, call: Call) {
+        self.messages.complete(call, |_| true);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Messages keep their order, so only a direct access could overtake one.
+    #[inline]
+    pub fn fence(&self, call: Call) {
+        self.messages.complete(call, |rank| self.memory.heaps[rank].is_some());
+        fence(Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,166 @@
+//! Joining the job, and leaving it.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, Once};
+use std::time::Duration;
+
+use amcell::job::Job;
+use amcell::{Builder, Endpoint, Event, RequestId};
+
+use super::allocator::Allocator;
+use super::collectives::{Collective, Terms};
+use super::ending::{Call, RANK, STATUS, exit, flush_output};
+use super::memory::Memory;
+use super::messages::{self, MEMORY, Messages};
+use super::pe::{PE, Pe};
+use super::teams::{SHARED, Team, WORLD};
+use super::{heap, mail};
+
+/// A status, and then 0 to say that the job is to end with it, or 1 once all PEs know.
+const EXIT: RequestId<[c_int; 2]> = RequestId::named("amcell.shmem.exit");
+const EXIT_TIME: Duration = Duration::from_secs(2);
+
+/// The process that is a PE, until it finalizes. A child that it forks is none.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+unsafe extern "C" {
+    /// As `atexit`, with the status.
+    fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+fn install(builder: &mut Builder) {
+    builder.on_request(EXIT, |_, [status, is_known]| {
+        let status = *STATUS.get_or_init(|| status);
+        // The launcher may kill this PE as soon as another has ended.
+        flush_output();
+        if is_known != 0 {
+            exit(status);
+        }
+    });
+    builder.on_event(|context, event| {
+        if let Event::Disconnected(peer, cause) = event
+            && let Some(rank) = Job::of(context).ok().and_then(|job| job.rank_of(context, peer))
+            && PROCESS.load(Ordering::SeqCst) != 0
+        {
+            Call::SERVING.fail(format_args!("PE {rank} has gone: {cause}"));
+        }
+    });
+    builder.on_returned(|_, returned| {
+        if !matches!(returned.failure(), amcell::Failure::Disconnected(_)) {
+            Call::SERVING.fail(returned);
+        }
+    });
+}
+
+fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
+    let (bytes, mut builder) = (heap::size()?, Endpoint::builder());
+    let traffic = messages::install(&mut builder);
+    mail::install(&mut builder);
+    install(&mut builder);
+    let (mut endpoint, job) = Job::join(builder)?;
+    let rank = *RANK.get_or_init(|| job.rank());
+    // The job sees none of these waits, and would take them all for a hang.
+    job.set_hang_timeout(&mut endpoint, None)?;
+
+    let is_neighbour =
+        |other| job.peer(&endpoint, other).is_ok_and(|it| endpoint.uses_shared_memory(it));
+    let neighbours =
+        Vec::from_iter((0..job.size()).map(|other| other != rank && is_neighbour(other)));
+    let (start, locator, file) =
+        heap::create(bytes, neighbours.contains(&true)).map_err(|error| {
+            format!("cannot make a heap of {bytes} bytes, which SHMEM_SYMMETRIC_SIZE sets: {error}")
+        })?;
+    let all = job.all_gather(&mut endpoint, &[[locator, [bytes as u64; 3]]])?;
+    if let Some(other) = all.iter().position(|it| it[1][0] != bytes as u64) {
+        return Err(format!("PE {other} has another SHMEM_SYMMETRIC_SIZE").into());
+    }
+    let mut heaps = Vec::from_iter(
+        neighbours
+            .iter()
+            .zip(all)
+            .map(|(is_near, it)| is_near.then(|| heap::open(it[0], bytes))?),
+    );
+    heaps[rank] = Some(start);
+    // A shared team is the same at all of its members, or else each is alone in its own.
+    let reached = Vec::from_iter((0..job.size()).filter(|&other| heaps[other].is_some()));
+    let views =
+        job.all_gather(&mut endpoint, &[super::teams::hash(reached.iter().map(|&it| it as u64))])?;
+    let shared =
+        if reached.iter().all(|&other| views[other] == views[rank]) { reached } else { vec![rank] };
+    drop(file);
+
+    let (descriptor, team) = (endpoint.descriptor()?, |id, ranks| {
+        Team::new(id as u64, ranks, rank).expect("it has this PE")
+    });
+    let pe = Pe {
+        job,
+        memory: MEMORY.get_or_init(|| Memory::new(start..start + bytes, heaps, rank)),
+        messages: Messages::new(endpoint, job, traffic)?,
+        allocator: Mutex::new(Allocator::new(bytes)),
+        world: team(WORLD, (0..job.size()).collect()),
+        shared: team(SHARED, shared),
+    };
+    let pe = PE.get_or_init(|| pe);
+    PROCESS.store(std::process::id(), Ordering::SeqCst);
+    amcell::spawn_thread("amcell-shmem", || pe.messages.link.serve(descriptor))?;
+    // SAFETY: the function takes no argument from this.
+    unsafe { on_exit(finalize_at_exit, std::ptr::null_mut()) };
+    Collective::new(pe, call, &pe.world, Terms::Sync).sync();
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_init(call: Call) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| call.check(join(call)));
+    if PROCESS.load(Ordering::SeqCst) == 0 {
+        call.fail("shmem_finalize has been called, and a job is joined only once");
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_heap_bytes(call: Call) -> usize {
+    Pe::get(call).memory.heap.len()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_finalize(call: Call) {
+    if PROCESS.load(Ordering::SeqCst) != std::process::id() || STATUS.get().is_some() {
+        return;
+    }
+    let pe = Pe::get(call);
+    Collective::new(pe, call, &pe.world, Terms::Finalize).barrier();
+    PROCESS.store(0, Ordering::SeqCst);
+    if let Some(endpoint) = pe.messages.link.close(call) {
+        call.check(pe.job.finish(endpoint));
+    }
+}
+
+/// Older programs never finalize. One that fails must not wait for the others.
+extern "C" fn finalize_at_exit(status: c_int, _: *mut c_void) {
+    if status == 0 {
+        amcell_shmem_finalize(Call::EXIT);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_global_exit(call: Call, status: c_int) -> ! {
+    let status = *STATUS.get_or_init(|| status);
+    if let Some(pe) = PE.get().filter(|_| PROCESS.load(Ordering::SeqCst) == std::process::id()) {
+        flush_output();
+        let mut endpoint = pe.messages.link.lock(call);
+        for is_known in [0, 1] {
+            let others =
+                pe.messages.peers.iter().enumerate().filter(|(rank, _)| *rank != pe.job.rank());
+            // A PE that misses these ends when it finds another gone.
+            others.for_each(|(_, &peer)| _ = endpoint.post(peer, EXIT, [status, is_known]));
+            let _ = endpoint
+                .wait()
+                .timeout(if is_known == 0 { EXIT_TIME } else { Duration::ZERO })
+                .until_handled();
+        }
+        std::mem::forget(endpoint);
+    }
+    exit(status)
+}

@@ -1,0 +1,86 @@
+//! Teams and contexts.
+//!
+//! A context only says whose numbers name PEs. All of them share one queue, which the standard allows.
+
+use std::collections::BTreeSet;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// `shmem_team_t` and `shmem_ctx_t`: null for none, one of these numbers, or the address of a box.
+pub type TeamHandle = *mut Team;
+pub type ContextHandle = *mut TeamHandle;
+pub const WORLD: usize = 1;
+pub const SHARED: usize = 2;
+pub const DEFAULT_CONTEXT: usize = 1;
+
+pub struct Team {
+    /// The same at all members, and at no other team.
+    pub id: u64,
+    /// The members' ranks in the job.
+    pub ranks: Vec<usize>,
+    /// This PE's number among them.
+    pub own: usize,
+    pub wanted_contexts: c_int,
+    /// The addresses of its contexts.
+    contexts: Mutex<BTreeSet<usize>>,
+    splits: AtomicU64,
+}
+
+pub fn hash(words: impl IntoIterator<Item = u64>) -> u64 {
+    words.into_iter().fold(1, |hash, word| fastrand::Rng::with_seed(hash ^ word).u64(..))
+}
+
+impl Team {
+    /// The team of `ranks`, if that of this PE is among them.
+    pub fn new(id: u64, ranks: Vec<usize>, rank: usize) -> Option<Self> {
+        let own = ranks.iter().position(|&it| it == rank)?;
+        Some(Self {
+            id,
+            ranks,
+            own,
+            wanted_contexts: 0,
+            contexts: Mutex::default(),
+            splits: 0.into(),
+        })
+    }
+
+    /// The ranks of `size` members, from `start` on and `stride` apart, if it has those.
+    pub fn strided(&self, start: c_int, stride: c_int, size: c_int) -> Option<Vec<usize>> {
+        (size == 1 || size > 1 && stride != 0).then_some(())?;
+        let member =
+            |index| usize::try_from(i64::from(start) + i64::from(stride) * i64::from(index)).ok();
+        (0..size).map(|index| self.ranks.get(member(index)?).copied()).collect()
+    }
+
+    /// The ID for its next part. All members make their parts in one order.
+    pub fn next_id(&self) -> u64 {
+        hash([self.id, self.splits.fetch_add(1, Ordering::Relaxed)])
+    }
+
+    fn contexts(&self) -> MutexGuard<'_, BTreeSet<usize>> {
+        self.contexts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn create_context(&self, own_handle: TeamHandle) -> ContextHandle {
+        let context = Box::into_raw(Box::new(own_handle));
+        self.contexts().insert(context.expose_provenance());
+        context
+    }
+
+    pub fn destroy_context(&self, context: ContextHandle) {
+        if self.contexts().remove(&context.addr()) {
+            // SAFETY: the set has only boxes from `create_context`.
+            drop(unsafe { Box::from_raw(context) });
+        }
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        let contexts = self.contexts().clone();
+        contexts
+            .into_iter()
+            .for_each(|it| self.destroy_context(std::ptr::with_exposed_provenance_mut(it)));
+    }
+}

@@ -1,0 +1,121 @@
+//! Waiting for this PE's own variables, and testing them.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+
+use super::ending::Call;
+use super::memory::{Use, copy};
+use super::pe::Pe;
+
+// As in `shmem.c`. The third kind is for some.
+const ALL: c_int = 0;
+const ANY: c_int = 1;
+
+/// A thread that has failed this many tests lets others run, as it may be waiting for one of them.
+const TESTS_BEFORE_YIELDING: usize = 64;
+
+#[repr(C)]
+struct Watch {
+    variables: *const u8,
+    count: usize,
+    width: usize,
+    is_signed: bool,
+    /// Null, or for each variable, whether it is left out.
+    status: *const c_int,
+    comparison: c_int,
+    values: *const u8,
+    has_value_each: bool,
+    kind: c_int,
+    /// For `some`.
+    indices: *mut usize,
+    /// Null, or the place for the value of a single 64-bit variable.
+    found: *mut u64,
+}
+
+thread_local! {
+    /// Where the next search for any starts, so that each variable is found in the end.
+    static NEXT: Cell<usize> = const { Cell::new(0) };
+    static FAILED_TESTS: Cell<usize> = const { Cell::new(0) };
+}
+
+impl Watch {
+    fn load(&self, first: *const u8, index: usize) -> i128 {
+        let (mut word, unused) = (0_u64, 64 - 8 * self.width);
+        // SAFETY: the variables have been checked, and the program vouches for the values.
+        unsafe { copy(first.add(index * self.width), (&raw mut word).cast(), self.width) };
+        let high = if cfg!(target_endian = "little") { word << unused } else { word };
+        if self.is_signed { (high as i64 >> unused).into() } else { (high >> unused).into() }
+    }
+
+    fn is_included(&self, index: &usize) -> bool {
+        // SAFETY: the program vouches for it.
+        self.status.is_null() || unsafe { *self.status.add(*index) } == 0
+    }
+
+    fn holds(&self, index: &usize) -> bool {
+        let found = self.load(self.variables, *index);
+        let order =
+            found.cmp(&self.load(self.values, if self.has_value_each { *index } else { 0 }));
+        // SAFETY: it is a variable of the caller's.
+        unsafe { self.found.as_mut() }.into_iter().for_each(|it| *it = found as u64);
+        // A comparison has a bit each for less, equal and greater.
+        self.comparison >> (order as i8 + 1) & 1 == 1
+    }
+
+    /// The call's result, if it has one yet. Variables before `first` are known to have held.
+    fn look(&self, first: &mut usize) -> Option<usize> {
+        let holding = |index: &usize| self.is_included(index) && self.holds(index);
+        match self.kind {
+            ALL => {
+                *first += (*first..self.count)
+                    .take_while(|it| !self.is_included(it) || self.holds(it))
+                    .count();
+                (*first == self.count).then_some(1)
+            }
+            ANY => {
+                let start = NEXT.get().min(self.count);
+                (start..self.count)
+                    .chain(0..start)
+                    .find(holding)
+                    .inspect(|index| NEXT.set(index + 1))
+            }
+            _ => {
+                let found = (0..self.count).filter(holding).enumerate();
+                // SAFETY: the program gives room for all.
+                let found = found
+                    .map(|(place, index)| unsafe { self.indices.add(place).write(index) })
+                    .count();
+                (found > 0).then_some(found)
+            }
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_watch(call: Call, watch: &Watch, is_blocking: bool) -> usize {
+    let (pe, nothing) = (Pe::get(call), if watch.kind == ANY { usize::MAX } else { 0 });
+    if !(1..=6).contains(&watch.comparison) {
+        call.fail(format_args!("{} is none of the SHMEM_CMP constants", watch.comparison));
+    } else if !(0..watch.count).any(|index| watch.is_included(&index)) {
+        return if watch.kind == ALL { 1 } else { nothing };
+    }
+    pe.place(call, watch.variables, call.bytes(watch.count, watch.width), Use::Read);
+    pe.messages.end_streak();
+    let (mut first, mut result) = (0, None);
+    let mut look = || {
+        result = watch.look(&mut first);
+        result.is_some()
+    };
+    if is_blocking {
+        pe.messages.link.wait_for_memory(call, look);
+    } else if !look() {
+        pe.messages.link.poll(call);
+        if FAILED_TESTS
+            .replace(FAILED_TESTS.get().wrapping_add(1))
+            .is_multiple_of(TESTS_BEFORE_YIELDING)
+        {
+            std::thread::yield_now();
+        }
+    }
+    result.unwrap_or(nothing)
+}

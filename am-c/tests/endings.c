@@ -1,0 +1,26 @@
+/* The last PE ends the job in the way that the argument names, while the others compute or wait. */
+#include <unistd.h>
+
+#include "check.h"
+
+int main(int argc, char **argv) {
+    static long word, sum;
+    long local = 0;
+    const char *how = argv[argc - 1];
+    if (!strcmp(how, "early")) shmem_barrier_all();
+    start();
+    printf("PE %d was here\n", me);
+    shmem_barrier_all();
+    if (me == pes - 1) {
+        if (!strcmp(how, "stack")) shmem_long_p(&local, 1, 0);
+        if (!strcmp(how, "overrun")) shmem_long_get(&local, &word, 1L << 40, 0);
+        if (!strcmp(how, "rank")) shmem_long_atomic_inc(&word, pes);
+        if (!strcmp(how, "free")) shmem_free(&word);
+        if (!strcmp(how, "mismatch")) shmem_long_broadcast(SHMEM_TEAM_WORLD, &sum, &word, 1, 0);
+        if (!strcmp(how, "return")) return 3;
+        shmem_global_exit(atoi(how));
+    }
+    if (me == 0) shmem_long_sum_reduce(SHMEM_TEAM_WORLD, &sum, &word, 1);
+    sleep(100);
+    return 99;
+}
