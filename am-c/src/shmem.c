@@ -236,6 +236,14 @@ static void init(name_t call) {
     fflush(stdout);
 }
 
+/* Older programs never finalize. One that fails must not wait for the others. */
+static void finalize_at_exit(int status, void *unused) {
+    if (status == 0) amcell_shmem_finalize("exit");
+}
+
+/* Exit handlers run in the reverse order, so this one follows all of the program's, which may use the library. */
+__attribute__((constructor(101))) static void add_exit_handler(void) { on_exit(finalize_at_exit, NULL); }
+
 DEFINE(void, shmem_init, (void)) { init(CALL); }
 DEFINE(void, start_pes, (int npes)) { init(CALL); }
 DEFINE(void, shmem_query_thread, (int *provided)) { *provided = SHMEM_THREAD_MULTIPLE; }

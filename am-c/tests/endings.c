@@ -3,13 +3,23 @@
 
 #include "check.h"
 
+static void *block;
+
+static void clean_up(void) {
+    shmem_free(block);
+    shmem_finalize();
+}
+
 int main(int argc, char **argv) {
     static long word, sum;
     long local = 0;
     const char *how = argv[argc - 1];
     if (!strcmp(how, "early")) shmem_barrier_all();
+    if (strcmp(how, "return")) atexit(clean_up);
     start();
-    printf("PE %d was here\n", me);
+    block = shmem_malloc(1);
+    fprintf(fdopen(dup(1), "w"), "PE %d was here\n", me);
+    if (!strcmp(how, "together")) return 0;
     shmem_barrier_all();
     if (me == pes - 1) {
         if (!strcmp(how, "stack")) shmem_long_p(&local, 1, 0);

@@ -18,7 +18,7 @@
         CHECK(shmem_wait_until_some(at, 4, indices, NULL, SHMEM_CMP_GT, 1) == 2 && indices[0] + indices[1] == 4); \
         CHECK(shmem_test_some_vector(at, 4, indices, not_third, SHMEM_CMP_LE, values) == 3); \
         CHECK(!shmem_test_all(at, 4, NULL, SHMEM_CMP_NE, 0) && shmem_test_all_vector(at, 4, NULL, SHMEM_CMP_GE, values)); \
-        for (int round = 0; round < 3; round++) seen |= 1 << shmem_wait_until_any_vector(at, 4, not_third, SHMEM_CMP_EQ, values); \
+        for (int round = 0; round < 200; round++) seen |= 1 << shmem_wait_until_any_vector(at, 4, not_third, SHMEM_CMP_EQ, values); \
         CHECK(seen == 11); \
     }
 #define TYPES(X) AMCELL_AMO_TYPES(X) AMCELL_AMO_ALIASES(X) AMCELL_SHORT_TYPES(X)

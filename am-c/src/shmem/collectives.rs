@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::slice::from_raw_parts;
 
 use super::access::Shape;
-use super::ending::Call;
+use super::ending::{Call, is_exiting};
 use super::mail::Post;
 use super::memory::Use;
 use super::messages::PIECE_BYTES;
@@ -65,6 +65,9 @@ impl<'a> Collective<'a> {
 
     /// The dissemination barrier.
     pub fn sync(&self) {
+        if is_exiting() {
+            return;
+        }
         let (own, size) = (self.team.own, self.team.ranks.len());
         for distance in (0..).map(|round| 1 << round).take_while(|&it| it < size) {
             self.post.send(self.after(own, distance), &[]);

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use amcell::{Endpoint, Error};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::ending::Call;
+use super::ending::{Call, leave_if_exiting};
 
 /// How long the serving thread keeps away after the program has used the endpoint.
 const REST: Duration = Duration::from_micros(200);
@@ -74,6 +74,7 @@ impl Link {
     #[inline]
     pub fn lock(&self, call: Call) -> Turn<'_> {
         let endpoint = self.endpoint.try_lock().unwrap_or_else(|_| {
+            leave_if_exiting();
             self.senders.fetch_add(1, SeqCst);
             self.waker.wake_by_ref();
             let endpoint = self.endpoint.lock().unwrap_or_else(PoisonError::into_inner);
@@ -188,6 +189,7 @@ impl Link {
 
 /// Lets other threads run, in a wait that has lasted for this long.
 pub fn pause(waited: Duration) {
+    leave_if_exiting();
     if waited < YIELD_TIME { std::thread::yield_now() } else { std::thread::sleep(REST) }
 }
 

@@ -12,7 +12,7 @@ use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
 use super::atomics::{Atomic, FETCH};
-use super::ending::Call;
+use super::ending::{Call, is_exiting};
 use super::link::{Link, Turn};
 use super::memory::{Memory, Place, Use, copy};
 
@@ -185,7 +185,7 @@ impl Messages {
     /// Completes all accesses so far to the PEs that `is_chosen`.
     #[inline]
     pub fn complete(&self, call: Call, is_chosen: impl Fn(usize) -> bool) {
-        if !self.has_listed.load(Ordering::Relaxed) {
+        if !self.has_listed.load(Ordering::Relaxed) || is_exiting() {
             return;
         }
         let (mut turn, mut awaited) = (self.link.lock(call), Vec::new());

@@ -1,6 +1,6 @@
 //! Joining the job, and leaving it.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, Once};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use amcell::{Builder, Endpoint, Event, RequestId};
 
 use super::allocator::Allocator;
 use super::collectives::{Collective, Terms};
-use super::ending::{Call, RANK, STATUS, exit, flush_output};
+use super::ending::{Call, RANK, STATUS, exit, flush_output, leave};
 use super::memory::Memory;
 use super::messages::{self, MEMORY, Messages};
 use super::pe::{PE, Pe};
@@ -24,19 +24,11 @@ const EXIT_TIME: Duration = Duration::from_secs(2);
 /// The process that is a PE, until it finalizes. A child that it forks is none.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
-unsafe extern "C" {
-    /// As `atexit`, with the status.
-    fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
 fn install(builder: &mut Builder) {
     builder.on_request(EXIT, |_, [status, is_known]| {
         let status = *STATUS.get_or_init(|| status);
         // The launcher may kill this PE as soon as another has ended.
-        flush_output();
-        if is_known != 0 {
-            exit(status);
-        }
+        if is_known == 0 { flush_output() } else { leave(status) }
     });
     builder.on_event(|context, event| {
         if let Event::Disconnected(peer, cause) = event
@@ -104,8 +96,6 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     let pe = PE.get_or_init(|| pe);
     PROCESS.store(std::process::id(), Ordering::SeqCst);
     amcell::spawn_thread("amcell-shmem", || pe.messages.link.serve(descriptor))?;
-    // SAFETY: the function takes no argument from this.
-    unsafe { on_exit(finalize_at_exit, std::ptr::null_mut()) };
     Collective::new(pe, call, &pe.world, Terms::Sync).sync();
     Ok(())
 }
@@ -134,13 +124,6 @@ extern "C" fn amcell_shmem_finalize(call: Call) {
     PROCESS.store(0, Ordering::SeqCst);
     if let Some(endpoint) = pe.messages.link.close(call) {
         call.check(pe.job.finish(endpoint));
-    }
-}
-
-/// Older programs never finalize. One that fails must not wait for the others.
-extern "C" fn finalize_at_exit(status: c_int, _: *mut c_void) {
-    if status == 0 {
-        amcell_shmem_finalize(Call::EXIT);
     }
 }
 

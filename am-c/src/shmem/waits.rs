@@ -32,11 +32,7 @@ struct Watch {
     found: *mut u64,
 }
 
-thread_local! {
-    /// Where the next search for any starts, so that each variable is found in the end.
-    static NEXT: Cell<usize> = const { Cell::new(0) };
-    static FAILED_TESTS: Cell<usize> = const { Cell::new(0) };
-}
+thread_local!(static FAILED_TESTS: Cell<usize> = const { Cell::new(0) });
 
 impl Watch {
     fn load(&self, first: *const u8, index: usize) -> i128 {
@@ -73,11 +69,9 @@ impl Watch {
                 (*first == self.count).then_some(1)
             }
             ANY => {
-                let start = NEXT.get().min(self.count);
-                (start..self.count)
-                    .chain(0..start)
-                    .find(holding)
-                    .inspect(|index| NEXT.set(index + 1))
+                // The standard wants each that holds to be returned in the end.
+                let start = fastrand::usize(..self.count);
+                (start..self.count).chain(0..start).find(holding)
             }
             _ => {
                 let found = (0..self.count).filter(holding).enumerate();
