@@ -6,4 +6,6 @@
 #[path = "../suite/hostile.rs"]
 mod hostile;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = hostile::parse(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = hostile::parse(bytes);
+});
