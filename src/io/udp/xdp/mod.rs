@@ -175,7 +175,8 @@ impl Xdp {
             return false;
         }
         self.udp_due_at = now + UDP_INTERVAL;
-        if self.socket.has_queued() {
+        // The kernel also sends what is queued when epoll asks it, so an empty queue must end `is_down` too.
+        if self.is_down || self.socket.has_queued() {
             self.transmit();
         }
         if now >= self.refresh_at {
