@@ -1,0 +1,169 @@
+//! `amcell serve` with its clients `ping` and `soak`.
+
+use std::io::{BufRead, BufReader};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::rig::*;
+
+#[test]
+fn ping_and_soak_reach_a_server_over_each_link() {
+    let key = scratch("link.key");
+    succeed(&format!("keygen {}", key.display()));
+    for link in [
+        "--peer-timeout never".into(),
+        format!("--key-file {}", key.display()),
+        format!("--key-file {} --encrypt", key.display()),
+        "--bare 1/100:1/100".into(),
+    ] {
+        let (_server, address) = serve(&link);
+        let pings = succeed(&format!("ping {address} --count 3 --interval 0.01 {link}"));
+        assert!(
+            pings.contains("seq=3") && pings.contains("3 requests sent, 3 replies received"),
+            "{pings}"
+        );
+        let report = json(&format!("soak {address} --count 5000 --size 100 --json {link}"));
+        for (field, value) in [
+            ("sent", 5000),
+            ("handled", 5000),
+            ("replies", 5000),
+            ("duplicates", 0),
+            ("out_of_order", 0),
+            ("corrupt", 0),
+        ] {
+            assert_eq!(report[field], value, "{field}");
+        }
+        assert!(report["retransmits"].is_u64() && report["seconds"].is_f64());
+    }
+    std::fs::remove_file(key).unwrap();
+}
+
+#[test]
+fn a_keyed_server_turns_others_away_and_offers_no_baselines() {
+    let key = scratch("closed.key");
+    std::fs::write(&key, succeed("keygen")).unwrap();
+    let (_server, address) = serve(&format!("--key-file {}", key.display()));
+    assert!(fail(&format!("ping {address} --count 1")).contains("requires a key"));
+    let report = json(&format!(
+        "bench latency --to {address} --count 2 --json --key-file {}",
+        key.display()
+    ));
+    assert_eq!(row_names(&report), ["amcell-udp", "amcell-udp-blocking"]);
+    std::fs::remove_file(key).unwrap();
+}
+
+#[test]
+fn a_server_with_an_identity_admits_its_list_and_reads_it_again_at_a_hangup() {
+    let paths = ["server.id", "client.id", "clients.txt"].map(scratch);
+    let [theirs, ours, list] = paths.each_ref().map(|path| path.display());
+    let [server_key, client_key] =
+        [&theirs, &ours].map(|it| succeed(&format!("keygen --identity {it}")));
+    assert!(fail(&format!("keygen --identity {ours}")).contains("exists"));
+    assert_eq!(succeed(&format!("keygen --public-of {ours}")), client_key);
+    std::fs::write(&paths[2], &client_key).unwrap();
+    let (mut server, address) = serve(&format!("--identity {theirs} --clients {list}"));
+    let mut said = BufReader::new(server.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let link = |key: &str| format!("--identity {ours} --server-key {}", key.trim());
+    let ping = format!("ping {address} --count 1 {}", link(&server_key));
+    succeed(&ping);
+    let report = json(&format!("bench rate --to {address} --quick --json {}", link(&server_key)));
+    assert!(row_names(&report) == ["amcell-udp"] && report["machine"]["encrypted"] == true);
+
+    std::fs::write(&paths[2], "\nlaptop").unwrap();
+    server.signal("HUP");
+    assert!(said.next().unwrap().contains("line 2"));
+    succeed(&ping);
+    std::fs::write(&paths[2], "# nobody").unwrap();
+    server.signal("HUP");
+    assert!(said.next().unwrap().contains("again"));
+    assert!(fail(&ping).contains("unknown client"));
+    assert!(said.next().unwrap().contains(client_key.trim()));
+
+    let secret = std::fs::read_to_string(&paths[1]).unwrap().lines().last().unwrap().to_owned();
+    for (arguments, cause) in [
+        (format!("ping {address} {}", link(&client_key)), "wrong server"),
+        (format!("ping {address} {}", link(&secret)), "an identity's secret"),
+        (format!("ping {address}"), "requires an identity"),
+        (format!("ping {address} --identity {ours}"), "needs --server-key"),
+        (format!("ping {address} --encrypt"), "--key-file"),
+        (format!("ping {address} --key-file {ours}"), "64 hex digits"),
+        (format!("serve --identity {theirs}"), "needs --clients"),
+        (format!("serve --identity {theirs} --bare 1/100:1/100"), "cannot be used with"),
+        (format!("bench rate {}", link(&server_key)), "--to"),
+    ] {
+        let message = fail(&arguments);
+        assert!(message.contains(cause) && !message.contains(&secret[20..40]), "{message}");
+    }
+    paths.iter().try_for_each(std::fs::remove_file).unwrap();
+}
+
+#[test]
+fn a_soak_whose_server_is_killed_fails_with_its_counts() {
+    let (server, address) = serve("");
+    let soak = amcell(&format!("soak {address} --count 10000000000 --json --peer-timeout 2"))
+        .spawn()
+        .unwrap();
+    std::thread::sleep(Duration::from_millis(1000));
+    drop(server);
+    let output = soak.wait_with_output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(
+        !output.status.success()
+            && report["duplicates"] == 0
+            && report["sent"].as_u64() >= report["replies"].as_u64()
+    );
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
+    use amcell::{Cause, Endpoint, Error, ReplyId, RequestId};
+    const SHARED_MEMORY_SIDE: [u32; 10] = [6, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+    let (server, address) = serve("");
+    let mut builder = Endpoint::builder();
+    let port = builder.state(0_u16);
+    builder.on_reply_with(ReplyId::<u16>::named("amcell.side-port"), port, |port, _, side| {
+        *port = side
+    });
+    builder.shared_memory(true).peer_timeout(None);
+    let mut client = builder.bind("127.0.0.1:0").unwrap();
+    let main = client.connect(address).unwrap();
+    client
+        .request(main, RequestId::<[u32; 10]>::named("amcell.open-side"), SHARED_MEMORY_SIDE)
+        .unwrap();
+    client.wait_handled(main).unwrap();
+    let port = client[port];
+    let neighbour = client.connect(("127.0.0.1", port)).unwrap();
+    let traces = || {
+        let has = |path, text: &str| std::fs::read_to_string(path).unwrap().contains(text);
+        [
+            has("/proc/net/unix", &format!("@amcell/1/127.0.0.1/{port}\n")),
+            has("/proc/self/maps", "memfd:amcell"),
+        ]
+    };
+    assert_eq!(traces(), [true, true]);
+    drop(server);
+    let lost = client.wait().on(neighbour).timeout(Duration::from_secs(60)).until(|_| false);
+    assert!(matches!(lost, Err(Error::Disconnected { cause: Cause::PortClosed, .. })), "{lost:?}");
+    assert_eq!(traces(), [false, false]);
+}
+
+#[test]
+fn a_process_that_was_stopped_does_not_blame_its_peer() {
+    let (_server, address) = serve("--peer-timeout never");
+    let mut ping = Process(
+        amcell(&format!("ping {address} --count 5 --interval 0.2 --peer-timeout 1"))
+            .spawn()
+            .unwrap(),
+    );
+    let mut lines = BufReader::new(ping.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.nth(1).unwrap().contains("seq=1"));
+    ping.signal("STOP");
+    std::thread::sleep(Duration::from_millis(2500));
+    ping.signal("CONT");
+    assert!(
+        lines.any(|line| line.contains("5 replies received")) && ping.0.wait().unwrap().success()
+    );
+}
