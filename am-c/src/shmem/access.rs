@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::{Ordering, fence};
 
-use super::atomics::{ADD, Atomic, FETCH, SWAP};
+use super::atomics::{ADD, Atomic, SWAP};
 use super::ending::Call;
 use super::memory::{Place, Use, copy};
 use super::pe::Pe;
@@ -37,6 +37,18 @@ impl Shape {
         (0..self.count as isize).map(move |index| {
             strides.map(|it| index.wrapping_mul(it).wrapping_mul(self.size as isize))
         })
+    }
+
+    /// Copies the elements, where this process reaches both ends.
+    ///
+    /// # Safety
+    /// Both must be valid for every element.
+    #[inline]
+    unsafe fn copy(self, source: *const u8, dest: *mut u8) {
+        for [to, from] in self.offsets() {
+            // SAFETY: the caller vouches for it.
+            unsafe { copy(source.offset(from), dest.offset(to), self.size) };
+        }
     }
 }
 
@@ -82,9 +94,7 @@ impl Pe {
         let place = self.place_all(call, dest, (shape, shape.dest_stride), Use::Write);
         if let Some(dest) = self.memory.reach(place, rank) {
             // SAFETY: the one has been checked, and the program vouches for the other.
-            shape.offsets().for_each(|[to, from]| unsafe {
-                copy(source.offset(from), dest.offset(to), shape.size)
-            });
+            unsafe { shape.copy(source, dest) };
             return false;
         }
         let mut batch = self.messages.to(call, rank);
@@ -100,12 +110,11 @@ impl Pe {
 
     #[inline]
     fn place_of_atomic(&self, call: Call, address: *const u8, atomic: &Atomic) -> Place {
-        let (width, wanted) =
-            (atomic.width as usize, if atomic.operation == FETCH { Use::Read } else { Use::Write });
+        let width = atomic.width as usize;
         if address.addr() & (width - 1) != 0 {
             call.fail(format_args!("{address:p} is not aligned to {width} bytes"));
         }
-        self.place(call, address, width, wanted)
+        self.place(call, address, width, atomic.wanted())
     }
 
     /// The old value goes `into` there, unless that is null.
@@ -168,9 +177,7 @@ extern "C" fn amcell_shmem_get(
     let place = pe.place_all(call, source, (shape, shape.source_stride), Use::Read);
     if let Some(source) = pe.memory.reach(place, rank) {
         // SAFETY: the one has been checked, and the program vouches for the other.
-        return shape.offsets().for_each(|[to, from]| unsafe {
-            copy(source.offset(from), dest.offset(to), shape.size)
-        });
+        return unsafe { shape.copy(source, dest) };
     }
     let mut batch = pe.messages.to(call, rank);
     shape

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
 
+use super::memory::Use;
+
 // As in `shmem.c`.
 pub const FETCH: u32 = 0;
 pub const SWAP: u32 = 1;
@@ -25,6 +27,12 @@ pub struct Atomic {
 }
 
 impl Atomic {
+    /// What its word must allow. Only a fetch leaves the word alone.
+    #[inline]
+    pub fn wanted(&self) -> Use {
+        if self.operation == FETCH { Use::Read } else { Use::Write }
+    }
+
     /// Returns the old value.
     ///
     /// # Safety

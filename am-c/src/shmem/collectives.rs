@@ -240,13 +240,16 @@ extern "C" fn amcell_shmem_reduce(
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
     group.run(call, Terms::Reduce { count: shape.count, size: shape.size }, |it| {
+        if bytes == 0 {
+            return;
+        }
+        it.pe.place(call, dest, bytes, Use::Write);
         let (parent, children) = it.tree(0);
         // These are aligned for any C type.
         let [mut ours, mut theirs] =
             [(); 2].map(|()| vec![0_u128; bytes.min(PIECE_BYTES).div_ceil(16)]);
         for start in (0..bytes).step_by(PIECE_BYTES) {
             let length = PIECE_BYTES.min(bytes - start);
-            it.pe.place(call, dest, bytes, Use::Write);
             let [ours, theirs] =
                 [&mut ours, &mut theirs].map(|it| &mut bytemuck::cast_slice_mut(it)[..length]);
             // SAFETY: the one has been checked, and the program vouches for the other.

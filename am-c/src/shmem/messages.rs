@@ -11,7 +11,7 @@ use amcell::job::Job;
 use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
-use super::atomics::{Atomic, FETCH};
+use super::atomics::Atomic;
 use super::ending::{Call, is_exiting};
 use super::link::{Link, Turn};
 use super::memory::{Memory, Place, Use, copy};
@@ -105,9 +105,8 @@ pub fn install(builder: &mut Builder) -> State<Traffic> {
         }
     });
     builder.on_request(ATOMIC, |request, AtomicRequest { place, atomic, is_answered }| {
-        let wanted = if atomic.operation == FETCH { Use::Read } else { Use::Write };
         // SAFETY: as above, and the sender has checked the alignment, which is the same here.
-        let old = unsafe { atomic.apply(locate(place, atomic.width as usize, wanted)) };
+        let old = unsafe { atomic.apply(locate(place, atomic.width as usize, atomic.wanted())) };
         if is_answered != 0 {
             request.reply(ANSWER, &old[..atomic.width as usize]);
         }
@@ -135,7 +134,7 @@ pub fn install(builder: &mut Builder) -> State<Traffic> {
     traffic
 }
 
-/// Requests to one PE, which are sent or queued when this is dropped.
+/// Requests to one PE, which [`Batch::finish`] sends or queues.
 pub struct Batch<'a> {
     messages: &'a Messages,
     turn: Turn<'a>,
