@@ -10,7 +10,7 @@ use crate::Result;
 /// A long turn has at least this time, and these round trips, of which a few go to connecting.
 const LEAST_TURN: Duration = Duration::from_millis(400);
 const TURN_ROUND_TRIPS: u32 = 30;
-/// With `--quick`, turns and the whole are this many times shorter.
+/// With `--quick`, the least turn is this many times shorter, and the whole is shorter by its square.
 const QUICKER: u32 = 3;
 
 type Open = Box<dyn FnOnce(&mut Server) -> Result<Box<dyn Flood>>>;

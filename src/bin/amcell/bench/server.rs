@@ -192,10 +192,14 @@ impl Server {
         self.about().map(|about| Duration::from_nanos(about.cpu_nanos))
     }
 
+    /// Whether the server's own port takes TCP too.
+    fn has_tcp_port(&self) -> bool {
+        self.about().is_some_and(|about| about.has_tcp_port != 0)
+    }
+
     /// Whether the row `name` is worth trying. If it is not, the report will say why.
     pub fn offers(&mut self, name: &'static str, size: usize) -> bool {
         let is_current = self.about().is_some();
-        let has_tcp_port = self.about().is_some_and(|about| about.has_tcp_port != 0);
         let why = match name {
             "amcell-xdp" => return self.options.xdp.is_some(),
             "amcell-udp" | "amcell-udp-blocking" | "amcell-rpc" => return true,
@@ -209,7 +213,9 @@ impl Server {
                 "the server is of the first release"
             }
             "amcell-shm" | "amcell-udp-loaded" => return true,
-            _ if self.has_further_ports || name.starts_with("tcp") && has_tcp_port => return true,
+            _ if self.has_further_ports || name.starts_with("tcp") && self.has_tcp_port() => {
+                return true;
+            }
             _ => "it needs a further port of the server's, and a firewall seems to close those",
         };
         self.skip(name, size, why);
@@ -279,7 +285,7 @@ impl Server {
     pub fn tcp(&mut self, side: Side, message_bytes: usize) -> Result<TcpStream> {
         self.tcp_failure.clone().map_or(Ok(()), Err)?;
         let request = SideRequest::new(side, message_bytes, self.spin_time);
-        let has_tcp_port = self.about().is_some_and(|about| about.has_tcp_port != 0);
+        let has_tcp_port = self.has_tcp_port();
         let address = if has_tcp_port { self.address } else { self.open(request)? };
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         if side == Side::TcpSink && self.is_on_loopback() {
