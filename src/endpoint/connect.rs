@@ -29,8 +29,12 @@ impl Endpoint {
     /// # Errors
     /// As for `connect`, and [`Error::Config`] if this endpoint has no
     /// [identity](crate::Builder::identity).
-    pub fn connect_to(&mut self, address: impl ToSocketAddrs, server: PublicKey) -> Result<Peer> {
-        let peer = self.start_connect_to(address, server)?;
+    pub fn connect_with_server_key(
+        &mut self,
+        address: impl ToSocketAddrs,
+        server: PublicKey,
+    ) -> Result<Peer> {
+        let peer = self.start_connect_with_server_key(address, server)?;
         self.wait_open(peer)?;
         Ok(peer)
     }
@@ -60,7 +64,7 @@ impl Endpoint {
     /// # Errors
     /// As for `start_connect`, and [`Error::Config`] if this endpoint has no
     /// [identity](crate::Builder::identity).
-    pub fn start_connect_to(
+    pub fn start_connect_with_server_key(
         &mut self,
         address: impl ToSocketAddrs,
         server: PublicKey,
@@ -73,7 +77,7 @@ impl Endpoint {
             return Err(Error::Config(String::from(match server {
                 Some(_) => "only an endpoint that has an `identity` can name a server's public key",
                 None => {
-                    "an endpoint that has an identity must name the server's public key, by `server_key` or `connect_to`"
+                    "an endpoint that has an identity must name the server's public key, by `server_key` or `connect_with_server_key`"
                 }
             })));
         } else if self.is_in_group {

@@ -63,7 +63,7 @@ impl Builder {
     }
 
     /// The public key that [`connect`](crate::Endpoint::connect) expects of a server, for an endpoint
-    /// that has an [`identity`](Self::identity). [`connect_to`](crate::Endpoint::connect_to) takes
+    /// that has an [`identity`](Self::identity). [`connect_with_server_key`](crate::Endpoint::connect_with_server_key) takes
     /// one for each server.
     pub fn server_key(&mut self, key: PublicKey) -> &mut Self {
         self.server_key = Some(key);

@@ -265,7 +265,7 @@ fn settings_that_cannot_encrypt_are_refused_by_name() {
         assert!(bind(mode.logging(0).0.bare(circuit, circuit)).contains("bare link"));
     }
     let (rig, address) = (Rig::perfect(), SocketAddr::from(([10, 0, 0, 2], 1)));
-    let unnamed = rig.bind(logging().0).connect_to(address, public);
+    let unnamed = rig.bind(logging().0).connect_with_server_key(address, public);
     assert!(mistake(unnamed.map(drop)).contains("has an `identity`"));
     let mut builder = logging().0;
     builder.identity(identity(1));

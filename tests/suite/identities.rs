@@ -137,7 +137,7 @@ fn a_removed_client_runs_nothing_whoever_has_called_and_even_if_it_has_left() {
         let mut client = rig.bind(client);
         if has_server_called {
             let serving = rig.serve(client);
-            server.connect_to(serving.address, public(1)).unwrap();
+            server.connect_with_server_key(serving.address, public(1)).unwrap();
             idle(&mut server, millis(10));
             client = serving.stop();
         } else {
@@ -233,20 +233,21 @@ fn one_client_names_a_key_for_each_server_and_admits_nobody_unless_it_says_so() 
     });
     let mut client = rig.bind(client(1));
     for (server, side) in servers.iter_mut().zip([0, 2]) {
-        let peer = client.connect_to(server.address, public(side)).unwrap();
+        let peer = client.connect_with_server_key(server.address, public(side)).unwrap();
         assert_eq!(client.peer_identity(peer), Some(public(side)));
         // The open connection does not stand in for one to another key, and outlasts the attempt.
         let unreal = PublicKey::from_bytes([0; 32]);
         for wrong in [public(3), unreal] {
             assert_eq!(
-                connect_failure(client.connect_to(server.address, wrong)),
+                connect_failure(client.connect_with_server_key(server.address, wrong)),
                 Cause::WrongServer
             );
         }
         client.request(peer, NOTE, 1).and_then(|()| client.wait_handled(peer)).unwrap();
     }
     let client = rig.serve(client);
-    let outcome = rig.bind(server(&Clients::new()).0).connect_to(client.address, public(1));
+    let outcome =
+        rig.bind(server(&Clients::new()).0).connect_with_server_key(client.address, public(1));
     assert_eq!(connect_failure(outcome), Cause::UnknownClient);
 }
 

@@ -174,7 +174,7 @@ impl ClientBuilder {
 
     /// As [`address`](Self::address), for a server that must have the public key `key`. The client
     /// then needs an [identity](Builder::identity).
-    pub fn address_with_key(mut self, address: impl ToString, key: PublicKey) -> Self {
+    pub fn address_with_server_key(mut self, address: impl ToString, key: PublicKey) -> Self {
         self.targets.push(Target::Name(address.to_string(), Some(key)));
         self
     }

@@ -179,7 +179,7 @@ impl Dialer {
             return Err(Error::Draining);
         }
         let first = *self.dialing.insert(match key {
-            Some(key) => endpoint.start_connect_to(&addresses[..], key)?,
+            Some(key) => endpoint.start_connect_with_server_key(&addresses[..], key)?,
             None => endpoint.start_connect(&addresses[..])?,
         });
         let is_settled = |it: &mut crate::Endpoint| {

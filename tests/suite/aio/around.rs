@@ -142,7 +142,7 @@ async fn async_calls_know_their_peer_and_a_client_names_each_servers_key() {
     let connect = |side| {
         let client =
             Client::builder().configure(|it| Mode::Identified.apply(it, 1)).intercept(tell);
-        client.address_with_key(server.local_addr(), identity(side).public_key()).connect()
+        client.address_with_server_key(server.local_addr(), identity(side).public_key()).connect()
     };
     assert!(connect(2).await.unwrap_err().to_string().contains("wrong server"));
     let lab = LabClient::new(connect(0).await.unwrap());
