@@ -5,6 +5,9 @@
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
 
+#[path = "suite/hostile_neighbour.rs"]
+mod hostile_neighbour;
+
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -386,21 +389,29 @@ fn limit(resource: Resource, value: u64) {
     setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) }).unwrap();
 }
 
+/// Runs the current test again, where it must call [`serve_for_parent`].
+fn start_server() -> (std::process::Child, SocketAddr) {
+    let mut server = again(0).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(server.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+    let address = lines.find_map(|line| line.strip_prefix("serving at ")?.parse().ok()).unwrap();
+    (server, address)
+}
+
+fn serve_for_parent() {
+    let mut server = echoing().peer_timeout(None).shared_memory(true).bind("127.0.0.1:0").unwrap();
+    println!("\nserving at {}", server.local_addr());
+    server.poll_for(Duration::from_secs(120)).unwrap();
+}
+
 #[test]
 fn clients_beyond_what_a_server_can_share_memory_with_use_udp() {
     // A new neighbour takes two descriptors for a moment, and either can be the one too many.
     if current_case().is_some() {
         limit(Resource::Nofile, 40);
-        let mut server =
-            echoing().peer_timeout(None).shared_memory(true).bind("127.0.0.1:0").unwrap();
-        println!("\nserving at {}", server.local_addr());
-        return server.poll_for(Duration::from_secs(120)).unwrap();
+        return serve_for_parent();
     }
     for is_gradual in [false, true] {
-        let mut server = again(0).stdout(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(server.stdout.take().unwrap()).lines().map(Result::unwrap);
-        let address: SocketAddr =
-            lines.find_map(|line| line.strip_prefix("serving at ")?.parse().ok()).unwrap();
+        let (mut server, address) = start_server();
         let shared = catch_unwind(|| {
             let mut clients = Vec::from_iter((0..60).map(|_| {
                 let mut builder = echoing();
@@ -435,5 +446,43 @@ fn a_limit_on_the_size_of_files_stops_only_shared_memory() {
         client.request(peer, ECHO, &[7; 300_000]).unwrap();
         exchange(&mut client, peer);
         assert_eq!(client.uses_shared_memory(peer), has_rings);
+    });
+}
+
+#[test]
+fn a_neighbour_that_answers_late_still_gets_shared_memory() {
+    use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+    if current_case().is_some() {
+        return serve_for_parent();
+    }
+    let (mut server, address) = start_server();
+    let id = Pid::from_child(&server);
+    let shares_memory = || {
+        kill_process(id, Signal::STOP).unwrap();
+        waitpid(Some(id), WaitOptions::UNTRACED).unwrap();
+        let mut client =
+            echoing().peer_timeout(None).shared_memory(true).bind("127.0.0.1:0").unwrap();
+        let peer = client.start_connect(address).unwrap();
+        // By the fifth hello, it has begun to try UDP.
+        while client.counters().datagrams_sent < 5 {
+            client.poll_for(Duration::from_millis(10)).unwrap();
+        }
+        kill_process(id, Signal::CONT).unwrap();
+        exchange(&mut client, peer);
+        client.uses_shared_memory(peer)
+    };
+    // Whether the answer by UDP comes before the one by the rings is a race, so this is repeated.
+    let shared = catch_unwind(|| (0..20).filter(|_| shares_memory()).count());
+    server.kill().and_then(|()| server.wait()).unwrap();
+    assert_eq!(shared.unwrap(), 20);
+}
+
+#[test]
+fn nothing_that_a_neighbour_writes_to_its_ring_does_harm() {
+    in_own_process(|| {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let scripts = (0..300).map(|_| Vec::from_iter((0..rng.usize(..200)).map(|_| rng.u8(..))));
+        let cut_short = scripts.filter(|script| !hostile_neighbour::play(script)).count();
+        assert!((10..290).contains(&cut_short), "{cut_short}");
     });
 }

@@ -1,33 +1,22 @@
-//! Settings, and binding an endpoint.
+//! An endpoint's settings, and the checks on them.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::fmt;
 use std::time::Duration;
-use std::{fmt, io};
 
-use super::context::Context;
-use super::dispatch::{Admitter, Dispatcher, Handlers, Reassembler};
+use super::dispatch::Handlers;
 use super::error::{Error, Result};
-use super::outgoing::Answers;
-use super::peers::Peers;
 use super::security::Security;
 use super::state::States;
-use super::{Endpoint, resolve};
-use crate::io::{Transport, Udp, on_host};
 use crate::key::{Clients, PublicKey};
-use crate::logging;
-use crate::pool::Pool;
-use crate::proto::{Config, Member, Protocol};
-use crate::runtime::{Engine, Host, Idler, SharedEngine, System, Waiting};
-use crate::sim::Network;
-use crate::time::nanos;
+use crate::runtime::Waiting;
 use crate::wire::cell::{CELL_BYTES, PAYLOAD_BYTES, VirtualCircuit};
-use crate::wire::{FORMAT_1, FORMAT_2, Format, Framing, MAX_CARRIED_CELLS, MIN_WINDOW_CELLS};
+use crate::wire::{FORMAT_1, FORMAT_2, Format, MIN_WINDOW_CELLS};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// What a window has on a short path, and the most that one can be fixed at.
-const BASE_WINDOW_CELLS: usize = FORMAT_1.max_window_cells;
-/// A busy peer is spoken for every 25 ms, so a much shorter timeout would condemn it.
+pub(super) const BASE_WINDOW_CELLS: usize = FORMAT_1.max_window_cells;
+/// The keeper answers for a busy peer only every 25 ms, so a much shorter timeout would take such a
+/// peer for dead.
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Collects an endpoint's state, handlers and settings. Mistakes are reported by `bind`.
@@ -42,21 +31,21 @@ pub struct Builder {
     pub(super) clients: Option<Clients>,
     pub(super) server_key: Option<PublicKey>,
     pub(super) bare: Option<(VirtualCircuit, VirtualCircuit)>,
-    shared_memory: bool,
+    pub(super) shared_memory: bool,
     pub(super) xdp: Option<String>,
-    waiting: Waiting,
-    window_cells: Option<usize>,
-    window_budget_bytes: usize,
-    max_datagram_bytes: usize,
-    post_queue_cells: usize,
-    max_message_bytes: usize,
-    max_reassembly_bytes: Option<usize>,
-    max_peers: usize,
+    pub(super) waiting: Waiting,
+    pub(super) window_cells: Option<usize>,
+    pub(super) window_budget_bytes: usize,
+    pub(super) max_datagram_bytes: usize,
+    pub(super) post_queue_cells: usize,
+    pub(super) max_message_bytes: usize,
+    pub(super) max_reassembly_bytes: Option<usize>,
+    pub(super) max_peers: usize,
     pub(super) receive_buffer_bytes: usize,
-    peer_timeout: Option<Duration>,
-    close_timeout: Duration,
-    icmp_grace: Option<Duration>,
-    has_fast_path: bool,
+    pub(super) peer_timeout: Option<Duration>,
+    pub(super) close_timeout: Duration,
+    pub(super) icmp_grace: Option<Duration>,
+    pub(super) has_fast_path: bool,
     pub(super) format: &'static Format,
 }
 
@@ -149,7 +138,7 @@ impl Builder {
         self
     }
 
-    /// How many cells [`Context::post`] may queue for one peer beyond its window. The default is
+    /// How many cells [`Context::post`](crate::Context::post) may queue for one peer beyond its window. The default is
     /// 65,536.
     pub fn post_queue_cells(&mut self, cells: usize) -> &mut Self {
         self.post_queue_cells = cells;
@@ -198,7 +187,7 @@ impl Builder {
         self
     }
 
-    /// How long [`Endpoint::close`] waits for the peer. The default is 10 s.
+    /// How long [`Endpoint::close`](crate::Endpoint::close) waits for the peer. The default is 10 s.
     pub fn close_timeout(&mut self, timeout: Duration) -> &mut Self {
         self.close_timeout = timeout;
         self
@@ -217,62 +206,6 @@ impl Builder {
     pub fn newest_format(&mut self, version: u8) -> &mut Self {
         self.format = Format::up_to(version);
         self
-    }
-
-    /// Binds a UDP socket at the first of the given addresses that works. Port 0 picks a free
-    /// port, and `[::]` serves IPv4 as well.
-    ///
-    /// # Errors
-    /// [`Error::Config`] for a bad setting, two handlers with one ID or a spent builder, and
-    /// [`Error::Io`] if no address can be bound, or the system refuses a thread or AF_XDP. After that the
-    /// builder can try again.
-    pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
-        self.validate()?;
-        let mut failure = None;
-        for address in resolve(address)? {
-            match Udp::bind(address, self.receive_buffer_bytes) {
-                #[cfg_attr(not(feature = "xdp"), expect(unused_mut))]
-                Ok(mut udp) => {
-                    #[cfg(feature = "xdp")]
-                    self.xdp.iter().try_for_each(|interface| udp.use_xdp(interface))?;
-                    let transport = on_host(udp, self.shared_memory);
-                    return self.assemble(transport, Arc::new(System::new()), None);
-                }
-                Err(error) => failure = Some(cannot_bind(address, &error)),
-            }
-        }
-        Err(failure.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()).into())
-    }
-
-    /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Others can connect
-    /// to that port too, unless there is a [`key`](Self::key) or an [`identity`](Self::identity).
-    ///
-    /// # Errors
-    /// As for [`bind`](Self::bind).
-    pub fn bind_any(&mut self) -> Result<Endpoint> {
-        self.bind(
-            &[(Ipv6Addr::UNSPECIFIED, 0).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))][..],
-        )
-    }
-
-    /// Binds any address on a [simulated network](crate::sim).
-    ///
-    /// # Errors
-    /// As for [`bind`](Self::bind).
-    pub fn bind_simulated(
-        &mut self,
-        network: &Network,
-        address: impl ToSocketAddrs,
-    ) -> Result<Endpoint> {
-        self.validate()?;
-        let address = resolve(address)?[0];
-        let transport = network.bind(address).map_err(|error| cannot_bind(address, &error))?;
-        self.assemble(transport, network.host(), None)
-    }
-
-    fn spend(&mut self) -> Self {
-        let mistake = Some("this builder has made its endpoint; use a new one for each".into());
-        std::mem::replace(self, Self { mistake, ..Self::default() })
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -309,77 +242,6 @@ impl Builder {
             }));
         mistake.map_or(Ok(()), |message| Err(Error::Config(message)))
     }
-
-    /// Makes the endpoint. The builder is spent only once nothing can fail any more.
-    pub(super) fn assemble(
-        &mut self,
-        transport: Box<dyn Transport>,
-        host: Arc<dyn Host>,
-        member: Option<Member>,
-    ) -> Result<Endpoint> {
-        let is_in_group = member.is_some();
-        let window_cells =
-            self.window_cells.map_or([BASE_WINDOW_CELLS, usize::MAX], |cells| [cells; 2]);
-        let config = Config {
-            framing: self
-                .bare
-                .map_or(Framing::Framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming)),
-            key: self.security.key.clone(),
-            identity: self.security.identity.clone(),
-            clients: self.clients.clone(),
-            features: self.security.features(),
-            epoch_bits: self.security.epoch_bits,
-            member,
-            format: self.format,
-            window_cells,
-            buffer_bytes: transport.buffer_bytes(),
-            budget_cells: self.window_budget_bytes / CELL_BYTES,
-            max_carried_cells: (self.max_datagram_bytes / CELL_BYTES - 1).min(MAX_CARRIED_CELLS),
-            icmp_grace: self.icmp_grace.map(nanos),
-            max_message_bytes: self.max_message_bytes as u32,
-            max_peers: self.max_peers,
-            peer_timeout: self.peer_timeout.map(nanos),
-            has_fast_path: self.has_fast_path,
-        };
-        let (source, clock, pool) = (Arc::clone(&host), host.clock(), Pool::default());
-        let protocol = Protocol::new(config, Box::new(move || source.random()))
-            .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
-        let local_addr = transport.local_addr();
-        let engine = Engine::new(protocol, transport, clock.clone());
-        let waker = engine.waker();
-        let engine = SharedEngine::new(engine, pool.clone(), host)?;
-        logging::flush();
-
-        let spent = self.spend();
-        let Self { max_message_bytes, post_queue_cells, close_timeout, .. } = spent;
-        let idler = Idler::new(spent.waiting, &clock);
-        let (peers, answers) = (
-            Peers::new(pool.clone(), spent.max_peers, window_cells[0]),
-            Answers::new(pool.clone()),
-        );
-        let admitter =
-            spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
-        let context = Context::new(spent.states, peers, answers, clock, waker, post_queue_cells);
-        let max_total_bytes =
-            spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
-        let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
-        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, admitter);
-        let (has_identity, server_key) = (spent.security.identity.is_some(), spent.server_key);
-        Ok(Endpoint {
-            engine,
-            dispatcher,
-            idler,
-            local_addr,
-            close_timeout,
-            is_in_group,
-            has_identity,
-            server_key,
-        })
-    }
-}
-
-pub(super) fn cannot_bind(address: SocketAddr, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot bind {address}: {error}"))
 }
 
 impl fmt::Debug for Builder {

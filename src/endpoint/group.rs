@@ -3,9 +3,10 @@
 use std::net::ToSocketAddrs;
 use std::sync::Arc;
 
-use super::builder::{Builder, cannot_bind};
+use super::Endpoint;
+use super::bind::bind_first;
+use super::builder::Builder;
 use super::error::{Error, Result};
-use super::{Endpoint, resolve};
 use crate::io::Udp;
 use crate::key::Key;
 use crate::proto::{Member, STEERING_BYTE};
@@ -65,20 +66,12 @@ impl Endpoint {
             all => all.iter().try_for_each(Builder::validate)?,
         }
         let buffers = Vec::from_iter(builders.iter().map(|builder| builder.receive_buffer_bytes));
-        let attempts = resolve(address)?.into_iter().map(|address| {
-            Udp::bind_group(address, &buffers, STEERING_BYTE).map_err(|e| cannot_bind(address, &e))
-        });
-        let mut sockets = Err(std::io::ErrorKind::AddrNotAvailable.into());
-        for attempt in attempts {
-            sockets = attempt;
-            if sockets.is_ok() {
-                break;
-            }
-        }
+        let sockets =
+            bind_first(address, |address| Udp::bind_group(address, &buffers, STEERING_BYTE))?;
         // Cookies expire by the clock, so the members must have the same one.
         let host: Arc<dyn Host> = Arc::new(System::new());
         let members = Member::all(builders.len(), Key::generate()?.into());
-        (builders.iter_mut().zip(sockets?).zip(members))
+        (builders.iter_mut().zip(sockets).zip(members))
             .map(|((builder, udp), member)| {
                 builder.assemble(Box::new(udp), Arc::clone(&host), Some(member))
             })

@@ -45,7 +45,7 @@ impl Request<'_> {
     /// latest it leaves when a poll finds nothing to do or, if the program computes, in about 50 ms.
     #[inline]
     pub fn confirm_later(self) {
-        self.context.answers.patient += 1;
+        self.context.answers.deferrable += 1;
     }
 
     /// Sends the one reply. A request that gets none is acknowledged by itself.

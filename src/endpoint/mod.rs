@@ -1,6 +1,7 @@
 //! The endpoint: handlers, sending, polling and failures.
 
 mod args;
+mod bind;
 mod builder;
 mod clock;
 mod close;

@@ -246,11 +246,13 @@ impl Peers {
     #[inline(always)]
     pub fn confirm(&mut self, peer: Peer, requests: usize, are_sound: bool) -> Confirmation {
         let state = find(&mut self.slots, peer).expect("a peer with answers has not departed");
+        debug_assert!(requests <= state.unconfirmed, "an answer is counted only for a request");
         let are_all = state.unconfirmed == requests;
         let are_short = state.unconfirmed == state.unconfirmed_cells();
         state.unconfirmed -= requests;
         state.confirmed += requests as u64;
         self.requests_settled += requests as u64;
+        debug_assert!(self.requests_settled <= self.requests_handed_over);
         if state.wants_room && requests > 0 {
             (state.wants_room, self.has_new_room) = (false, true);
         }

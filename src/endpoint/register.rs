@@ -201,5 +201,7 @@ pub(super) fn lend<S: 'static, R: Default>(
     key: State<S>,
     body: impl FnOnce(&mut S, &mut Context) -> R,
 ) -> R {
-    context.with_state(key, body).unwrap_or_else(|_: Error| R::default())
+    let outcome = context.with_state(key, body);
+    debug_assert!(outcome.is_ok(), "a handler's state is missing");
+    outcome.unwrap_or_else(|_: Error| R::default())
 }

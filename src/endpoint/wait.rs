@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Endpoint;
 use super::context::Context;
 use super::error::{Error, Result};
-use crate::io::Patience;
+use crate::io::Spin;
 use crate::peer::{Cause, Peer};
 use crate::runtime::Engine;
 use crate::time::{NEVER, Nanos, nanos};
@@ -23,7 +23,7 @@ impl Endpoint {
     /// [`Error::Returned`] if requests have come back, and [`Error::Io`] if the socket is broken.
     #[inline]
     pub fn poll(&mut self) -> Result<usize> {
-        let step = self.dispatcher.step(&self.engine, Patience::None)?;
+        let step = self.dispatcher.step(&self.engine, Spin::No)?;
         self.report_returned(None)?;
         Ok(step.messages)
     }
@@ -87,7 +87,8 @@ impl Endpoint {
     }
 
     /// A descriptor for another event loop to watch for reading. See
-    /// [`prepare_to_sleep`](Self::prepare_to_sleep).
+    /// [`prepare_to_sleep`](Self::prepare_to_sleep). For calls on tokio, the module `rpc::aio` does all
+    /// of this.
     ///
     /// # Errors
     /// [`Error::Io`] if the process is out of descriptors, or the endpoint is simulated.
@@ -130,7 +131,7 @@ impl Endpoint {
         }
         self.idler.on_work();
         loop {
-            let step = self.dispatcher.step(&self.engine, self.idler.patience())?;
+            let step = self.dispatcher.step(&self.engine, self.idler.next_read())?;
             if done(self)? {
                 return Ok(());
             } else if step.started_at >= deadline {

@@ -6,6 +6,8 @@
 mod readiness;
 #[cfg(target_os = "linux")]
 mod shm;
+#[cfg(target_os = "linux")]
+mod socket_schedule;
 mod udp;
 
 use std::io;
@@ -27,16 +29,16 @@ const READ_CELLS: usize = 1237;
 /// Two ticks of the slowest clock that Linux is built with.
 pub(crate) const MAX_NAP: Nanos = 20 * MILLISECOND;
 
-/// What a read knows of the wait that it is part of.
+/// Whether a read that finds nothing may try again.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
+pub(crate) enum Spin {
     /// It must return at once, and may be the last for a while.
-    None,
-    /// There has just been work. If it finds nothing, one that spins follows. It can spin already
-    /// if an answer could be there sooner than that.
-    SpinsNext,
-    /// It can try for a few microseconds.
-    Spins,
+    No,
+    /// There has just been work, and if this read finds nothing, the next will spin. A transport whose
+    /// answers come sooner than that may spin already.
+    Next,
+    /// It may try for a few microseconds.
+    Now,
 }
 
 /// What a read has found. The transport lends it out until its next call.
@@ -74,7 +76,7 @@ pub(crate) trait Transport: DatagramSink + Send {
     fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route>;
 
     /// Reads once. An error means that the transport is broken for good.
-    fn receive(&mut self, now: Nanos, patience: Patience) -> io::Result<Option<Arrival<'_>>>;
+    fn receive(&mut self, now: Nanos, spin: Spin) -> io::Result<Option<Arrival<'_>>>;
 
     /// Sleeps until there may be something to read, the waker is used, or the time is up. Returns
     /// whether there may be something to read.

@@ -31,18 +31,18 @@ type Callback = Box<dyn Fn(PublicKey) -> bool + Send + Sync>;
 struct Shared {
     keys: Mutex<HashSet<PublicKey>>,
     callback: Option<Callback>,
-    watches: Mutex<Vec<Weak<Watch>>>,
+    watches: Mutex<Vec<Weak<ListWatch>>>,
 }
 
 /// Tells one endpoint that it must look at its clients again.
-pub(crate) struct Watch {
+pub(crate) struct ListWatch {
     is_due: AtomicBool,
     /// The keys that have left the list since it last looked.
     unlisted: Mutex<HashSet<PublicKey>>,
     waker: Waker,
 }
 
-impl Watch {
+impl ListWatch {
     /// If a look is due, the keys that have left the list since the last.
     #[inline]
     pub fn take(&self) -> Option<HashSet<PublicKey>> {
@@ -145,8 +145,8 @@ impl Clients {
         self.contains(key) || shielded(ask) == Some(true)
     }
 
-    pub(crate) fn watch(&self, waker: Waker) -> Arc<Watch> {
-        let watch = Arc::new(Watch { is_due: false.into(), unlisted: Mutex::default(), waker });
+    pub(crate) fn watch(&self, waker: Waker) -> Arc<ListWatch> {
+        let watch = Arc::new(ListWatch { is_due: false.into(), unlisted: Mutex::default(), waker });
         let mut watches = lock(&self.0.watches);
         watches.retain(|watch| watch.strong_count() > 0);
         watches.push(Arc::downgrade(&watch));

@@ -10,7 +10,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::{fmt, io};
 
-pub(crate) use clients::Watch;
+pub(crate) use clients::ListWatch;
 pub use clients::{Clients, ParseClientsError};
 pub use identity::{Identity, ParsePublicKeyError, PublicKey};
 use zeroize::{Zeroize, Zeroizing};
@@ -18,7 +18,7 @@ use zeroize::{Zeroize, Zeroizing};
 /// A 256-bit secret that lets endpoints authenticate each other's datagrams.
 ///
 /// By itself it hides nothing: that takes [`Builder::encrypt`](crate::Builder::encrypt). Its text form
-/// is 64 hex digits, which `Debug` does not show.
+/// is 64 hex digits, which `Debug` does not show. To tell peers apart, give each an [`Identity`].
 ///
 /// It is plain data, so that it can be a constant. A builder wipes the one that it is given when that
 /// is no longer needed, and any clones are the program's to look after.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::clock::Clock;
 use super::wake::WakeFlag;
-use crate::io::{Arrival, Patience, Transport};
+use crate::io::{Arrival, Spin, Transport};
 use crate::logging::{self, Line};
 use crate::peer::Peer;
 use crate::proto::{Assembly, Lone, MAX_ACK_DELAY, Protocol, SetupResponse, ShortCut};
@@ -82,7 +82,8 @@ impl Engine {
 
     #[inline]
     pub fn read_clock(&mut self) -> Nanos {
-        self.now = self.clock.now();
+        let before = std::mem::replace(&mut self.now, self.clock.now());
+        debug_assert!(before <= self.now, "the protocol's time never goes back");
         self.now
     }
 
@@ -103,7 +104,7 @@ impl Engine {
     #[inline(always)]
     pub fn take_in(
         &mut self,
-        patience: Patience,
+        spin: Spin,
         lone_cell: &mut Cell,
         assembly: &mut dyn Assembly,
     ) -> io::Result<Intake> {
@@ -111,7 +112,7 @@ impl Engine {
         if !self.keeper_lines.is_empty() {
             self.keeper_lines.drain(..).for_each(logging::note);
         }
-        let mut arrival = self.transport.receive(self.now, patience)?;
+        let mut arrival = self.transport.receive(self.now, spin)?;
         if let Some(Arrival::Record(_, _, true)) = arrival {
             self.reads_in_a_row = 0;
         }
@@ -157,7 +158,7 @@ impl Engine {
 
     #[inline(always)]
     fn read(&mut self, short_cut: Option<&mut ShortCut<'_>>) -> io::Result<Option<Read>> {
-        let arrival = self.transport.receive(self.now, Patience::None)?;
+        let arrival = self.transport.receive(self.now, Spin::No)?;
         Ok(arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival, short_cut)))
     }
 

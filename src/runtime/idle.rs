@@ -1,7 +1,7 @@
 //! What a wait does when a poll has found nothing: spin, yield or sleep.
 
 use super::clock::Clock;
-use crate::io::{MAX_NAP, Patience};
+use crate::io::{MAX_NAP, Spin};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How an endpoint passes the time in a wait.
@@ -58,13 +58,11 @@ impl Idler {
 
     /// How the next poll is to treat a read that finds nothing.
     #[inline]
-    pub fn patience(&self) -> Patience {
+    pub fn next_read(&self) -> Spin {
         match self.stretch {
-            _ if self.waiting == Waiting::Sleep || self.crowding > SLOW_YIELD_WEIGHT => {
-                Patience::None
-            }
-            None => Patience::SpinsNext,
-            Some(_) => Patience::Spins,
+            _ if self.waiting == Waiting::Sleep || self.crowding > SLOW_YIELD_WEIGHT => Spin::No,
+            None => Spin::Next,
+            Some(_) => Spin::Now,
         }
     }
 

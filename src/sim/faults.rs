@@ -119,8 +119,8 @@ impl Faults {
     }
 }
 
-/// The seeded dice that apply [`Faults`].
-pub(super) struct Weather {
+/// Applies [`Faults`] to datagrams, by seeded random choices.
+pub(super) struct FaultInjector {
     pub faults: Faults,
     pub rng: fastrand::Rng,
     burst_left: u32,
@@ -128,7 +128,7 @@ pub(super) struct Weather {
     busy_until: BTreeMap<SocketAddr, Nanos>,
 }
 
-impl Weather {
+impl FaultInjector {
     pub fn new(seed: u64, faults: Faults) -> Self {
         let rng = fastrand::Rng::with_seed(seed);
         Self { faults, rng, burst_left: 0, busy_until: BTreeMap::new() }

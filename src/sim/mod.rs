@@ -58,13 +58,13 @@ pub struct Network {
 impl Network {
     /// A network whose every random choice follows from `seed`.
     pub fn new(seed: u64, faults: Faults) -> Self {
-        let simulation = Arc::new(Simulation::new(seed, faults::Weather::new(seed, faults)));
+        let simulation = Arc::new(Simulation::new(seed, faults::FaultInjector::new(seed, faults)));
         Self { simulation, threads: Mutex::default() }
     }
 
     /// Changes the faults from now on.
     pub fn set_faults(&self, faults: Faults) {
-        self.simulation.world().weather.faults = faults;
+        self.simulation.world().injector.faults = faults;
     }
 
     /// Shows `passes` the sender, receiver and bytes of each datagram that an endpoint sends, and

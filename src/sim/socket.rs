@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use super::world::{Content, Port, Simulation, WaitFor, World};
-use crate::io::{Arrival, Patience, Transport};
+use super::world::{PacketContent, Port, Simulation, WaitFor, World};
+use crate::io::{Arrival, Spin, Transport};
 use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos, nanos};
 use crate::wire::cell::Cell;
@@ -42,7 +42,7 @@ impl SimSocket {
         world.serial += 1;
         let serial = world.serial;
         world.ports.insert(address, Port { serial, inbox: VecDeque::new(), is_woken: false });
-        let is_jumbo = world.weather.faults.has_datagram_limit();
+        let is_jumbo = world.injector.faults.has_datagram_limit();
         drop(world);
         Ok(Self {
             max_carried_cells: if is_jumbo { MAX_CARRIED_CELLS } else { ETHERNET_CELLS },
@@ -84,7 +84,7 @@ impl DatagramSink for SimSocket {
 }
 
 impl Transport for SimSocket {
-    fn receive(&mut self, now: Nanos, _: Patience) -> io::Result<Option<Arrival<'_>>> {
+    fn receive(&mut self, now: Nanos, _: Spin) -> io::Result<Option<Arrival<'_>>> {
         let packet = self.port(&mut self.simulation.world()).ok_or_else(killed)?.inbox.pop_front();
         let Some(packet) = packet else {
             let reads = if self.empty_reads.0 == now { self.empty_reads.1 + 1 } else { 1 };
@@ -96,8 +96,8 @@ impl Transport for SimSocket {
             return Ok(None);
         };
         Ok(Some(match packet.content {
-            Content::Fault(fault) => Arrival::Fault(packet.from, fault),
-            Content::Bytes(bytes) => {
+            PacketContent::Fault(fault) => Arrival::Fault(packet.from, fault),
+            PacketContent::Bytes(bytes) => {
                 self.last_read = (Route::to(packet.from), bytes);
                 let (route, bytes) = &mut self.last_read;
                 match bytemuck::try_cast_slice_mut(bytes) {

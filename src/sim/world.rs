@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::faults::Weather;
+use super::faults::FaultInjector;
 use super::nat::Nat;
 use crate::route::Fault;
 use crate::runtime::{BackgroundProgress, Clock, Host, KEEPER_INTERVAL};
@@ -26,7 +26,7 @@ thread_local! {
 
 pub(super) type Filter = Box<dyn FnMut(SocketAddr, SocketAddr, &[u8]) -> bool + Send>;
 
-pub(super) enum Content {
+pub(super) enum PacketContent {
     Bytes(Vec<u8>),
     Fault(Fault),
 }
@@ -34,7 +34,7 @@ pub(super) enum Content {
 pub(super) struct Packet {
     pub from: SocketAddr,
     pub to: SocketAddr,
-    pub content: Content,
+    pub content: PacketContent,
 }
 
 pub(super) struct Port {
@@ -60,7 +60,7 @@ pub(super) struct TaskState {
 }
 
 pub(super) struct World {
-    pub weather: Weather,
+    pub injector: FaultInjector,
     pub ports: BTreeMap<SocketAddr, Port>,
     pub isolated: BTreeSet<SocketAddr>,
     pub nat: Nat,
@@ -112,11 +112,11 @@ impl World {
         if self.isolated.contains(&from) || self.isolated.contains(&to) {
             return;
         }
-        self.weather.carry(now, to, datagram, |delay, bytes| {
+        self.injector.carry(now, to, datagram, |delay, bytes| {
             self.serial += 1;
             self.in_transit.insert(
                 (now + delay, self.serial),
-                Packet { from, to, content: Content::Bytes(bytes) },
+                Packet { from, to, content: PacketContent::Bytes(bytes) },
             );
         });
     }
@@ -128,7 +128,7 @@ impl World {
                 packet = Packet {
                     from: packet.to,
                     to: packet.from,
-                    content: Content::Fault(Fault::PortClosed),
+                    content: PacketContent::Fault(Fault::PortClosed),
                 };
             }
             if let Some(port) = self.port_behind(packet.to) {
@@ -158,10 +158,10 @@ impl World {
 }
 
 impl Simulation {
-    pub fn new(seed: u64, weather: Weather) -> Self {
+    pub fn new(seed: u64, injector: FaultInjector) -> Self {
         let first = TaskState { parked: None, is_finished: false, baton: Arc::default() };
         let world = World {
-            weather,
+            injector,
             ports: BTreeMap::new(),
             isolated: BTreeSet::new(),
             nat: Nat::default(),
@@ -261,7 +261,7 @@ impl Host for Simulation {
     }
 
     fn random(&self) -> Option<u64> {
-        Some(self.world().weather.rng.u64(..))
+        Some(self.world().injector.rng.u64(..))
     }
 
     fn keep(&self, endpoint: Weak<dyn BackgroundProgress>) -> io::Result<()> {

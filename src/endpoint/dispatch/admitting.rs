@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::key::{Clients, Watch};
+use crate::key::{Clients, ListWatch};
 use crate::peer::Cause;
 use crate::runtime::{Engine, Locked, SharedEngine};
 
 pub(in crate::endpoint) struct Admitter {
     pub clients: Clients,
-    pub watch: Arc<Watch>,
+    pub watch: Arc<ListWatch>,
 }
 
 impl Admitter {

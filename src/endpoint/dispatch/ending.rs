@@ -42,7 +42,7 @@ impl Dispatcher {
     ) -> Locked<'a> {
         // Without handlers for them, returning requests is quick, and one poll reports them all.
         let stop_at =
-            if self.handlers.take_returns() { self.deadline_for(peer, stop_at) } else { NEVER };
+            if self.handlers.handles_returned() { self.deadline_for(peer, stop_at) } else { NEVER };
         let returning = self.returning.remove(&peer);
         let mut returning = returning.unwrap_or_else(|| self.begin_end(&mut engine, peer, cause));
         drop(engine);

@@ -23,7 +23,7 @@ pub(super) use table::{Handler, Handlers};
 
 use super::context::Context;
 use super::error::Result;
-use crate::io::Patience;
+use crate::io::Spin;
 use crate::logging;
 use crate::peer::Peer;
 use crate::proto::{Turn, TurnInput};
@@ -81,7 +81,7 @@ impl Dispatcher {
     }
 
     /// Polls once.
-    pub fn step(&mut self, shared: &SharedEngine, patience: Patience) -> Result<Step> {
+    pub fn step(&mut self, shared: &SharedEngine, spin: Spin) -> Result<Step> {
         logging::flush();
         let mut engine = shared.lock();
         if self.context.peers.has_staged() {
@@ -107,11 +107,11 @@ impl Dispatcher {
         // Timers fire only after a read that has found nothing.
         let has_work =
             is_woken || engine.protocol.turns() > 0 || engine.protocol.next_timer() <= now;
-        let patience = if has_work { Patience::None } else { patience };
+        let spin = if has_work { Spin::No } else { spin };
         let mut step = Step { started_at: now, messages: 0, was_busy: true };
 
         let mut lone_cell = Cell::zeroed();
-        match engine.take_in(patience, &mut lone_cell, &mut assembler)? {
+        match engine.take_in(spin, &mut lone_cell, &mut assembler)? {
             Intake::Lone(peer) => {
                 drop(engine);
                 self.context.arrived_at = now;
@@ -140,7 +140,7 @@ impl Dispatcher {
         let holds_receipt = std::mem::take(&mut self.holds_receipt) && !is_woken;
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
-        } else if !step.was_busy && patience != Patience::SpinsNext
+        } else if !step.was_busy && spin != Spin::Next
             || !holds_receipt && engine.protocol.must_transmit(step.started_at)
         {
             engine.transmit();

@@ -26,9 +26,9 @@ pub(super) struct Pace {
 
 /// What a loop over handlers needs of its pace.
 #[derive(Clone, Copy)]
-pub(super) struct Watch<'a>(&'a AtomicU64, u64);
+pub(super) struct BeatWatch<'a>(&'a AtomicU64, u64);
 
-impl Watch<'_> {
+impl BeatWatch<'_> {
     /// One for a single handler, after which nobody looks at it.
     #[inline(always)]
     pub fn unused() -> Self {
@@ -70,8 +70,8 @@ impl Pace {
     }
 
     #[inline(always)]
-    pub fn watch(&self) -> Watch<'_> {
-        Watch(self.clock.beats(), self.beats)
+    pub fn watch(&self) -> BeatWatch<'_> {
+        BeatWatch(self.clock.beats(), self.beats)
     }
 }
 

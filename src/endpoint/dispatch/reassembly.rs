@@ -17,7 +17,7 @@ const MAX_SPARE_BYTES: usize = 8 << 10;
 const MAX_REUSING: usize = 4;
 
 /// The lane that a message comes in.
-type Owner = (Peer, Lane);
+type PeerLane = (Peer, Lane);
 
 /// A message of several cells, or what has arrived of one.
 #[derive(Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ enum Progress {
 
 struct Partial {
     message: Message,
-    owner: Owner,
+    owner: PeerLane,
     /// Counts messages in the order that they began.
     serial: u64,
 }
@@ -64,7 +64,7 @@ pub(in crate::endpoint) struct Reassembler {
     total_bytes: usize,
     begun: u64,
     /// The owner of the unfinished message that grew last.
-    latest: Option<Owner>,
+    latest: Option<PeerLane>,
     spare: Vec<u8>,
     pool: Pool,
     /// How much the last buffer came to hold, which is the best guess for the next.
@@ -107,13 +107,13 @@ impl Reassembler {
     }
 
     #[inline]
-    fn progress(&mut self, (peer, lane): Owner) -> &mut Progress {
+    fn progress(&mut self, (peer, lane): PeerLane) -> &mut Progress {
         &mut self.progress[peer.index()][lane]
     }
 
     /// The owner's unfinished message, unless that is being discarded.
     #[inline]
-    fn partial(&mut self, owner: Owner) -> Option<&mut Message> {
+    fn partial(&mut self, owner: PeerLane) -> Option<&mut Message> {
         let Progress::Keeping(place) = *self.progress(owner) else { return None };
         Some(&mut self.partials[place as usize].message)
     }
@@ -156,7 +156,7 @@ impl Reassembler {
     #[inline]
     pub(super) fn extend(
         &mut self,
-        owner @ (peer, lane): Owner,
+        owner @ (peer, lane): PeerLane,
         handler: u32,
         payloads: Payloads<'_>,
     ) {
@@ -177,13 +177,13 @@ impl Reassembler {
     }
 
     /// That message. It is not offered again before it has grown, or has [landed](Self::on_landed).
-    pub(super) fn take_latest(&mut self) -> Option<(Owner, &Message)> {
+    pub(super) fn take_latest(&mut self) -> Option<(PeerLane, &Message)> {
         let owner = self.latest.take()?;
         Some((owner, self.partial(owner)?))
     }
 
     /// Notes that all that has arrived after the head of the owner's message is in its place.
-    pub(super) fn on_landed(&mut self, owner: Owner, head_bytes: usize) {
+    pub(super) fn on_landed(&mut self, owner: PeerLane, head_bytes: usize) {
         let message = self.partial(owner).expect("it has just been taken");
         let moved = message.bytes.drain(head_bytes..).len();
         message.landed += moved;
@@ -192,7 +192,7 @@ impl Reassembler {
 
     /// Counts `bytes` that go straight to their place, or returns false if they must not.
     #[inline]
-    pub(super) fn count_landed(&mut self, owner: Owner, bytes: usize) -> bool {
+    pub(super) fn count_landed(&mut self, owner: PeerLane, bytes: usize) -> bool {
         let limit = self.max_message_bytes;
         let fitting = self.partial(owner).filter(|it| it.landed + it.bytes.len() + bytes <= limit);
         fitting.map(|message| message.landed += bytes).is_some()
@@ -226,7 +226,7 @@ impl Reassembler {
         }
     }
 
-    fn begin(&mut self, owner @ (peer, _): Owner, handler: u32) {
+    fn begin(&mut self, owner @ (peer, _): PeerLane, handler: u32) {
         if self.progress.len() <= peer.index() {
             self.progress.resize(peer.index() + 1, PerLane::default());
         }
@@ -238,7 +238,7 @@ impl Reassembler {
 
     /// Charges `added` bytes to the owner's message, and returns its buffer unless it is discarded.
     #[inline]
-    fn make_room(&mut self, owner: Owner, added: usize) -> Option<&mut Vec<u8>> {
+    fn make_room(&mut self, owner: PeerLane, added: usize) -> Option<&mut Vec<u8>> {
         loop {
             let Message { bytes, landed, .. } = self.partial(owner)?;
             let (length, has_room) =
@@ -259,7 +259,7 @@ impl Reassembler {
     }
 
     /// Gives the owner's message room for `added` more bytes, in a used buffer if it may have one.
-    fn grow(&mut self, owner: Owner, added: usize) -> Option<()> {
+    fn grow(&mut self, owner: PeerLane, added: usize) -> Option<()> {
         let held = self.partial(owner)?.bytes.len();
         let used = match held {
             _ if self.partials.len() > MAX_REUSING => None,
@@ -281,7 +281,7 @@ impl Reassembler {
 
     /// There is one, as together they would hold more than the limit.
     #[cold]
-    fn newest_over_its_share(&self, growing: Owner, added: usize) -> Owner {
+    fn newest_over_its_share(&self, growing: PeerLane, added: usize) -> PeerLane {
         let share = self.max_total_bytes / self.partials.len();
         let holds = |partial: &Partial| {
             partial.message.bytes.len() + if partial.owner == growing { added } else { 0 }
@@ -291,12 +291,12 @@ impl Reassembler {
     }
 
     /// The buffer is freed, as the reason may be that memory is short.
-    fn drop_message(&mut self, owner: Owner, next: Progress) {
+    fn drop_message(&mut self, owner: PeerLane, next: Progress) {
         let _ = self.end(owner, next);
     }
 
     /// Takes out what there is of the owner's message, and moves its lane on to `next`.
-    fn end(&mut self, owner: Owner, next: Progress) -> Result<Message, Discard> {
+    fn end(&mut self, owner: PeerLane, next: Progress) -> Result<Message, Discard> {
         let place = match std::mem::replace(self.progress(owner), next) {
             Progress::Keeping(place) => place,
             Progress::Discarding(why) => return Err(why),

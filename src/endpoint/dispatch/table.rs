@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::pace::Watch;
+use super::pace::BeatWatch;
 use super::placing::Placers;
 use super::reassembly::Message;
 use crate::endpoint::args::Args;
@@ -41,7 +41,7 @@ pub(in crate::endpoint) struct Run<'a> {
     pub(super) long: Option<&'a mut Message>,
     /// The cells after it, of which the run takes as many as fit, and as the pace has time for.
     pub(super) following: &'a [Cell],
-    pub(super) watch: Watch<'a>,
+    pub(super) watch: BeatWatch<'a>,
     /// Requests stop once this many cells of answers have been made.
     pub(super) reply_room: usize,
     /// How many handlers have returned.
@@ -57,7 +57,7 @@ impl<'a> Run<'a> {
             first: bytes,
             long: None,
             following: &[],
-            watch: Watch::unused(),
+            watch: BeatWatch::unused(),
             reply_room: 0,
             done: 0,
         }
@@ -221,7 +221,7 @@ impl Handlers {
     }
 
     /// Whether any handler looks at returned requests.
-    pub(super) fn take_returns(&self) -> bool {
+    pub(super) fn handles_returned(&self) -> bool {
         self.returned.is_some() || !self.interceptors.is_empty()
     }
 

@@ -18,8 +18,8 @@ pub(in crate::endpoint) struct Answers {
     silent: u32,
     /// How many of those have said that their receipt can wait, and whether all did that the last
     /// receipt stands for.
-    pub patient: u32,
-    is_receipt_patient: bool,
+    pub deferrable: u32,
+    is_receipt_deferrable: bool,
     /// How many of the cells answer requests before the current one.
     settled: usize,
     pub pool: Pool,
@@ -31,8 +31,8 @@ impl Answers {
             messages: Messages::default(),
             max_reply_bytes: 0,
             silent: 0,
-            patient: 0,
-            is_receipt_patient: false,
+            deferrable: 0,
+            is_receipt_deferrable: false,
             settled: 0,
             pool,
         }
@@ -92,7 +92,7 @@ impl Answers {
     #[inline(always)]
     pub fn close_silent_run(&mut self) {
         if self.silent > 0 {
-            self.is_receipt_patient = self.patient == self.silent;
+            self.is_receipt_deferrable = self.deferrable == self.silent;
             Receipt::Handled(std::mem::take(&mut self.silent)).push(&mut self.messages.cells);
             self.settled = self.messages.len();
         }
@@ -101,7 +101,9 @@ impl Answers {
     /// Whether all that there is to send is a receipt that can wait. It is asked once for each turn.
     #[inline(always)]
     pub fn can_wait(&mut self) -> bool {
-        std::mem::take(&mut self.patient) > 0 && self.is_receipt_patient && self.messages.len() == 1
+        std::mem::take(&mut self.deferrable) > 0
+            && self.is_receipt_deferrable
+            && self.messages.len() == 1
     }
 
     /// Lends the answers to `queue`, which must leave them empty.
@@ -109,6 +111,7 @@ impl Answers {
     pub fn hand_over<R>(&mut self, queue: impl FnOnce(&mut Messages) -> R) -> R {
         debug_assert_eq!(self.silent, 0);
         let outcome = queue(&mut self.messages);
+        debug_assert_eq!(self.messages.len(), 0);
         if self.messages.cells.capacity() > MAX_KEPT_CELLS {
             self.messages = Messages::default();
         }

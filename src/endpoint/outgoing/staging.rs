@@ -134,6 +134,7 @@ impl Staging {
         queue: impl FnOnce(&mut Messages) -> R,
     ) -> R {
         let outcome = queue(&mut staged.messages);
+        debug_assert_eq!(staged.messages.len(), 0);
         staged.quota = 0;
         if staged.messages.cells.capacity() > KEPT_CELLS {
             self.recycle(std::mem::take(&mut staged.messages.cells));

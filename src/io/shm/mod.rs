@@ -17,14 +17,15 @@ use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::Duration;
 
+use super::socket_schedule::{SOCKET_INTERVAL, SPIN_LOOKS, SocketSchedule};
 use super::udp::Found;
-use super::{Arrival, Patience, Transport, Udp};
+use super::{Arrival, Spin, Transport, Udp};
 use crate::logging::log_later;
 use crate::record::{Label, RingId};
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
-use crate::time::{MICROSECOND, MILLISECOND, Nanos};
+use crate::time::{MILLISECOND, Nanos};
 use crate::wire::Piece;
-use crate::wire::cell::Cell;
+use crate::wire::cell::{CELL_BYTES, Cell, Kind};
 use blocks::{Blocks, Loan, Shortage};
 use door::Door;
 use neighbour::Neighbour;
@@ -35,13 +36,7 @@ const MAX_NEIGHBOURS: usize = 1024;
 /// With more neighbours than this, a caller offers small rings, and quiet rings lie dormant.
 const FEW_NEIGHBOURS: usize = 8;
 const SWEEP_INTERVAL: Nanos = 100 * MILLISECOND;
-/// A system call costs as much as a whole message, so quiet sockets are looked at only this often.
-const UDP_INTERVAL: Nanos = 100 * MICROSECOND;
 const DOOR_INTERVAL: Nanos = MILLISECOND;
-/// After UDP traffic, the socket is read at every poll for this long.
-const UDP_ATTENTION: Nanos = MILLISECOND;
-/// How often a read that may spin looks at a ring before it gives up: for a microsecond or two.
-const SPIN_LOOKS: usize = 4096;
 /// A longer piece goes in a block if there is one, so that a ring holds many.
 const MAX_BYTES_WITHOUT_BLOCK: usize = 512;
 
@@ -59,8 +54,7 @@ pub(crate) struct SharedMemory {
     /// Whether a neighbour has hung up, and has not been removed.
     has_hang_ups: bool,
     now: Nanos,
-    udp_due_at: Nanos,
-    udp_watched_until: Nanos,
+    udp_schedule: SocketSchedule,
     door_due_at: Nanos,
     sweep_due_at: Nanos,
 }
@@ -86,8 +80,7 @@ impl SharedMemory {
             lender: None,
             has_hang_ups: false,
             now: 0,
-            udp_due_at: 0,
-            udp_watched_until: 0,
+            udp_schedule: SocketSchedule::default(),
             door_due_at: 0,
             sweep_due_at: 0,
         })
@@ -101,7 +94,7 @@ impl SharedMemory {
             self.neighbours.sweep();
         }
         let has_dormant = self.neighbours.watched.len() < self.neighbours.len();
-        self.door_due_at = self.now + if has_dormant { UDP_INTERVAL } else { DOOR_INTERVAL };
+        self.door_due_at = self.now + if has_dormant { SOCKET_INTERVAL } else { DOOR_INTERVAL };
         let (mut has_news, mut has_callers) = (false, false);
         for (fd, has_hung_up) in self.door.events() {
             has_callers |= !self.neighbours.on_doorbell(fd, has_hung_up);
@@ -147,9 +140,16 @@ impl SharedMemory {
     #[inline(never)]
     fn read_udp(&mut self, may_spin: bool) -> io::Result<Option<Found>> {
         let found = self.udp.read(self.now, may_spin)?;
-        self.udp_due_at = self.now + UDP_INTERVAL;
+        self.udp_schedule.on_read(self.now);
         if found.is_some() {
-            self.udp_watched_until = self.now + UDP_ATTENTION;
+            self.udp_schedule.on_traffic(self.now);
+        }
+        // This may be the hello of a caller that has tired of waiting at the door. It stays with UDP
+        // unless its rings are mapped before it has our answer.
+        if matches!(found, Some(Found::Bytes(bytes)) if bytes as usize == CELL_BYTES)
+            && self.udp.buffer()[0].kind() == Kind::Control
+        {
+            self.answer_door();
         }
         Ok(found)
     }
@@ -219,7 +219,7 @@ impl DatagramSink for SharedMemory {
         match route.ring {
             Some(id) => self.neighbours.get(id).ok_or(Fault::PortClosed)?.send(cells),
             None => {
-                self.udp_watched_until = self.now + UDP_ATTENTION;
+                self.udp_schedule.on_traffic(self.now);
                 self.udp.send(route, cells, per_datagram)
             }
         }
@@ -265,7 +265,7 @@ impl Transport for SharedMemory {
         Ok(route)
     }
 
-    fn receive(&mut self, now: Nanos, patience: Patience) -> io::Result<Option<Arrival<'_>>> {
+    fn receive(&mut self, now: Nanos, spin: Spin) -> io::Result<Option<Arrival<'_>>> {
         self.now = now;
         self.end_loan();
         if now >= self.door_due_at {
@@ -275,17 +275,16 @@ impl Transport for SharedMemory {
             return Ok(Some(Arrival::Fault(remote, Fault::PortClosed)));
         }
 
-        // UDP goes first now and then, so that busy rings cannot starve it.
         let count = self.neighbours.watched.len();
-        if count == 0 || now >= self.udp_due_at {
-            let found = self.read_udp(patience == Patience::Spins && count == 0)?;
+        if count == 0 || self.udp_schedule.is_due(now) {
+            let found = self.read_udp(spin == Spin::Now && count == 0)?;
             if found.is_some() || count == 0 {
                 return Ok(found.map(|found| self.udp.arrival(found)));
             }
         }
-        let watches_udp = now < self.udp_watched_until;
+        let watches_udp = self.udp_schedule.is_active(now);
         let at_once = self.read_rings(count);
-        let may_spin = patience != Patience::None && !watches_udp;
+        let may_spin = spin != Spin::No && !watches_udp;
         if let Some(entry) = at_once.or_else(|| may_spin.then(|| self.spin_on_rings())?) {
             let neighbour = self.lender.and_then(|place| self.neighbours.places[place].as_mut());
             return Ok(neighbour.map(|it| it.arrival(entry, at_once.is_none(), self.udp.buffer())));
@@ -301,7 +300,7 @@ impl Transport for SharedMemory {
         let timeout = timeout.into_iter().chain(sweep.map(Duration::from_nanos)).min();
         let udp_has_input = self.udp.wait(if is_idle { timeout } else { Some(Duration::ZERO) })?;
         if udp_has_input {
-            self.udp_due_at = 0;
+            self.udp_schedule.make_due();
         }
         Ok(self.answer_door() || udp_has_input || !is_idle)
     }

@@ -22,13 +22,14 @@ use crate::route::{Fault, Route};
 use crate::wire::cell::Cell;
 
 /// A neighbour that is out of descriptors cannot even refuse our memory. So after this many sends
-/// with no word back through the rings, UDP is used. The handshake has then waited for 35 ms.
+/// with no word back through the rings, which is 35 ms, the handshake is tried over UDP. A neighbour
+/// that was only late maps the memory before it answers there, and so still gets the rings.
 const MAX_UNANSWERED_SENDS: u8 = 3;
 
 pub(super) struct Neighbour {
     /// Its UDP address, by which the protocol knows it, and the name of these rings.
     pub route: Route,
-    link: Link,
+    doorbell: Doorbell,
     /// Counts our sends until it is known to have mapped the memory.
     unanswered_sends: Option<u8>,
     rings: Mapping,
@@ -44,14 +45,14 @@ pub(super) struct Neighbour {
 }
 
 /// The socket to a neighbour, and what it has shown.
-struct Link {
+struct Doorbell {
     socket: UnixStream,
     has_hung_up: bool,
     /// Whether we have hung up, as its ring made no sense.
     is_cut: bool,
 }
 
-impl Link {
+impl Doorbell {
     #[cold]
     fn cut(&mut self, route: &Route) {
         log_later!(Warn, "{} has corrupted the memory that it shares with us", route.remote);
@@ -65,7 +66,7 @@ impl Neighbour {
     pub fn new(id: RingId, Meeting { socket, remote, rings, blocks, is_caller }: Meeting) -> Self {
         let mut neighbour = Self {
             route: Route { ring: Some(id), ..Route::to(remote) },
-            link: Link { socket, has_hung_up: false, is_cut: false },
+            doorbell: Doorbell { socket, has_hung_up: false, is_cut: false },
             unanswered_sends: is_caller.then_some(0),
             rings,
             side: usize::from(!is_caller),
@@ -89,7 +90,7 @@ impl Neighbour {
     }
 
     pub fn raw_fd(&self) -> RawFd {
-        self.link.socket.as_raw_fd()
+        self.doorbell.socket.as_raw_fd()
     }
 
     #[inline(always)]
@@ -108,7 +109,7 @@ impl Neighbour {
     }
 
     pub fn has_hung_up(&self) -> bool {
-        self.link.has_hung_up
+        self.doorbell.has_hung_up
     }
 
     /// Has `write` add to the ring, and wakes the neighbour if it sleeps.
@@ -121,7 +122,7 @@ impl Neighbour {
         let written = write(&mut self.encoder, ring);
         if ring.must_wake() {
             // A full socket has rung already, and a closed one is noticed when it is read.
-            let rung = rustix::net::send(&self.link.socket, &[0], SendFlags::NOSIGNAL);
+            let rung = rustix::net::send(&self.doorbell.socket, &[0], SendFlags::NOSIGNAL);
             if let Err(Errno::NOBUFS | Errno::NOMEM) = rung {
                 ring.wake_at_next_write();
             }
@@ -130,7 +131,9 @@ impl Neighbour {
     }
 
     pub fn send(&mut self, datagram: &[Cell]) -> Result<(), Fault> {
+        let has_mapped = self.outgoing().reader_has_blocks.load(Ordering::Acquire) != 0;
         match &mut self.unanswered_sends {
+            Some(MAX_UNANSWERED_SENDS) if has_mapped => {}
             Some(MAX_UNANSWERED_SENDS) => return Err(Fault::PortClosed),
             Some(sends) => *sends += 1,
             None => {}
@@ -159,10 +162,11 @@ impl Neighbour {
     #[inline(always)]
     pub fn next(&mut self) -> Option<Entry> {
         let ring = ring(&self.rings, self.side ^ 1);
-        if self.link.is_cut {
+        if self.doorbell.is_cut {
             return None;
         }
-        let entry = self.decoder.next(ring).inspect_err(|_| self.link.cut(&self.route)).ok()??;
+        let entry =
+            self.decoder.next(ring).inspect_err(|_| self.doorbell.cut(&self.route)).ok()??;
         self.unanswered_sends = None;
         Some(entry)
     }
@@ -183,7 +187,7 @@ impl Neighbour {
             }
             Ok(Decoded::Datagram(cells)) => Arrival::Cells(&self.route, cells),
             Err(Corrupt) => {
-                self.link.cut(&self.route);
+                self.doorbell.cut(&self.route);
                 Arrival::Malformed
             }
         }
@@ -196,7 +200,7 @@ impl Neighbour {
 
     /// Asks for the doorbell at the next write, and returns false if there is something to read.
     pub fn may_sleep(&self) -> bool {
-        self.link.is_cut || self.decoder.reader.may_sleep(self.incoming())
+        self.doorbell.is_cut || self.decoder.reader.may_sleep(self.incoming())
     }
 
     /// As [`Self::may_sleep`], for a ring that will not be looked at again until the doorbell.
@@ -218,22 +222,22 @@ impl Neighbour {
 
     /// Whether it has hung up, and all that it wrote has been read.
     pub fn is_gone(&self) -> bool {
-        self.link.has_hung_up
-            && (self.link.is_cut || !self.decoder.reader.has_entry(self.incoming()))
+        self.doorbell.has_hung_up
+            && (self.doorbell.is_cut || !self.decoder.reader.has_entry(self.incoming()))
     }
 
     /// Silences the doorbell. The first ring of one that we have called brings its blocks.
     pub fn on_doorbell(&mut self, has_hung_up: bool) {
         // A read stops after bytes that came with a file, so there may be more behind them.
         for _ in 0..2 {
-            let [file, _] = door::receive(&self.link.socket, &mut [0; 256]).unwrap_or_default();
+            let [file, _] = door::receive(&self.doorbell.socket, &mut [0; 256]).unwrap_or_default();
             let has_file = file.is_some();
             self.map_blocks(file);
             if !has_file {
                 break;
             }
         }
-        self.link.has_hung_up |= has_hung_up;
+        self.doorbell.has_hung_up |= has_hung_up;
     }
 }
 

@@ -12,14 +12,12 @@ use mio::Registry;
 use super::EXPRESS;
 use super::bind::Bound;
 use super::socket::Socket;
-use crate::io::readiness;
+use crate::io::readiness::WatchForSleep;
 use crate::logging::log_later;
 use crate::route::{Route, canonical};
 
 /// Sends in a row to one peer that earn it the express socket.
 const EARNED_AFTER_SENDS: u32 = 128;
-/// Reads from the express socket, with no sleep between, after which epoll stops watching it.
-const UNWATCH_AFTER_READS: u32 = 32;
 /// The port of the discard service (RFC 863), from which no endpoint's datagrams come.
 const DISCARD_PORT: u16 = 9;
 
@@ -28,8 +26,7 @@ pub(super) struct Express {
     /// The route that it is connected for, or `None` once it has been [parked](Self::park).
     route: Option<Route>,
     local: SocketAddr,
-    is_watched: bool,
-    reads_since_sleep: u32,
+    watch: WatchForSleep,
 }
 
 impl Express {
@@ -40,14 +37,12 @@ impl Express {
 
     #[inline(always)]
     pub fn before_read(&mut self, registry: &Registry) {
-        if self.is_watched && self.reads_since_sleep >= UNWATCH_AFTER_READS {
-            self.unwatch(registry);
-        }
+        self.watch.before_read(registry, self.socket.raw_fd());
     }
 
     #[inline(always)]
     pub fn after_read(&mut self) {
-        self.reads_since_sleep = self.reads_since_sleep.saturating_add(1);
+        self.watch.after_read();
     }
 
     pub fn is_parked(&self) -> bool {
@@ -56,19 +51,13 @@ impl Express {
 
     #[cold]
     pub fn unwatch(&mut self, registry: &Registry) {
-        self.is_watched = readiness::unwatch(registry, self.socket.raw_fd()).is_err();
-        self.reads_since_sleep = 0;
+        self.watch.end(registry, self.socket.raw_fd());
     }
 
     /// Has epoll watch the socket. If that fails, the socket is parked, and must be dropped.
     pub fn before_sleep(&mut self, registry: &Registry) -> io::Result<()> {
-        self.reads_since_sleep = 0;
-        if !self.is_watched {
-            readiness::watch(registry, self.socket.raw_fd(), EXPRESS)
-                .inspect_err(|_| self.park())?;
-            self.is_watched = true;
-        }
-        Ok(())
+        let fd = self.socket.raw_fd();
+        self.watch.before_sleep(registry, fd, EXPRESS).inspect_err(|_| self.park())
     }
 
     /// Sends the peer's further datagrams to the main socket, by connecting this one to a port that
@@ -84,14 +73,14 @@ impl Express {
 
 /// Finds out which peer gets nearly all the traffic.
 #[derive(Default)]
-pub(super) struct Favourite {
+pub(super) struct BusiestPeer {
     /// The last route that the main socket sent to, and how many times in a row.
     streak: Option<(Route, u32)>,
     /// A route that has earned the express socket, and waits for a moment at which it can move.
     waiting: Option<Route>,
 }
 
-impl Favourite {
+impl BusiestPeer {
     /// Counts a send by the main socket.
     #[inline(never)]
     pub fn on_send(&mut self, route: &Route) {
@@ -144,8 +133,7 @@ impl Favourite {
                 express.take().into_iter().for_each(|mut old| old.unwatch(registry));
                 main.share_port(local, &route, bound.wanted_receive_bytes).and_then(|socket| {
                     let route = Some(route);
-                    let mut new =
-                        Express { socket, route, local, is_watched: false, reads_since_sleep: 0 };
+                    let mut new = Express { socket, route, local, watch: WatchForSleep::default() };
                     // Another event loop may be asleep on the endpoint's descriptor already.
                     new.before_sleep(registry).map(|()| *express = Some(new))
                 })
@@ -175,10 +163,10 @@ mod tests {
     #[test]
     fn only_an_unbroken_run_of_sends_earns_the_express_socket_and_only_once() {
         let [a, b] = ["10.0.0.1:1", "10.0.0.1:2"].map(|text| Route::to(text.parse().unwrap()));
-        let mut favourite = Favourite::default();
+        let mut busiest = BusiestPeer::default();
         let mut send = |route, times| {
-            (0..times).for_each(|_| favourite.on_send(route));
-            favourite.waiting.take()
+            (0..times).for_each(|_| busiest.on_send(route));
+            busiest.waiting.take()
         };
         assert_eq!([send(&a, 127), send(&b, 1), send(&a, 127)], [None; 3]);
         assert_eq!([send(&a, 1), send(&a, 1000), send(&b, 128)], [Some(a), None, Some(b)]);

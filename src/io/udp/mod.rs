@@ -12,29 +12,32 @@ mod linux;
 mod list;
 mod nap;
 mod portable;
+mod reach;
 mod socket;
 #[cfg(target_os = "linux")]
 mod syscalls;
 #[cfg(all(feature = "xdp", target_os = "linux"))]
+mod with_xdp;
+#[cfg(all(feature = "xdp", target_os = "linux"))]
 mod xdp;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
 use mio::{Events, Poll, Token};
 
-use super::{Arrival, Patience, READ_CELLS, Transport, readiness};
+use super::{Arrival, READ_CELLS, Spin, Transport, readiness};
 use crate::logging::log_later;
-use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
+use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
 use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
-use express::{Express, Favourite};
-use nap::{Bell, STEADY_SLEEPS};
+use express::{BusiestPeer, Express};
+use nap::{Bell, STEADY_SLEEPS, SleepWaker};
 pub(super) use socket::Found;
 use socket::Socket;
 
@@ -62,7 +65,7 @@ enum Source {
 pub(crate) struct Udp {
     main: Socket,
     express: Option<Express>,
-    favourite: Favourite,
+    busiest: BusiestPeer,
     main_is_due_at: Nanos,
     #[cfg(all(feature = "xdp", target_os = "linux"))]
     xdp: Option<Box<xdp::Xdp>>,
@@ -114,7 +117,7 @@ impl Udp {
         Ok(Self {
             main,
             express: None,
-            favourite: Favourite::default(),
+            busiest: BusiestPeer::default(),
             main_is_due_at: 0,
             #[cfg(all(feature = "xdp", target_os = "linux"))]
             xdp: None,
@@ -166,8 +169,8 @@ impl Udp {
     #[inline(always)]
     fn read_sockets(&mut self, now: Nanos, may_spin: bool) -> io::Result<Option<Found>> {
         let found = self.read_either(now, may_spin)?;
-        if found.is_none() && self.favourite.is_waiting() {
-            return self.serve_favourite();
+        if found.is_none() && self.busiest.is_waiting() {
+            return self.serve_busiest();
         }
         Ok(found)
     }
@@ -183,7 +186,7 @@ impl Udp {
         };
         let origin = other.unwrap_or_else(|| self.main.origin());
         match found {
-            Found::Bytes(0) if origin.remote == own_address(&self.bound) => Arrival::Bell,
+            Found::Bytes(0) if origin.remote == self.bound.own_address() => Arrival::Bell,
             Found::Bytes(bytes) => Arrival::of_bytes(origin, &mut self.buffer, bytes as usize),
             Found::Fault(fault) => Arrival::Fault(origin.remote, fault),
         }
@@ -207,7 +210,7 @@ impl Udp {
                 return Ok(Some(found));
             }
         }
-        let others_are_active = self.main.may_hold_more() || self.favourite.has_streak();
+        let others_are_active = self.main.may_hold_more() || self.busiest.has_streak();
         let mut tries = if may_spin && !others_are_active { SPIN_READS } else { 1 };
         let found = loop {
             tries -= 1;
@@ -235,10 +238,10 @@ impl Udp {
     /// held some, later ones could be read first, and their sender would take the earlier ones for
     /// lost.
     #[cold]
-    fn serve_favourite(&mut self) -> io::Result<Option<Found>> {
+    fn serve_busiest(&mut self) -> io::Result<Option<Found>> {
         let found = self.main.receive(bytemuck::cast_slice_mut(&mut self.buffer), false)?;
         if found.is_none() {
-            self.favourite.serve(&mut self.express, &self.main, &self.bound, self.poll.registry());
+            self.busiest.serve(&mut self.express, &self.main, &self.bound, self.poll.registry());
             self.main_is_due_at = 0;
         }
         Ok(found)
@@ -250,13 +253,13 @@ impl Udp {
         let can_nap = *self.can_nap.get_or_insert_with(|| {
             let log = |error: &_| log_later!(Debug, "cannot wait in a read: {error}");
             let socket = self.main.allow_naps().inspect_err(log).ok();
-            let own = portable::for_family(own_address(&self.bound), self.bound.address.is_ipv6());
+            let own = portable::for_family(self.bound.own_address(), self.bound.address.is_ipv6());
             let can_nap = socket.is_some();
             self.waker.bell.attach(socket.map(|socket| (socket, own)));
             can_nap
         });
         if can_nap {
-            self.favourite.end_streak();
+            self.busiest.end_streak();
             if let Some(mut parked) = self.express.take_if(|express| express.is_parked()) {
                 parked.unwatch(self.poll.registry());
             }
@@ -281,11 +284,11 @@ impl DatagramSink for Udp {
         if let Some(express) = self.express.as_mut().filter(|express| express.serves(route)) {
             // Nothing can come back just after a send, so that is a good time to read the other.
             self.main_is_due_at = self.main_is_due_at.saturating_sub(MAIN_INTERVAL / 4);
-            self.favourite.end_streak();
+            self.busiest.end_streak();
             return express.socket.send(route, bytes, segment);
         }
         if self.group.is_none() {
-            self.favourite.on_send(route);
+            self.busiest.on_send(route);
         }
         self.main.send(route, bytes, segment)
     }
@@ -303,32 +306,11 @@ impl DatagramSink for Udp {
 
 impl Transport for Udp {
     fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route> {
-        let mut route = Route::to(reachable(remote));
-        let bound = self.bound.address;
-        let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
-        if !self.bound.is_dual_stack && canonical(bound).is_ipv6() != route.remote.is_ipv6() {
-            return refuse(format!(
-                "an endpoint bound to {bound} cannot reach {remote}; `bind_any` reaches both IPv4 and IPv6"
-            ));
-        }
-        if let (SocketAddr::V6(remote), SocketAddr::V6(bound)) = (&mut route.remote, bound)
-            && remote.ip().is_unicast_link_local()
-            && remote.scope_id() == 0
-        {
-            // Every interface has such addresses, so only a socket that is bound to one can tell.
-            if bound.scope_id() == 0 {
-                let ip = remote.ip();
-                return refuse(format!(
-                    "{ip} is link-local, so it needs its interface, as in {ip}%eth0"
-                ));
-            }
-            remote.set_scope_id(bound.scope_id());
-        }
-        Ok(route)
+        self.bound.route_to(remote)
     }
 
-    fn receive(&mut self, now: Nanos, patience: Patience) -> io::Result<Option<Arrival<'_>>> {
-        Ok(self.read(now, patience == Patience::Spins)?.map(|found| self.arrival(found)))
+    fn receive(&mut self, now: Nanos, spin: Spin) -> io::Result<Option<Arrival<'_>>> {
+        Ok(self.read(now, spin == Spin::Now)?.map(|found| self.arrival(found)))
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
@@ -400,52 +382,22 @@ impl Drop for Udp {
     }
 }
 
-/// To the kernel the wildcard address means this host, which then answers from loopback.
-fn reachable(address: SocketAddr) -> SocketAddr {
-    let mut address = canonical(address);
-    match address.ip() {
-        IpAddr::V4(ip) if ip.is_unspecified() => address.set_ip(Ipv4Addr::LOCALHOST.into()),
-        ip if ip.is_unspecified() => address.set_ip(Ipv6Addr::LOCALHOST.into()),
-        _ => {}
-    }
-    address
-}
-
-/// Where a socket can reach itself. A host can have IPv6 sockets and no IPv6 loopback.
-#[cold]
-fn own_address(bound: &bind::Bound) -> SocketAddr {
-    let ipv4 = (Ipv4Addr::LOCALHOST, bound.address.port()).into();
-    if bound.is_dual_stack { ipv4 } else { reachable(bound.address) }
-}
-
-/// Ends either kind of sleep.
-struct SleepWaker {
-    poll: mio::Waker,
-    bell: Bell,
-}
-
-impl Wake for SleepWaker {
-    fn wake(self: Arc<Self>) {
-        self.bell.ring();
-        if let Err(error) = self.poll.wake() {
-            log_later!(Warn, "cannot wake the endpoint: {error}");
-        }
-    }
-}
-
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
+    use std::net::Ipv4Addr;
+    use std::task::Wake;
+
     use super::*;
 
     /// Has a datagram end a sleep, and returns whether that was a nap.
     fn exchange(udp: &mut Udp, peer: &UdpSocket) -> bool {
-        let to = own_address(&udp.bound);
+        let to = udp.bound.own_address();
         udp.send(&Route::to(peer.local_addr().unwrap()), &[Cell([0; 53])], 1).unwrap();
-        assert!(udp.receive(0, Patience::None).unwrap().is_none());
+        assert!(udp.receive(0, Spin::No).unwrap().is_none());
         peer.send_to(&[0; 53], to).unwrap();
         udp.nap(None).unwrap();
         let was_nap = udp.found_in_nap.is_some();
-        assert!(matches!(udp.receive(0, Patience::None), Ok(Some(Arrival::Cells(..)))));
+        assert!(matches!(udp.receive(0, Spin::No), Ok(Some(Arrival::Cells(..)))));
         was_nap
     }
 
@@ -457,13 +409,13 @@ mod tests {
             let local = Some(Ipv4Addr::LOCALHOST.into());
             let route = Route { local, ..Route::to(peer.local_addr().unwrap()) };
             (0..128).for_each(|_| udp.send(&route, &[Cell([0; 53])], 1).unwrap());
-            assert!(udp.receive(0, Patience::None).unwrap().is_none() && udp.express.is_some());
+            assert!(udp.receive(0, Spin::No).unwrap().is_none() && udp.express.is_some());
             let sleeps = (0..200).position(|_| exchange(&mut udp, &peer));
             assert_eq!(sleeps, Some(STEADY_SLEEPS as usize + 1), "{address}");
 
             // A nap that only the waker's datagram can end in time.
             udp.main.allow_naps().unwrap().set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-            assert!(udp.receive(0, Patience::None).unwrap().is_none());
+            assert!(udp.receive(0, Spin::No).unwrap().is_none());
             let waker = Arc::clone(&udp.waker);
             let waking = std::thread::spawn(move || {
                 while !waker.bell.is_napping() {}
@@ -471,7 +423,7 @@ mod tests {
                 waker.wake()
             });
             udp.nap(None).unwrap();
-            assert!(matches!(udp.receive(0, Patience::None), Ok(Some(Arrival::Bell))), "{address}");
+            assert!(matches!(udp.receive(0, Spin::No), Ok(Some(Arrival::Bell))), "{address}");
             waking.join().unwrap();
             assert!(!exchange(&mut udp, &peer), "the exchange is no longer steady");
         }

@@ -4,9 +4,11 @@
 //! them. It is taken only in a steady exchange, where that is rare and a timer can bear to be late.
 
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Wake;
 
+use crate::logging::log_later;
 use crate::unwind::lock;
 
 /// Sleeps in a row that a datagram must have ended. Loss, pacing and wakers all break such a run.
@@ -58,5 +60,20 @@ impl Bell {
         let outcome = (!self.take_ring()).then(read);
         self.is_napping.store(false, Ordering::Relaxed);
         outcome
+    }
+}
+
+/// Ends a nap, or a sleep in epoll.
+pub(super) struct SleepWaker {
+    pub poll: mio::Waker,
+    pub bell: Bell,
+}
+
+impl Wake for SleepWaker {
+    fn wake(self: Arc<Self>) {
+        self.bell.ring();
+        if let Err(error) = self.poll.wake() {
+            log_later!(Warn, "cannot wake the endpoint: {error}");
+        }
     }
 }

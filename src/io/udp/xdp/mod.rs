@@ -17,31 +17,26 @@ use std::time::Duration;
 use mio::Registry;
 use rustix::io::Errno;
 
-use super::{Found, Source, Udp, WAKER};
-use crate::io::readiness;
+use super::WAKER;
+use super::bind::Bound;
+use crate::io::readiness::WatchForSleep;
+use crate::io::socket_schedule::SocketSchedule;
 use crate::logging::log_later;
 use crate::route::{Fault, Route, canonical};
-use crate::time::{MICROSECOND, MILLISECOND, Nanos};
+use crate::time::{MILLISECOND, Nanos};
 use next_hop::NextHops;
 use program::{MAX_ADDRESSES, Program};
-use socket::{MAX_FRAME_BYTES, RECEIVE_BYTES, Socket};
+pub(super) use socket::RECEIVE_BYTES;
+use socket::{MAX_FRAME_BYTES, XdpSocket};
 
 /// How long it trusts what the kernel has said of next hops and of the interface's addresses.
 const REFRESH_INTERVAL: Nanos = 250 * MILLISECOND;
-/// A system call is a tenth of a round trip, so a quiet UDP socket is read only this often. After it
-/// has been used, it is read at every poll for a while.
-const UDP_INTERVAL: Nanos = 100 * MICROSECOND;
-const UDP_ATTENTION: Nanos = MILLISECOND;
-/// How often a read that may spin looks at the ring: for a few microseconds.
-const SPIN_LOOKS: usize = 4096;
-/// Being watched by epoll slows each arrival, so that ends after this many with no sleep between.
-const UNWATCH_AFTER_READS: u32 = 32;
 /// How soon frames that the driver had no room for are offered again.
 const RETRY_AFTER: Duration = Duration::from_millis(1);
 
 pub(super) struct Xdp {
     program: Program,
-    socket: Socket,
+    socket: XdpSocket,
     next_hops: NextHops,
     bound: SocketAddr,
     is_dual_stack: bool,
@@ -51,91 +46,36 @@ pub(super) struct Xdp {
     addresses: Vec<IpAddr>,
     /// Who sent what the last read found.
     pub origin: Route,
-    /// Set while epoll watches the socket: how many reads there have been since the last sleep.
-    reads_since_sleep: Option<u32>,
+    watch: WatchForSleep,
     is_down: bool,
     now: Nanos,
     refresh_at: Nanos,
-    udp_due_at: Nanos,
-    udp_watched_until: Nanos,
+    pub udp_schedule: SocketSchedule,
 }
-
-impl Udp {
-    /// Takes this socket's datagrams on the interface with this `name` through AF_XDP.
-    pub fn use_xdp(&mut self, name: &str) -> io::Result<()> {
-        let xdp = Xdp::open(name, self).map_err(|error| explain(name, &error))?;
-        self.bound.receive_buffer_bytes = self.bound.receive_buffer_bytes.min(RECEIVE_BYTES);
-        // A nap could watch only the UDP socket.
-        (self.xdp, self.can_nap) = (Some(Box::new(xdp)), Some(false));
-        Ok(())
-    }
-
-    /// As [`Self::read`], with the ring first. The UDP socket goes first now and then, so that
-    /// neither can starve.
-    #[inline(never)]
-    pub(super) fn read_with_xdp(
-        &mut self,
-        now: Nanos,
-        may_spin: bool,
-    ) -> io::Result<Option<Found>> {
-        let is_udp_due = self.xdp().on_read(now);
-        if is_udp_due && let Some(found) = self.read_beside_xdp(now)? {
-            return Ok(Some(found));
-        }
-        let watches_udp = self.may_hold_more() || now < self.xdp().udp_watched_until;
-        let (xdp, buffer) = (self.xdp.as_mut().expect(IS_USED), &mut self.buffer[..]);
-        if (0..if may_spin && !watches_udp { SPIN_LOOKS } else { 1 })
-            .any(|_| xdp.socket.has_input())
-            && let Some(bytes) = xdp.receive(bytemuck::cast_slice_mut(buffer), self.poll.registry())
-        {
-            self.source = Source::Xdp;
-            return Ok(Some(Found::Bytes(bytes as u32)));
-        }
-        if watches_udp && !is_udp_due { self.read_beside_xdp(now) } else { Ok(None) }
-    }
-
-    fn read_beside_xdp(&mut self, now: Nanos) -> io::Result<Option<Found>> {
-        let found = self.read_sockets(now, false)?;
-        match found {
-            Some(Found::Bytes(_)) => self.xdp().udp_watched_until = now + UDP_ATTENTION,
-            // The report may have changed a route, or its MTU.
-            Some(Found::Fault(_)) => self.xdp().next_hops.forget(),
-            None => {}
-        }
-        Ok(found)
-    }
-
-    #[inline(always)]
-    fn xdp(&mut self) -> &mut Xdp {
-        self.xdp.as_mut().expect(IS_USED)
-    }
-}
-
-const IS_USED: &str = "only a socket that uses AF_XDP reads this way";
 
 impl Xdp {
-    fn open(name: &str, udp: &Udp) -> io::Result<Self> {
-        let bound = canonical(udp.bound.address);
+    /// Takes the datagrams for the socket `udp` on the interface with this `name`.
+    pub fn open(name: &str, udp: &Bound, names_local_address: bool) -> io::Result<Self> {
+        let bound = canonical(udp.address);
         let next_hops = NextHops::new(name, bound)?;
         let index = next_hops.interface.index;
         let (program, socket) =
-            (Program::attach(&next_hops.interface, bound.port())?, Socket::bind(index)?);
+            (Program::attach(&next_hops.interface, bound.port())?, XdpSocket::bind(index)?);
         program.set_socket(socket.fd())?;
         let mut xdp = Self {
             program,
             socket,
             next_hops,
             bound,
-            is_dual_stack: udp.bound.is_dual_stack,
-            names_local_address: udp.main.reads_local_address(),
+            is_dual_stack: udp.is_dual_stack,
+            names_local_address,
             addresses: Vec::new(),
             origin: Route::to(bound),
-            reads_since_sleep: None,
+            watch: WatchForSleep::default(),
             is_down: false,
             now: 0,
             refresh_at: 0,
-            udp_due_at: 0,
-            udp_watched_until: 0,
+            udp_schedule: SocketSchedule::default(),
         };
         xdp.update_addresses()?;
         if xdp.addresses.is_empty() && !bound.ip().is_unspecified() {
@@ -169,12 +109,12 @@ impl Xdp {
 
     /// Does what is due, and returns whether it is the UDP socket's turn.
     #[inline(always)]
-    fn on_read(&mut self, now: Nanos) -> bool {
+    pub fn on_read(&mut self, now: Nanos) -> bool {
         self.now = now;
-        if now < self.udp_due_at {
+        if !self.udp_schedule.is_due(now) {
             return false;
         }
-        self.udp_due_at = now + UDP_INTERVAL;
+        self.udp_schedule.on_read(now);
         // The kernel also sends what is queued when epoll asks it, so an empty queue must end `is_down` too.
         if self.is_down || self.socket.has_queued() {
             self.transmit();
@@ -189,10 +129,22 @@ impl Xdp {
         true
     }
 
+    /// Looks at the ring up to so many times, and returns whether a frame has come.
+    #[inline(always)]
+    pub fn awaits_frame(&self, looks: usize) -> bool {
+        (0..looks).any(|_| self.socket.has_input())
+    }
+
+    /// Has the next hops be looked up afresh.
+    pub fn forget_next_hops(&mut self) {
+        self.next_hops.forget();
+    }
+
     /// Copies the next datagram to `buffer`, and returns its length, or 0 for a frame that holds none.
     /// As with GRO, those that follow from the same sender are added while they have that length.
     #[inline(always)]
-    fn receive(&mut self, buffer: &mut [u8], registry: &Registry) -> Option<usize> {
+    pub fn receive(&mut self, buffer: &mut [u8], registry: &Registry) -> Option<usize> {
+        self.watch.before_read(registry, self.socket.fd().as_raw_fd());
         let (mut filled, mut first) = (0, None);
         while let Some(frame) = self.socket.peek() {
             let is_ours = |[from, to]: &[SocketAddr; 2]| {
@@ -218,11 +170,7 @@ impl Xdp {
             let local = Some(local.ip()).filter(|_| self.names_local_address);
             self.origin = Route { local, ..Route::to(remote) };
         }
-        self.reads_since_sleep = self.reads_since_sleep.map(|reads| reads.saturating_add(1));
-        self.reads_since_sleep.take_if(|reads| {
-            *reads > UNWATCH_AFTER_READS
-                && readiness::unwatch(registry, self.socket.fd().as_raw_fd()).is_ok()
-        });
+        self.watch.after_read();
         Some(filled)
     }
 
@@ -239,7 +187,7 @@ impl Xdp {
             packet <= hop.mtu.min(MAX_FRAME_BYTES - frame::ETHERNET_HEADER_BYTES)
         };
         let Some(hop) = self.next_hops.find(route).filter(fits).filter(|_| !self.is_down) else {
-            self.udp_watched_until = self.now + UDP_ATTENTION;
+            self.udp_schedule.on_traffic(self.now);
             return None;
         };
         let mut datagrams = bytes.chunks(segment);
@@ -260,10 +208,8 @@ impl Xdp {
         registry: &Registry,
         timeout: Option<Duration>,
     ) -> Option<Duration> {
-        let fd = self.socket.fd().as_raw_fd();
-        let is_watched =
-            self.reads_since_sleep.is_some() || readiness::watch(registry, fd, WAKER).is_ok();
-        self.reads_since_sleep = is_watched.then_some(0);
+        // If this fails, `needs_poll` keeps the sleep short.
+        let _ = self.watch.before_sleep(registry, self.socket.fd().as_raw_fd(), WAKER);
         match timeout {
             _ if self.socket.has_input() => Some(Duration::ZERO),
             _ if self.needs_poll() => Some(timeout.map_or(RETRY_AFTER, |it| it.min(RETRY_AFTER))),
@@ -273,14 +219,12 @@ impl Xdp {
 
     /// Whether there is work for a poll that epoll will not announce.
     pub fn needs_poll(&self) -> bool {
-        self.socket.has_input()
-            || self.reads_since_sleep.is_none()
-            || self.socket.has_queued() && !self.is_down
+        self.socket.has_input() || !self.watch.is_on() || self.socket.has_queued() && !self.is_down
     }
 }
 
 /// Adds what is needed to an error from setting up.
-fn explain(interface: &str, error: &io::Error) -> io::Error {
+pub(super) fn explain(interface: &str, error: &io::Error) -> io::Error {
     let why = match Errno::from_io_error(error) {
         Some(Errno::PERM | Errno::ACCESS) => {
             "it needs root, or CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF"

@@ -24,7 +24,7 @@ const CHUNK_BYTES: usize = 2048;
 pub(super) const MAX_FRAME_BYTES: usize = CHUNK_BYTES - 256;
 const RECEIVE_FRAMES: u32 = 2048;
 const TRANSMIT_FRAMES: u32 = 512;
-pub(super) const RECEIVE_BYTES: usize = RECEIVE_FRAMES as usize * CHUNK_BYTES;
+pub const RECEIVE_BYTES: usize = RECEIVE_FRAMES as usize * CHUNK_BYTES;
 /// The kernel frees a queue a little after its last socket has closed.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
 
@@ -37,7 +37,7 @@ struct Descriptor {
 }
 
 /// One ring, of which this side either produces or consumes the entries.
-struct Ring<T> {
+struct XdpRing<T> {
     memory: MmapRaw,
     offsets: XdpRingOffset,
     entries: u32,
@@ -46,7 +46,7 @@ struct Ring<T> {
     entry: std::marker::PhantomData<T>,
 }
 
-impl<T: Pod> Ring<T> {
+impl<T: Pod> XdpRing<T> {
     fn map(fd: &OwnedFd, page: u64, offsets: XdpRingOffset, entries: u32) -> io::Result<Self> {
         let bytes = offsets.desc as usize + entries as usize * size_of::<T>();
         let memory = MmapOptions::new().offset(page).len(bytes).populate().map_raw(fd)?;
@@ -105,19 +105,19 @@ impl<T: Pod> Ring<T> {
     }
 }
 
-pub(super) struct Socket {
+pub(super) struct XdpSocket {
     fd: OwnedFd,
     /// They are a shared mapping, or a child that takes the endpoint over after a fork would get copies.
     frames: Mapping,
-    fill: Ring<u64>,
-    receive: Ring<Descriptor>,
-    transmit: Ring<Descriptor>,
-    completion: Ring<u64>,
+    fill: XdpRing<u64>,
+    receive: XdpRing<Descriptor>,
+    transmit: XdpRing<Descriptor>,
+    completion: XdpRing<u64>,
     /// The frames that can be written for sending.
     free: Vec<u64>,
 }
 
-impl Socket {
+impl XdpSocket {
     pub fn bind(interface: u32) -> io::Result<Self> {
         let fd = rustix::net::socket_with(
             AddressFamily::XDP,
@@ -143,12 +143,13 @@ impl Socket {
         sockopt::set_socket_send_buffer_size(&fd, bytes)?;
         let offsets = sockopt::xdp_mmap_offsets(&fd)?;
         let mut chunks = (0..bytes as u64).step_by(CHUNK_BYTES);
-        let mut fill = Ring::map(&fd, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVE_FRAMES)?;
+        let mut fill =
+            XdpRing::map(&fd, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVE_FRAMES)?;
         chunks.by_ref().take(RECEIVE_FRAMES as usize).for_each(|chunk| fill.produce(chunk));
         let socket = Self {
-            receive: Ring::map(&fd, xdp::XDP_PGOFF_RX_RING, offsets.rx, RECEIVE_FRAMES)?,
-            transmit: Ring::map(&fd, xdp::XDP_PGOFF_TX_RING, offsets.tx, TRANSMIT_FRAMES)?,
-            completion: Ring::map(
+            receive: XdpRing::map(&fd, xdp::XDP_PGOFF_RX_RING, offsets.rx, RECEIVE_FRAMES)?,
+            transmit: XdpRing::map(&fd, xdp::XDP_PGOFF_TX_RING, offsets.tx, TRANSMIT_FRAMES)?,
+            completion: XdpRing::map(
                 &fd,
                 xdp::XDP_UMEM_PGOFF_COMPLETION_RING,
                 offsets.cr,

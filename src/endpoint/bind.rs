@@ -1,0 +1,152 @@
+//! Making an endpoint out of a builder.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use super::builder::{BASE_WINDOW_CELLS, Builder};
+use super::context::Context;
+use super::dispatch::{Admitter, Dispatcher, Reassembler};
+use super::error::Result;
+use super::outgoing::Answers;
+use super::peers::Peers;
+use super::{Endpoint, resolve};
+use crate::io::{Transport, Udp, on_host};
+use crate::logging;
+use crate::pool::Pool;
+use crate::proto::{Config, Member, Protocol};
+use crate::runtime::{Engine, Host, Idler, SharedEngine, System};
+use crate::sim::Network;
+use crate::time::nanos;
+use crate::wire::cell::CELL_BYTES;
+use crate::wire::{Framing, MAX_CARRIED_CELLS};
+
+impl Builder {
+    /// Binds a UDP socket at the first of the given addresses that works. Port 0 picks a free
+    /// port, and `[::]` serves IPv4 as well.
+    ///
+    /// # Errors
+    /// [`Error::Config`](crate::Error::Config) for a bad setting, two handlers with one ID or a spent builder, and
+    /// [`Error::Io`](crate::Error::Io) if no address can be bound, or the system refuses a thread or AF_XDP. After that the
+    /// builder can try again.
+    pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
+        self.validate()?;
+        #[cfg_attr(not(feature = "xdp"), expect(unused_mut))]
+        let mut udp = bind_first(address, |address| Udp::bind(address, self.receive_buffer_bytes))?;
+        #[cfg(feature = "xdp")]
+        self.xdp.iter().try_for_each(|interface| udp.use_xdp(interface))?;
+        self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None)
+    }
+
+    /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Others can connect
+    /// to that port too, unless there is a [`key`](Self::key) or an [`identity`](Self::identity).
+    ///
+    /// # Errors
+    /// As for [`bind`](Self::bind).
+    pub fn bind_any(&mut self) -> Result<Endpoint> {
+        self.bind(
+            &[(Ipv6Addr::UNSPECIFIED, 0).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))][..],
+        )
+    }
+
+    /// Binds any address on a [simulated network](crate::sim).
+    ///
+    /// # Errors
+    /// As for [`bind`](Self::bind).
+    pub fn bind_simulated(
+        &mut self,
+        network: &Network,
+        address: impl ToSocketAddrs,
+    ) -> Result<Endpoint> {
+        self.validate()?;
+        let transport = bind_first(address, |address| network.bind(address))?;
+        self.assemble(transport, network.host(), None)
+    }
+
+    fn spend(&mut self) -> Self {
+        let mistake = Some("this builder has made its endpoint; use a new one for each".into());
+        std::mem::replace(self, Self { mistake, ..Self::default() })
+    }
+
+    /// Makes the endpoint. The builder is spent only once nothing can fail any more.
+    pub(super) fn assemble(
+        &mut self,
+        transport: Box<dyn Transport>,
+        host: Arc<dyn Host>,
+        member: Option<Member>,
+    ) -> Result<Endpoint> {
+        let is_in_group = member.is_some();
+        let window_cells =
+            self.window_cells.map_or([BASE_WINDOW_CELLS, usize::MAX], |cells| [cells; 2]);
+        let config = Config {
+            framing: self
+                .bare
+                .map_or(Framing::Framed, |(outgoing, incoming)| Framing::bare(outgoing, incoming)),
+            key: self.security.key.clone(),
+            identity: self.security.identity.clone(),
+            clients: self.clients.clone(),
+            features: self.security.features(),
+            epoch_bits: self.security.epoch_bits,
+            member,
+            format: self.format,
+            window_cells,
+            buffer_bytes: transport.buffer_bytes(),
+            budget_cells: self.window_budget_bytes / CELL_BYTES,
+            max_carried_cells: (self.max_datagram_bytes / CELL_BYTES - 1).min(MAX_CARRIED_CELLS),
+            icmp_grace: self.icmp_grace.map(nanos),
+            max_message_bytes: self.max_message_bytes as u32,
+            max_peers: self.max_peers,
+            peer_timeout: self.peer_timeout.map(nanos),
+            has_fast_path: self.has_fast_path,
+        };
+        let (source, clock, pool) = (Arc::clone(&host), host.clock(), Pool::default());
+        let protocol = Protocol::new(config, Box::new(move || source.random()))
+            .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
+        let local_addr = transport.local_addr();
+        let engine = Engine::new(protocol, transport, clock.clone());
+        let waker = engine.waker();
+        let engine = SharedEngine::new(engine, pool.clone(), host)?;
+        logging::flush();
+
+        let spent = self.spend();
+        let Self { max_message_bytes, post_queue_cells, close_timeout, .. } = spent;
+        let idler = Idler::new(spent.waiting, &clock);
+        let (peers, answers) = (
+            Peers::new(pool.clone(), spent.max_peers, window_cells[0]),
+            Answers::new(pool.clone()),
+        );
+        let admitter =
+            spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
+        let context = Context::new(spent.states, peers, answers, clock, waker, post_queue_cells);
+        let max_total_bytes =
+            spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
+        let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
+        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, admitter);
+        let (has_identity, server_key) = (spent.security.identity.is_some(), spent.server_key);
+        Ok(Endpoint {
+            engine,
+            dispatcher,
+            idler,
+            local_addr,
+            close_timeout,
+            is_in_group,
+            has_identity,
+            server_key,
+        })
+    }
+}
+
+/// What `bind` gives for the first of the addresses for which it works, or else the last error.
+pub(super) fn bind_first<T>(
+    address: impl ToSocketAddrs,
+    mut bind: impl FnMut(SocketAddr) -> io::Result<T>,
+) -> io::Result<T> {
+    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+    for address in resolve(address)? {
+        failure = match bind(address) {
+            Ok(bound) => return Ok(bound),
+            Err(error) => io::Error::new(error.kind(), format!("cannot bind {address}: {error}")),
+        };
+    }
+    Err(failure)
+}

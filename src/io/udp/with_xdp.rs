@@ -1,0 +1,60 @@
+//! How the UDP transport reads when it has [AF_XDP](super::xdp) beside its sockets.
+
+use std::io;
+
+use super::xdp::{RECEIVE_BYTES, Xdp, explain};
+use super::{Found, Source, Udp};
+use crate::io::socket_schedule::SPIN_LOOKS;
+use crate::time::Nanos;
+
+const HAS_XDP: &str = "only a transport that uses AF_XDP reads this way";
+
+impl Udp {
+    /// Takes this socket's datagrams on the interface with this `name` through AF_XDP.
+    pub fn use_xdp(&mut self, name: &str) -> io::Result<()> {
+        let xdp = Xdp::open(name, &self.bound, self.main.reads_local_address())
+            .map_err(|error| explain(name, &error))?;
+        self.bound.receive_buffer_bytes = self.bound.receive_buffer_bytes.min(RECEIVE_BYTES);
+        // A nap could watch only the UDP socket.
+        (self.xdp, self.can_nap) = (Some(Box::new(xdp)), Some(false));
+        Ok(())
+    }
+
+    /// As [`Self::read`], from the ring and, when it is their turn, from the sockets.
+    #[inline(never)]
+    pub(super) fn read_with_xdp(
+        &mut self,
+        now: Nanos,
+        may_spin: bool,
+    ) -> io::Result<Option<Found>> {
+        let is_udp_due = self.xdp().on_read(now);
+        if is_udp_due && let Some(found) = self.read_beside_xdp(now)? {
+            return Ok(Some(found));
+        }
+        let is_udp_active = self.may_hold_more() || self.xdp().udp_schedule.is_active(now);
+        let (xdp, buffer) = (self.xdp.as_mut().expect(HAS_XDP), &mut self.buffer[..]);
+        if xdp.awaits_frame(if may_spin && !is_udp_active { SPIN_LOOKS } else { 1 })
+            && let Some(bytes) = xdp.receive(bytemuck::cast_slice_mut(buffer), self.poll.registry())
+        {
+            self.source = Source::Xdp;
+            return Ok(Some(Found::Bytes(bytes as u32)));
+        }
+        if is_udp_active && !is_udp_due { self.read_beside_xdp(now) } else { Ok(None) }
+    }
+
+    fn read_beside_xdp(&mut self, now: Nanos) -> io::Result<Option<Found>> {
+        let found = self.read_sockets(now, false)?;
+        match found {
+            Some(Found::Bytes(_)) => self.xdp().udp_schedule.on_traffic(now),
+            // The report may have changed a route, or its MTU.
+            Some(Found::Fault(_)) => self.xdp().forget_next_hops(),
+            None => {}
+        }
+        Ok(found)
+    }
+
+    #[inline(always)]
+    fn xdp(&mut self) -> &mut Xdp {
+        self.xdp.as_mut().expect(HAS_XDP)
+    }
+}

@@ -1,0 +1,7 @@
+//! What a neighbour can write to shared memory.
+#![no_main]
+
+#[path = "../suite/hostile_neighbour.rs"]
+mod hostile_neighbour;
+
+libfuzzer_sys::fuzz_target!(|script: &[u8]| _ = hostile_neighbour::play(script));
