@@ -13,6 +13,7 @@ mod encryption;
 mod failure;
 mod fairness;
 mod fast_path;
+mod file_formats;
 #[cfg(target_os = "linux")]
 mod group;
 mod handlers;
@@ -38,5 +39,7 @@ mod splitc;
 mod strangers;
 mod tagged;
 mod throughput;
+#[cfg(feature = "encryption")]
+mod together;
 mod traits;
 mod wire_format;
