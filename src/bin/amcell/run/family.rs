@@ -30,7 +30,8 @@ pub fn descendants() -> Vec<i32> {
     found.split_off(1)
 }
 
-/// Kills all but the `spared`, and those that they start meanwhile. One that cannot die is given up on.
+/// Kills all descendants but the `spared`, even those that start meanwhile. It gives up on a process
+/// that does not die.
 pub fn kill_descendants(spared: &[i32]) {
     for _ in 0..100 {
         let left = Vec::from_iter(descendants().into_iter().filter(|id| !spared.contains(id)));

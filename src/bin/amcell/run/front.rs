@@ -18,7 +18,7 @@ use crate::Result;
 /// The signals that ask a job to end.
 pub const ENDING: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 
-/// The signals that are passed on. One that is ignored stays so, for the ranks too.
+/// The signals that are passed on. A signal that was ignored at the start stays ignored, in the ranks too.
 pub fn passed_on() -> Vec<i32> {
     let others = [SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT];
     ENDING.into_iter().chain(others).filter(|&signal| !sys::is_ignored(signal)).collect()
@@ -33,7 +33,7 @@ pub fn stand_in_for(supervisor: i32, mut line: UnixStream, inherited: &[i32]) ->
     std::thread::Builder::new().spawn(move || {
         for info in signals.forever() {
             let signal = info.si_signo;
-            // Keys signal the whole group. Only the kernel gives codes above 0.
+            // A typed key signals the whole group, ranks included. Only the kernel gives codes above 0.
             let is_typed = matches!(signal, SIGINT | SIGQUIT | SIGTSTP) && info.si_code > 0;
             noted.fetch_or(1 << signal, SeqCst);
             let _ = line.write_all(&[signal as u8, is_typed.into()]);

@@ -1,13 +1,14 @@
 //! `amcell run`.
 //!
-//! The ranks stay in the process group that the shell has made, so the terminal and job control treat
-//! them as any command. Their parent is a supervisor in a group of its own, which outlives this
-//! process however that dies, and then kills them all.
+//! The command forks into a front, which the shell waits for, and a supervisor. The ranks stay in
+//! the process group that the shell has made, so the terminal and job control treat them as any
+//! command. Their parent is the supervisor, in a group of its own. It outlives the front however that
+//! dies, and then kills them all.
 
 mod family;
 mod front;
 mod output;
-mod pmi;
+pub mod pmi;
 mod supervisor;
 mod sys;
 
@@ -29,8 +30,8 @@ use supervisor::{Event, Supervisor};
 /// Run a program as a job of several ranks on this machine.
 #[derive(clap::Args)]
 #[command(after_help = "Rank 0 gets stdin. If a rank fails, the job ends with that rank's status.
-Signals are passed on to the ranks, and a second Ctrl-C ends them whatever they do.
-SIGUSR1 makes a job say what each rank waits for.
+Signals are passed on to the ranks. A second Ctrl-C ends even ranks that ignore the first.
+SIGUSR1 makes the job report what each rank is waiting for.
 
 Examples:
   amcell run -n 4 -- target/release/histogram
@@ -57,10 +58,10 @@ impl Run {
     #[allow(unsafe_code)]
     pub fn run(self) -> Result<ExitCode> {
         let (front, back) = UnixStream::pair()?;
-        // Children of a process that ignores this cannot be waited for.
+        // A process that ignores SIGCHLD cannot wait for its children.
         sys::set_ignored(libc::SIGCHLD, false);
         sys::adopt_orphans();
-        // With `> >(tee log)`, a shell leaves us a child.
+        // With `> >(tee log)`, the shell leaves us a child that is not the job's.
         let inherited = family::descendants();
         // SAFETY: the command has started no thread yet.
         match unsafe { sys::fork() }? {
@@ -77,18 +78,21 @@ impl Run {
 
     fn supervise(self, front: UnixStream) -> Result<ExitCode> {
         let (group, ignores_ttou) = (sys::group_of(0), sys::is_ignored(libc::SIGTTOU));
-        // A signal to every process must reach the ranks only once, and leave them their parent.
+        // A signal may be sent to every process at once. The supervisor must survive it, and must not
+        // pass it on as well as the front does, so it gets handlers that do nothing.
         for signal in front::passed_on() {
             signal_hook::flag::register(signal, std::sync::Arc::default())?;
         }
-        // Outside the terminal's group, that lets it write there.
+        // A process outside the terminal's foreground group may write there only if it ignores this.
         sys::set_ignored(libc::SIGTTOU, true);
         sys::leave_group()?;
         sys::adopt_orphans();
 
         let (events, inbox) = mpsc::channel();
         let (mut supervisor, mut output) = (Supervisor::new(group), Output::default());
-        let server = pmi::Server::new(self.ranks.into(), events.clone());
+        let notices = events.clone();
+        let server =
+            pmi::Server::new(self.ranks.into(), move |it| _ = notices.send(Event::Pmi(it)));
         for rank in 0..self.ranks.into() {
             let mut command = self.command(rank)?;
             sys::prepare_rank(command.process_group(group), ignores_ttou);
@@ -101,10 +105,9 @@ impl Run {
         listen(front, events)?;
         let failures = supervisor.run(inbox);
         let forwarded = output.finish();
-        failures
-            .iter()
-            .filter(|it| !it.why.is_empty())
-            .for_each(|it| warn(format_args!("{}", it.why)));
+        for why in failures.iter().filter_map(|failure| failure.why.as_ref()) {
+            warn(format_args!("{why}"));
+        }
         forwarded.map_err(|error| format!("cannot pass on the ranks' output: {error}"))?;
         Ok(failures.first().map_or(ExitCode::SUCCESS, |failure| failure.status.into()))
     }
@@ -163,13 +166,15 @@ fn listen(mut front: UnixStream, events: Sender<Event>) -> io::Result<()> {
         let mut message = [0; 2];
         while front.read_exact(&mut message).is_ok() {
             let signal = message[0].into();
-            // Once the ranks have gone, only a slow reader of their output keeps us.
+            // The send fails once the ranks have ended. By then we are only waiting for a slow reader
+            // of their output, and a signal may cut that short.
             if events.send(Event::Signal(signal, message[1] == 1)).is_err()
                 && front::ENDING.contains(&signal)
             {
                 std::process::exit(128 + signal);
             }
         }
+        // The front has died, and the job must not outlive it.
         family::kill_descendants(&[]);
         std::process::exit(1);
     })?;

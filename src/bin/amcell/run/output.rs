@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 
 use super::sys;
 
-/// The start of a line waits this long for its end, unless it is longer than this.
-const PATIENCE: Duration = Duration::from_millis(200);
+/// The start of a line is held back for this long in case its end comes, or until it has this size.
+const HOLD_TIME: Duration = Duration::from_millis(200);
 const MAX_HELD_BYTES: usize = 16 << 20;
-/// At the end, a pipe that is open but silent for this long belongs to a daemon that a rank left.
-const SILENCE: Duration = Duration::from_millis(500);
+/// Once the job has ended, a pipe that stays open and silent for this many naps of a millisecond is
+/// taken to belong to a daemon that a rank has left. Naps are counted, and not time, so that no output
+/// is lost if this whole process is held up.
+const SILENT_NAPS: u32 = 500;
 
-/// One lock is for both streams, which may be the same file.
+/// What has been written to stdout and stderr. They share one lock, as they may be the same file.
 #[derive(Default)]
 struct Written {
     writes: u64,
@@ -46,7 +48,7 @@ impl<W: Write> Sink<W> {
     fn copy(&mut self, mut from: impl Read + AsFd) -> io::Result<()> {
         let (mut buffer, mut held, mut since) = (vec![0; 64 << 10], Vec::new(), Instant::now());
         loop {
-            let left = PATIENCE.saturating_sub(since.elapsed());
+            let left = HOLD_TIME.saturating_sub(since.elapsed());
             let is_overdue = left.is_zero() || held.len() > MAX_HELD_BYTES;
             if !held.is_empty() && (is_overdue || !sys::is_readable(&from, left)) {
                 self.write(&std::mem::take(&mut held))?;
@@ -104,13 +106,12 @@ impl Output {
 
     /// Waits until all output has been passed on, however slowly it is being read.
     pub fn finish(self) -> io::Result<()> {
-        let mut progress = (0, Instant::now());
-        while !self.threads.iter().all(JoinHandle::is_finished) && progress.1.elapsed() < SILENCE {
+        let (mut seen, mut silent_naps) = (0, 0);
+        while !self.threads.iter().all(JoinHandle::is_finished) && silent_naps < SILENT_NAPS {
             std::thread::sleep(Duration::from_millis(1));
+            // A write holds the lock, so waiting for a slow reader does not count as silence.
             let writes = lock(&self.written).writes;
-            if writes != progress.0 {
-                progress = (writes, Instant::now());
-            }
+            (seen, silent_naps) = (writes, if writes == seen { silent_naps + 1 } else { 0 });
         }
         let outcomes = self
             .threads

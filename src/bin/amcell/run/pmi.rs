@@ -3,19 +3,26 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::supervisor::Event;
-
-const MAX_LINE_BYTES: u64 = 2048;
+const MAX_LINE_BYTES: usize = 2048;
 const MAX_KEYS_PER_RANK: usize = 1024;
+/// A rank puts this key when it learns that another rank has failed.
+const BYSTANDER_KEY: &str = "amcell-bystander";
+
+/// What the server learns that matters for how the job ends.
+pub enum Notice {
+    /// Why the job cannot go on.
+    Failed(String),
+    /// This rank has heard of another's failure, so a failure of its own is only a consequence.
+    Bystander(usize),
+}
 
 #[derive(Clone)]
 pub struct Server {
     size: usize,
     shared: Arc<(Mutex<Store>, Condvar)>,
-    events: Sender<Event>,
+    notify: Arc<dyn Fn(Notice) + Send + Sync>,
 }
 
 #[derive(Default)]
@@ -29,35 +36,39 @@ struct Store {
 }
 
 impl Server {
-    pub fn new(size: usize, events: Sender<Event>) -> Self {
-        Self { size, shared: Arc::default(), events }
+    pub fn new(size: usize, notify: impl Fn(Notice) + Send + Sync + 'static) -> Self {
+        Self { size, shared: Arc::default(), notify: Arc::new(notify) }
     }
 
+    /// Answers `rank` on a thread of its own.
     pub fn serve(&self, rank: usize, socket: UnixStream) -> io::Result<()> {
         let server = self.clone();
-        let thread = std::thread::Builder::new().spawn(move || {
-            let (mut reader, mut line) = (BufReader::new(&socket), String::new());
-            while reader
-                .by_ref()
-                .take(MAX_LINE_BYTES)
-                .read_line(&mut line)
-                .is_ok_and(|bytes| bytes > 0)
-            {
-                let Some(answer) = server.answer(rank, &std::mem::take(&mut line)) else { return };
-                if (&socket).write_all(format!("cmd={answer}\n").as_bytes()).is_err() {
-                    break;
-                }
+        let converse = move || server.converse(rank, BufReader::new(&socket), &socket);
+        std::thread::Builder::new().spawn(converse).map(drop)
+    }
+
+    /// Answers each line from `rank`, until the rank has gone or has failed the job.
+    pub fn converse(&self, rank: usize, mut from: impl BufRead, mut to: impl Write) {
+        let mut line = String::new();
+        while let Ok(1..) = from.by_ref().take(MAX_LINE_BYTES as u64).read_line(&mut line) {
+            if line.len() == MAX_LINE_BYTES && !line.ends_with('\n') {
+                self.fail(format!("rank {rank} sent a PMI line of over {MAX_LINE_BYTES} bytes"));
+                return;
             }
-            server.store().absent.get_or_insert(rank);
-            server.shared.1.notify_all();
-        });
-        thread.map(drop)
+            let Some(answer) = self.answer(rank, &std::mem::take(&mut line)) else { return };
+            if to.write_all(format!("cmd={answer}\n").as_bytes()).is_err() {
+                break;
+            }
+        }
+        self.store().absent.get_or_insert(rank);
+        self.shared.1.notify_all();
     }
 
     fn store(&self) -> std::sync::MutexGuard<'_, Store> {
         self.shared.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Gives `None` if the line has failed the job.
     fn answer(&self, rank: usize, line: &str) -> Option<String> {
         let fields: HashMap<_, _> =
             line.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
@@ -68,8 +79,9 @@ impl Server {
             "get_my_kvsname" => "my_kvsname kvsname=amcell rc=0".into(),
             "get_appnum" => "appnum appnum=0 rc=0".into(),
             "get_universe_size" => format!("universe_size size={} rc=0", self.size),
-            "put" if field("key") == "amcell-bystander" => {
-                self.events.send(Event::Bystander(rank)).ok().map(|()| "put_result rc=0".into())?
+            "put" if field("key") == BYSTANDER_KEY => {
+                (self.notify)(Notice::Bystander(rank));
+                "put_result rc=0".into()
             }
             "put" if self.store().values.len() >= self.size * MAX_KEYS_PER_RANK => {
                 "put_result rc=-1 msg=too_many_keys".into()
@@ -82,7 +94,10 @@ impl Server {
                 Some(value) => format!("get_result rc=0 value={value}"),
                 None => "get_result rc=-1 msg=no_such_key".into(),
             },
-            "barrier_in" => self.barrier().then(|| "barrier_out rc=0".into())?,
+            "barrier_in" => {
+                self.barrier();
+                "barrier_out rc=0".into()
+            }
             "finalize" => "finalize_ack rc=0".into(),
             "abort" => return self.fail(format!("rank {rank} aborted the job")),
             other => {
@@ -91,7 +106,8 @@ impl Server {
         })
     }
 
-    fn barrier(&self) -> bool {
+    /// Waits until all ranks have entered. If a rank has gone, it fails the job and never returns.
+    fn barrier(&self) {
         let mut store = self.store();
         let complete_at = (store.arrivals / self.size + 1) * self.size;
         store.arrivals += 1;
@@ -105,12 +121,11 @@ impl Server {
             }
             // The rank is left waiting for its signal, so that it adds no error of its own.
             drop(self.shared.1.wait_while(store, |_| true));
-            return false;
         }
-        true
     }
 
     fn fail(&self, why: String) -> Option<String> {
-        self.events.send(Event::Failed(why)).ok().and(None)
+        (self.notify)(Notice::Failed(why));
+        None
     }
 }

@@ -9,11 +9,14 @@ use std::time::{Duration, Instant};
 use libc::{SIGCONT, SIGKILL, SIGPIPE, SIGTERM, SIGTSTP};
 
 use super::front::ENDING;
+use super::pmi::Notice;
 use super::{family, sys};
 
-/// A rank's failure soon makes others fail. This long is allowed to learn of all that were first, and
-/// the longer time while only bystanders have ended.
-const SETTLE_TIMES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(900)];
+/// A rank's failure soon makes others fail, and the cause may not be the first to exit. So failures
+/// are collected for this long after the first.
+const SETTLE_TIME: Duration = Duration::from_millis(100);
+/// The same, while all ranks that have failed are bystanders, so that the cause is still to come.
+const BYSTANDER_SETTLE_TIME: Duration = Duration::from_millis(900);
 /// How long ranks have between SIGTERM and SIGKILL.
 const GRACE_TIME: Duration = Duration::from_millis(900);
 /// A signal that comes again sooner than this is the same one, sent to us and to our group.
@@ -21,17 +24,14 @@ const REPEAT_TIME: Duration = Duration::from_millis(250);
 
 pub enum Event {
     Exited(i32, ExitStatus),
-    /// Why the job cannot go on.
-    Failed(String),
-    /// The rank has heard of another's failure.
-    Bystander(usize),
+    Pmi(Notice),
     /// A signal, and whether the terminal has sent it to the ranks' group.
     Signal(i32, bool),
 }
 
 pub struct Failure {
-    /// It is empty if it goes without saying.
-    pub why: String,
+    /// What to tell the user, unless it goes without saying.
+    pub why: Option<String>,
     pub status: u8,
     rank: Option<usize>,
 }
@@ -62,14 +62,11 @@ impl Supervisor {
     /// first.
     pub fn run(mut self, events: Receiver<Event>) -> Vec<Failure> {
         let mut failed_at = None;
-        self.wait(&events, |it| {
-            let first =
-                *failed_at.insert(failed_at.or(it.failures.first().map(|_| Instant::now()))?);
-            Some(
-                first
-                    + SETTLE_TIMES
-                        [usize::from(it.failures.iter().all(|failure| it.is_bystander(failure)))],
-            )
+        self.wait(&events, |supervisor| {
+            supervisor.failures.first()?;
+            let lacks_cause = supervisor.failures.iter().all(|it| supervisor.is_bystander(it));
+            let settle_time = if lacks_cause { BYSTANDER_SETTLE_TIME } else { SETTLE_TIME };
+            Some(*failed_at.get_or_insert_with(Instant::now) + settle_time)
         });
         let mut failures = std::mem::take(&mut self.failures);
         for signal in [SIGTERM, SIGCONT] {
@@ -79,7 +76,8 @@ impl Supervisor {
         self.wait(&events, |_| Some(deadline));
         self.everyone().for_each(|id| sys::kill(id, SIGKILL));
         family::kill_descendants(&[]);
-        // A rank that was killed tells more than those that noticed, and than its missing PMI.
+        // The likeliest cause is a rank that a signal has killed, then one that has exited, then a
+        // complaint of the PMI server's. Bystanders come last.
         failures.sort_by_key(|it| (self.is_bystander(it), it.status < 128, it.rank.is_none()));
         failures
     }
@@ -104,10 +102,10 @@ impl Supervisor {
                 .map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
             match events.recv_timeout(left) {
                 Ok(Event::Exited(id, status)) => self.on_exit(id, status),
-                Ok(Event::Failed(why)) => {
-                    self.failures.push(Failure { why, status: 1, rank: None })
+                Ok(Event::Pmi(Notice::Failed(why))) => {
+                    self.failures.push(Failure { why: Some(why), status: 1, rank: None })
                 }
-                Ok(Event::Bystander(rank)) => _ = self.bystanders.insert(rank),
+                Ok(Event::Pmi(Notice::Bystander(rank))) => _ = self.bystanders.insert(rank),
                 Ok(Event::Signal(signal, is_typed)) => self.on_signal(signal, is_typed),
                 Err(_) => return,
             }
@@ -117,13 +115,15 @@ impl Supervisor {
     fn on_exit(&mut self, id: i32, status: ExitStatus) {
         let Some(rank) = self.ranks.remove(&id).filter(|_| !status.success()) else { return };
         let (why, status) = match (status.code(), status.signal().unwrap_or(0)) {
-            (Some(code), _) => (format!("rank {rank} exited with status {code}"), code),
+            (Some(code), _) => (Some(format!("rank {rank} exited with status {code}")), code),
             // A shell says nothing of these either.
-            (None, signal @ (libc::SIGINT | SIGPIPE)) => (String::new(), 128 + signal),
+            (None, signal @ (libc::SIGINT | SIGPIPE)) => (None, 128 + signal),
             (None, signal) if self.interrupted.is_some_and(|it| it.0 == signal) => {
-                (String::new(), 128 + signal)
+                (None, 128 + signal)
             }
-            (None, signal) => (format!("rank {rank} was killed by {}", name(signal)), 128 + signal),
+            (None, signal) => {
+                (Some(format!("rank {rank} was killed by {}", name(signal))), 128 + signal)
+            }
         };
         self.failures.push(Failure { why, status: status as u8, rank: Some(rank) });
     }
@@ -136,10 +136,11 @@ impl Supervisor {
             _ => self.ranks.keys().copied().collect(),
         };
         all.into_iter().filter(is_missed).for_each(|id| sys::kill(id, signal));
+        // The ranks may handle the first such signal as they like. A second one ends the job.
         if ENDING.contains(&signal)
             && self.interrupted.get_or_insert((signal, Instant::now())).1.elapsed() > REPEAT_TIME
         {
-            let why = format!("interrupted by {}", name(signal));
+            let why = Some(format!("interrupted by {}", name(signal)));
             self.failures.push(Failure { why, status: 128 + signal as u8, rank: None });
         }
     }

@@ -77,7 +77,8 @@ pub fn adopt_orphans() {
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
 }
 
-/// Has the process die with this thread, and gives it back the SIGTTOU that this one ignores.
+/// Makes the rank die when the calling thread does. It also restores the rank's action for SIGTTOU,
+/// which the supervisor ignores.
 pub fn prepare_rank(command: &mut Command, ignores_ttou: bool) {
     let prepare = move || {
         set_ignored(libc::SIGTTOU, ignores_ttou);
