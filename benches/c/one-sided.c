@@ -6,7 +6,7 @@
 
 enum { ROUNDS = 11 };
 enum work { PUT, GET, FETCH_ADD };
-static const char *const NAMES[] = {"mapped put", "mapped get", "mapped fetch_add"};
+static const char *const NAMES[] = {"mapped-write", "mapped-read", "mapped-fetch-add"};
 static uint64_t *words;
 
 static double now(void) {

@@ -7,8 +7,8 @@
 
 enum { ROUNDS = 11, LONG_COUNT = 1 << 17 };
 enum work { BARRIER, ALL_REDUCE, ALL_TO_ALL, SEND, PUT, GET, FETCH_ADD };
-static const char *const NAMES[] = {"barrier",    "all_reduce", "all_to_all",      "send",
-                                    "mapped put", "mapped get", "mapped fetch_add"};
+static const char *const NAMES[] = {"barrier",      "all-reduce",  "all-to-all",      "send",
+                                    "mapped-write", "mapped-read", "mapped-fetch-add"};
 
 static int rank;
 static double from[2 * LONG_COUNT], into[2 * LONG_COUNT];

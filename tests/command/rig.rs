@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
+use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
 use serde_json::Value;
 
 pub fn amcell(arguments: &str) -> Command {
@@ -70,4 +71,34 @@ pub fn serve(options: &str) -> (Process, String) {
     let mut line = String::new();
     BufReader::new(server.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
     (server, line.trim().strip_prefix("listening on ").unwrap().to_owned())
+}
+
+// The numbers of the side servers that a benchmark can ask `amcell serve` for.
+pub const UDP_RAW_SIDE: u32 = 0;
+pub const TCP_BLOCKING_SIDE: u32 = 2;
+pub const SHARED_MEMORY_SIDE: u32 = 6;
+
+/// A client that asks for side servers, as a benchmark does.
+pub struct SideClient {
+    pub endpoint: Endpoint,
+    pub server: Peer,
+    port: State<u16>,
+}
+
+impl SideClient {
+    pub fn connect(mut builder: Builder, address: &str) -> Self {
+        let port = builder.state(0);
+        let reply = ReplyId::<u16>::named("amcell.side-port");
+        builder.on_reply_with(reply, port, |port, _, it| *port = it);
+        let mut endpoint = builder.bind("127.0.0.1:0").unwrap();
+        Self { server: endpoint.connect(address).unwrap(), endpoint, port }
+    }
+
+    /// Returns the port of a new side server.
+    pub fn open(&mut self, side: u32) -> u16 {
+        let open = RequestId::<[u32; 10]>::named("amcell.open-side");
+        self.endpoint.request(self.server, open, [side, 0, 0, 0, 0, 0, 0, 0, 0, 0]).unwrap();
+        self.endpoint.wait_handled(self.server).unwrap();
+        self.endpoint[self.port]
+    }
 }

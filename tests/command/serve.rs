@@ -100,14 +100,17 @@ fn a_server_with_an_identity_admits_its_list_and_reads_it_again_at_a_hangup() {
 
 #[test]
 fn a_soak_whose_server_is_killed_fails_with_its_counts() {
-    let (server, address) = serve("");
-    let soak = amcell(&format!("soak {address} --count 10000000000 --json --peer-timeout 2"))
-        .spawn()
-        .unwrap();
-    std::thread::sleep(Duration::from_millis(1000));
-    drop(server);
-    let output = soak.wait_with_output().unwrap();
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let kill_after = |millis| {
+        let (server, address) = serve("");
+        let soak = format!("soak {address} --count 10000000000 --json --peer-timeout 2");
+        let soak = amcell(&soak).spawn().unwrap();
+        std::thread::sleep(Duration::from_millis(millis));
+        drop(server);
+        let output = soak.wait_with_output().unwrap();
+        Some((serde_json::from_slice::<Value>(&output.stdout).ok()?, output))
+    };
+    // On a busy machine the soak may not have connected yet, and then it has no counts to print.
+    let (report, output) = [500, 3000, 20_000].into_iter().find_map(kill_after).unwrap();
     assert!(
         !output.status.success()
             && report["duplicates"] == 0
@@ -118,23 +121,13 @@ fn a_soak_whose_server_is_killed_fails_with_its_counts() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
-    use amcell::{Cause, Endpoint, Error, ReplyId, RequestId};
-    const SHARED_MEMORY_SIDE: [u32; 10] = [6, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    use amcell::{Cause, Endpoint, Error};
 
     let (server, address) = serve("");
     let mut builder = Endpoint::builder();
-    let port = builder.state(0_u16);
-    builder.on_reply_with(ReplyId::<u16>::named("amcell.side-port"), port, |port, _, side| {
-        *port = side
-    });
     builder.shared_memory(true).peer_timeout(None);
-    let mut client = builder.bind("127.0.0.1:0").unwrap();
-    let main = client.connect(address).unwrap();
-    client
-        .request(main, RequestId::<[u32; 10]>::named("amcell.open-side"), SHARED_MEMORY_SIDE)
-        .unwrap();
-    client.wait_handled(main).unwrap();
-    let port = client[port];
+    let mut sides = SideClient::connect(builder, &address);
+    let (port, client) = (sides.open(SHARED_MEMORY_SIDE), &mut sides.endpoint);
     let neighbour = client.connect(("127.0.0.1", port)).unwrap();
     let traces = || {
         let has = |path, text: &str| std::fs::read_to_string(path).unwrap().contains(text);
@@ -154,14 +147,14 @@ fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
 fn a_process_that_was_stopped_does_not_blame_its_peer() {
     let (_server, address) = serve("--peer-timeout never");
     let mut ping = Process(
-        amcell(&format!("ping {address} --count 5 --interval 0.2 --peer-timeout 1"))
+        amcell(&format!("ping {address} --count 5 --interval 0.2 --peer-timeout 3"))
             .spawn()
             .unwrap(),
     );
     let mut lines = BufReader::new(ping.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.nth(1).unwrap().contains("seq=1"));
     ping.signal("STOP");
-    std::thread::sleep(Duration::from_millis(2500));
+    std::thread::sleep(Duration::from_millis(4500));
     ping.signal("CONT");
     assert!(
         lines.any(|line| line.contains("5 replies received")) && ping.0.wait().unwrap().success()

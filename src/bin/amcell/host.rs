@@ -1,4 +1,4 @@
-//! What both ends of a benchmark tell of themselves.
+//! What each end of a benchmark reports about itself.
 
 use std::time::Duration;
 

@@ -1,9 +1,10 @@
 //! The `amcell` command.
 
+mod address;
 mod bench;
 mod decode;
-mod hex;
 mod host;
+mod hex;
 mod keygen;
 #[cfg(target_os = "linux")]
 mod mailbox;

@@ -1,4 +1,7 @@
 //! The messages between `serve` and the commands that call it.
+//!
+//! Commands of different releases talk to each other, so no name, number or layout here may change.
+//! Something new needs a new request, which an older server returns as unknown.
 
 use std::time::Duration;
 
@@ -17,7 +20,7 @@ pub const SPOILED: ReplyId<()> = ReplyId::named("amcell.spoiled");
 
 /// Asks the server to sleep between messages (1) or to spin as usual (0).
 pub const SET_SLEEPING: RequestId<u8> = RequestId::named("amcell.set-sleeping");
-/// Asks it never to sleep (1), or to do as usual (0).
+/// Asks the server never to sleep (1), or to do as usual (0).
 pub const SET_SPINNING: RequestId<u8> = RequestId::named("amcell.set-spinning");
 
 pub const GET_ABOUT: RequestId<()> = RequestId::named("amcell.get-about");
@@ -27,11 +30,13 @@ pub const ABOUT: ReplyId<About> = ReplyId::named("amcell.about");
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct About {
-    pub cpu_nanos: u64,
+    /// The CPU time that the server's process has used.
+    pub cpu_ns: u64,
     pub socket_buffer_bytes: u64,
-    /// Whether it takes TCP connections at its own port number. Each starts with a [`SideRequest`],
-    /// which is answered with a byte.
+    /// 1 if the server takes TCP connections at the number of its UDP port. Such a connection starts
+    /// with a [`SideRequest`], which the server answers with one byte.
     pub has_tcp_port: u32,
+    /// 1 if the server was started with `--xdp`.
     pub uses_xdp: u32,
 }
 
@@ -46,17 +51,19 @@ amcell::rpc::service! {
     }
 }
 
-/// Asks for a server of another kind, on a port of its own, for this client alone.
+/// Asks for a side server: one of another kind, on a port of its own, for this client alone.
 pub const OPEN_SIDE: RequestId<SideRequest> = RequestId::named("amcell.open-side");
 pub const SIDE_PORT: ReplyId<u16> = ReplyId::named("amcell.side-port");
 pub const SIDE_REFUSED: ReplyId<[u8]> = ReplyId::named("amcell.side-refused");
 
+/// The kinds of side server. Their numbers go on the wire, so a new kind comes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     /// Echoes each datagram.
     UdpRaw,
     /// Echoes each message with a write of its own.
     TcpSpin,
+    /// The same, but it sleeps in its reads.
     TcpBlocking,
     /// Echoes all that a read gives with one write.
     TcpBatched,
@@ -64,6 +71,7 @@ pub enum Side {
     TcpSink,
     /// An endpoint with the key in the request.
     Keyed,
+    /// An endpoint that offers shared memory.
     SharedMemory,
     /// Echoes through bare shared memory. Each datagram wakes it, and is answered with the ID of
     /// the process and the descriptor of the memory there.
@@ -84,8 +92,8 @@ impl Side {
 pub struct SideRequest {
     pub side: u32,
     pub message_bytes: u32,
-    /// Made for one benchmark, and protecting nothing. For a baseline, the first two bytes say for how
-    /// many milliseconds it is to spin after a message.
+    /// For [`Side::Keyed`], a key that only serves to time the MAC. For a baseline, the first two bytes
+    /// say for how many milliseconds it is to spin after a message.
     pub key: [u8; 32],
 }
 
@@ -134,6 +142,16 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// The duplicate, out-of-order and corrupt messages of both ends together. The other end may
+    /// report any counts, and they must not wrap around to none.
+    pub fn faults_with(&self, other: &Self) -> [u64; 3] {
+        [
+            self.duplicates.saturating_add(other.duplicates),
+            self.out_of_order.saturating_add(other.out_of_order),
+            self.corrupt.saturating_add(other.corrupt),
+        ]
+    }
+
     pub fn record(&mut self, message: &[u8]) {
         self.seen += 1;
         let numbered =
@@ -181,5 +199,6 @@ mod tests {
         tally.record(&message);
         tally.record(&[]);
         assert_eq!([tally.seen, tally.duplicates, tally.out_of_order, tally.corrupt], [7, 1, 1, 2]);
+        assert_eq!(tally.faults_with(&Tally { duplicates: u64::MAX, ..tally }), [u64::MAX, 2, 4]);
     }
 }

@@ -14,10 +14,10 @@ pub struct Security {
     /// Authenticate all traffic with the key in this file (see `amcell keygen`)
     #[arg(long, value_name = "FILE", group = "secret")]
     key_file: Option<PathBuf>,
-    /// Talk only with encryption; needs --key-file
+    /// Encrypt all traffic, and refuse peers that cannot; needs --key-file or --identity
     #[arg(long, requires = "secret")]
     encrypt: bool,
-    /// Encrypt, and prove who this is with the identity in this file (see `amcell keygen --identity`)
+    /// Encrypt all traffic, and authenticate with the identity in this file (see `amcell keygen --identity`)
     #[arg(long, value_name = "FILE", group = "secret")]
     identity: Option<PathBuf>,
 }
@@ -63,7 +63,7 @@ impl ServerKey {
 /// Whom a server that has an identity talks to.
 #[derive(clap::Args)]
 pub struct ClientList {
-    /// Admit the clients whose public keys are in this file, which SIGHUP reads again; needs --identity
+    /// Admit the clients whose public keys are in this file, and read it again at SIGHUP; needs --identity
     #[arg(long, value_name = "FILE", requires = "identity")]
     clients: Option<PathBuf>,
 }

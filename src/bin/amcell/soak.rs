@@ -58,11 +58,7 @@ impl Soak {
         let outcome = exchange();
 
         let (ours, theirs) = (endpoint[ours], endpoint[theirs]);
-        let faults = [
-            ours.duplicates + theirs.duplicates,
-            ours.out_of_order + theirs.out_of_order,
-            ours.corrupt + theirs.corrupt,
-        ];
+        let faults = ours.faults_with(&theirs);
         let report = [
             ("sent", json!(sent)),
             // Without the server's own count, the replies are all that is known to have run.

@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 /// How long a baseline waits for its other end.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// After this long without a message a spinning server usually blocks, and leaves the core to the
 /// next row.
@@ -19,7 +19,7 @@ pub const ETHERNET_MSS: u32 = 1460;
 pub const ETHERNET_DATAGRAM_BYTES: usize = 1472;
 
 pub const PAGE_BYTES: usize = 4096;
-/// Tries that take about as long as an endpoint spins before it first yields.
+/// This many tries take about as long as an endpoint spins before it first yields.
 const TRIES_BEFORE_YIELDING: u32 = 128;
 
 /// A yield that takes this long has let another thread run.
@@ -59,13 +59,13 @@ pub struct Spinning<'a>(pub &'a TcpStream);
 
 impl Read for Spinning<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        retry(PATIENCE, || self.0.read(buffer))
+        retry(TIMEOUT, || self.0.read(buffer))
     }
 }
 
 impl Write for Spinning<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        retry(PATIENCE, || self.0.write(bytes))
+        retry(TIMEOUT, || self.0.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -76,12 +76,12 @@ impl Write for Spinning<'_> {
 /// Sets what both ends of every TCP baseline have.
 pub fn tune(stream: &TcpStream, spins: bool) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     stream.set_nonblocking(spins)
 }
 
-/// Bytes that start a page. The kernel and the C library copy those up to a fifth faster.
+/// Bytes that start at a page boundary, which the kernel and the C library copy faster.
 pub struct Buffer {
     memory: Vec<u8>,
     start: usize,

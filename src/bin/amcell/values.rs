@@ -1,6 +1,8 @@
-//! Numbers as people type them on a command line.
+//! Counts, sizes, times and circuits as people type them on a command line.
 
 use std::time::Duration;
+
+use amcell::cell::VirtualCircuit;
 
 use crate::protocol::MAX_BYTES;
 
@@ -38,6 +40,7 @@ pub fn size(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "expected a size from 0 to 16M, such as 40, 4K or 1M".into())
 }
 
+/// A time, in seconds unless it names a unit.
 pub fn seconds(text: &str) -> Result<Duration, String> {
     let units: &[(&[_], _)] = &[
         (&["", "s", "sec"], 1.0),
@@ -50,6 +53,19 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     seconds
         .map(Duration::from_secs_f64)
         .ok_or_else(|| "expected a number of seconds, such as 0.5, 5s or 200ms".into())
+}
+
+/// The outgoing and the incoming circuit of a bare link, such as `1/100:2/200`.
+pub fn circuits(text: &str) -> Result<(VirtualCircuit, VirtualCircuit), String> {
+    let circuit = |text: &str| {
+        let (vpi, vci) = text.split_once('/')?;
+        Some(VirtualCircuit::new(vpi.trim().parse().ok()?, vci.trim().parse().ok()?))
+    };
+    (text.split_once(':').and_then(|(outgoing, incoming)| circuit(outgoing).zip(circuit(incoming))))
+        .ok_or_else(|| {
+            "expected two circuits, as in 1/100:2/200, with VPIs to 255 and VCIs from 32 to 65535"
+                .into()
+        })
 }
 
 #[cfg(test)]

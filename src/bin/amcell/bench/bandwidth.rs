@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::report::{CLIENT_CPU, Report, SERVER_CPU};
-use super::schedule::{self, Row};
-use super::server::{Server, Way};
+use super::rows::{Row, Way};
+use super::schedule::{self, Entry};
+use super::server::Server;
 use super::{Common, check_writable, plot, rates, stream};
 use crate::Result;
 use crate::values::size;
 
-/// The sizes that are swept by default, with those first that a slow path keeps.
+/// The sizes that are swept by default, in the order in which a slow path keeps them.
 const USUAL_SIZES: [usize; 6] = [64 << 10, 40, 4 << 10, 1 << 20, 256, 16 << 20];
 
 /// Stream messages one way, over a sweep of sizes.
@@ -42,18 +43,21 @@ impl Bandwidth {
             sizes.extend(std::collections::BTreeSet::from(USUAL_SIZES));
         }
         for &size in &sizes {
-            // A size that was asked for is always measured. The lesser rows come after three sizes.
+            // A size that was asked for is always measured. Otherwise a slow path first gets the main
+            // rows of three sizes, and only then the lesser rows of the first.
             let place =
                 USUAL_SIZES.iter().position(|&it| it == size).filter(|_| self.size.is_empty());
-            let [rank, lesser] = place.map_or([0, 1], |place| [2 * place, 2 * place + 5]);
-            let amcell = |way: Way, rank| {
-                Row::new((way.name(), size, rank), move |it| stream::Amcell::new(it, way, size))
+            let [tier, lesser] = place.map_or([0, 1], |place| [2 * place, 2 * place + 5]);
+            let amcell = |way: Way, tier| {
+                Entry::new(Row::Amcell(way), size, tier, move |it| {
+                    stream::Amcell::new(it, way, size)
+                })
             };
             rows.extend([
-                amcell(Way::Udp, rank),
-                amcell(Way::Xdp, rank),
+                amcell(Way::Udp, tier),
+                amcell(Way::Xdp, tier),
                 amcell(Way::SharedMemory, lesser),
-                Row::new(("tcp", size, rank), move |it| stream::Tcp::new(it, size)),
+                Entry::new(Row::Tcp, size, tier, move |it| stream::Tcp::new(it, size)),
                 amcell(Way::Keyed, lesser),
                 amcell(Way::Encrypted, lesser),
             ]);
@@ -82,7 +86,7 @@ impl Bandwidth {
         };
         report.compare("bytes_per_second", "tcp", "rate_over_tcp");
         report.print(&self.common.format, &server.describe())?;
-        let chart = plot::Chart::by_size("Bandwidth (MB/s)", &report.rows, "bytes_per_second", 1e6);
+        let chart = plot::Chart::bandwidth_by_size(&report.rows);
         self.plot
             .filter(|_| !report.rows.is_empty())
             .map_or(Ok(()), |path| plot::save(&path, &[chart]))

@@ -24,10 +24,10 @@ const ROUNDS: usize = 11;
 pub struct Collectives {
     #[command(flatten)]
     format: Format,
-    /// The job's size
+    /// How many ranks the job has
     #[arg(long, value_name = "N", default_value = "2", value_parser = crate::values::count::<2, u16>)]
     ranks: u16,
-    /// The bytes that each rank gives, or sends to each; they are rounded up to whole floats
+    /// Bytes that each rank contributes, or sends to each rank; rounded up to a multiple of 8
     #[arg(long, value_name = "BYTES,...", default_value = "8,1K,64K,1M", value_delimiter = ',', value_parser = crate::values::size)]
     size: Vec<usize>,
     /// Be one rank of the job, instead of starting it
@@ -83,6 +83,7 @@ impl Rank {
         mut call: impl FnMut(&mut Endpoint) -> Result<bool>,
     ) -> Result {
         let Self { endpoint, job, .. } = self;
+        // If any rank has had Ctrl-C, all must skip the row.
         if job.all_reduce_one(endpoint, u8::from(is_interrupted()), op::max)? > 0 {
             return Ok(());
         }
@@ -96,7 +97,7 @@ impl Rank {
             }
             Ok(job.all_reduce_one(endpoint, started.elapsed().as_secs_f64(), op::max)?)
         };
-        // All ranks see the same times, and so make as many calls.
+        // All ranks see the same times, so they agree on how many calls fill a round.
         let mut calls = 2;
         while round(calls)?.min(round(calls)?) < self.round_time.as_secs_f64() / 2.0 {
             calls *= 2;
@@ -118,21 +119,21 @@ impl Rank {
             values[last] = own + 1.0;
             Ok(job.broadcast(endpoint, 0, &mut values).map(|()| values[last] == 1.0)?)
         })?;
-        self.time("all_reduce", bytes, |endpoint| {
+        self.time("all-reduce", bytes, |endpoint| {
             values[last] = 1.0;
             Ok(job
                 .all_reduce(endpoint, &mut values, op::sum)
                 .map(|()| values[last] == size as f64)?)
         })?;
         let (parts, highest) = (vec![vec![own; count]; size], (size - 1) as f64);
-        self.time("all_gather", bytes, |it| {
+        self.time("all-gather", bytes, |it| {
             Ok(job.all_gather(it, &parts[0])?.last() == Some(&highest))
         })?;
-        self.time("all_to_all", bytes, |it| {
+        self.time("all-to-all", bytes, |it| {
             Ok(job.all_to_all(it, &parts)?[size - 1][last] == highest)
         })?;
         let (all, mut into) = (parts.concat(), vec![0.0; count * size]);
-        self.time("all_to_all_into", bytes, |endpoint| {
+        self.time("all-to-all-into", bytes, |endpoint| {
             into[count * size - 1] = -1.0;
             Ok(job
                 .all_to_all_into(endpoint, &all, &mut into)
@@ -154,9 +155,11 @@ impl Rank {
     /// Rank 0 accesses rank 1's part, while the others wait in the round's collective.
     fn access(&mut self, memory: Memory, words: Mapped<u64>) -> Result {
         let (is_idle, there, mut sum) = (self.job.rank() > 0, words.at(1, 0), 0);
-        self.time("mapped put", 8, |it| Ok(is_idle || memory.write(it, there, 7).map(|()| true)?))?;
-        self.time("mapped get", 8, |it| Ok(is_idle || memory.read(it, there)? == 7))?;
-        self.time("mapped fetch_add", 8, |endpoint| {
+        self.time("mapped-write", 8, |it| {
+            Ok(is_idle || memory.write(it, there, 7).map(|()| true)?)
+        })?;
+        self.time("mapped-read", 8, |it| Ok(is_idle || memory.read(it, there)? == 7))?;
+        self.time("mapped-fetch-add", 8, |endpoint| {
             sum += 1;
             Ok(is_idle || memory.fetch_add(endpoint, there + 1, 1)? == sum - 1)
         })

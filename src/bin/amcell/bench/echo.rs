@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use amcell::{Body, Peer, State, Waiting};
 
-use super::server::{Connection, RawUdp, Server, Way};
+use super::rows::Way;
+use super::server::{Connection, RawUdp, Server};
 use super::trips::Trip;
 use crate::Result;
 use crate::protocol::{ECHO, ECHOED, SET_SLEEPING, SET_SPINNING, Side, stamp};
@@ -129,7 +130,7 @@ fn await_echo(
         match spin::retry(interval, &mut receive) {
             Err(error)
                 if error.kind() == ErrorKind::TimedOut
-                    && since.get_or_insert_with(Instant::now).elapsed() < spin::PATIENCE => {}
+                    && since.get_or_insert_with(Instant::now).elapsed() < spin::TIMEOUT => {}
             outcome => return outcome,
         }
         remind()?;

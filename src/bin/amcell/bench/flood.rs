@@ -8,24 +8,27 @@ use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
 
 use super::echo::{WRONG_ECHO, raw_retry};
 use super::rates::Flood;
-use super::server::{Connection, RawUdp, Server, Way};
+use super::rows::Way;
+use super::server::{Connection, RawUdp, Server};
 use crate::Result;
 use crate::protocol::{ECHO, ECHOED, Side};
 use crate::spin::{self, Spinning};
 
 pub const MESSAGE_BYTES: usize = 40;
-/// amcell's smallest and largest windows, and the batch that fills one of its send calls.
-const WINDOWS: [u64; 2] = [4096, 1 << 21];
+/// amcell's smallest and largest windows, in cells.
+const LEAST_WINDOW: u64 = 4096;
+const MOST_WINDOW: u64 = 1 << 21;
+/// This many requests fill one of amcell's send calls.
 pub const BATCH: u64 = 1170;
 /// Plain UDP has no flow control, so it gets a window that fits a socket's default buffer.
 const RAW_WINDOW: u64 = 128;
 
 const FIXED_ECHO: RequestId<[u8; MESSAGE_BYTES]> = RequestId::new(ECHO.number());
 
-/// How many requests a row that counts its own may have unanswered: as many as amcell's window
-/// allows on this path.
+/// How many requests the TCP and RPC rows may have unanswered: as many as amcell's window allows on
+/// this path.
 pub fn window(server: &Server) -> u64 {
-    WINDOWS[usize::from(!server.path.is_quick)]
+    if server.path.is_quick { LEAST_WINDOW } else { MOST_WINDOW }
 }
 
 #[inline]
@@ -143,7 +146,7 @@ impl Udp {
 impl Flood for Udp {
     fn push(&mut self) -> Result {
         while self.sent < self.awaited + RAW_WINDOW {
-            spin::retry(spin::PATIENCE, || self.socket.0.send(&message(self.sent)))?;
+            spin::retry(spin::TIMEOUT, || self.socket.0.send(&message(self.sent)))?;
             self.sent += 1;
         }
         self.receive()
@@ -174,7 +177,7 @@ impl Tcp {
     pub fn new(server: &mut Server, batched: bool) -> Result<Self> {
         let stream =
             server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
-        let buffer = vec![0; WINDOWS[0] as usize * MESSAGE_BYTES];
+        let buffer = vec![0; LEAST_WINDOW as usize * MESSAGE_BYTES];
         let (echoes, per_write) =
             (Echoes { stream, buffer, held: 0, verified: 0 }, if batched { BATCH } else { 1 });
         Ok(Self { echoes, per_write, window: window(server), batch: Vec::new(), sent: 0 })
@@ -190,8 +193,8 @@ impl Flood for Tcp {
         self.batch.extend((self.sent..self.sent + self.per_write).map(message));
         self.echoes.write(self.batch.as_flattened())?;
         self.sent += self.per_write;
-        // A large window never makes it wait, and echoes that are left unread slow TCP down.
-        if self.window > WINDOWS[0] && self.sent.is_multiple_of(BATCH) {
+        // With the large window the loop above never reads, and echoes that are left unread slow TCP down.
+        if self.window > LEAST_WINDOW && self.sent.is_multiple_of(BATCH) {
             self.delivered()?;
         }
         Ok(())
@@ -221,7 +224,7 @@ impl Echoes {
     /// The server may be blocked on its echoes, so those are read while there is no room.
     fn write(&mut self, mut bytes: &[u8]) -> Result {
         while !bytes.is_empty() {
-            let written = spin::retry(spin::PATIENCE, || match self.stream.write(bytes) {
+            let written = spin::retry(spin::TIMEOUT, || match self.stream.write(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.stream.peek(&mut [0]).map(|_| 0)
                 }

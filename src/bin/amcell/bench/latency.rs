@@ -9,7 +9,8 @@ use serde_json::json;
 use super::echo::{self, AmcellEcho};
 use super::plot::{self, Chart};
 use super::report::{CLIENT_CPU, Report, SERVER_CPU};
-use super::server::{Server, Way};
+use super::rows::{Row, Way};
+use super::server::Server;
 use super::trips::{Plan, Trip, round_trips};
 use super::{Common, check_writable, hgrm, loaded};
 use crate::Result;
@@ -42,11 +43,11 @@ pub struct Latency {
     /// Offer N requests a second, each timed from when it was due, so that stalls show
     #[arg(long, value_name = "N", value_parser = count::<1, u64>)]
     rate: Option<u64>,
-    /// Draw latency by percentile, and by size if there are several, in this SVG file
+    /// Draw the rows by percentile in this SVG file; with several sizes, draw the main rows by size too
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
     /// Write each row's HdrHistogram percentiles to NAME-SIZE.hgrm in this folder
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "FOLDER")]
     hgrm: Option<PathBuf>,
 }
 
@@ -122,25 +123,24 @@ impl Latency {
                 hgrm::save(&folder.join(format!("{name}-{size}.hgrm")), times)?;
             }
         }
-        let first = results
-            .iter()
-            .filter(|(_, size, _)| *size == self.size[0])
-            .map(|(name, _, times)| (*name, times));
-        let mut charts = vec![Chart::by_percentile(self.size[0], first)];
-        charts.extend(
-            (self.size.len() > 1)
-                .then(|| Chart::by_size("Median round trip (µs)", &report.rows, "p50_ns", 1e3)),
+        let first = Vec::from_iter(
+            results.iter().filter(|it| it.1 == self.size[0]).map(|(name, _, times)| (*name, times)),
         );
+        let mut charts = vec![Chart::round_trip_by_percentile(self.size[0], &first)];
+        if self.size.len() > 1 {
+            charts.insert(0, Chart::round_trip_by_size(&report.rows));
+            charts.iter_mut().for_each(Chart::keep_main_rows);
+        }
         self.plot.filter(|_| !results.is_empty()).map_or(Ok(()), |path| plot::save(&path, &charts))
     }
 }
 
-/// How the rows that spin are to wait, with messages this `gap` apart. All of them then spin all
-/// the way through it, at both ends.
+/// Chooses how amcell waits when messages are `gap` apart, and tells the baselines how long to spin.
+/// For a fair comparison, every spinning row must spin through the whole gap, at both ends.
 fn choose_waiting(server: &mut Server, gap: Duration) -> Waiting {
     if gap < SHORT_GAP {
         return Waiting::SpinThenSleep;
-    } else if server.about().is_none() {
+    } else if server.abilities.is_first_release {
         server.warn("this server's amcell sleeps between messages where its TCP may spin; compare the blocking rows".into());
         return Waiting::SpinThenSleep;
     }
@@ -153,8 +153,8 @@ fn trips(server: &mut Server, size: usize, waiting: Waiting) -> Vec<(&'static st
         Ok(Box::new(trip?))
     }
     let mut trips = Vec::new();
-    let mut add = |name, open: &dyn Fn(&mut Server) -> Result<Box<dyn Trip>>| {
-        trips.extend(server.attempt(name, size, open).map(|trip| (name, trip)));
+    let mut add = |row: Row, open: &dyn Fn(&mut Server) -> Result<Box<dyn Trip>>| {
+        trips.extend(server.attempt(row, size, open).map(|trip| (row.name(), trip)));
     };
     let amcell =
         |way, waiting| move |it: &mut Server| boxed(AmcellEcho::new(it, way, size, waiting));
@@ -164,15 +164,15 @@ fn trips(server: &mut Server, size: usize, waiting: Waiting) -> Vec<(&'static st
         _ => Ok(()),
     };
     for way in [Way::Udp, Way::Xdp, Way::Keyed, Way::SharedMemory] {
-        add(way.name(), &amcell(way, waiting));
+        add(Row::Amcell(way), &amcell(way, waiting));
     }
-    add("udp-raw", &|it| check_size(MAX_UDP_BYTES).map(|()| boxed(echo::udp(it, size)))?);
-    for (name, side) in [("tcp-spin", Side::TcpSpin), ("tcp-blocking", Side::TcpBlocking)] {
-        add(name, &|it| check_size(usize::MAX).map(|()| boxed(echo::tcp(it, side, size)))?);
+    add(Row::UdpRaw, &|it| check_size(MAX_UDP_BYTES).map(|()| boxed(echo::udp(it, size)))?);
+    for (row, side) in [(Row::TcpSpin, Side::TcpSpin), (Row::TcpBlocking, Side::TcpBlocking)] {
+        add(row, &|it| check_size(usize::MAX).map(|()| boxed(echo::tcp(it, side, size)))?);
     }
-    add("amcell-udp-blocking", &amcell(Way::Udp, Waiting::Sleep));
+    add(Row::AmcellBlocking, &amcell(Way::Udp, Waiting::Sleep));
     #[cfg(target_os = "linux")]
-    add("shm-raw", &|it| boxed(echo::shared_memory(it, size)));
-    add(Way::Encrypted.name(), &amcell(Way::Encrypted, waiting));
+    add(Row::ShmRaw, &|it| boxed(echo::shared_memory(it, size)));
+    add(Row::Amcell(Way::Encrypted), &amcell(Way::Encrypted, waiting));
     trips
 }

@@ -11,7 +11,8 @@ use amcell::{Peer, State};
 use serde_json::{Value, json};
 
 use super::echo::{Message, WRONG_ECHO};
-use super::server::{Connection, Server, Way};
+use super::rows::{Row, Way};
+use super::server::{Connection, Server};
 use super::stream::{self, Batch};
 use super::trips::{Plan, Timed, Trip, round_trips};
 use crate::Result;
@@ -31,9 +32,9 @@ trait Loaded {
 pub fn measure(server: &mut Server, size: usize, time: Duration) -> Result<Vec<(Timed, Value)>> {
     type Open = fn(&mut Server, usize) -> Result<Box<dyn Loaded>>;
     let mut rows = Vec::new();
-    for (name, open) in [("amcell-udp-loaded", amcell as Open), ("tcp-loaded", tcp)] {
-        let started = Instant::now();
-        let Some(mut loaded) = server.attempt(name, size, |it| open(it, size)) else { continue };
+    for (row, open) in [(Row::AmcellLoaded, amcell as Open), (Row::TcpLoaded, tcp)] {
+        let (name, started) = (row.name(), Instant::now());
+        let Some(mut loaded) = server.attempt(row, size, |it| open(it, size)) else { continue };
         // Half of a row's time goes to filling the path's queue.
         while started.elapsed() < time / 4 {
             loaded.trip().map_err(|error| format!("{name}: {error}"))?;
@@ -45,6 +46,7 @@ pub fn measure(server: &mut Server, size: usize, time: Duration) -> Result<Vec<(
         let bytes = (loaded.bulk_messages() - before) as f64 * BULK_MESSAGE_BYTES as f64;
         rows.extend(timed.into_iter().map(|timed| {
             let mut row = timed.row(size);
+            // The CPU time is mostly the bulk transfer's, and says nothing of a round trip.
             row.as_object_mut().map(|row| row.remove("client_cpu_ns"));
             row["load_bytes_per_second"] =
                 json!((bytes / filled.elapsed().as_secs_f64()).round() as u64);
@@ -108,7 +110,8 @@ struct Tcp {
 }
 
 fn tcp(server: &mut Server, size: usize) -> Result<Box<dyn Loaded>> {
-    // A server's thread that sleeps gets its core back sooner from the one that takes the bulk.
+    // The server answers the calls on a thread that blocks. If that thread spun, the scheduler would
+    // make it wait longer behind the thread that reads the bulk.
     let (calls, bulk) =
         (server.tcp(Side::TcpBlocking, size)?, stream::Tcp::new(server, BULK_MESSAGE_BYTES)?);
     calls.set_nonblocking(true)?;
@@ -120,7 +123,7 @@ impl Loaded for Tcp {
         Spinning(&self.calls).write_all(&self.message.bytes)?;
         let mut filled = 0;
         while filled < self.echo.len() {
-            filled += spin::retry(spin::PATIENCE, || {
+            filled += spin::retry(spin::TIMEOUT, || {
                 match self.bulk.write() {
                     Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
                     _ => {}

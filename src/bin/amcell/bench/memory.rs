@@ -20,7 +20,8 @@ use crate::protocol::{ECHO, ECHOED};
 
 const ELEMENTS: usize = BATCH as usize;
 
-// What rank 0 tells the others, besides the number of the barrier to stop after.
+// Rank 0 writes its orders into the other ranks' memory. An order is how many barriers to have
+// entered before stopping, or one of these.
 const KEEP_ENTERING_BARRIERS: u64 = u64::MAX - 1;
 const LEAVE: u64 = u64::MAX;
 

@@ -6,10 +6,10 @@ mod cpu;
 mod echo;
 mod flood;
 mod hgrm;
+#[cfg(target_os = "linux")]
+mod interface;
 mod interrupt;
 mod latency;
-#[cfg(target_os = "linux")]
-mod link;
 mod loaded;
 mod machine;
 mod memory;
@@ -18,6 +18,7 @@ mod plot;
 mod rate;
 mod rates;
 mod report;
+mod rows;
 mod rpc;
 mod schedule;
 mod server;
@@ -45,7 +46,7 @@ pub enum Bench {
 
 #[derive(clap::Args, Clone)]
 struct Common {
-    /// Measure against this `amcell serve`, instead of a second process on loopback; one that has a key or an identity offers no baselines
+    /// Measure against this `amcell serve`, instead of a second process on loopback; a server with a key or an identity offers no baselines
     #[arg(long, value_name = "ADDR")]
     to: Option<String>,
     /// Add the row amcell-xdp, which uses AF_XDP on this interface; needs root and --to

@@ -11,8 +11,9 @@ use crate::protocol::ECHO;
 
 /// A path with a shorter round trip is filled by a fixed window, and within a short turn.
 const LONG_ROUND_TRIP: Duration = Duration::from_micros(500);
-/// An echo of this size takes that much longer than an empty one at about 700 Mbit/s.
-const PROBE: (usize, Duration) = (32 << 10, Duration::from_millis(1));
+/// At about 700 Mbit/s, an echo of this size takes `PROBE_DELAY` longer than an empty one.
+const PROBE_BYTES: usize = 32 << 10;
+const PROBE_DELAY: Duration = Duration::from_millis(1);
 const PROBING_TIME: Duration = Duration::from_millis(200);
 
 pub struct Path {
@@ -25,12 +26,12 @@ impl Path {
     pub fn probe(endpoint: &mut Endpoint, peer: Peer) -> Result<Self> {
         let round_trip = shortest_echo(endpoint, peer, &[])?;
         let is_quick = round_trip < LONG_ROUND_TRIP
-            && shortest_echo(endpoint, peer, &vec![0; PROBE.0])? < round_trip + PROBE.1;
+            && shortest_echo(endpoint, peer, &vec![0; PROBE_BYTES])? < round_trip + PROBE_DELAY;
         Ok(Self { round_trip, is_quick })
     }
 
-    /// How long to wait for something of the server's that a firewall may be dropping.
-    pub fn patience(&self) -> Duration {
+    /// How long to wait for an answer that a firewall may be dropping.
+    pub fn answer_timeout(&self) -> Duration {
         Duration::from_millis(600) + 4 * self.round_trip
     }
 
@@ -40,9 +41,10 @@ impl Path {
             "socket_buffer_bytes": crate::host::socket_buffer_bytes().ok(),
         });
         #[cfg(target_os = "linux")]
-        if let Ok(link) = super::link::Link::towards(server) {
-            (facts["interface"], facts["mtu"]) = (json!(link.interface), json!(link.mtu));
-            facts["offloads"] = json!(link.offloads);
+        if let Ok(interface) = super::interface::Interface::towards(server) {
+            (facts["interface"], facts["mtu_bytes"]) =
+                (json!(interface.name), json!(interface.mtu));
+            facts["offloads"] = json!(interface.offloads);
         }
         facts
     }

@@ -4,8 +4,9 @@ use serde_json::json;
 
 use super::flood::{self, BATCH, MESSAGE_BYTES};
 use super::report::Report;
-use super::schedule::{self, Row};
-use super::server::{Server, Way};
+use super::rows::{Row, Way};
+use super::schedule::{self, Entry};
+use super::server::Server;
 use super::{Common, rates};
 use crate::Result;
 
@@ -22,20 +23,22 @@ pub struct Rate {
 impl Rate {
     pub fn run(self) -> Result {
         let mut server = Server::start(&self.common)?;
-        let amcell = |way: Way, rank| {
-            Row::new((way.name(), MESSAGE_BYTES, rank), move |it| flood::Amcell::new(it, way))
+        let amcell = |way: Way, tier| {
+            Entry::new(Row::Amcell(way), MESSAGE_BYTES, tier, move |it| flood::Amcell::new(it, way))
         };
-        let tcp = |name, rank, is_batched| {
-            Row::new((name, MESSAGE_BYTES, rank), move |it| flood::Tcp::new(it, is_batched))
+        let tcp = |row, tier| {
+            Entry::new(row, MESSAGE_BYTES, tier, move |it| {
+                flood::Tcp::new(it, row == Row::TcpBatched)
+            })
         };
         let rows = vec![
             amcell(Way::Udp, 0),
             amcell(Way::Xdp, 0),
             amcell(Way::Keyed, 3),
             amcell(Way::SharedMemory, 5),
-            Row::new(("udp-raw", MESSAGE_BYTES, 4), flood::Udp::new),
-            tcp("tcp", 1, false),
-            tcp("tcp-batched", 0, true),
+            Entry::new(Row::UdpRaw, MESSAGE_BYTES, 4, flood::Udp::new),
+            tcp(Row::Tcp, 1),
+            tcp(Row::TcpBatched, 0),
             amcell(Way::Encrypted, 2),
         ];
         let rows = schedule::measure(&mut server, rows, 6.0)?;

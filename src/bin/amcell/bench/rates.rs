@@ -18,15 +18,15 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
 /// A rate that gains this much from one quarter of a turn to the next has not settled.
 const RISING: f64 = 1.3;
 
-/// Something that sends flat out. Its counts are of all messages that it has had delivered.
+/// Something that sends as fast as it can. Its methods count all messages since it was made.
 pub trait Flood {
     /// Sends some more. It waits for room only for a moment, or for one batch.
     fn push(&mut self) -> Result;
 
-    /// Waits until all has arrived.
+    /// Waits until all messages have arrived, and returns their count.
     fn drain(&mut self) -> Result<u64>;
 
-    /// What is known to have arrived so far.
+    /// How many messages are known to have arrived so far.
     fn delivered(&mut self) -> Result<u64> {
         self.drain()
     }
@@ -114,7 +114,8 @@ pub fn sustained(
         [4, 5, 6].map(|it| marks.partition_point(|mark| mark.0 < start + length * it / 8));
     let quarters = rate(&marks[half..=last_quarter]).zip(rate(&marks[last_quarter..]));
     let is_rising = quarters.is_some_and(|(third, fourth)| fourth > RISING * third);
-    // What waits behind a loss at one mark shows up after it, so the start is the one that gives least.
+    // Messages that were held up by a loss at the first mark are counted after it, and would inflate
+    // the rate. So several first marks are tried, and the lowest rate counts.
     let lowest = (half..=later).filter_map(|start| rate(&marks[start..])).min_by(f64::total_cmp);
     Ok(lowest.map(|per_second| Rate { name, per_second, is_rising, cpu }))
 }

@@ -28,7 +28,7 @@ pub const SERVER_CPU: Column = ("server CPU", "server_cpu_ns", 1e3);
 pub struct Skipped {
     pub name: &'static str,
     pub size: usize,
-    pub why: String,
+    pub reason: String,
 }
 
 /// What a report says besides its rows.
@@ -50,7 +50,7 @@ impl Circumstances {
         let Some(nanos) = path["round_trip_ns"].as_f64() else { return Ok(()) };
         write!(out, "Path: round trip {:.3} ms", nanos / 1e6)?;
         if let Some(interface) = path["interface"].as_str() {
-            write!(out, ", MTU {} by {interface}", path["mtu"])?;
+            write!(out, ", MTU {} by {interface}", path["mtu_bytes"])?;
         }
         for (whose, field) in [
             (", socket buffer", "socket_buffer_bytes"),
@@ -73,21 +73,22 @@ impl Circumstances {
         }
     }
 
-    /// One line for each reason to skip, and each warning.
+    /// Prints a line for each set of rows that were skipped at the same sizes for the same reason,
+    /// and a line for each warning.
     fn print_notes(&self, out: &mut impl Write) -> io::Result<()> {
         let (mut sizes, mut names) =
             (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-        for Skipped { name, size, why } in &self.skipped {
-            sizes.entry((why, *name)).or_default().insert(size);
+        for Skipped { name, size, reason } in &self.skipped {
+            sizes.entry((reason, *name)).or_default().insert(size);
         }
-        for ((why, name), sizes) in sizes {
+        for ((reason, name), sizes) in sizes {
             names
-                .entry((why, Vec::from_iter(sizes.iter().map(|it| it.to_string()))))
+                .entry((reason, Vec::from_iter(sizes.iter().map(|it| it.to_string()))))
                 .or_default()
                 .push(name);
         }
-        let mut notes = Vec::from_iter(names.iter().map(|((why, sizes), names)| {
-            format!("Skipped {} at {} bytes: {why}.", names.join(", "), sizes.join(", "))
+        let mut notes = Vec::from_iter(names.iter().map(|((reason, sizes), names)| {
+            format!("Skipped {} at {} bytes: {reason}.", names.join(", "), sizes.join(", "))
         }));
         notes.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}.")));
         notes.extend(is_interrupted().then(|| "Interrupted: these are the rows so far.".into()));
@@ -133,10 +134,13 @@ impl Report {
         let (mut out, Circumstances { machine, path, skipped, warnings }) =
             (io::stdout().lock(), circumstances);
         if let Some(first) = skipped.first().filter(|_| self.rows.is_empty() && !is_interrupted()) {
-            return Err(format!("no row could be measured; {}: {}", first.name, first.why).into());
+            return Err(
+                format!("no row could be measured; {}: {}", first.name, first.reason).into()
+            );
         } else if format.json {
-            let skipped =
-                skipped.iter().map(|it| json!({ "name": it.name, "size": it.size, "why": it.why }));
+            let skipped = skipped
+                .iter()
+                .map(|it| json!({ "name": it.name, "size": it.size, "reason": it.reason }));
             let report = json!({
                 "benchmark": self.benchmark,
                 "version": env!("CARGO_PKG_VERSION"),

@@ -11,8 +11,9 @@ use super::echo::{AmcellEcho, WRONG_ECHO};
 use super::flood::{self, BATCH, MESSAGE_BYTES};
 use super::rates::Flood;
 use super::report::Report;
-use super::schedule::{self, Row};
-use super::server::{Connection, Server, Way};
+use super::rows::{Row, Way};
+use super::schedule::{self, Entry};
+use super::server::{Connection, Server};
 use super::trips::{Plan, Trip, round_trips};
 use crate::Result;
 use crate::protocol::CalculatorClient;
@@ -28,21 +29,18 @@ pub struct RpcBench {
 impl RpcBench {
     pub fn run(self) -> Result {
         let mut server = Server::start(&self.common)?;
-        let ways = [Way::Udp, Way::Xdp];
         let mut trips: Vec<(_, Box<dyn Trip>)> =
-            vec![("amcell-rpc", Box::new(blocking(&mut server)?))];
-        let mut floods = vec![Row::new(("amcell-rpc", MESSAGE_BYTES, 0), Pipelined::new)];
-        for way in ways {
+            vec![(Row::AmcellRpc.name(), Box::new(blocking(&mut server)?))];
+        let mut floods = vec![Entry::new(Row::AmcellRpc, MESSAGE_BYTES, 0, Pipelined::new)];
+        for way in [Way::Udp, Way::Xdp] {
+            let row = Row::Amcell(way);
             let open =
                 |it: &mut Server| AmcellEcho::new(it, way, MESSAGE_BYTES, Waiting::SpinThenSleep);
-            trips.extend(
-                server
-                    .attempt(way.name(), MESSAGE_BYTES, open)
-                    .map(|it| (way.name(), Box::new(it) as _)),
-            );
-            floods.push(Row::new((way.name(), MESSAGE_BYTES, 0), move |it| {
-                flood::Amcell::new(it, way)
-            }));
+            if let Some(echo) = server.attempt(row, MESSAGE_BYTES, open) {
+                trips.push((row.name(), Box::new(echo)));
+                floods
+                    .push(Entry::new(row, MESSAGE_BYTES, 0, move |it| flood::Amcell::new(it, way)));
+            }
         }
         let plan = Plan::within(self.common.format.seconds(2.0), server.path.round_trip);
         let times = round_trips("one at a time", trips, plan, &mut || server.cpu_time())?;

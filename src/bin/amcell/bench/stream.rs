@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use amcell::{Builder, Peer, State};
 
 use super::rates::Flood;
-use super::server::{Connection, Server, Way};
+use super::rows::Way;
+use super::server::{Connection, Server};
 use crate::Result;
 use crate::protocol::{SINK, SPOILED, Side, stamp};
 use crate::spin::{self, ETHERNET_DATAGRAM_BYTES, Spinning};
@@ -16,7 +17,7 @@ use crate::spin::{self, ETHERNET_DATAGRAM_BYTES, Spinning};
 /// Both amcell and TCP are given small messages in batches of about this size.
 const BATCH_BYTES: usize = 48 << 10;
 /// How long a push waits for room.
-const MOMENT: Duration = Duration::from_millis(1);
+const PUSH_TIMEOUT: Duration = Duration::from_millis(1);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Messages of one size, and how many of them have been made.
@@ -31,7 +32,7 @@ impl Batch {
         Self { bytes: vec![0xA5; size * (BATCH_BYTES / size).max(1)], size, messages: 0 }
     }
 
-    /// Stamps are odd, so that no message looks like a checkpoint.
+    /// Stamps the next batch, and returns its messages. Stamps are odd, so that no message looks like a checkpoint.
     pub fn next(&mut self) -> std::slice::Chunks<'_, u8> {
         self.messages += (self.bytes.len() / self.size) as u64;
         self.bytes.chunks_mut(self.size).for_each(|message| stamp(message, self.messages << 1 | 1));
@@ -68,7 +69,7 @@ impl Flood for Amcell {
     fn push(&mut self) -> Result {
         let Self { endpoint, peer, .. } = self;
         if !endpoint.has_room(*peer) {
-            match endpoint.wait().on(*peer).timeout(MOMENT).until(|it| it.has_room(*peer)) {
+            match endpoint.wait().on(*peer).timeout(PUSH_TIMEOUT).until(|it| it.has_room(*peer)) {
                 Err(amcell::Error::TimedOut) => return Ok(()),
                 waited => waited?,
             }
@@ -96,11 +97,13 @@ pub struct Tcp {
     stream: TcpStream,
     pub batch: Batch,
     checkpoint: Vec<u8>,
-    /// Whether a checkpoint is being written and not the batch, and how much of it is left.
-    writing: (bool, usize),
-    /// When the next checkpoint is due, once the progress has been asked for.
+    /// Whether the checkpoint is being written, or the batch.
+    is_in_checkpoint: bool,
+    /// How many of its bytes are still to be written.
+    unwritten: usize,
+    /// When the next checkpoint is due. None is until `delivered` has been called.
     checkpoint_at: Option<Instant>,
-    /// For each that has had no answer, how many messages it ends.
+    /// For each checkpoint that has had no answer, the count of messages up to and including it.
     unanswered: VecDeque<u64>,
     delivered: u64,
 }
@@ -111,7 +114,8 @@ impl Tcp {
             stream: server.tcp(Side::TcpSink, size)?,
             batch: Batch::new(size),
             checkpoint: vec![0; size],
-            writing: (false, 0),
+            is_in_checkpoint: false,
+            unwritten: 0,
             checkpoint_at: None,
             unanswered: VecDeque::new(),
             delivered: 0,
@@ -121,27 +125,28 @@ impl Tcp {
     fn begin_checkpoint(&mut self) {
         self.batch.messages += 1;
         self.unanswered.push_back(self.batch.messages);
-        self.writing = (true, self.checkpoint.len());
+        (self.is_in_checkpoint, self.unwritten) = (true, self.checkpoint.len());
     }
 
     /// Makes one write, which may fail for want of room.
     pub fn write(&mut self) -> io::Result<()> {
-        if self.writing.1 > 0 {
-        } else if self.checkpoint_at.is_some_and(|at| at <= Instant::now()) {
-            self.checkpoint_at = Some(Instant::now() + CHECKPOINT_INTERVAL);
-            self.begin_checkpoint();
-        } else {
-            _ = self.batch.next();
-            self.writing = (false, self.batch.bytes.len());
+        if self.unwritten == 0 {
+            if self.checkpoint_at.is_some_and(|at| at <= Instant::now()) {
+                self.checkpoint_at = Some(Instant::now() + CHECKPOINT_INTERVAL);
+                self.begin_checkpoint();
+            } else {
+                _ = self.batch.next();
+                (self.is_in_checkpoint, self.unwritten) = (false, self.batch.bytes.len());
+            }
         }
-        let bytes = if self.writing.0 { &self.checkpoint } else { &self.batch.bytes };
-        self.writing.1 -= self.stream.write(&bytes[bytes.len() - self.writing.1..])?;
+        let bytes = if self.is_in_checkpoint { &self.checkpoint } else { &self.batch.bytes };
+        self.unwritten -= self.stream.write(&bytes[bytes.len() - self.unwritten..])?;
         Ok(())
     }
 
     fn finish_writing(&mut self) -> io::Result<()> {
-        while self.writing.1 > 0 {
-            spin::retry(spin::PATIENCE, || self.write())?;
+        while self.unwritten > 0 {
+            spin::retry(spin::TIMEOUT, || self.write())?;
         }
         Ok(())
     }
@@ -149,7 +154,7 @@ impl Tcp {
 
 impl Flood for Tcp {
     fn push(&mut self) -> Result {
-        match spin::retry(MOMENT, || self.write()) {
+        match spin::retry(PUSH_TIMEOUT, || self.write()) {
             Err(error) if error.kind() == ErrorKind::TimedOut => Ok(()),
             written => Ok(written?),
         }

@@ -1,5 +1,5 @@
-//! Timing round trips fairly: every row gets a short turn in each of many rounds, so that the
-//! machine's changing moods fall on all alike.
+//! Timing round trips fairly: every row gets a short turn in each of many rounds, so that
+//! changes in the machine's speed affect all rows alike.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ const ROUNDS: u32 = 20;
 /// A turn has room for this many round trips, as a few go to starting and ending it.
 const TURN_ROUND_TRIPS: u32 = 12;
 
-/// Longer than any server usually spins, so the last row's has let go of the core.
+/// The pause before a turn. It outlasts a server's usual spin, so that the server of the row before
+/// has let go of its core.
 pub const PAUSE: Duration = SPIN_TIME.saturating_add(Duration::from_millis(1));
 const WARM_UP_TRIPS: u64 = 200;
 const WARM_UP_TIME: Duration = Duration::from_millis(10);
@@ -44,9 +45,9 @@ impl<F: FnMut() -> Result> Trip for F {
 /// How long to time the rows.
 #[derive(Clone, Copy)]
 pub struct Plan {
-    /// For each row.
+    /// The most trips to time for each row.
     pub count: u64,
-    /// For all rows together, unless the count was asked for.
+    /// The time for all rows together. There is no limit if the user has given a count.
     pub time: Option<Duration>,
     /// Starts trips on this schedule, and times each from when it was due.
     pub per_second: Option<u64>,
@@ -70,7 +71,7 @@ impl Plan {
         }
     }
 
-    /// The same in one turn.
+    /// As many trips as fit in `time`, all in one turn.
     pub fn one_turn(time: Duration) -> Self {
         Self { has_one_turn: true, ..Self::within(time, Duration::ZERO) }
     }
@@ -119,6 +120,7 @@ pub fn round_trips(
     let (mut rows, started) = (Vec::from_iter(trips.iter().map(timed)), Instant::now());
     let rounds = plan.rounds(rows.len());
     let time = plan.time.map(|time| time / rounds / rows.len().max(1) as u32);
+    // Starting and ending a turn take some of its time.
     let time = time.map(|time| time.saturating_sub(4 * plan.round_trip + plan.spin_time));
     // Trips that are longer than their turns make for fewer rounds.
     let has_time = |round: &u32| {
@@ -143,7 +145,7 @@ pub fn round_trips(
     Ok(rows)
 }
 
-/// Returns how many trips it has made, with those that warm up.
+/// Warms up, and times one turn. Returns how many trips it has made, the warm-up included.
 fn time_turn(trip: &mut dyn Trip, plan: Plan, times: &mut Histogram<u64>) -> Result<u64> {
     let (warming, mut trips) = (Instant::now(), 0);
     trip.set_active(true)?;
@@ -153,6 +155,7 @@ fn time_turn(trip: &mut dyn Trip, plan: Plan, times: &mut Histogram<u64>) -> Res
         trips += 1;
     }
     let started = Instant::now();
+    // On a long path the warm-up overruns, and is then counted in the time of the turn.
     let since = if started - warming > 2 * WARM_UP_TIME { warming } else { started };
     for index in 0..plan.count {
         let due = plan.per_second.map_or_else(Instant::now, |rate| {

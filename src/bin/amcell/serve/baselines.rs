@@ -9,14 +9,14 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::Result;
 use crate::protocol::{Side, SideRequest, has_matching_stamps};
-use crate::spin::{self, Buffer, PATIENCE, Spinning};
+use crate::spin::{self, Buffer, Spinning, TIMEOUT};
 
 /// A port, and the server to run on it.
 pub type Opened = (u16, Box<dyn FnOnce() -> Result + Send>);
 
 pub fn udp(address: SocketAddr, client: IpAddr, spin_time: Duration) -> Result<Opened> {
     let socket = UdpSocket::bind(address)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     let port = socket.local_addr()?.port();
     let serve = move || {
         let mut buffer = Buffer::zeroed(1 << 16);
@@ -48,7 +48,7 @@ pub fn shared_memory(
     use crate::mailbox::Mailbox;
 
     let (doorbell, file) = (UdpSocket::bind(address)?, Mailbox::create(size)?);
-    doorbell.set_read_timeout(Some(PATIENCE))?;
+    doorbell.set_read_timeout(Some(TIMEOUT))?;
     let (port, mut mailbox) = (doorbell.local_addr()?.port(), Mailbox::open(&file, size, 1)?);
     let serve = move || {
         let (mut message, place) =
@@ -72,7 +72,7 @@ pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, wanted: SideRequest)
     }
     listener.bind(&address.into())?;
     listener.listen(1)?;
-    listener.set_read_timeout(Some(PATIENCE))?;
+    listener.set_read_timeout(Some(TIMEOUT))?;
     let listener = std::net::TcpListener::from(listener);
     let port = listener.local_addr()?.port();
     let serve = move || {
@@ -84,11 +84,11 @@ pub fn tcp(address: SocketAddr, client: IpAddr, side: Side, wanted: SideRequest)
     Ok((port, Box::new(serve)))
 }
 
-/// Serves a connection to the main port, which says first what it wants. TCP's handshake has shown
-/// that it comes from its address.
+/// Serves a connection to the main port, which starts with a [`SideRequest`]. The client needs no
+/// check, as TCP's handshake has shown that its address is not forged.
 pub fn tcp_on_main_port(mut stream: TcpStream) -> Result {
     let mut wanted = SideRequest::zeroed();
-    stream.set_read_timeout(Some(PATIENCE / 6))?;
+    stream.set_read_timeout(Some(TIMEOUT / 6))?;
     stream.read_exact(bytemuck::bytes_of_mut(&mut wanted))?;
     let is_tcp = |side: &Side| {
         matches!(side, Side::TcpSpin | Side::TcpBlocking | Side::TcpBatched | Side::TcpSink)

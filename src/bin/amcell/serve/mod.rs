@@ -1,22 +1,18 @@
 //! `amcell serve`.
 
 mod baselines;
+pub mod handlers;
 mod sides;
-mod waiting;
+pub mod waiting;
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 
-use amcell::{Builder, Event, Peer};
-
-use crate::options::{LinkOptions, resolve};
-use crate::protocol::{
-    self, ABOUT, About, ECHO, ECHOED, GET_ABOUT, GET_TALLY, SINK, SOAK, SOAKED, SPOILED, TALLY,
-    Tally,
-};
+use crate::address::resolve;
+use crate::options::LinkOptions;
+use crate::protocol::{ABOUT, About, GET_ABOUT};
 use crate::security::ClientList;
 use crate::{Result, host};
-use waiting::Wish;
+use waiting::ChosenWaiting;
 
 /// Answer ping, soak and bench, the benchmarks' baselines included.
 #[derive(clap::Args)]
@@ -46,70 +42,34 @@ impl Serve {
                 std::process::exit(0);
             });
         }
-        let keyed = self.link.security.is_authenticated();
+        let is_authenticated = self.link.security.is_authenticated();
         let usual = if self.link.xdp.is_some() { "[::]" } else { "127.0.0.1" };
         let addresses = resolve(self.listen.as_deref().unwrap_or(usual))?;
         let mut builder = self.clients.apply(&self.link.security, self.link.builder()?)?;
-        answer_benchmarks(&mut builder);
-        answer_soak(&mut builder);
-        let listening = sides::install(&mut builder, keyed);
-        let (wish, about) = (Wish::install(&mut builder), builder.state(About::default()));
+        handlers::answer_benchmarks(&mut builder);
+        handlers::answer_soak(&mut builder);
+        let sides = sides::install(&mut builder, is_authenticated);
+        let (waiting, about) =
+            (ChosenWaiting::install(&mut builder), builder.state(About::default()));
         builder.on_request_with(GET_ABOUT, about, |about, request, ()| {
-            request.reply(ABOUT, About { cpu_nanos: host::cpu_time().as_nanos() as u64, ..*about });
+            request.reply(ABOUT, About { cpu_ns: host::cpu_time().as_nanos() as u64, ..*about });
         });
 
         let mut endpoint = builder.bind(&addresses[..])?;
         let address = endpoint.local_addr();
-        endpoint[listening].address = Some(address);
+        endpoint[sides].address = Some(address);
         endpoint[about] = About {
-            cpu_nanos: 0,
+            cpu_ns: 0,
             socket_buffer_bytes: host::socket_buffer_bytes().unwrap_or(0) as u64,
-            has_tcp_port: endpoint[listening].listen_for_tcp(address).into(),
+            has_tcp_port: endpoint[sides].listen_for_tcp(address).into(),
             uses_xdp: self.link.xdp.is_some().into(),
         };
         writeln!(io::stdout(), "listening on {address}")?;
-        if !keyed && !address.ip().to_canonical().is_loopback() {
+        if !is_authenticated && !address.ip().to_canonical().is_loopback() {
             crate::warn(format_args!(
                 "warning: anyone who can reach {address} can use this server; consider --key-file"
             ));
         }
-        wish.serve_until(&mut endpoint, |_| false)
+        waiting.serve_until(&mut endpoint, |_| false)
     }
-}
-
-struct Adder;
-
-impl protocol::Calculator for Adder {
-    fn add(&mut self, _: &mut amcell::rpc::Caller, a: u64, b: u64) -> u64 {
-        a.wrapping_add(b)
-    }
-}
-
-fn answer_benchmarks(builder: &mut Builder) {
-    protocol::Calculator::serve(Adder, builder);
-    builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
-    builder.on_request(SINK, |request, bytes| {
-        if !protocol::has_matching_stamps(bytes) {
-            request.reply(SPOILED, ());
-        }
-    });
-    // A client that has gone is no reason to stop serving.
-    builder.on_returned(|_, returned| log::debug!("{returned}"));
-}
-
-fn answer_soak(builder: &mut Builder) {
-    let tallies = builder.state(HashMap::<Peer, Tally>::new());
-    builder.on_request_with(SOAK, tallies, |tallies, request, message| {
-        tallies.entry(request.peer()).or_default().record(message);
-        request.reply(SOAKED, message);
-    });
-    builder.on_request_with(GET_TALLY, tallies, |tallies, request, ()| {
-        let tally = tallies.get(&request.peer()).copied().unwrap_or_default();
-        request.reply(TALLY, tally);
-    });
-    builder.on_event_with(tallies, |tallies, _, event| {
-        if let Event::Disconnected(peer, _) = event {
-            tallies.remove(&peer);
-        }
-    });
 }

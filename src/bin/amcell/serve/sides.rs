@@ -7,21 +7,21 @@ use std::time::Duration;
 use amcell::{Builder, Endpoint, Event, Key, State};
 
 use super::baselines;
-use super::waiting::Wish;
+use super::waiting::ChosenWaiting;
 use crate::Result;
 use crate::protocol::{OPEN_SIDE, SIDE_PORT, SIDE_REFUSED, Side, SideRequest};
-use crate::spin::PATIENCE;
+use crate::spin::TIMEOUT;
 
 const MAX_SIDES: usize = 32;
 
 pub struct Sides {
     /// Where the main endpoint listens, once it does.
     pub address: Option<SocketAddr>,
-    keyed: bool,
+    is_authenticated: bool,
     threads: Threads,
 }
 
-/// Each thread holds a clone, which counts them.
+/// Limits the side servers' threads. Each holds a clone of the `Arc`, whose count is thus theirs.
 #[derive(Clone, Default)]
 struct Threads(Arc<()>);
 
@@ -41,8 +41,9 @@ impl Threads {
     }
 }
 
-pub fn install(builder: &mut Builder, keyed: bool) -> State<Sides> {
-    let sides = builder.state(Sides { address: None, keyed, threads: Threads::default() });
+pub fn install(builder: &mut Builder, is_authenticated: bool) -> State<Sides> {
+    let sides =
+        builder.state(Sides { address: None, is_authenticated, threads: Threads::default() });
     builder.on_request_with(OPEN_SIDE, sides, |sides, request, wanted| {
         let client = request.peer_addr(request.peer()).map(|address| address.ip());
         match sides.open(client, wanted) {
@@ -65,7 +66,7 @@ impl Sides {
                     .and_then(|it| threads.spawn(|| baselines::tcp_on_main_port(it)));
                 if let Err(error) = served {
                     log::debug!("a TCP connection was not served: {error}");
-                    // What has run out will not be back at once.
+                    // Threads or descriptors have run out, and will not be back at once.
                     std::thread::sleep(Duration::from_millis(10));
                 }
             }
@@ -74,12 +75,12 @@ impl Sides {
             TcpListener::bind(address)
                 .and_then(|it| std::thread::Builder::new().spawn(move || accept(it)))
         };
-        !self.keyed
+        !self.is_authenticated
             && listen().inspect_err(|error| log::warn!("no TCP at {address}: {error}")).is_ok()
     }
 
     fn open(&self, client: Option<IpAddr>, wanted: SideRequest) -> Result<u16> {
-        if self.keyed {
+        if self.is_authenticated {
             return Err("a server with a key offers no unauthenticated baselines".into());
         }
         let (mut address, client) = self.address.zip(client).ok_or("the server is not ready")?;
@@ -101,18 +102,19 @@ impl Sides {
 
 fn endpoint(address: SocketAddr, side: Side, key: [u8; 32]) -> Result<baselines::Opened> {
     let mut builder = Endpoint::builder();
-    super::answer_benchmarks(&mut builder);
+    super::handlers::answer_benchmarks(&mut builder);
     builder.max_peers(1).shared_memory(side == Side::SharedMemory);
     if side == Side::Keyed {
         builder.key(Key::from_bytes(key));
     }
-    let (events, wish) = (builder.state(0), Wish::install(&mut builder));
+    let (events, waiting) = (builder.state(0), ChosenWaiting::install(&mut builder));
     builder.on_event_with(events, |events, _, _: Event| *events += 1);
     let mut endpoint = builder.bind(address)?;
     let port = endpoint.local_addr().port();
     let serve = move || {
-        endpoint.wait().timeout(PATIENCE).until(|context| context[events] > 0)?;
-        wish.serve_until(&mut endpoint, |context| context[events] > 1)
+        // The first event is the client connecting, and the second is its leaving.
+        endpoint.wait().timeout(TIMEOUT).until(|context| context[events] > 0)?;
+        waiting.serve_until(&mut endpoint, |context| context[events] > 1)
     };
     Ok((port, Box::new(serve)))
 }

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
-/// Those that change a row, by the names that the kernel has for them.
+/// The offloads that affect a benchmark's results, by the kernel's names for them.
 const OFFLOADS: [&str; 5] = [
     "tx-udp-segmentation",
     "tx-tcp-segmentation",
@@ -16,22 +16,22 @@ const OFFLOADS: [&str; 5] = [
     "rx-gro",
     "rx-checksum",
 ];
-// Commands of ethtool's.
+// From linux/ethtool.h: ETHTOOL_GSTRINGS, ETHTOOL_GFEATURES and ETH_SS_FEATURES.
 const GET_STRINGS: u32 = 0x1B;
 const GET_FEATURES: u32 = 0x3A;
 const FEATURE_NAMES: u32 = 4;
 const MAX_FEATURE_WORDS: usize = 8;
 const NAME_WORDS: usize = 8;
 
-pub struct Link {
-    pub interface: String,
-    /// Of the whole path, as far as the kernel has learnt it.
+pub struct Interface {
+    pub name: String,
+    /// The MTU of the whole path, as far as the kernel has learnt it.
     pub mtu: u32,
-    /// Those that are on, if the interface tells.
+    /// Which of [`OFFLOADS`] are on, if the interface says.
     pub offloads: Option<Vec<&'static str>>,
 }
 
-impl Link {
+impl Interface {
     pub fn towards(server: SocketAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(server), Type::DGRAM, None)?;
         socket.connect(&server.into())?;
@@ -39,8 +39,8 @@ impl Link {
             if server.is_ipv4() { sockopt::ip_mtu(&socket) } else { sockopt::ipv6_mtu(&socket) }?;
         let own = socket.local_addr()?.as_socket().map(|it| it.ip());
         let found = if_addrs::get_if_addrs()?.into_iter().find(|it| Some(it.ip()) == own);
-        let interface = found.ok_or(io::ErrorKind::NotFound)?.name;
-        Ok(Self { offloads: offloads(&socket, &interface), interface, mtu })
+        let name = found.ok_or(io::ErrorKind::NotFound)?.name;
+        Ok(Self { offloads: offloads(&socket, &name), name, mtu })
     }
 }
 
