@@ -67,6 +67,7 @@ fn decode_fills_in_the_rows_that_a_dump_leaves_out_and_names_what_it_cannot_read
     for (input, cause) in [
         (dump.replace("00000030", "00000031").as_bytes(), "line 4 is at offset 49"),
         (dump.replace("00000030", "fffffffffffffff0").as_bytes(), "line 4"),
+        (dump.replace("\n00000035", "\n00000035  a").as_bytes(), "line 5 has an odd number"),
         (b"0000000 0001 0203\n*\n0000035\n", "hexdump -C"),
         (b"\xD4\xC3\xB2\xA1\x02\0\x04\0", "amcell.lua"),
         (b"\x0A\x0D\x0D\x0A\x1C\0\0\0", "amcell.lua"),

@@ -5,11 +5,9 @@ use std::path::Path;
 
 use amcell::cell::{CELL_BYTES, Cell, crc10, hec};
 
-use crate::{Result, hex};
+use crate::{Result, input};
 
-const MAX_INPUT_BYTES: u64 = hex::MAX_BYTES as u64;
-/// How pcap files start, with micro- or nanoseconds, and pcapng files.
-const CAPTURES: [u32; 3] = [0xA1B2_C3D4, 0xA1B2_3C4D, 0x0A0D_0D0A];
+const MAX_BYTES: usize = 64 << 20;
 
 /// Explain cells, given as hex or as raw bytes.
 #[derive(clap::Args)]
@@ -40,7 +38,7 @@ impl Decode {
                 .map_err(Into::into)
                 .and_then(read)
                 .map_err(|error| format!("{path}: {error}"))?,
-            words => hex::parse(&words.join(" "))?,
+            words => input::parse_text(&words.join(" "), MAX_BYTES)?,
         };
         let (cells, rest) = bytes.as_chunks::<CELL_BYTES>();
         if cells.is_empty() || !rest.is_empty() {
@@ -95,29 +93,10 @@ fn describe(out: &mut impl Write, cell: &Cell) -> io::Result<()> {
     writeln!(out, "  payload  {hex} |{}|", cell.payload().iter().map(printable).collect::<String>())
 }
 
-/// Reads raw bytes, or text that spells them.
 fn read(source: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if source.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_INPUT_BYTES {
-        return Err(format!("the input is over {} MiB", MAX_INPUT_BYTES >> 20).into());
+    if source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)? > MAX_BYTES {
+        return Err(format!("the input is over {} MiB", MAX_BYTES >> 20).into());
     }
-    let starts = bytes.first_chunk().map(|it| [u32::from_be_bytes(*it), u32::from_le_bytes(*it)]);
-    if starts.is_some_and(|starts| starts.iter().any(|it| CAPTURES.contains(it))) {
-        return Err("this is a packet capture; read it with the dissector, as in \
-            `tshark -X lua_script:docs/amcell.lua -r FILE`, or pipe in its payloads, as --help shows"
-            .into());
-    }
-    // A cell starts with a GFC of 0, so its first byte is never that of a byte order mark.
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] | [0xFE, 0xFF, rest @ ..] => {
-            rest.iter().copied().filter(|&byte| byte != 0).collect()
-        }
-        all => all.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(all).to_vec(),
-    };
-    match String::from_utf8(text) {
-        Ok(text) if text.chars().all(|letter| letter.is_whitespace() || !letter.is_control()) => {
-            hex::parse(&text)
-        }
-        _ => Ok(bytes),
-    }
+    input::parse(bytes, MAX_BYTES)
 }

@@ -4,7 +4,7 @@ mod address;
 mod bench;
 mod decode;
 mod host;
-mod hex;
+mod input;
 mod keygen;
 #[cfg(target_os = "linux")]
 mod mailbox;
