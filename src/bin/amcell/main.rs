@@ -4,6 +4,8 @@ mod address;
 mod bench;
 mod decode;
 mod host;
+#[cfg(test)]
+mod hostile;
 mod input;
 mod keygen;
 #[cfg(target_os = "linux")]

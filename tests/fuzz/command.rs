@@ -1,0 +1,27 @@
+//! Coverage-guided fuzzing of the command's parsers:
+//! `cargo fuzz run --fuzz-dir tests/fuzz -s none command -- -max_total_time=600`
+#![no_main]
+#![allow(dead_code)]
+
+// The command is no library, so its modules are included here, under the paths that they have there.
+#[path = "../../src/bin/amcell"]
+mod command {
+    pub mod address;
+    pub mod hostile;
+    pub mod input;
+    pub mod protocol;
+    pub mod spin;
+    pub mod values;
+    pub mod run {
+        pub mod pmi;
+    }
+    pub mod serve {
+        pub mod handlers;
+        pub mod waiting;
+    }
+}
+use command::*;
+
+type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| hostile::play(bytes));
