@@ -38,7 +38,7 @@ make_hosts() {
     done
 }
 
-# Two hosts with the same addresses, at the ends of one veth pair.
+# make_pair: two hosts with the addresses that make_hosts gives, but at the ends of one veth pair.
 make_pair() {
     host_count=2
     for host in 1 2; do ip netns add "$prefix-$host"; done
@@ -83,7 +83,7 @@ drop() {
     done
 }
 
-# dropped HOST: how many packets that has dropped there.
+# dropped HOST: how many packets the rule from `drop` has dropped there.
 dropped() { on "$1" nft -j list ruleset | jq '[.. | .packets? // empty] | add'; }
 
 # lose PERCENT

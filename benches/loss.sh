@@ -9,7 +9,8 @@ source "$(dirname "$0")/hosts.sh"
 make_hosts 2
 start 1 taskset -c 1 "$amcell" serve --listen 10.77.0.1:5348 >/dev/null 2>&1
 sleep 0.3
-bench() { on 2 taskset -c 0 "$amcell" bench "$@" --to 10.77.0.1 | tail -n +4; }
+# bench ARGUMENTS...: prints the report from its table on.
+bench() { on 2 taskset -c 0 "$amcell" bench "$@" --to 10.77.0.1 | sed '1,/^$/d'; }
 
 for unit in batch datagram; do
     for percent in 0 1; do
