@@ -6,7 +6,8 @@
 //! ```
 //!
 //! Programs at both ends go on using their sockets. Between the two, a loss is repaired in about a
-//! round trip, and holds up only its own stream.
+//! round trip, and holds up only its own stream. Without a key, traffic is open, and anyone who can
+//! reach the far end can reach its target.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
@@ -21,18 +22,18 @@ use clap::Parser;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Token};
 
-/// A channel's first request. It names no address: the far end has only one.
+/// A channel's first request. It names no address, as the far end has only one target.
 const OPEN: RequestId<()> = RequestId::named("tunnel.open");
-/// Bytes of the stream. With none, it is the end of that direction.
+/// Bytes of the stream. An empty message ends that direction.
 const DATA: RequestId<[u8]> = RequestId::named("tunnel.data");
-/// So many more bytes have been written to the socket, and may be sent again.
+/// The sender of this has written so many bytes to its socket, and has room for as many more.
 const ROOM: RequestId<u32> = RequestId::named("tunnel.room");
 
 /// How much of a stream can wait for a slow reader.
 const WINDOW_BYTES: usize = 2 << 20;
 const READ_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: usize = 16;
-/// How soon what has found no room, or no descriptor, is tried again.
+/// How soon to try again to accept a TCP connection that has found no channel or no descriptor.
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 /// The token of the endpoint and of the listener. A socket's is its descriptor.
 const OTHER: Token = Token(usize::MAX);
@@ -81,16 +82,17 @@ fn prepare(socket: TcpStream) -> io::Result<TcpStream> {
 /// One TCP connection, at either end of its channel.
 struct Stream {
     socket: TcpStream,
-    /// Whether the socket may have bytes to read. It says so only when that changes.
+    /// Whether the socket may have bytes to read. mio reports only when that becomes true.
     is_readable: bool,
     has_error: bool,
     /// How many more bytes the other end has room for.
     credit: usize,
-    /// What has been read from the socket and not yet sent, or `None`. Nothing at all is the end.
+    /// What has been read from the socket and not yet sent. An empty vector is the end of the stream.
     unsent: Option<Vec<u8>>,
     has_sent_end: bool,
-    /// What has come for the socket, and how much has been written that the other end has not heard of.
+    /// What has come from the other end, and is not yet written to the socket.
     unwritten: VecDeque<u8>,
+    /// How many bytes have been written since the other end was last told of its room.
     freed: usize,
     has_received_end: bool,
     has_written_end: bool,
@@ -129,7 +131,8 @@ impl Stream {
             self.freed += written;
         }
         if self.has_received_end && self.unwritten.is_empty() && !self.has_written_end {
-            // A shutdown would end a connection that is still being made, and a write waits for that.
+            // A shutdown would abort a connection that is still being made. An empty write would block
+            // in that state, so it shows when the shutdown is safe.
             self.has_written_end = unless_blocked(self.socket.write(&[]))?.is_some();
             self.has_written_end.then(|| self.socket.shutdown(Shutdown::Write)).transpose()?;
         } else if self.freed >= WINDOW_BYTES / 4
@@ -246,7 +249,10 @@ impl Tunnel {
                     let _ = socket2::SockRef::from(&stream.socket).set_linger(None);
                     finished.push(channel);
                 }
-                Ok(more) => return (has_more |= more, true).1,
+                Ok(more) => {
+                    has_more |= more;
+                    return true;
+                }
                 Err(error) => {
                     eprintln!("tunnel: a stream has failed: {error}");
                     self.failed.push(channel);
