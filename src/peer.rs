@@ -138,4 +138,8 @@ pub enum Cause {
     /// The connection was encrypted, and this process has its endpoint from a `fork`.
     #[error("an encrypted connection does not outlast a fork; connect again")]
     Forked,
+    /// The peer is of a later release, and has refused the connection for a reason that this release
+    /// does not know.
+    #[error("the peer refused the connection, for a reason that this release does not know")]
+    Refused,
 }

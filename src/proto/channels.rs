@@ -76,7 +76,7 @@ impl Protocol {
                 }
                 Found::Ended => {
                     let status = Status::decode(FORMAT_2, cells);
-                    directory.on_straggler(number, status.and_then(|(status, _)| status.farewell));
+                    directory.on_straggler(number, status.and_then(|status| status.farewell));
                     self.mark_dirty(first);
                     return None;
                 }

@@ -40,7 +40,7 @@ pub fn explain(cell: &Cell) -> String {
         Kind::Control => (LinkCell::decode(cell).map(link_cell))
             .or_else(|| {
                 let decode = |format| Status::decode(format, std::slice::from_ref(cell));
-                decode(FORMAT_1).or(decode(FORMAT_2)).map(|(found, _)| status(found))
+                decode(FORMAT_1).or(decode(FORMAT_2)).map(status)
             })
             .or_else(|| {
                 let parts = Vec::from_iter(Status::more_ranges(cell)?.map(range));

@@ -110,13 +110,15 @@ pub(crate) enum Refusal {
     KeyUnexpected,
     WrongKey,
     Full,
-    // A side that has only format 1 knows none of the rest.
+    // A side that has only format 1 ignores a refusal with any of the rest.
     EncryptionRequired,
     CannotEncrypt,
     IdentityRequired,
     IdentityUnexpected,
     WrongServer,
     UnknownClient,
+    /// A reason of a later release, with its code.
+    Other(u64),
 }
 
 /// A set-up cell. `choice` tells the caller which of the addresses it tried has answered.
@@ -232,7 +234,7 @@ impl Setup {
             }
             (JOIN, _) if is_known => Self::Join { cookie: first, offer, choice },
             (WELCOME, _) if is_known => Self::Welcome { to: first, offer },
-            (REFUSAL, true) => refusal(Refusal::from_code(second)?),
+            (REFUSAL, true) => refusal(Refusal::from_code(second)),
             (REFUSAL, false) => refusal(Refusal::Version(version)),
             (RESET, true) => Self::Reset { id: first },
             _ => return None,
@@ -256,10 +258,16 @@ impl Refusal {
     ];
 
     fn code(self) -> u64 {
-        (1..).zip(Self::CODED).find(|&(_, reason)| reason == self).map_or(0, |(code, _)| code)
+        match self {
+            Self::Version(_) => 0,
+            Self::Other(code) => code,
+            _ => 1 + Self::CODED.iter().position(|&it| it == self).expect("it has a code") as u64,
+        }
     }
 
-    fn from_code(code: u64) -> Option<Self> {
-        Self::CODED.into_iter().find(|reason| reason.code() == code)
+    /// The reason in a refusal whose version byte is 1.
+    fn from_code(code: u64) -> Self {
+        let mut known = [Self::Version(VERSION)].into_iter().chain(Self::CODED);
+        known.find(|reason| reason.code() == code).unwrap_or(Self::Other(code))
     }
 }

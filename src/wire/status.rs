@@ -161,9 +161,9 @@ impl Status {
         }
     }
 
-    /// Reads the status at the start of `cells`, and returns it with the cells after it.
-    pub fn decode<'a>(format: &Format, cells: &'a [Cell]) -> Option<(Self, &'a [Cell])> {
-        let (cell, mut rest) = cells.split_first()?;
+    /// Reads the status at the start of `cells`.
+    pub fn decode(format: &Format, cells: &[Cell]) -> Option<Self> {
+        let (cell, rest) = cells.split_first()?;
         let is_format_1 = format.version == FORMAT_1.version;
         let (code, flags) = cell.control_fields()?;
         if code != if is_format_1 { STATUS_1 } else { STATUS_2 } {
@@ -198,17 +198,15 @@ impl Status {
             };
             status.duplicates = half(v2::DUPLICATES_AT);
             status.ranges.extend(wide_ranges(cell, &v2::RANGES_AT));
-            for more in rest.iter().take(v2::MAX_CELLS - 1).map_while(Self::more_ranges) {
-                status.ranges.extend(more);
-                rest = &rest[1..];
-            }
+            let more = rest.iter().take(v2::MAX_CELLS - 1).map_while(Self::more_ranges);
+            status.ranges.extend(more.flatten());
         }
         status.farewell = match flags {
             _ if flags & GONE != 0 => Some(gone),
             _ if flags & CLOSING != 0 => Some(Farewell::Closing(end)),
             _ => (flags & NO_CHANNEL != 0 && !is_format_1).then_some(Farewell::NoChannel),
         };
-        Some((status, rest))
+        Some(status)
     }
 
     /// The ranges in `cell`, if it is one that continues a status.
@@ -270,7 +268,7 @@ mod tests {
             status.encode(FORMAT_2, |cell| cells.push(cell));
             assert!(cells.len() == expected && count <= Status::max_ranges(FORMAT_2, expected));
             cells.push(Cell([0; 53]));
-            assert_eq!(Status::decode(FORMAT_2, &cells), Some((status, &cells[expected..])));
+            assert_eq!(Status::decode(FORMAT_2, &cells), Some(status));
             assert_eq!(Status::decode(FORMAT_1, &cells), None);
         }
     }

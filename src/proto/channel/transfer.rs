@@ -80,7 +80,8 @@ impl ChannelMut<'_> {
     }
 
     /// Takes in the control cells at the start of `cells`. Returns the cells that are for the
-    /// lanes, and the peer's farewell if it says one.
+    /// lanes, and the peer's farewell if it says one. Control cells of an unknown kind are skipped,
+    /// so that a later release can add some.
     #[inline(never)]
     fn read_control<'a>(
         &mut self,
@@ -93,11 +94,12 @@ impl ChannelMut<'_> {
         self.apply_deferred();
         let (format, _) =
             self.connection.terms().expect("a datagram that passes opens its connection");
-        let decoded = Status::decode(format, cells);
-        let status = decoded.as_ref().map(|(status, _)| status);
+        let status = Status::decode(format, cells);
+        let status = status.as_ref();
         let acks = status.and_then(|status| status.acks).or(acks);
         let farewell = status.and_then(|status| status.farewell);
-        // The last words on a further channel are sent when its lanes may be no more.
+        // A further channel's `Gone` and `NoChannel` can be sent after its lanes have been dropped,
+        // so their acknowledgements are only zeros.
         let has_acks =
             self.channel.is_first() || matches!(farewell, None | Some(Farewell::Closing(_)));
         if let (Some(acks), true) = (acks, is_current && has_acks) {
@@ -109,7 +111,8 @@ impl ChannelMut<'_> {
         if let Some(cell) = PathCell::decode(&cells[0]).filter(|_| format.has_path_cells) {
             self.connection.on_path_cell(now, from, cell, cells.len());
         }
-        (decoded.map_or(&[], |(_, rest)| rest), farewell)
+        let control_cells = cells.iter().take_while(|cell| cell.kind() == Kind::Control).count();
+        (&cells[control_cells..], farewell)
     }
 
     #[inline]

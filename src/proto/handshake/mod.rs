@@ -268,6 +268,7 @@ fn setup_tag(key: &Secret, cell: &Cell) -> Tag {
 
 fn cause(reason: Refusal) -> Cause {
     match reason {
+        // The version that the peer has turned down is that of the hello.
         Refusal::Version(theirs) => Cause::VersionMismatch { ours: FORMAT_1.version, theirs },
         Refusal::KeyRequired => Cause::KeyRequired,
         Refusal::KeyUnexpected => Cause::KeyUnexpected,
@@ -279,6 +280,7 @@ fn cause(reason: Refusal) -> Cause {
         Refusal::IdentityUnexpected => Cause::IdentityUnexpected,
         Refusal::WrongServer => Cause::WrongServer,
         Refusal::UnknownClient => Cause::UnknownClient,
+        Refusal::Other(_) => Cause::Refused,
     }
 }
 
