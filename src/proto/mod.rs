@@ -145,6 +145,9 @@ pub(crate) struct Protocol {
     refusals: RefusalLog,
     table: Table,
     timers: Timers,
+    /// Those of the timers that a sleep should not simply wait for: they are for an acknowledgement
+    /// that is being held back, or are set earlier than is still needed.
+    loose_timers: Timers,
     active_peers: ActivePeers,
     budget: Budget,
     burst: Burst,
@@ -173,6 +176,7 @@ impl Protocol {
             random,
             table: Table::default(),
             timers: Timers::default(),
+            loose_timers: Timers::default(),
             burst: Burst::new(),
             dirty: Vec::new(),
             ready: TurnQueue::default(),
@@ -197,10 +201,15 @@ impl Protocol {
         }
     }
 
-    /// Makes the acknowledgements due now that would be `within` this time. A sleep is too coarse
-    /// to time them by.
+    /// Prepares for a sleep, which is too coarse to time acknowledgements by. Those that would fall
+    /// due `within` this time become due now, and the next transmission corrects the timers that
+    /// would end the sleep for nothing.
+    ///
+    /// Other timers are left alone. With many peers, both the sleeps and the timers that are about
+    /// to fire are many, and a visit to each before each sleep would take quadratic time.
     pub fn hasten_acks(&mut self, now: Nanos, within: Nanos) {
-        while let Some(slot) = self.timers.pop_due(now + within) {
+        while let Some(slot) = self.loose_timers.pop_due(now + within) {
+            self.timers.cancel(slot);
             self.has_unset_timers = true;
             self.mark_dirty(slot).channel.hasten_ack(now, now + within);
         }
@@ -218,6 +227,7 @@ impl Protocol {
     /// Takes a channel out of the table. It must be in no list that holds its slot.
     fn forget(&mut self, slot: usize) {
         self.timers.cancel(slot);
+        self.loose_timers.cancel(slot);
         let entry = &mut self.table[slot];
         debug_assert!(
             !entry.is_dirty && !self.ready.contains(slot) && entry.channel.ended().is_some()

@@ -14,6 +14,9 @@ use crate::wire::{self, MIN_WINDOW_CELLS, Offer, Refusal, Setup};
 
 /// Leaves room for a few restarts, and stops one socket from filling the table.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 4;
+/// The same limit, counting also the connections that have ended and wait for the program to poll.
+/// Each join and each removal looks at all that its address has.
+pub(super) const MAX_SLOTS_PER_ADDRESS: usize = 256;
 
 impl Protocol {
     /// Starts connecting to a host by any of `routes`, unless there is a connection already.
@@ -176,6 +179,7 @@ impl Protocol {
         match crossed {
             Some((slot, known)) => Some((Some(slot), known.local_offer())),
             None if here().count() >= MAX_CONNECTIONS_PER_ADDRESS => None,
+            None if self.table.slots_at(route.remote).count() >= MAX_SLOTS_PER_ADDRESS => None,
             None => Some((None, self.new_offer().ok()?)),
         }
     }

@@ -1,4 +1,4 @@
-//! One timer for each connection, in a heap, so that idle peers cost a poll nothing.
+//! One timer for each channel, in a heap, so that idle peers cost a poll nothing.
 
 use crate::time::{NEVER, Nanos};
 
@@ -18,21 +18,24 @@ impl Timers {
         self.heap.first().map_or(NEVER, |&(at, _)| at)
     }
 
-    /// Makes `slot` come up no later than `at`. Coming up early is harmless.
+    /// Makes `slot` come up no later than `at`. Coming up early is harmless. Returns when it
+    /// will come up.
     #[inline]
-    pub fn advance(&mut self, slot: usize, at: Nanos) {
+    pub fn advance(&mut self, slot: usize, at: Nanos) -> Nanos {
         if self.positions.len() <= slot {
             self.positions.resize(slot + 1, ABSENT);
         }
         let mut position = self.positions[slot];
-        if self.heap.get(position).map_or(NEVER, |&(set_for, _)| set_for) <= at {
-            return;
+        let set_for = self.heap.get(position).map_or(NEVER, |&(set_for, _)| set_for);
+        if set_for <= at {
+            return set_for;
         }
         if position == ABSENT {
             position = self.heap.len();
             self.heap.push((at, slot));
         }
         self.rise(position, (at, slot), |parent| parent > at);
+        at
     }
 
     /// Removes the timer of `slot`, if it has one.
@@ -95,8 +98,8 @@ mod tests {
         let (mut timers, mut table) = (Timers::default(), [NEVER; 50]);
         for now in 0..20_000 {
             let (slot, at) = (rng.usize(..50), now + rng.u64(..200));
-            timers.advance(slot, at);
             table[slot] = table[slot].min(at);
+            assert_eq!(timers.advance(slot, at), table[slot]);
             if rng.u8(..8) == 0 {
                 let slot = rng.usize(..50);
                 timers.cancel(slot);

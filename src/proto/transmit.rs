@@ -65,7 +65,10 @@ impl Protocol {
         }
         let entry = &self.table[slot];
         if entry.channel.ended().is_none() {
-            self.timers.advance(slot, deadline);
+            let set_for = self.timers.advance(slot, deadline);
+            if set_for < deadline || entry.channel.holds_ack() {
+                self.loose_timers.advance(slot, set_for);
+            }
         } else if !entry.is_known {
             return self.forget(slot);
         }

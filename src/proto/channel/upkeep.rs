@@ -24,6 +24,12 @@ impl Channel {
         if self.recent_cells() > 0 || self.lanes.is_tuning() { self.trim_at } else { NEVER }
     }
 
+    /// Whether an acknowledgement is being held back, for cells to carry it.
+    #[inline]
+    pub(in crate::proto) fn holds_ack(&self) -> bool {
+        self.acks.due_at() != NEVER
+    }
+
     /// Makes an acknowledgement that is being held back due now, if it would be by `horizon`.
     pub(in crate::proto) fn hasten_ack(&mut self, now: Nanos, horizon: Nanos) {
         self.acks.hasten(now, horizon);

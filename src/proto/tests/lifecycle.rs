@@ -141,3 +141,41 @@ fn a_side_that_has_had_all_requests_still_waits_for_its_whole_timeout_to_deliver
         assert_eq!((pair.b.requests.len(), pair.b.ended.len()), (3, has_ended.into()));
     }
 }
+
+#[test]
+fn one_socket_that_keeps_calling_cannot_fill_the_table_of_a_program_that_does_not_poll() {
+    let most = crate::proto::setup::MAX_SLOTS_PER_ADDRESS;
+    let mut pair = Pair::with(Config { max_peers: 100_000, ..config() });
+    let call = |pair: &mut Pair, round: u64| {
+        pair.a = Side::new(config(), 1000 + 10 * round..);
+        pair.a.dial(pair.now);
+        pair.run(MILLISECOND, usize::MAX);
+        pair.a.opened.len()
+    };
+    pair.b.is_polling = false;
+    let answered: usize = (1..300).map(|round| call(&mut pair, round)).sum();
+    assert_eq!((answered, pair.b.protocol.table.len()), (most - 1, most));
+    pair.b.is_polling = true;
+    assert_eq!((call(&mut pair, 300), pair.b.protocol.table.len()), (1, 1));
+}
+
+#[test]
+fn a_sleep_sends_held_acknowledgements_and_visits_no_peer_whose_timer_is_right() {
+    let mut side = Side::new(config(), 100..);
+    for port in 1..10 {
+        let route = Route::to(([10, 0, 0, 2], port).into());
+        side.protocol.dial(0, vec![route], false, None).unwrap();
+    }
+    side.poll(0);
+    side.protocol.hasten_acks(side.protocol.next_timer() - 1, MILLISECOND);
+    assert!(side.protocol.dirty.is_empty());
+
+    let mut pair = Pair::connected();
+    pair.b.is_polling = false;
+    pair.a.send(0..1);
+    pair.run(20 * MICROSECOND, 1);
+    let Pair { b: Side { protocol, outbox, .. }, now, .. } = &mut pair;
+    protocol.hasten_acks(*now, MILLISECOND);
+    protocol.transmit(*now, outbox);
+    assert!(outbox.0.len() == 1 && protocol.next_timer() > *now + MILLISECOND);
+}
