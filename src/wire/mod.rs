@@ -16,6 +16,8 @@ mod message;
 mod noise_cells;
 mod packing;
 mod path_cell;
+#[cfg(test)]
+mod samples;
 mod setup;
 mod status;
 

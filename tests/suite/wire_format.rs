@@ -6,8 +6,9 @@ use std::net::SocketAddr;
 
 use amcell::cell::VirtualCircuit;
 use amcell::sim::Faults;
-use amcell::{Builder, Key, RequestId};
+use amcell::{Builder, Cause, Error, Key, RequestId};
 
+use crate::hostile::reseal;
 use crate::modes::Mode;
 use crate::rig::{Datagrams, ECHO, NOTE, Rig, idle, logging, millis};
 
@@ -146,8 +147,78 @@ fn a_keyed_offer_of_format_2_cannot_be_stripped() {
     client.start_connect(server.local_addr()).unwrap();
     let mut hello = caught.recv().unwrap();
     assert_eq!(std::mem::take(&mut hello[23]), 2);
-    crate::hostile::reseal(&mut hello);
+    reseal(&mut hello);
     rig.network().inject(client.local_addr(), server.local_addr(), &hello);
     idle(&mut server, millis(1));
     assert_eq!((caught.recv().unwrap()[5], server.counters().drops.unauthenticated), (0xC5, 1));
+}
+
+/// Has a client send three notes while `change` has each datagram on its way, as if both sides were
+/// of a later release. Returns how the client's wait has ended.
+fn call_as_later_release(mut change: impl FnMut(&mut Vec<u8>)) -> amcell::Result<()> {
+    let rig = Rig::perfect();
+    let (held, caught) = std::sync::mpsc::channel();
+    rig.network().set_filter(move |from, to, bytes| held.send((from, to, bytes.to_vec())).is_err());
+    let (builder, log) = logging();
+    let (mut server, mut client) = (rig.bind(builder), rig.bind(logging().0));
+    let peer = client.start_connect(server.local_addr())?;
+    for round in 0..30 {
+        if round % 10 == 0 {
+            client.post(peer, NOTE, round / 10)?;
+        }
+        for (from, to, mut bytes) in caught.try_iter() {
+            change(&mut bytes);
+            reseal(&mut bytes);
+            rig.network().inject(from, to, &bytes);
+        }
+        idle(&mut server, millis(1));
+        client.poll()?;
+    }
+    client.wait().on(peer).keep_returned().timeout(millis(1000)).until_handled()?;
+    assert_eq!((&server[log].notes[..], client.wire_format(peer)), (&[0, 1, 2][..], Some(2)));
+    for counters in [server.counters(), client.counters()] {
+        assert_eq!((counters.drops.duplicate, counters.drops.malformed), (0, 0));
+    }
+    [&server, &client].into_iter().for_each(|end| rig.network().kill(end.local_addr()));
+    Ok(())
+}
+
+#[test]
+fn later_formats_features_flags_and_control_cells_are_ignored() {
+    let mut changed = [0; 3];
+    let outcome = call_as_later_release(|bytes| {
+        if let 0xC1 | 0xC2 = bytes[5] {
+            // Format 9, every feature but encryption, and all of the reserved bytes.
+            bytes[23..35].fill(0xF8);
+            bytes[23] = 9;
+            changed[0] += 1;
+        } else if bytes[5] == 0xC0 && bytes.len() > 53 {
+            let has_status = bytes[58] == 0xCF;
+            bytes[59] |= if has_status { 0x80 } else { 0 };
+            let (at, mut unknown) = (if has_status { 106 } else { 53 }, bytes[53..106].to_vec());
+            unknown[5] = 0xC9;
+            bytes.splice(at..at, unknown);
+            changed[1 + usize::from(has_status)] += 1;
+        }
+    });
+    assert!(outcome.is_ok() && !changed.contains(&0), "{outcome:?} {changed:?}");
+}
+
+#[test]
+fn a_refusal_with_a_later_code_ends_the_call_at_once() {
+    let outcome = call_as_later_release(|bytes| {
+        if bytes[5] == 0xC2 {
+            bytes[5] = 0xC5;
+            bytes[15..35].fill(0);
+            bytes[22] = 200;
+        }
+    });
+    assert!(
+        matches!(
+            outcome,
+            Err(Error::Connect { cause: Cause::Refused, .. }
+                | Error::Disconnected { cause: Cause::Refused, .. })
+        ),
+        "{outcome:?}"
+    );
 }

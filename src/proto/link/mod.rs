@@ -23,7 +23,7 @@ pub(super) struct Link {
     framed: Option<Framed>,
 }
 
-/// What it takes to write and check link cells.
+/// The state for writing and checking link cells.
 pub(super) struct Framed {
     /// The version byte of its link cells.
     version: u8,
@@ -149,7 +149,8 @@ impl Link {
     }
 
     /// As [`Self::check`], for a link cell and one cell, if that is the newest datagram and `choose`
-    /// makes something of the cell. If not, it can be checked again as if for the first time.
+    /// returns `Some` for the cell. If not, neither the link nor the datagram has changed, so the
+    /// general path can check it again.
     #[inline(always)]
     pub fn check_lone<'a, T>(
         &mut self,
@@ -250,13 +251,17 @@ mod tests {
         (FORMAT_2, Some(100)),
     ];
 
-    fn link((format, key): Terms, ids: [u64; 2]) -> Link {
+    fn link(terms: Terms, ids: [u64; 2]) -> Link {
+        link_with_epochs(terms, ids, 10)
+    }
+
+    fn link_with_epochs((format, key): Terms, ids: [u64; 2], epoch_bits: u32) -> Link {
         let secret = |byte| Secret::from(Key::from_bytes([byte; 32]));
         let shared = key.map(secret);
         let (keying, features) = match key {
             Some(byte @ 100..) if format.has_features => {
                 let secrets = ids.map(|id| secret(byte + id as u8));
-                (Keying::Exchanged(secrets, 10), Features::ENCRYPTS)
+                (Keying::Exchanged(secrets, epoch_bits), Features::ENCRYPTS)
             }
             _ => (shared.as_ref().map_or(Keying::None, Keying::Shared), Features::NONE),
         };
@@ -377,6 +382,31 @@ mod tests {
             verdicts,
             [Ok(true), Err(Rejection::Unauthenticated)],
             "the epoch ends at 1,024"
+        );
+    }
+
+    /// The recordings in `tests/suite` have only low positions, and keys that are renewed early.
+    /// These tags are of the longest short datagram at the end of an epoch, and of the shortest long
+    /// one at the start of the next. Both positions have more than 32 bits.
+    #[test]
+    fn the_tags_of_each_protection_are_frozen() {
+        let mut tags = Vec::new();
+        for terms in ALL_TERMS {
+            let mut sender = link_with_epochs(terms, [1, 2], crate::wire::EPOCH_BITS);
+            sender.framed().unwrap().skip((5 << 30) - 10);
+            let [short, long] = [9, 10].map(|cells| crate::wire::tag(&send(&mut sender, cells)[0]));
+            let [short, long] = [short, long].map(u128::from_be_bytes);
+            tags.push(format!("{short:032x} {long:032x}"));
+        }
+        assert_eq!(
+            tags,
+            [
+                "00000000000000000000000000000001 00000000000000000000000000000001",
+                "970ec56e7c89dd08a31cfbc6e3bf8011 751bc4168c8467f3c2c19d5032a5c621",
+                "000000013ffffff60000000000000001 00000001400000000000000000000001",
+                "ca1f827c5f32f777e3ce3dd935cf83bf a4e1495618770874488a238ac056d46b",
+                "58df61b834373a195738ded2e0c61d43 2741e8101a3e6fea7200c707afb162cb"
+            ]
         );
     }
 
