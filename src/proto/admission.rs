@@ -11,7 +11,8 @@ use crate::route::DatagramSink;
 use crate::time::Nanos;
 use crate::wire::{Refusal, Setup};
 
-/// While this many wait for a program that does not poll, further ones are dropped.
+/// At most this many callers wait for the program to poll. Further joins are dropped, and their
+/// callers ask again.
 const MAX_APPLICANTS: usize = 64;
 
 /// A caller that has said who it is, and has had no answer.
@@ -33,13 +34,18 @@ impl Protocol {
         }
     }
 
-    /// Returns whether `join` has made a connection already.
+    /// Sends the welcome again if `join` has made a connection already, and returns whether it has.
     fn repeat_welcome(&mut self, join: Join, sink: &mut dyn DatagramSink) -> bool {
         let Some(known) = self.table.linked_to(join.offer) else { return false };
         // An open connection has no welcome left to send, and its peer needs none.
         if let Some(message) = known.welcome().map(<[u8]>::to_vec) {
             let offer = known.local_offer().answering(join.offer);
-            self.answer(join, Setup::Welcome { to: join.offer.id, offer }, &message, sink);
+            self.send_setup(
+                &join.route,
+                Setup::Welcome { to: join.offer.id, offer },
+                &message,
+                sink,
+            );
         }
         true
     }
@@ -116,14 +122,7 @@ impl Protocol {
     ) {
         self.refusals.note(now, join.route.remote, reason, identity);
         let refusal = Setup::Refusal { to: join.offer.id, reason, choice: join.choice };
-        self.answer(join, refusal, &[], sink);
-    }
-
-    fn answer(&mut self, join: Join, setup: Setup, message: &[u8], sink: &mut dyn DatagramSink) {
-        // The caller asks again if the answer is lost.
-        if self.handshake.send(&join.route, setup, message, sink, &mut self.strays).is_err() {
-            self.strays.drops.unsent += 1;
-        }
+        self.send_setup(&join.route, refusal, &[], sink);
     }
 
     /// The connections with an identity, each with whether this side has called it. Those that have

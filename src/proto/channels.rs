@@ -2,7 +2,7 @@
 
 use super::Protocol;
 use super::channel::Channel;
-use super::connection::Found;
+use super::connection::Lookup;
 use crate::logging::log_later;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
@@ -68,13 +68,13 @@ impl Protocol {
             let has_room = self.has_room();
             let directory = self.table.channel_mut(first).connection.directory();
             match directory.find(number) {
-                Found::Live(slot) => return Some(slot),
-                Found::New => {
+                Lookup::Live(slot) => return Some(slot),
+                Lookup::New => {
                     if let Some(next) = directory.next_of_peer(number, has_room) {
                         self.add_channel(now, first, next);
                     }
                 }
-                Found::Ended => {
+                Lookup::Ended => {
                     let status = Status::decode(FORMAT_2, cells);
                     directory.on_straggler(number, status.and_then(|status| status.farewell));
                     self.mark_dirty(first);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::Protocol;
 use super::assembly::ShortCut;
 use super::channel::Lone;
-use super::connection::Found;
+use super::connection::Lookup;
 use super::link::Checked;
 use crate::record::{Content, Record};
 use crate::route::{DatagramSink, Fault, Route};
@@ -70,7 +70,7 @@ impl Protocol {
             0 => first,
             number => self.find_further(now, first, number, &[])?,
         };
-        let short_cut = self.offer(slot, short_cut);
+        let short_cut = self.short_cut_for(slot, short_cut);
         self.mark_dirty(slot).on_record(now, record, short_cut);
         self.schedule(slot);
         None
@@ -82,8 +82,18 @@ impl Protocol {
         SetupResponse(route, setup): SetupResponse,
         sink: &mut dyn DatagramSink,
     ) {
-        // The caller asks again if the response is lost.
-        if self.handshake.send(&route, setup, &[], sink, &mut self.strays).is_err() {
+        self.send_setup(&route, setup, &[], sink);
+    }
+
+    /// Responds to a set-up cell. If the response is lost, the caller asks again.
+    pub(super) fn send_setup(
+        &mut self,
+        route: &Route,
+        setup: Setup,
+        noise: &[u8],
+        sink: &mut dyn DatagramSink,
+    ) {
+        if self.handshake.send(route, setup, noise, sink, &mut self.strays).is_err() {
             self.strays.drops.unsent += 1;
         }
     }
@@ -130,7 +140,7 @@ impl Protocol {
     fn slot_for_lone(&mut self, id: u64, channel: u32) -> Option<usize> {
         let mut slot = self.table.with_id(id).filter(|_| self.turns() == 0)?;
         if channel > 0 {
-            let Found::Live(further) =
+            let Lookup::Live(further) =
                 self.table.connection(slot).directory.as_ref()?.find(channel)
             else {
                 return None;
@@ -140,9 +150,10 @@ impl Protocol {
         (!self.table[slot].must_announce).then_some(slot)
     }
 
-    /// What is left of the short cut for the channel in `slot`, given who waits for the handlers.
+    /// The short cut, as far as the channel in `slot` may use it: not before the channel has been
+    /// announced, and not for a message's last cell while other channels wait for the handlers.
     #[inline(always)]
-    fn offer<'a, 'b>(
+    fn short_cut_for<'a, 'b>(
         &self,
         slot: usize,
         short_cut: Option<&'a mut ShortCut<'b>>,
@@ -178,7 +189,7 @@ impl Protocol {
             number => self.find_further(now, first, number, checked.cells),
         };
         if let Some(slot) = slot {
-            let short_cut = self.offer(slot, short_cut);
+            let short_cut = self.short_cut_for(slot, short_cut);
             let mut channel = self.table.channel_mut(slot);
             channel.on_datagram(now, from, checked, &mut self.active_peers, short_cut);
             self.mark_dirty(slot);

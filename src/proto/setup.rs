@@ -116,11 +116,11 @@ impl Protocol {
                     None => Setup::Refusal { to: offer.id, reason: Refusal::Full, choice },
                 });
             }
-            Verdict::Challenge { to, answer } => {
+            Verdict::Challenge { to, challenge } => {
                 let slot = self.dialing(to)?;
                 self.mark_dirty(slot);
                 let connection = self.table.channel_mut(slot).connection;
-                connection.on_challenge(now, answer, &self.handshake, &mut self.random);
+                connection.on_challenge(now, challenge, &self.handshake, &mut self.random);
             }
             Verdict::Welcome { to, offer } => {
                 let (slot, message) = (self.dialing(to)?, wire::noise_in(&cells[1..]));
@@ -146,7 +146,7 @@ impl Protocol {
         None
     }
 
-    /// Whether this is our own offer, sent back by someone who needs no key for that.
+    /// Whether this is our own offer. Anyone can send a join back to its sender, even without the key.
     fn is_reflected(&mut self, offer: Offer) -> bool {
         self.table.with_id(offer.id).is_some_and(|slot| !self.table.connection(slot).is_to_self())
     }

@@ -9,8 +9,8 @@ use crate::route::DatagramSink;
 use crate::time::{NEVER, Nanos};
 
 impl Protocol {
-    /// Whether [`Self::transmit`] may have something to send. If not, it would only set timers.
-    /// That can wait for a poll that finds nothing to do, which a steady exchange never comes to.
+    /// Whether [`Self::transmit`] may have something to send. If not, it would only set timers, which
+    /// can wait until a poll finds nothing to do. A steady exchange thus never pays for them.
     #[inline]
     pub fn must_transmit(&self, now: Nanos) -> bool {
         match *self.dirty {

@@ -9,8 +9,8 @@ use super::lanes::{Arrivals, Messages};
 use crate::key::PublicKey;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
+use crate::wire::PerLane;
 use crate::wire::cell::Cell;
-use crate::wire::{Format, PerLane};
 
 /// What one peer has for the handlers.
 #[expect(clippy::large_enum_variant, reason = "a box would cost each turn an allocation")]
@@ -83,7 +83,7 @@ impl Protocol {
         if has_cells { self.ready.push_back(slot) } else { self.ready.push_front(slot) }
     }
 
-    /// Whether the channel has ended, and nothing of it is left to come before that is told. A
+    /// Whether the channel has ended, and has no cells left to handle before the program is told. A
     /// connection's end comes after those of its further channels.
     #[inline]
     fn is_over(&self, slot: usize) -> bool {
@@ -104,7 +104,7 @@ impl Protocol {
 
     /// Whether an earlier connection to the same address has ended, and the endpoint has not heard
     /// that yet. Nothing of that one may run after its successor has been announced. A
-    /// further channel waits for its connection to be.
+    /// further channel is announced only after its connection.
     #[cold]
     fn has_predecessor(&self, slot: usize) -> bool {
         let (successor, first) = (&self.table[slot].channel, self.table[slot].first);
@@ -145,14 +145,14 @@ impl Protocol {
     #[cold]
     fn announce(&mut self, slot: usize) -> Opened {
         let (connection, first) = (self.table.connection(slot), self.table[slot].first);
+        let theirs =
+            connection.remote_offer().expect("only a connection that has opened is announced");
         let opened = Opened {
             address: connection.route().remote,
-            max_message_bytes: connection
-                .remote_offer()
-                .map_or(0, |it| it.max_message_bytes as usize),
+            max_message_bytes: theirs.max_message_bytes as usize,
             connection: self.table[first].channel.peer(),
-            format: connection.remote_offer().map_or(0, |it| Format::up_to(it.version).version),
-            is_encrypted: connection.remote_offer().is_some_and(|it| it.features.encrypts()),
+            format: theirs.version,
+            is_encrypted: theirs.features.encrypts(),
         };
         // Channels that the peer has opened meanwhile have been waiting for this.
         for further in Vec::from_iter(self.table.further_channels(slot)) {

@@ -1,4 +1,4 @@
-//! The order in which connections get their turns.
+//! The order in which channels get their turns.
 
 use std::collections::VecDeque;
 

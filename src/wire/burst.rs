@@ -34,8 +34,8 @@ pub(crate) struct Burst {
 }
 
 impl Burst {
-    /// The most cells that a burst carries. Jumbo frames have room for a few more, but batches are
-    /// cut to this size, and the answers to one would then make room for a batch and a scrap.
+    /// The most cells that a burst carries. A burst of jumbo frames could hold a few more. But the
+    /// endpoint cuts its batches to this size, and a larger burst would split the next batch in two.
     pub const FULL_CELLS: usize = MAX_DATAGRAMS * ETHERNET_CELLS;
 
     pub fn new() -> Self {

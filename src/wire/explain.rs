@@ -7,7 +7,11 @@ use super::{
     PathCell, Receipt, SackRange, Setup, Status,
 };
 
-/// As [`explain`], for the cells of whole datagrams. Only so can it tell which are encrypted.
+/// Says what each cell of one or more whole datagrams means to amcell, in one line for each cell.
+///
+/// Use this in place of [`explain`] for captured traffic. Only a datagram's first cell shows that
+/// the others are encrypted, so `explain` would take their ciphertext for fields. The wording is for
+/// people, and may change.
 pub fn explain_all(cells: impl IntoIterator<Item = Cell>) -> impl Iterator<Item = String> {
     cells.into_iter().scan(false, |is_encrypted, cell| {
         if cell.0.starts_with(&Framing::LINK_HEADER) {
@@ -20,6 +24,8 @@ pub fn explain_all(cells: impl IntoIterator<Item = Cell>) -> impl Iterator<Item 
 }
 
 /// Says in one line what a cell means to amcell. The wording is for people, and may change.
+///
+/// A cell of an encrypted datagram cannot be recognised alone. [`explain_all`] can tell those.
 pub fn explain(cell: &Cell) -> String {
     let sequence = cell.sequence();
     let message = |kind| {

@@ -46,9 +46,9 @@ pub(crate) enum Flaw {
 
 impl Framing {
     /// The header of a framed link's link cells and set-up cells.
-    pub const LINK_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, 0)).encode();
+    pub const LINK_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, 0)).to_bytes();
     /// The header of the cells that follow a link cell on a connection's first channel.
-    const FIRST_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, FIRST_VCI)).encode();
+    const FIRST_HEADER: HeaderBytes = Header::new(VirtualCircuit::new(0, FIRST_VCI)).to_bytes();
 
     /// The header of the cells that follow a link cell on `channel`.
     #[inline(always)]
@@ -57,7 +57,7 @@ impl Framing {
     }
 
     pub fn bare(outgoing: VirtualCircuit, incoming: VirtualCircuit) -> Self {
-        Self::Bare { outgoing: Header::new(outgoing).encode(), incoming }
+        Self::Bare { outgoing: Header::new(outgoing).to_bytes(), incoming }
     }
 
     pub fn setup_header(&self) -> HeaderBytes {
@@ -109,7 +109,7 @@ impl Framing {
 #[inline(never)]
 fn further_header(channel: u32) -> HeaderBytes {
     let vci = FIRST_VCI + (channel % (u32::from(u16::MAX - FIRST_VCI) + 1)) as u16;
-    Header::new(VirtualCircuit::new(0, vci)).encode()
+    Header::new(VirtualCircuit::new(0, vci)).to_bytes()
 }
 
 /// How many cells at the start of `cells` have `header`.

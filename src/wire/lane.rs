@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use super::cell::{Cell, Kind, SEQUENCE_MASK};
 use super::format::{ETHERNET_CELLS, Format};
 
-/// One of the two ordered streams of cells that go each way on a connection.
+/// One of the two ordered streams of cells that go each way on a channel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Lane {
     #[default]

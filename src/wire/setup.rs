@@ -13,7 +13,8 @@ const VERSION: u8 = FORMAT_1.version;
 pub(crate) const MAX_CHOICES: usize = 8;
 
 /// In a hello or a challenge, what a side can do and asks for. In a join or a welcome, what the
-/// connection has. Each of these includes those before it.
+/// connection has. Each of these constants includes the bits of those before it. Unknown bits are
+/// kept, and the handshake never agrees to them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features(u16);
 

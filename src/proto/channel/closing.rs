@@ -21,8 +21,8 @@ use crate::wire::{FORMAT_1, Farewell, PerLane, Setup, widen};
 /// timeout.
 const LINGER: Nanos = 30 * SECOND;
 
-/// A peer whose windows hold further requests back has at least this many on their way. One that
-/// lacks the answers to fewer had no more to send.
+/// A peer that is held back by its windows has at least this many requests unanswered. So a peer
+/// with fewer unanswered has sent all that it had.
 const STREAM_REQUESTS: u64 = 8;
 
 impl Channel {
@@ -37,7 +37,8 @@ impl Channel {
         self.lanes.send.requests.is_closed()
     }
 
-    /// Has a closing channel say so again, as it may not have been able to before.
+    /// Makes a closing channel send another status. A first channel needs this when the last further
+    /// channel ends, as it may not say `Closing` before.
     pub(in crate::proto) fn repeat_closing(&mut self) {
         self.wants_status |= matches!(self.state, State::Closing { .. });
     }
@@ -74,6 +75,7 @@ impl ChannelMut<'_> {
         }
     }
 
+    /// Whether this is a first channel, which must wait for further ones to end.
     fn outlives_others(&self) -> bool {
         self.channel.is_first() && self.connection.has_live_channels()
     }
@@ -85,6 +87,7 @@ impl ChannelMut<'_> {
             .then(|| Farewell::Closing(self.channel.lanes.send.requests.last() as u32))
     }
 
+    /// `is_first_word` says that nothing else has come from the peer on a channel that we opened.
     #[cold]
     pub(super) fn on_farewell(&mut self, farewell: Farewell, is_first_word: bool) {
         match farewell {
@@ -142,8 +145,8 @@ impl ChannelMut<'_> {
             && (peer_end.is_some() || seems_done())
     }
 
-    /// Whether a close that has run out of time has still done its job, and lacks only its last
-    /// word.
+    /// Whether both sides' requests have all been handled, so that a close which has run out of time
+    /// lacks only the final `Gone`.
     pub fn is_all_but_closed(&self) -> bool {
         self.has_nothing_outstanding() && self.channel.lanes.receive.requests.is_idle()
     }
@@ -160,7 +163,7 @@ impl ChannelMut<'_> {
         since: Nanos,
         outlet: &mut Outlet<'_>,
     ) {
-        // A peer that still hears us only answers from elsewhere.
+        // A peer that answers probes to its old address has not moved. It only sends from another.
         if !self.channel.recovery.has_answer_since(since) {
             self.end(End::Lost(Cause::AddressChanged));
             let reset = Setup::Reset { id: self.connection.local_offer().id };

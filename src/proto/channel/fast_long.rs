@@ -95,8 +95,8 @@ impl Channel {
 }
 
 impl ChannelMut<'_> {
-    /// As [`Self::send_lone`], for `messages` that are one piece. If any of it is sent, they are
-    /// left empty, and the general path sends the rest.
+    /// As [`Self::send_lone`], for `messages` that lie in one buffer. If their first burst can be
+    /// sent, they all move to the lane, and the general path sends the rest.
     #[inline(never)]
     pub fn send_long(
         &mut self,

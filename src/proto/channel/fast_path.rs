@@ -24,6 +24,8 @@ use crate::time::{MILLISECOND, Nanos};
 use crate::wire::cell::Cell;
 use crate::wire::{Acks, Base, Burst, Datagram, Lane, LaneFields, PerLane, Piece};
 
+/// [Receipts that wait](ChannelMut::let_receipt_wait) leave when there are this many, or after this
+/// time.
 const MAX_WAITING_RECEIPTS: u64 = 128;
 const MAX_RECEIPT_WAIT: Nanos = MILLISECOND;
 
@@ -147,9 +149,9 @@ impl ChannelMut<'_> {
         if is_sent { answer.clear() } else { self.on_handled(now, answer) }
     }
 
-    /// Lets lone requests overtake the receipt that has just been queued, if there is a ring. There
-    /// it cannot share their cache line, and would double their time. Several leave together.
-    /// Returns whether it waits.
+    /// On a connection through shared memory, holds back the receipt that has just been queued, so
+    /// that several leave together. A receipt cannot share a cache line with a lone request, so
+    /// sending it at once would double that request's time. Returns whether the receipt waits.
     #[inline(always)]
     pub fn let_receipt_wait(&mut self, now: Nanos) -> bool {
         let Channel { lanes, fast_path, .. } = &mut *self.channel;
@@ -231,7 +233,8 @@ impl ChannelMut<'_> {
         true
     }
 
-    /// Has `queue` put a message in its lane, when `sent` of its `all` cells are on the wire.
+    /// The bookkeeping for a message of `all` cells, of which the first `sent` are on the wire
+    /// already. `queue` adds the message to its lane.
     #[inline(always)]
     pub(super) fn after_lone_send(
         &mut self,

@@ -24,7 +24,7 @@ use fast_path::FastPath;
 
 #[derive(Clone, Copy)]
 enum State {
-    /// This includes the time before its connection opens.
+    /// A channel is in this state from the start, even before its connection opens.
     Open,
     /// Our request lane is closed. `peer_end` is where the peer's ends, once it has said so.
     Closing {
@@ -67,7 +67,7 @@ pub(crate) struct Channel {
     trimmed_cells: u64,
 }
 
-/// A channel together with its connection, which is what it takes to change it.
+/// A channel, borrowed together with its connection. Most changes to a channel need both.
 pub(crate) struct ChannelMut<'a> {
     pub(super) channel: &'a mut Channel,
     pub(super) connection: &'a mut Connection,
@@ -105,7 +105,7 @@ impl Channel {
         self.number == 0
     }
 
-    /// Has the peer told of a channel that this side has opened, until it answers.
+    /// Makes a channel that this side has opened send probes until the peer answers on it.
     pub(super) fn introduce(&mut self) {
         self.is_unheard = true;
         self.recovery.request_probe();

@@ -117,7 +117,7 @@ impl ChannelMut<'_> {
     }
 }
 
-/// Both of these return how many cells they have taken.
+/// Both of these return how many cells they have taken, or `None` if the record breaks the protocol.
 impl Channel {
     fn accept_cells(
         &mut self,

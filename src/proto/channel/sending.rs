@@ -7,7 +7,7 @@ use crate::route::{DatagramSink, Fault, Route};
 use crate::time::{NEVER, Nanos};
 use crate::wire::{Acks, Burst, Farewell, PathCell, Status};
 
-/// What it takes to send.
+/// What a channel borrows from the protocol and the transport in order to send.
 pub(in crate::proto) struct Outlet<'a> {
     pub now: Nanos,
     pub burst: &'a mut Burst,
@@ -203,8 +203,8 @@ impl ChannelMut<'_> {
         false
     }
 
-    /// A failure says nothing of the peer's present address at the present size, so it is left to
-    /// the caller.
+    /// Sends one datagram of `count` copies of `cell`. It tests another address or another size, so
+    /// a failure is only returned, and is not held against the connection.
     fn send_path_cells(
         &mut self,
         route: Route,

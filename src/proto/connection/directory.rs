@@ -15,9 +15,10 @@ use crate::wire::{Farewell, Offer};
 
 /// How many further channels each side of a connection can have open.
 pub(crate) const MAX_CHANNELS: usize = 256;
-/// With those whose end the peer has not acknowledged, a side stays within this.
+/// The limit on a side's open channels plus those whose end the peer has not acknowledged.
 const MAX_OWN_RECORDS: usize = MAX_CHANNELS + 64;
-/// The peer's are given more room, as they include those that only this side has ended.
+/// The same limit for the peer's channels. It is higher, as this side may still be repeating the
+/// `Gone` of channels that the peer no longer counts.
 const MAX_PEERS_RECORDS: usize = 2 * MAX_OWN_RECORDS;
 
 const MAX_REPEAT_INTERVAL: Nanos = SECOND / 2;
@@ -55,7 +56,7 @@ pub(in crate::proto) struct Directory {
 }
 
 /// What a datagram's channel is to this side.
-pub(in crate::proto) enum Found {
+pub(in crate::proto) enum Lookup {
     Live(usize),
     /// The peer has opened it, and perhaps others before it. See [`Directory::next_of_peer`].
     New,
@@ -94,11 +95,11 @@ impl Directory {
     }
 
     #[inline]
-    pub fn find(&self, number: u32) -> Found {
+    pub fn find(&self, number: u32) -> Lookup {
         let is_new = u64::from(number).checked_sub(self.peers.next).is_some_and(|it| it % 2 == 0);
         self.live
             .get(&number)
-            .map_or(if is_new { Found::New } else { Found::Ended }, |&slot| Found::Live(slot))
+            .map_or(if is_new { Lookup::New } else { Lookup::Ended }, |&slot| Lookup::Live(slot))
     }
 
     /// Takes the number for a channel that this side opens, unless it is at a limit.
@@ -140,7 +141,7 @@ impl Directory {
         }
     }
 
-    /// Takes in a datagram on a channel that is [ended](Found::Ended), and what it `says`.
+    /// Takes in a datagram on a channel that is [ended](Lookup::Ended), and what it `says`.
     pub fn on_straggler(&mut self, number: u32, says: Option<Farewell>) {
         let has_ended_too = matches!(says, Some(Farewell::Gone { .. } | Farewell::NoChannel));
         if has_ended_too && self.gone.remove(&number).is_some() {
@@ -196,7 +197,10 @@ mod tests {
     #[test]
     fn a_peer_cannot_make_more_records_than_the_limit_however_far_it_counts() {
         let mut directory = directory([1, 2]);
-        assert!(matches!([3, 4].map(|number| directory.find(number)), [Found::Ended, Found::New]));
+        assert!(matches!(
+            [3, 4].map(|number| directory.find(number)),
+            [Lookup::Ended, Lookup::New]
+        ));
         while let Some(number) = directory.next_of_peer(u32::MAX - 1, true) {
             directory.add(number, 0);
             directory.on_ended(number, Some(GONE));
@@ -205,7 +209,7 @@ mod tests {
         let repeated =
             (1..=20).flat_map(|second| directory.take_farewells(second * SECOND, 1).into_keys());
         assert!(repeated.eq((2..).step_by(2).take(20 * MAX_REPEATED)));
-        assert!(matches!(directory.find(u32::MAX - 1), Found::Ended));
+        assert!(matches!(directory.find(u32::MAX - 1), Lookup::Ended));
     }
 
     #[test]

@@ -5,8 +5,9 @@ use crate::time::{MILLISECOND, Nanos, SECOND};
 
 /// How soon after traffic a quiet peer is first checked. Later checks are further apart.
 const FIRST_CHECK: Nanos = 250 * MILLISECOND;
-/// This many checks that get no answer are repeated this soon, beyond the time that an answer
-/// takes. A peer that has moved is only found by them, and its old port may be said to be closed.
+/// The first few unanswered checks are repeated quickly: after this time, plus the time that an answer
+/// takes. If our address has changed, the peer learns that only from these checks, and it may
+/// meanwhile be told that our old port is closed.
 const QUICK_RETRIES: u64 = 3;
 const QUICK_RETRY: Nanos = 100 * MILLISECOND;
 /// Sets the pace of checks when there is no timeout.

@@ -20,7 +20,7 @@ mod path;
 use std::net::SocketAddr;
 
 pub(crate) use directory::MAX_CHANNELS;
-pub(super) use directory::{Directory, Found};
+pub(super) use directory::{Directory, Lookup};
 pub(super) use migration::Move;
 pub(super) use path::{Path, Ring};
 
@@ -146,7 +146,8 @@ impl Connection {
         if let State::Open(path) = &mut self.state { Some(path) } else { None }
     }
 
-    /// The path with its route, until the farewells have gone out.
+    /// The path with its route. Unlike [`Self::path_mut`], this is still there after the connection
+    /// has ended, until its farewells have gone out.
     #[inline(always)]
     pub fn outlet(&mut self) -> Option<(&mut Path, &Route)> {
         match &mut self.state {
@@ -156,7 +157,8 @@ impl Connection {
         }
     }
 
-    /// The ring that it writes to, until the farewells have gone out.
+    /// The shared-memory ring that this side writes to, for as long as there is an
+    /// [outlet](Self::outlet).
     #[inline(always)]
     pub fn ring(&mut self) -> Option<&mut Ring> {
         self.outlet()?.0.ring.as_mut()
@@ -276,7 +278,7 @@ impl Connection {
         Ok(())
     }
 
-    /// How long two questions to the peer can take, one after the other.
+    /// How long the peer can take to answer a probe, allowing for the loss of a first one.
     fn time_to_answer(&self) -> Nanos {
         self.path().map_or(0, |path| 2 * path.pipe.probe_timeout())
     }

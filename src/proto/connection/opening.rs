@@ -6,7 +6,7 @@ use super::{Connection, Directory, State};
 use crate::counters::Counters;
 use crate::key::PublicKey;
 use crate::peer::Cause;
-use crate::proto::handshake::{Answer, Dial, Handshake, Session};
+use crate::proto::handshake::{Challenge, Dial, Handshake, Session};
 use crate::proto::link::Link;
 use crate::proto::recovery::{PathSize, Pipe};
 use crate::proto::{Config, Random};
@@ -80,19 +80,19 @@ impl Connection {
     pub fn on_challenge(
         &mut self,
         now: Nanos,
-        answer: Answer,
+        challenge: Challenge,
         handshake: &Handshake,
         random: &mut Random,
     ) {
-        let (joining, server) = (answer.applied_to(self.local_offer), self.identity());
+        let (joining, server) = (challenge.applied_to(self.local_offer), self.identity());
         let State::Dialing { dial, .. } = &mut self.state else { return };
-        if answer.features.encrypts() && dial.initiator.is_none() {
+        if challenge.features.encrypts() && dial.initiator.is_none() {
             dial.initiator = handshake.initiate(joining, server, random).map(Box::new);
             if dial.initiator.is_none() {
                 return self.doubt(now, server.map_or(Cause::Unreachable, |_| Cause::WrongServer));
             }
         }
-        if dial.on_challenge(now, answer) {
+        if dial.on_challenge(now, challenge) {
             self.set_up_at = now;
             self.liveness.on_heard(now);
         }

@@ -14,8 +14,8 @@ const LAST_RETRY: Nanos = 500 * MILLISECOND;
 
 /// What a challenge has said.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::proto) struct Answer {
-    /// The route that it has come for.
+pub(in crate::proto) struct Challenge {
+    /// The index of the route whose hello it answers.
     pub choice: u8,
     pub cookie: u64,
     /// The version of the connection's format.
@@ -23,7 +23,7 @@ pub(in crate::proto) struct Answer {
     pub features: Features,
 }
 
-impl Answer {
+impl Challenge {
     /// `offer` as the join has it.
     pub fn applied_to(self, offer: Offer) -> Offer {
         Offer { features: self.features, ..offer }.in_format(Format::up_to(self.format))
@@ -34,7 +34,7 @@ pub(in crate::proto) struct Dial {
     routes: Vec<Route>,
     /// One bit for each route that the network has turned down.
     rejected: u8,
-    answer: Option<Answer>,
+    challenge: Option<Challenge>,
     /// The key exchange, once the connection is known to be encrypted.
     pub initiator: Option<Box<Initiator>>,
     retry_at: Nanos,
@@ -47,7 +47,7 @@ impl Dial {
         Self {
             routes,
             rejected: 0,
-            answer: None,
+            challenge: None,
             initiator: None,
             retry_at: now,
             interval: FIRST_RETRY,
@@ -72,9 +72,9 @@ impl Dial {
     pub fn attempt(&mut self, now: Nanos, offer: Offer) -> Vec<(Route, Setup)> {
         self.retry_at = now + self.interval;
         self.interval = (2 * self.interval).min(LAST_RETRY);
-        match self.answer {
-            Some(answer @ Answer { choice, cookie, .. }) => {
-                let offer = answer.applied_to(offer);
+        match self.challenge {
+            Some(challenge @ Challenge { choice, cookie, .. }) => {
+                let offer = challenge.applied_to(offer);
                 vec![(self.routes[usize::from(choice)], Setup::Join { cookie, offer, choice })]
             }
             None => (self.routes.iter().zip(0..))
@@ -100,32 +100,32 @@ impl Dial {
     }
 
     /// Returns whether the challenge was news: the first, or a new cookie from the same address.
-    pub fn on_challenge(&mut self, now: Nanos, answer: Answer) -> bool {
-        let is_news = usize::from(answer.choice) < self.routes.len()
-            && (self.answer)
-                .is_none_or(|it| it.choice == answer.choice && it.cookie != answer.cookie);
+    pub fn on_challenge(&mut self, now: Nanos, challenge: Challenge) -> bool {
+        let is_news = usize::from(challenge.choice) < self.routes.len()
+            && (self.challenge)
+                .is_none_or(|it| it.choice == challenge.choice && it.cookie != challenge.cookie);
         if is_news {
-            (self.answer, self.retry_at, self.interval) = (Some(answer), now, FIRST_RETRY);
+            (self.challenge, self.retry_at, self.interval) = (Some(challenge), now, FIRST_RETRY);
         }
         is_news
     }
 
     /// The route that has answered.
     pub fn chosen(&self) -> Option<Route> {
-        self.answer.map(|answer| self.routes[usize::from(answer.choice)])
+        self.challenge.map(|challenge| self.routes[usize::from(challenge.choice)])
     }
 
     /// Returns `None` unless this welcome answers the join. Otherwise it returns the session of an
     /// encrypted connection, from the Noise `message`.
     pub fn on_welcome(&mut self, theirs: Offer, message: &[u8]) -> Option<Option<Session>> {
-        self.answer.filter(|answer| answer.features == theirs.features)?;
+        self.challenge.filter(|challenge| challenge.features == theirs.features)?;
         match theirs.features.encrypts() {
             true => self.initiator.as_mut()?.finish(theirs, message).map(Some),
             false => Some(None),
         }
     }
 
-    /// Notes that the network turned `remote` down, and returns whether no hope is left.
+    /// Notes that the network turned `remote` down, and returns whether no address is left to try.
     pub fn on_rejected(&mut self, remote: SocketAddr) -> bool {
         if let Some(index) = self.routes.iter().position(|route| route.remote == remote) {
             self.rejected |= 1 << index;
@@ -148,8 +148,8 @@ mod tests {
         features: Features::NONE,
     };
 
-    fn answer(choice: u8, cookie: u64) -> Answer {
-        Answer { choice, cookie, format: 2, features: Features::NONE }
+    fn challenge(choice: u8, cookie: u64) -> Challenge {
+        Challenge { choice, cookie, format: 2, features: Features::NONE }
     }
 
     fn routes() -> [Route; 2] {
@@ -167,7 +167,8 @@ mod tests {
         assert_eq!(pauses, [5, 10, 20, 40, 80, 160, 320, 500, 500]);
 
         let challenges = [(2, 5), (1, 5), (1, 5), (0, 6), (1, 6)];
-        let news = challenges.map(|(choice, cookie)| dial.on_challenge(9, answer(choice, cookie)));
+        let news =
+            challenges.map(|(choice, cookie)| dial.on_challenge(9, challenge(choice, cookie)));
         assert_eq!((news, dial.retry_at()), ([false, true, false, false, true], 9));
         let join = Setup::Join { cookie: 6, offer: OFFER, choice: 1 };
         assert_eq!(dial.attempt(9, OFFER), [(routes()[1], join)]);
@@ -178,7 +179,7 @@ mod tests {
         let [a, b] = routes().map(|route| route.remote);
         let mut dial = Dial::new(0, routes().into());
         assert_eq!([a, a, b].map(|remote| dial.on_rejected(remote)), [false, false, true]);
-        dial.on_challenge(0, answer(0, 5));
+        dial.on_challenge(0, challenge(0, 5));
         assert_eq!([b, a].map(|remote| dial.on_rejected(remote)), [false, true]);
     }
 }

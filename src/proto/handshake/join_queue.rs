@@ -8,10 +8,11 @@ use crate::route::Route;
 use crate::time::{MILLISECOND, NEVER, Nanos};
 use crate::wire::Offer;
 
-/// One is taken in each such time, or this many at once after a pause.
+/// One join is taken in each `INTERVAL`, and up to `BURST` at once after a pause.
 const INTERVAL: Nanos = MILLISECOND;
 const BURST: u64 = 4;
-/// Further ones are dropped, and their callers ask again. One host cannot crowd the others out.
+/// Joins beyond these limits are dropped, and their callers ask again. The second limit stops one
+/// host from crowding the others out.
 const MAX_JOINS: usize = 256;
 const MAX_JOINS_PER_HOST: usize = 32;
 

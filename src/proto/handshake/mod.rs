@@ -13,7 +13,7 @@ mod join_queue;
 mod noise;
 
 pub(super) use cookie::Cookies;
-pub(super) use dial::{Answer, Dial};
+pub(super) use dial::{Challenge, Dial};
 pub(super) use exchange::{Initiator, Responder, Session};
 pub(crate) use group::{Member, STEERING_BYTE};
 pub(super) use join_queue::{Join, JoinQueue};
@@ -61,7 +61,7 @@ pub(super) enum Verdict {
     // The rest are about this side's connection with the ID `to`.
     Challenge {
         to: u64,
-        answer: Answer,
+        challenge: Challenge,
     },
     Welcome {
         to: u64,
@@ -190,7 +190,7 @@ impl Handshake {
                 match agree(features, self.features) {
                     Ok(features) => Verdict::Challenge {
                         to,
-                        answer: Answer { choice, cookie, format: common(newest), features },
+                        challenge: Challenge { choice, cookie, format: common(newest), features },
                     },
                     Err(reason) => Verdict::Refused { to, cause: cause(reason) },
                 }

@@ -10,9 +10,9 @@ const GRAIN: Nanos = MILLISECOND;
 /// Records that cover a lane's waiting cells, in order. Each has at least one cell, so the window
 /// bounds their number.
 #[derive(Default)]
-pub(crate) struct Arrivals(VecDeque<Group>);
+pub(crate) struct Arrivals(VecDeque<Arrival>);
 
-struct Group {
+struct Arrival {
     /// The number after that of its last cell.
     end: u64,
     first_at: Nanos,
@@ -27,15 +27,15 @@ impl Arrivals {
         match self.0.back_mut() {
             Some(last) if last.end >= end => {}
             Some(last) if now < last.first_at + GRAIN => (last.end, last.last_at) = (end, now),
-            _ => self.0.push_back(Group { end, first_at: now, last_at: now }),
+            _ => self.0.push_back(Arrival { end, first_at: now, last_at: now }),
         }
     }
 
     /// When the waiting cell `number` arrived, and how many from it on share that time.
     #[inline]
     pub fn of(&self, number: u64) -> (Nanos, usize) {
-        let group = &self.0[self.0.partition_point(|group| group.end <= number)];
-        (group.last_at, (group.end - number) as usize)
+        let arrival = &self.0[self.0.partition_point(|arrival| arrival.end <= number)];
+        (arrival.last_at, (arrival.end - number) as usize)
     }
 
     /// Takes back the records that were lent with a turn, but for those before `consumed`.
@@ -48,7 +48,7 @@ impl Arrivals {
 
     #[inline]
     fn forget(&mut self, consumed: u64) {
-        while self.0.front().is_some_and(|group| group.end <= consumed) {
+        while self.0.front().is_some_and(|arrival| arrival.end <= consumed) {
             self.0.pop_front();
         }
     }

@@ -39,7 +39,7 @@ const IDLE_CELLS: usize = 2;
 pub(super) struct Lanes {
     pub send: PerLane<SendLane>,
     pub receive: PerLane<ReceiveLane>,
-    /// Those of the request lane.
+    /// When the request cells that wait for the handlers arrived.
     pub arrivals: Arrivals,
     pub share: BufferShare,
     windows: Windows,

@@ -17,7 +17,8 @@ pub(in crate::proto) struct ReceiveLane {
     consumed: u64,
     /// Where the last acknowledgement told the sender to stop.
     granted: u64,
-    /// The furthest that any recent one has. A window that shrinks does not take that back.
+    /// The furthest that any recent acknowledgement has let the sender go. Cells up to here are
+    /// taken even if the window has since shrunk.
     promised: u64,
     window: u64,
     /// The credit for cells that are on the wire, and so take no room in the socket's buffer.

@@ -9,7 +9,7 @@ use super::{Pipe, Recovery, SendLanes};
 use crate::time::{NEVER, Nanos};
 use crate::wire::{Acks, Lane, Status, widen};
 
-/// So many timeouts with nothing arriving span over three times the first, which is persistent
+/// This many timeouts in a row, each twice as long as the last, count as persistent
 /// congestion (RFC 9002, section 7.6.1).
 const PERSISTENT_TIMEOUTS: u32 = 3;
 
@@ -181,6 +181,7 @@ impl Recovery {
     ) -> bool {
         let later = self.delivered[lane.other()].latest.sent_at.max(probed_at.unwrap_or(0));
         let latest = self.delivered[lane].latest.max(SendOrder { sent_at: later, cell: 0 });
+        // Where the search ends, for cells that were sent once and for those that were resent.
         let ends = match probed_at {
             // Cells past the horizon may have arrived, but waiting to hear of them could last for
             // ever, if nothing else is being sent.

@@ -121,7 +121,8 @@ impl Pipe {
         (self.sampled_at, self.cells_since_sample) = (now, 0);
     }
 
-    /// The pace, if there is one. It is above the window's own, so that the window stays the limit.
+    /// The pacer's rate, unless the path is too short to be paced. It is more than one window in a
+    /// round trip, so that the window stays the limit.
     #[inline]
     fn rate(&self) -> Option<Rate> {
         let (window, time) = (self.congestion.window() as u64, self.round_trip.smoothed());
@@ -129,8 +130,8 @@ impl Pipe {
         (time >= PACED_FROM).then_some(Rate { cells: window + extra, time })
     }
 
-    /// What the congestion window has left. It is rounded up to whole datagrams afterwards, so half
-    /// of one is kept back, which makes that the nearest number.
+    /// What the congestion window has left, less half a datagram. Callers round this up to whole
+    /// datagrams, which together amounts to rounding to the nearest.
     #[inline(always)]
     fn room(&self) -> usize {
         self.congestion

@@ -66,12 +66,7 @@ impl Header {
     }
 
     /// The five bytes, HEC included. Bits beyond a field's width are dropped.
-    pub fn to_bytes(self) -> [u8; HEADER_BYTES] {
-        self.encode()
-    }
-
-    /// [`Self::to_bytes`], for constants.
-    pub(crate) const fn encode(self) -> [u8; HEADER_BYTES] {
+    pub const fn to_bytes(self) -> [u8; HEADER_BYTES] {
         let word = ((self.gfc & 15) as u32) << 28
             | (self.circuit.vpi as u32) << 20
             | (self.circuit.vci as u32) << 4
