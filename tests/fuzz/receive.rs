@@ -6,4 +6,4 @@
 #[path = "../suite/hostile.rs"]
 mod hostile;
 
-libfuzzer_sys::fuzz_target!(|script: &[u8]| hostile::play(script));
+libfuzzer_sys::fuzz_target!(|script: &[u8]| hostile::play(script, |_| {}));

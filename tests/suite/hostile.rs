@@ -31,10 +31,12 @@ enum Link {
     Format2 {
         is_tuned: bool,
     },
+    Keyed,
     /// With only identities, no tag keeps a changed join from the key exchange.
     #[cfg(feature = "encryption")]
     Encrypted {
         has_key: bool,
+        has_identity: bool,
     },
 }
 
@@ -45,10 +47,16 @@ fn endpoint(network: &Network, link: Link) -> Endpoint {
         Link::Bare => builder.bare(VirtualCircuit::new(0, 32), VirtualCircuit::new(0, 32)),
         Link::Format1 => builder.newest_format(1),
         Link::Format2 { .. } => builder.window_budget_bytes(1 << 20),
+        Link::Keyed => builder.key(Key::from_bytes([1; 32])),
         #[cfg(feature = "encryption")]
-        Link::Encrypted { has_key: true } => builder.key(Key::from_bytes([1; 32])).encrypt(true),
+        Link::Encrypted { has_identity: false, .. } => {
+            builder.key(Key::from_bytes([1; 32])).encrypt(true)
+        }
         #[cfg(feature = "encryption")]
-        Link::Encrypted { has_key: false } => {
+        Link::Encrypted { has_key, .. } => {
+            if has_key {
+                builder.key(Key::from_bytes([1; 32]));
+            }
             let identity = amcell::Identity::from_bytes([1; 32]);
             builder.server_key(identity.public_key()).identity(identity);
             builder.clients(Clients::from_fn(|_| true))
@@ -93,14 +101,40 @@ fn set_circuit(datagram: &mut [u8]) {
     datagram.chunks_mut(53).skip(1).for_each(|cell| cell[..5].copy_from_slice(&header));
 }
 
-/// Follows `script`, and panics unless the victim can still serve a newcomer afterwards.
-pub fn play(script: &[u8]) {
+/// Replaces all that follows the first cell of `datagram` with cells of the script's choice. Changing
+/// single bytes would seldom make the rarer kinds, or a field that is small enough to be believed.
+fn invent_cells(datagram: &mut Vec<u8>, link: Link, mut next: impl FnMut() -> usize) {
+    datagram.truncate(if link == Link::Bare { 0 } else { 53 });
+    if datagram.get(5..7) == Some(&[0xC0, 2]) {
+        datagram[19..23].copy_from_slice(&(next() as u32 % 16).saturating_sub(8).to_be_bytes());
+    }
+    for _ in 0..=next() % 3 {
+        let mut cell = [0; 53];
+        cell[..5].copy_from_slice(&Header::new(VirtualCircuit::new(0, 32)).to_bytes());
+        cell[5] = match next() as u8 {
+            // A request, a reply or a receipt; a control cell of type 7; or any control cell.
+            choice @ ..96 => (choice / 32) << 6,
+            choice @ ..224 => 0xC7 | choice << 3,
+            _ => 0xC0 | next() as u8,
+        };
+        (cell[6], cell[51]) = (next() as u8, [4, 40, 41, next() as u8][next() % 4] << 2);
+        for _ in 0..next() % 6 {
+            cell[7 + next() % 44] = next() as u8 >> (next() % 8);
+        }
+        datagram.extend(cell);
+    }
+}
+
+/// Follows `script`, and panics unless the victim can still serve a newcomer afterwards. `watch` is
+/// shown each datagram that the script makes.
+pub fn play(script: &[u8], mut watch: impl FnMut(&[u8])) {
     let mut script = script.iter().copied();
-    let link = match script.next().unwrap_or(0) % 10 {
+    let link = match script.next().unwrap_or(0) % 14 {
         0 | 1 => Link::Bare,
         2 | 3 => Link::Format1,
         #[cfg(feature = "encryption")]
-        choice @ (4 | 5) => Link::Encrypted { has_key: choice == 4 },
+        choice @ (4..=6) => Link::Encrypted { has_key: choice != 5, has_identity: choice != 4 },
+        7 => Link::Keyed,
         choice => Link::Format2 { is_tuned: choice % 2 == 1 },
     };
     let network = Network::new(0, Faults::none().max_datagram_bytes(9000));
@@ -157,7 +191,11 @@ pub fn play(script: &[u8]) {
                 if operation & 16 != 0 {
                     bytes.extend_from_within(bytes.len() - 53..);
                 }
-                for _ in 0..next() % 8 {
+                let is_invented = operation % 8 == 7;
+                if is_invented {
+                    invent_cells(&mut bytes, link, &mut next);
+                }
+                for _ in 0..if is_invented { 0 } else { next() % 8 } {
                     let at = (next() % 4 * 53 + 5 + next() % 48) % bytes.len();
                     bytes[at] = next() as u8;
                 }
@@ -165,6 +203,7 @@ pub fn play(script: &[u8]) {
                     set_circuit(&mut bytes);
                 }
                 reseal(&mut bytes);
+                watch(&bytes);
                 network.inject(from, to, &bytes);
                 run(&mut ends, 10);
             }
@@ -226,9 +265,15 @@ fn no_text_breaks_a_parser() {
 
 #[test]
 fn no_script_breaks_an_endpoint() {
-    for seed in crate::rig::seeds(0..3000) {
+    // The kind of each cell that was sent, with a control cell's type and choice.
+    let (mut kinds, seeds) = (std::collections::BTreeSet::new(), crate::rig::seeds(0..3000));
+    let kind = |cell: &[u8]| if cell[5] >= 0xC0 { cell[5] } else { cell[5] & 0xC0 };
+    for seed in seeds.clone() {
         let mut script = vec![0; 600];
         fastrand::Rng::with_seed(seed).fill(&mut script);
-        assert!(std::panic::catch_unwind(|| play(&script)).is_ok(), "script seed {seed}");
+        let run = || play(&script, |bytes| kinds.extend(bytes.chunks(53).map(kind)));
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
+        assert!(outcome.is_ok(), "script seed {seed}");
     }
+    assert!(seeds.count() < 300 || kinds.len() == 3 + 64, "{kinds:x?}");
 }
