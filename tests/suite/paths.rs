@@ -7,7 +7,7 @@ use amcell::cell::{Cell, Header, VirtualCircuit};
 use amcell::sim::Faults;
 use amcell::{Cause, Endpoint, Failure};
 
-use crate::rig::{ECHO, NOTE, Rig, logging, millis, returned};
+use crate::rig::{ECHO, NOTE, PATIENCE, Rig, logging, millis, returned};
 
 #[test]
 fn datagrams_shrink_until_they_get_through_and_grow_again() {
@@ -81,7 +81,7 @@ fn thirty_two_senders_share_a_small_buffer_with_little_retransmission() {
 /// Acts as a software ATM switch between two ports, with 5% loss, until it has been idle a while.
 fn switch(ends: [(SocketAddr, VirtualCircuit, VirtualCircuit); 2]) -> SocketAddr {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(millis(5000))).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
     let address = socket.local_addr().unwrap();
     std::thread::spawn(move || {
         let (mut rng, mut buffer) = (fastrand::Rng::with_seed(1), [0; 2000]);
