@@ -37,6 +37,7 @@ local f = {
     request_base = ProtoField.uint32("amcell.base.requests", "Request cells count from"),
     reply_base = ProtoField.uint32("amcell.base.replies", "Reply cells count from"),
     duplicates = ProtoField.uint16("amcell.duplicates", "Cells received twice"),
+    saw_duplicate = ProtoField.bool("amcell.saw_duplicate", "Saw a duplicate", 8, nil, 0x10),
     no_channel = ProtoField.bool("amcell.no_channel", "No such channel", 8, nil, 0x20),
     others_cut = ProtoField.bool("amcell.others_cut", "Requests undelivered on other channels", 8, nil, 0x40),
     token = ProtoField.uint64("amcell.token", "Token", base.HEX),
@@ -93,11 +94,19 @@ local function add_acks(tree, cell, at)
     tree:add(f.reply_credit, cell(at + 10, 2))
 end
 
-local function add_status(tree, cell)
-    local flags = cell(6, 1):uint()
-    for index, entry in ipairs({ { f.probe, 7, 2 }, { f.echo, 9, 2 }, { f.closing, 23, 4 }, { f.gone, 23, 4 } }) do
-        if bit.band(flags, bit.lshift(1, index - 1)) ~= 0 then tree:add(entry[1], cell(entry[2], entry[3])) end
+-- Adds the fields of a status whose flags are set: those of both formats, and `others`. Each entry is
+-- the flags, the field, its first byte and its length.
+local function add_flagged(tree, cell, others)
+    local common = { { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 16, f.saw_duplicate, 6, 1 } }
+    for _, entries in ipairs({ common, others }) do
+        for _, entry in ipairs(entries) do
+            if bit.band(cell(6, 1):uint(), entry[1]) ~= 0 then tree:add(entry[2], cell(entry[3], entry[4])) end
+        end
     end
+end
+
+local function add_status(tree, cell)
+    add_flagged(tree, cell, { { 4, f.closing, 23, 4 }, { 8, f.gone, 23, 4 } })
     add_acks(tree, cell, 11)
     for at = 27, 47, 4 do
         local place, length = cell(at, 2), cell(at + 2, 2):uint()
@@ -131,10 +140,9 @@ local function add_ranges_2(tree, cell, first)
 end
 
 local function add_status_2(tree, cell)
-    local flags = cell(6, 1):uint()
-    for _, entry in ipairs({ { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 12, f.closing, 11, 4 }, { 8, f.gone, 15, 4 }, { 32, f.no_channel, 6, 1 }, { 64, f.others_cut, 6, 1 } }) do
-        if bit.band(flags, entry[1]) ~= 0 then tree:add(entry[2], cell(entry[3], entry[4])) end
-    end
+    add_flagged(tree, cell, {
+        { 12, f.closing, 11, 4 }, { 8, f.gone, 15, 4 }, { 32, f.no_channel, 6, 1 }, { 64, f.others_cut, 6, 1 },
+    })
     tree:add(f.duplicates, cell(19, 2))
     add_ranges_2(tree, cell, 21)
 end
@@ -150,7 +158,7 @@ local function add_follower(tree, cell)
     return FOLLOWERS[choice] or "unknown"
 end
 
--- What the two 64-bit words of each link cell hold.
+-- What the two 64-bit words of each link or set-up cell hold.
 local WORDS = {
     link = { f.to }, hello = { nil, f.from }, challenge = { f.to, f.cookie },
     join = { f.cookie, f.from }, welcome = { f.to, f.from }, refusal = { f.to }, reset = { f.to },
