@@ -13,6 +13,8 @@ use crate::time::{NEVER, Nanos, SECOND, nanos};
 
 /// How long a dropped endpoint keeps trying to deliver what it has sent.
 const DROP_TIME: Nanos = SECOND;
+/// About how many peers the layers are asked about for each busy poll of a close.
+const ASKED_PER_POLL: usize = 64;
 
 impl Endpoint {
     /// Closes a connection once both sides have handled all that the other has sent, polling
@@ -77,8 +79,15 @@ impl Endpoint {
             while left.pop_if(|peer| endpoint.peers.has_departed(*peer)).is_some() {}
             Ok(left.is_empty())
         };
-        let closed = self.drive(self.clock.now() + nanos(self.close_timeout), |endpoint| {
-            endpoint.close_ready(&mut open);
+        let mut polls = 0;
+        let deadline = self.clock.now() + nanos(self.close_timeout);
+        let closed = self.drive(deadline, |endpoint, was_busy| {
+            // Asking about all peers after each busy poll would take time that grows with their square.
+            polls += 1;
+            if !was_busy || polls * ASKED_PER_POLL >= open.len() {
+                endpoint.close_ready(&mut open);
+                polls = 0;
+            }
             have_all_departed(endpoint)
         });
         match closed {
@@ -90,7 +99,7 @@ impl Endpoint {
             is_done &= channel.is_all_but_closed();
             channel.abandon(Cause::Closed);
         });
-        self.drive(NEVER, have_all_departed)?;
+        self.drive(NEVER, |endpoint, _| have_all_departed(endpoint))?;
         if is_done { Ok(()) } else { Err(Error::TimedOut) }
     }
 

@@ -209,7 +209,7 @@ impl Endpoint {
             return Ok(());
         };
         drop(engine);
-        self.drive(NEVER, |endpoint| {
+        self.drive(NEVER, |endpoint, _| {
             let has_left = |channel: &Channel| channel.has_sent(end);
             Ok(endpoint.engine.lock().protocol.channel(peer).is_none_or(has_left))
         })

@@ -118,21 +118,22 @@ impl Endpoint {
         if engine.may_sleep() { timeout } else { Some(Duration::ZERO) }
     }
 
-    /// The one loop behind every wait.
+    /// The one loop behind every wait. `done` is told whether the last poll was busy, in which case
+    /// it will be asked again before any sleep.
     #[inline]
     pub(super) fn drive(
         &mut self,
         deadline: Nanos,
-        mut done: impl FnMut(&mut Self) -> Result<bool>,
+        mut done: impl FnMut(&mut Self, bool) -> Result<bool>,
     ) -> Result<()> {
         self.flush();
-        if done(self)? {
+        if done(self, false)? {
             return Ok(());
         }
         self.idler.on_work();
         loop {
             let step = self.dispatcher.step(&self.engine, self.idler.next_read())?;
-            if done(self)? {
+            if done(self, step.was_busy)? {
                 return Ok(());
             } else if step.started_at >= deadline {
                 return Err(Error::TimedOut);
@@ -193,7 +194,7 @@ impl Wait<'_> {
     pub fn until(self, mut done: impl FnMut(&mut Context) -> bool) -> Result<()> {
         let Self { endpoint, peer, deadline, reports_returned } = self;
         endpoint.waiting_at = (deadline == NEVER).then_some(Location::caller());
-        let outcome = endpoint.drive(deadline, |endpoint| {
+        let outcome = endpoint.drive(deadline, |endpoint, _| {
             if reports_returned {
                 endpoint.report_returned(peer)?;
             }

@@ -68,7 +68,10 @@ fn all_to_all(ranks: usize) -> Vec<Endpoint> {
         let address = all[called].local_addr();
         let peer: Peer = all[caller].start_connect(address).unwrap();
         all[caller].try_request(peer, ECHO, &[1; 30_000]).unwrap();
-        settle(&mut all);
+        // Until the connection opens, it is not among the peers that `settle` waits for.
+        while all[caller].unconfirmed(peer) > 0 {
+            settle(&mut all);
+        }
         assert!(all[caller].uses_shared_memory(peer));
     }
     all
