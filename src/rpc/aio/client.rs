@@ -36,7 +36,7 @@ pub(super) enum Patience {
 
 /// A connection to one of a service's servers, which is made again whenever it ends.
 ///
-/// It is cheap to clone, and any number of tasks and of [services'](super::service) clients can
+/// It is cheap to clone, and any number of tasks and of [services'](super::service!) clients can
 /// share it. When the last clone, call and stream are gone, it closes.
 #[derive(Clone)]
 pub struct Client(pub(super) Arc<Shared>);
@@ -150,7 +150,7 @@ impl Drop for Shared {
 }
 
 /// The settings of a [`Client`].
-#[must_use = "a builder does nothing before `connect` or `connect_lazily`"]
+#[must_use = "a builder does nothing before `connect` or `start_connect`"]
 pub struct ClientBuilder {
     endpoint: Builder,
     targets: Vec<Target>,
@@ -235,9 +235,9 @@ impl ClientBuilder {
     ///
     /// # Errors
     /// [`Error::Unavailable`] once each server has been tried, and otherwise as for
-    /// [`connect_lazily`](Self::connect_lazily).
+    /// [`start_connect`](Self::start_connect).
     pub async fn connect(self) -> Result<Client> {
-        let client = self.connect_lazily()?;
+        let client = self.start_connect()?;
         let mut status = client.0.status.subscribe();
         _ = status.wait_for(|status| !matches!(status, Status::Connecting)).await;
         client.0.outcome()?;
@@ -249,7 +249,7 @@ impl ClientBuilder {
     /// # Errors
     /// [`Error::Endpoint`] if there is no address or no runtime, an address is a URL, or the endpoint
     /// cannot be bound.
-    pub fn connect_lazily(mut self) -> Result<Client> {
+    pub fn start_connect(mut self) -> Result<Client> {
         let mistake = |text: &str| Error::from(crate::Error::Config(text.into()));
         let runtime = tokio::runtime::Handle::try_current();
         let runtime =

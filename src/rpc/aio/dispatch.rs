@@ -31,7 +31,7 @@ const QUICK: Duration = Duration::from_micros(30);
 const MAX_UNSENT_BYTES: usize = 32 << 20;
 
 /// A service's procedures, from `into_service`, for [`ServerBuilder::serve`](super::ServerBuilder::serve).
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Service(Vec<Arc<Entry>>);
 
 /// What a procedure takes and gives besides single values.
@@ -60,6 +60,11 @@ pub(super) struct Host {
 }
 
 impl Service {
+    #[doc(hidden)]
+    pub fn empty() -> Self {
+        Self(Vec::new())
+    }
+
     #[doc(hidden)]
     pub fn add<F: Future<Output = Answer> + Send + 'static>(
         &mut self,

@@ -16,7 +16,7 @@ use super::driver::Driver;
 use super::layers::LayerList;
 use super::spinner::DEFAULT_SPIN;
 use crate::rpc::intercept::Interceptors;
-use crate::rpc::server::Pending;
+use crate::rpc::server::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS, Pending};
 use crate::rpc::{Error, Interceptor, Result, Rpc};
 use crate::{Builder, Endpoint};
 
@@ -42,7 +42,8 @@ impl Server {
             layers: LayerList::default(),
             endpoints: 1,
             max_running: 1024,
-            max_pending: None,
+            max_pending: DEFAULT_MAX_CALLS,
+            max_pending_bytes: DEFAULT_MAX_BYTES,
             spin: DEFAULT_SPIN,
         }
     }
@@ -85,7 +86,8 @@ pub struct ServerBuilder {
     pub(super) layers: LayerList,
     endpoints: usize,
     max_running: usize,
-    max_pending: Option<(usize, usize)>,
+    max_pending: usize,
+    max_pending_bytes: usize,
     spin: Duration,
 }
 
@@ -124,11 +126,19 @@ impl ServerBuilder {
         self
     }
 
-    /// How many of one client's calls may be running or waiting, and how many bytes their requests
-    /// and unsent answers may have. The defaults are 16,384 and 256 MiB. All clients of an endpoint
-    /// may have 16 times the calls, and four times the bytes. Further calls get [`Error::Busy`].
-    pub fn max_pending(mut self, calls: usize, bytes: usize) -> Self {
-        self.max_pending = Some((calls, bytes));
+    /// How many of one peer's calls may be running or waiting: 16,384 by default, and 16 times as
+    /// many for all peers of an endpoint. Further calls get [`Error::Busy`].
+    pub fn max_pending(mut self, calls: usize) -> Self {
+        self.max_pending = calls;
+        self
+    }
+
+    /// How many bytes the server may hold for one peer's calls, in requests, unread uploaded items
+    /// and unsent answers: 256 MiB by default, and four times as many for all peers of an endpoint.
+    /// Further calls get [`Error::Busy`]. At twice the limit, an upload that sends another item ends
+    /// with [`Error::Failed`].
+    pub fn max_pending_bytes(mut self, bytes: usize) -> Self {
+        self.max_pending_bytes = bytes;
         self
     }
 
@@ -157,24 +167,22 @@ impl ServerBuilder {
             drain_by: Arc::new(watched.clone()),
             runtime: tokio::runtime::Handle::current(),
         });
-        let mut layers = Vec::new();
+        let mut rpcs = Vec::new();
         let builders = (0..self.endpoints).map(|_| {
             let mut builder = Endpoint::builder();
             let rpc = Rpc::install(&mut builder);
             self.changes.iter().for_each(|change| change(&mut builder));
             self.services.iter().for_each(|service| service.install(&mut builder, rpc, &host));
-            layers.push(rpc);
+            rpcs.push(rpc);
             builder
         });
         let endpoints = Endpoint::bind_group(builders, &addresses[..])?;
         let (local_addr, all_drained) =
             (endpoints[0].local_addr(), Arc::new(Barrier::new(self.endpoints)));
         let mut tasks = Vec::new();
-        for (mut endpoint, rpc) in endpoints.into_iter().zip(layers) {
-            if let Some((calls, bytes)) = self.max_pending {
-                rpc.set_max_pending(&mut endpoint, calls)?;
-                rpc.set_max_pending_bytes(&mut endpoint, bytes)?;
-            }
+        for (mut endpoint, rpc) in endpoints.into_iter().zip(rpcs) {
+            rpc.set_max_pending(&mut endpoint, self.max_pending)?;
+            rpc.set_max_pending_bytes(&mut endpoint, self.max_pending_bytes)?;
             let driver = Driver::new(endpoint, rpc, self.spin, self.interceptors.clone())?;
             tasks.push(tokio::spawn(serve(driver, watched.clone(), Arc::clone(&all_drained))));
         }

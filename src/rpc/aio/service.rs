@@ -29,7 +29,7 @@
 /// The client has `new(client)`, and for each procedure a method that returns a
 /// [`Call`](crate::rpc::aio::Call). So `into_service` and `new` cannot name procedures.
 ///
-/// Names, attributes, `as MessagePack` and defaults are as for the [polled macro](crate::rpc::service),
+/// Names, attributes, `as MessagePack` and defaults are as for the [polled macro](crate::rpc::service!),
 /// and a procedure is the same on the wire under both. A default needs MessagePack:
 ///
 /// ```compile_fail
@@ -65,7 +65,7 @@ macro_rules! __aio_service {
 
             /// The service, for a server to run.
             fn into_service(self) -> $crate::rpc::aio::Service {
-                let (this, mut all) = (::std::sync::Arc::new(self), $crate::rpc::aio::Service::default());
+                let (this, mut all) = (::std::sync::Arc::new(self), $crate::rpc::aio::Service::empty());
                 $($crate::__aio_service! {
                     @words [@serve this all] [$service $encoding [$(#[$doc])*] [$($result)?]] false [$($word)+] $($args)*
                 })*

@@ -19,6 +19,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
 
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt};
@@ -35,8 +36,24 @@ pub struct Request {
 /// A call that has succeeded. Its value is not for the layers to see.
 pub struct Response(Box<dyn Any + Send>);
 
-/// The service that a layer wraps. Its own errors are [`Error`]s.
-pub type Inner = BoxCloneSyncService<Request, Response, BoxError>;
+/// The service that a layer wraps: the layers that were added after it, and then the call itself.
+/// The call's own errors are boxed [`Error`]s.
+#[derive(Clone, Debug)]
+pub struct Inner(BoxCloneSyncService<Request, Response, BoxError>);
+
+impl Service<Request> for Inner {
+    type Response = Response;
+    type Error = BoxError;
+    type Future = BoxFuture<Result<Response, BoxError>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        self.0.call(request)
+    }
+}
 
 macro_rules! add_layer {
     ($($builder:ident)*) => {$(
@@ -49,7 +66,9 @@ macro_rules! add_layer {
                 <L::Service as Service<Request>>::Error: Into<BoxError>,
                 <L::Service as Service<Request>>::Future: Send + 'static,
             {
-                self.layers.0.push(Box::new(move |inner| Inner::new(layer.layer(inner).map_err(Into::into))));
+                self.layers.0.push(Box::new(move |inner| {
+                    Inner(BoxCloneSyncService::new(layer.layer(inner).map_err(Into::into)))
+                }));
                 self
             }
         }
@@ -68,11 +87,8 @@ impl LayerList {
         let call = tower::service_fn(async |Request { info, run }| {
             run(info).await.map_err(BoxError::from)
         });
-        let has_layers = !self.0.is_empty();
-        Layers(
-            has_layers
-                .then(|| self.0.into_iter().rfold(Inner::new(call), |inner, wrap| wrap(inner))),
-        )
+        let (has_layers, call) = (!self.0.is_empty(), Inner(BoxCloneSyncService::new(call)));
+        Layers(has_layers.then(|| self.0.into_iter().rfold(call, |inner, wrap| wrap(inner))))
     }
 }
 

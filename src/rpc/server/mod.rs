@@ -13,6 +13,8 @@ mod token;
 pub(super) use admit::{Admitted, reply};
 pub use caller::Caller;
 pub(super) use pending::Pending;
+#[cfg(feature = "tokio")]
+pub(super) use pending::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS};
 pub use responder::{Responder, Sink};
 pub use serve::Later;
 pub(super) use serve::install;

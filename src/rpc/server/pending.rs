@@ -18,6 +18,9 @@ use crate::rpc::window::Window;
 use crate::rpc::wire::{self, AnswerCode, ONE_WAY};
 use crate::{Context, Peer};
 
+/// The default limits on one peer's pending calls, and on their bytes.
+pub(in crate::rpc) const DEFAULT_MAX_CALLS: usize = 1 << 14;
+pub(in crate::rpc) const DEFAULT_MAX_BYTES: usize = 256 << 20;
 /// All peers together may have this many times one peer's pending calls, and its bytes.
 const PEERS_AT_THE_LIMIT: usize = 16;
 const PEERS_AT_THE_BYTE_LIMIT: usize = 4;
@@ -90,8 +93,8 @@ impl Pending {
             peers: BTreeMap::new(),
             total: Held::default(),
             total_unsent: Arc::default(),
-            max_calls: 1 << 14,
-            max_bytes: 256 << 20,
+            max_calls: DEFAULT_MAX_CALLS,
+            max_bytes: DEFAULT_MAX_BYTES,
             one_way_calls: 0,
             mailbox: Arc::default(),
             outbox: Outbox::new(),

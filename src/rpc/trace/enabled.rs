@@ -22,8 +22,16 @@ const TARGET: &str = "amcell::rpc";
 ///
 /// The IDs travel as the metadata `traceparent`, in the form of W3C Trace Context. To continue a trace
 /// from elsewhere, such as an HTTP request, give a call that metadata.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tracing;
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Tracing {}
+
+impl Tracing {
+    /// The interceptor, to add to a client or a server.
+    pub fn new() -> Self {
+        Self {}
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Ids {

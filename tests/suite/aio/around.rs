@@ -100,11 +100,16 @@ async fn a_trace_continues_from_client_to_server_and_on_to_the_next() {
         tracing_subscriber::fmt().with_writer(move || writer.clone()).finish(),
     );
     let traced = async |server: &Server| {
-        Client::builder().address(server.local_addr()).intercept(Tracing).connect().await.unwrap()
+        Client::builder()
+            .address(server.local_addr())
+            .intercept(Tracing::new())
+            .connect()
+            .await
+            .unwrap()
     };
-    let (back, ..) = start(|it| it.intercept(Tracing)).await;
+    let (back, ..) = start(|it| it.intercept(Tracing::new())).await;
     let front = Server::builder()
-        .intercept(Tracing)
+        .intercept(Tracing::new())
         .serve(Relay::into_service(LabClient::new(traced(&back).await)));
     let front = front.bind("127.0.0.1:0").await.unwrap();
     let parent = format!("00-{:032x}-{:016x}-01", 0xABC, 7);

@@ -55,7 +55,7 @@ async fn procedures_run_at_once_up_to_the_limit_and_the_rest_wait() {
 
 #[tokio::test]
 async fn a_call_is_busy_only_at_the_servers_limit_and_is_then_tried_again() {
-    let (server, probe, lab) = start(|it| it.max_pending(5, 1 << 20)).await;
+    let (server, probe, lab) = start(|it| it.max_pending(5)).await;
     let impatient = Client::builder().address(server.local_addr()).retry_for(Duration::ZERO);
     let impatient = LabClient::new(impatient.connect().await.unwrap());
     let mut calls = JoinSet::from_iter((0..5).map(|_| impatient.wait()));
@@ -204,7 +204,7 @@ async fn polled_and_async_ends_talk_to_each_other_in_both_formats() {
 fn mistakes_in_setting_up_are_named() {
     let text = |error: Error| error.to_string();
     assert!(
-        text(Client::builder().address("127.0.0.1:1").connect_lazily().unwrap_err())
+        text(Client::builder().address("127.0.0.1:1").start_connect().unwrap_err())
             .contains("runtime")
     );
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

@@ -119,12 +119,12 @@ async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
     assert!(
         error.to_string().contains(&format!("{address}: no answer")) && error.is_safe_to_retry()
     );
-    let impatient = LabClient::new(client().retry_for(millis(20)).connect_lazily().unwrap());
+    let impatient = LabClient::new(client().retry_for(millis(20)).start_connect().unwrap());
     assert!(matches!(impatient.zeros(1).await, Err(Error::Unavailable { .. })));
-    let patient = LabClient::new(client().retry_for(Duration::MAX).connect_lazily().unwrap());
+    let patient = LabClient::new(client().retry_for(Duration::MAX).start_connect().unwrap());
     let late = patient.zeros(1).timeout(millis(200)).await;
     assert!(matches!(late, Err(Error::Unavailable { .. })), "{late:?}");
-    let timed = LabClient::new(client().timeout(millis(20)).connect_lazily().unwrap());
+    let timed = LabClient::new(client().timeout(millis(20)).start_connect().unwrap());
     assert!(matches!(timed.items(1, 1).await, Err(Error::Unavailable { .. })));
     let upload = timed.measure(1, false, stream::empty()).await;
     assert!(matches!(upload, Err(Error::Unavailable { .. })));
@@ -150,7 +150,7 @@ async fn a_silent_address_is_passed_over_and_a_wrong_key_fails_at_once() {
     assert_eq!(client.peer_addr(), Some(server.local_addr()));
 
     let keyless = Client::builder().address(server.local_addr()).retry_for(Duration::MAX);
-    let error = LabClient::new(keyless.connect_lazily().unwrap()).zeros(1).await.unwrap_err();
+    let error = LabClient::new(keyless.start_connect().unwrap()).zeros(1).await.unwrap_err();
     assert!(
         matches!(error, Error::Unavailable { .. }) && error.to_string().contains("key"),
         "{error}"
@@ -178,7 +178,7 @@ async fn a_client_closes_when_its_last_call_is_gone() {
 #[tokio::test(start_paused = true)]
 async fn a_call_waits_for_a_server_until_its_deadline_or_for_ten_seconds() {
     let client = Client::builder().resolver(|| Err(std::io::ErrorKind::NotFound.into()));
-    let lab = LabClient::new(client.connect_lazily().unwrap());
+    let lab = LabClient::new(client.start_connect().unwrap());
     for (call, seconds) in [(lab.zeros(1).timeout(millis(60_000)), 59..70), (lab.zeros(1), 10..20)]
     {
         let start = tokio::time::Instant::now();
