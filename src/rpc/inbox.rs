@@ -5,13 +5,13 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 
 use super::error::{Error, Result};
 use super::unwind::{lock, shielded};
-use super::window::{MAX_BYTES, MAX_ITEMS};
+use super::window::{MAX_BYTES, MAX_ITEMS, POLLED_ITEMS};
 use super::wire::{ITEM_MASK, ONE_WAY};
 
 /// The reader gives credit when it has read this many items or bytes. Both are well within every
@@ -37,6 +37,28 @@ struct State {
     /// It is given once, after the items.
     error: Option<Error>,
     wakers: Vec<Waker>,
+    meter: Option<Box<Meter>>,
+}
+
+/// Counts the memory of an upload's unread items towards a server's limits, until it is dropped.
+struct Meter {
+    /// The count for the uploading peer, and the count for all peers.
+    counts: [Arc<AtomicUsize>; 2],
+    bytes: usize,
+}
+
+impl Meter {
+    fn set(&mut self, bytes: usize) {
+        // Atomic addition wraps, so this also subtracts.
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
+        self.counts.iter().for_each(|count| _ = count.fetch_add(change, Ordering::Relaxed));
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.set(0);
+    }
 }
 
 /// A value, and how many items its reader must now give credit for.
@@ -50,6 +72,11 @@ impl Default for Inbox {
 
 /// The dispatcher's end.
 impl Inbox {
+    /// Has the memory of the unread items added to both `counts`, from the next item on.
+    pub fn count_in(&self, counts: [Arc<AtomicUsize>; 2]) {
+        lock(&self.state).meter = Some(Box::new(Meter { counts, bytes: 0 }));
+    }
+
     pub fn set_number(&self, number: u32) {
         self.number.store(number, Ordering::Relaxed);
     }
@@ -63,16 +90,19 @@ impl Inbox {
         lock(&self.state).received & ITEM_MASK == word & ITEM_MASK
     }
 
-    /// Adds an item, or returns false if its sender had no credit for it.
+    /// Adds an item, or returns false if its sender had no credit for it. A sender with wire
+    /// format 1 does not count bytes, and has a smaller window of items.
     pub fn push(&self, value: &[u8], counts_bytes: bool) -> bool {
         let mut state = lock(&self.state);
-        if state.items.len() >= MAX_ITEMS || counts_bytes && state.bytes >= MAX_BYTES {
+        let max_items = if counts_bytes { MAX_ITEMS } else { POLLED_ITEMS };
+        if state.items.len() >= max_items || counts_bytes && state.bytes >= MAX_BYTES {
             return false;
         }
         state.received = state.received.wrapping_add(1);
         if !state.has_ended {
             state.items.push_back(value.to_vec());
             state.bytes += value.len();
+            state.update_meter();
         }
         wake(state);
         true
@@ -122,6 +152,7 @@ impl Inbox {
             return Poll::Pending;
         };
         state.bytes -= value.len();
+        state.update_meter();
         state.read = (state.read.0 + 1, state.read.1 + value.len());
         let is_due = state.read.0 >= CREDIT_ITEMS || state.read.1 >= CREDIT_BYTES;
         let credit = if is_due && !state.has_ended { take(&mut state.read).0 } else { 0 };
@@ -153,6 +184,12 @@ impl Inbox {
 }
 
 impl State {
+    fn update_meter(&mut self) {
+        if let Some(meter) = &mut self.meter {
+            meter.set(self.bytes + self.items.len() * size_of::<Vec<u8>>());
+        }
+    }
+
     fn watch(&mut self, waker: Option<&Waker>) {
         /// A stream has one reader, but it can have made several promises, for several tasks.
         const MAX_WAKERS: usize = 1024;

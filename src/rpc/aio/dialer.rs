@@ -137,7 +137,14 @@ impl Dialer {
         tokio::select! {
             biased;
             _ = changes.wait_for(|status| !matches!(status, Status::Up(_))) => {}
-            outcome = driver.run_until(has_ended) => outcome?,
+            outcome = driver.run_until(has_ended) => {
+                outcome?;
+                // If only the second channel has ended, the first would keep the client from
+                // connecting to this address again, and its long results would never come.
+                if driver.endpoint.check_peer(link.first).is_ok() {
+                    driver.endpoint.start_close(link.first);
+                }
+            }
         }
         status.send_replace(Status::Connecting);
         self.draining.push((link.first, link.address));

@@ -15,6 +15,7 @@ use super::caller::{Caller, DrainBy, inherit};
 use super::invocation::Invocation;
 use super::layers::Layers;
 use crate::rpc::answer::Answer;
+use crate::rpc::codec::Flaw;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
@@ -95,6 +96,11 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
     let Admitted { number, info, mut observation, arguments_at } = call;
     let (peer, deadline, Kind { is_stream, has_upload }) =
         (request.peer(), info.deadline, entry.kind);
+    if has_upload && number == wire::ONE_WAY {
+        // No item can name such a call, and it outlives its caller, so it would wait for ever.
+        let refusal = Answer::bad_arguments(&Flaw::other("a one-way call cannot have an upload"));
+        return reply(request, rpc.pending, number, refusal, &mut observation);
+    }
     let reserved = request.with_state(rpc.pending, |pending, context| {
         pending.reserve(context, (peer, number), message.len(), MAX_ITEMS)
     });

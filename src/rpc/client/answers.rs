@@ -65,7 +65,8 @@ fn on_other_message(key: State<Calls>, peer: Peer, context: &mut Context, messag
         _ = update(key, context, |calls, context| calls.on_answer(context, number, word, value));
     } else if number == wire::ONE_WAY {
         let error = error_of(AnswerCode::of(word), value, Mismatches::Explained);
-        warn(format_args!("a one-way call failed: {error}"));
+        // The reason is the peer's text, so it is escaped.
+        warn(format_args!("a one-way call failed: {}", error.to_string().escape_debug()));
     }
 }
 

@@ -185,7 +185,13 @@ impl Pending {
         else {
             return;
         };
+        // At the limit itself new calls are refused, which usually keeps those under way below this.
+        let is_overfull = self.has_bytes(call.0, self.max_bytes.saturating_mul(2));
         match AnswerCode::of(word) {
+            AnswerCode::Item if is_overfull => {
+                let reason = "the server holds too many unread items; see `max_pending_bytes`";
+                self.cut_short(context, call, Answer::failed(reason))
+            }
             AnswerCode::Item if inbox.is_in_step(word) && inbox.push(value, true) => {}
             AnswerCode::End if inbox.is_in_step(word) => inbox.end(Ok(None)),
             _ => self.cut_short(context, call, Answer::failed("an uploaded item was not taken")),

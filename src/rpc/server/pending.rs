@@ -32,7 +32,8 @@ pub(in crate::rpc) struct Pending {
     pub(super) feeds: VecDeque<CallKey>,
     pub(super) peers: BTreeMap<Peer, PeerLoad>,
     total: Held,
-    total_unsent: Arc<AtomicUsize>,
+    /// The bytes of unsent answers and of unread uploaded items, for all peers.
+    total_queued: Arc<AtomicUsize>,
     pub max_calls: usize,
     pub max_bytes: usize,
     one_way_calls: u32,
@@ -73,6 +74,8 @@ struct Held {
 pub(super) struct PeerLoad {
     pub line: Arc<Line>,
     held: Held,
+    /// The bytes of uploaded items that the procedures have yet to read.
+    unread: Arc<AtomicUsize>,
     /// The channel that it wants long results on.
     pub long_answers: Option<Peer>,
     /// It is about to be closed, after which no late answer can be sent.
@@ -92,7 +95,7 @@ impl Pending {
             feeds: VecDeque::new(),
             peers: BTreeMap::new(),
             total: Held::default(),
-            total_unsent: Arc::default(),
+            total_queued: Arc::default(),
             max_calls: DEFAULT_MAX_CALLS,
             max_bytes: DEFAULT_MAX_BYTES,
             one_way_calls: 0,
@@ -135,8 +138,9 @@ impl Pending {
     /// The record of a peer that is connected.
     pub(super) fn load(&mut self, peer: Peer) -> &mut PeerLoad {
         self.peers.entry(peer).or_insert_with(|| PeerLoad {
-            line: Line::new(peer, &self.mailbox, &self.total_unsent),
+            line: Line::new(peer, &self.mailbox, &self.total_queued),
             held: Held::default(),
+            unread: Arc::default(),
             long_answers: None,
             is_closing: false,
         })
@@ -144,10 +148,15 @@ impl Pending {
 
     /// Whether `peer`, or all peers together, have as many bytes here as they may.
     pub(super) fn has_max_bytes(&mut self, peer: Peer) -> bool {
-        let total = self.total.bytes + self.total_unsent.load(Ordering::Relaxed);
-        let PeerLoad { held, line, .. } = self.load(peer);
-        held.bytes + line.unsent() >= self.max_bytes
-            || total >= self.max_bytes.saturating_mul(PEERS_AT_THE_BYTE_LIMIT)
+        self.has_bytes(peer, self.max_bytes)
+    }
+
+    /// Whether `peer` has `limit` bytes here, or all peers together have their multiple of that.
+    pub(super) fn has_bytes(&mut self, peer: Peer, limit: usize) -> bool {
+        let total = self.total.bytes + self.total_queued.load(Ordering::Relaxed);
+        let PeerLoad { held, line, unread, .. } = self.load(peer);
+        held.bytes + line.unsent() + unread.load(Ordering::Relaxed) >= limit
+            || total >= limit.saturating_mul(PEERS_AT_THE_BYTE_LIMIT)
     }
 
     /// Makes the token for a call that may be answered later, or the answer that refuses it. The
@@ -198,16 +207,18 @@ impl Pending {
             |held: &mut Held| *held = Held { calls: held.calls + 1, bytes: held.bytes + bytes };
         add(&mut self.load(key.0).held);
         add(&mut self.total);
+        if let Some(inbox) = &upload {
+            inbox.count_in([Arc::clone(&self.load(key.0).unread), Arc::clone(&self.total_queued)]);
+        }
         if let Some(deadline) = deadline {
             self.deadlines.insert((deadline, key));
             context.wake_at(deadline);
         }
         let handle = ReplyHandle::new(Arc::clone(&token));
         let (items, source, is_in_feeds) = (0, None, false);
-        self.entries.insert(
-            key,
-            PendingCall { token, deadline, observation, items, source, is_in_feeds, upload },
-        );
+        let call = PendingCall { token, deadline, observation, items, source, is_in_feeds, upload };
+        let earlier = self.entries.insert(key, call);
+        debug_assert!(earlier.is_none(), "`reserve` refuses a number that is in use");
         handle
     }
 

@@ -39,8 +39,8 @@ pub(in crate::rpc) struct Line {
     mailbox: Arc<Mailbox<Word>>,
     /// The bytes of answers that have been made and not yet posted.
     unsent: AtomicUsize,
-    /// Those of all peers.
-    total_unsent: Arc<AtomicUsize>,
+    /// The count for all peers, which includes those bytes.
+    total_queued: Arc<AtomicUsize>,
     /// Something has stopped because of them.
     wants_room: AtomicBool,
 }
@@ -51,8 +51,8 @@ impl Line {
         mailbox: &Arc<Mailbox<Word>>,
         total: &Arc<AtomicUsize>,
     ) -> Arc<Self> {
-        let (mailbox, total_unsent) = (Arc::clone(mailbox), Arc::clone(total));
-        Arc::new(Self { peer, mailbox, unsent: 0.into(), total_unsent, wants_room: false.into() })
+        let (mailbox, total_queued) = (Arc::clone(mailbox), Arc::clone(total));
+        Arc::new(Self { peer, mailbox, unsent: 0.into(), total_queued, wants_room: false.into() })
     }
 
     pub(super) fn unsent(&self) -> usize {
@@ -72,7 +72,7 @@ impl Line {
     pub(super) fn charge(self: &Arc<Self>, answer: &Answer) -> Charge {
         let bytes = answer.message.len() + OVERHEAD_BYTES;
         self.unsent.fetch_add(bytes, Ordering::SeqCst);
-        self.total_unsent.fetch_add(bytes, Ordering::Relaxed);
+        self.total_queued.fetch_add(bytes, Ordering::Relaxed);
         Charge(Arc::clone(self), bytes)
     }
 }
@@ -83,7 +83,7 @@ pub(super) struct Charge(Arc<Line>, usize);
 impl Drop for Charge {
     fn drop(&mut self) {
         let Self(line, bytes) = self;
-        line.total_unsent.fetch_sub(*bytes, Ordering::Relaxed);
+        line.total_queued.fetch_sub(*bytes, Ordering::Relaxed);
         let left = line.unsent.fetch_sub(*bytes, Ordering::SeqCst) - *bytes;
         if left < RESUME_BELOW && line.wants_room.swap(false, Ordering::SeqCst) {
             line.mailbox.put(Word::Room(line.peer));
