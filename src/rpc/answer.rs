@@ -1,7 +1,7 @@
 //! Answers, and how failures travel in them.
 //!
-//! A failure has the nearest code that the first release knows. Its value, which that release
-//! ignores, can hold a [`Detail`] and then a reason as text.
+//! A failure is sent under the nearest code that the first release knows. That release ignores a
+//! failure's value, so the value can hold a [`Detail`] and then a reason as text.
 
 use serde::Serialize;
 
@@ -24,8 +24,8 @@ enum Detail {
     Failed = 5,
 }
 
-/// Whether a caller is told why postcard's bytes did not fit a type. Programs that were written for
-/// the first release expect the errors that have no room for that.
+/// Where the reason goes when postcard's bytes do not fit a type: to the log, or into the error.
+/// Polled programs match on `BadArguments` and `BadResult`, which have no room for a reason.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Mismatches {
     #[default]
@@ -138,7 +138,7 @@ impl Answer {
     }
 }
 
-/// The error that an answer is, where the caller expected another.
+/// The error for an answer that is a failure, or is of a kind that its call cannot have.
 #[cold]
 pub(super) fn error_of(code: AnswerCode, value: &[u8], mismatches: Mismatches) -> Error {
     use AnswerCode::*;

@@ -16,11 +16,13 @@ pub enum Error {
     )]
     UnknownProcedure,
     /// The arguments' bytes do not fit the server's types, so the procedure did not run. The log has
-    /// the details. Async clients and MessagePack give [`Self::InvalidArguments`] in its place.
+    /// the reason. Handle [`Self::InvalidArguments`] too: it has the reason, and takes this error's
+    /// place with async clients and with MessagePack.
     #[error("the arguments could not be decoded; do both sides have the same types?")]
     BadArguments,
-    /// The result's bytes do not fit the caller's type. The log has the details. Async clients and
-    /// MessagePack give [`Self::InvalidResult`] in its place.
+    /// The result's bytes do not fit the caller's type. The log has the reason. Handle
+    /// [`Self::InvalidResult`] too: it has the reason, and takes this error's place with async
+    /// clients and with MessagePack.
     #[error("the result could not be decoded; do both sides have the same types?")]
     BadResult,
     /// The procedure panicked.
@@ -55,7 +57,7 @@ pub enum Error {
         /// Whether the procedure may have run.
         outcome: Outcome,
     },
-    /// The endpoint behind a [`Handle`](super::Handle) has stopped.
+    /// The endpoint behind a [`Handle`](super::Handle) or an async client has stopped.
     #[error("the endpoint's thread has stopped")]
     Stopped,
     /// The endpoint is not the client's, or could not send the call or wait for it.
@@ -80,7 +82,7 @@ pub enum Error {
     #[error("the call was refused: {reason}")]
     #[non_exhaustive]
     Refused {
-        /// What it said.
+        /// The reason that the interceptor or the layer gave.
         reason: String,
     },
     /// The server is shutting down, and takes no new calls. The procedure did not run.
@@ -93,7 +95,7 @@ pub enum Error {
         /// What the last attempts to connect met.
         reason: String,
     },
-    /// The call was ended while under way: by a tower layer, by a bad item in an upload, or by a
+    /// The call was ended while under way: by a tower layer, by an upload that broke, or by a
     /// server whose time to drain ran out. The procedure may have run.
     #[error("the call failed: {reason}")]
     #[non_exhaustive]

@@ -30,11 +30,11 @@ struct State {
     items: VecDeque<Vec<u8>>,
     bytes: usize,
     received: u32,
-    /// What has been read since credit was last given.
+    /// The items and bytes that have been read since credit was last given.
     read: (u32, usize),
     is_accepted: bool,
     has_ended: bool,
-    /// It is given once, after the items.
+    /// The reader gets this once, after the items.
     error: Option<Error>,
     wakers: Vec<Waker>,
     meter: Option<Box<Meter>>,
@@ -85,7 +85,8 @@ impl Inbox {
         self.number.load(Ordering::Relaxed)
     }
 
-    /// Whether `word` counts the items that have come. If not, one was refused on its way here.
+    /// Whether the count in an answer's second `word` equals the items that have come. If not, the
+    /// endpoint has refused an item, as for lack of memory, and the stream has a gap.
     pub fn is_in_step(&self, word: u32) -> bool {
         lock(&self.state).received & ITEM_MASK == word & ITEM_MASK
     }

@@ -13,9 +13,9 @@ use crate::{Clock, Peer, PublicKey};
 /// before the deadline that its server has.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(3);
 
-/// Sees every call of a client or a server, as to check a token or to count.
+/// Code that runs around every call of a client or a server, for example to check a token.
 ///
-/// Both methods run in the call's way, so they must be quick and must not wait. A closure that takes
+/// Both methods hold up the call and its thread, so they must be quick and must not wait. A closure that takes
 /// `&mut CallInfo` is an interceptor that has only [`before`](Self::before).
 ///
 /// ```
@@ -123,8 +123,8 @@ impl Interceptors {
         self.0 = Some(earlier.chain([Arc::new(interceptor) as _]).collect());
     }
 
-    /// Runs each `before`, and returns what will run each `after`. If one refuses the call, those
-    /// have been run, and its reason is the error.
+    /// Runs each `before`, and returns the observation that will run each `after`. If an interceptor
+    /// refuses the call, each `after` runs at once, and the reason is the error.
     pub fn begin(
         &self,
         call: &mut CallInfo,
@@ -145,7 +145,7 @@ impl Interceptors {
     }
 }
 
-/// The duty to tell the interceptors how a call ended. If it is dropped, the call was cancelled.
+/// Runs the interceptors' `after` once for a call. Dropping it unfinished reports a cancellation.
 #[derive(Default)]
 pub(super) struct Observation(Option<Box<Observed>>);
 

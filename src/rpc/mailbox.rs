@@ -1,4 +1,4 @@
-//! How things that hold no endpoint, on any thread, leave word for the dispatcher.
+//! A queue to the thread that polls the endpoint, for tickets, responders and tasks on any thread.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -25,7 +25,7 @@ impl<T> Default for Mailbox<T> {
 }
 
 impl<T> Mailbox<T> {
-    /// Says whom to wake, unless that has been said.
+    /// Sets the waker that a new item wakes, unless one is set.
     #[inline]
     pub fn attach(&self, waker: impl FnOnce() -> Waker) {
         self.waker.get_or_init(waker);

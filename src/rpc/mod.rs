@@ -1,5 +1,9 @@
 //! Remote procedure calls with serde types, built on the endpoint's public API.
 //!
+//! The clients and servers of this module are *polled*: they run while the program polls its
+//! endpoint, and need no async runtime. **For a tokio program, use the module `aio`** (feature
+//! `tokio`). The two kinds can call each other.
+//!
 //! ```
 //! use amcell::Endpoint;
 //! use amcell::rpc::{Caller, Rpc, service};
@@ -32,8 +36,6 @@
 //! [`Ticket`], or go through a [`Handle`] from another thread. A procedure runs at most once per
 //! call, and can answer later through a [`Responder`] or a [`Sink`]. An [`Interceptor`] runs around
 //! every call.
-//!
-//! With the feature `tokio`, the module `aio` has async clients and servers for the same calls.
 
 #[cfg(feature = "tokio")]
 pub mod aio;

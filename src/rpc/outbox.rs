@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use crate::{Context, Error, Peer, RequestId};
 
-/// Nothing tells a layer when the program reads its returned requests.
-const RETRY_AFTER: Duration = Duration::from_millis(10);
+/// Posting fails while too many returned requests are unread. Nothing tells a layer when the program
+/// has read them, so the layer tries again after this long.
+pub(super) const RETRY_AFTER: Duration = Duration::from_millis(10);
 
-/// Each message has a `G`, which is dropped when the message has been posted.
+/// Keeps each peer's messages in order until its post queue takes them. Each message has a guard
+/// `G`, which is dropped then.
 pub(super) struct Outbox<G> {
     waiting: BTreeMap<Peer, VecDeque<Waiting<G>>>,
 }
@@ -41,7 +43,7 @@ impl<G> Outbox<G> {
         }
     }
 
-    /// Call it at every wake-up.
+    /// Posts the waiting messages that now fit. The owner calls this at every wake-up.
     pub fn retry(&mut self, context: &mut Context) {
         self.waiting.retain(|&peer, messages| {
             while let Some((id, message, _)) = messages.front_mut()

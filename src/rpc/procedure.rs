@@ -33,8 +33,8 @@ impl Procedure {
     }
 }
 
-/// Every server has it. Its answer comes after all that were ready before, and says whether the
-/// server is draining.
+/// A procedure that every server has. Its answer follows all answers that were ready before, and says
+/// whether the server is draining.
 pub(super) const PING: &Procedure =
     &Procedure::new::<(), ()>(["amcell.rpc.ping"; 2], Encoding::Postcard);
 
@@ -89,8 +89,9 @@ macro_rules! __rpc_shared {
     };
     (@several) => { ::core::compile_error!("`service!` takes one trait; use it once for each"); };
 
-    // Runs `$body` unless the attributes remove the procedure. A statement cannot have most
-    // attributes, so it is a function, which hides the trait's empty one for as long as it is there.
+    // Runs `$body` unless a `cfg` attribute removes the procedure. A statement cannot have most
+    // attributes, so the body is an inherent function. If that is removed, the call finds the empty
+    // function of the trait `__Absent`.
     (@if_present [$($attribute:tt)*] <$generic:ident: $bound:ident>($($arg:ident: $type:ty),*) $body:block) => {{
         struct __Procedure;
         #[allow(dead_code)]

@@ -8,7 +8,7 @@ use super::unwind::lock;
 
 /// How many items of a polled server's stream may be unread.
 pub(super) const POLLED_ITEMS: usize = 64;
-/// How many of any stream may be.
+/// How many items of an async server's stream, or of an upload, may be unread.
 pub(super) const MAX_ITEMS: usize = 1024;
 /// An item is sent only while those that are unread have fewer bytes than this.
 pub(super) const MAX_BYTES: usize = 1 << 20;
@@ -21,7 +21,8 @@ struct State {
     bytes: usize,
     max_items: usize,
     max_bytes: usize,
-    /// The task that sends, and the one that must hear of the call's end. They are usually one.
+    /// The task that sends items, and the task that must hear of the call's end. Usually one task
+    /// does both.
     wakers: Vec<Waker>,
 }
 

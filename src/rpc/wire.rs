@@ -9,7 +9,7 @@ use crate::{Context, Peer, ReplyId, RequestId};
 
 pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.rpc.answer");
 pub(super) const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.late-answer");
-/// The call's number, and how many more items the caller has read. None cancels the call.
+/// Has the call's number, and how many more items the caller has read. A count of 0 cancels the call.
 pub(super) const CREDIT_OR_CANCEL: RequestId<[u8]> = RequestId::named("amcell.rpc.steer");
 /// An item or the end of the caller's stream, with the header of an answer.
 pub(super) const UPLOAD: RequestId<[u8]> = RequestId::named("amcell.rpc.upload");
@@ -28,7 +28,7 @@ pub(super) const HAS_METADATA: u32 = 1 << 31;
 pub(super) const LONG_BYTES: usize = 16 << 10;
 
 /// Whether `peer` knows what wire format 2 has added to calls: metadata, credit by bytes, and the
-/// word that a stream is accepted.
+/// answer [`AnswerCode::Accepted`].
 pub(super) fn has_format_2(context: &Context, peer: Peer) -> bool {
     context.wire_format(peer) >= Some(2)
 }

@@ -8,8 +8,8 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
-use super::client::{Client, Patience, UNIT_BYTES, UNITS};
-use super::dialer::Link;
+use super::client::{Client, RetryLimit, UNIT_BYTES, UNITS};
+use super::dialer::Connection;
 use crate::Outcome;
 use crate::rpc::answer::{Answer, Mismatches};
 use crate::rpc::client::{InboxTaker, Note, Order, Reader, Taker};
@@ -32,7 +32,7 @@ pub(super) struct Attempts {
     pub is_idempotent: bool,
     /// The items are taken only when a procedure has started. After that, nothing is tried again.
     pub upload: Option<Arc<Mutex<Option<Items>>>>,
-    pub patience: Patience,
+    pub retry_limit: RetryLimit,
 }
 
 /// A call that has been handed to the endpoint. Dropping it cancels that.
@@ -53,27 +53,29 @@ impl Drop for Attempt {
 impl Attempts {
     /// Returns the attempt whose result has come, or whose stream has begun.
     ///
-    /// Rare waits are boxed, here and along a call's way, as its future is copied several times.
+    /// A call's future is moved several times, so rare waits are boxed to keep it small.
     pub async fn run(mut self, info: CallInfo) -> Result<Attempt> {
         let (client, mut backoff) = (Arc::clone(&self.client.0), Backoff::new());
         let is_long = self.message.len() > LONG_BYTES;
         let units = self.message.len().div_ceil(UNIT_BYTES).min(UNITS) as u32;
         let room = if is_long { &client.long_calls } else { &client.short_calls };
-        let _turn = room.acquire_many(units).await;
+        let _permit = room.acquire_many(units).await;
         loop {
-            let link = client.link(&mut self.patience).await?;
-            let attempt = self.start(link, is_long, &info);
+            let connection = client.connection(&mut self.retry_limit).await?;
+            let attempt = self.start(connection, is_long, &info);
             let inbox = &attempt.reader.inbox;
-            let outcome = match self.is_stream && !link.has_format_2 {
+            let outcome = match self.is_stream && !connection.has_format_2 {
                 true => Ok(()),
                 false => poll_fn(|context| inbox.poll_begun(context.waker())).await,
             };
             let Err(error) = outcome else { return Ok(attempt) };
             drop(attempt);
             if matches!(error, Error::Draining | Error::PeerLost { .. }) {
-                client.retire(link);
+                client.retire(connection);
             }
-            if !self.may_repeat(&error) || Instant::now() >= client.give_up_at(&mut self.patience) {
+            if !self.may_repeat(&error)
+                || Instant::now() >= client.give_up_at(&mut self.retry_limit)
+            {
                 return Err(error);
             } else if let Error::Busy = error {
                 Box::pin(tokio::time::sleep(backoff.next())).await;
@@ -93,7 +95,7 @@ impl Attempts {
             }
     }
 
-    fn start(&self, link: Link, is_long: bool, info: &CallInfo) -> Attempt {
+    fn start(&self, connection: Connection, is_long: bool, info: &CallInfo) -> Attempt {
         let (client, procedure) = (&self.client.0, self.procedure);
         let reader = Reader {
             remote: Arc::clone(&client.remote),
@@ -108,7 +110,7 @@ impl Attempts {
         });
         let is_bulk = is_long || self.is_stream || uploader.is_some();
         let order = Order {
-            peer: if is_bulk { link.bulk } else { link.first },
+            peer: if is_bulk { connection.bulk } else { connection.first },
             procedure,
             metadata: info.metadata.clone(),
             deadline: info.deadline,

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::attempts::{Attempt, Attempts, Items};
 use super::caller::inherited_deadline;
-use super::client::Patience;
+use super::client::RetryLimit;
 use super::{BoxFuture, Client, Stream, Streaming};
 use crate::rpc::codec::Schema;
 use crate::rpc::intercept::Observation;
@@ -155,18 +155,18 @@ impl Draft {
         let (start_by, deadline) = (earliest(own), earliest(own.filter(|_| !may_last)));
         let answer_by = if upload.is_some() { deadline } else { start_by };
 
-        let mut patience = Patience::Untried(start_by);
-        let link = match &message {
-            Ok(_) => shared.link(&mut patience).await.map(Some),
+        let mut retry_limit = RetryLimit::Untried(start_by);
+        let connection = match &message {
+            Ok(_) => shared.connection(&mut retry_limit).await.map(Some),
             Err(_) => Ok(None),
         };
-        let known = link.as_ref().ok().copied().flatten();
+        let known = connection.as_ref().ok().copied().flatten();
         let mut info = CallInfo {
             procedure: procedure.name,
             is_incoming: false,
-            peer: known.map(|link| link.first),
-            peer_addr: known.map(|link| link.address),
-            peer_identity: known.and_then(|link| link.identity),
+            peer: known.map(|connection| connection.first),
+            peer_addr: known.map(|connection| connection.address),
+            peer_identity: known.and_then(|connection| connection.identity),
             deadline,
             metadata,
             trace: Default::default(),
@@ -174,7 +174,7 @@ impl Draft {
         let start = || (shared.clock.clone(), started_at.unwrap_or_else(Instant::now));
         let begun = shared.interceptors.begin(&mut info, start);
         let mut observation = begun.map_err(|reason| Error::Refused { reason })?;
-        let outcome = match link.and(message) {
+        let outcome = match connection.and(message) {
             Ok(message) => {
                 let (message, upload) =
                     (Arc::new(message), upload.map(|it| Arc::new(Mutex::new(Some(it)))));
@@ -185,7 +185,7 @@ impl Draft {
                     is_stream,
                     is_idempotent,
                     upload,
-                    patience,
+                    retry_limit,
                 };
                 if shared.layers.is_empty() {
                     within(answer_by, pin!(attempts.run(info))).await

@@ -9,7 +9,8 @@ use std::{fmt, io};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
-use super::dialer::{Dialer, Link, Status, Target};
+use super::YEARS;
+use super::dialer::{Connection, Dialer, Status, Target};
 use super::driver::Driver;
 use super::layers::{LayerList, Layers};
 use super::spinner::DEFAULT_SPIN;
@@ -18,8 +19,8 @@ use crate::rpc::intercept::Interceptors;
 use crate::rpc::{Error, Interceptor, Result, Rpc};
 use crate::{Builder, Clock, PublicKey};
 
-/// A call that is under way takes a unit for each 4 KiB of its arguments, and at least one. Short
-/// calls have this many units, and long ones as many of their own.
+/// Limits the calls that a client has under way. A call takes a unit for each 4 KiB of its arguments,
+/// and at least one. Short calls share this many units, and long calls share as many more.
 pub(super) const UNITS: usize = 8192;
 pub(super) const UNIT_BYTES: usize = 4 << 10;
 
@@ -28,8 +29,8 @@ const RETRY_FOR: Duration = Duration::from_secs(10);
 
 /// When a call stops waiting for a server, and being tried again.
 #[derive(Clone, Copy)]
-pub(super) enum Patience {
-    /// It has had no trouble yet. This is its deadline.
+pub(super) enum RetryLimit {
+    /// The call has not had to wait or been repeated yet. This holds its deadline.
     Untried(Option<std::time::Instant>),
     Until(Instant),
 }
@@ -79,24 +80,24 @@ impl Client {
 
     /// The address of the server that calls now go to, if there is one.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.0.current_link().map(|link| link.address)
+        self.0.current_connection().map(|connection| connection.address)
     }
 }
 
 impl Shared {
-    fn current_link(&self) -> Option<Link> {
-        if let Status::Up(link) = *self.status.borrow() { Some(link) } else { None }
+    fn current_connection(&self) -> Option<Connection> {
+        if let Status::Up(connection) = *self.status.borrow() { Some(connection) } else { None }
     }
 
-    /// The link to call on, which is waited for if need be.
-    pub async fn link(&self, patience: &mut Patience) -> Result<Link> {
-        match self.current_link() {
-            Some(link) => Ok(link),
-            None => Box::pin(self.wait_for_link(self.give_up_at(patience))).await,
+    /// The connection to call on, which is waited for if need be.
+    pub async fn connection(&self, retry_limit: &mut RetryLimit) -> Result<Connection> {
+        match self.current_connection() {
+            Some(connection) => Ok(connection),
+            None => Box::pin(self.wait_for_connection(self.give_up_at(retry_limit))).await,
         }
     }
 
-    async fn wait_for_link(&self, give_up_at: Instant) -> Result<Link> {
+    async fn wait_for_connection(&self, give_up_at: Instant) -> Result<Connection> {
         let is_settled = |status: &Status| {
             !matches!(status, Status::Connecting | Status::Down { is_hopeless: false, .. })
         };
@@ -105,35 +106,35 @@ impl Shared {
         self.outcome()
     }
 
-    /// When a call that has trouble stops trying. Its first trouble sets that.
-    pub fn give_up_at(&self, patience: &mut Patience) -> Instant {
-        const YEARS: Duration = Duration::from_secs(1 << 28);
-        /// It stops one tick of the runtime's timer early, so that its error is the trouble itself.
+    /// When a call stops waiting and trying again. The time counts from the first use of this.
+    pub fn give_up_at(&self, retry_limit: &mut RetryLimit) -> Instant {
+        /// A call gives up one tick of tokio's timer before its deadline, so that it fails with the
+        /// cause and not with `TimedOut`.
         const TICK: Duration = Duration::from_millis(1);
-        let deadline = match *patience {
-            Patience::Until(time) => return time,
-            Patience::Untried(deadline) => deadline.map(|at| Instant::from_std(at) - TICK),
+        let deadline = match *retry_limit {
+            RetryLimit::Until(time) => return time,
+            RetryLimit::Untried(deadline) => deadline.map(|at| Instant::from_std(at) - TICK),
         };
         let limit = self.retry_for.unwrap_or(if deadline.is_some() { YEARS } else { RETRY_FOR });
         let limit = Instant::now() + limit.min(YEARS);
         let time = deadline.map_or(limit, |deadline| deadline.min(limit));
-        *patience = Patience::Until(time);
+        *retry_limit = RetryLimit::Until(time);
         time
     }
 
-    fn outcome(&self) -> Result<Link> {
+    fn outcome(&self) -> Result<Connection> {
         match &*self.status.borrow() {
-            Status::Up(link) => Ok(*link),
+            Status::Up(connection) => Ok(*connection),
             Status::Connecting => Err(Error::Unavailable { reason: "still connecting".into() }),
             Status::Down { reason, .. } => Err(Error::Unavailable { reason: reason.clone() }),
             Status::Stopped => Err(Error::Stopped),
         }
     }
 
-    /// Has no more calls made on `link`.
-    pub fn retire(&self, link: Link) {
+    /// Keeps further calls off `connection`, and has the dialer look for another server.
+    pub fn retire(&self, connection: Connection) {
         self.status.send_if_modified(|status| {
-            let is_current = matches!(status, Status::Up(current) if *current == link);
+            let is_current = matches!(status, Status::Up(current) if *current == connection);
             if is_current {
                 *status = Status::Connecting;
             }
@@ -195,7 +196,7 @@ impl ClientBuilder {
         self
     }
 
-    /// Adds an interceptor. It sees each call once, however often that is tried.
+    /// Adds an interceptor. It sees each call once, however often the call is tried.
     pub fn intercept(mut self, interceptor: impl Interceptor) -> Self {
         self.interceptors.add(interceptor);
         self
@@ -216,8 +217,9 @@ impl ClientBuilder {
         self
     }
 
-    /// How long a call waits for a server and is tried again, from its first trouble. Zero has calls
-    /// fail at once. By default a call is tried until its deadline, or for 10 s if it has none.
+    /// How long a call may wait for a server and be tried again, counted from when it first has to.
+    /// With zero, such a call fails at once. By default a call is tried until its deadline, or for
+    /// 10 s if it has none.
     pub fn retry_for(mut self, time: Duration) -> Self {
         self.retry_for = Some(time);
         self
@@ -244,7 +246,8 @@ impl ClientBuilder {
         Ok(client)
     }
 
-    /// Makes the client at once, so that a program can start before its servers.
+    /// Makes the client at once and connects in the background, so that a program can start before
+    /// its servers. Calls wait for the connection.
     ///
     /// # Errors
     /// [`Error::Endpoint`] if there is no address or no runtime, an address is a URL, or the endpoint

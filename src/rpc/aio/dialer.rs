@@ -24,7 +24,7 @@ const STEADY: Duration = Duration::from_secs(1);
 
 /// A connection whose server has said that it takes calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Link {
+pub(super) struct Connection {
     pub address: SocketAddr,
     pub identity: Option<PublicKey>,
     /// For short calls.
@@ -38,7 +38,7 @@ pub(super) struct Link {
 #[derive(Clone, Debug)]
 pub(super) enum Status {
     Connecting,
-    Up(Link),
+    Up(Connection),
     /// Every address has been tried, and is being tried again.
     Down {
         reason: String,
@@ -89,7 +89,7 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub async fn run(mut self) {
-        /// Tells the calls also if the runtime drops the task.
+        /// Tells waiting calls that the client has stopped, also if the runtime drops this task.
         struct Stop(Arc<watch::Sender<Status>>);
         impl Drop for Stop {
             fn drop(&mut self) {
@@ -114,9 +114,9 @@ impl Dialer {
     async fn stay_connected(&mut self) -> Result<()> {
         let mut backoff = Backoff::new();
         loop {
-            if let Some(link) = self.try_each().await? {
+            if let Some(connection) = self.try_each().await? {
                 let since = Instant::now();
-                self.use_link(link).await?;
+                self.use_connection(connection).await?;
                 if since.elapsed() >= STEADY {
                     backoff = Backoff::new();
                     continue;
@@ -126,13 +126,15 @@ impl Dialer {
         }
     }
 
-    /// Lets calls use `link` until it ends, or until one of them finds its server draining.
-    async fn use_link(&mut self, link: Link) -> Result<()> {
+    /// Lets calls use `connection` until it ends, or until one of them finds its server draining.
+    async fn use_connection(&mut self, connection: Connection) -> Result<()> {
         let Self { driver, status, .. } = self;
-        status.send_replace(Status::Up(link));
+        status.send_replace(Status::Up(connection));
         let mut changes = status.subscribe();
         let has_ended = |endpoint: &mut crate::Endpoint| {
-            [link.first, link.bulk].iter().any(|&peer| endpoint.check_peer(peer).is_err())
+            [connection.first, connection.bulk]
+                .iter()
+                .any(|&peer| endpoint.check_peer(peer).is_err())
         };
         tokio::select! {
             biased;
@@ -141,25 +143,25 @@ impl Dialer {
                 outcome?;
                 // If only the second channel has ended, the first would keep the client from
                 // connecting to this address again, and its long results would never come.
-                if driver.endpoint.check_peer(link.first).is_ok() {
-                    driver.endpoint.start_close(link.first);
+                if driver.endpoint.check_peer(connection.first).is_ok() {
+                    driver.endpoint.start_close(connection.first);
                 }
             }
         }
         status.send_replace(Status::Connecting);
-        self.draining.push((link.first, link.address));
+        self.draining.push((connection.first, connection.address));
         Ok(())
     }
 
     /// Tries each target once. The one that is tried goes to the end of the list.
-    async fn try_each(&mut self) -> Result<Option<Link>> {
+    async fn try_each(&mut self) -> Result<Option<Connection>> {
         let (mut reasons, mut is_hopeless) = (Vec::new(), true);
         for _ in 0..self.targets.len() {
             let target = self.targets[0].clone();
             self.targets.rotate_left(1);
             let dialed = timeout(self.connect_timeout, self.dial(target.clone())).await;
             let error = match dialed.unwrap_or(Err(Error::TimedOut)) {
-                Ok(link) => return Ok(Some(link)),
+                Ok(connection) => return Ok(Some(connection)),
                 Err(error) => error,
             };
             self.dialing.take().inspect(|&peer| self.driver.endpoint.disconnect(peer));
@@ -176,7 +178,7 @@ impl Dialer {
         Ok(None)
     }
 
-    async fn dial(&mut self, target: Target) -> Result<Link> {
+    async fn dial(&mut self, target: Target) -> Result<Connection> {
         let key = if let Target::Name(_, key) = target { key } else { None };
         let mut addresses = self.driver.run_during(target.resolve()).await??;
         let (endpoint, count) = (&mut self.driver.endpoint, addresses.len());
@@ -198,26 +200,26 @@ impl Dialer {
         endpoint.check_peer(first).map_err(Error::of_unsent)?;
         let address = endpoint.peer_addr(first).expect("it is connected");
         let has_format_2 = wire::has_format_2(endpoint, first);
-        let mut link = Link {
+        let mut connection = Connection {
             address,
             identity: endpoint.peer_identity(first),
             first,
             bulk: endpoint.open_channel(first).unwrap_or(first),
             has_format_2,
         };
-        if link.bulk != first {
-            endpoint.post(link.bulk, wire::LONG_ANSWERS_HERE, &[])?;
+        if connection.bulk != first {
+            endpoint.post(connection.bulk, wire::LONG_ANSWERS_HERE, &[])?;
         }
         // No call is risked on a connection until its server is known to close it properly.
-        let mut greeted = self.ping(link.bulk).await;
+        let mut greeted = self.ping(connection.bulk).await;
         if let Err(Error::PeerLost { cause: Cause::TooManyPeers, .. }) = greeted {
-            (link.bulk, greeted) = (first, self.ping(first).await);
+            (connection.bulk, greeted) = (first, self.ping(first).await);
         }
         match greeted {
             // A released server has no ping.
             Ok(()) | Err(Error::UnknownProcedure) => {
                 self.dialing = None;
-                Ok(link)
+                Ok(connection)
             }
             Err(error) => Err(error),
         }
@@ -238,14 +240,14 @@ impl Dialer {
     }
 }
 
-/// A wildcard address that is called stands for this host.
+/// Whether connecting to `called` would reach `known`. A wildcard address stands for this host.
 fn is_same(known: SocketAddr, called: SocketAddr) -> bool {
     let is_own = called.ip().is_unspecified() && known.ip().is_loopback();
     known.port() == called.port()
         && (is_own || known.ip().to_canonical() == called.ip().to_canonical())
 }
 
-/// Whether only a change of settings can cure it.
+/// Whether an attempt to connect will fail in the same way until a setting is changed.
 fn is_lasting(error: &Error) -> bool {
     use Cause::*;
     match error {

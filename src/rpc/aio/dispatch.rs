@@ -25,8 +25,8 @@ use crate::rpc::wire::{self, AnswerCode};
 use crate::rpc::{CallInfo, Rpc};
 use crate::{Builder, Request};
 
-/// A procedure that gets this far without waiting is worth a task of its own, which can then run on
-/// another core. A quicker one is begun in its handler, where it can answer with the reply.
+/// A procedure whose first poll takes less than this is begun in its handler, where it can answer
+/// with the request's reply. A slower one is worth a task of its own, which can run on another core.
 const QUICK: Duration = Duration::from_micros(30);
 /// None of a peer's procedures starts while this many bytes of answers wait to be sent to it.
 const MAX_UNSENT_BYTES: usize = 32 << 20;
@@ -48,13 +48,14 @@ struct Entry {
     procedure: &'static Procedure,
     kind: Kind,
     start: Box<dyn Fn(Invocation, Caller) -> BoxFuture<Answer> + Send + Sync>,
-    /// Whether its last first poll was [`QUICK`].
+    /// Whether the first poll of its latest call was [`QUICK`].
     is_quick: AtomicBool,
 }
 
 /// What all procedures of a server share.
 pub(super) struct Host {
-    pub turns: Arc<Semaphore>,
+    /// One for each procedure that may run at once.
+    pub permits: Arc<Semaphore>,
     pub layers: Layers,
     pub drain_by: Arc<watch::Receiver<DrainBy>>,
     pub runtime: tokio::runtime::Handle,
@@ -188,7 +189,8 @@ struct Run {
 }
 
 impl Run {
-    /// The layers are left when a stream has begun. An idle one would hold their limits for ever.
+    /// Runs the call inside the tower layers. A stream leaves them once it has begun, as an idle
+    /// stream would otherwise keep its place in their limits for ever.
     async fn through_layers(mut self, info: CallInfo) -> Answer {
         let (host, has_begun) = (Arc::clone(&self.host), Arc::<AtomicBool>::default());
         self.has_begun = Some(Arc::clone(&has_begun));
@@ -212,9 +214,10 @@ impl Run {
 
     async fn invoke(self, info: CallInfo) -> Answer {
         let has_room = |_: &_| self.token.line.has_room(MAX_UNSENT_BYTES);
-        let turn = match Arc::clone(&self.host.turns).try_acquire_owned().ok().filter(has_room) {
-            Some(turn) => turn,
-            None => Box::pin(wait_for_turn(&self.host, &self.token)).await,
+        let permit = match Arc::clone(&self.host.permits).try_acquire_owned().ok().filter(has_room)
+        {
+            Some(permit) => permit,
+            None => Box::pin(wait_for_permit(&self.host, &self.token)).await,
         };
         if info.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Answer::bare(AnswerCode::TimedOut);
@@ -227,7 +230,7 @@ impl Run {
             token,
             request,
             upload,
-            turn,
+            permit,
             has_format_2,
             has_begun,
         };
@@ -236,14 +239,14 @@ impl Run {
     }
 }
 
-/// A client that does not read its answers waits without holding a turn.
-async fn wait_for_turn(host: &Host, token: &Token) -> OwnedSemaphorePermit {
+/// Waits for a permit to run. A call whose client does not take its answers waits without one.
+async fn wait_for_permit(host: &Host, token: &Token) -> OwnedSemaphorePermit {
     loop {
-        let turn = Arc::clone(&host.turns).acquire_owned().await.expect("it is never closed");
+        let permit = Arc::clone(&host.permits).acquire_owned().await.expect("it is never closed");
         if token.line.has_room(MAX_UNSENT_BYTES) {
-            return turn;
+            return permit;
         }
-        drop(turn);
+        drop(permit);
         poll_fn(|context| {
             token.window.watch(context.waker());
             if token.line.has_room(MAX_UNSENT_BYTES) { Poll::Ready(()) } else { Poll::Pending }

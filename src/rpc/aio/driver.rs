@@ -139,7 +139,7 @@ impl Driver {
     }
 
     async fn sleep(&mut self, timeout: Option<Duration>) -> std::io::Result<()> {
-        // Setting a timer is dear, so one that is due earlier is left to cause a needless poll.
+        // Resetting the timer costs more than a needless poll, so one that is due earlier stays.
         let until = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(until) =
             until.filter(|&at| self.timer.is_elapsed() || at < self.timer.deadline())
@@ -170,7 +170,7 @@ impl Driver {
         });
         let closed = closed.await.unwrap_or(Err(Error::TimedOut.into()));
         if self.endpoint.peers().next().is_some() {
-            // Dropping it waits for those that are left to have what was sent.
+            // Dropping the endpoint blocks until the remaining peers have what was sent to them.
             _ = tokio::task::spawn_blocking(move || drop(self)).await;
         }
         closed

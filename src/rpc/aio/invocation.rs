@@ -26,10 +26,10 @@ pub struct Invocation {
     pub(super) request: (Vec<u8>, usize),
     pub(super) upload: Option<Arc<Inbox>>,
     /// Its place among the procedures that may run at once.
-    pub(super) turn: OwnedSemaphorePermit,
+    pub(super) permit: OwnedSemaphorePermit,
     /// Whether the client wants to hear that its stream has begun.
     pub(super) has_format_2: bool,
-    /// Tells the layers, if there are any, the same.
+    /// Tells the tower layers, if there are any, that the stream has begun.
     pub(super) has_begun: Option<Arc<AtomicBool>>,
 }
 
@@ -57,7 +57,7 @@ impl Invocation {
         Answer::of(AnswerCode::Done, self.procedure.result, &result)
     }
 
-    /// Runs a procedure on the runtime's pool. It keeps its turn even if its call is cancelled.
+    /// Runs a procedure on the runtime's pool. It keeps its permit even if its call is cancelled.
     pub async fn on_pool<R: Serialize>(
         self,
         caller: Caller,
@@ -74,9 +74,9 @@ impl Invocation {
 
     /// Sends a procedure's stream as the client reads it, and gives its last answer.
     pub async fn stream<T: Serialize>(self, items: impl Stream<Item = T>) -> Answer {
-        let Self { procedure, token, turn, has_format_2, has_begun, .. } = self;
-        // Streams can last for ever, and would leave no turns for other calls.
-        drop(turn);
+        let Self { procedure, token, permit, has_format_2, has_begun, .. } = self;
+        // Streams can last for ever, and would leave no permits for other calls.
+        drop(permit);
         has_begun.inspect(|has_begun| has_begun.store(true, Ordering::Relaxed));
         if has_format_2 {
             token.send(Answer::bare(AnswerCode::Accepted));

@@ -27,8 +27,9 @@
 //! ```
 //!
 //! [`service!`] declares a service. A [`Server`] runs it, and a [`Client`] keeps a connection to
-//! one. Each has its endpoints as tasks of the runtime that it was made in, which needs its I/O and
-//! time drivers. They talk to [polled](super) clients and servers of the same names too.
+//! a server. Both run as tasks of the runtime that they were made in, which must have its I/O and time
+//! drivers enabled. They also talk to the [polled](super) clients and servers, which are the choice
+//! for a program without tokio.
 
 mod attempts;
 mod backoff;
@@ -66,5 +67,8 @@ pub mod __macros {
     pub use super::dispatch::Kind;
     pub use super::invocation::Invocation;
 }
+
+/// Stands for a wait with no end. Adding it to an `Instant` cannot overflow.
+const YEARS: std::time::Duration = std::time::Duration::from_secs(1 << 28);
 
 type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;

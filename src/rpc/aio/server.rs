@@ -10,6 +10,7 @@ use tokio::sync::{Barrier, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use super::YEARS;
 use super::caller::DrainBy;
 use super::dispatch::{Host, Service};
 use super::driver::Driver;
@@ -62,7 +63,6 @@ impl Server {
     /// with [`Error::Failed`]. [`Error::Endpoint`] if a socket had broken, or a client did not
     /// answer the close within 10 s. The server has stopped all the same.
     pub async fn drain(mut self, grace: Duration) -> Result<()> {
-        const YEARS: Duration = Duration::from_secs(1 << 28);
         self.drain_by.send_replace(Some(Instant::now() + grace.min(YEARS)));
         let (mut outcome, mut calls) = (Ok(()), 0);
         for task in &mut self.tasks {
@@ -162,7 +162,7 @@ impl ServerBuilder {
         self.check().map_err(crate::Error::Config)?;
         let (drain_by, watched) = watch::channel(None);
         let host = Arc::new(Host {
-            turns: Arc::new(Semaphore::new(self.max_running.min(Semaphore::MAX_PERMITS))),
+            permits: Arc::new(Semaphore::new(self.max_running.min(Semaphore::MAX_PERMITS))),
             layers: self.layers.build(),
             drain_by: Arc::new(watched.clone()),
             runtime: tokio::runtime::Handle::current(),
@@ -218,7 +218,7 @@ async fn serve(
     driver.endpoint[pending].start_draining();
     let drained = async {
         driver.run_until(|endpoint| endpoint[pending].is_drained()).await?;
-        // New clients are dealt to every endpoint, so each must go on turning them away.
+        // A new client can reach any endpoint of the group, so each refuses calls until all are done.
         driver.run_during(all_drained.wait()).await.map(drop)
     };
     let drained = tokio::time::timeout_at(deadline.unwrap_or_else(Instant::now), drained).await;

@@ -7,8 +7,9 @@ pub(super) const DEFAULT_SPIN: Duration = Duration::from_micros(100);
 /// After this many futile spins, only one pause in 256 begins with a spin.
 const MAX_MISSES: u32 = 8;
 
-/// Spins after work, for as long as spins end in more work. They do not if calls are rare, or the
-/// peer is far away or needs this very core. Then each futile one doubles the pauses without.
+/// Spins after work, for as long as spins find more work. They find none if calls are rare, or the
+/// peer is far away or needs this very core. Each futile spin multiplies the number of pauses that
+/// then go by without a spin.
 pub(super) struct Spinner {
     time: Duration,
     phase: Phase,

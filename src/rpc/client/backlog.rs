@@ -39,9 +39,9 @@ impl<B: AsRef<[u8]>> Unsent<B> {
         context.post_from(peer, self.id, [&header[..], metadata, self.arguments.as_ref()])
     }
 
-    /// Whether it waits in the backlog even for a caller that would rather hear of a full queue.
-    /// The server cannot count the time in a post queue, and the peer's format is not known while
-    /// connecting.
+    /// Whether the call must wait in the backlog until the connection is open, even if its caller
+    /// would rather hear of a full queue. A timeout must be stated when the call really leaves, and
+    /// metadata depends on the peer's wire format, which is not known while connecting.
     pub fn needs_open_peer(&self) -> bool {
         self.deadline.is_some() && self.number != ONE_WAY || !self.metadata.is_empty()
     }

@@ -69,7 +69,8 @@ impl<A: Serialize> Plan<A> {
         self.terms.procedure.arguments.encode(&self.args, message).map_err(Error::invalid_arguments)
     }
 
-    /// Starts a call that has a ticket.
+    /// Starts a call that has a ticket. A plain call (postcard, with no timeout, metadata,
+    /// interceptor or backlog) is sent from here, and any other by [`Calls::submit`].
     #[inline(always)]
     fn start(&self, mut sender: CallSender, peer: Peer, deadline: Option<Instant>) -> Result<Hold> {
         let mut message = Message::new();
@@ -80,7 +81,7 @@ impl<A: Serialize> Plan<A> {
             let number = self.terms.submit(&mut sender, peer, deadline, Taker::Ticket, &message)?;
             return Ok(Hold::new(number, Calls::remote(*key, sender.context())));
         }
-        let Some(entry) = calls.table.open(peer, procedure.id.number(), true) else {
+        let Some(entry) = calls.table.open(peer, procedure.id.number()) else {
             return Err(Error::Busy);
         };
         let (number, spare) = (entry.number, entry.spare_remote.take());
@@ -277,7 +278,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     fn failed(&self, context: &mut Context, error: Error) -> Result<Ticket<R>> {
         let Terms { key, peer, .. } = self.0.terms;
         let calls = context.state_mut(key)?;
-        let number = calls.table.open(peer, 0, true).ok_or(Error::Busy)?.number;
+        let number = calls.table.open(peer, 0).ok_or(Error::Busy)?.number;
         calls.close(number, Err(error));
         Ok(Ticket { hold: Hold::new(number, Calls::remote(key, context)), result: PhantomData })
     }

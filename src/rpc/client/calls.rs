@@ -26,10 +26,12 @@ pub(in crate::rpc) struct Calls {
     pub interceptors: Interceptors,
     pub(super) deadlines: BTreeSet<(Instant, u32)>,
     pub(super) outbox: Outbox<()>,
-    /// Callbacks to run after the current change, and at the next wake-up.
+    /// Callbacks that [`update`] runs when the current change is complete.
     pub(super) callbacks: Vec<Callback>,
+    /// Callbacks that run at the next wake-up.
     next_wake: Vec<Callback>,
-    /// The peers that are being closed, each with what tells that its last answers have come.
+    /// The peers that are being closed, each with the inbox of a ping that ends when the peer's
+    /// last answers have come.
     pub(super) closing: BTreeMap<Peer, Arc<Inbox>>,
     /// Changes whenever a call ends, so that a wait for any of many can skip its search.
     pub(super) endings: u32,
@@ -76,7 +78,7 @@ impl Calls {
         remote
     }
 
-    /// Has `waker` told of notes, in place of the endpoint's own. It must be said before any call.
+    /// Has notes wake `waker`, in place of the endpoint's own. Call this before any call is made.
     #[cfg(feature = "tokio")]
     pub fn attach(&self, waker: std::task::Waker) {
         self.remote.notes.attach(|| waker);
@@ -211,11 +213,18 @@ impl Calls {
             return self.close(number, Err(error));
         }
         let peer = entry.peer;
-        self.steer(context, peer, number, 0);
+        self.send_credit_or_cancel(context, peer, number, 0);
         self.conclude(number, Err(error));
     }
 
-    fn steer(&mut self, context: &mut Context, peer: Peer, number: u32, credit: u32) {
+    /// A `credit` of 0 cancels the call.
+    fn send_credit_or_cancel(
+        &mut self,
+        context: &mut Context,
+        peer: Peer,
+        number: u32,
+        credit: u32,
+    ) {
         self.outbox.send(context, peer, CREDIT_OR_CANCEL, wire::header(number, credit).into(), ());
     }
 
@@ -225,6 +234,7 @@ impl Calls {
         while let Some(&(deadline, number)) = self.deadlines.first()
             && deadline <= context.now()
         {
+            debug_assert!(!self.has_ended(number), "a call's deadline is removed when it ends");
             self.abort(context, number, Error::TimedOut);
         }
         for peer in self.backlog.peers() {
@@ -240,7 +250,7 @@ impl Calls {
                 Note::Dropped(number) => self.release(number),
                 Note::Credit(inbox, items) => {
                     if let Some(&mut Entry { peer, number, .. }) = self.entry_of(&inbox) {
-                        self.steer(context, peer, number, items);
+                        self.send_credit_or_cancel(context, peer, number, items);
                     }
                 }
                 Note::Cancel(inbox) => {

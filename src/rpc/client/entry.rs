@@ -31,9 +31,9 @@ pub(super) struct Entry {
     short_result: [u8; SHORT_BYTES],
     short_length: u8,
     pub extras: Option<Box<Extras>>,
-    /// While the place is free: the next free place, and what its last ticket held. Reusing that
-    /// saves the next ticket two atomic operations.
+    /// The next free place, while this one is free.
     pub next_free: u32,
+    /// The reference that this place's last ticket held. Reusing it saves two atomic operations.
     pub spare_remote: Option<Arc<Remote>>,
 }
 
@@ -85,7 +85,7 @@ impl Entry {
     }
 }
 
-/// What a plain call does not have.
+/// The parts that most calls do not need, boxed to keep an entry small.
 #[derive(Default)]
 pub(super) struct Extras {
     pub deadline: Option<Instant>,
@@ -98,7 +98,7 @@ pub(super) struct Extras {
     pub encoding: Encoding,
     pub long_result: Option<Vec<u8>>,
     pub error: Option<Error>,
-    // Any other has an inbox.
+    // A stream, or a call from another thread, delivers to an inbox.
     pub inbox: Option<Arc<Inbox>>,
     pub is_stream: bool,
     pub upload: Option<Upload>,

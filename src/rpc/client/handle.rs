@@ -37,6 +37,9 @@ struct HandleShared {
 /// A cloneable way to use an endpoint that has its own thread. It needs no async runtime, and
 /// works with any.
 ///
+/// A tokio program is better served by the module `rpc::aio` (feature `tokio`), whose clients need no
+/// thread of their own and also reconnect.
+///
 /// When the last clone is dropped, the thread drops the endpoint and ends.
 #[derive(Clone)]
 pub struct Handle(Arc<HandleOwner>);
@@ -119,8 +122,8 @@ impl Handle {
         if self.0.shared.tasks.len() < MAX_QUEUED_TASKS { Ok(()) } else { Err(Error::Busy) }
     }
 
-    /// Does the part of a call that its own thread can. Returns the order, its message and the way
-    /// to read what comes of it.
+    /// Encodes a call on the calling thread. Returns the order for the endpoint's thread, the
+    /// encoded arguments, and the reader of the outcome.
     fn prepare<A: Serialize>(
         &self,
         plan: Plan<A>,

@@ -17,8 +17,11 @@ use crate::rpc::unwind::lock;
 /// The coming result of something started through a [`Handle`]: `.await` it, or
 /// [`wait`](Self::wait). Dropping it does not cancel the work, and loses no item of a stream.
 ///
-/// Besides its own errors, any of them can be [`Error::Busy`] if 65,536 tasks are queued, or
-/// [`Error::Stopped`].
+/// Any promise can also fail with [`Error::Busy`] if 65,536 tasks are queued for the handle's thread,
+/// or with [`Error::Stopped`].
+///
+/// In a tokio program, prefer the calls of the module `rpc::aio` (feature `tokio`), which are futures
+/// themselves.
 #[must_use = "a dropped promise's result is thrown away"]
 pub struct Promise<T> {
     source: Source<T>,
@@ -54,8 +57,8 @@ impl<T> Promise<T> {
         Self { source, deadline: Deadline { handle: handle.clone(), time, alarm: None } }
     }
 
-    /// Looks for the result, and then at the deadline. The endpoint keeps that too, but its thread
-    /// may be busy with something else.
+    /// Looks for the result, and then checks the deadline. The endpoint checks the deadline too,
+    /// but its thread may be busy with something else.
     fn look(&self, waker: &Waker) -> Poll<Result<T>> {
         let is_late =
             || self.deadline.time.is_some_and(|at| at <= self.deadline.handle.timer().now());

@@ -14,7 +14,8 @@ use crate::rpc::inbox::Inbox;
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::unwind::shielded;
 
-/// All that a ticket needs besides its number, so that it fits two registers.
+/// The key to an endpoint's calls, and their mailbox. A ticket is only this pointer and a number, so
+/// that it fits two registers.
 #[derive(Default)]
 pub(in crate::rpc) struct Remote {
     pub(super) key: OnceLock<State<Calls>>,
@@ -42,7 +43,7 @@ impl Remote {
         self.notes.put(Note::Dropped(number));
     }
 
-    /// The table's key. It is set before anyone is given this, so this does not wait.
+    /// The key to the calls. [`Calls::remote`] sets it before handing this out, so nothing waits.
     #[inline(always)]
     pub(super) fn key(&self) -> State<Calls> {
         *self.key.wait()

@@ -1,7 +1,8 @@
-//! The general way to make a call, for all that the plain one does not cover.
+//! The general way to make a call: with a timeout, metadata, interceptors, a stream, or from
+//! another thread. `call.rs` has the fast path for calls with none of those.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::backlog::Unsent;
 use super::calls::Calls;
@@ -11,6 +12,7 @@ use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{CallInfo, Observation};
 use crate::rpc::metadata::Metadata;
+use crate::rpc::outbox::RETRY_AFTER;
 use crate::rpc::procedure::{PING, Procedure};
 use crate::rpc::unwind::warn;
 use crate::rpc::window::Window;
@@ -24,7 +26,7 @@ pub(in crate::rpc) struct Order {
     pub metadata: Metadata,
     pub deadline: Option<Instant>,
     pub taker: Taker,
-    /// Whether it waits in the backlog if the post queue is full, and does not fail.
+    /// If the post queue is full, the call waits in the backlog and does not fail as busy.
     pub may_wait: bool,
 }
 
@@ -50,7 +52,7 @@ impl InboxTaker {
 
 impl Drop for Order {
     fn drop(&mut self) {
-        // An order that has been submitted has given its inbox up.
+        // Submitting takes the inbox out, so an order that still has one will never be sent.
         if let Taker::Inbox(taker) = &self.taker {
             taker.inbox.end(Err(Error::Stopped));
         }
@@ -134,7 +136,7 @@ impl Calls {
         }
         let number = match order.taker {
             Taker::Nobody => ONE_WAY,
-            _ => self.table.open(peer, id.number(), true).ok_or(Error::Busy)?.number,
+            _ => self.table.open(peer, id.number()).ok_or(Error::Busy)?.number,
         };
         let call = Unsent { number, id, deadline: order.deadline, metadata, arguments };
         // A call must not overtake those that wait.
@@ -165,17 +167,15 @@ impl Calls {
     /// Posts as many of the calls that wait for `peer` as it has room for.
     pub(super) fn post_backlog(&mut self, context: &mut Context, peer: Peer) {
         while let Some((key, call)) = self.backlog.first(peer) {
-            let (number, is_late) =
-                (call.number, call.deadline.is_some_and(|at| at <= context.now()));
-            let posted = match if is_late {
-                Err(crate::Error::TimedOut)
-            } else {
-                call.post(context, peer)
-            } {
+            let number = call.number;
+            let posted = match call.deadline {
+                Some(deadline) if deadline <= context.now() => Err(crate::Error::TimedOut),
+                _ => call.post(context, peer),
+            };
+            let posted = match posted {
                 Err(crate::Error::Full) => return context.wake_on_room(peer),
-                // Nothing tells a layer when the program reads its returned requests.
                 Err(crate::Error::ReturnedUnread) => {
-                    return context.wake_at(context.now() + Duration::from_millis(10));
+                    return context.wake_at(context.now() + RETRY_AFTER);
                 }
                 posted => posted.map_err(Error::of_unsent),
             };

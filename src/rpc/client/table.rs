@@ -9,7 +9,7 @@ use super::entry::Entry;
 use crate::Peer;
 
 /// The low bits of a call's number are its place in the table. The rest count how often that place
-/// has been used, so that a late word about an earlier call is not taken for one about this.
+/// has been used, so that a late message about an earlier call is not taken for one about this.
 const PLACE_BITS: u32 = 22;
 const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
 const NO_PLACE: u32 = u32::MAX;
@@ -25,10 +25,11 @@ pub(super) struct Table {
     entries: Vec<Entry>,
     /// Calls whose places lie beyond `entries`, because they were pending when it shrank.
     stragglers: BTreeMap<usize, Entry>,
-    /// The last place to have been freed, which leads to the others.
+    /// The head of the list of free places, which `Entry::next_free` links.
     free: u32,
-    /// How many of `entries` are in use, and below how many it shrinks.
+    /// How many of `entries` are in use.
     used: usize,
+    /// The table shrinks when `used` falls below this.
     shrinks_below: usize,
     /// How often it has shrunk. New places count their uses from this.
     shrinks: u32,
@@ -46,16 +47,16 @@ impl Table {
         }
     }
 
-    /// Enters an open call, unless the table is full.
+    /// Enters a call that is open and held, unless the table is full.
     #[inline(always)]
-    pub fn open(&mut self, peer: Peer, procedure: u32, is_held: bool) -> Option<&mut Entry> {
+    pub fn open(&mut self, peer: Peer, procedure: u32) -> Option<&mut Entry> {
         if self.free == NO_PLACE {
             self.grow(peer);
         }
         let entry = self.entries.get_mut(self.free as usize)?;
         (self.free, self.used) = (entry.next_free, self.used + 1);
         (entry.peer, entry.procedure) = (peer, procedure);
-        (entry.is_open, entry.is_held, entry.has_ended) = (true, is_held, false);
+        (entry.is_open, entry.is_held, entry.has_ended) = (true, true, false);
         Some(entry)
     }
 

@@ -12,7 +12,8 @@ use super::remote::Remote;
 use crate::rpc::error::{Error, Result};
 use crate::{Context, Endpoint, State};
 
-/// Up to this many tickets, moving those after the one that is taken costs little.
+/// `wait_any` takes the first ticket that has ended from a list of up to this many, as shifting the
+/// rest costs little.
 const FEW_TICKETS: usize = 1024;
 
 /// A hold on a call, which tells the table when it is dropped.
@@ -133,7 +134,7 @@ pub fn wait_any<R: DeserializeOwned>(
 ) -> Option<(usize, Result<R>)> {
     let (key, count) = (tickets.first()?.hold.key(), tickets.len());
     if count > FEW_TICKETS {
-        catch_up(endpoint, key, tickets);
+        let_many_end(endpoint, key, tickets);
     }
     let (mut index, mut searched_at) = (0, None);
     let waited = endpoint.wait().keep_returned().until(|context| {
@@ -154,9 +155,10 @@ pub fn wait_any<R: DeserializeOwned>(
     Some((index, waited.map_err(Error::from).and_then(|()| ticket.take(endpoint))))
 }
 
-/// A search passes every ticket that is still under way. So while calls end as fast as they are
-/// polled for, a fixed part of them is let end first, and a few such searches see all through.
-fn catch_up<R: DeserializeOwned>(
+/// Polls until a 16th of `tickets` have ended, one of the last few has, or polls end no more calls.
+/// `wait_any` searches from the back, past every ticket that is still under way, so taking results
+/// as they come would be quadratic in the number of tickets.
+fn let_many_end<R: DeserializeOwned>(
     endpoint: &mut Endpoint,
     key: State<Calls>,
     tickets: &[Ticket<R>],

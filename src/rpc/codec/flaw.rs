@@ -5,7 +5,8 @@ use std::fmt::{self, Display};
 
 use serde::de::{self, Expected, Unexpected};
 
-/// The error of the adapters, which a value's own code therefore reports to.
+/// The adapters' error type. A value's `Serialize` and `Deserialize` make their errors as this type,
+/// which keeps the reasons that postcard's own would drop.
 #[derive(Debug)]
 pub(in crate::rpc) struct Flaw(Box<Details>);
 
@@ -43,7 +44,8 @@ impl Flaw {
         Self::new(Kind::Other, reason)
     }
 
-    /// Whether the first release had the right words for it: that the two sides' types differ.
+    /// Whether all that is known is that the bytes do not fit the type. A polled client reports that
+    /// as `BadArguments` or `BadResult`.
     pub fn is_mismatch(&self) -> bool {
         self.0.kind == Kind::Mismatch
     }

@@ -37,7 +37,8 @@ pub enum Encoding {
 #[derive(Clone, Copy, Debug)]
 pub struct Schema {
     pub(super) encoding: Encoding,
-    /// Decodes the type, for code that is only allowed to ask that it can be encoded.
+    /// Decodes the type, to check its [shapes]. It is kept here because the code that encodes a value
+    /// has only the bound `Serialize`.
     rehearse: fn(&[u8], &Shapes) -> Result<(), Flaw>,
 }
 

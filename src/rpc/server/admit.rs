@@ -1,4 +1,5 @@
-//! What every call meets before its procedure, but for the plain ones that need none of it.
+//! The checks before a procedure runs: metadata, interceptors, draining and the deadline. `serve_fn`
+//! skips them for a call that needs none.
 
 use super::pending::Pending;
 use crate::rpc::Rpc;
@@ -10,8 +11,8 @@ use crate::rpc::procedure::Procedure;
 use crate::rpc::wire::{self, ANSWER, AnswerCode, HAS_METADATA, LONG_BYTES, ONE_WAY};
 use crate::{Request, State};
 
-/// A long result is a reply again while this many bytes wait for its peer. Replies hold up the
-/// calls behind them, which then makes the caller slow down.
+/// Long results go on their own channel only while fewer bytes than this wait for the peer. Beyond
+/// that they are sent as replies, which hold up the calls behind them and so slow the caller down.
 const MAX_SET_ASIDE_BYTES: usize = 32 << 20;
 
 /// A call that may run.
@@ -71,7 +72,7 @@ impl Rpc {
     }
 }
 
-/// Gives a call that has no entry its final answer.
+/// Gives the final answer to a call that was never entered in [`Pending`].
 pub(in crate::rpc) fn reply(
     mut request: Request<'_>,
     key: State<Pending>,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::pending::{Pending, PendingCall, calls_of};
-use super::token::{CallKey, Charge, Word};
+use super::token::{CallKey, Charge, Command};
 use crate::rpc::answer::Answer;
 use crate::rpc::unwind::shielded;
 use crate::rpc::wire::{self, AnswerCode, HEADER_BYTES, LATE_ANSWER, LONG_BYTES, ONE_WAY};
@@ -22,16 +22,17 @@ impl Pending {
                 context.wake_at(deadline);
                 break;
             }
+            debug_assert!(self.entries.contains_key(&call), "a deadline is removed with its call");
             self.cut_short(context, call, Answer::bare(AnswerCode::TimedOut));
         }
         self.draw(context);
     }
 
     pub fn read_mailbox(&mut self, context: &mut Context) {
-        for word in self.mailbox.take() {
-            // A token that is over has no entry, or its number is a newer call's by now.
-            match word {
-                Word::Answer(token, answer, charge) => {
+        for command in self.mailbox.take() {
+            // A call that is over must not be answered: its number may belong to a newer call now.
+            match command {
+                Command::Answer(token, answer, charge) => {
                     if answer.code.is_final() {
                         self.let_go(&token);
                     }
@@ -39,18 +40,18 @@ impl Pending {
                         self.answer(context, token.key, answer, Some(charge));
                     }
                 }
-                Word::Feed(token, source) if token.is_cancelled() => {
+                Command::Feed(token, source) if token.is_cancelled() => {
                     self.let_go(&token);
                     if !token.is_over() {
                         self.answer(context, token.key, Answer::bare(AnswerCode::End), None);
                     }
                     shielded(|| drop(source));
                 }
-                Word::Feed(token, source) => {
+                Command::Feed(token, source) => {
                     self.entries.get_mut(&token.key).expect("it is not over").source = Some(source);
                     self.schedule(context, token.key);
                 }
-                Word::Room(peer) => {
+                Command::Room(peer) => {
                     for call in
                         Vec::from_iter(self.entries.range(calls_of(peer)).map(|(&key, _)| key))
                     {
@@ -165,7 +166,7 @@ impl Pending {
     ) {
         let Some(entry) = self.entries.get(&call) else { return };
         if credit > 0 && self.peers.get(&call.0).is_some_and(|load| load.is_closing) {
-            // An endless stream would keep the close waiting.
+            // The credit is ignored, or an endless stream would keep the close waiting.
         } else if credit > 0 && entry.token.window.on_credit(credit as usize) {
             self.schedule(context, call);
         } else {
@@ -198,7 +199,8 @@ impl Pending {
         }
     }
 
-    /// An answer that the caller had no room for must not leave it waiting.
+    /// Replaces a late answer that the caller had no memory for by a short one, so that the call
+    /// ends. Returns whether the returned request is this layer's.
     pub(super) fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
         let (peer, is_ours) = (returned.peer(), returned.handler() == LATE_ANSWER.number());
         if let Some((number, word, _)) = wire::split(returned.bytes()).filter(|_| is_ours)

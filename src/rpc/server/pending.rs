@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
 
-use super::token::{CallKey, Charge, ItemSource, Line, ReplyHandle, Token, Word};
+use super::token::{CallKey, Charge, Command, ItemSource, Line, ReplyHandle, Token};
 use crate::rpc::answer::Answer;
 use crate::rpc::error::Error;
 use crate::rpc::inbox::Inbox;
@@ -37,11 +37,12 @@ pub(in crate::rpc) struct Pending {
     pub max_calls: usize,
     pub max_bytes: usize,
     one_way_calls: u32,
-    pub(super) mailbox: Arc<Mailbox<Word>>,
+    pub(super) mailbox: Arc<Mailbox<Command>>,
     pub(super) outbox: Outbox<Charge>,
     pub(super) interceptors: Interceptors,
     pub(super) is_draining: bool,
-    /// Whether there is no interceptor and no draining. A quick procedure reads only this.
+    /// Whether there is no interceptor and no draining. It is all that `serve_fn`'s fast path
+    /// reads of this table.
     pub(super) is_plain: Arc<AtomicBool>,
 }
 
@@ -112,7 +113,8 @@ impl Pending {
         self.is_plain.store(false, Ordering::Relaxed);
     }
 
-    /// Has `waker` told of answers, in place of the endpoint's own. It must be said before any call.
+    /// Sets the interceptors, and has answers wake `waker` in place of the endpoint's own. Call this
+    /// before any call is served.
     #[cfg(feature = "tokio")]
     pub fn attach(&mut self, waker: std::task::Waker, interceptors: Interceptors) {
         self.mailbox.attach(|| waker);
@@ -240,7 +242,7 @@ impl Pending {
         calls
     }
 
-    /// One-way calls run on, as their callers do not wait for them.
+    /// Cancels the calls of a peer that has gone. One-way calls run on, as nobody waits for them.
     pub(super) fn on_lost(&mut self, context: &mut Context, peer: Peer) {
         let wanted = (peer, 0)..(peer, ONE_WAY.into());
         while let Some((&call, _)) = self.entries.range(wanted.clone()).next() {

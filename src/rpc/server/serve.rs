@@ -96,7 +96,7 @@ impl Rpc {
     ) {
         let (mut answer, mut is_plain) = (Message::new(), None::<Arc<AtomicBool>>);
         builder.on_request_with(procedure().id, key, move |service, mut request, message| {
-            // As a function, it is a constant here, and so is its encoding.
+            // `procedure` is a function so that the compiler sees its encoding as a constant here.
             let procedure = procedure();
             let is_plain =
                 is_plain.get_or_insert_with(|| Arc::clone(&request[self.pending].is_plain));

@@ -11,7 +11,7 @@ use crate::rpc::wire::{AnswerCode, HEADER_BYTES, ONE_WAY};
 
 /// A peer's streams stop while this many bytes wait to be posted to it.
 const STREAMS_STOP_AT: usize = 4 << 20;
-/// Whatever has stopped goes on when fewer than this wait.
+/// Streams and procedures that have stopped go on when fewer bytes than this wait.
 const RESUME_BELOW: usize = 2 << 20;
 /// About what a waiting answer takes besides its bytes.
 const OVERHEAD_BYTES: usize = 128;
@@ -23,32 +23,32 @@ pub(super) type CallKey = (Peer, u64);
 /// Gives the next encoded item of a stream, or its end.
 pub(super) type ItemSource = Box<dyn FnMut() -> Answer + Send>;
 
-/// What the dispatcher is told.
-pub(super) enum Word {
-    /// Any final answer is its holder's last word.
+/// What a responder, a sink or a task leaves in the server's mailbox.
+pub(super) enum Command {
+    /// An answer to send. After a final one, the service holds nothing more for the call.
     Answer(Arc<Token>, Answer, Charge),
-    /// A last word too.
+    /// An iterator that takes the place of the call's sink.
     Feed(Arc<Token>, ItemSource),
     /// So much has been posted to this peer that its streams can go on.
     Room(Peer),
 }
 
-/// The way to one peer.
+/// What all pending calls of one peer share: the mailbox, and the count of their unsent bytes.
 pub(in crate::rpc) struct Line {
     peer: Peer,
-    mailbox: Arc<Mailbox<Word>>,
+    mailbox: Arc<Mailbox<Command>>,
     /// The bytes of answers that have been made and not yet posted.
     unsent: AtomicUsize,
     /// The count for all peers, which includes those bytes.
     total_queued: Arc<AtomicUsize>,
-    /// Something has stopped because of them.
+    /// A stream or a procedure has stopped because too many bytes are unsent.
     wants_room: AtomicBool,
 }
 
 impl Line {
     pub(super) fn new(
         peer: Peer,
-        mailbox: &Arc<Mailbox<Word>>,
+        mailbox: &Arc<Mailbox<Command>>,
         total: &Arc<AtomicUsize>,
     ) -> Arc<Self> {
         let (mailbox, total_queued) = (Arc::clone(mailbox), Arc::clone(total));
@@ -86,7 +86,7 @@ impl Drop for Charge {
         line.total_queued.fetch_sub(*bytes, Ordering::Relaxed);
         let left = line.unsent.fetch_sub(*bytes, Ordering::SeqCst) - *bytes;
         if left < RESUME_BELOW && line.wants_room.swap(false, Ordering::SeqCst) {
-            line.mailbox.put(Word::Room(line.peer));
+            line.mailbox.put(Command::Room(line.peer));
         }
     }
 }
@@ -126,7 +126,7 @@ impl Token {
         self.window.has_room() && self.line.has_room(STREAMS_STOP_AT)
     }
 
-    /// Counts an item against the window, or passes on the failure to make one.
+    /// Counts `answer` against the window, if it is an item.
     pub(super) fn count(&self, answer: &Answer) {
         if answer.code == AnswerCode::Item {
             self.window.on_sent(answer.message.len() - HEADER_BYTES);
@@ -142,43 +142,43 @@ impl Token {
 
     fn put(self: &Arc<Self>, answer: Answer) {
         let charge = self.line.charge(&answer);
-        self.line.mailbox.put(Word::Answer(Arc::clone(self), answer, charge));
+        self.line.mailbox.put(Command::Answer(Arc::clone(self), answer, charge));
     }
 }
 
 /// The right to end a call, which is used exactly once, if only by being dropped.
 pub(in crate::rpc) struct ReplyHandle {
     pub token: Arc<Token>,
-    has_spoken: bool,
+    has_finished: bool,
 }
 
 impl ReplyHandle {
     pub(super) fn new(token: Arc<Token>) -> Self {
-        Self { token, has_spoken: false }
+        Self { token, has_finished: false }
     }
 
     /// Gives the final answer, unless that has been done.
     pub fn finish(&mut self, answer: Answer) {
         debug_assert!(answer.code.is_final());
-        if !std::mem::replace(&mut self.has_spoken, true) {
+        if !std::mem::replace(&mut self.has_finished, true) {
             self.token.put(answer);
         }
     }
 
     pub fn has_finished(&self) -> bool {
-        self.has_spoken
+        self.has_finished
     }
 
     pub(super) fn feed(&mut self, source: ItemSource) {
-        if !std::mem::replace(&mut self.has_spoken, true) {
-            self.token.line.mailbox.put(Word::Feed(Arc::clone(&self.token), source));
+        if !std::mem::replace(&mut self.has_finished, true) {
+            self.token.line.mailbox.put(Command::Feed(Arc::clone(&self.token), source));
         }
     }
 }
 
 impl Drop for ReplyHandle {
     fn drop(&mut self) {
-        if !self.has_spoken {
+        if !self.has_finished {
             let is_panic = std::thread::panicking();
             self.finish(Answer::bare(if is_panic {
                 AnswerCode::Panicked
