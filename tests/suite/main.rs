@@ -19,6 +19,8 @@ mod group;
 mod handlers;
 mod hangs;
 mod hostile;
+#[cfg(all(feature = "msgpack", feature = "tracing"))]
+mod hostile_rpc;
 #[cfg(feature = "encryption")]
 mod identities;
 mod job;
@@ -32,6 +34,7 @@ mod rpc;
 mod rpc_around;
 mod rpc_load;
 mod rpc_values;
+mod rpc_wire;
 #[cfg(target_os = "linux")]
 mod shared_memory;
 mod sockets;

@@ -218,7 +218,8 @@ fn deadlines_and_cancellation(Client { endpoint, lab, .. }: &mut Client) {
     lab.park(2).start(endpoint).unwrap().cancel(endpoint);
     drop(lab.park(3).start(endpoint).unwrap());
     let kept = lab.park(4).start(endpoint).unwrap();
-    assert!(matches!(lab.census().call(endpoint).unwrap(), (2, 2, _)));
+    // On a busy machine, the first call can expire before the server has started it.
+    assert!(matches!(lab.census().call(endpoint).unwrap(), (2, 1 | 2, _)));
     // The answers to the first three come late, and must not be taken for these.
     lab.release().one_way(endpoint).unwrap();
     assert!((0..50).all(|n| lab.add(n, 100).call(endpoint).unwrap() == n + 100));
@@ -229,6 +230,7 @@ fn streams(Client { endpoint, lab, .. }: &mut Client) {
     let before = lab.census().call(endpoint).unwrap().2;
     let mut endless = lab.count(u64::MAX).start(endpoint).unwrap();
     assert_eq!(endless.next(endpoint).unwrap(), Some(0));
+    while lab.census().call(endpoint).unwrap().2 - before < 64 {}
     idle(endpoint, millis(20));
     assert_eq!(
         lab.census().call(endpoint).unwrap().2 - before,

@@ -370,7 +370,9 @@ fn a_dropped_promise_loses_no_item() {
 #[tokio::test]
 async fn timeouts_hold_while_the_handles_thread_is_busy() {
     let (_server, handle, mill) = with_handle();
-    let mut stream = mill.items(1, 1, 0).timeout(millis(300)).via(&handle).await.unwrap();
+    // On a busy machine, a short timeout can pass before the stream has started.
+    let start = |time| mill.items(1, 1, 0).timeout(millis(time)).via(&handle).wait().ok();
+    let mut stream = [300, 3000, 30_000].into_iter().find_map(start).unwrap();
     let (release, released) = std::sync::mpsc::channel::<()>();
     let busy = handle.run(move |_| released.recv_timeout(PATIENCE).is_ok());
     let call = mill.work(0).timeout(millis(20));

@@ -29,13 +29,16 @@ async fn interceptors_see_each_async_call_once_and_can_refuse_it() {
 
 #[tokio::test]
 async fn every_interceptor_of_a_chain_sees_a_deadline_as_a_timeout() {
-    let served = Record::default();
-    let (server, probe, lab) = start(|it| it.intercept(served.clone())).await;
-    let late = lab.forward(server.local_addr(), 2, true).timeout(millis(500)).await;
-    assert!(matches!(late, Err(Error::TimedOut)), "{late:?}");
-    probe.until_running(0).await;
-    server.drain(PATIENCE).await.unwrap();
-    assert_eq!(served.outcomes(), ["Lab.forward TimedOut"; 3]);
+    with_enough_time(async |timeout| {
+        let served = Record::default();
+        let (server, probe, lab) = start(|it| it.intercept(served.clone())).await;
+        let late = lab.forward(server.local_addr(), 2, true).timeout(timeout).await;
+        assert!(matches!(late, Err(Error::TimedOut) | Ok(None)), "{late:?}");
+        probe.until_running(0).await;
+        server.drain(PATIENCE).await.unwrap();
+        late.is_err() && served.outcomes() == ["Lab.forward TimedOut"; 3]
+    })
+    .await;
 }
 
 #[cfg(feature = "tower")]

@@ -40,11 +40,16 @@ async fn results_and_errors_arrive_with_any_size_and_setting() {
 
 #[tokio::test]
 async fn procedures_run_at_once_up_to_the_limit_and_the_rest_wait() {
-    let (_server, probe, lab) = start(|it| it.max_running(10)).await;
+    aio::service! { trait Absent for AbsentClient { async fn nothing(); } }
+    let (server, probe, _) = start(|it| it.max_running(10)).await;
+    let client = Client::connect(server.local_addr()).await.unwrap();
+    let lab = LabClient::new(client.clone());
     let calls = JoinSet::from_iter((0..100).map(|_| lab.wait()));
     probe.until_running(10).await;
     let expired = lab.echo(Vec::new()).timeout(millis(30)).await;
     assert!(matches!(expired, Err(Error::TimedOut)));
+    // This call needs no permit to run, and its answer shows that the cancellation has arrived.
+    AbsentClient::new(client).nothing().await.unwrap_err();
     assert_eq!(probe.started.load(SeqCst), 10);
     probe.gate.add_permits(100);
     let mut numbers = Vec::from_iter(calls.join_all().await.into_iter().map(Result::unwrap));

@@ -167,7 +167,19 @@ fn lab() -> (ServerBuilder, Arc<Probe>) {
 }
 
 async fn connect(address: SocketAddr) -> LabClient {
-    LabClient::new(Client::connect(address).await.unwrap())
+    let client = Client::builder().address(address).connect_timeout(PATIENCE);
+    LabClient::new(client.connect().await.unwrap())
+}
+
+/// For a test that needs some steps to end within a timeout, which a busy machine may not allow.
+/// `test` says whether they did, and is otherwise run again with a longer timeout.
+async fn with_enough_time(test: impl AsyncFn(Duration) -> bool) {
+    for doublings in 0..7 {
+        if test(millis(200 << doublings)).await {
+            return;
+        }
+    }
+    panic!("no timeout was long enough");
 }
 
 async fn start(

@@ -113,7 +113,7 @@ async fn a_lost_server_has_only_idempotent_calls_repeated() {
 
 #[tokio::test]
 async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
-    let (socket, address) = silent();
+    let (_socket, address) = silent();
     let client = || Client::builder().address(address).connect_timeout(millis(50));
     let error = client().connect().await.unwrap_err();
     assert!(
@@ -121,7 +121,10 @@ async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
     );
     let impatient = LabClient::new(client().retry_for(millis(20)).start_connect().unwrap());
     assert!(matches!(impatient.zeros(1).await, Err(Error::Unavailable { .. })));
-    let patient = LabClient::new(client().retry_for(Duration::MAX).start_connect().unwrap());
+    let found = Arc::new(Mutex::new(Vec::new()));
+    let addresses = Arc::clone(&found);
+    let patient = client().resolver(move || Ok(addresses.lock().unwrap().clone()));
+    let patient = LabClient::new(patient.retry_for(Duration::MAX).start_connect().unwrap());
     let late = patient.zeros(1).timeout(millis(200)).await;
     assert!(matches!(late, Err(Error::Unavailable { .. })), "{late:?}");
     let timed = LabClient::new(client().timeout(millis(20)).start_connect().unwrap());
@@ -130,8 +133,8 @@ async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
     assert!(matches!(upload, Err(Error::Unavailable { .. })));
 
     let call = tokio::spawn(patient.zeros(1));
-    drop(socket);
-    let _server = lab().0.bind(address).await.unwrap();
+    let server = lab().0.bind("127.0.0.1:0").await.unwrap();
+    found.lock().unwrap().push(server.local_addr());
     assert_eq!(call.await.unwrap().unwrap(), [0]);
 }
 
@@ -146,7 +149,8 @@ async fn a_silent_address_is_passed_over_and_a_wrong_key_fails_at_once() {
         .unwrap();
     let client =
         Client::builder().address(dead).address(server.local_addr()).connect_timeout(millis(500));
-    let client = client.configure(|it| _ = it.key(key)).connect().await.unwrap();
+    let client = client.configure(|it| _ = it.key(key)).start_connect().unwrap();
+    LabClient::new(client.clone()).zeros(1).timeout(PATIENCE).await.unwrap();
     assert_eq!(client.peer_addr(), Some(server.local_addr()));
 
     let keyless = Client::builder().address(server.local_addr()).retry_for(Duration::MAX);
@@ -155,6 +159,28 @@ async fn a_silent_address_is_passed_over_and_a_wrong_key_fails_at_once() {
         matches!(error, Error::Unavailable { .. }) && error.to_string().contains("key"),
         "{error}"
     );
+}
+
+#[tokio::test]
+async fn a_client_connects_again_if_the_server_ends_only_its_second_channel() {
+    amcell::rpc::service! { trait Lab for Unused { fn echo(bytes: Vec<u8>) -> Vec<u8>; } }
+    impl Lab for () {
+        fn echo(&mut self, _: &mut amcell::rpc::Caller, bytes: Vec<u8>) -> Vec<u8> {
+            bytes
+        }
+    }
+    let mut builder = crate::rig::builder();
+    Lab::serve((), &mut builder);
+    let endpoint = crate::rig::Rig::Udp.bind(builder);
+    let (address, server) = (endpoint.local_addr(), amcell::rpc::Handle::spawn(endpoint).unwrap());
+    let lab = connect(address).await;
+    let end_channel = |server: &mut amcell::Endpoint| {
+        let second = server.peers().find(|&peer| server.connection_of(peer) != Some(peer));
+        server.disconnect(second.unwrap());
+    };
+    server.run(end_channel).await.unwrap();
+    let echo = lab.echo(vec![1; 50_000]).idempotent().timeout(PATIENCE / 3);
+    assert_eq!(echo.await.unwrap(), [1; 50_000]);
 }
 
 #[tokio::test]

@@ -1,0 +1,331 @@
+//! The bytes of each RPC message, as `docs/wire-format.md` gives them. Released programs send and
+//! expect these, so no sample may change.
+//!
+//! A sample is words: hex digits, `'text'`, `N` for the call's number, and a last `..` for a reason
+//! whose wording is free.
+
+use std::collections::VecDeque;
+
+use amcell::rpc::{Caller, Responder, Rpc, Sink, service};
+use amcell::{Endpoint, Peer, ReplyId, RequestId, State};
+
+use crate::rig::{PATIENCE, Rig, builder, millis};
+use crate::rpc_around::guard;
+
+pub const ANSWER: &str = "amcell.rpc.answer";
+pub const LATE: &str = "amcell.rpc.late-answer";
+pub const UPLOAD: &str = "amcell.rpc.upload";
+const STEER: &str = "amcell.rpc.steer";
+const PING: &str = "amcell.rpc.ping";
+const LONG: &str = "amcell.rpc.long-answers";
+
+type Received = VecDeque<(&'static str, Peer, Vec<u8>)>;
+
+/// An endpoint with no RPC layer, which sends and expects samples.
+pub struct Raw {
+    pub endpoint: Endpoint,
+    received: State<Received>,
+    /// The channel that it sends on, and the call's number. A call that it receives sets both.
+    peer: Option<Peer>,
+    pub number: u32,
+}
+
+impl Raw {
+    fn new(rig: &Rig, format: u8) -> Self {
+        let mut builder = builder();
+        let received = builder.newest_format(format).state(Received::new());
+        builder.on_reply_with(ReplyId::<[u8]>::named(ANSWER), received, |all, reply, bytes| {
+            all.push_back((ANSWER, reply.peer(), bytes.to_vec()))
+        });
+        let procedures = ["Wire.add", "Wire.count", "Wire.sum", "Packed.echo/msgpack"];
+        for name in [LATE, UPLOAD, STEER, PING, LONG].into_iter().chain(procedures) {
+            builder.on_request_with(
+                RequestId::<[u8]>::named(name),
+                received,
+                move |all, it, bytes| all.push_back((name, it.peer(), bytes.to_vec())),
+            );
+        }
+        Self { endpoint: rig.bind(builder), received, peer: None, number: 0x0102_0304 }
+    }
+
+    pub fn connect(rig: &Rig, address: std::net::SocketAddr) -> Self {
+        let mut raw = Self::new(rig, 2);
+        raw.peer = Some(raw.endpoint.connect(address).unwrap());
+        raw
+    }
+
+    fn bytes(&self, sample: &str) -> Vec<u8> {
+        let hex = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).unwrap(), 16).unwrap();
+        let bytes = sample.split_whitespace().flat_map(|word| match word {
+            "N" => self.number.to_be_bytes().to_vec(),
+            ".." => Vec::new(),
+            text if text.starts_with('\'') => text.trim_matches('\'').into(),
+            digits => digits.as_bytes().chunks(2).map(hex).collect(),
+        });
+        bytes.collect()
+    }
+
+    pub fn send(&mut self, handler: &'static str, sample: &str) -> &mut Self {
+        let (id, bytes) = (RequestId::<[u8]>::named(handler), self.bytes(sample));
+        self.endpoint.request(self.peer.unwrap(), id, &bytes).unwrap();
+        self
+    }
+
+    /// Checks the next message, and returns the channel that it came on.
+    #[track_caller]
+    pub fn expect(&mut self, handler: &str, sample: &str) -> Peer {
+        let key = self.received;
+        self.endpoint.wait().timeout(PATIENCE).until(|it| !it[key].is_empty()).unwrap();
+        let (name, peer, mut bytes) = self.endpoint[key].pop_front().unwrap();
+        if ![ANSWER, LATE, UPLOAD, STEER, LONG].contains(&name) {
+            (self.peer, self.number) =
+                (Some(peer), u32::from_be_bytes(*bytes.first_chunk().unwrap()));
+        }
+        let expected = self.bytes(sample);
+        if sample.ends_with("..") {
+            bytes.truncate(expected.len());
+        }
+        assert_eq!((name, format!("{bytes:02x?}")), (handler, format!("{expected:02x?}")));
+        peer
+    }
+}
+
+service! {
+    trait Wire for WireClient {
+        fn add(a: u32, b: u32) -> u32;
+        fn read(key: String) -> Option<String>;
+        fn zeros(count: usize) -> Vec<u8>;
+        deferred never();
+        stream count(to: u8) -> u8;
+    }
+}
+
+impl Wire for Vec<Responder<()>> {
+    fn add(&mut self, _: &mut Caller, a: u32, b: u32) -> u32 {
+        a + b
+    }
+
+    fn read(&mut self, caller: &mut Caller, key: String) -> Option<String> {
+        caller.metadata().get(&key).map(String::from)
+    }
+
+    fn zeros(&mut self, _: &mut Caller, count: usize) -> Vec<u8> {
+        vec![0; count]
+    }
+
+    fn never(&mut self, _: &mut Caller, responder: Responder<()>) {
+        self.push(responder);
+    }
+
+    fn count(&mut self, _: &mut Caller, to: u8, sink: Sink<u8>) {
+        sink.feed(0..to);
+    }
+}
+
+#[test]
+fn a_server_reads_and_writes_the_samples() {
+    let (rig, mut builder) = (Rig::perfect(), builder());
+    let (rpc, parked) = (Rpc::install(&mut builder), Wire::serve(Vec::new(), &mut builder));
+    let mut server = rig.bind(builder);
+    rpc.intercept_incoming(&mut server, guard).unwrap();
+    let address = server.local_addr();
+    let server = rig.spawn(move || {
+        server.poll_until(|server| server[parked].len() == 3).unwrap();
+        rpc.drain(&mut server, millis(1000)).unwrap_err();
+    });
+    let raw = &mut Raw::connect(&rig, address);
+    for (handler, call, answer) in [
+        (PING, "N 00000000", "N 00 000000"),
+        ("Wire.add", "N 00000000 ac02 01", "N 00 000000 ad02"),
+        ("Wire.add", "N 00000000 01", "N 03 000000 01 .."),
+        (
+            "Wire.read",
+            "N 80000000 02 0001 'a' 0000 0001 'k' 0002 c3a9 01 'k'",
+            "N 00 000000 01 02 c3a9",
+        ),
+        ("Wire.read", "N 80000000 01 0001", "N 03 000000 02 .."),
+        ("Wire.read", "N 800003e8 01 0002 'no' 0003 'why' 00", "N 03 000000 03 'why'"),
+        ("Wire.zeros", "N 00000000 80808008", "N 0a 000000"),
+    ] {
+        raw.send(handler, call).expect(ANSWER, answer);
+    }
+
+    raw.send("Wire.count", "N 00000000 41").expect(LATE, "N 0b 000000");
+    (0..64).for_each(|item| _ = raw.expect(LATE, &format!("N 01 {item:06x} {item:02x}")));
+    raw.send(STEER, "N 00000020").expect(LATE, "N 01 000040 40");
+    raw.expect(LATE, "N 02 000041");
+
+    let first = raw.peer.unwrap();
+    let second = raw.endpoint.open_channel(first).unwrap();
+    raw.endpoint.request(second, RequestId::<[u8]>::named(LONG), &[]).unwrap();
+    raw.endpoint.wait_handled(second).unwrap();
+    let channel = raw.send("Wire.zeros", "N 00000000 808002").expect(LATE, "N 00 000000 808002 ..");
+    assert_eq!(channel, second);
+
+    raw.send("Wire.never", "N 00000005").expect(LATE, "N 08 000000");
+    raw.send("Wire.never", "N 00000000").send(STEER, "N 00000000").expect(LATE, "N 09 000000");
+    // The third call of `never` starts the drain, and is ended by it.
+    raw.send("Wire.never", "N 00000000").endpoint.wait_handled(first).unwrap();
+    raw.send("Wire.add", "00000009 00000000 01 01").expect(ANSWER, "00000009 07 000000 04");
+    raw.send(PING, "00000009 00000000").expect(ANSWER, "00000009 07 000000 04");
+    raw.expect(LATE, "N 06 000000 05 ..");
+    raw.endpoint.close_all().unwrap();
+    server();
+}
+
+fn client_of(rig: &Rig, raw: &Raw) -> (Endpoint, Rpc, Peer) {
+    let mut builder = builder();
+    let (rpc, mut client) = (Rpc::install(&mut builder), rig.bind(builder));
+    let peer = client.connect(raw.endpoint.local_addr()).unwrap();
+    (client, rpc, peer)
+}
+
+#[test]
+fn a_client_writes_and_reads_the_samples() {
+    let rig = Rig::perfect();
+    let raw = &mut Raw::new(&rig, 2);
+    let (mut client, rpc, peer) = client_of(&rig, raw);
+    let (client, wire) = (&mut client, WireClient::new(rpc, peer));
+    for (answer, outcome) in [
+        ("00 000000 ad02", "Ok(301)"),
+        ("03 000000", "Err(BadArguments)"),
+        ("03 000000 01 'why'", "Err(BadArguments)"),
+        ("03 000000 02 'why'", r#"Err(InvalidArguments { reason: "why" })"#),
+        ("03 000000 03 'why'", r#"Err(Refused { reason: "why" })"#),
+        ("04 000000", "Err(BadResult)"),
+        ("04 000000 02 'why'", r#"Err(InvalidResult { reason: "why" })"#),
+        ("05 000000", "Err(Panicked)"),
+        ("06 000000", "Err(Abandoned)"),
+        ("06 000000 05 'why'", r#"Err(Failed { reason: "why" })"#),
+        ("07 000000", "Err(Busy)"),
+        ("07 000000 04", "Err(Draining)"),
+        ("08 000000", "Err(TimedOut)"),
+        ("09 000000", "Err(Cancelled)"),
+        ("0a 000000", "Err(ResultTooLarge)"),
+        // A later release can add details and codes.
+        ("07 000000 ff 'why'", "Err(Busy)"),
+        ("ff 000000", "Err(BadResult)"),
+    ] {
+        let ticket =
+            wire.add(300, 1).metadata("k", "é").timeout(millis(1000)).start(client).unwrap();
+        client.flush();
+        raw.expect("Wire.add", "N 800003e8 01 0001 'k' 0002 c3a9 ac02 01");
+        raw.send(LATE, &format!("N {answer}"));
+        assert_eq!(format!("{:?}", ticket.wait(client)), outcome);
+    }
+    wire.add(1, 2).one_way(client).unwrap();
+    raw.expect("Wire.add", "ffffffff 00000000 01 02");
+
+    let mut stream = wire.count(99).start(client).unwrap();
+    client.flush();
+    raw.expect("Wire.count", "N 00000000 63");
+    raw.send(LATE, "N 0b 000000");
+    for item in 0..32 {
+        raw.send(LATE, &format!("N 01 {item:06x} {item:02x}"));
+        assert_eq!(stream.next(client).unwrap(), Some(item));
+    }
+    client.flush();
+    raw.expect(STEER, "N 00000020");
+    drop(stream);
+    client.poll_for(millis(1)).unwrap();
+    raw.expect(STEER, "N 00000000");
+}
+
+#[test]
+fn a_server_with_format_1_gets_no_metadata_and_is_held_to_its_window() {
+    let rig = Rig::perfect();
+    let raw = &mut Raw::new(&rig, 1);
+    let (mut client, rpc, peer) = client_of(&rig, raw);
+    let call = WireClient::new(rpc, peer).count(99).metadata("k", "v");
+    let mut stream = call.start(&mut client).unwrap();
+    client.flush();
+    raw.expect("Wire.count", "N 00000000 63");
+    for item in 0..65 {
+        raw.send(LATE, &format!("N 01 {item:06x} 00"));
+        client.poll_for(millis(1)).unwrap();
+    }
+    raw.expect(STEER, "N 00000000");
+    assert_eq!(std::iter::from_fn(|| stream.next(&mut client).ok()?).count(), 64);
+}
+
+#[cfg(feature = "msgpack")]
+#[test]
+fn message_pack_has_the_samples_bytes() {
+    #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    enum Kind {
+        Bare,
+        Sized(u16),
+        Named { data: Vec<u8>, none: Option<()> },
+        Pair(i8, std::net::Ipv4Addr),
+    }
+    service! { trait Packed for PackedClient as MessagePack { fn echo(kinds: Vec<Kind>) -> Vec<Kind>; } }
+    const VALUE: &str = "94 a4 'Bare' 81 a5 'Sized' cd012c \
+        81 a5 'Named' 82 a4 'data' c402 0102 a4 'none' c0 81 a4 'Pair' 92 ff a8 '10.0.0.1'";
+    let kinds = vec![
+        Kind::Bare,
+        Kind::Sized(300),
+        Kind::Named { data: vec![1, 2], none: None },
+        Kind::Pair(-1, [10, 0, 0, 1].into()),
+    ];
+    let rig = Rig::perfect();
+    let raw = &mut Raw::new(&rig, 2);
+    let (mut client, rpc, peer) = client_of(&rig, raw);
+    let ticket = PackedClient::new(rpc, peer).echo(kinds.clone()).start(&mut client).unwrap();
+    client.flush();
+    raw.expect("Packed.echo/msgpack", &format!("N 00000000 91 {VALUE}"));
+    raw.send(LATE, &format!("N 00 000000 {VALUE}"));
+    assert_eq!(ticket.wait(&mut client).unwrap(), kinds);
+
+    // No arguments are nil, and not an empty list.
+    {
+        service! { trait Packed for PackedClient as MessagePack { fn echo(); } }
+        PackedClient::new(rpc, peer).echo().one_way(&mut client).unwrap();
+    }
+    raw.expect("Packed.echo/msgpack", "ffffffff 00000000 c0");
+}
+
+#[cfg(feature = "tokio")]
+mod uploads {
+    use amcell::rpc::aio::{self, Caller, Client, Incoming, Server};
+    use futures_util::{StreamExt, stream};
+
+    use super::{LATE, LONG, PATIENCE, PING, Raw, Rig, UPLOAD};
+
+    aio::service! { trait Wire for WireClient { async fn sum(stream numbers: u8) -> u8; } }
+
+    impl Wire for () {
+        async fn sum(&self, _: Caller, numbers: Incoming<u8>) -> u8 {
+            numbers.fold(0, async |sum, number| sum + number.unwrap()).await
+        }
+    }
+
+    #[test]
+    fn an_async_server_reads_and_writes_the_samples() {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let server =
+            runtime.block_on(Server::builder().serve(().into_service()).bind("127.0.0.1:0"));
+        let raw = &mut Raw::connect(&Rig::Udp, server.as_ref().unwrap().local_addr());
+        raw.send("Wire.sum", "N 00000000").expect(LATE, "N 0c 000000");
+        (0..32).for_each(|item| _ = raw.send(UPLOAD, &format!("N 01 {item:06x} 02")));
+        raw.expect(LATE, "N 0c 000020");
+        raw.send(UPLOAD, "N 02 000020").expect(LATE, "N 00 000000 40");
+    }
+
+    #[test]
+    fn an_async_client_writes_and_reads_the_samples() {
+        let (runtime, raw) = (tokio::runtime::Runtime::new().unwrap(), &mut Raw::new(&Rig::Udp, 2));
+        let client = Client::builder().address(raw.endpoint.local_addr()).connect_timeout(PATIENCE);
+        let call = runtime.spawn(async {
+            WireClient::new(client.connect().await?).sum(stream::iter([7, 8])).await
+        });
+        let second = raw.expect(LONG, "");
+        assert_ne!(raw.endpoint.connection_of(second), Some(second));
+        assert_eq!(raw.expect(PING, "N 00000000"), second);
+        assert_eq!(raw.send(LATE, "N 00 000000").expect("Wire.sum", "N 00000000"), second);
+        raw.send(LATE, "N 0c 000000").expect(UPLOAD, "N 01 000000 07");
+        raw.expect(UPLOAD, "N 01 000001 08");
+        raw.expect(UPLOAD, "N 02 000002");
+        raw.send(LATE, "N 00 000000 0f").endpoint.wait_handled(second).unwrap();
+        assert_eq!(runtime.block_on(call).unwrap().unwrap(), 15);
+    }
+}
