@@ -131,7 +131,7 @@ pub fn polled_client(server: SocketAddr, seed: u64, shares_memory: bool) {
 
 /// Starts tasks that call, upload, and read streams that they drop halfway.
 pub fn async_client(server: SocketAddr) -> Result<(), crate::Failure> {
-    let client = Client::builder().address(server).configure(configure).connect_lazily()?;
+    let client = Client::builder().address(server).configure(configure).start_connect()?;
     for task in 0..TASKS {
         let (work, mut rng) =
             (WorkClient::new(client.clone()), fastrand::Rng::with_seed(task as u64));

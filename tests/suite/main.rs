@@ -16,6 +16,7 @@ mod fast_path;
 mod file_formats;
 #[cfg(target_os = "linux")]
 mod group;
+mod guarantees;
 mod handlers;
 mod hangs;
 mod hostile;
@@ -28,7 +29,6 @@ mod long_messages;
 mod migration;
 mod modes;
 mod paths;
-mod promises;
 mod rig;
 mod rpc;
 mod rpc_around;
