@@ -99,8 +99,8 @@ impl Job {
         Self::simulate_on_hosts(network, &vec![0; size], install, body)
     }
 
-    /// As [`simulate`](Self::simulate), with a rank for each of `hosts`. Ranks with the same number
-    /// there share a host.
+    /// As [`simulate`](Self::simulate), with rank `r` on the simulated host numbered `hosts[r]`.
+    /// Collectives choose their algorithms by which ranks share a host.
     ///
     /// # Errors
     /// If the ranks cannot connect.
@@ -202,7 +202,7 @@ impl Job {
         Ok(Self(Team { key, id: WHOLE_JOB, rank: roster.rank, size: roster.peers.len() }))
     }
 
-    /// Succeeds while no rank has gone. A wait for something that any rank may send looks at this.
+    /// Succeeds while no rank has gone. Check this in a wait for something that any rank may send.
     ///
     /// # Errors
     /// [`Error::RankLost`], with the first that went.
@@ -212,8 +212,9 @@ impl Job {
         first.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
     }
 
-    /// Polls until `is_done` says so or fails. It is the wait for a layer on the job: a
-    /// [report](Self::set_hang_timeout) says that this rank is in `what`, and waits for `rank`.
+    /// Polls until `is_done` says so or fails. A layer that is built on a job should wait with this:
+    /// a [hang report](Self::set_hang_timeout) then says that this rank is in the call named `what`, and
+    /// is waiting for `rank`.
     ///
     /// # Errors
     /// Those of `is_done`, and [`Error::Stranded`] if every other rank is in `finish`.
@@ -230,8 +231,9 @@ impl Job {
         watched(endpoint, self.key, waiting, |it| wait_in_context(it, self.key, is_done))
     }
 
-    /// Sets for how long no rank may move on before one reports where each is, or turns that off.
-    /// Give all ranks the same. It is 300 s unless `AMCELL_HANG_TIMEOUT` says otherwise.
+    /// Sets how long the whole job may go without progress before one rank writes a *hang report*, which
+    /// says where each rank is waiting. `None` turns these reports off. Give all ranks the same timeout.
+    /// It is 300 s unless `AMCELL_HANG_TIMEOUT` says otherwise.
     ///
     /// # Errors
     /// [`Error::NotJoined`].
@@ -240,11 +242,12 @@ impl Job {
         Ok(())
     }
 
-    /// Gives `reporter` this rank's reports, which otherwise go to stderr.
+    /// Passes the text of each hang report that this rank writes to `reporter`, in place of stderr. Any
+    /// rank may be the one that writes a report, so call this at all of them.
     ///
     /// # Errors
     /// [`Error::NotJoined`].
-    pub fn on_report(
+    pub fn on_hang_report(
         self,
         context: &mut Context,
         reporter: impl FnMut(&str) + Send + 'static,

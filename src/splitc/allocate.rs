@@ -64,9 +64,10 @@ impl Memory {
         self.allocate_agreeing(endpoint, length, true, [0; 2]).map(Mapped)
     }
 
-    /// Makes an array of `length` zeroed elements, of which each rank has a whole copy.
+    /// Allocates an array of `length` zeroed elements, of which each rank has a whole copy. Dropping a
+    /// copy frees it.
     #[track_caller]
-    pub fn replicate<T: Pod>(
+    pub fn allocate_replicated<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         length: usize,

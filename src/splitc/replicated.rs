@@ -8,9 +8,9 @@ use super::error::{Error, Result};
 use crate::Endpoint;
 use crate::job::Job;
 
-/// This rank's copy of an array, from [`Memory::replicate`](super::Memory::replicate).
+/// This rank's copy of an array, from [`Memory::allocate_replicated`](super::Memory::allocate_replicated).
 ///
-/// It is a plain slice, which borrows nothing. The copies drift apart until a merge, which is a
+/// It dereferences to a slice, and does not borrow the endpoint. The copies drift apart until a merge, which is a
 /// collective, makes them the same again.
 #[derive(Clone, Debug)]
 pub struct Replicated<T> {
@@ -27,13 +27,14 @@ impl<T: Pod> Replicated<T> {
         Self { job, values, counts }
     }
 
-    /// The indices that this rank owns. At first the ranks own even runs, in their order.
+    /// The indices that this rank owns. At first the array is divided evenly, in rank order.
     pub fn owned(&self) -> Range<usize> {
         let start = self.counts[..self.job.rank()].iter().sum();
         start..start + self.counts[self.job.rank()]
     }
 
-    /// Gives each rank in turn a run of so many elements. All ranks must say the same.
+    /// Makes rank `r` the owner of the next `counts[r]` elements, in rank order. All ranks must give the
+    /// same counts.
     ///
     /// # Errors
     /// [`Error::InvalidArgument`] unless there is a count for each rank, and they cover the array.
@@ -50,13 +51,13 @@ impl<T: Pod> Replicated<T> {
         Ok(())
     }
 
-    /// Gives every copy each part as its [owner](Self::owned) has it.
+    /// Copies the elements that each rank [owns](Self::owned) to all other ranks.
     ///
     /// # Errors
     /// As for any collective.
     #[track_caller]
     pub fn merge_by_owner(&mut self, endpoint: &mut Endpoint) -> Result<()> {
-        Ok(self.job.all_gather_in_place(endpoint, &mut self.values, &self.counts)?)
+        Ok(self.job.all_gather_parts_into(endpoint, &mut self.values, &self.counts)?)
     }
 
     /// Makes each element the combination of all its copies, as in [`all_reduce`](crate::job::Team::all_reduce).

@@ -63,7 +63,7 @@ fn check_all(endpoint: &mut Endpoint, job: Job, count: usize) -> Result<()> {
     assert!(job.reduce_scatter(endpoint, &ours(), &counts, mix)? == combined[own.clone()]);
     let mut all = vec![0; count];
     all[own.clone()].copy_from_slice(&combined[own]);
-    assert!(changed(all, &mut |it| job.all_gather_in_place(endpoint, it, &counts))? == combined);
+    assert!(changed(all, &mut |it| job.all_gather_parts_into(endpoint, it, &counts))? == combined);
     let unequal = Vec::from_iter((0..size).map(|rank| input(rank, counts[rank])));
     assert!(job.all_gather_parts(endpoint, &unequal[rank])? == unequal);
     assert!(
@@ -164,6 +164,9 @@ fn non_blocking_collectives_run_in_order_in_any_poll_and_beside_blocking_ones() 
         let reduced = job.start_reduce(endpoint, 0, ours(), mix)?;
         let part = job.start_reduce_scatter(endpoint, ours(), vec![600; 5], mix)?;
         let scanned = job.start_scan(endpoint, vec![1], op::sum)?;
+        let before = job.start_exclusive_scan(endpoint, vec![1], 0, op::sum)?;
+        let parts = job.start_all_gather_parts(endpoint, vec![0_u8; rank])?;
+        let barrier = job.start_barrier(endpoint)?;
         let gathered = job.start_gather(endpoint, 3, vec![rank])?;
         let dealt = job.start_scatter(endpoint, 4, (0..5).map(|it| vec![it]).collect())?;
         let traded = job.start_all_to_all(endpoint, vec![vec![rank]; 5])?;
@@ -174,7 +177,10 @@ fn non_blocking_collectives_run_in_order_in_any_poll_and_beside_blocking_ones() 
             endpoint.poll_until(|context| all.is_done(context))?;
             all.wait(endpoint)?
         };
-        assert!(all == [0, 1, 2, 3, 4] && sum.is_done(endpoint));
+        assert!(all == [0, 1, 2, 3, 4] && sum.is_done(endpoint) && barrier.is_done(endpoint));
+        assert!(
+            before.wait(endpoint)? == [rank] && parts.wait(endpoint)?.iter().map(Vec::len).eq(0..5)
+        );
         assert_eq!(
             (traded.wait(endpoint)?.concat(), dealt.wait(endpoint)?),
             (all.clone(), vec![rank])
@@ -211,7 +217,7 @@ fn any_two_different_calls_fail_quickly_at_every_rank() {
         |it, job, _| job.gather(it, 1, &[1_i8]).is_ok(),
         |it, job, _| job.all_gather(it, &[[0_u64; 9]]).is_ok(),
         |it, _, memory| memory.allocate::<u8>(it, 1).is_ok(),
-        |it, _, memory| memory.replicate::<u8>(it, 1).is_ok(),
+        |it, _, memory| memory.allocate_replicated::<u8>(it, 1).is_ok(),
         |it, _, memory| memory.all_store_sync(it).is_ok(),
     ];
     for (usual, odd) in (0..calls.len()).flat_map(|usual| (0..usual).map(move |odd| (usual, odd))) {
@@ -244,7 +250,11 @@ fn an_error_names_the_types_lengths_or_panic_that_caused_it() {
         ),
         (
             |it, job, is_odd| {
-                job.all_gather_in_place(it, &mut [0; 3], if is_odd { &[0, 2, 1] } else { &[1; 3] })
+                job.all_gather_parts_into(
+                    it,
+                    &mut [0; 3],
+                    if is_odd { &[0, 2, 1] } else { &[1; 3] },
+                )
             },
             "parts of other lengths",
         ),

@@ -20,7 +20,7 @@ fn reports(size: usize, body: Body) -> Vec<String> {
         let (kept, network, address) =
             (Arc::clone(&kept), Arc::clone(&shared), endpoint.local_addr());
         job.set_hang_timeout(&mut endpoint, Some(millis(5000))).unwrap();
-        job.on_report(&mut endpoint, move |text| kept.lock().unwrap().push(text.to_owned()))
+        job.on_hang_report(&mut endpoint, move |text| kept.lock().unwrap().push(text.to_owned()))
             .unwrap();
         if job.rank() + 1 == size {
             shared.spawn(move || network.sleep(millis(60_000)).map(|()| network.kill(address)));
@@ -91,7 +91,7 @@ fn a_job_in_which_any_rank_moves_on_reports_nothing() {
         for _ in 0..if job.rank() > 0 { 40 } else { 0 } {
             let other = 3 - job.rank();
             idle(it, millis(1000 * job.rank() as u64 - 1000));
-            job.send_receive(it, 0, (other, &[0]), (other, &mut [0])).unwrap();
+            job.send_receive_into(it, 0, (other, &[0]), (other, &mut [0])).unwrap();
         }
         job.quiesce(it).unwrap();
     });

@@ -423,7 +423,7 @@ fn a_mapped_region_takes_every_access_at_any_offset() {
 #[test]
 fn copies_of_a_replicated_region_are_merged_by_owner_or_by_an_operation() {
     run(0, 4, |endpoint, job, memory, _| {
-        let mut copy = memory.replicate::<usize>(endpoint, 6)?;
+        let mut copy = memory.allocate_replicated::<usize>(endpoint, 6)?;
         copy.fill(job.rank());
         copy.merge_by_owner(endpoint)?;
         assert_eq!(copy[..], [0, 0, 1, 1, 2, 3]);
@@ -435,7 +435,7 @@ fn copies_of_a_replicated_region_are_merged_by_owner_or_by_an_operation() {
         assert_eq!(copy[..], [10, 12, 15, 15, 18, 21]);
         assert!(
             memory
-                .replicate::<u8>(endpoint, job.rank())
+                .allocate_replicated::<u8>(endpoint, job.rank())
                 .unwrap_err()
                 .to_string()
                 .contains("disagree")

@@ -93,7 +93,12 @@ fn a_message_goes_to_the_first_receive_that_matches_in_its_own_team() {
 
         let (next, previous, mut into) =
             ((job.rank() + 1) % 4, (job.rank() + 3) % 4, vec![0; 100_000]);
-        job.send_receive(endpoint, 5, (next, &vec![job.rank(); 100_000]), (previous, &mut into))?;
+        job.send_receive_into(
+            endpoint,
+            5,
+            (next, &vec![job.rank(); 100_000]),
+            (previous, &mut into),
+        )?;
         assert!(into.iter().all(|&it| it == previous));
         Ok(())
     });

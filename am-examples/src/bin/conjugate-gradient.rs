@@ -49,7 +49,7 @@ fn main() -> Outcome {
     if job.size() > SIDE {
         return Err(format!("the grid has rows for {SIDE} ranks at most").into());
     }
-    let mut solution = memory.replicate::<f64>(&mut endpoint, SIDE * SIDE)?;
+    let mut solution = memory.allocate_replicated::<f64>(&mut endpoint, SIDE * SIDE)?;
     let counts = (0..job.size()).map(|rank| share(SIDE, rank, job.size()).len() * SIDE);
     solution.set_owners(&Vec::from_iter(counts))?;
     let (own, exact) = (solution.owned(), |index| (noise(index) % 1000) as f64);

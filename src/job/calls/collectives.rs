@@ -7,6 +7,9 @@ use crate::job::collective::{Kind, Line, Signature};
 use crate::job::error::Result;
 use crate::job::team::Team;
 
+/// Blocking collectives. A name that ends in `_into` fills a buffer of the caller's, in which the ranks'
+/// parts lie end to end. A name that begins with `start_` does not block.
+///
 /// Every collective fails as [`Team`] says: with [`Error::Mismatch`](crate::job::Error::Mismatch),
 /// [`RankLost`](crate::job::Error::RankLost) or [`Aborted`](crate::job::Error::Aborted). Its buffers
 /// may then hold anything.
@@ -31,7 +34,8 @@ impl Team {
         self.run(endpoint, signature, async |line| line.broadcast(root, values).await)
     }
 
-    /// Combines all ranks' `values`, element by element, into those of `root`. The others' stay.
+    /// Combines all ranks' `values`, element by element, into those of `root`. The other ranks'
+    /// values stay as they are.
     ///
     /// Operands keep the order of the ranks, and their grouping depends only on the team's size,
     /// so floats give the same bits in every run.
@@ -96,17 +100,18 @@ impl Team {
         self.run(endpoint, signature, async |line| line.scan(values, op).await)
     }
 
-    /// As [`scan`](Self::scan), leaving each rank's own values out. Rank 0 gets `at_first`.
+    /// As [`scan`](Self::scan), leaving each rank's own values out. Rank 0, which has no rank
+    /// before it, gets `initial` in every element.
     #[track_caller]
     pub fn exclusive_scan<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         values: &mut [T],
-        at_first: T,
+        initial: T,
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         let signature = Signature::new::<T>(Kind::ExclusiveScan, 0, values.len());
-        self.run(endpoint, signature, async |line| line.exclusive_scan(values, at_first, op).await)
+        self.run(endpoint, signature, async |line| line.exclusive_scan(values, initial, op).await)
     }
 
     /// Gives `root` each rank's `values`, which may differ in number. The others get `None`.
@@ -121,7 +126,8 @@ impl Team {
         self.run(endpoint, signature, async |line| line.gather(root, values).await)
     }
 
-    /// Fills `root`'s `all` with each rank's `values`, end to end. All give as many.
+    /// Fills `root`'s `all` with each rank's `values`, end to end. Every rank must give the same
+    /// number of values. Only the root's `all` is used.
     #[track_caller]
     pub fn gather_into<T: Pod>(
         self,
@@ -134,7 +140,7 @@ impl Team {
         self.run(endpoint, signature, async |line| line.gather_into(root, values, all).await)
     }
 
-    /// Gives each rank its one of `root`'s `parts`, which may differ in length. Only `root`'s
+    /// Gives rank `r` the root's `parts[r]`. The parts may differ in length. Only `root`'s
     /// parts are read.
     #[track_caller]
     pub fn scatter<T: Pod>(
@@ -147,7 +153,8 @@ impl Team {
         self.run(endpoint, signature, async |line| line.scatter(root, parts).await)
     }
 
-    /// Fills each rank's `own` with its one of the equal parts that lie end to end in `root`'s `all`.
+    /// Cuts the root's `all` into equal parts, and fills `own` at rank `r` with part `r`. Only the root's
+    /// `all` is read.
     #[track_caller]
     pub fn scatter_into<T: Pod>(
         self,
@@ -160,7 +167,8 @@ impl Team {
         self.run(endpoint, signature, async |line| line.scatter_into(root, all, own).await)
     }
 
-    /// Gives every rank all ranks' `values`, end to end in rank order. All give as many.
+    /// Gives every rank all ranks' `values`, end to end in rank order. Every rank must give the same
+    /// number of values; [`all_gather_parts`](Self::all_gather_parts) lets the numbers differ.
     #[track_caller]
     pub fn all_gather<T: Pod>(self, endpoint: &mut Endpoint, values: &[T]) -> Result<Vec<T>> {
         let signature = Signature::new::<T>(Kind::AllGather, 0, values.len());
@@ -190,16 +198,17 @@ impl Team {
         self.run(endpoint, signature, async |line| line.all_gather_parts(values).await)
     }
 
-    /// Copies each rank's own part of `values` to all. The parts lie end to end, and `counts` has the
-    /// length of each.
+    /// As [`all_gather_parts`](Self::all_gather_parts), in place, for parts whose lengths all ranks know.
+    /// The parts lie end to end in `values`, and `counts` has the length of each. Every rank must have
+    /// put its own part there, and gets the others' parts.
     #[track_caller]
-    pub fn all_gather_in_place<T: Pod>(
+    pub fn all_gather_parts_into<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         values: &mut [T],
         counts: &[usize],
     ) -> Result<()> {
-        let signature = Signature::with_parts::<T>(Kind::AllGatherInPlace, values.len(), counts);
+        let signature = Signature::with_parts::<T>(Kind::AllGatherPartsInto, values.len(), counts);
         self.run(endpoint, signature, async |line| {
             let starts = line.starts(counts, values.len())?;
             line.all_gather_in_place(values, &|place| starts[place]).await

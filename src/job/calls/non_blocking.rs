@@ -2,11 +2,11 @@
 
 use bytemuck::Pod;
 
-use crate::Endpoint;
 use crate::job::collective::{Kind, Signature};
 use crate::job::error::Result;
 use crate::job::pending::Pending;
 use crate::job::team::Team;
+use crate::{Context, Endpoint};
 
 /// A barrier that this rank has entered, from [`Team::start_barrier`].
 #[derive(Debug)]
@@ -14,6 +14,11 @@ use crate::job::team::Team;
 pub struct Barrier(Pending<()>);
 
 impl Barrier {
+    /// Whether the barrier has ended, as [`Pending::is_done`] says for the other collectives.
+    pub fn is_done(&self, context: &Context) -> bool {
+        self.0.is_done(context)
+    }
+
     /// Polls until all ranks have entered the barrier.
     ///
     /// # Errors
@@ -24,9 +29,9 @@ impl Barrier {
     }
 }
 
-/// Non-blocking collectives. Each owns its buffers until its [`Pending`] gives the result, and makes
-/// progress in any poll. A team runs them in order, and its next blocking one completes them first.
-/// One rank may start what another calls in the blocking form.
+/// Non-blocking collectives. Each takes its values as a `Vec`, makes progress in any poll, and gives
+/// its result through a [`Pending`]. A team runs its collectives in the order started, so a blocking
+/// collective first completes these. One rank may start what another calls in the blocking form.
 #[allow(clippy::missing_errors_doc)]
 impl Team {
     /// Enters a [`barrier`](Self::barrier) without waiting for the others.
@@ -102,6 +107,20 @@ impl Team {
         })
     }
 
+    /// Starts an [`exclusive_scan`](Self::exclusive_scan).
+    pub fn start_exclusive_scan<T: Pod + Send + Sync>(
+        self,
+        endpoint: &mut Endpoint,
+        mut values: Vec<T>,
+        initial: T,
+        op: impl Fn(T, T) -> T + Send + Sync + 'static,
+    ) -> Result<Pending<Vec<T>>> {
+        let signature = Signature::new::<T>(Kind::ExclusiveScan, 0, values.len());
+        self.start(endpoint, signature, move |line| async move {
+            line.exclusive_scan(&mut values, initial, op).await.map(|()| values)
+        })
+    }
+
     /// Starts a [`gather`](Self::gather).
     pub fn start_gather<T: Pod + Send + Sync>(
         self,
@@ -132,6 +151,16 @@ impl Team {
     ) -> Result<Pending<Vec<T>>> {
         let signature = Signature::new::<T>(Kind::AllGather, 0, values.len());
         self.start(endpoint, signature, |line| async move { line.all_gather(&values).await })
+    }
+
+    /// Starts an [`all_gather_parts`](Self::all_gather_parts).
+    pub fn start_all_gather_parts<T: Pod + Send + Sync>(
+        self,
+        endpoint: &mut Endpoint,
+        values: Vec<T>,
+    ) -> Result<Pending<Vec<Vec<T>>>> {
+        let signature = Signature::new::<T>(Kind::AllGatherParts, 0, 0);
+        self.start(endpoint, signature, |line| async move { line.all_gather_parts(&values).await })
     }
 
     /// Starts an [`all_to_all`](Self::all_to_all).

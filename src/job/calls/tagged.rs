@@ -21,8 +21,9 @@ use crate::{Endpoint, State};
 /// [`Mismatch`](crate::job::Error::Mismatch), and leaves the message for another.
 #[allow(clippy::missing_errors_doc)]
 impl Team {
-    /// Sends `values` to a member. Up to 16 KiB usually go at once. More wait for their receive, so
-    /// two ranks that first send to each other need [`send_receive`](Self::send_receive).
+    /// Sends `values` to the member `to`. A message of up to 16 KiB usually goes at once. A longer one
+    /// waits for its receive, so two ranks that both send first would deadlock; they need
+    /// [`send_receive_into`](Self::send_receive_into).
     #[track_caller]
     pub fn send<T: Pod>(
         self,
@@ -60,10 +61,10 @@ impl Team {
         loans.finish_receive(posted)
     }
 
-    /// Sends `values` to one member while it receives from another, both with `tag`. No order of such
-    /// calls can deadlock.
+    /// Sends `values` to the member `to` while it receives from the member `from` into `into`, both with
+    /// `tag`. The receive is posted first, so ranks that exchange in pairs or in a ring cannot deadlock.
     #[track_caller]
-    pub fn send_receive<T: Pod>(
+    pub fn send_receive_into<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         tag: u32,
@@ -98,7 +99,8 @@ impl Team {
         })
     }
 
-    /// Starts a [`receive`](Self::receive) into `buffer`, which is given the message's length.
+    /// Starts a [`receive`](Self::receive) that reuses the memory of `buffer`, which may be empty. The
+    /// result is that vector, resized to the message.
     pub fn start_receive<T: Pod + Send>(
         self,
         endpoint: &mut Endpoint,
@@ -115,7 +117,7 @@ impl Team {
         })
     }
 
-    /// Polls until a message could be received, and leaves it there.
+    /// Polls until a matching message has come, and describes it without receiving it.
     #[track_caller]
     pub fn probe(
         self,

@@ -220,7 +220,7 @@ impl Line {
     pub(in crate::job) async fn exclusive_scan<T: Pod>(
         &self,
         values: &mut [T],
-        at_first: T,
+        initial: T,
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         self.scan(values, op).await?;
@@ -230,7 +230,7 @@ impl Line {
         if self.rank > 0 {
             return self.receive_into(self.rank - 1, values).await;
         }
-        values.fill(at_first);
+        values.fill(initial);
         Ok(())
     }
 }

@@ -28,7 +28,7 @@ kinds! {
     ScatterInto "scatter_into",
     AllGather "all_gather",
     AllGatherParts "all_gather_parts",
-    AllGatherInPlace "all_gather_in_place",
+    AllGatherPartsInto "all_gather_parts_into",
     AllToAll "all_to_all",
     AllToAllInto "all_to_all_into",
     Split "split",
