@@ -15,7 +15,8 @@ impl<R> Delivery<R> {
     }
 
     pub fn give(self, result: Result<R>) {
-        *lock(&self.0) = Some(result);
+        let earlier = lock(&self.0).replace(result);
+        debug_assert!(earlier.is_none(), "a call has one result");
     }
 
     pub fn has_come(&self) -> bool {

@@ -6,19 +6,17 @@ use super::bootstrap;
 use super::collective::{ABORT, AGREE, Header, PIECE, Teams};
 use super::error::{Error, Result};
 use super::roster::Roster;
-use super::tagged::{ACCEPT, CREDIT, DATA, Envelope, OFFER, Pattern, SHORT, Transfers};
+use super::tagged::{ACCEPT, CREDIT, DATA, Envelope, OFFER, Pattern, SHORT, Senders, Transfers};
 use super::watch::{ANSWER, ASK, View, Watch};
 use crate::{Body, Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
 
 pub(super) const INTRODUCE: RequestId<u64> = RequestId::named("amcell.job.introduce");
 
-/// The ID of the team of all ranks.
-pub(super) const WHOLE_JOB: u64 = 0;
 /// In an abort, this stands for all tagged messages in place of a team.
 const TAGGED: u64 = u64::MAX;
 
-/// Messages up to this long are confirmed with the next one that goes the other way.
-const PATIENT_BYTES: usize = 4 << 10;
+/// The receipt for a message of up to this length waits for the next message in the other direction.
+const MAX_DEFERRED_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub(super) struct Layer {
@@ -26,8 +24,9 @@ pub(super) struct Layer {
     pub teams: Teams,
     pub transfers: Transfers,
     pub watch: Watch,
-    /// Whether it is this process's part of a real job.
+    /// Whether the job was joined through a launcher, and is not simulated.
     pub is_launched: bool,
+    /// Whether the launcher has been told that another rank failed first.
     is_excused: bool,
 }
 
@@ -45,8 +44,8 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         let (peer, header, length) = (request.peer(), Header::of(&message), message.len());
         _ = request
             .with_state(key, |layer, cx| layer.on_collective(peer, cx, header, Some(message)));
-        // The sender of a long one needs its window back.
-        if length <= PATIENT_BYTES {
+        // A long piece is confirmed at once, because its sender needs the room in its window.
+        if length <= MAX_DEFERRED_BYTES {
             request.confirm_later();
         }
     });
@@ -66,7 +65,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
                 if let Some(rank) = roster.rank_of(request.peer()) {
                     transfers.on_request((roster, &mut request), rank, (id, bytes));
                 }
-                if bytes.len() <= PATIENT_BYTES {
+                if bytes.len() <= MAX_DEFERRED_BYTES {
                     request.confirm_later();
                 }
             },
@@ -116,7 +115,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
 impl Layer {
     fn with_view<R>(&mut self, body: impl FnOnce(&mut Watch, &mut View<'_>) -> R) -> R {
         let Self { roster, teams, watch, .. } = self;
-        body(watch, &mut View { roster, teams, whole_job: WHOLE_JOB })
+        body(watch, &mut View { roster, teams })
     }
 
     #[inline]
@@ -180,28 +179,27 @@ impl Layer {
             || [ABORT.number(), INTRODUCE.number(), ASK.number()].contains(&returned.handler())
     }
 
-    /// Fails if a job rank has gone or, given a team, if any of its members has.
+    /// Fails if any of `senders` has gone.
     #[inline]
-    pub fn check_senders(
-        roster: &Roster,
-        teams: &Teams,
-        senders: Result<usize, u64>,
-    ) -> Result<()> {
+    pub fn check_senders(roster: &Roster, teams: &Teams, senders: Senders) -> Result<()> {
         let is_sender = |rank| match senders {
-            Ok(sender) => rank == sender,
-            Err(team) => teams.line(team).is_ok_and(|line| line.job_ranks.contains(&rank)),
+            Senders::Rank(sender) => rank == sender,
+            // The members of a released team are forgotten, so any rank may have been one.
+            Senders::Team(id) => teams.line(id).ok().is_none_or(|it| it.job_ranks.contains(&rank)),
         };
         let lost = roster.lost.iter().find(|(rank, _)| is_sender(*rank));
         lost.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
     }
 
-    /// The first message for `pattern`, whose sender is the job rank `from`, or any. It fails if there
-    /// is none and none can come.
+    /// Describes the first waiting message that matches `pattern`. `from` is the job rank of the pattern's
+    /// sender. Fails if no message waits and a sender has gone.
     pub fn probe(&self, from: Option<usize>, pattern: Pattern) -> Result<Option<Envelope>> {
         self.transfers.check()?;
         match self.transfers.probe(pattern) {
-            None => Self::check_senders(&self.roster, &self.teams, from.ok_or(pattern.team))
-                .map(|()| None),
+            None => {
+                Self::check_senders(&self.roster, &self.teams, Senders::new(from, pattern.team))
+                    .map(|()| None)
+            }
             found => Ok(found),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::roster::Roster;
 
 pub(super) struct Members {
-    /// Their ranks in the job, in the team's order. All other ranks here are the team's.
+    /// The members' ranks in the job, in the team's order. All other fields count ranks within the team.
     pub job_ranks: Vec<usize>,
     pub rank: usize,
     pub size: usize,
@@ -26,6 +26,7 @@ pub(super) struct Members {
 
 impl Members {
     pub fn new(roster: &Roster, job_ranks: Vec<usize>, rank: usize) -> Self {
+        debug_assert_eq!(job_ranks[rank], roster.rank);
         let (size, mut places, mut leaders) = (job_ranks.len(), HashMap::new(), Vec::new());
         let hosts = Vec::from_iter(job_ranks.iter().enumerate().map(|(member, &job_rank)| {
             *places.entry(roster.hosts[job_rank]).or_insert_with(|| {

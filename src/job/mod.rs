@@ -44,11 +44,11 @@ pub use team::Team;
 use crate::sim::Network;
 use crate::{Builder, Context, Endpoint, State};
 use bootstrap::Directory;
-use collective::{Kind, Line, Signature};
-use layer::{INTRODUCE, Layer, WHOLE_JOB};
+use collective::{Kind, Line, Signature, WHOLE_JOB};
+use layer::{INTRODUCE, Layer};
 use members::Members;
 use waiting::{fail_team, wait_in_context, watched};
-use watch::{Awaited, Waiting};
+use watch::{Awaited, WaitSite};
 
 /// How long a rank that has finished tries to get its last messages through.
 const PARTING_TIME: Duration = Duration::from_secs(30);
@@ -163,7 +163,7 @@ impl Job {
             endpoint.post(peer, INTRODUCE, rank as u64)?;
             endpoint[key].roster.introduce(other, peer);
         }
-        // All ranks before this one are there.
+        // The lowest rank whose connection is not yet known to work.
         let mut missing = 0;
         let waited = endpoint.wait().timeout(timeout).until(|context| {
             let roster = &context[key].roster;
@@ -227,7 +227,7 @@ impl Job {
         rank: Option<usize>,
         is_done: impl FnMut(&mut Context) -> Result<bool, E>,
     ) -> Result<(), E> {
-        let waiting = Waiting::here(what, Awaited::Rank(rank, None));
+        let waiting = WaitSite::here(what, Awaited::Rank(rank, None));
         watched(endpoint, self.key, waiting, |it| wait_in_context(it, self.key, is_done))
     }
 
@@ -268,7 +268,7 @@ impl Job {
         let (key, signature, mut previous) =
             (self.key, Signature::new::<()>(Kind::Quiesce, 0, 0), None);
         loop {
-            let waiting = Waiting::here("quiesce", Awaited::Rank(None, None));
+            let waiting = WaitSite::here("quiesce", Awaited::Rank(None, None));
             watched(endpoint, key, waiting, |endpoint| {
                 endpoint.wait().until(|context| context[key].roster.has_posted_all())?;
                 Ok(endpoint.wait().until_handled()?)
@@ -291,7 +291,8 @@ impl Job {
     pub fn finish(self, mut endpoint: Endpoint) -> Result<()> {
         endpoint.state_mut(self.key)?.watch.is_finishing = true;
         self.quiesce(&mut endpoint)?;
-        // Others may still lack this rank's last messages. One that leaves meanwhile has had them.
+        // Other ranks may still lack this rank's last messages. The outcome does not matter: a rank that
+        // leaves in the meantime has received them.
         let _ = endpoint.wait().keep_returned().timeout(PARTING_TIME).until_handled();
         if endpoint[self.key].is_launched {
             bootstrap::finalize();

@@ -6,7 +6,7 @@ use super::delivery::Delivery;
 use super::error::Result;
 use super::layer::Layer;
 use super::waiting::{fail_team, send_all_to, send_owed, wait, watched};
-use super::watch::{Awaited, Waiting};
+use super::watch::{Awaited, WaitSite};
 use crate::{Context, Endpoint, State};
 
 /// A collective, send or receive that has been started, and will give an `R`.
@@ -63,14 +63,19 @@ impl<R> Pending<R> {
         let key = self.key;
         match self.source {
             Source::Collective { team, number } => {
-                watched(endpoint, key, Waiting::here(self.what, Awaited::Team(team)), |endpoint| {
-                    wait(endpoint, key, |layer, _| layer.teams.outcome(team, number))?;
-                    send_owed(endpoint, key, team)
-                })
+                watched(
+                    endpoint,
+                    key,
+                    WaitSite::here(self.what, Awaited::Team(team)),
+                    |endpoint| {
+                        wait(endpoint, key, |layer, _| layer.teams.outcome(team, number))?;
+                        send_owed(endpoint, key, team)
+                    },
+                )
                 .inspect_err(|error| fail_team(endpoint, key, team, error))?;
             }
             Source::Transfer { id, rank, tag, is_send } => {
-                let waiting = Waiting::here(self.what, Awaited::Rank(rank, tag));
+                let waiting = WaitSite::here(self.what, Awaited::Rank(rank, tag));
                 watched(endpoint, key, waiting, |endpoint| {
                     wait(endpoint, key, |_, _| Ok(self.delivery.has_come()))
                         .inspect_err(|_| endpoint[key].transfers.cancel(id))?;

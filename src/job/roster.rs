@@ -10,8 +10,9 @@ const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 type Unsent = (RequestId<[u8]>, Vec<u8>);
 
-/// The longest message in a job of `size` ranks: a power of two and a header, which stay in a cache.
-/// One from every rank at once must be well within the memory for those that are partly received.
+/// The longest message in a job of `size` ranks. The upper limit holds 256 KiB and a header, which stay
+/// in a CPU's cache. Large jobs use less, so that one message from every rank at once is well within the
+/// endpoint's memory for reassembly.
 pub(super) fn piece_bytes(size: usize) -> usize {
     ((64 << 20) / size).clamp(32 << 10, 257 << 10)
 }
@@ -71,7 +72,8 @@ impl Roster {
     /// Posts a request now or later, in order. One to a rank that has gone is dropped.
     #[inline]
     pub fn post(&mut self, cx: &mut Context, to: usize, id: RequestId<[u8]>, parts: [&[u8]; 2]) {
-        let Some(peer) = self.peers[to] else { return };
+        debug_assert!(parts[0].len() + parts[1].len() <= self.message_bytes);
+        let peer = self.peers[to].expect("only ranks that have been introduced are sent anything");
         if self.has_unsent(to) || is_held_up(cx.post_from(peer, id, parts), cx, peer) {
             self.unsent.entry(to).or_default().push_back((id, parts.concat()));
         }

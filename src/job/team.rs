@@ -1,7 +1,8 @@
 //! Teams, and who is in them.
 
+use super::collective::WHOLE_JOB;
 use super::error::{Error, Result};
-use super::layer::{Layer, WHOLE_JOB};
+use super::layer::Layer;
 use crate::{Context, Peer, State};
 
 /// Some of a job's ranks, numbered from 0, that call collectives together and send each other

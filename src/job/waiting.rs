@@ -2,7 +2,7 @@
 
 use super::error::{Error, Result};
 use super::layer::Layer;
-use super::watch::Waiting;
+use super::watch::WaitSite;
 use crate::{Context, Endpoint, State};
 
 /// Runs `body`, during which a report says that this rank is `waiting`.
@@ -10,7 +10,7 @@ use crate::{Context, Endpoint, State};
 pub(super) fn watched<R, E: From<Error>>(
     endpoint: &mut Endpoint,
     key: State<Layer>,
-    waiting: Waiting,
+    waiting: WaitSite,
     body: impl FnOnce(&mut Endpoint) -> Result<R, E>,
 ) -> Result<R, E> {
     endpoint.state_mut(key).map_err(Error::from)?.watch.enter(waiting);

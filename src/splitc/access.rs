@@ -10,7 +10,7 @@ use super::element::adder;
 use super::error::{Error, Result};
 use super::heap::apply;
 use super::pointer::GlobalPtr;
-use super::shared::{Awaited, BLOCKING, Destination, PLAIN, Shared};
+use super::shared::{AwaitedReply, BLOCKING, Destination, PLAIN, Shared};
 use super::wire::{ACCESS, AccessHeader, Action, CONTIGUOUS, HEADER_BYTES, INDEXED, STRIDED};
 use crate::cell::PAYLOAD_BYTES;
 use crate::{Context, Endpoint};
@@ -105,7 +105,7 @@ impl<'a, T> Access<'a, T> {
         Self { action, at, shape, values, number: 0, destination: Destination::Nowhere }
     }
 
-    /// The owner must count a store, and check a signal.
+    /// Stores and signals always go by message, because their owner must count or check them.
     #[inline]
     fn may_be_direct(&self) -> bool {
         !matches!(self.action, Action::Store | Action::Signal)
@@ -185,6 +185,7 @@ impl Memory {
             access.shape.describe(done, most.max(1), &mut header, &mut message);
             message[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
             let piece = done..done + header.count as usize;
+            debug_assert!(!piece.is_empty() && piece.end <= count);
             let values = &access.values[piece.start * operands..piece.end * operands];
             let mut values: &[u8] = bytemuck::cast_slice(values);
             // The values of a bulk access are not copied, unless they follow a selection's words.
@@ -238,7 +239,7 @@ impl Memory {
         let shared = endpoint.state_mut(self.key)?;
         shared.targets[rank].is_unfenced = !wants_reply;
         if wants_reply {
-            shared.expect(rank, Awaited { counter: self.counter, destination });
+            shared.expect(rank, AwaitedReply { counter: self.counter, destination });
         }
         Ok(())
     }
@@ -271,7 +272,9 @@ impl Memory {
             None if shared.fetched.len() != output.len() => Err(Error::WrongType),
             None => Ok(()),
         };
-        outcome.as_ref().inspect(|()| output.copy_from_slice(&shared.fetched)).ok();
+        if outcome.is_ok() {
+            output.copy_from_slice(&shared.fetched);
+        }
         shared.fetched.clear();
         shared.fetched.shrink_to(PIECE_BYTES);
         outcome

@@ -58,7 +58,8 @@ impl From<crate::Error> for Error {
 }
 
 /// Why the owner refuses an access, as it goes on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Contiguous)]
+#[repr(u8)]
 pub(super) enum AccessRefusal {
     OutOfRange = 0,
     Freed = 1,
@@ -66,15 +67,6 @@ pub(super) enum AccessRefusal {
     NotAtomic = 3,
     /// A signal's values have not all arrived.
     Unsignalled = 4,
-}
-
-impl AccessRefusal {
-    pub fn from_code(code: u8) -> Self {
-        [Self::OutOfRange, Self::Freed, Self::WrongType, Self::NotAtomic, Self::Unsignalled]
-            .get(usize::from(code))
-            .copied()
-            .unwrap_or(Self::WrongType)
-    }
 }
 
 impl From<AccessRefusal> for Error {

@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bytemuck::pod_read_unaligned;
+use bytemuck::{Contiguous, pod_read_unaligned};
 
 use super::element::{Adder, adder};
 use super::error::AccessRefusal;
@@ -58,11 +58,13 @@ impl Part {
     /// This rank's part of a region that is not mapped.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
+        debug_assert!(self.segment.is_none(), "a mapped part is never lent as a slice");
         &bytemuck::cast_slice(&self.words)[..self.length * self.element_bytes]
     }
 
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        debug_assert!(self.segment.is_none(), "a mapped part is never lent as a slice");
         &mut bytemuck::cast_slice_mut(&mut self.words)[..self.length * self.element_bytes]
     }
 
@@ -148,7 +150,7 @@ impl Heap {
         body: &[u8],
         output: &mut Vec<u8>,
     ) -> Result<(), AccessRefusal> {
-        let action = Action::from_code(header.action)
+        let action = Action::from_integer(header.action)
             .filter(|&it| it != Action::Signal)
             .ok_or(AccessRefusal::WrongType)?;
         if action == Action::Ping {
@@ -207,6 +209,7 @@ impl Heap {
                 }
             }),
         }
+        debug_assert!(values.is_empty(), "every operand has been used");
         self.count_stored(header, count * size);
         Ok(())
     }

@@ -20,8 +20,8 @@
 //! ```
 //!
 //! Accesses from one rank to one owner take effect in the order made, each element at once, and
-//! only while the owner polls, unless the region is [mapped](Mapped). Nothing else is ordered without a [`sync`](Memory::sync), a
-//! [`barrier`](Memory::barrier) or a [`Lock`].
+//! only while the owner polls, unless the region is [mapped](Mapped). Nothing else is ordered without
+//! a [`sync`](Memory::sync), a [`barrier`](Memory::barrier) or a [`Lock`].
 
 mod access;
 mod allocate;

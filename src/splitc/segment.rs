@@ -24,7 +24,8 @@ impl Segment {
         bytes: usize,
         has_neighbours: bool,
     ) -> Option<(Self, Locator, Option<std::os::fd::OwnedFd>)> {
-        // A shared one would take any size, and have the process killed later.
+        // The allocator is asked first even for a shared segment. Shared memory can be made in any size,
+        // and one that is too large would only get the process killed when it is used.
         let private = bytemuck::try_zeroed_slice_box(bytes.div_ceil(8)).ok()?;
         #[cfg(target_os = "linux")]
         if has_neighbours
@@ -44,7 +45,8 @@ impl Segment {
     pub fn open([process, descriptor, token]: Locator, bytes: usize) -> Option<Self> {
         #[cfg(target_os = "linux")]
         {
-            // In another namespace of IDs this is some other process's file.
+            // In another PID namespace the path leads to some other process's file. Hence the checks of
+            // its name and its token.
             let (path, words) = (format!("/proc/{process}/fd/{descriptor}"), bytes.div_ceil(8));
             std::fs::read_link(&path)
                 .ok()?
@@ -106,6 +108,7 @@ impl Segment {
     /// Changes `length` bytes within one word, all at once. The result starts with their old values.
     #[inline]
     pub fn update(&self, at: usize, length: usize, change: impl Fn(&mut [u8])) -> [u8; 8] {
+        debug_assert!(at % 8 + length <= 8);
         let changed = |word: u64| {
             let mut bytes = word.to_ne_bytes();
             change(&mut bytes[at % 8..][..length]);

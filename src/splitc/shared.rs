@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use bytemuck::pod_read_unaligned;
+use bytemuck::{Contiguous, pod_read_unaligned};
 
 use super::element::sealed::Coded;
 use super::error::{AccessRefusal, Error, Result};
@@ -15,8 +15,9 @@ use crate::cell::PAYLOAD_BYTES;
 use crate::job::{self, Job};
 use crate::{Body, Builder, Context, Failure, Peer, Returned, State};
 
-/// The counter of plain split-phase accesses, and that of the blocking access under way.
+/// The counter of split-phase accesses through the handle from `Memory::install`.
 pub(super) const PLAIN: u64 = 0;
+/// The counter of the blocking access that is under way.
 pub(super) const BLOCKING: u64 = 1;
 
 /// Where what an access reads is to go.
@@ -29,7 +30,7 @@ pub(super) enum Destination {
     Local(u32, usize),
 }
 
-pub(super) struct Awaited {
+pub(super) struct AwaitedReply {
     pub counter: u64,
     pub destination: Destination,
 }
@@ -38,7 +39,7 @@ pub(super) struct Awaited {
 pub(super) struct Target {
     pub peer: Peer,
     /// Accesses that will get replies, oldest first.
-    pub awaited: VecDeque<Awaited>,
+    pub awaited: VecDeque<AwaitedReply>,
     /// The last access wanted no reply, so nothing on its way will show that it is done.
     pub is_unfenced: bool,
 }
@@ -107,19 +108,15 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
         shared.on_answer(
             reply.peer(),
             wanted_reply != 0,
-            Err(AccessRefusal::from_code(code).into()),
+            Err(AccessRefusal::from_integer(code).unwrap_or(AccessRefusal::WrongType).into()),
         );
     });
     builder.intercept_returned_with(key, |shared, _, returned| {
-        let header = split(returned.bytes()).filter(|_| returned.handler() == ACCESS.number());
-        header.map(|(header, _)| shared.on_returned(returned, header.wants_reply != 0)).is_some()
+        let header = returned.bytes().get(..HEADER_BYTES).map(pod_read_unaligned::<AccessHeader>);
+        let header = header.filter(|_| returned.handler() == ACCESS.number());
+        header.map(|header| shared.on_returned(returned, header.wants_reply != 0)).is_some()
     });
     key
-}
-
-#[inline]
-pub(super) fn split(message: &[u8]) -> Option<(AccessHeader, &[u8])> {
-    message.split_at_checked(HEADER_BYTES).map(|(header, body)| (pod_read_unaligned(header), body))
 }
 
 #[cold]
@@ -198,7 +195,7 @@ impl Shared {
     }
 
     #[inline]
-    pub fn expect(&mut self, rank: usize, awaited: Awaited) {
+    pub fn expect(&mut self, rank: usize, awaited: AwaitedReply) {
         match awaited.counter {
             PLAIN => {}
             BLOCKING => self.blocking += 1,
@@ -230,15 +227,16 @@ impl Shared {
             .rank_of(peer)
             .filter(|_| was_awaited)
             .and_then(|rank| self.targets[rank].awaited.pop_front());
-        let Awaited { counter, destination } = awaited
+        let AwaitedReply { counter, destination } = awaited
             .inspect(|_| self.awaited -= 1)
-            .unwrap_or(Awaited { counter: PLAIN, destination: Destination::Nowhere });
+            .unwrap_or(AwaitedReply { counter: PLAIN, destination: Destination::Nowhere });
         match counter {
             PLAIN => {}
             BLOCKING => self.blocking -= 1,
             _ if self.counters.get(&counter) == Some(&1) => _ = self.counters.remove(&counter),
             _ => _ = self.counters.entry(counter).and_modify(|count| *count -= 1),
         }
+        debug_assert!(self.blocking + self.counters.len() <= self.awaited);
         if let Err(error) = answer.and_then(|bytes| self.land(destination, bytes)) {
             self.errors.entry(counter).or_insert(error);
         }

@@ -1,6 +1,6 @@
 //! The messages of global memory. An access to one element of up to 16 bytes is one cell.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Contiguous, Pod, Zeroable};
 
 use crate::{ReplyId, RequestId};
 
@@ -27,9 +27,10 @@ pub(super) struct AccessHeader {
     pub index: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+#[repr(u8)]
 pub(super) enum Action {
-    /// Does nothing, so its reply shows that all before it is done.
+    /// Does nothing. Its reply shows that all earlier accesses are done.
     Ping,
     Get,
     Put,
@@ -49,29 +50,6 @@ pub(super) enum Action {
 
 /// In place of a number type, this marks a put that a [signal](Action::Signal) will follow.
 pub(super) const SIGNALLED: u8 = u8::MAX;
-
-impl Action {
-    #[inline]
-    pub fn from_code(code: u8) -> Option<Self> {
-        use Action::*;
-        [
-            Ping,
-            Get,
-            Put,
-            Store,
-            Add,
-            FetchAdd,
-            Swap,
-            CompareAndSwap,
-            FetchAnd,
-            FetchOr,
-            FetchXor,
-            Signal,
-        ]
-        .get(usize::from(code))
-        .copied()
-    }
-}
 
 /// `count` elements from `index` on.
 pub(super) const CONTIGUOUS: u8 = 0;

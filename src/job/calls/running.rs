@@ -12,7 +12,7 @@ use crate::job::members::Members;
 use crate::job::pending::{Pending, Source};
 use crate::job::team::Team;
 use crate::job::waiting::{fail_team, send_owed, wait, watched};
-use crate::job::watch::{Awaited, Waiting};
+use crate::job::watch::{Awaited, WaitSite};
 
 impl Team {
     #[track_caller]
@@ -23,7 +23,7 @@ impl Team {
         signature: Signature,
         algorithm: impl AsyncFnOnce(&Line) -> Result<R>,
     ) -> Result<R> {
-        let waiting = Waiting::here(signature.kind.name(), Awaited::Team(self.id));
+        let waiting = WaitSite::here(signature.kind.name(), Awaited::Team(self.id));
         let (line, mut value) = (self.begin(endpoint, signature, waiting)?, None);
         let mut algorithm = pin!(algorithm(&line));
         self.drive(endpoint, waiting, &mut || {
@@ -36,7 +36,7 @@ impl Team {
         self,
         endpoint: &mut Endpoint,
         signature: Signature,
-        waiting: Waiting,
+        waiting: WaitSite,
     ) -> Result<Arc<Line>> {
         if endpoint.state(self.key)?.teams.is_busy(self.id) {
             let is_free = |layer: &mut Layer, _: &mut _| Ok(!layer.teams.is_busy(self.id));
@@ -46,7 +46,12 @@ impl Team {
         endpoint[self.key].teams.begin(self.id, signature)
     }
 
-    fn drive(self, endpoint: &mut Endpoint, waiting: Waiting, algorithm: Resume<'_>) -> Result<()> {
+    fn drive(
+        self,
+        endpoint: &mut Endpoint,
+        waiting: WaitSite,
+        algorithm: Resume<'_>,
+    ) -> Result<()> {
         let Self { key, id, .. } = self;
         let to_the_end = |endpoint: &mut Endpoint| {
             wait(endpoint, key, |Layer { teams, roster, .. }, context| {
@@ -99,7 +104,7 @@ impl Team {
             .fold(1, |id: u64, word| fastrand::Rng::with_seed(id ^ word).u64(..));
         let parent = teams.line(self.id)?;
         let job_ranks = chosen.iter().map(|&rank| parent.job_ranks[rank]).collect();
-        let rank = chosen.iter().position(|&rank| rank == self.rank).unwrap_or(0);
+        let rank = chosen.iter().position(|&rank| rank == self.rank).expect("it has its own color");
         teams.insert(id, Line::new(Members::new(roster, job_ranks, rank)));
         Ok(Self { id, rank, size: chosen.len(), ..self })
     }

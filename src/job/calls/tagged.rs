@@ -7,10 +7,10 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use crate::job::error::Result;
 use crate::job::layer::Layer;
 use crate::job::pending::{Pending, Source};
-use crate::job::tagged::{Buffer, Element, Envelope, Lent, Pattern};
+use crate::job::tagged::{Buffer, ElementType, Envelope, Lent, Pattern, Senders};
 use crate::job::team::Team;
 use crate::job::waiting::{send_all_to, wait, watched};
-use crate::job::watch::{Awaited, Waiting};
+use crate::job::watch::{Awaited, WaitSite};
 use crate::{Endpoint, State};
 
 /// Tagged messages, as MPI's. A receive names a sender and a tag, or gives `None` for any. It takes
@@ -126,7 +126,8 @@ impl Team {
         tag: impl Into<Option<u32>>,
     ) -> Result<Envelope> {
         let (rank, pattern) = self.pattern(endpoint.state(self.key)?, from.into(), tag.into())?;
-        let (waiting, mut found) = (Waiting::here("probe", Awaited::Rank(rank, pattern.tag)), None);
+        let (waiting, mut found) =
+            (WaitSite::here("probe", Awaited::Rank(rank, pattern.tag)), None);
         watched(endpoint, self.key, waiting, |endpoint| {
             wait(endpoint, self.key, |layer, _| {
                 found = layer.probe(rank, pattern)?;
@@ -170,7 +171,7 @@ impl Team {
     ) -> Result<(usize, Option<u64>)> {
         let pattern = Pattern { team: self.id, from: Some(self.rank as u32), tag: Some(tag) };
         endpoint.with_state(self.key, |layer, context| {
-            let (rank, kind) = (self.job_rank(layer, to)?, (pattern, Element::of::<T>()));
+            let (rank, kind) = (self.job_rank(layer, to)?, (pattern, ElementType::of::<T>()));
             Ok((rank, layer.transfers.send((&mut layer.roster, context), rank, kind, buffer)?))
         })?
     }
@@ -186,15 +187,16 @@ impl Team {
         endpoint.with_state(self.key, |layer, context| {
             let (rank, pattern) = self.pattern(layer, from, tag)?;
             let Layer { transfers, roster, teams, .. } = layer;
-            let can_come = |roster: &_| Layer::check_senders(roster, teams, rank.ok_or(self.id));
-            let kind = (pattern, Element::of::<T>());
+            let can_come =
+                |roster: &_| Layer::check_senders(roster, teams, Senders::new(rank, self.id));
+            let kind = (pattern, ElementType::of::<T>());
             Ok((rank, transfers.receive((roster, context), rank, kind, buffer, can_come)?))
         })?
     }
 }
 
-/// The transfers that hold a blocking call's slices. They are taken out when this is dropped, which
-/// is before those borrows end, however the call does.
+/// The transfers to which a blocking call has lent its slices. Dropping this cancels them, so that no
+/// transfer outlives a borrow, even if the call fails or panics.
 struct Loans<'a> {
     endpoint: &'a mut Endpoint,
     key: State<Layer>,
@@ -215,7 +217,7 @@ impl<'a> Loans<'a> {
         watched(
             self.endpoint,
             key,
-            Waiting::here("send", Awaited::Rank(Some(rank), Some(tag))),
+            WaitSite::here("send", Awaited::Rank(Some(rank), Some(tag))),
             |endpoint| {
                 if id.is_some() {
                     finish(endpoint, key, id)?;
@@ -245,7 +247,7 @@ impl<'a> Loans<'a> {
     #[inline]
     fn finish_receive(&mut self, awaited: Awaited) -> Result<Envelope> {
         let (key, id) = (self.key, &mut self.ids[1]);
-        watched(self.endpoint, key, Waiting::here("receive", awaited), |it| finish(it, key, id))
+        watched(self.endpoint, key, WaitSite::here("receive", awaited), |it| finish(it, key, id))
     }
 }
 

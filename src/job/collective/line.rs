@@ -1,8 +1,9 @@
 //! How an algorithm sends and receives.
 //!
-//! Each is written once, as an `async fn`. It leaves one step at a time in its team's line, and is
-//! resumed when that is done. A blocking call keeps it on its stack, where it can borrow the caller's
-//! buffers, and a non-blocking one in the team's queue.
+//! Each algorithm is written once, as an `async fn` of [`Line`]. To send or receive, it puts a [`Step`] in
+//! the line's slot and pauses. `Teams` carries the step out, and resumes the algorithm. A blocking call
+//! keeps the algorithm on its stack, where it can borrow the caller's buffers. A non-blocking call keeps
+//! it in the team's queue.
 
 use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard};
@@ -29,6 +30,7 @@ pub(super) struct Slot {
     pub incoming: Vec<u8>,
 }
 
+/// A team's members, and the slot through which its running algorithm reaches them.
 pub(in crate::job) struct Line {
     members: Members,
     slot: Mutex<Slot>,
@@ -63,8 +65,8 @@ impl Line {
         lock(&self.slot)
     }
 
-    /// Sends a block to a member, in pieces of whole elements if those fit. They are of about one
-    /// length, as the receiver chooses a buffer for each by the length of the last.
+    /// Sends a block to a member, in pieces of whole elements if an element fits in a message. The
+    /// pieces are about equally long, as the receiver chooses a buffer for each by the length of the last.
     pub(super) async fn send<T: Pod>(&self, to: usize, values: &[T]) {
         let (mut block, mut room) =
             (cast_slice::<T, u8>(values), self.message_bytes - HEADER_BYTES);
@@ -86,6 +88,8 @@ impl Line {
     #[inline]
     fn offer(&self, to: usize, piece: &[u8], left: usize) {
         let slot = &mut *self.slot();
+        debug_assert!(slot.step.is_none(), "the previous step has been carried out");
+        debug_assert!(to < self.size && HEADER_BYTES + piece.len() <= self.message_bytes);
         slot.outgoing.resize(HEADER_BYTES, 0);
         slot.outgoing.extend_from_slice(piece);
         slot.step = Some(Step::Send { to, left: left.try_into().unwrap_or(u32::MAX) });

@@ -13,4 +13,4 @@ mod teams;
 
 pub(super) use line::Line;
 pub(super) use signature::{Header, Kind, Signature};
-pub(super) use teams::{ABORT, AGREE, PIECE, Resume, Teams, resume};
+pub(super) use teams::{ABORT, AGREE, PIECE, Resume, Teams, WHOLE_JOB, resume};

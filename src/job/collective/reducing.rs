@@ -9,8 +9,8 @@ use super::line::Line;
 use super::moving::{Row, children, distances, part};
 use crate::job::error::Result;
 
-/// In a row that is no power of two, one member may answer half of the others. Beyond this length a
-/// tree does better.
+/// If a row's length is not a power of two, recursive doubling may have one member send to half of the
+/// others. Beyond this length, it is quicker to shorten the row first by combining up a tree.
 const MAX_UNEVEN_ROW: usize = 8;
 
 fn combine<T: Pod>(values: &mut [T], others: &[T], op: impl Fn(T, T) -> T) {
@@ -116,10 +116,12 @@ impl Line {
                 combine(&mut subtrees[last - 1], &right, op);
             }
         }
+        debug_assert_eq!(subtrees.len(), 1);
         Ok(subtrees.remove(0))
     }
 
-    /// Runs of members combine at their first. Only those then talk, as they may be on other hosts.
+    /// Each run of members that share a host first combines at its first member. Only those first members
+    /// then talk to each other, which keeps the traffic between hosts low.
     pub(in crate::job) async fn all_reduce<T: Pod>(
         &self,
         values: &mut [T],
@@ -147,7 +149,8 @@ impl Line {
         self.spread((place, own.count), |place| first + place, cast_slice_mut(values)).await
     }
 
-    /// Between hosts it takes the way of a reduction. Otherwise the agreement is all that it needs.
+    /// The agreement that goes with every collective is a barrier already. Where runs of members share
+    /// hosts, an empty reduction replaces it, as that sends fewer messages between hosts.
     pub(in crate::job) async fn barrier(&self) -> Result<()> {
         if self.run > 1 { self.all_reduce(&mut [], |a: u8, _| a).await } else { Ok(()) }
     }
@@ -162,8 +165,12 @@ impl Line {
         let (all, length, mut copy) = (self.all(), values.len(), Vec::new());
         let is_long =
             self.size > 2 && self.run == 1 && self.is_long(size_of_val(values), self.size);
-        let values =
-            if self.rank == root { values } else { (copy.extend(&*values), &mut copy[..]).1 };
+        let values = if self.rank == root {
+            values
+        } else {
+            copy.extend_from_slice(values);
+            &mut copy[..]
+        };
         if is_long {
             let start = &|place| all.even_start(length, place);
             self.combine_parts(all, values, start, &op).await?;

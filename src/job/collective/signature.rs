@@ -54,7 +54,7 @@ impl Kind {
 #[derive(Clone, Copy)]
 pub(in crate::job) struct Signature {
     pub kind: Kind,
-    /// Where there is none, this can be a hash of the parts' lengths.
+    /// The root. A collective that is given its parts' lengths has no root, and keeps their hash here.
     root: u32,
     element: u32,
     count: u64,
@@ -102,7 +102,7 @@ impl Signature {
     }
 }
 
-/// It leaves a cell room for 8 bytes of data.
+/// What starts every message of a collective. It leaves room in one cell for 8 bytes of data.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(in crate::job) struct Header {

@@ -17,6 +17,9 @@ use crate::job::roster::Roster;
 use crate::unwind::shielded;
 use crate::{Context, RequestId};
 
+/// The ID of the team of all ranks.
+pub(in crate::job) const WHOLE_JOB: u64 = 0;
+
 /// A header alone.
 pub(in crate::job) const AGREE: RequestId<[u8]> = RequestId::named("amcell.job.agree");
 /// A header, and a piece of a block.
@@ -37,7 +40,7 @@ pub(in crate::job) fn resume<F: Future + ?Sized>(algorithm: Pin<&mut F>) -> Poll
 pub(in crate::job) struct Teams {
     /// By ID. A team's first messages can come before it is made.
     teams: BTreeMap<u64, TeamState>,
-    /// Those with non-blocking collectives.
+    /// The teams that have non-blocking collectives under way.
     busy: BTreeSet<u64>,
 }
 
@@ -68,7 +71,8 @@ struct TeamState {
 struct Running {
     signature: Signature,
     has_moved_data: bool,
-    /// The agreement's round, which is over at `last_distance`.
+    /// In its current round, the agreement goes to the member this far ahead. The distance doubles each
+    /// round, up to `last_distance`.
     distance: usize,
     last_distance: usize,
     is_round_sent: bool,
@@ -113,7 +117,7 @@ impl Teams {
         self.teams.get(&id).is_some_and(|team| team.early.iter().any(|it| it.1.kind == kind))
     }
 
-    /// A job rank that has been sent data since this last gave it.
+    /// Takes one job rank from the team's list of those whose messages may not have left yet.
     #[inline]
     pub fn take_owed(&mut self, id: u64) -> Option<usize> {
         self.teams.get_mut(&id)?.owed.pop()
@@ -129,7 +133,7 @@ impl Teams {
         self.teams.get(&id).is_none_or(|team| team.finished > number || team.has_failed)
     }
 
-    /// Whether the collective `number` has finished.
+    /// Whether the collective `number` has finished, or the team's error if it never will.
     #[inline]
     pub fn outcome(&mut self, id: u64, number: u64) -> Result<bool> {
         let team = self.team(id)?;
@@ -144,6 +148,7 @@ impl Teams {
     /// Begins a blocking collective, in a team that is not busy.
     #[inline]
     pub fn begin(&mut self, id: u64, signature: Signature) -> Result<Arc<Line>> {
+        debug_assert!(!self.is_busy(id));
         self.outcome(id, u64::MAX)?;
         Ok(Arc::clone(self.team(id)?.begin(signature)))
     }
@@ -158,7 +163,7 @@ impl Teams {
         algorithm: Resume<'_>,
     ) -> Result<bool> {
         let team = self.teams.get_mut(&id).ok_or_else(not_joined)?;
-        team.advance(&mut Outlet { id, roster, context }, algorithm)
+        team.advance(&mut Outbox { id, roster, context }, algorithm)
     }
 
     /// Adds a non-blocking collective, and returns its number.
@@ -186,7 +191,7 @@ impl Teams {
                 shielded(|| resume(algorithm.as_mut()))
                     .unwrap_or(Poll::Ready(Err(Error::panicked())))
             };
-            match team.advance(&mut Outlet { id, roster, context }, turn) {
+            match team.advance(&mut Outbox { id, roster, context }, turn) {
                 Ok(true) => {}
                 Ok(false) => return team.queue.push_front((signature, algorithm)),
                 Err(error) => {
@@ -202,7 +207,7 @@ impl Teams {
     }
 
     /// Fails a team for good, and tells its members, as they may be waiting for this rank. Every rank
-    /// passes the cause on, so none takes another's leaving for it.
+    /// passes the first cause on, so that no rank blames a member that has only left because of it.
     #[cold]
     pub fn fail(&mut self, roster: &mut Roster, context: &mut Context, id: u64, error: &Error) {
         let Some(team) = self.team(id).ok().filter(|team| !team.has_failed) else { return };
@@ -256,14 +261,14 @@ fn not_joined() -> Error {
     Error::NotJoined
 }
 
-/// What a team sends with.
-struct Outlet<'a> {
+/// What a team needs in order to send.
+struct Outbox<'a> {
     id: u64,
     roster: &'a mut Roster,
     context: &'a mut Context,
 }
 
-impl Outlet<'_> {
+impl Outbox<'_> {
     /// Has `post` send to a job rank, and returns false if there is no room for now.
     #[inline]
     fn post(
@@ -274,7 +279,10 @@ impl Outlet<'_> {
         let peer = self.roster.live_peer(self.context, rank)?;
         match post(self.context, peer) {
             Ok(()) => self.roster.own_requests += 1,
-            Err(crate::Error::Full) => return Ok((self.context.wake_on_room(peer), false).1),
+            Err(crate::Error::Full) => {
+                self.context.wake_on_room(peer);
+                return Ok(false);
+            }
             Err(error) => return Err(Error::of_sending(rank, error)),
         }
         Ok(true)
@@ -285,6 +293,8 @@ impl TeamState {
     #[inline]
     fn begin(&mut self, signature: Signature) -> &Arc<Line> {
         let line = self.line.as_ref().expect("only a team that has been made begins");
+        debug_assert!(self.running.is_none() && !self.has_failed, "one collective at a time");
+        debug_assert!(line.slot().step.is_none(), "the previous algorithm has left no step");
         let is_heard =
             signature.kind.hears_from_all() || signature.kind == Kind::Barrier && line.run > 1;
         self.running = Some(Running {
@@ -304,8 +314,8 @@ impl TeamState {
         line
     }
 
-    fn advance(&mut self, outlet: &mut Outlet<'_>, algorithm: Resume<'_>) -> Result<bool> {
-        let outcome = self.take_steps(outlet, algorithm);
+    fn advance(&mut self, outbox: &mut Outbox<'_>, algorithm: Resume<'_>) -> Result<bool> {
+        let outcome = self.take_steps(outbox, algorithm);
         match (&outcome, &self.aborted) {
             (Ok(true), _) => (self.finished, self.running) = (self.finished + 1, None),
             (Ok(false) | Err(Error::RankLost { .. }), Some((from, why)))
@@ -319,15 +329,16 @@ impl TeamState {
     }
 
     #[inline]
-    fn take_steps(&mut self, outlet: &mut Outlet<'_>, algorithm: Resume<'_>) -> Result<bool> {
+    fn take_steps(&mut self, outbox: &mut Outbox<'_>, algorithm: Resume<'_>) -> Result<bool> {
+        // A handler can release the team while one of its blocking collectives waits.
         let (Some(line), Some(running)) = (&self.line, &mut self.running) else {
             return Err(Error::NotJoined);
         };
         if let Some((from, theirs)) = &running.disagreement {
-            let ranks = [outlet.roster.rank, *from];
+            let ranks = [outbox.roster.rank, *from];
             return Err(Error::Mismatch(running.signature.contrast(ranks, theirs)));
         }
-        let (id, number, signature) = (outlet.id, self.finished, running.signature);
+        let (id, number, signature) = (outbox.id, self.finished, running.signature);
         let mut owe = |rank| self.owed.extend((self.owed.last() != Some(&rank)).then_some(rank));
         running.awaited = None;
         // The algorithm goes first, so a rank that finds its own arguments wrong agrees to nothing.
@@ -339,7 +350,7 @@ impl TeamState {
                     let (rank, header) =
                         (line.job_ranks[to], Header::new(id, number, &signature, left));
                     slot.outgoing[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
-                    if !outlet
+                    if !outbox
                         .post(rank, |cx, peer| cx.post_from(peer, PIECE, &mut slot.outgoing))?
                     {
                         running.awaited = Some(rank);
@@ -356,7 +367,7 @@ impl TeamState {
                         running.awaited = Some(rank);
                         break;
                     };
-                    outlet.context.recycle(std::mem::replace(&mut slot.incoming, piece));
+                    outbox.context.recycle(std::mem::replace(&mut slot.incoming, piece));
                 }
             }
             slot.step = None;
@@ -368,7 +379,7 @@ impl TeamState {
                 .map(|step| line.job_ranks[(line.rank + step) % line.size]);
             if !running.is_round_sent {
                 let header = Header::new(id, number, &signature, 0);
-                if !outlet.post(to, |cx, peer| cx.post(peer, AGREE, bytes_of(&header)))? {
+                if !outbox.post(to, |cx, peer| cx.post(peer, AGREE, bytes_of(&header)))? {
                     running.awaited.get_or_insert(to);
                     break;
                 }
@@ -377,7 +388,7 @@ impl TeamState {
             }
             let Some(at) = self.agreements.iter().position(|&it| it == (number as u16, from))
             else {
-                outlet.roster.live_peer(outlet.context, from)?;
+                outbox.roster.live_peer(outbox.context, from)?;
                 running.awaited.get_or_insert(from);
                 break;
             };
@@ -389,7 +400,10 @@ impl TeamState {
             self.owed.sort_unstable();
             self.owed.dedup();
         }
-        let Some(rank) = running.awaited else { return Ok(true) };
-        outlet.roster.live_peer(outlet.context, rank).map(|_| false)
+        let Some(rank) = running.awaited else {
+            debug_assert!(running.has_moved_data && running.distance > running.last_distance);
+            return Ok(true);
+        };
+        outbox.roster.live_peer(outbox.context, rank).map(|_| false)
     }
 }

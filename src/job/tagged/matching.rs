@@ -1,10 +1,11 @@
 //! Finding the first receive for a message, and the first message for a receive.
 
 use std::any::type_name;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::table::Table;
 use crate::job::element::tag_of;
 
 /// What is known of a tagged message besides its values.
@@ -21,13 +22,13 @@ pub struct Envelope {
 
 /// The type of a message's values.
 #[derive(Clone, Copy)]
-pub(in crate::job) struct Element {
+pub(in crate::job) struct ElementType {
     pub tag: u32,
     pub bytes: u32,
     pub name: &'static str,
 }
 
-impl Element {
+impl ElementType {
     #[inline]
     pub fn of<T>() -> Self {
         Self { tag: tag_of::<T>(), bytes: size_of::<T>() as u32, name: type_name::<T>() }
@@ -53,6 +54,22 @@ pub(in crate::job) struct Pattern {
     pub tag: Option<u32>,
 }
 
+/// The ranks whose loss ends a transfer.
+#[derive(Clone, Copy)]
+pub(in crate::job) enum Senders {
+    /// One rank of the job.
+    Rank(usize),
+    /// All members of the team with this ID, for a receive from any.
+    Team(u64),
+}
+
+impl Senders {
+    #[inline]
+    pub fn new(job_rank: Option<usize>, team: u64) -> Self {
+        job_rank.map_or(Self::Team(team), Self::Rank)
+    }
+}
+
 impl Label {
     /// All the patterns that take it.
     #[inline]
@@ -72,42 +89,33 @@ impl Label {
     }
 }
 
-/// Serial numbers by pattern.
+/// The serial numbers of receives or of messages, by pattern and then oldest first.
 #[derive(Default)]
-pub(super) struct Index {
-    /// The only one, which is all that blocking receives need. The set is then empty.
-    only: Option<(Pattern, u64)>,
-    all: BTreeSet<(Pattern, u64)>,
-}
+pub(super) struct Index(Table<(Pattern, u64), ()>);
 
 impl Index {
     #[inline]
     pub fn insert(&mut self, pattern: Pattern, serial: u64) {
-        if self.only.is_none() && self.all.is_empty() {
-            self.only = Some((pattern, serial));
-        } else {
-            self.all.extend(self.only.take().into_iter().chain([(pattern, serial)]));
-        }
+        self.0.insert((pattern, serial), ());
     }
 
     #[inline]
     pub fn remove(&mut self, pattern: Pattern, serial: u64) {
-        self.only.take_if(|only| *only == (pattern, serial));
-        self.all.remove(&(pattern, serial));
+        let removed = self.0.remove(&(pattern, serial));
+        debug_assert!(removed.is_some(), "it was in the index");
     }
 
     #[inline]
     fn first(&self, pattern: Pattern) -> Option<u64> {
-        let first = self.only.as_ref().or_else(|| self.all.range((pattern, 0)..).next());
-        first.filter(|it| it.0 == pattern).map(|it| it.1)
+        self.0.first_key_from((pattern, 0)).filter(|it| it.0 == pattern).map(|it| it.1)
     }
 
-    /// Takes out the first whose pattern takes `label`.
+    /// Takes out the oldest entry whose pattern matches `label`.
     #[inline]
     pub fn take_first_for(&mut self, label: Label) -> Option<u64> {
         let patterns = label.patterns();
-        if self.all.is_empty() {
-            return self.only.take_if(|(only, _)| patterns.contains(only)).map(|it| it.1);
+        if self.0.is_inline() {
+            return self.0.remove_inline_if(|key| patterns.contains(&key.0)).map(|key| key.1);
         }
         let (serial, pattern) =
             patterns.into_iter().filter_map(|it| Some((self.first(it)?, it))).min()?;
@@ -164,7 +172,7 @@ impl Unexpected {
 
     pub fn take_first(&mut self, pattern: Pattern) -> Option<Message<Vec<u8>>> {
         let serial = self.index.first(pattern)?;
-        let message = self.messages.remove(&serial)?;
+        let message = self.messages.remove(&serial).expect("the index has only waiting messages");
         message.label.patterns().into_iter().for_each(|it| self.index.remove(it, serial));
         Some(message)
     }

@@ -1,7 +1,10 @@
 //! Tagged messages.
 //!
-//! A short message goes at once, while its sender has credit. Any other is only offered. Its bytes
-//! follow when a receive has accepted it, and land in that one's buffer. Both kinds are matched in
+//! A short message is sent at once, as long as its sender has credit at the receiver (MPI's eager
+//! protocol). Any other message is only offered. Its bytes follow when a receive has accepted the offer,
+//! and land in the buffer of that receive (the rendezvous protocol).
+//!
+//! Both kinds are matched in
 //! the order in which they were sent.
 
 mod buffer;
@@ -11,5 +14,5 @@ mod transfers;
 
 pub(super) use buffer::{Buffer, Lent};
 pub use matching::Envelope;
-pub(super) use matching::{Element, Pattern};
+pub(super) use matching::{ElementType, Pattern, Senders};
 pub(super) use transfers::{ACCEPT, CREDIT, DATA, OFFER, SHORT, Transfers};

@@ -1,9 +1,10 @@
-//! A map that is quickest with one entry, which is all that a blocking receive needs.
+//! An ordered map that keeps one entry inline. A program that makes only blocking calls seldom has more,
+//! and so does not search a tree.
 
 use std::collections::BTreeMap;
 
 pub(super) struct Table<K, V> {
-    /// An entry that came when there was no other.
+    /// The inline entry. Its key can be anywhere in the order.
     lone: Option<(K, V)>,
     rest: BTreeMap<K, V>,
 }
@@ -22,6 +23,7 @@ impl<K: Ord + Copy, V> Table<K, V> {
 
     #[inline]
     pub fn insert(&mut self, key: K, value: V) {
+        debug_assert!(self.get(&key).is_none(), "no key is used twice");
         match self.lone {
             None => self.lone = Some((key, value)),
             Some(_) => _ = self.rest.insert(key, value),
@@ -50,6 +52,24 @@ impl<K: Ord + Copy, V> Table<K, V> {
             Some((_, value)) => Some(value),
             None => self.rest.remove(key),
         }
+    }
+
+    /// Whether the tree is empty, so that there is no entry but perhaps the inline one.
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    #[inline]
+    pub fn remove_inline_if(&mut self, is_wanted: impl FnOnce(&K) -> bool) -> Option<K> {
+        self.lone.take_if(|(key, _)| is_wanted(key)).map(|(key, _)| key)
+    }
+
+    /// The least key that is not below `start`.
+    #[inline]
+    pub fn first_key_from(&self, start: K) -> Option<K> {
+        let lone = self.lone.as_ref().map(|(key, _)| *key).filter(|key| *key >= start);
+        lone.into_iter().chain(self.rest.range(start..).next().map(|(key, _)| *key)).min()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {

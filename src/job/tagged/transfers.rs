@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
 use super::buffer::Buffer;
-use super::matching::{Content, Element, Envelope, Index, Label, Message, Pattern, Unexpected};
+use super::matching::{
+    Content, ElementType, Envelope, Index, Label, Message, Pattern, Senders, Unexpected,
+};
 use super::table::Table;
 use crate::job::element::name_of;
 use crate::job::error::{Error, Result};
@@ -26,7 +28,7 @@ pub(in crate::job) const CREDIT: RequestId<[u8]> = RequestId::named("amcell.job.
 const MAX_SHORT_BYTES: usize = 16 << 10;
 /// What a short message that waits takes besides its bytes.
 const OVERHEAD_BYTES: usize = 256;
-/// It also bounds the offers that wait at other ranks.
+/// How many sends and receives a rank can have under way. This also bounds its offers at other ranks.
 const MAX_TRANSFERS: usize = 1 << 20;
 
 /// How many bytes of one sender's short messages can wait for their receives.
@@ -43,7 +45,7 @@ struct Transfer {
 }
 
 enum Stage {
-    Posted(Pattern, Element),
+    Posted(Pattern, ElementType),
     Landing {
         envelope: Envelope,
         bytes_left: usize,
@@ -59,8 +61,9 @@ enum Stage {
 
 #[derive(Default)]
 struct Account {
-    /// Our credit at the other rank that is in use, and its credit here that is free to give back.
+    /// How much of our credit at the other rank is in use.
     spent: usize,
+    /// How much of its credit here has become free, and has not been given back yet.
     freed: usize,
 }
 
@@ -78,6 +81,7 @@ pub(in crate::job) struct Transfers {
     failure: Option<String>,
 }
 
+/// The outcome of a send, whose envelope nobody reads.
 const SENT: Envelope = Envelope { from: 0, tag: 0, count: 0 };
 
 #[inline]
@@ -117,11 +121,11 @@ impl Transfers {
         &mut self,
         (roster, context): (&mut Roster, &mut Context),
         to: usize,
-        (pattern, element): (Pattern, Element),
+        (pattern, element): (Pattern, ElementType),
         mut buffer: Buffer,
     ) -> Result<Option<u64>> {
         self.check().and_then(|()| roster.live_peer(context, to))?;
-        let (from, tag) = (pattern.from.unwrap_or(0), pattern.tag.unwrap_or(0));
+        let (from, tag) = pattern.from.zip(pattern.tag).expect("a send has a sender and a tag");
         let label = Label {
             team: pattern.team,
             from,
@@ -153,7 +157,7 @@ impl Transfers {
         &mut self,
         (roster, context): (&mut Roster, &mut Context),
         from: Option<usize>,
-        (pattern, element): (Pattern, Element),
+        (pattern, element): (Pattern, ElementType),
         mut buffer: Buffer,
         can_come: impl FnOnce(&Roster) -> Result<()>,
     ) -> Result<u64> {
@@ -196,6 +200,7 @@ impl Transfers {
 
     #[inline]
     fn end(&mut self, id: u64, outcome: Result<Envelope>) {
+        debug_assert!(!self.has_ended(id), "a transfer ends once");
         match self.transfers.get_mut(&id) {
             Some(Transfer { buffer: Buffer::Lent(_), stage, .. }) => *stage = Stage::Ended(outcome),
             _ => {
@@ -216,6 +221,7 @@ impl Transfers {
         message: &Message<impl AsRef<[u8]>>,
     ) {
         let transfer = self.transfers.get_mut(&id).expect("it was posted");
+        debug_assert!(matches!(transfer.stage, Stage::Posted(..)));
         let (rank, envelope) = (message.rank, message.label.envelope(message.bytes()));
         match &message.content {
             Content::Short(bytes) => {
@@ -267,7 +273,7 @@ impl Transfers {
         // A receive that it does not fit fails, and the message is left for another.
         while let Some(id) = self.posted.take_first_for(label) {
             let Transfer { buffer, stage: Stage::Posted(_, element), .. } =
-                self.transfers.get_mut(&id)?
+                self.transfers.get_mut(&id).expect("the index has only live receives")
             else {
                 unreachable!("only posted receives are in the index")
             };
@@ -339,17 +345,20 @@ impl Transfers {
         }
     }
 
-    /// Ends each transfer that `error` gives one for. It is told the job rank at the other end or, for
-    /// a receive from any, the team.
+    /// Fails each transfer for whose other end `error` returns an error.
     #[cold]
-    pub fn fail_each(&mut self, error: impl Fn(Result<usize, u64>) -> Option<Error>) {
+    pub fn fail_each(&mut self, error: impl Fn(Senders) -> Option<Error>) {
         let failed = self.transfers.iter().filter_map(|(&id, transfer)| {
             let pattern = match transfer.stage {
                 Stage::Ended(_) => return None,
                 Stage::Posted(pattern, _) => Some(pattern),
                 _ => None,
             };
-            Some((id, pattern, error(transfer.rank.ok_or(pattern.map_or(0, |it| it.team)))?))
+            Some((
+                id,
+                pattern,
+                error(Senders::new(transfer.rank, pattern.map_or(0, |it| it.team)))?,
+            ))
         });
         for (id, pattern, error) in Vec::from_iter(failed) {
             pattern.inspect(|&pattern| self.posted.remove(pattern, id));
@@ -367,7 +376,11 @@ impl Transfers {
 
 /// Makes room in `buffer` for `message`, or says why that does not fit.
 #[inline]
-fn fit(buffer: &mut Buffer, element: Element, message: &Message<impl AsRef<[u8]>>) -> Result<()> {
+fn fit(
+    buffer: &mut Buffer,
+    element: ElementType,
+    message: &Message<impl AsRef<[u8]>>,
+) -> Result<()> {
     let Envelope { from, tag, count } = message.label.envelope(message.bytes());
     let is_same_type =
         (element.tag, element.bytes) == (message.label.element, message.label.element_bytes);

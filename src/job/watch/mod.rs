@@ -1,7 +1,9 @@
 //! Noticing that a job is stuck, and finding out where.
 //!
-//! A wait only notes what it is for. Twice a second a rank looks whether it has moved on. One that has
-//! not may *survey* the others. Those that poll answer, and the rest are computing.
+//! A blocking call only records where it waits, which costs next to nothing. Twice a second, at a *tick*,
+//! each rank checks whether it has begun another wait or sent a request. A rank that has stood still for
+//! long enough *surveys* the others: it asks each where it is. Ranks that poll answer, and the rest are
+//! taken to be computing.
 
 mod report;
 mod signal;
@@ -13,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
-use super::collective::{Kind, Teams};
+use super::collective::{Kind, Teams, WHOLE_JOB};
 use super::roster::Roster;
 use crate::unwind::shielded;
 use crate::{Context, ReplyId, RequestId};
@@ -27,8 +29,9 @@ pub(super) const DEFAULT_HANG_TIMEOUT: Duration = Duration::from_secs(300);
 const TICK: Duration = Duration::from_millis(500);
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 
+/// The call that a rank is blocked in, and the line of the program that made it.
 #[derive(Clone, Copy)]
-pub(super) struct Waiting {
+pub(super) struct WaitSite {
     what: &'static str,
     awaited: Awaited,
     site: &'static Location<'static>,
@@ -42,7 +45,7 @@ pub(super) enum Awaited {
     Rank(Option<usize>, Option<u32>),
 }
 
-impl Waiting {
+impl WaitSite {
     #[track_caller]
     #[inline]
     pub fn here(what: &'static str, awaited: Awaited) -> Self {
@@ -50,7 +53,7 @@ impl Waiting {
     }
 }
 
-/// How a rank stands.
+/// A rank's answer to a survey.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Standing {
@@ -67,7 +70,8 @@ struct Standing {
 
 const NOBODY: u32 = u32::MAX;
 
-// What a survey is for.
+// What a survey is for: a report after the hang timeout, a report after SIGUSR1, or finding out whether
+// this rank is stranded.
 const TIMEOUT: u16 = 0;
 const SIGNAL: u16 = 1;
 const STRANDING: u16 = 2;
@@ -76,7 +80,7 @@ struct Survey {
     purpose: u16,
     ends_at: Instant,
     answers: BTreeMap<usize, (Standing, String)>,
-    /// The job's requests at the survey before, if that found all others through.
+    /// How many requests the job had sent at the previous survey, if all other ranks were through then.
     sent_before: Option<u64>,
 }
 
@@ -89,12 +93,12 @@ pub(super) struct Watch {
     pub is_finishing: bool,
     /// All others are in `finish`, and nothing is on its way, so this rank's wait cannot end.
     pub is_stranded: bool,
-    waiting: Option<Waiting>,
+    waiting: Option<WaitSite>,
     waits: u64,
     next_tick: Option<Instant>,
-    /// The waits and requests that the last tick saw, and for how many ticks it has been waiting with
-    /// those.
+    /// The counts of waits and of requests at the last tick.
     progress: (u64, u64),
+    /// For how many ticks this rank has been waiting with `progress` unchanged.
     still_ticks: u32,
     /// Counts the ticks until this rank may survey for a timeout again.
     ticks_to_rest: u32,
@@ -109,7 +113,6 @@ pub(super) struct Watch {
 pub(super) struct View<'a> {
     pub roster: &'a mut Roster,
     pub teams: &'a Teams,
-    pub whole_job: u64,
 }
 
 impl Watch {
@@ -119,7 +122,7 @@ impl Watch {
     }
 
     #[inline]
-    pub fn enter(&mut self, waiting: Waiting) {
+    pub fn enter(&mut self, waiting: WaitSite) {
         (self.waiting, self.waits) = (Some(waiting), self.waits + 1);
     }
 
@@ -156,9 +159,10 @@ impl Watch {
         }
         self.ticks_to_rest = self.ticks_to_rest.saturating_sub(1);
         if let Some(survey) = &self.survey {
-            return if now >= survey.ends_at {
-                self.conclude(view, context)
-            };
+            if now >= survey.ends_at {
+                self.conclude(view, context);
+            }
+            return;
         }
         // Higher ranks wait longer, so that as a rule only one asks.
         let (still, delay) = (self.still_ticks, (view.roster.rank + 1).ilog2());
@@ -172,7 +176,7 @@ impl Watch {
         } else if (still.is_power_of_two() || still > 0 && still % 16 == 0)
             && self.waiting.is_some()
             && !self.is_finishing
-            && view.teams.is_expected_in(view.whole_job, Kind::Quiesce)
+            && view.teams.is_expected_in(WHOLE_JOB, Kind::Quiesce)
         {
             self.begin(view, context, STRANDING, None);
         }
@@ -190,6 +194,7 @@ impl Watch {
         purpose: u16,
         sent_before: Option<u64>,
     ) {
+        debug_assert!(self.survey.is_none(), "a rank runs one survey at a time");
         self.surveys = self.surveys.wrapping_add(1);
         let own = (view.roster.rank, self.standing(view, context, self.surveys));
         let ends_at = context.now() + TIME_TO_ANSWER;
@@ -197,7 +202,8 @@ impl Watch {
         let asks_all = purpose == SIGNAL || sent_before.is_some();
         for rank in (0..view.roster.size()).filter(|&rank| rank != view.roster.rank) {
             let peer = view.roster.live_peer(context, rank).ok();
-            // This rank has sent nothing for a while, so one that has not confirmed it all does not poll.
+            // This rank has sent nothing for a while, so a rank with unconfirmed requests is not
+            // polling, and further questions would only pile up there.
             let peer = peer.filter(|&peer| asks_all || context.unconfirmed(peer) == 0);
             if peer.is_some_and(|peer| context.post(peer, ASK, [self.surveys, purpose]).is_ok()) {
                 view.roster.own_requests += 1;
@@ -210,7 +216,7 @@ impl Watch {
 
     fn standing(&self, view: &View<'_>, context: &Context, survey: u16) -> (Standing, String) {
         let (awaited, words) = match (self.waiting, context.waiting_at()) {
-            (Some(Waiting { what, awaited, site }), _) => {
+            (Some(WaitSite { what, awaited, site }), _) => {
                 let (rank, tag) = match awaited {
                     Awaited::Team(id) => (view.teams.awaited(id), None),
                     Awaited::Rank(rank, tag) => (rank, tag),
