@@ -1,12 +1,9 @@
-//! Which addresses of a rank the others should try.
+//! What a rank tells the others of its host and its addresses.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
+use super::parse::MAX_ADDRESSES;
 use super::{Result, variable};
-
-/// As many as one connection attempt tries.
-const MAX_ADDRESSES: usize = 8;
 
 /// The same for ranks that share a loopback interface: one kernel, one network namespace.
 pub(super) fn host_id() -> String {
@@ -70,55 +67,9 @@ fn matches(choice: &str, name: &str, ip: IpAddr) -> bool {
         })
 }
 
-/// The addresses at which `own_rank` should call each rank.
-pub(super) fn choose(
-    hosts: &[&str],
-    offers: &[String],
-    own_rank: usize,
-) -> Result<Vec<Vec<SocketAddr>>> {
-    let ips = |offer: &String| {
-        Vec::from_iter(offer.split(',').filter_map(|part| part.parse::<IpAddr>().ok()))
-    };
-    // An address that several hosts have, as docker0 does, leads to none of them.
-    let mut owners = HashMap::new();
-    for (host, offer) in hosts.iter().zip(offers) {
-        for ip in ips(offer) {
-            let owner = owners.entry(ip).or_insert(Some(host));
-            *owner = owner.filter(|&owner| owner == host);
-        }
-    }
-    let addresses = |(rank, offer): (usize, &String)| {
-        let port = offer.split(',').next().and_then(|port| port.parse().ok());
-        let mut ips = if hosts[rank] == hosts[own_rank] {
-            vec![Ipv4Addr::LOCALHOST.into()]
-        } else {
-            ips(offer)
-        };
-        ips.retain(|ip| hosts[rank] == hosts[own_rank] || owners[ip].is_some());
-        let port = port.filter(|_| !ips.is_empty()).ok_or_else(|| {
-            format!("rank {rank} has no address of its own; set AMCELL_INTERFACE")
-        })?;
-        Ok(ips.into_iter().take(MAX_ADDRESSES).map(|ip| SocketAddr::new(ip, port)).collect())
-    };
-    offers.iter().enumerate().map(addresses).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn neighbours_use_loopback_and_shared_addresses_are_skipped() {
-        let offers =
-            ["1,172.17.0.1,10.0.0.1", "2,172.17.0.1,10.0.0.1", "3,172.17.0.1,10.0.0.2,fd00::2"]
-                .map(String::from);
-        let chosen = choose(&["a", "a", "b"], &offers, 0).unwrap();
-        assert_eq!(
-            format!("{chosen:?}"),
-            "[[127.0.0.1:1], [127.0.0.1:2], [10.0.0.2:3, [fd00::2]:3]]"
-        );
-        assert!(choose(&["a", "b"], &offers[..2], 0).unwrap_err().contains("rank 1"));
-    }
 
     #[test]
     fn an_interface_is_chosen_by_name_address_or_subnet() {

@@ -10,7 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Exchange, LATE, Place, Result, variable};
+use super::{Exchange, LATE, Place, Result, parse, variable};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -99,7 +99,7 @@ impl Folder {
     /// All ranks' lines of a round, once rank 0 has written them with this rank's.
     fn summary(&self, round: &str) -> Option<String> {
         let all = fs::read_to_string(self.file(round, "all")).ok()?;
-        all.lines().nth(self.place.rank)?.starts_with(&format!("{} ", self.nonce)).then_some(all)
+        parse::has_own_line(&all, self.place.rank, self.nonce).then_some(all)
     }
 
     /// Gives `word`, and waits until `look` finds something.
@@ -167,7 +167,7 @@ impl Exchange for Folder {
         } else {
             self.offer(round, word, |folder| folder.summary(round))?
         };
-        Ok(all.lines().map(|line| line.split_once(' ').map_or("", |it| it.1).into()).collect())
+        parse::folder_words(&all, self.place.size)
     }
 
     /// Rank 0 empties the folder once all are ready, which is the others' signal to go.

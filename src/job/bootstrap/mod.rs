@@ -3,6 +3,9 @@
 mod addresses;
 mod detect;
 mod folder;
+#[cfg(test)]
+mod hostile;
+mod parse;
 mod pmi;
 
 use std::collections::HashMap;
@@ -13,15 +16,13 @@ use std::time::{Duration, Instant};
 pub(super) use pmi::{excuse, finalize};
 
 use crate::{Builder, Endpoint, Key};
-
-/// Why the job cannot be joined.
-type Result<T> = std::result::Result<T, String>;
+use parse::Result;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A launcher's way for ranks to trade a few words before they are connected.
 trait Exchange {
-    /// Gives `word`, which has no space or `=`, and returns every rank's.
+    /// Gives `word`, which has no space or `=`, and returns exactly one word for each rank.
     fn trade(&mut self, round: &str, word: &str) -> Result<Vec<String>>;
 
     /// Returns once every rank has called it.
@@ -135,7 +136,7 @@ impl Launch {
         let addresses = addresses::offer(endpoint.local_addr(), is_one_host)
             .and_then(|offer| self.exchange.trade("address", &offer))
             .and_then(|words| {
-                addresses::choose(
+                parse::addresses(
                     &Vec::from_iter(hosts.iter().map(String::as_str)),
                     &words,
                     self.place.rank,
@@ -171,11 +172,9 @@ impl Launch {
         };
         let ours = format!("{}/{shares_memory}/{secret}", addresses::host_id());
         let words = self.exchange.trade("host", &ours)?;
-        let fields =
-            |index| words.iter().map(move |it| it.split('/').nth(index).unwrap_or_default());
-        let key = fields(2).next().and_then(|it| it.parse().ok()).ok_or("rank 0 gave no key")?;
-        builder.key(key).shared_memory(shares_memory);
-        Ok((fields(0).map(String::from).collect(), fields(1).all(|it| it == "true")))
+        let (hosts, do_all_share, key) = parse::hosts(&words);
+        builder.key(key.parse().map_err(|_| "rank 0 gave no key")?).shared_memory(shares_memory);
+        Ok((hosts.into_iter().map(String::from).collect(), do_all_share))
     }
 
     pub fn finish(self) -> Result<()> {

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::{CHILD, Exchange, LATE, Place, Result};
+use super::{CHILD, Exchange, LATE, Place, Result, parse};
 
 const MAX_LINE_BYTES: u64 = 8192;
 
-/// The conversation of a process that has joined, and that one's ID. It stays open, so that the
+/// The ID of the process that has joined, and its connection to the launcher. That stays open, so that the
 /// launcher ends the job if this rank fails.
 static JOINED: Mutex<Option<(u32, Pmi)>> = Mutex::new(None);
 
@@ -94,8 +94,7 @@ impl Pmi {
         Ok(pmi)
     }
 
-    /// Sends a command, and returns the fields of its answer. Errors never quote a value, which
-    /// may be the key.
+    /// Sends a command, and returns the fields of its answer.
     fn command(&mut self, command: &str, expected: &str) -> Result<HashMap<String, String>> {
         let name = command.split(' ').next().unwrap_or_default();
         let mut line = String::new();
@@ -114,18 +113,7 @@ impl Pmi {
             Err(error) => return Err(format!("PMI {name} failed: {error}")),
             Ok(_) => {}
         }
-        let pairs = line.split_whitespace().filter_map(|pair| pair.split_once('='));
-        let fields: HashMap<String, String> =
-            pairs.map(|(key, value)| (key.into(), value.into())).collect();
-        if fields.get("cmd").is_some_and(|cmd| cmd == expected)
-            && fields.get("rc").is_none_or(|code| code == "0")
-        {
-            return Ok(fields);
-        }
-        Err(format!(
-            "the launcher refused PMI {name}: {}",
-            fields.get("msg").map_or("no reason given", String::as_str)
-        ))
+        parse::pmi_answer(&line, name, expected)
     }
 }
 

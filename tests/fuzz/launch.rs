@@ -1,0 +1,12 @@
+//! Coverage-guided fuzzing of what a rank reads as it joins: PMI answers and rendezvous files.
+//! `cargo fuzz run --fuzz-dir tests/fuzz -s none launch -- -max_total_time=600`
+#![no_main]
+
+#[path = "../../src/job/bootstrap/hostile.rs"]
+mod hostile;
+#[path = "../../src/job/bootstrap/parse.rs"]
+mod parse;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = hostile::play(bytes);
+});
