@@ -128,6 +128,7 @@ impl Memory {
             rank != job.rank()
                 && job.peer(endpoint, rank).is_ok_and(|it| endpoint.uses_shared_memory(it))
         };
+        let has_neighbours = is_mapped && (0..job.size()).any(|rank| is_neighbour(endpoint, rank));
         let (mut locator, mut _descriptor) = (Locator::default(), None);
         let memory = bytes.and_then(|bytes| {
             if !is_mapped {
@@ -137,8 +138,7 @@ impl Memory {
                 ));
             }
             let segment;
-            (segment, locator, _descriptor) =
-                Segment::new(bytes, (0..job.size()).any(|rank| is_neighbour(endpoint, rank)))?;
+            (segment, locator, _descriptor) = Segment::new(bytes, has_neighbours)?;
             Some((Vec::new(), Some(segment)))
         });
         let terms = [type_tag.into(), is_mapped.into(), shape[0], shape[1]];
@@ -160,12 +160,15 @@ impl Memory {
             lengths: Vec::new(),
         };
         heap.parts.extend(memory.map(|memory| (number, part(memory))));
+        let has_memory = |theirs: &Allocate| {
+            theirs.has_memory != 0 && theirs.length <= (isize::MAX as usize / size_of::<T>()) as u64
+        };
         let all = job.all_gather(endpoint, &[ours]).map_err(Error::from).and_then(|all| {
             if all.iter().any(|theirs| theirs.terms != terms) {
                 Err(disagreement())
             } else if !is_suitable {
                 Err(Error::UnsuitableElement)
-            } else if all.iter().any(|theirs| theirs.has_memory == 0) {
+            } else if !all.iter().all(has_memory) {
                 Err(Error::CannotAllocate)
             } else {
                 Ok(all)
@@ -176,7 +179,6 @@ impl Memory {
             is_neighbour(endpoint, rank)
                 .then(|| Segment::open(theirs.locator, theirs.length as usize * size_of::<T>()))?
         };
-        let has_neighbours = is_mapped && (0..job.size()).any(|rank| is_neighbour(endpoint, rank));
         let neighbours = all.iter().enumerate().filter(|_| has_neighbours).map(open).collect();
         let lengths = all.iter().map(|theirs| theirs.length as usize).collect();
         let shared = &mut endpoint[self.key];

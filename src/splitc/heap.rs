@@ -112,6 +112,13 @@ pub(super) struct Heap {
 }
 
 impl Heap {
+    /// Unmaps the parts of a rank that has gone. Accesses to them then go by message, and fail. Otherwise
+    /// a loop on a word that the rank was to change would never end.
+    pub fn unmap(&mut self, rank: usize) {
+        let segments = self.parts.values_mut().filter_map(|part| part.neighbours.get_mut(rank));
+        segments.for_each(|segment| *segment = None);
+    }
+
     /// Where the values of a valid bulk put go.
     #[inline]
     pub fn place_of(&mut self, header: &AccessHeader) -> Option<&mut [u8]> {

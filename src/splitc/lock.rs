@@ -44,7 +44,16 @@ pub(super) struct Locks {
     /// For each held lock whose home is here: the holder, and then those who wait.
     queues: HashMap<Lock, VecDeque<u64>>,
     held: HashSet<Lock>,
+    /// The lock that this rank has asked for, and has not got yet.
+    wanted: Option<Lock>,
+    /// The home's answer to a release, once it has come: the rank that is next, if any waits.
     successor: Option<Option<u64>>,
+}
+
+impl Locks {
+    fn on_granted(&mut self, lock: Lock) {
+        self.held.extend(self.wanted.take_if(|wanted| *wanted == lock));
+    }
 }
 
 pub(super) fn install(builder: &mut Builder) -> State<Locks> {
@@ -66,8 +75,8 @@ pub(super) fn install(builder: &mut Builder) -> State<Locks> {
         }
         request.reply(RELEASED, next.as_slice());
     });
-    builder.on_request_with(HAND_OVER, key, |locks, _, lock| _ = locks.held.insert(lock));
-    builder.on_reply_with(ACQUIRED, key, |locks, _, lock| _ = locks.held.insert(lock));
+    builder.on_request_with(HAND_OVER, key, |locks, _, lock| locks.on_granted(lock));
+    builder.on_reply_with(ACQUIRED, key, |locks, _, lock| locks.on_granted(lock));
     builder.on_reply_with(RELEASED, key, |locks, _, next| {
         locks.successor = Some(next.first().copied())
     });
@@ -89,6 +98,7 @@ impl Memory {
             return Err(Error::LockMisused);
         }
         job.check_ranks(endpoint)?;
+        endpoint[self.locks].wanted = Some(lock);
         send(endpoint, job, lock.home, ACQUIRE, Claim { lock, rank: job.rank() as u64 })?;
         self.await_until(endpoint, "lock", None, |_, context| {
             Ok(context[self.locks].held.contains(&lock)

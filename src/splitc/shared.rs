@@ -1,7 +1,7 @@
 //! The layer's state in an endpoint: the heap, and the accesses that are under way.
 
 use std::any::TypeId;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use bytemuck::{Contiguous, pod_read_unaligned};
 
@@ -13,7 +13,7 @@ use super::segment::Segment;
 use super::wire::{ACCESS, AccessHeader, Action, DONE, HEADER_BYTES, REFUSED, SIGNALLED};
 use crate::cell::PAYLOAD_BYTES;
 use crate::job::{self, Job};
-use crate::{Body, Builder, Context, Failure, Peer, Returned, State};
+use crate::{Body, Builder, Context, Event, Failure, Peer, Returned, State};
 
 /// The counter of split-phase accesses through the handle from `Memory::install`.
 pub(super) const PLAIN: u64 = 0;
@@ -42,6 +42,8 @@ pub(super) struct Target {
     pub awaited: VecDeque<AwaitedReply>,
     /// The last access wanted no reply, so nothing on its way will show that it is done.
     pub is_unfenced: bool,
+    /// How many elements that rank has put here for its next signal.
+    signalled: u64,
 }
 
 #[derive(Default)]
@@ -64,8 +66,6 @@ pub(super) struct Shared {
     pub message: Vec<u8>,
     /// A measure of the work done since the endpoint was last polled.
     pub unpolled: u32,
-    /// How many elements each peer has put here for its next signal.
-    signalled: HashMap<Peer, u64>,
 }
 
 pub(super) fn install(builder: &mut Builder) -> State<Shared> {
@@ -84,8 +84,12 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
                 }
                 Body::Unplaced(body) => shared.heap.execute(None, &header, body, &mut output),
             };
-            if header.number == SIGNALLED && outcome.is_ok() {
-                *shared.signalled.entry(request.peer()).or_default() += u64::from(header.count);
+            if header.number == SIGNALLED
+                && outcome.is_ok()
+                && let Some(rank) = shared.rank_of(request.peer())
+            {
+                let signalled = &mut shared.targets[rank].signalled;
+                *signalled = signalled.saturating_add(header.count.into());
             }
             match outcome {
                 Ok(()) if header.wants_reply == 0 => {}
@@ -110,6 +114,13 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
             wanted_reply != 0,
             Err(AccessRefusal::from_integer(code).unwrap_or(AccessRefusal::WrongType).into()),
         );
+    });
+    builder.on_event_with(key, |shared, _, event| {
+        if let Event::Disconnected(peer, _) = event
+            && let Some(rank) = shared.rank_of(peer)
+        {
+            shared.heap.unmap(rank);
+        }
     });
     builder.intercept_returned_with(key, |shared, _, returned| {
         let header = returned.bytes().get(..HEADER_BYTES).map(pod_read_unaligned::<AccessHeader>);
@@ -140,7 +151,12 @@ impl Shared {
             let peer = job.peer(context, rank)?;
             self.ranks.resize(self.ranks.len().max(peer.index() + 1), usize::MAX);
             self.ranks[peer.index()] = rank;
-            self.targets.push(Target { peer, awaited: VecDeque::new(), is_unfenced: false });
+            self.targets.push(Target {
+                peer,
+                awaited: VecDeque::new(),
+                is_unfenced: false,
+                signalled: 0,
+            });
         }
         Ok(*self.job.insert(job))
     }
@@ -187,7 +203,8 @@ impl Shared {
         header: AccessHeader,
         expected: &[u8],
     ) -> Result<(), AccessRefusal> {
-        if self.signalled.remove(&peer).is_none_or(|arrived| arrived.to_ne_bytes() != expected) {
+        let arrived = self.rank_of(peer).map(|it| std::mem::take(&mut self.targets[it].signalled));
+        if arrived.is_none_or(|arrived| arrived.to_ne_bytes() != expected) {
             return Err(AccessRefusal::Unsignalled);
         }
         let header = AccessHeader { action: Action::Add as u8, number: u64::CODE, ..header };

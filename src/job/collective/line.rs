@@ -16,6 +16,9 @@ use crate::job::error::{Error, Result};
 use crate::job::members::Members;
 use crate::unwind::lock;
 
+/// How much memory a receive sets aside for bytes that are announced, but have not come.
+const MAX_TRUSTED_BYTES: usize = 64 << 20;
+
 #[derive(Clone, Copy)]
 pub(super) enum Step {
     Send { to: usize, left: u32 },
@@ -130,8 +133,15 @@ impl Line {
     pub(super) async fn receive<T: Pod>(&self, from: usize) -> Result<Vec<T>> {
         let (mut values, mut filled) = (Vec::new(), 0);
         let take = |piece: &[u8], left: usize| {
-            let count = (filled + piece.len() + left).div_ceil(size_of::<T>().max(1));
-            values.reserve_exact(count.saturating_sub(values.len()));
+            let elements = |bytes: usize| bytes.div_ceil(size_of::<T>().max(1));
+            let count = elements(filled + piece.len());
+            // `left` is only the sender's word, so the memory set aside follows what has really come.
+            let expected = elements(filled + piece.len() + left.min(filled.max(MAX_TRUSTED_BYTES)));
+            if count > values.capacity()
+                && values.try_reserve_exact(expected - values.len()).is_err()
+            {
+                return false;
+            }
             if let Ok(whole) = try_cast_slice(piece)
                 && filled == size_of_val(&values[..])
             {
@@ -139,7 +149,7 @@ impl Line {
                 values.extend_from_slice(whole);
                 return true;
             }
-            values.resize(count.max(values.len()), T::zeroed());
+            values.resize(count, T::zeroed());
             let room = cast_slice_mut::<T, u8>(&mut values).get_mut(filled..filled + piece.len());
             filled += piece.len();
             room.map(|it| it.copy_from_slice(piece)).is_some()

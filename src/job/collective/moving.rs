@@ -197,8 +197,11 @@ impl Line {
         values: &[T],
     ) -> Result<Vec<Vec<T>>> {
         let counts = self.all_gather(&[values.len()]).await?;
-        let total = counts.iter().copied().fold(0, usize::saturating_add);
-        let (starts, mut all) = (self.starts(&counts, total)?, bytemuck::zeroed_vec(total));
+        let total = counts.iter().copied().try_fold(0, usize::checked_add);
+        let mut all = total.and_then(|it| bytemuck::try_zeroed_vec(it).ok()).ok_or_else(|| {
+            Error::Mismatch("their parts add up to more than this rank's memory holds".into())
+        })?;
+        let starts = self.starts(&counts, all.len())?;
         let start = &|place: usize| starts[place];
         all[part(start, self.rank)].copy_from_slice(values);
         self.all_gather_in_place(&mut all, start).await?;

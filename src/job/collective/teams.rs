@@ -27,6 +27,12 @@ pub(in crate::job) const PIECE: RequestId<[u8]> = RequestId::named("amcell.job.p
 /// A team's ID, the number of the collective that has failed, and why.
 pub(in crate::job) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
 
+/// How many teams that this rank has not made are remembered. Only the team of the `split` that is under
+/// way matters. Any others have been released here, or never existed.
+const MAX_UNMADE_TEAMS: usize = 1024;
+/// Two collectives, with one round for each bit of a team's size, never have more agreements waiting.
+const MAX_AGREEMENTS: usize = 2 * usize::BITS as usize;
+
 /// Gives an algorithm its next turn.
 pub(in crate::job) type Resume<'a> = &'a mut dyn FnMut() -> Poll<Result<()>>;
 type Algorithm = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
@@ -42,6 +48,8 @@ pub(in crate::job) struct Teams {
     teams: BTreeMap<u64, TeamState>,
     /// The teams that have non-blocking collectives under way.
     busy: BTreeSet<u64>,
+    /// The latest teams that a message has named before they were made, oldest first.
+    unmade: VecDeque<u64>,
 }
 
 #[derive(Default)]
@@ -52,7 +60,8 @@ struct TeamState {
     running: Option<Running>,
     /// The non-blocking ones, of which the first is running.
     queue: VecDeque<(Signature, Algorithm)>,
-    /// Each signature that has come for a collective that has not begun here, and who sent it.
+    /// The signatures that have come for a collective that has not begun here, and who sent each. Two
+    /// different ones are enough, as this rank's own must then disagree with one of them.
     early: Vec<(usize, Signature)>,
     /// The agreements that have come: the collective's number, and the sender's job rank.
     agreements: Vec<(u16, usize)>,
@@ -226,9 +235,24 @@ impl Teams {
         self.busy.remove(&id);
     }
 
+    /// The state of the team that a message is for, which this rank may not have made yet.
+    #[inline]
+    fn named_by_message(&mut self, id: u64) -> &mut TeamState {
+        if self.unmade.len() > MAX_UNMADE_TEAMS
+            && let Some(oldest) = self.unmade.pop_front()
+            && self.line(oldest).is_err()
+        {
+            self.teams.remove(&oldest);
+        }
+        self.teams.entry(id).or_insert_with(|| {
+            self.unmade.push_back(id);
+            TeamState::default()
+        })
+    }
+
     /// Notes that the collective `number` cannot finish, and no later one.
     pub fn on_abort(&mut self, id: u64, number: u64, why: String) {
-        let team = self.teams.entry(id).or_default();
+        let team = self.named_by_message(id);
         if !team.has_failed && team.aborted.as_ref().is_none_or(|known| number < known.0) {
             team.aborted = Some((number, why));
         }
@@ -237,7 +261,7 @@ impl Teams {
     /// Takes in an agreement, or a message with a `piece`, from the job rank `from`.
     #[inline]
     pub fn on_message(&mut self, from: usize, header: Header, piece: Option<Vec<u8>>) {
-        let team = self.teams.entry(header.team).or_default();
+        let team = self.named_by_message(header.team);
         let Some(theirs) = header.signature().filter(|_| !team.has_failed) else { return };
         match &mut team.running {
             Some(running) if header.number == team.finished as u16 => {
@@ -245,12 +269,14 @@ impl Teams {
                     running.disagreement = Some((from, theirs));
                 }
             }
-            _ if team.early.iter().any(|(_, known)| known.agrees_with(&theirs)) => {}
+            _ if team.early.len() == 2
+                || team.early.iter().any(|(_, known)| known.agrees_with(&theirs)) => {}
             _ => team.early.push((from, theirs)),
         }
         team.arrivals += 1;
         match piece {
             Some(piece) => _ = team.pieces.insert((from, team.arrivals), piece),
+            None if team.agreements.len() == MAX_AGREEMENTS => {}
             None => team.agreements.push((header.number, from)),
         }
     }
@@ -405,5 +431,24 @@ impl TeamState {
             return Ok(true);
         };
         outbox.roster.live_peer(outbox.context, rank).map(|_| false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stray_messages_take_bounded_memory() {
+        let mut teams = Teams::default();
+        for number in 0..5000 {
+            let signature = Signature::new::<u8>(Kind::Scan, 0, number as usize);
+            teams.on_message(1, Header::new(number / 200, number, &signature, 0), None);
+            teams.on_abort(1000 + number, 0, String::new());
+        }
+        assert!(teams.teams.len() <= MAX_UNMADE_TEAMS + 1);
+        let is_small =
+            |it: &TeamState| it.early.len() <= 2 && it.agreements.len() <= MAX_AGREEMENTS;
+        assert!(teams.teams.values().all(is_small));
     }
 }

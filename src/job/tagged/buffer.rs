@@ -41,7 +41,7 @@ impl Lent {
 pub(in crate::job) trait Owned: Send {
     fn bytes(&mut self) -> &mut [u8];
 
-    /// Returns false if there is no memory for that.
+    /// Makes room for `count` values, and need not keep the old ones. Returns false if memory is short.
     fn resize(&mut self, count: usize) -> bool;
 
     fn finish(self: Box<Self>, outcome: Result<Envelope>);
@@ -56,8 +56,12 @@ impl<T: Pod + Send, R: Send> Owned for Vector<T, R> {
     }
 
     fn resize(&mut self, count: usize) -> bool {
-        let reserved = self.0.try_reserve_exact(count.saturating_sub(self.0.len()));
-        reserved.map(|()| self.0.resize(count, T::zeroed())).is_ok()
+        if count <= self.0.capacity() {
+            self.0.resize(count, T::zeroed());
+            return true;
+        }
+        // Fresh zeroed pages take no memory until bytes land in them, whatever length was offered.
+        bytemuck::try_zeroed_vec(count).map(|fresh| self.0 = fresh).is_ok()
     }
 
     fn finish(self: Box<Self>, outcome: Result<Envelope>) {

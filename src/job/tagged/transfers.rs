@@ -65,6 +65,19 @@ struct Account {
     spent: usize,
     /// How much of its credit here has become free, and has not been given back yet.
     freed: usize,
+    /// What its messages take while they wait here for their receives: credit, and a count of offers.
+    waiting_bytes: usize,
+    waiting_offers: usize,
+}
+
+impl Account {
+    /// The total that a waiting `message` counts towards, and how much it counts.
+    fn total_for(&mut self, message: &Message<impl AsRef<[u8]>>) -> (&mut usize, usize) {
+        match message.content {
+            Content::Short(_) => (&mut self.waiting_bytes, message.bytes() + OVERHEAD_BYTES),
+            Content::Offer { .. } => (&mut self.waiting_offers, 1),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -168,7 +181,11 @@ impl Transfers {
         }
         let id = self.add(Transfer { buffer, rank: from, stage: Stage::Posted(pattern, element) });
         match self.unexpected.take_first(pattern) {
-            Some(message) => self.accept(roster, context, id, &message),
+            Some(message) => {
+                let (total, amount) = self.account(message.rank).total_for(&message);
+                *total -= amount;
+                self.accept(roster, context, id, &message);
+            }
             None => self.posted.insert(pattern, id),
         }
         Ok(id)
@@ -258,7 +275,8 @@ impl Transfers {
             return Some(());
         } else if id == ACCEPT {
             let ([ours, theirs], _) = split::<[u64; 2]>(bytes)?;
-            let stage = &mut self.transfers.get_mut(&ours)?.stage;
+            let stage =
+                &mut self.transfers.get_mut(&ours).filter(|it| it.rank == Some(rank))?.stage;
             matches!(stage, Stage::Offered).then(|| *stage = Stage::Sending { theirs, sent: 0 })?;
             return self.send_data(roster, context, ours);
         }
@@ -285,8 +303,23 @@ impl Transfers {
                 Err(error) => self.end(id, Err(error)),
             }
         }
-        self.unexpected.push(message);
+        self.keep(roster, message);
         Some(())
+    }
+
+    /// Keeps a message for a later receive, unless its sender has broken the limits on those.
+    fn keep(&mut self, roster: &Roster, message: Message<&[u8]>) {
+        if self.failure.is_some() {
+            return;
+        }
+        let account = self.account(message.rank);
+        let (total, amount) = account.total_for(&message);
+        *total += amount;
+        // The offer of a send that has failed stays here, so offers get some slack.
+        if account.waiting_bytes > credit(roster) || account.waiting_offers > 2 * MAX_TRANSFERS {
+            return self.fail(&format!("rank {} sent more than its credit allows", message.rank));
+        }
+        self.unexpected.push(message);
     }
 
     fn send_data(&mut self, roster: &Roster, context: &mut Context, id: u64) -> Option<()> {
