@@ -4,6 +4,7 @@
 #include "check.h"
 
 static void *block;
+static const void *const constant = &block;
 
 static void clean_up(void) {
     shmem_free(block);
@@ -23,6 +24,7 @@ int main(int argc, char **argv) {
     shmem_barrier_all();
     if (me == pes - 1) {
         if (!strcmp(how, "stack")) shmem_long_p(&local, 1, 0);
+        if (!strcmp(how, "constant")) shmem_putmem((void *)&constant, &local, sizeof local, 0);
         if (!strcmp(how, "overrun")) shmem_long_get(&local, &word, 1L << 40, 0);
         if (!strcmp(how, "rank")) shmem_long_atomic_inc(&word, pes);
         if (!strcmp(how, "free")) shmem_free(&word);

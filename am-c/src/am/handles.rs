@@ -104,10 +104,11 @@ impl Entry {
     }
 }
 
-/// An endpoint's state.
+/// What this library keeps in an endpoint's state.
 #[derive(Default)]
 pub struct Books {
-    /// By [`Peer::index`], with its handle: a serial number above that index.
+    /// By [`Peer::index`], each with its handle. A handle is that index in the low 24 bits, and a serial
+    /// number above them.
     peers: Vec<Option<(Peer, u64)>>,
     /// How many of the program's handlers have run.
     pub handled: u64,

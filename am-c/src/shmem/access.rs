@@ -93,7 +93,7 @@ impl Pe {
         let shape = shape.joined(call);
         let place = self.place_all(call, dest, (shape, shape.dest_stride), Use::Write);
         if let Some(dest) = self.memory.reach(place, rank) {
-            // SAFETY: the one has been checked, and the program vouches for the other.
+            // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
             unsafe { shape.copy(source, dest) };
             return false;
         }
@@ -133,7 +133,7 @@ impl Pe {
             batch.atomic(place, atomic, into);
             return batch.finish(is_blocking && !into.is_null());
         };
-        // SAFETY: the one has been checked, and the program vouches for the other.
+        // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
         unsafe {
             let old = atomic.apply(word);
             if !into.is_null() {
@@ -176,7 +176,7 @@ extern "C" fn amcell_shmem_get(
     let shape = shape.joined(call);
     let place = pe.place_all(call, source, (shape, shape.source_stride), Use::Read);
     if let Some(source) = pe.memory.reach(place, rank) {
-        // SAFETY: the one has been checked, and the program vouches for the other.
+        // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
         return unsafe { shape.copy(source, dest) };
     }
     let mut batch = pe.messages.to(call, rank);

@@ -1,4 +1,8 @@
 //! Collectives, on a team or an active set.
+//!
+//! These do not use the collectives of `amcell::job`, for three reasons. An active set is known only to its
+//! members, whereas making a job's team takes all members of its parent. Threads may run collectives at
+//! once, so none may hold the endpoint while it waits. And the element type is known only at run time.
 
 use std::ffi::c_int;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,8 +12,8 @@ use super::access::Shape;
 use super::ending::{Call, is_exiting};
 use super::mail::Post;
 use super::memory::Use;
-use super::messages::PIECE_BYTES;
 use super::pe::Pe;
+use super::serving::PIECE_BYTES;
 use super::teams::{Team, TeamHandle, hash};
 
 /// Who takes part: a team, or else the active set that the other fields give.
@@ -71,7 +75,7 @@ impl<'a> Collective<'a> {
         let (own, size) = (self.team.own, self.team.ranks.len());
         for distance in (0..).map(|round| 1 << round).take_while(|&it| it < size) {
             self.post.send(self.after(own, distance), &[]);
-            self.post.receive(self.after(own, size - distance), |_| ());
+            self.post.receive(self.after(own, size - distance), 0, |_| ());
         }
     }
 
@@ -96,10 +100,10 @@ impl<'a> Collective<'a> {
     /// Passes the root's `bytes` at `from` down the tree, and `into` each other member's memory.
     fn spread(&self, root: usize, from: *const u8, into: *mut u8, bytes: usize) {
         let (parent, children) = self.tree(root);
-        // SAFETY: the callers have checked the one, and the program vouches for the other.
+        // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
         unsafe {
             parent.inspect(|&it| {
-                self.post.receive(it, |piece| into.copy_from(piece[..bytes].as_ptr(), bytes))
+                self.post.receive(it, bytes, |piece| into.copy_from(piece.as_ptr(), bytes))
             });
             let piece = from_raw_parts(if parent.is_some() { into } else { from }, bytes);
             children.rev().for_each(|child| self.post.send(child, piece));
@@ -161,7 +165,7 @@ extern "C" fn amcell_shmem_broadcast(
         let (parent, children) = it.tree(root as usize);
         // Each member says that it has come, so that nothing piles up at one that is late.
         parent.inspect(|&parent| it.post.send(parent, &[]));
-        children.for_each(|child| it.post.receive(child, |_| ()));
+        children.for_each(|child| it.post.receive(child, 0, |_| ()));
         for start in (0..bytes).step_by(PIECE_BYTES) {
             it.spread(
                 root as usize,
@@ -197,8 +201,8 @@ extern "C" fn amcell_shmem_collect(
                 .get(own + distance)
                 .inspect(|&&later| it.post.send(later, &end.to_ne_bytes()));
             if let Some(earlier) = own.checked_sub(distance) {
-                end +=
-                    it.post.receive(it.team.ranks[earlier], bytemuck::pod_read_unaligned::<usize>);
+                let (from, read) = (it.team.ranks[earlier], bytemuck::pod_read_unaligned::<usize>);
+                end = end.saturating_add(it.post.receive(from, size_of::<usize>(), read));
             }
         }
         it.sync();
@@ -252,11 +256,11 @@ extern "C" fn amcell_shmem_reduce(
             let length = PIECE_BYTES.min(bytes - start);
             let [ours, theirs] =
                 [&mut ours, &mut theirs].map(|it| &mut bytemuck::cast_slice_mut(it)[..length]);
-            // SAFETY: the one has been checked, and the program vouches for the other.
+            // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
             unsafe {
                 ours.copy_from_slice(from_raw_parts(source.add(start), length));
                 for child in children.clone() {
-                    it.post.receive(child, |piece| theirs.copy_from_slice(piece));
+                    it.post.receive(child, length, |piece| theirs.copy_from_slice(piece));
                     combine(ours.as_mut_ptr(), theirs.as_ptr(), length / shape.size);
                 }
                 match parent {

@@ -1,4 +1,7 @@
 //! The memory of a symmetric heap, which PEs on one host map from each other.
+//!
+//! A mapped region of `amcell::splitc` cannot serve as the heap. It never reveals an address, which keeps it
+//! safe, whereas a C program needs plain pointers that have the same alignment at every PE.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +10,9 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::MemfdFlags;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+use rustix::process::{Resource, getrlimit};
+
+use super::size::parse_size;
 
 /// Every PE's heap starts at a multiple of this, so that an offset has one alignment at all of them.
 pub const ALIGNMENT: usize = 1 << 30;
@@ -25,15 +31,6 @@ pub fn size() -> Result<usize, String> {
     parse_size(&text).ok_or_else(|| format!("{name} is {text:?}, not a size such as 512M or 2.5G"))
 }
 
-/// The standard ignores all that follows the first letter of the unit.
-fn parse_size(text: &str) -> Option<usize> {
-    let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(['k', 'm', 'g', 't']).unwrap_or(text.len()));
-    let shift = unit.chars().next().and_then(|letter| " kmgt".find(letter)).unwrap_or(0) * 10;
-    let bytes = number.trim().parse::<f64>().ok()? * (1_u64 << shift) as f64;
-    (0.0..1e17).contains(&bytes).then(|| (bytes.ceil() as usize).max(1).next_multiple_of(1 << 16))
-}
-
 /// Maps a new heap for the life of the process, and returns its address. It takes memory only where
 /// it is used. Neighbours can open it for as long as the file is kept.
 pub fn create(bytes: usize, has_neighbours: bool) -> io::Result<(usize, Locator, Option<File>)> {
@@ -44,7 +41,9 @@ pub fn create(bytes: usize, has_neighbours: bool) -> io::Result<(usize, Locator,
         mmap_anonymous(std::ptr::null_mut(), bytes + ALIGNMENT, ProtFlags::empty(), private)?
     };
     let start = room.map_addr(|address| address.next_multiple_of(ALIGNMENT));
-    if !has_neighbours {
+    // A file beyond this limit would raise SIGXFSZ, which kills. Neighbours then use messages.
+    let is_too_large = getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64);
+    if !has_neighbours || is_too_large {
         // SAFETY: this replaces a part of the room that has just been set aside.
         unsafe { mmap_anonymous(start, bytes, access, private | MapFlags::FIXED)? };
         return Ok((start.expose_provenance(), [0; 3], None));
@@ -59,34 +58,11 @@ pub fn create(bytes: usize, has_neighbours: bool) -> io::Result<(usize, Locator,
 
 /// Maps a neighbour's heap for the life of the process, if the system allows that.
 pub fn open([process, descriptor, inode]: Locator, bytes: usize) -> Option<usize> {
-    // In another namespace of IDs this is some other process's file.
+    // In another PID namespace the path leads to some other process's file. Hence the checks.
     let path = format!("/proc/{process}/fd/{descriptor}");
     std::fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(NAME)?;
     let file = File::options().read(true).write(true).open(path).ok()?;
     file.metadata().ok().filter(|it| it.ino() == inode && it.len() == bytes as u64)?;
     let mapping = std::mem::ManuallyDrop::new(memmap2::MmapRaw::map_raw(&file).ok()?);
     Some(mapping.as_mut_ptr().expose_provenance())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_are_read_as_the_standard_says() {
-        for (text, bytes) in [
-            ("20m", 20 << 20),
-            ("3.1M", 50 << 16),
-            ("20kk", 1 << 16),
-            (".5m", 1 << 19),
-            ("2 GB", 2 << 30),
-            ("0", 1 << 16),
-            ("1e6", 1 << 20),
-        ] {
-            assert_eq!(parse_size(text), Some(bytes), "{text}");
-        }
-        assert!(
-            ["", "m", "-1k", "nan", "5x", "1e30t"].iter().all(|text| parse_size(text).is_none())
-        );
-    }
 }

@@ -27,9 +27,11 @@ const SPIN_TIME: Duration = Duration::from_micros(10);
 const YIELD_TIME: Duration = Duration::from_millis(5);
 const SLEEP_STEP: Duration = Duration::from_millis(1);
 
-// What the serving thread does.
+/// The serving thread is running, or in a short sleep that ends by itself.
 const RESTING: u8 = 0;
+/// It sleeps until a message comes or a timer is due. Any poll or send can change what it must watch.
 const WATCHING: u8 = 1;
+/// It sleeps until the program gives the endpoint up.
 const PARKED: u8 = 2;
 
 pub struct Link {
@@ -42,12 +44,12 @@ pub struct Link {
     bell: OwnedFd,
 }
 
-/// The use of the endpoint.
+/// One thread's exclusive use of the endpoint.
 pub struct Turn<'a> {
     link: &'a Link,
     endpoint: Option<MutexGuard<'a, Option<Endpoint>>>,
-    /// Whether it may have polled or left something unsent, so that the serving thread must look again.
-    pub has_stirred: bool,
+    /// Giving the turn up wakes the serving thread if that is in this state or a deeper one.
+    wakes: u8,
 }
 
 impl Link {
@@ -68,7 +70,7 @@ impl Link {
         if endpoint.is_none() {
             call.fail("shmem_finalize has been called");
         }
-        Turn { link: self, endpoint: Some(endpoint), has_stirred: true }
+        Turn { link: self, endpoint: Some(endpoint), wakes: WATCHING }
     }
 
     #[inline]
@@ -172,7 +174,7 @@ impl Link {
         }
     }
 
-    /// Sleeps until the bell rings, or either of the others says so.
+    /// Sleeps until the bell rings, `descriptor` is readable, or `timeout` has passed.
     fn sleep(&self, descriptor: Option<&OwnedFd>, timeout: Option<Duration>) {
         let mut watched =
             [&self.bell, descriptor.unwrap_or(&self.bell)].map(|fd| PollFd::new(fd, PollFlags::IN));
@@ -191,6 +193,14 @@ impl Link {
 pub fn pause(waited: Duration) {
     leave_if_exiting();
     if waited < YIELD_TIME { std::thread::yield_now() } else { std::thread::sleep(REST) }
+}
+
+impl Turn<'_> {
+    /// Gives up a turn that has neither polled nor sent, so that a watching thread can sleep on.
+    #[inline]
+    pub fn release_unused(mut self) {
+        self.wakes = PARKED;
+    }
 }
 
 impl Deref for Turn<'_> {
@@ -215,9 +225,8 @@ impl Drop for Turn<'_> {
         self.endpoint = None;
         fence(SeqCst);
         let Link { server, bell, .. } = self.link;
-        let least = if self.has_stirred { WATCHING } else { PARKED };
-        if server.load(Relaxed) >= least && server.swap(RESTING, SeqCst) != RESTING {
-            // It fails only if it has been rung for ages.
+        if server.load(Relaxed) >= self.wakes && server.swap(RESTING, SeqCst) != RESTING {
+            // This fails only if the counter is full, and the bell is then ringing anyway.
             let _ = rustix::io::write(bell, &1_u64.to_ne_bytes());
         }
     }

@@ -1,7 +1,4 @@
 //! The messages of collectives.
-//!
-//! The job's own collectives cannot serve here. An active set is no team, as only its members know of
-//! it, and one thread's collective must not keep the endpoint from the others.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -26,6 +23,9 @@ fn mail() -> MutexGuard<'static, BTreeMap<[u64; 2], VecDeque<Vec<u8>>>> {
 
 pub fn install(builder: &mut Builder) {
     builder.on_request_owned(LETTER, |request, letter| {
+        if letter.len() < HEAD_BYTES {
+            Call::SERVING.fail("another PE has sent a collective's message that has no header");
+        }
         mail().entry(pod_read_unaligned(&letter[..16])).or_default().push_back(letter);
         request.confirm_later();
     });
@@ -54,7 +54,8 @@ impl Post<'_> {
         sent.unwrap_or_else(|error| self.call.fail(format_args!("cannot reach PE {to}: {error}")));
     }
 
-    pub fn receive<T>(self, from: usize, read: impl FnOnce(&[u8]) -> T) -> T {
+    /// Waits for the next letter from the job rank `from`, which must hold `bytes` of data.
+    pub fn receive<T>(self, from: usize, bytes: usize, read: impl FnOnce(&[u8]) -> T) -> T {
         let (key, mut letter) = ([self.group, from as u64], None);
         self.messages.end_streak();
         self.messages.link.wait(self.call, || {
@@ -66,7 +67,9 @@ impl Post<'_> {
             letter.is_some()
         });
         let letter = letter.expect("the wait has ended");
-        if letter[16..HEAD_BYTES] != self.signature.to_ne_bytes() {
+        if letter[16..HEAD_BYTES] != self.signature.to_ne_bytes()
+            || letter.len() != HEAD_BYTES + bytes
+        {
             self.call.fail(format_args!(
                 "PE {from} has called another collective, or given another size or root"
             ));

@@ -30,15 +30,16 @@ pub struct Memory {
     rank: usize,
 }
 
+/// Where the executable is loaded, with its global and static variables.
 #[derive(Default)]
-struct Program {
+pub struct Program {
     base: usize,
     /// Its loaded parts, each with the most that can be done with it.
     segments: Vec<(Range<usize>, Use)>,
 }
 
 impl Program {
-    fn find() -> Self {
+    pub fn find() -> Self {
         /// The first object is the program, and the rest are its libraries.
         unsafe extern "C" fn note(
             object: *mut libc::dl_phdr_info,
@@ -56,6 +57,18 @@ impl Program {
                 let most = if header.p_flags & libc::PF_W == 0 { Use::Read } else { Use::Write };
                 program.segments.push((start..start + header.p_memsz as usize, most));
             }
+            // The loader makes the start of a writable segment read-only once it has filled in the
+            // constant pointers there.
+            for header in headers.iter().filter(|header| header.p_type == libc::PT_GNU_RELRO) {
+                let start = program.base + header.p_vaddr as usize;
+                if let Some((range, _)) =
+                    program.segments.iter_mut().find(|it| it.0.contains(&start))
+                {
+                    let whole = range.clone();
+                    range.start = start + header.p_memsz as usize;
+                    program.segments.push((whole, Use::Read));
+                }
+            }
             1
         }
         let mut program = Self::default();
@@ -66,8 +79,13 @@ impl Program {
 }
 
 impl Memory {
-    pub fn new(heap: Range<usize>, heaps: Vec<Option<usize>>, rank: usize) -> Self {
-        Self { heap, heaps, program: Program::find(), rank }
+    pub fn new(
+        heap: Range<usize>,
+        heaps: Vec<Option<usize>>,
+        program: Program,
+        rank: usize,
+    ) -> Self {
+        Self { heap, heaps, program, rank }
     }
 
     /// The place of `bytes` at `address`, if they are all in one symmetric object's segment.

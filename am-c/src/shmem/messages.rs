@@ -1,7 +1,7 @@
 //! Accesses as messages, for memory that this process does not reach.
 //!
-//! One PE's requests to another run in order. So an answer shows that all before it are complete, and
-//! needs no word of where it goes.
+//! One PE's requests to another run in order. So an answer shows that all earlier requests are
+//! complete, and it need not say which request it belongs to.
 
 use std::collections::VecDeque;
 use std::sync::OnceLock;
@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use amcell::job::Job;
 use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
-use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use bytemuck::bytes_of;
 
 use super::atomics::Atomic;
 use super::ending::{Call, is_exiting};
 use super::link::{Link, Turn};
-use super::memory::{Memory, Place, Use, copy};
+use super::memory::{Memory, Place, copy};
+use super::serving::{self, AtomicRequest, PIECE_BYTES};
 
 /// A place, and the bytes for it.
 const PUT: RequestId<[u8]> = RequestId::named("amcell.shmem.put");
@@ -23,21 +24,12 @@ const GET: RequestId<[u64; 2]> = RequestId::named("amcell.shmem.get");
 const ATOMIC: RequestId<AtomicRequest> = RequestId::named("amcell.shmem.atomic");
 const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.shmem.answer");
 
-/// Long accesses are cut into messages of this size, which overlap on the way.
-pub const PIECE_BYTES: usize = 128 << 10;
-/// So many requests with no wait between go at once. Further ones are a stream, and share datagrams.
+/// After a wait, this many requests are each sent at once, for latency. Further ones are taken to be a
+/// stream, and share datagrams.
 const PROMPT_REQUESTS: u32 = 4;
 
 /// This PE's memory. No other PE accesses it before it is set.
 pub static MEMORY: OnceLock<Memory> = OnceLock::new();
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct AtomicRequest {
-    place: Place,
-    atomic: Atomic,
-    is_answered: u64,
-}
 
 /// What has been asked of one PE.
 #[derive(Default)]
@@ -69,46 +61,26 @@ pub struct Messages {
     streak: AtomicU32,
 }
 
-fn locate(place: Place, bytes: usize, wanted: Use) -> *mut u8 {
-    let found = MEMORY.get().and_then(|memory| memory.locate(place, bytes, wanted));
-    found.unwrap_or_else(|| {
+/// Runs a function of `serving`, and ends the job if it refuses the request.
+#[inline]
+fn serve<T>(access: impl FnOnce(&Memory) -> Option<T>) -> T {
+    MEMORY.get().and_then(access).unwrap_or_else(|| {
         Call::SERVING
             .fail("another PE has named memory that this one lacks; all must run one program")
     })
 }
 
 pub fn install(builder: &mut Builder) -> State<Traffic> {
-    builder.on_request(PUT, |_, message| {
-        let (place, bytes) = message.split_at(size_of::<Place>());
-        // SAFETY: `locate` has checked the place.
-        unsafe {
-            copy(
-                bytes.as_ptr(),
-                locate(pod_read_unaligned(place), bytes.len(), Use::Write),
-                bytes.len(),
-            )
-        };
+    builder.on_request(PUT, |_, message| serve(|memory| serving::put(memory, message)));
+    builder.on_request(GET, |request, wanted| match wanted {
+        // An empty get only asks for an answer, which shows that all earlier requests are complete.
+        [_, 0] => request.reply(ANSWER, &[]),
+        _ => serve(|memory| serving::get(memory, wanted, |bytes| request.reply(ANSWER, bytes))),
     });
-    builder.on_request(GET, |request, [place, length]| match length as usize {
-        0 => request.reply(ANSWER, &[]),
-        length => {
-            let (at, mut word) = (locate(Place(place), length, Use::Read), 0_u64);
-            // SAFETY: as above. The program must not change what another PE is reading, but for a word.
-            request.reply(ANSWER, unsafe {
-                let at = if length > 8 {
-                    at
-                } else {
-                    (copy(at, (&raw mut word).cast(), length), (&raw mut word).cast()).1
-                };
-                std::slice::from_raw_parts(at, length)
-            });
-        }
-    });
-    builder.on_request(ATOMIC, |request, AtomicRequest { place, atomic, is_answered }| {
-        // SAFETY: as above, and the sender has checked the alignment, which is the same here.
-        let old = unsafe { atomic.apply(locate(place, atomic.width as usize, atomic.wanted())) };
-        if is_answered != 0 {
-            request.reply(ANSWER, &old[..atomic.width as usize]);
+    builder.on_request(ATOMIC, |request, wanted| {
+        let old = serve(|memory| serving::atomic(memory, wanted));
+        if wanted.is_answered != 0 {
+            request.reply(ANSWER, &old[..wanted.atomic.width as usize]);
         }
     });
     let traffic = builder.state(Traffic::default());
@@ -117,17 +89,13 @@ pub fn install(builder: &mut Builder) -> State<Traffic> {
         else {
             return;
         };
-        if let Some((address, length)) =
-            traffic.accounts[rank].awaited.pop_front().filter(|it| it.1 > 0)
-        {
+        let awaited = traffic.accounts.get_mut(rank).and_then(|it| it.awaited.pop_front());
+        let Some((address, length)) = awaited.filter(|it| it.1 == bytes.len()) else {
+            Call::SERVING.fail(format_args!("PE {rank} has sent an answer that fits no request"))
+        };
+        if length > 0 {
             // SAFETY: the program has given this memory until the access is complete.
-            unsafe {
-                copy(
-                    bytes[..length].as_ptr(),
-                    std::ptr::with_exposed_provenance_mut(address),
-                    length,
-                )
-            };
+            unsafe { copy(bytes.as_ptr(), std::ptr::with_exposed_provenance_mut(address), length) };
         }
         traffic.answered[rank].fetch_add(1, Ordering::Release);
     });
@@ -203,7 +171,9 @@ impl Messages {
         });
         self.has_listed.store(!listed.is_empty(), Ordering::Relaxed);
         turn[self.traffic].listed = listed;
-        turn.has_stirred = !awaited.is_empty();
+        if awaited.is_empty() {
+            return turn.release_unused();
+        }
         drop(turn);
         awaited.into_iter().for_each(|(rank, answers)| self.wait_for(call, rank, answers));
     }

@@ -11,12 +11,16 @@ mod collectives;
 mod ending;
 mod handles;
 mod heap;
+#[cfg(test)]
+mod hostile;
 mod link;
 mod locks;
 mod mail;
 mod memory;
 mod messages;
 mod pe;
+mod serving;
+mod size;
 mod start;
 mod teams;
 mod waits;

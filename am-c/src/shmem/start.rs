@@ -11,7 +11,7 @@ use amcell::{Builder, Endpoint, Event, RequestId};
 use super::allocator::Allocator;
 use super::collectives::{Collective, Terms};
 use super::ending::{Call, RANK, STATUS, exit, flush_output, leave};
-use super::memory::Memory;
+use super::memory::{Memory, Program};
 use super::messages::{self, MEMORY, Messages};
 use super::pe::{PE, Pe};
 use super::teams::{SHARED, Team, WORLD};
@@ -52,7 +52,7 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     install(&mut builder);
     let (mut endpoint, job) = Job::join(builder)?;
     let rank = *RANK.get_or_init(|| job.rank());
-    // The job sees none of these waits, and would take them all for a hang.
+    // The job's watch is not told of OpenSHMEM's waits, and would take a busy job for one that hangs.
     job.set_hang_timeout(&mut endpoint, None)?;
 
     let is_neighbour =
@@ -74,7 +74,8 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
             .map(|(is_near, it)| is_near.then(|| heap::open(it[0], bytes))?),
     );
     heaps[rank] = Some(start);
-    // A shared team is the same at all of its members, or else each is alone in its own.
+    // SHMEM_TEAM_SHARED must have the same members at each of them. If neighbours differ in which heaps
+    // they could map, each PE gets a team of its own.
     let reached = Vec::from_iter((0..job.size()).filter(|&other| heaps[other].is_some()));
     let views =
         job.all_gather(&mut endpoint, &[super::teams::hash(reached.iter().map(|&it| it as u64))])?;
@@ -87,7 +88,8 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     });
     let pe = Pe {
         job,
-        memory: MEMORY.get_or_init(|| Memory::new(start..start + bytes, heaps, rank)),
+        memory: MEMORY
+            .get_or_init(|| Memory::new(start..start + bytes, heaps, Program::find(), rank)),
         messages: Messages::new(endpoint, job, traffic)?,
         allocator: Mutex::new(Allocator::new(bytes)),
         world: team(WORLD, (0..job.size()).collect()),
