@@ -73,12 +73,13 @@ typedef struct amcell_shmem_ctx *shmem_ctx_t;
 #define _SHMEM_COLLECT_SYNC_SIZE SHMEM_COLLECT_SYNC_SIZE
 #define _SHMEM_REDUCE_MIN_WRKDATA_SIZE SHMEM_REDUCE_MIN_WRKDATA_SIZE
 
-#include "shmem-tables.h"
+/* The files in amcell-internal, and the AMCELL_ macros that they define, may change in any release. */
+#include "amcell-internal/shmem-tables.h"
 
 #define AMCELL_NAME(name) name
-#include "shmem-functions.h"
+#include "amcell-internal/shmem-functions.h"
 
-#include "shmem-generic.h"
+#include "amcell-internal/shmem-generic.h"
 
 /* shmem4py knows other libraries by name. Unless it is told what this one has, it defines those functions itself. */
 #ifdef Py_PYTHON_H
