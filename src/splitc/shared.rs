@@ -116,10 +116,14 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
         );
     });
     builder.on_event_with(key, |shared, _, event| {
-        if let Event::Disconnected(peer, _) = event
+        if let Event::Disconnected(peer, cause) = event
             && let Some(rank) = shared.rank_of(peer)
         {
             shared.heap.unmap(rank);
+            // Unanswered requests have been returned by now. Any access that is left got a wrong answer.
+            while !shared.targets[rank].awaited.is_empty() {
+                shared.on_answer(peer, true, Err(job::Error::RankLost { rank, cause }.into()));
+            }
         }
     });
     builder.intercept_returned_with(key, |shared, _, returned| {
