@@ -20,12 +20,14 @@ mod guarantees;
 mod handlers;
 mod hangs;
 mod hostile;
+mod hostile_job;
 #[cfg(all(feature = "msgpack", feature = "tracing"))]
 mod hostile_rpc;
 #[cfg(feature = "encryption")]
 mod identities;
 mod job;
 mod long_messages;
+mod lost_rank;
 mod migration;
 mod modes;
 mod paths;
