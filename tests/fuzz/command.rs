@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of the command's parsers:
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none command -- -max_total_time=600`
+//! The command's parsers.
 #![no_main]
 #![allow(dead_code)]
 

@@ -9,7 +9,8 @@ mod netlink;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some((addresses, payload)) = frame::parse(bytes) {
-        let (headers, mut room) = (frame::Headers { link_addresses: [[2; 6]; 2], addresses }, [0; 5000]);
+        let (headers, mut room) =
+            (frame::Headers { link_addresses: [[2; 6]; 2], addresses }, [0; 5000]);
         let length = headers.write(payload, &mut room).unwrap();
         assert_eq!(frame::parse(&room[..length]), Some((addresses, payload)));
     }

@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of the messages of jobs and global memory:
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none job -- -max_total_time=600`
+//! The messages of jobs and global memory.
 #![no_main]
 
 #[path = "../suite/hostile_job.rs"]

@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of what a rank reads as it joins: PMI answers and rendezvous files.
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none launch -- -max_total_time=600`
+//! What a rank reads as it joins: PMI answers and rendezvous files.
 #![no_main]
 
 #[path = "../../src/job/bootstrap/hostile.rs"]

@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of the parsers of keys, lists of clients and captured cells:
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none parse -- -max_total_time=600`
+//! The parsers of keys, lists of clients and captured cells.
 #![no_main]
 
 #[allow(dead_code)]

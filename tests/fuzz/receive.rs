@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of the receive path:
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none receive -- -max_total_time=600`
+//! The receive path.
 #![no_main]
 
 #[allow(dead_code)]

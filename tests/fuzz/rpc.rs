@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of the RPC layer's messages and values:
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none rpc -- -max_total_time=600`
+//! The RPC layer's messages and values.
 #![no_main]
 
 #[allow(dead_code)]

@@ -1,5 +1,4 @@
-//! Coverage-guided fuzzing of OpenSHMEM's requests, and of its heap's size:
-//! `cargo fuzz run --fuzz-dir tests/fuzz -s none shmem -- -max_total_time=600`
+//! OpenSHMEM's requests, and of its heap's size.
 #![no_main]
 #![allow(dead_code)]
 

@@ -11,7 +11,8 @@ use amcell::{Cause, Endpoint, Error, Failure, Key, RequestId};
 use crate::hostile::reseal;
 use crate::rig::{ECHO, ECHOED, NOTE, PATIENCE, Rig, idle, logging, millis, returned};
 
-fn read_all(folder: &Path, text: &mut String) {
+/// Adds all the Rust files under `folder` to `text`.
+pub fn read_all(folder: &Path, text: &mut String) {
     for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         if path.extension().is_some_and(|extension| extension == "rs") {
             *text += &std::fs::read_to_string(path).unwrap();

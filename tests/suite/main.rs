@@ -26,6 +26,7 @@ mod hostile_rpc;
 #[cfg(feature = "encryption")]
 mod identities;
 mod job;
+mod layering;
 mod long_messages;
 mod lost_rank;
 mod migration;
