@@ -1,5 +1,6 @@
 //! Handles to connections, and why connections end.
 
+use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -7,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 ///
 /// A handle is never reused: after a reconnection the same remote program is a new `Peer`, and
 /// calls with the old one fail.
-#[derive(Clone, Copy, Debug, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Eq, PartialOrd, Ord)]
 pub struct Peer {
     serial: u64,
     slot: u32,
@@ -30,6 +31,12 @@ impl PartialEq for Peer {
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
         self.serial == other.serial
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Peer({})", self.serial)
     }
 }
 

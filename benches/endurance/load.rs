@@ -30,8 +30,8 @@ fn any_size(rng: &mut fastrand::Rng) -> usize {
     1 + (rng.usize(..1 << 17) >> rng.u8(..60).min(17))
 }
 
-fn configure(builder: &mut Builder) {
-    builder.key(Key::from_bytes([7; 32])).encrypt(true).peer_timeout(Some(PEER_TIMEOUT));
+fn configure(builder: &mut Builder) -> &mut Builder {
+    builder.key(Key::from_bytes([7; 32])).encrypt(true).peer_timeout(Some(PEER_TIMEOUT))
 }
 
 /// Adds handlers that check that each channel's messages count up from 0.
@@ -91,8 +91,8 @@ impl Work for Worker {
 pub async fn server() -> rpc::Result<Server> {
     let server =
         Server::builder().serve(Worker(Default::default()).into_service()).configure(|it| {
-            configure(it.shared_memory(true));
             add_handlers(it);
+            configure(it).shared_memory(true)
         });
     server.bind("127.0.0.1:0").await
 }

@@ -111,7 +111,8 @@ impl Endpoint {
         }
         let mut held = HashSet::new();
         for &peer in open.iter() {
-            held.extend(self.connection_of(peer).filter(|_| !self.dispatcher.may_close(peer)));
+            let connection = self.peers.get(peer).map(|state| state.connection);
+            held.extend(connection.filter(|_| !self.dispatcher.may_close(peer)));
         }
         let is_held = |peer| self.connection_of(peer).is_some_and(|it| held.contains(&it));
         let ready = Vec::from_iter(open.extract_if(.., |peer| !is_held(*peer)));

@@ -77,7 +77,7 @@ impl Endpoint {
             return Err(Error::Config(String::from(match server {
                 Some(_) => "only an endpoint that has an `identity` can name a server's public key",
                 None => {
-                    "an endpoint that has an identity must name the server's public key, by `server_key` or `connect_with_server_key`"
+                    "an endpoint that has an identity must name the server's public key, by `server_key`, `connect_with_server_key` or an async client's `address_with_server_key`"
                 }
             })));
         } else if self.is_in_group {

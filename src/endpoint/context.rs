@@ -223,9 +223,11 @@ impl Context {
     }
 
     /// The connection that `peer` is a further [channel](crate::Endpoint::open_channel) of, or
-    /// `peer` itself if it is a connection. It is `None` once `peer` has disconnected.
+    /// `peer` itself if it is a connection. It is known until the handlers of the peer's
+    /// [`Event::Disconnected`](crate::Event::Disconnected) have returned.
     pub fn connection_of(&self, peer: Peer) -> Option<Peer> {
-        self.peers.get(peer).map(|state| state.connection)
+        let connected = self.peers.get(peer).map(|state| state.connection);
+        connected.or_else(|| self.peers.departures.connection_of(peer))
     }
 
     /// The peer's address, until its [`Event::Disconnected`](crate::Event::Disconnected). It

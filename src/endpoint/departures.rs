@@ -3,7 +3,7 @@
 //! Most end with a clean close. So an old handle of this endpoint's that has no record stands for
 //! one, and only the other ends take memory for long.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 
 use crate::peer::{Cause, Owner, Peer};
 
@@ -31,8 +31,8 @@ pub(super) struct Departures {
     forgotten: Option<Peer>,
     /// The mark that this endpoint's handles bear, once one has departed.
     owner: Option<Owner>,
-    /// Peers whose requests are still being returned. Their `Disconnected` events are yet to come.
-    under_way: HashSet<Peer>,
+    /// Peers whose `Disconnected` events have not been handled yet, each with its connection.
+    under_way: HashMap<Peer, Peer>,
 }
 
 impl Departures {
@@ -45,13 +45,13 @@ impl Departures {
             max_unclean: max_peers.max(MIN_RECORDS),
             forgotten: None,
             owner: None,
-            under_way: HashSet::new(),
+            under_way: HashMap::new(),
         }
     }
 
-    pub fn begin(&mut self, peer: Peer, departure: Departure) {
+    pub fn begin(&mut self, peer: Peer, connection: Peer, departure: Departure) {
         self.owner = Some(peer.owner());
-        self.under_way.insert(peer);
+        self.under_way.insert(peer, connection);
         self.records.insert(peer, departure);
         let (order, most) = match departure {
             CLEAN => (&mut self.clean, MIN_RECORDS),
@@ -70,12 +70,13 @@ impl Departures {
         self.under_way.remove(&peer);
     }
 
-    pub fn is_under_way(&self, peer: Peer) -> bool {
-        self.under_way.contains(&peer)
+    /// The connection of `peer`, if its departure is under way.
+    pub fn connection_of(&self, peer: Peer) -> Option<Peer> {
+        self.under_way.get(&peer).copied()
     }
 
     pub fn under_way(&self) -> impl Iterator<Item = Peer> {
-        self.under_way.iter().copied()
+        self.under_way.keys().copied()
     }
 
     /// How a peer that is not connected has left.
@@ -97,7 +98,7 @@ mod tests {
         let long_lived = Peer::new(owner, 1);
         let depart = |departures: &mut Departures, how| {
             let peer = Peer::new(owner, 0);
-            departures.begin(peer, how);
+            departures.begin(peer, peer, how);
             departures.finish(peer);
             (peer, how)
         };
@@ -108,7 +109,7 @@ mod tests {
 
         depart(&mut departures, LOST);
         assert_eq!([0, 49, 50].map(|index| departures.of(all[index].0)), [UNKNOWN, UNKNOWN, CLEAN]);
-        departures.begin(long_lived, CLEAN);
+        departures.begin(long_lived, long_lived, CLEAN);
         assert_eq!(departures.of(long_lived), CLEAN);
         assert_eq!(departures.of(Peer::new(Owner::default(), 0)), UNKNOWN);
     }

@@ -107,6 +107,9 @@ macro_rules! deref_to_context {
 deref_to_context!(Request, Reply);
 
 /// A change in an endpoint's peers.
+///
+/// Each [channel](crate::Endpoint::open_channel) has events of its own. To count each client once, take
+/// only the peers for which [`connection_of`](Context::connection_of) gives the peer itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Event {

@@ -110,7 +110,7 @@ impl Peers {
         let state = self.slots.get_mut(peer.index())?.take_if(|state| state.peer == peer)?;
         debug_assert!(state.staged.messages().len() == 0);
         let had_unconfirmed = state.unconfirmed > 0;
-        self.departures.begin(peer, Departure { cause, had_unconfirmed });
+        self.departures.begin(peer, state.connection, Departure { cause, had_unconfirmed });
         Some(state)
     }
 
@@ -131,7 +131,7 @@ impl Peers {
     /// Whether the program has been told all about the end of `peer`.
     #[inline]
     pub fn has_departed(&self, peer: Peer) -> bool {
-        self.get(peer).is_none() && !self.departures.is_under_way(peer)
+        self.get(peer).is_none() && self.departures.connection_of(peer).is_none()
     }
 
     /// The error for a call that names a peer that is no longer here.

@@ -202,7 +202,9 @@ impl Returned {
 
 impl fmt::Debug for Returned {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // An error that `main` returns is shown this way, so it has the words too.
         f.debug_struct("Returned")
+            .field("message", &format_args!("{self}"))
             .field("peer", &self.peer)
             .field("handler", &self.handler)
             .field("failure", &self.failure)

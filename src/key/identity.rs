@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 use super::{Secret, file};
 
 const PUBLIC_PREFIX: &str = "amcell-public-1:";
-const SECRET_PREFIX: &str = "amcell-secret-";
+pub(super) const SECRET_PREFIX: &str = "amcell-secret-";
 const SECRET_VERSION: &str = "1";
 const WHAT: &str = "identity file";
 

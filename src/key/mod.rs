@@ -51,7 +51,16 @@ impl Key {
     /// # Errors
     /// If the file cannot be read or holds something else. The message names the file.
     pub fn load(path: impl AsRef<Path>) -> io::Result<Self> {
-        file::load("key file", path.as_ref(), 4096, |text, _| text.parse())
+        file::load("key file", path.as_ref(), 4096, |text, _| {
+            text.parse().map_err(
+                |error: ParseKeyError| -> Box<dyn std::error::Error + Send + Sync> {
+                    match text.contains(identity::SECRET_PREFIX) {
+                        true => "it holds an identity, and not a shared key".into(),
+                        false => error.into(),
+                    }
+                },
+            )
+        })
     }
 
     /// Writes the key to a new file that only its owner can read.

@@ -94,6 +94,8 @@ pub enum Error {
     Unavailable {
         /// What the last attempts to connect met.
         reason: String,
+        /// Whether waiting cannot help, as every attempt has met a wrong key, identity or setting.
+        is_lasting: bool,
     },
     /// The call was ended while under way: by a tower layer, by an upload that broke, or by a
     /// server whose time to drain ran out. The procedure may have run.
@@ -104,7 +106,9 @@ pub enum Error {
         reason: String,
     },
     /// A server's time to drain ran out. Only a drain returns this.
-    #[error("the time to drain ran out, and {calls} calls were ended")]
+    #[error(
+        "the time to drain ran out with calls still under way ({calls}); a stream that has no end must stop at `caller.draining()`"
+    )]
     #[non_exhaustive]
     NotDrained {
         /// How many calls and streams were still under way.

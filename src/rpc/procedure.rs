@@ -38,6 +38,29 @@ impl Procedure {
 pub(super) const PING: &Procedure =
     &Procedure::new::<(), ()>(["amcell.rpc.ping"; 2], Encoding::Postcard);
 
+/// The [`Encoding`] that a service names.
+#[cfg(feature = "msgpack")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __rpc_encoding {
+    ($encoding:ident) => {
+        $crate::rpc::Encoding::$encoding
+    };
+}
+
+/// The [`Encoding`] that a service names, or an error that names the missing feature.
+#[cfg(not(feature = "msgpack"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __rpc_encoding {
+    (MessagePack) => {
+        ::core::compile_error!("`as MessagePack` needs amcell's feature `msgpack`")
+    };
+    ($encoding:ident) => {
+        $crate::rpc::Encoding::$encoding
+    };
+}
+
 /// What the macros for polled and async services have in common.
 #[doc(hidden)]
 #[macro_export]
@@ -52,7 +75,7 @@ macro_rules! __rpc_shared {
                     ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name)),
                     ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name), "/msgpack"),
                 ],
-                $crate::rpc::Encoding::$encoding,
+                $crate::__rpc_encoding!($encoding),
             )
         }
     };

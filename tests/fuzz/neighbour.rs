@@ -4,4 +4,6 @@
 #[path = "../suite/hostile_neighbour.rs"]
 mod hostile_neighbour;
 
-libfuzzer_sys::fuzz_target!(|script: &[u8]| _ = hostile_neighbour::play(script));
+libfuzzer_sys::fuzz_target!(|script: &[u8]| {
+    let _ = hostile_neighbour::play(script);
+});

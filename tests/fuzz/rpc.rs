@@ -5,4 +5,6 @@
 #[path = "../suite/hostile_rpc.rs"]
 mod hostile_rpc;
 
-libfuzzer_sys::fuzz_target!(|script: &[u8]| _ = hostile_rpc::play(script));
+libfuzzer_sys::fuzz_target!(|script: &[u8]| {
+    let _ = hostile_rpc::play(script);
+});

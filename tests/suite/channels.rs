@@ -338,3 +338,20 @@ fn a_peer_that_denies_a_channel_while_its_handler_runs_is_cut_off_after_that_han
     idle(&mut client, millis(200));
     assert_eq!(server.stop()[log].causes(), [Cause::ProtocolViolation]);
 }
+
+#[test]
+fn the_events_of_a_channel_can_tell_its_connection() {
+    let mut builder = logging().0;
+    let connections = builder.state(Vec::new());
+    builder.on_event_with(connections, |connections, context, event| {
+        if let Event::Connected(peer) | Event::Disconnected(peer, _) = event {
+            connections.push(context.connection_of(peer));
+        }
+    });
+    let rig = Rig::perfect();
+    let (_server, mut client, peer) = rig.pair(logging().0, builder);
+    let channel = client.open_channel(peer).unwrap();
+    client.close(peer).unwrap();
+    assert_eq!(client[connections], [Some(peer); 4]);
+    assert_eq!(client.connection_of(channel), None);
+}

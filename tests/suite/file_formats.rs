@@ -30,6 +30,7 @@ fn key_file_1_is_read_and_written_as_recorded() {
     let key = Key::load(sample("key-1.txt")).unwrap();
     assert_eq!(key, Key::from_bytes(std::array::from_fn(|index| index as u8)));
     assert_saves_as("key-1.txt", |path| key.save(path));
+    assert!(Key::load(sample("identity-1.txt")).unwrap_err().to_string().contains("an identity"));
 }
 
 #[cfg(feature = "encryption")]

@@ -100,7 +100,6 @@ impl Dispatcher {
         let Returning { address, was_open, is_connection, unconfirmed, unclaimed, .. } = returning;
         unclaimed.into_iter().for_each(|returned| self.context.keep_returned(returned));
         self.context.peers.requests_settled += unconfirmed as u64;
-        self.context.peers.departures.finish(peer);
         match cause {
             _ if !is_connection => log_now!(Debug, "a channel to {address} has ended: {cause}"),
             Cause::Closed => log_now!(Info, "disconnected from {address}: {cause}"),
@@ -108,6 +107,7 @@ impl Dispatcher {
             _ => log_now!(Warn, "cannot connect to {address}: {cause}"),
         }
         self.handlers.announce(&mut self.context, Event::Disconnected(peer, cause));
+        self.context.peers.departures.finish(peer);
         self.context.identities.remove(&peer);
     }
 }

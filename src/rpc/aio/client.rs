@@ -99,7 +99,7 @@ impl Shared {
 
     async fn wait_for_connection(&self, give_up_at: Instant) -> Result<Connection> {
         let is_settled = |status: &Status| {
-            !matches!(status, Status::Connecting | Status::Down { is_hopeless: false, .. })
+            !matches!(status, Status::Connecting | Status::Down { is_lasting: false, .. })
         };
         let mut status = self.status.subscribe();
         _ = tokio::time::timeout_at(give_up_at, status.wait_for(is_settled)).await;
@@ -125,8 +125,12 @@ impl Shared {
     fn outcome(&self) -> Result<Connection> {
         match &*self.status.borrow() {
             Status::Up(connection) => Ok(*connection),
-            Status::Connecting => Err(Error::Unavailable { reason: "still connecting".into() }),
-            Status::Down { reason, .. } => Err(Error::Unavailable { reason: reason.clone() }),
+            Status::Connecting => {
+                Err(Error::Unavailable { reason: "still connecting".into(), is_lasting: false })
+            }
+            &Status::Down { ref reason, is_lasting } => {
+                Err(Error::Unavailable { reason: reason.clone(), is_lasting })
+            }
             Status::Stopped => Err(Error::Stopped),
         }
     }
@@ -190,8 +194,8 @@ impl ClientBuilder {
         self
     }
 
-    /// Changes the endpoint's own settings, such as its [key](Builder::key).
-    pub fn configure(mut self, change: impl FnOnce(&mut Builder)) -> Self {
+    /// Changes the endpoint's own settings, as in `.configure(|endpoint| endpoint.key(key))`.
+    pub fn configure(mut self, change: impl FnOnce(&mut Builder) -> &mut Builder) -> Self {
         change(&mut self.endpoint);
         self
     }

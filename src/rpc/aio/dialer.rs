@@ -42,7 +42,7 @@ pub(super) enum Status {
     /// Every address has been tried, and is being tried again.
     Down {
         reason: String,
-        is_hopeless: bool,
+        is_lasting: bool,
     },
     Stopped,
 }
@@ -155,7 +155,7 @@ impl Dialer {
 
     /// Tries each target once. The one that is tried goes to the end of the list.
     async fn try_each(&mut self) -> Result<Option<Connection>> {
-        let (mut reasons, mut is_hopeless) = (Vec::new(), true);
+        let (mut reasons, mut is_lasting) = (Vec::new(), true);
         for _ in 0..self.targets.len() {
             let target = self.targets[0].clone();
             self.targets.rotate_left(1);
@@ -165,7 +165,7 @@ impl Dialer {
                 Err(error) => error,
             };
             self.dialing.take().inspect(|&peer| self.driver.endpoint.disconnect(peer));
-            is_hopeless &= is_lasting(&error);
+            is_lasting &= will_recur(&error);
             reasons.push(match error {
                 Error::PeerLost { cause, .. } => format!("{}: {cause}", target.name()),
                 Error::TimedOut => {
@@ -174,7 +174,7 @@ impl Dialer {
                 other => format!("{}: {other}", target.name()),
             });
         }
-        self.status.send_replace(Status::Down { reason: reasons.join("; "), is_hopeless });
+        self.status.send_replace(Status::Down { reason: reasons.join("; "), is_lasting });
         Ok(None)
     }
 
@@ -248,7 +248,7 @@ fn is_same(known: SocketAddr, called: SocketAddr) -> bool {
 }
 
 /// Whether an attempt to connect will fail in the same way until a setting is changed.
-fn is_lasting(error: &Error) -> bool {
+fn will_recur(error: &Error) -> bool {
     use Cause::*;
     match error {
         Error::PeerLost { cause, .. } => {

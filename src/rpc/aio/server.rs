@@ -75,7 +75,7 @@ impl Server {
     }
 }
 
-type Change = Box<dyn Fn(&mut Builder) + Send>;
+type Change = Box<dyn Fn(&mut Builder) -> &mut Builder + Send>;
 
 /// The settings of a [`Server`].
 #[must_use = "a builder does nothing before `bind`"]
@@ -98,9 +98,13 @@ impl ServerBuilder {
         self
     }
 
-    /// Changes each endpoint's own settings, such as its [key](Builder::key). It can also add
-    /// handlers and polled services.
-    pub fn configure(mut self, change: impl Fn(&mut Builder) + Send + 'static) -> Self {
+    /// Changes each endpoint's own settings, as in
+    /// `.configure(move |endpoint| endpoint.key(key.clone()))`. It can also add handlers and polled
+    /// services.
+    pub fn configure(
+        mut self,
+        change: impl (Fn(&mut Builder) -> &mut Builder) + Send + 'static,
+    ) -> Self {
         self.changes.push(Box::new(change));
         self
     }
@@ -171,7 +175,7 @@ impl ServerBuilder {
         let builders = (0..self.endpoints).map(|_| {
             let mut builder = Endpoint::builder();
             let rpc = Rpc::install(&mut builder);
-            self.changes.iter().for_each(|change| change(&mut builder));
+            self.changes.iter().for_each(|change| _ = change(&mut builder));
             self.services.iter().for_each(|service| service.install(&mut builder, rpc, &host));
             rpcs.push(rpc);
             builder

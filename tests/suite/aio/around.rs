@@ -145,11 +145,14 @@ async fn async_calls_know_their_peer_and_a_client_names_each_servers_key() {
         call.metadata_mut().insert(key, who.unwrap().to_string());
         Ok(())
     };
-    let server = lab().0.intercept(tell).configure(|it| Mode::Identified.apply(it, 0));
+    fn identified(builder: &mut amcell::Builder, side: u8) -> &mut amcell::Builder {
+        Mode::Identified.apply(builder, side);
+        builder
+    }
+    let server = lab().0.intercept(tell).configure(|it| identified(it, 0));
     let server = server.bind("127.0.0.1:0").await.unwrap();
     let connect = |side| {
-        let client =
-            Client::builder().configure(|it| Mode::Identified.apply(it, 1)).intercept(tell);
+        let client = Client::builder().configure(|it| identified(it, 1)).intercept(tell);
         client.address_with_server_key(server.local_addr(), identity(side).public_key()).connect()
     };
     assert!(connect(2).await.unwrap_err().to_string().contains("wrong server"));

@@ -126,7 +126,7 @@ async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
     let patient = client().resolver(move || Ok(addresses.lock().unwrap().clone()));
     let patient = LabClient::new(patient.retry_for(Duration::MAX).start_connect().unwrap());
     let late = patient.zeros(1).timeout(millis(200)).await;
-    assert!(matches!(late, Err(Error::Unavailable { .. })), "{late:?}");
+    assert!(matches!(late, Err(Error::Unavailable { is_lasting: false, .. })), "{late:?}");
     let timed = LabClient::new(client().timeout(millis(20)).start_connect().unwrap());
     assert!(matches!(timed.items(1, 1).await, Err(Error::Unavailable { .. })));
     let upload = timed.measure(1, false, stream::empty()).await;
@@ -142,21 +142,19 @@ async fn a_client_can_start_before_its_server_and_says_why_it_has_none() {
 async fn a_silent_address_is_passed_over_and_a_wrong_key_fails_at_once() {
     let ((_socket, dead), key) = (silent(), Key::generate().unwrap());
     let (server_key, builder) = (key.clone(), lab().0);
-    let server = builder
-        .configure(move |it| _ = it.key(server_key.clone()))
-        .bind("127.0.0.1:0")
-        .await
-        .unwrap();
+    let server =
+        builder.configure(move |it| it.key(server_key.clone())).bind("127.0.0.1:0").await.unwrap();
     let client =
         Client::builder().address(dead).address(server.local_addr()).connect_timeout(millis(500));
-    let client = client.configure(|it| _ = it.key(key)).start_connect().unwrap();
+    let client = client.configure(|it| it.key(key)).start_connect().unwrap();
     LabClient::new(client.clone()).zeros(1).timeout(PATIENCE).await.unwrap();
     assert_eq!(client.peer_addr(), Some(server.local_addr()));
 
     let keyless = Client::builder().address(server.local_addr()).retry_for(Duration::MAX);
     let error = LabClient::new(keyless.start_connect().unwrap()).zeros(1).await.unwrap_err();
     assert!(
-        matches!(error, Error::Unavailable { .. }) && error.to_string().contains("key"),
+        matches!(error, Error::Unavailable { is_lasting: true, .. })
+            && error.to_string().contains("key"),
         "{error}"
     );
 }
@@ -187,14 +185,11 @@ async fn a_client_connects_again_if_the_server_ends_only_its_second_channel() {
 async fn a_client_closes_when_its_last_call_is_gone() {
     let gone = Arc::new(AtomicU64::new(0));
     let count = Arc::clone(&gone);
-    let watch = move |builder: &mut amcell::Builder| {
-        let count = Arc::clone(&count);
-        builder.on_event(move |_, event| {
-            let is_clean = matches!(event, amcell::Event::Disconnected(_, amcell::Cause::Closed));
-            count.fetch_add(is_clean.into(), SeqCst);
-        });
+    let watch = move |_: &mut amcell::Context, event| {
+        let is_clean = matches!(event, amcell::Event::Disconnected(_, amcell::Cause::Closed));
+        count.fetch_add(is_clean.into(), SeqCst);
     };
-    let (_server, _, lab) = start(|it| it.configure(watch)).await;
+    let (_server, _, lab) = start(|it| it.configure(move |it| it.on_event(watch.clone()))).await;
     let items = lab.items(5000, 1).await.unwrap();
     drop(lab);
     assert_eq!(items.map(Result::unwrap).count().await, 5000);
