@@ -73,7 +73,7 @@ pub enum Cause {
     #[error("the connection was closed")]
     Closed,
     /// Nothing listens on the peer's port.
-    #[error("the peer's port is closed; is its program running?")]
+    #[error("the peer's port is closed; is its program running, and listening on this address?")]
     PortClosed,
     /// The network has no way to the peer, or a firewall rejects its datagrams.
     #[error("the network has no way to the peer, or a firewall rejects it")]

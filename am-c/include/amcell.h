@@ -35,8 +35,11 @@ enum {
 /* What is known of a request that has come back. Only the first is surely safe to send again. */
 enum { AMCELL_NOT_RUN = 1, AMCELL_MAY_HAVE_RUN = 2, AMCELL_RAN = 3 };
 
-/* Handles. None is ever 0 or used twice, so one that is out of date gives AMCELL_STALE. */
-typedef uint64_t amcell_endpoint, amcell_peer, amcell_token;
+/* Handles. Each kind is a type of its own, so that the compiler notices swapped arguments. Compare two by their
+ * `id`, which is never 0 or used twice. A handle that is out of date gives AMCELL_STALE. */
+typedef struct amcell_endpoint { uint64_t id; } amcell_endpoint;
+typedef struct amcell_peer { uint64_t id; } amcell_peer;
+typedef struct amcell_token { uint64_t id; } amcell_token;
 
 /* What a handler is given. It is valid until the handler returns. Later releases may add fields at the end. */
 typedef struct amcell_message {
@@ -71,9 +74,9 @@ int amcell_on_returned(amcell_endpoint endpoint, amcell_function function, void 
 /* Sets the function that is told of each peer whose connection has ended. */
 int amcell_on_disconnected(amcell_endpoint endpoint, amcell_function function, void *user);
 
-/* Makes the endpoint talk only to holders of a key: 32 bytes, or a file from `amcell keygen`. Traffic is then
- * authenticated, and is also encrypted unless `encrypt` is 0. */
-int amcell_set_key(amcell_endpoint endpoint, const void *key, int encrypt);
+/* Makes the endpoint talk only to holders of a key: 32 random bytes, or a file from `amcell keygen`. Traffic is
+ * then authenticated, and is also encrypted unless `encrypt` is 0. */
+int amcell_set_key(amcell_endpoint endpoint, const void *key, size_t length, int encrypt);
 int amcell_load_key(amcell_endpoint endpoint, const char *path, int encrypt);
 
 /* An address is "HOST:PORT". Port 0 picks a free one, which amcell_port tells. */
@@ -88,7 +91,8 @@ int amcell_reply(amcell_token token, uint32_t handler, const void *bytes, size_t
 
 /* Runs the handlers for what has arrived, and never blocks. */
 int amcell_poll(amcell_endpoint endpoint);
-/* Polls until at least one handler has run, or gives AMCELL_TIMED_OUT. A negative time is no limit. */
+/* Polls until at least one function has run, or gives AMCELL_TIMED_OUT. A negative time is no limit. The functions
+ * for returned requests and lost peers count, so a loop that waits for a reply must also end after those. */
 int amcell_wait(amcell_endpoint endpoint, int milliseconds);
 /* Polls until all requests to the peer have run, and their replies have run here. */
 int amcell_wait_handled(amcell_endpoint endpoint, amcell_peer peer);
@@ -102,7 +106,8 @@ int amcell_rank_peer(amcell_endpoint endpoint, int rank, amcell_peer *peer);
 /* All ranks call this. It returns when every request of every rank has been handled. */
 int amcell_quiesce(amcell_endpoint endpoint);
 
-/* Frees the endpoint. In a job, all ranks call this, and it quiesces first. */
+/* Frees the endpoint. It runs no handler, so call amcell_close first to learn whether all requests have run.
+ * In a job, all ranks call this, and it quiesces first. */
 int amcell_destroy(amcell_endpoint endpoint);
 
 #ifdef __cplusplus

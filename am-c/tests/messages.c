@@ -75,7 +75,9 @@ static void alone(void) {
     IS(AMCELL_MISUSE, amcell_poll(endpoint));
     IS(AMCELL_SYSTEM, amcell_load_key(endpoint, "/no/such/key", 0));
     IS(1, strstr(amcell_error(), "amcell_load_key") && strstr(amcell_error(), "/no/such/key"));
-    OK(amcell_set_key(endpoint, sent, 1));
+    IS(AMCELL_INVALID, amcell_set_key(endpoint, sent, 33, 1));
+    OK(amcell_set_key(endpoint, sent, 32, 1));
+    IS(AMCELL_INVALID, amcell_bind(endpoint, "127.0.0.1"));
     OK(amcell_on_returned(endpoint, on_returned, &returns));
     OK(amcell_on_disconnected(endpoint, on_disconnected, &departures));
     OK(amcell_bind(endpoint, "127.0.0.1:0"));
@@ -99,7 +101,7 @@ static void alone(void) {
     OK(amcell_destroy(endpoint));
     OK(amcell_destroy(other));
     IS(AMCELL_STALE, amcell_poll(endpoint));
-    IS(AMCELL_STALE, amcell_destroy(0));
+    IS(AMCELL_STALE, amcell_destroy((amcell_endpoint){0}));
 }
 
 int main(int argc, char **argv) {

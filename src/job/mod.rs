@@ -38,7 +38,7 @@ use std::time::{Duration, Instant};
 pub use calls::Barrier;
 pub use error::{Error, Result};
 pub use pending::Pending;
-pub use tagged::Envelope;
+pub use tagged::{Envelope, Match};
 pub use team::Team;
 
 use crate::sim::Network;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use amcell::job::{Error, Job};
+use amcell::job::{Error, Job, Match};
 use amcell::sim::{Faults, Network};
 use amcell::splitc::{self, Lock, Memory};
 use amcell::{Builder, Endpoint, RequestId};
@@ -53,7 +53,7 @@ fn a_ring_of_long_sends_is_reported_once_and_folded() {
     assert_eq!(
         reports,
         [expected(
-            "  ranks 0-3: in send with tag 7 @, for ranks 1, 2, 3, 0 in that order\n",
+            "  ranks 0-3: in send with tag 7 @, for ranks 1, 2, 3, 0 respectively\n",
             &["ring"]
         )]
     );
@@ -79,7 +79,7 @@ fn a_rank_that_computes_is_told_from_those_that_wait() {
     let reports = reports(4, |it, job, _, network| match job.rank() {
         0 => network.sleep(millis(70_000)).unwrap(),
         1 => _ = it.poll_until(|cx| job.check_ranks(cx).is_err()), // polling
-        _ => _ = job.receive::<u8>(it, None, None),                // receiving
+        _ => _ = job.receive::<u8>(it, Match::Any, Match::Any),    // receiving
     });
     let lines = "  rank 0: computing\n  rank 1: in a poll @\n  ranks 2-3: in receive @\n";
     assert_eq!(reports, [expected(lines, &["polling", "receiving"])]);

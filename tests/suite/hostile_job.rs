@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use amcell::bytemuck::cast_slice;
-use amcell::job::{Job, op};
+use amcell::job::{Job, Match, op};
 use amcell::sim::{Faults, Network};
 use amcell::splitc::{self, Lock, Memory, Region};
 use amcell::{Builder, Endpoint, Failure, ReplyId, RequestId};
@@ -143,9 +143,9 @@ fn call(
         1 => _ = job.start_all_reduce(endpoint, two.to_vec(), op::sum)?.wait(endpoint)?,
         2 => _ = job.gather(endpoint, 0, two)?,
         3 => _ = job.all_gather_parts(endpoint, two)?,
-        4 => _ = job.receive::<u64>(endpoint, None, None)?,
+        4 => _ = job.receive::<u64>(endpoint, Match::Any, Match::Any)?,
         5 => _ = job.receive_into(endpoint, 1, 0, two)?,
-        6 => drop(job.start_receive::<u64>(endpoint, 1, None, Vec::new())?),
+        6 => drop(job.start_receive::<u64>(endpoint, 1, Match::Any, Vec::new())?),
         7 => drop(job.start_send(endpoint, 1, 0, vec![0_u8; 2500])?),
         8 => memory.read_slice(endpoint, region.at(1, 0), two)?,
         9 => _ = memory.fetch_add(endpoint, region.at(1, 3), 1)?,
@@ -239,7 +239,7 @@ fn a_rank_that_ignores_its_credit_fails_the_receives() {
             let (own, short) =
                 (job.peer(&endpoint, job.rank())?, RequestId::<[u8]>::named("amcell.job.short"));
             (0..80).try_for_each(|_| endpoint.request(own, short, &[0_u8; 16_000][..]))?;
-            job.receive::<u8>(&mut endpoint, None, 1)
+            job.receive::<u8>(&mut endpoint, Match::Any, 1)
         },
     );
     assert!(ends.unwrap().into_iter().all(|it| it.unwrap_err().to_string().contains("its credit")));

@@ -1,6 +1,6 @@
 //! Tagged messages on the hostile simulated network.
 
-use amcell::job::{Error, Job, Result};
+use amcell::job::{Error, Job, Match, Result};
 use amcell::sim::{Faults, Network};
 use amcell::{Builder, Endpoint};
 
@@ -28,6 +28,10 @@ fn letter(rank: usize, number: usize) -> (u32, Vec<u32>) {
     (rng.u32(..3), vec![number as u32; [0, 1, 100, 5000][rng.usize(..4)]])
 }
 
+fn or_any<T>(only: Option<T>) -> Match<T> {
+    only.map_or(Match::Any, Match::Only)
+}
+
 #[test]
 fn a_receive_takes_the_first_message_that_matches_whatever_its_length() {
     const COUNT: usize = 40;
@@ -47,11 +51,13 @@ fn a_receive_takes_the_first_message_that_matches_whatever_its_length() {
             {
                 let tag = left[sender][rng.usize(..left[sender].len())].0;
                 let (from, tag) = (rng.bool().then_some(sender), rng.bool().then_some(tag));
-                let probed = if rng.bool() { Some(job.probe(endpoint, from, tag)?) } else { None };
+                let (sender, wanted) = (or_any(from), or_any(tag));
+                let probed =
+                    if rng.bool() { Some(job.probe(endpoint, sender, wanted)?) } else { None };
                 let (values, envelope) = if rng.bool() {
-                    job.receive(endpoint, from, tag)?
+                    job.receive(endpoint, sender, wanted)?
                 } else {
-                    job.receive_into(endpoint, from, tag, &mut room)
+                    job.receive_into(endpoint, sender, wanted, &mut room)
                         .map(|it| (room[..it.count].to_vec(), it))?
                 };
                 assert!(
@@ -65,7 +71,7 @@ fn a_receive_takes_the_first_message_that_matches_whatever_its_length() {
             for (number, send) in sends {
                 assert!(send.wait(endpoint)? == letter(job.rank(), number).1);
             }
-            assert_eq!(job.try_probe(endpoint, None, None)?, None);
+            assert_eq!(job.try_probe(endpoint, Match::Any, Match::Any)?, None);
             Ok(())
         });
     }
@@ -76,10 +82,11 @@ fn a_message_goes_to_the_first_receive_that_matches_in_its_own_team() {
     run(0, 4, |endpoint, job| {
         let team = job.split(endpoint, job.rank() as u64 % 2, -(job.rank() as i64))?;
         let other = 1 - team.rank();
-        let in_job = job.start_receive::<u8>(endpoint, None, None, Vec::new())?;
+        let in_job = job.start_receive::<u8>(endpoint, Match::Any, Match::Any, Vec::new())?;
         let patterns = [(Some(other), Some(9)), (None, None), (None, Some(1)), (Some(other), None)];
-        let receives = patterns
-            .map(|(from, tag)| team.start_receive::<u8>(endpoint, from, tag, vec![0; 9]).unwrap());
+        let receives = patterns.map(|(from, tag)| {
+            team.start_receive::<u8>(endpoint, or_any(from), or_any(tag), vec![0; 9]).unwrap()
+        });
         job.barrier(endpoint)?;
         [1, 1, 1, 9]
             .into_iter()
@@ -100,6 +107,12 @@ fn a_message_goes_to_the_first_receive_that_matches_in_its_own_team() {
             (previous, &mut into),
         )?;
         assert!(into.iter().all(|&it| it == previous));
+
+        let (next, previous) =
+            (Some(job.rank() + 1).filter(|&it| it < 4), job.rank().checked_sub(1));
+        let got =
+            job.send_receive_into(endpoint, 6, (next, &[job.rank()]), (previous, &mut into))?;
+        assert_eq!(got.map(|it| (it.from, into[0])), previous.zip(previous));
         Ok(())
     });
 }
@@ -171,7 +184,7 @@ fn a_lost_rank_fails_the_calls_that_need_it_and_its_messages_stay() {
                         .map(|it| (it.to_string(), None));
                 }
                 1 => job.send(it, 0, 0, &[0_u8; 20_000]),
-                2 => job.receive_into(it, None, None, &mut [0]).map(drop),
+                2 => job.receive_into(it, Match::Any, Match::Any, &mut [0]).map(drop),
                 3 => job
                     .start_receive::<u8>(it, 0, 0, Vec::new())
                     .and_then(|receive| receive.wait(it))
@@ -179,9 +192,9 @@ fn a_lost_rank_fails_the_calls_that_need_it_and_its_messages_stay() {
                 _ => {
                     assert!(
                         job.probe(it, 0, 2).is_err()
-                            && job.receive::<u8>(it, 0, None).unwrap().0 == [9]
+                            && job.receive::<u8>(it, 0, Match::Any).unwrap().0 == [9]
                     );
-                    job.receive::<u8>(it, 0, None).map(drop)
+                    job.receive::<u8>(it, 0, Match::Any).map(drop)
                 }
             };
             Some((outcome.unwrap_err().to_string(), Some(endpoint)))

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
+use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use amcell::{Error as Endpoint, job};
@@ -34,6 +35,7 @@ impl Code {
 impl From<Endpoint> for Error {
     fn from(error: Endpoint) -> Self {
         let code = match &error {
+            Endpoint::Io(error) if error.kind() == ErrorKind::InvalidInput => Code::Invalid,
             Endpoint::Io(_) => Code::System,
             Endpoint::Connect { .. } | Endpoint::Disconnected { .. } => Code::Disconnected,
             Endpoint::Returned(_) | Endpoint::ReturnedUnread => Code::Returned,

@@ -14,10 +14,14 @@ use error::{Code, Error, Result, guard};
 use handlers::{Function, Handler};
 use handles::with;
 
-// The names that the header has for handles, by which the test below compares the two.
-type EndpointHandle = u64;
-type PeerHandle = u64;
-type Token = u64;
+/// A handle, as the header has it.
+#[repr(C)]
+struct Handle(u64);
+
+// The header has a type for each kind, and the test below compares the two by these names.
+type EndpointHandle = Handle;
+type PeerHandle = Handle;
+type Token = Handle;
 
 // The program vouches for each pointer that is not null, as `amcell.h` says.
 
@@ -61,7 +65,7 @@ macro_rules! functions {
 
 functions! {
     fn amcell_create(endpoint: *mut EndpointHandle) {
-        out(endpoint)?.write(handles::create());
+        out(endpoint)?.write(Handle(handles::create()));
     }
 
     fn amcell_handler_named(name: *const c_char, handler: *mut u32) {
@@ -70,48 +74,49 @@ functions! {
     }
 
     fn amcell_on_request(endpoint: EndpointHandle, handler: u32, function: Function, user: *mut c_void) {
-        with(endpoint, |it| Handler::new(endpoint, it, function, user)?.add_for_request(it, handler))?
+        with(endpoint.0, |it| Handler::new(endpoint.0, it, function, user)?.add_for_request(it, handler))?
     }
 
     fn amcell_on_reply(endpoint: EndpointHandle, handler: u32, function: Function, user: *mut c_void) {
-        with(endpoint, |it| Handler::new(endpoint, it, function, user)?.add_for_reply(it, handler))?
+        with(endpoint.0, |it| Handler::new(endpoint.0, it, function, user)?.add_for_reply(it, handler))?
     }
 
     fn amcell_on_returned(endpoint: EndpointHandle, function: Function, user: *mut c_void) {
-        with(endpoint, |it| Handler::new(endpoint, it, function, user)?.add_for_returned(it))?
+        with(endpoint.0, |it| Handler::new(endpoint.0, it, function, user)?.add_for_returned(it))?
     }
 
     fn amcell_on_disconnected(endpoint: EndpointHandle, function: Function, user: *mut c_void) {
-        with(endpoint, |it| Handler::new(endpoint, it, function, user)?.add_for_disconnected(it))?
+        with(endpoint.0, |it| Handler::new(endpoint.0, it, function, user)?.add_for_disconnected(it))?
     }
 
-    fn amcell_set_key(endpoint: EndpointHandle, key: *const c_void, encrypt: c_int) {
-        let key = Key::from_bytes(bytemuck::pod_read_unaligned(slice(key, 32)?));
-        with(endpoint, |it| Ok(_ = it.unbound()?.key(key).encrypt(encrypt != 0)))?
+    fn amcell_set_key(endpoint: EndpointHandle, key: *const c_void, length: usize, encrypt: c_int) {
+        let bytes = slice(key, length)?.try_into();
+        let key = Key::from_bytes(bytes.map_err(|_| Code::Invalid.because("a key has exactly 32 bytes"))?);
+        with(endpoint.0, |it| Ok(_ = it.unbound()?.key(key).encrypt(encrypt != 0)))?
     }
 
     fn amcell_load_key(endpoint: EndpointHandle, path: *const c_char, encrypt: c_int) {
         let key = Key::load(text(path)?).map_err(|error| Error(Code::System, error.to_string()))?;
-        with(endpoint, |it| Ok(_ = it.unbound()?.key(key).encrypt(encrypt != 0)))?
+        with(endpoint.0, |it| Ok(_ = it.unbound()?.key(key).encrypt(encrypt != 0)))?
     }
 
     fn amcell_bind(endpoint: EndpointHandle, address: *const c_char) {
-        with(endpoint, |it| {
+        with(endpoint.0, |it| {
             it.endpoint = Some(it.unbound()?.bind(text(address)?)?);
             Ok(())
         })?
     }
 
     fn amcell_port(endpoint: EndpointHandle, port: *mut c_int) {
-        out(port)?.write(with(endpoint, |it| Ok(it.bound()?.local_addr().port().into()))?);
+        out(port)?.write(with(endpoint.0, |it| Ok(it.bound()?.local_addr().port().into()))?);
     }
 
     fn amcell_connect(endpoint: EndpointHandle, address: *const c_char, peer: *mut PeerHandle) {
         let (address, place) = (text(address)?, out(peer)?);
-        place.write(with(endpoint, |it| {
+        place.write(with(endpoint.0, |it| {
             let (books, endpoint) = (it.books, it.bound()?);
             let peer = endpoint.connect(address)?;
-            Ok(endpoint[books].handle_of(peer))
+            Ok(Handle(endpoint[books].handle_of(peer)))
         })?);
     }
 
@@ -124,19 +129,19 @@ functions! {
     ) {
         let (id, bytes) = (RequestId::new(handler), slice(bytes, length)?);
         let send = |(endpoint, peer): (&mut amcell::Endpoint, _)| Ok(endpoint.request(peer, id, bytes)?);
-        handlers::post(endpoint, peer, id, bytes).unwrap_or_else(|| with(endpoint, |it| send(it.peer(peer)?)))?
+        handlers::post(endpoint.0, peer.0, id, bytes).unwrap_or_else(|| with(endpoint.0, |it| send(it.peer(peer.0)?)))?
     }
 
     fn amcell_reply(token: Token, handler: u32, bytes: *const c_void, length: usize) {
-        handlers::reply(token, handler, slice(bytes, length)?)?
+        handlers::reply(token.0, handler, slice(bytes, length)?)?
     }
 
     fn amcell_poll(endpoint: EndpointHandle) {
-        with(endpoint, |it| Ok(_ = it.bound()?.poll()?))?
+        with(endpoint.0, |it| Ok(_ = it.bound()?.poll()?))?
     }
 
     fn amcell_wait(endpoint: EndpointHandle, milliseconds: c_int) {
-        with(endpoint, |it| {
+        with(endpoint.0, |it| {
             let (books, endpoint) = (it.books, it.bound()?);
             let (before, mut wait) = (endpoint[books].handled, endpoint.wait());
             if let Ok(milliseconds) = milliseconds.try_into() {
@@ -147,19 +152,19 @@ functions! {
     }
 
     fn amcell_wait_handled(endpoint: EndpointHandle, peer: PeerHandle) {
-        with(endpoint, |it| it.peer(peer).and_then(|(endpoint, peer)| Ok(endpoint.wait_handled(peer)?)))?
+        with(endpoint.0, |it| it.peer(peer.0).and_then(|(endpoint, peer)| Ok(endpoint.wait_handled(peer)?)))?
     }
 
     fn amcell_close(endpoint: EndpointHandle, peer: PeerHandle) {
-        with(endpoint, |it| it.peer(peer).and_then(|(endpoint, peer)| Ok(endpoint.close(peer)?)))?
+        with(endpoint.0, |it| it.peer(peer.0).and_then(|(endpoint, peer)| Ok(endpoint.close(peer)?)))?
     }
 
     fn amcell_join(endpoint: EndpointHandle, rank: *mut c_int, size: *mut c_int) {
         let (rank, size) = (out(rank)?, out(size)?);
-        let job = with(endpoint, |it| {
+        let job = with(endpoint.0, |it| {
             let builder = std::mem::take(it.unbound()?);
             // The handlers have gone with the builder, so nothing is left to try again with.
-            let (joined, job) = Job::join(builder).inspect_err(|_| _ = it.destroy(endpoint))?;
+            let (joined, job) = Job::join(builder).inspect_err(|_| _ = it.destroy(endpoint.0))?;
             it.endpoint = Some(joined);
             Ok(*it.job.insert(job))
         })?;
@@ -169,20 +174,20 @@ functions! {
 
     fn amcell_rank_peer(endpoint: EndpointHandle, rank: c_int, peer: *mut PeerHandle) {
         let rank = rank.try_into().map_err(|_| Code::Invalid.because("the rank is negative"))?;
-        out(peer)?.write(with(endpoint, |it| {
+        out(peer)?.write(with(endpoint.0, |it| {
             let (books, (endpoint, job)) = (it.books, it.joined()?);
             let peer = job.peer(endpoint, rank)?;
-            Ok(endpoint[books].handle_of(peer))
+            Ok(Handle(endpoint[books].handle_of(peer)))
         })?);
     }
 
     fn amcell_quiesce(endpoint: EndpointHandle) {
-        with(endpoint, |it| it.joined().and_then(|(endpoint, job)| Ok(job.quiesce(endpoint)?)))?
+        with(endpoint.0, |it| it.joined().and_then(|(endpoint, job)| Ok(job.quiesce(endpoint)?)))?
     }
 
     fn amcell_destroy(endpoint: EndpointHandle) {
-        with(endpoint, |it| {
-            Ok(it.destroy(endpoint).zip(it.job).map_or(Ok(()), |(endpoint, job)| job.finish(endpoint))?)
+        with(endpoint.0, |it| {
+            Ok(it.destroy(endpoint.0).zip(it.job).map_or(Ok(()), |(endpoint, job)| job.finish(endpoint))?)
         })?
     }
 }

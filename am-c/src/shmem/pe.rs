@@ -34,6 +34,7 @@ impl Pe {
     pub fn place(&self, call: Call, address: *const u8, bytes: usize, wanted: Use) -> Place {
         self.memory.place_of(address.addr(), bytes, wanted).unwrap_or_else(|| {
             let why = match self.memory.place_of(address.addr(), 1, Use::Read) {
+                None if address.is_null() => "are at a null pointer; if shmem_malloc gave that, raise SHMEM_SYMMETRIC_SIZE",
                 None => "are not symmetric: use a global or static variable, or memory from shmem_malloc",
                 Some(_) => "are constant, or run past the end of symmetric memory",
             };

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use am_examples::{Outcome, conclude, noise, share};
 use amcell::Endpoint;
-use amcell::job::Job;
+use amcell::job::{Job, Match};
 
 const LETTERS: usize = 200_000;
 const TOKEN: u32 = u32::MAX;
@@ -15,11 +15,12 @@ fn main() -> Outcome {
     let (rank, size) = (job.rank(), job.size());
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
 
-    let mut token = if rank == 0 { Vec::new() } else { job.receive(&mut endpoint, None, TOKEN)?.0 };
+    let mut token =
+        if rank == 0 { Vec::new() } else { job.receive(&mut endpoint, Match::Any, TOKEN)?.0 };
     token.push(rank);
     job.send(&mut endpoint, next, TOKEN, &token)?;
-    let mut is_right =
-        rank != 0 || job.receive::<usize>(&mut endpoint, None, TOKEN)?.0.into_iter().eq(0..size);
+    let mut is_right = rank != 0
+        || job.receive::<usize>(&mut endpoint, Match::Any, TOKEN)?.0.into_iter().eq(0..size);
 
     let (started, mut sends) = (Instant::now(), Vec::new());
     for number in share(LETTERS, rank, size) {
@@ -32,6 +33,6 @@ fn main() -> Outcome {
     }
     sends.into_iter().try_for_each(|send| send.wait(&mut endpoint).map(drop))?;
     job.quiesce(&mut endpoint)?;
-    is_right &= job.try_probe(&mut endpoint, None, None)?.is_none();
+    is_right &= job.try_probe(&mut endpoint, Match::Any, Match::Any)?.is_none();
     conclude(endpoint, job, "mailbox", is_right, (LETTERS, "letters"), started.elapsed())
 }

@@ -7,13 +7,13 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use crate::job::error::Result;
 use crate::job::layer::Layer;
 use crate::job::pending::{Pending, Source};
-use crate::job::tagged::{Buffer, ElementType, Envelope, Lent, Pattern, Senders};
+use crate::job::tagged::{Buffer, ElementType, Envelope, Lent, Match, Pattern, Senders};
 use crate::job::team::Team;
 use crate::job::waiting::{send_all_to, wait, watched};
 use crate::job::watch::{Awaited, WaitSite};
 use crate::{Endpoint, State};
 
-/// Tagged messages, as MPI's. A receive names a sender and a tag, or gives `None` for any. It takes
+/// Tagged messages, as MPI's. A receive names a sender and a tag, or gives [`Match::Any`] for either. It takes
 /// the first such message, and one sender's messages never overtake each other.
 ///
 /// All fail with [`RankLost`](crate::job::Error::RankLost) if the other rank has gone, or any member
@@ -41,8 +41,8 @@ impl Team {
     pub fn receive<T: Pod + Send>(
         self,
         endpoint: &mut Endpoint,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        from: impl Into<Match<usize>>,
+        tag: impl Into<Match<u32>>,
     ) -> Result<(Vec<T>, Envelope)> {
         self.start_receive(endpoint, from, tag, Vec::new())?.wait(endpoint)
     }
@@ -52,30 +52,39 @@ impl Team {
     pub fn receive_into<T: Pod>(
         self,
         endpoint: &mut Endpoint,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        from: impl Into<Match<usize>>,
+        tag: impl Into<Match<u32>>,
         values: &mut [T],
     ) -> Result<Envelope> {
         let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
-        let posted = loans.post(self, from.into(), tag.into(), values)?;
+        let posted = loans.post(self, from.into().only(), tag.into().only(), values)?;
         loans.finish_receive(posted)
     }
 
     /// Sends `values` to the member `to` while it receives from the member `from` into `into`, both with
     /// `tag`. The receive is posted first, so ranks that exchange in pairs or in a ring cannot deadlock.
+    ///
+    /// At the edge of a grid, `to` or `from` can be `None`, and that half is then left out. The result
+    /// is `None` if `from` is.
     #[track_caller]
     pub fn send_receive_into<T: Pod>(
         self,
         endpoint: &mut Endpoint,
         tag: u32,
-        (to, values): (usize, &[T]),
-        (from, into): (usize, &mut [T]),
-    ) -> Result<Envelope> {
-        self.job_rank(endpoint.state(self.key)?, to)?;
+        (to, values): (impl Into<Option<usize>>, &[T]),
+        (from, into): (impl Into<Option<usize>>, &mut [T]),
+    ) -> Result<Option<Envelope>> {
+        let (to, layer) = (to.into(), endpoint.state(self.key)?);
+        to.map(|to| self.job_rank(layer, to)).transpose()?;
         let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
-        let posted = loans.post(self, Some(from), Some(tag), into)?;
-        loans.send(self, to, tag, values)?;
-        loans.finish_receive(posted)
+        let posted = from.into().map(|from| loans.post(self, Some(from), Some(tag), into));
+        let posted = posted.transpose()?;
+        // A closure would hide the caller's line from a report.
+        if let Some(to) = to {
+            loans.send(self, to, tag, values)?;
+        }
+        let Some(posted) = posted else { return Ok(None) };
+        loans.finish_receive(posted).map(Some)
     }
 
     /// Starts a [`send`](Self::send), whose result gives `values` back.
@@ -104,11 +113,11 @@ impl Team {
     pub fn start_receive<T: Pod + Send>(
         self,
         endpoint: &mut Endpoint,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        from: impl Into<Match<usize>>,
+        tag: impl Into<Match<u32>>,
         buffer: Vec<T>,
     ) -> Result<Pending<(Vec<T>, Envelope)>> {
-        let (from, tag) = (from.into(), tag.into());
+        let (from, tag) = (from.into().only(), tag.into().only());
         Pending::new(self.key, "receive", |delivery| {
             let buffer = Buffer::owned(buffer, |values, envelope| (values, envelope), delivery);
             let (rank, id) = self.begin_receive::<T>(endpoint, from, tag, buffer)?;
@@ -122,10 +131,11 @@ impl Team {
     pub fn probe(
         self,
         endpoint: &mut Endpoint,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        from: impl Into<Match<usize>>,
+        tag: impl Into<Match<u32>>,
     ) -> Result<Envelope> {
-        let (rank, pattern) = self.pattern(endpoint.state(self.key)?, from.into(), tag.into())?;
+        let (rank, pattern) =
+            self.pattern(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
         let (waiting, mut found) =
             (WaitSite::here("probe", Awaited::Rank(rank, pattern.tag)), None);
         watched(endpoint, self.key, waiting, |endpoint| {
@@ -141,10 +151,11 @@ impl Team {
     pub fn try_probe(
         self,
         endpoint: &mut Endpoint,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        from: impl Into<Match<usize>>,
+        tag: impl Into<Match<u32>>,
     ) -> Result<Option<Envelope>> {
-        let (rank, pattern) = self.pattern(endpoint.state(self.key)?, from.into(), tag.into())?;
+        let (rank, pattern) =
+            self.pattern(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
         endpoint.poll_for(Duration::ZERO)?;
         endpoint[self.key].probe(rank, pattern)
     }

@@ -56,6 +56,16 @@ pub(super) fn check_length(what: &str, given: usize, needed: usize) -> Result<()
 }
 
 impl Line {
+    /// Checks that a buffer has a part of `count` values for each member.
+    fn check_equal_parts(&self, what: &str, given: usize, count: usize) -> Result<()> {
+        let (size, needed) = (self.size, count.saturating_mul(self.size));
+        (given == needed).then_some(()).ok_or_else(|| {
+            Error::Mismatch(format!(
+                "{given} {what} were given where {needed} are needed, as this call takes {size} equal parts and this rank's has {count}"
+            ))
+        })
+    }
+
     pub(super) fn all(&self) -> Row {
         Row { first: 0, step: 1, count: self.size, place: self.rank }
     }
@@ -181,7 +191,7 @@ impl Line {
         all: &mut [T],
     ) -> Result<()> {
         let count = values.len();
-        check_length("places", all.len(), count.saturating_mul(self.size))?;
+        self.check_equal_parts("places", all.len(), count)?;
         all[self.rank * count..][..count].copy_from_slice(values);
         self.all_gather_in_place(all, &|place| place * count).await
     }
@@ -241,7 +251,7 @@ impl Line {
 
     /// As [`Self::deal`], for parts of `count` that lie end to end.
     async fn deal_evenly<'a, T: Pod>(&self, all: &'a [T], count: usize) -> Result<&'a [T]> {
-        check_length("values", all.len(), count.saturating_mul(self.size))?;
+        self.check_equal_parts("values", all.len(), count)?;
         for other in self.all().others() {
             self.send(other, &all[other * count..][..count]).await;
         }
@@ -269,7 +279,7 @@ impl Line {
     ) -> Result<()> {
         self.check_root(root)?;
         if self.rank == root {
-            check_length("places", all.len(), values.len().saturating_mul(self.size))?;
+            self.check_equal_parts("places", all.len(), values.len())?;
             return self.collect_into(values, all).await;
         }
         self.send(root, values).await;

@@ -8,6 +8,29 @@ use bytemuck::{Pod, Zeroable};
 use super::table::Table;
 use crate::job::element::tag_of;
 
+/// Which sender, or which tag, a receive wants. A plain number converts to [`Only`](Self::Only).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Match<T> {
+    /// Any will do, as with MPI's `MPI_ANY_SOURCE` and `MPI_ANY_TAG`.
+    Any,
+    /// Only this one.
+    Only(T),
+}
+
+impl<T> From<T> for Match<T> {
+    #[inline]
+    fn from(only: T) -> Self {
+        Self::Only(only)
+    }
+}
+
+impl<T> Match<T> {
+    #[inline]
+    pub(in crate::job) fn only(self) -> Option<T> {
+        if let Self::Only(only) = self { Some(only) } else { None }
+    }
+}
+
 /// What is known of a tagged message besides its values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

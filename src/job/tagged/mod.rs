@@ -4,8 +4,7 @@
 //! protocol). Any other message is only offered. Its bytes follow when a receive has accepted the offer,
 //! and land in the buffer of that receive (the rendezvous protocol).
 //!
-//! Both kinds are matched in
-//! the order in which they were sent.
+//! Both kinds are matched in the order in which they were sent.
 
 mod buffer;
 mod matching;
@@ -13,6 +12,6 @@ mod table;
 mod transfers;
 
 pub(super) use buffer::{Buffer, Lent};
-pub use matching::Envelope;
 pub(super) use matching::{ElementType, Pattern, Senders};
+pub use matching::{Envelope, Match};
 pub(super) use transfers::{ACCEPT, CREDIT, DATA, OFFER, SHORT, Transfers};

@@ -46,7 +46,7 @@ fn waiting_for(awaited: &[usize]) -> String {
         Some(_) => {
             let named = Vec::from_iter(awaited.iter().take(MAX_AWAITED).map(usize::to_string));
             let rest = if awaited.len() > MAX_AWAITED { ", ..." } else { "" };
-            format!(", for ranks {}{rest} in that order", named.join(", "))
+            format!(", for ranks {}{rest} respectively", named.join(", "))
         }
     }
 }

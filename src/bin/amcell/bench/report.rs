@@ -50,7 +50,7 @@ impl Circumstances {
         let Some(nanos) = path["round_trip_ns"].as_f64() else { return Ok(()) };
         write!(out, "Path: round trip {:.3} ms", nanos / 1e6)?;
         if let Some(interface) = path["interface"].as_str() {
-            write!(out, ", MTU {} by {interface}", path["mtu_bytes"])?;
+            write!(out, ", MTU {} on the interface {interface}", path["mtu_bytes"])?;
         }
         for (whose, field) in [
             (", socket buffer", "socket_buffer_bytes"),

@@ -69,7 +69,9 @@ impl Abilities {
         let needs_further_port = match row {
             Amcell(Way::Udp | Way::Xdp) | AmcellBlocking | AmcellRpc => return None,
             _ if self.is_authenticated => {
-                return Some("a server with a key or an identity offers no baselines");
+                return Some(
+                    "a server with a key or an identity serves only the plain amcell rows, which then have that protection",
+                );
             }
             Amcell(Way::SharedMemory) | ShmRaw if !self.shares_memory => {
                 return Some("the server shares no memory with this process");
