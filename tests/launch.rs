@@ -246,9 +246,14 @@ fn the_files_of_an_interrupted_rendezvous_do_not_disturb_the_next() {
             .stdout(Stdio::null())
             .spawn()
             .unwrap();
-        let mut jobs =
-            std::iter::repeat_with(|| std::fs::read_dir(&folder)).flatten().flatten().flatten();
-        assert!(jobs.any(|job| job.path().join(format!("host-{number}")).exists()));
+        let has_written = || {
+            let mut jobs = std::fs::read_dir(&folder).into_iter().flatten().flatten();
+            jobs.any(|job| job.path().join(format!("host-{number}")).exists())
+        };
+        while !has_written() {
+            assert_eq!(child.try_wait().unwrap(), None);
+            std::thread::yield_now();
+        }
         child.kill().and_then(|()| child.wait()).unwrap();
     }
     let outputs = start_ranks(&[rank(1), rank(2), rank(0)]);

@@ -87,7 +87,7 @@ fn a_server_with_an_identity_admits_its_list_and_reads_it_again_at_a_hangup() {
         (format!("ping {address}"), "requires an identity"),
         (format!("ping {address} --identity {ours}"), "needs --server-key"),
         (format!("ping {address} --encrypt"), "--key-file"),
-        (format!("ping {address} --key-file {ours}"), "64 hex digits"),
+        (format!("ping {address} --key-file {ours}"), "holds an identity"),
         (format!("serve --identity {theirs}"), "needs --clients"),
         (format!("serve --identity {theirs} --bare 1/100:1/100"), "cannot be used with"),
         (format!("bench rate {}", link(&server_key)), "--to"),

@@ -46,13 +46,14 @@ pub fn play(script: &[u8]) -> bool {
             _ => {
                 // The first line says how far the reader is. What has not been read follows that.
                 let (ring, mut position) = (rings[0] + side as u64 * RING_BYTES, [0; 8]);
-                memory.read_exact_at(&mut position, ring).unwrap();
+                // These calls fail if the keeper has just given the ring up.
+                let _ = memory.read_exact_at(&mut position, ring);
                 let unread = (u64::from_ne_bytes(position) % 254 + 1) * 64;
                 // Most changes hit the heads of the next few entries.
                 let mask = [0x07, 0x47, 0xDF, 0xFFFF][usize::from(action >> 3 & 3)];
                 let offset = u64::from(u16::from_le_bytes([first, second]) & mask);
                 let byte = (unread + offset) % RING_BYTES;
-                memory.write_all_at(&[value], ring + byte).unwrap();
+                let _ = memory.write_all_at(&[value], ring + byte);
             }
         }
     }

@@ -104,8 +104,8 @@ fn launch(lines: &[u8]) {
     pmi::Server::new(1, count).converse(0, lines, &mut answers);
     let (answers, failures) = (String::from_utf8(answers).unwrap(), *failures.lock().unwrap());
     assert!(failures <= 1 && answers.lines().all(|line| line.starts_with("cmd=")));
-    if let (0, Ok(lines)) = (failures, std::str::from_utf8(lines)) {
-        assert_eq!(answers.lines().count(), lines.lines().count());
+    if failures == 0 {
+        assert_eq!(answers.lines().count(), String::from_utf8_lossy(lines).lines().count());
     }
 }
 
@@ -170,5 +170,6 @@ fn no_input_breaks_a_parser() {
         play(&Vec::from_iter(std::iter::repeat_with(|| random.u8(..)).take(length)));
     }
     decode(&[b'z'; 10_000]);
+    launch(b"cmd=init\ncmd=get key=\xFF\ncmd=init\n");
     launch(&[b"cmd=put key=a value=", &[b'x'; 3000][..], b" cmd=init\n"].concat());
 }

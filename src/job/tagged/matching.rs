@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::table::Table;
+use super::small_map::SmallMap;
 use crate::job::element::tag_of;
 
 /// Which sender, or which tag, a receive wants. A plain number converts to [`Only`](Self::Only).
@@ -114,7 +114,7 @@ impl Label {
 
 /// The serial numbers of receives or of messages, by pattern and then oldest first.
 #[derive(Default)]
-pub(super) struct Index(Table<(Pattern, u64), ()>);
+pub(super) struct Index(SmallMap<(Pattern, u64), ()>);
 
 impl Index {
     #[inline]

@@ -8,7 +8,7 @@
 
 mod buffer;
 mod matching;
-mod table;
+mod small_map;
 mod transfers;
 
 pub(super) use buffer::{Buffer, Lent};

@@ -8,7 +8,7 @@ use super::buffer::Buffer;
 use super::matching::{
     Content, ElementType, Envelope, Index, Label, Message, Pattern, Senders, Unexpected,
 };
-use super::table::Table;
+use super::small_map::SmallMap;
 use crate::job::element::name_of;
 use crate::job::error::{Error, Result};
 use crate::job::roster::{Roster, is_held_up};
@@ -82,7 +82,7 @@ impl Account {
 
 #[derive(Default)]
 pub(in crate::job) struct Transfers {
-    transfers: Table<u64, Transfer>,
+    transfers: SmallMap<u64, Transfer>,
     last_id: u64,
     posted: Index,
     unexpected: Unexpected,

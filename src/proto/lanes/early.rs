@@ -47,14 +47,14 @@ impl Pieces {
     }
 }
 
-struct Run {
+struct EarlyRun {
     end: u64,
     pieces: Pieces,
 }
 
 /// Runs by the number of their first cell. No two touch.
 #[derive(Default)]
-pub(super) struct EarlyCells(BTreeMap<u64, Run>);
+pub(super) struct EarlyCells(BTreeMap<u64, EarlyRun>);
 
 impl EarlyCells {
     #[inline(always)]
@@ -78,7 +78,7 @@ impl EarlyCells {
         let touched = self.0.range(..=start).next_back().filter(|(_, run)| run.end >= start);
         let first = touched.map_or(start, |(&first, _)| first);
         let mut run =
-            self.0.remove(&first).unwrap_or(Run { end: start, pieces: Pieces::default() });
+            self.0.remove(&first).unwrap_or(EarlyRun { end: start, pieces: Pieces::default() });
         let mut new = 0;
         loop {
             let next = self.0.range(first..).next().map_or(u64::MAX, |(&next, _)| next);

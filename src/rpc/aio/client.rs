@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::YEARS;
-use super::dialer::{Connection, Dialer, Status, Target};
+use super::dialer::{Connection, DialState, Dialer, Target};
 use super::driver::Driver;
 use super::layers::{LayerList, Layers};
 use super::spinner::DEFAULT_SPIN;
@@ -51,7 +51,7 @@ pub(super) struct Shared {
     retry_for: Option<Duration>,
     pub short_calls: Semaphore,
     pub long_calls: Semaphore,
-    status: Arc<watch::Sender<Status>>,
+    status: Arc<watch::Sender<DialState>>,
     is_dropped: Arc<AtomicBool>,
 }
 
@@ -86,7 +86,7 @@ impl Client {
 
 impl Shared {
     fn current_connection(&self) -> Option<Connection> {
-        if let Status::Up(connection) = *self.status.borrow() { Some(connection) } else { None }
+        if let DialState::Up(connection) = *self.status.borrow() { Some(connection) } else { None }
     }
 
     /// The connection to call on, which is waited for if need be.
@@ -98,8 +98,8 @@ impl Shared {
     }
 
     async fn wait_for_connection(&self, give_up_at: Instant) -> Result<Connection> {
-        let is_settled = |status: &Status| {
-            !matches!(status, Status::Connecting | Status::Down { is_lasting: false, .. })
+        let is_settled = |status: &DialState| {
+            !matches!(status, DialState::Connecting | DialState::Down { is_lasting: false, .. })
         };
         let mut status = self.status.subscribe();
         _ = tokio::time::timeout_at(give_up_at, status.wait_for(is_settled)).await;
@@ -124,23 +124,23 @@ impl Shared {
 
     fn outcome(&self) -> Result<Connection> {
         match &*self.status.borrow() {
-            Status::Up(connection) => Ok(*connection),
-            Status::Connecting => {
+            DialState::Up(connection) => Ok(*connection),
+            DialState::Connecting => {
                 Err(Error::Unavailable { reason: "still connecting".into(), is_lasting: false })
             }
-            &Status::Down { ref reason, is_lasting } => {
+            &DialState::Down { ref reason, is_lasting } => {
                 Err(Error::Unavailable { reason: reason.clone(), is_lasting })
             }
-            Status::Stopped => Err(Error::Stopped),
+            DialState::Stopped => Err(Error::Stopped),
         }
     }
 
     /// Keeps further calls off `connection`, and has the dialer look for another server.
     pub fn retire(&self, connection: Connection) {
         self.status.send_if_modified(|status| {
-            let is_current = matches!(status, Status::Up(current) if *current == connection);
+            let is_current = matches!(status, DialState::Up(current) if *current == connection);
             if is_current {
-                *status = Status::Connecting;
+                *status = DialState::Connecting;
             }
             is_current
         });
@@ -245,7 +245,7 @@ impl ClientBuilder {
     pub async fn connect(self) -> Result<Client> {
         let client = self.start_connect()?;
         let mut status = client.0.status.subscribe();
-        _ = status.wait_for(|status| !matches!(status, Status::Connecting)).await;
+        _ = status.wait_for(|status| !matches!(status, DialState::Connecting)).await;
         client.0.outcome()?;
         Ok(client)
     }
@@ -279,7 +279,7 @@ impl ClientBuilder {
             retry_for: self.retry_for,
             short_calls: Semaphore::new(UNITS),
             long_calls: Semaphore::new(UNITS),
-            status: Arc::new(watch::Sender::new(Status::Connecting)),
+            status: Arc::new(watch::Sender::new(DialState::Connecting)),
             is_dropped: Arc::default(),
         };
         let dialer = Dialer {

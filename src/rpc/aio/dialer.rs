@@ -36,7 +36,7 @@ pub(super) struct Connection {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Status {
+pub(super) enum DialState {
     Connecting,
     Up(Connection),
     /// Every address has been tried, and is being tried again.
@@ -78,7 +78,7 @@ pub(super) struct Dialer {
     pub driver: Driver,
     pub targets: Vec<Target>,
     pub connect_timeout: Duration,
-    pub status: Arc<watch::Sender<Status>>,
+    pub status: Arc<watch::Sender<DialState>>,
     pub is_dropped: Arc<AtomicBool>,
     /// Connections to draining servers, which still bring answers. Another connection to the same
     /// address would end such a one.
@@ -90,10 +90,10 @@ pub(super) struct Dialer {
 impl Dialer {
     pub async fn run(mut self) {
         /// Tells waiting calls that the client has stopped, also if the runtime drops this task.
-        struct Stop(Arc<watch::Sender<Status>>);
+        struct Stop(Arc<watch::Sender<DialState>>);
         impl Drop for Stop {
             fn drop(&mut self) {
-                self.0.send_replace(Status::Stopped);
+                self.0.send_replace(DialState::Stopped);
             }
         }
         let stop = Stop(Arc::clone(&self.status));
@@ -129,7 +129,7 @@ impl Dialer {
     /// Lets calls use `connection` until it ends, or until one of them finds its server draining.
     async fn use_connection(&mut self, connection: Connection) -> Result<()> {
         let Self { driver, status, .. } = self;
-        status.send_replace(Status::Up(connection));
+        status.send_replace(DialState::Up(connection));
         let mut changes = status.subscribe();
         let has_ended = |endpoint: &mut crate::Endpoint| {
             [connection.first, connection.bulk]
@@ -138,7 +138,7 @@ impl Dialer {
         };
         tokio::select! {
             biased;
-            _ = changes.wait_for(|status| !matches!(status, Status::Up(_))) => {}
+            _ = changes.wait_for(|status| !matches!(status, DialState::Up(_))) => {}
             outcome = driver.run_until(has_ended) => {
                 outcome?;
                 // If only the second channel has ended, the first would keep the client from
@@ -148,7 +148,7 @@ impl Dialer {
                 }
             }
         }
-        status.send_replace(Status::Connecting);
+        status.send_replace(DialState::Connecting);
         self.draining.push((connection.first, connection.address));
         Ok(())
     }
@@ -174,7 +174,7 @@ impl Dialer {
                 other => format!("{}: {other}", target.name()),
             });
         }
-        self.status.send_replace(Status::Down { reason: reasons.join("; "), is_lasting });
+        self.status.send_replace(DialState::Down { reason: reasons.join("; "), is_lasting });
         Ok(None)
     }
 

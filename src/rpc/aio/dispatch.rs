@@ -110,7 +110,7 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         Err(refusal) => return reply(request, rpc.pending, number, refusal, &mut observation),
     };
     let upload = has_upload.then(Arc::<Inbox>::default);
-    let run = Run {
+    let run = Execution {
         entry: Arc::clone(entry),
         host: Arc::clone(host),
         token: Arc::clone(&token),
@@ -178,7 +178,7 @@ impl Drop for Work {
 }
 
 /// A call that has been admitted.
-struct Run {
+struct Execution {
     entry: Arc<Entry>,
     host: Arc<Host>,
     token: Arc<Token>,
@@ -188,7 +188,7 @@ struct Run {
     has_begun: Option<Arc<AtomicBool>>,
 }
 
-impl Run {
+impl Execution {
     /// Runs the call inside the tower layers. A stream leaves them once it has begun, as an idle
     /// stream would otherwise keep its place in their limits for ever.
     async fn through_layers(mut self, info: CallInfo) -> Answer {

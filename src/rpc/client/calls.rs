@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::backlog::Backlog;
 use super::entry::{Callback, Entry};
 use super::remote::{Note, Remote};
-use super::table::Table;
+use super::table::CallTable;
 use crate::rpc::answer::Mismatches;
 use crate::rpc::codec::Encoding;
 use crate::rpc::error::{Error, Result};
@@ -21,7 +21,7 @@ use crate::rpc::wire::{self, CREDIT_OR_CANCEL};
 use crate::{Context, Peer, State};
 
 pub(in crate::rpc) struct Calls {
-    pub(super) table: Table,
+    pub(super) table: CallTable,
     pub(super) backlog: Backlog,
     pub interceptors: Interceptors,
     pub(super) deadlines: BTreeSet<(Instant, u32)>,
@@ -56,7 +56,7 @@ pub(in crate::rpc) fn update<R>(
 impl Calls {
     pub(super) fn new() -> Self {
         Self {
-            table: Table::new(),
+            table: CallTable::new(),
             backlog: Backlog::default(),
             interceptors: Interceptors::default(),
             deadlines: BTreeSet::new(),

@@ -21,7 +21,7 @@ fn place(number: u32) -> usize {
     number as usize & MAX_CALLS
 }
 
-pub(super) struct Table {
+pub(super) struct CallTable {
     entries: Vec<Entry>,
     /// Calls whose places lie beyond `entries`, because they were pending when it shrank.
     stragglers: BTreeMap<usize, Entry>,
@@ -35,7 +35,7 @@ pub(super) struct Table {
     shrinks: u32,
 }
 
-impl Table {
+impl CallTable {
     pub fn new() -> Self {
         Self {
             entries: Vec::new(),

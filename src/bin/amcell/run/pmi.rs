@@ -49,13 +49,14 @@ impl Server {
 
     /// Answers each line from `rank`, until the rank has gone or has failed the job.
     pub fn converse(&self, rank: usize, mut from: impl BufRead, mut to: impl Write) {
-        let mut line = String::new();
-        while let Ok(1..) = from.by_ref().take(MAX_LINE_BYTES as u64).read_line(&mut line) {
-            if line.len() == MAX_LINE_BYTES && !line.ends_with('\n') {
+        let mut line = Vec::new();
+        while let Ok(1..) = from.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line) {
+            if line.len() == MAX_LINE_BYTES && !line.ends_with(b"\n") {
                 self.fail(format!("rank {rank} sent a PMI line of over {MAX_LINE_BYTES} bytes"));
                 return;
             }
-            let Some(answer) = self.answer(rank, &std::mem::take(&mut line)) else { return };
+            let Some(answer) = self.answer(rank, &String::from_utf8_lossy(&line)) else { return };
+            line.clear();
             if to.write_all(format!("cmd={answer}\n").as_bytes()).is_err() {
                 break;
             }

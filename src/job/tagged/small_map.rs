@@ -3,19 +3,19 @@
 
 use std::collections::BTreeMap;
 
-pub(super) struct Table<K, V> {
+pub(super) struct SmallMap<K, V> {
     /// The inline entry. Its key can be anywhere in the order.
     lone: Option<(K, V)>,
     rest: BTreeMap<K, V>,
 }
 
-impl<K, V> Default for Table<K, V> {
+impl<K, V> Default for SmallMap<K, V> {
     fn default() -> Self {
         Self { lone: None, rest: BTreeMap::new() }
     }
 }
 
-impl<K: Ord + Copy, V> Table<K, V> {
+impl<K: Ord + Copy, V> SmallMap<K, V> {
     #[inline]
     pub fn len(&self) -> usize {
         self.rest.len() + usize::from(self.lone.is_some())
