@@ -77,7 +77,8 @@ impl Crowd {
                 client.poll().and_then(|_| client.prepare_to_sleep())?;
             }
         }
-        Ok(busy)
+        // The clients' last acknowledgements belong to this round, and not to the next.
+        Ok(busy + self.serve_after(LATENCY)?)
     }
 
     fn kill_clients(&mut self) {
