@@ -156,7 +156,8 @@ fn a_process_that_was_stopped_does_not_blame_its_peer() {
     ping.signal("STOP");
     std::thread::sleep(Duration::from_millis(4500));
     ping.signal("CONT");
-    assert!(
-        lines.any(|line| line.contains("5 replies received")) && ping.0.wait().unwrap().success()
-    );
+    let rest = Vec::from_iter(lines).join("\n");
+    let errors = std::io::read_to_string(ping.0.stderr.take().unwrap()).unwrap();
+    let status = ping.0.wait().unwrap();
+    assert!(rest.contains("5 replies received") && status.success(), "{status}: {rest}\n{errors}");
 }
