@@ -1,6 +1,7 @@
 //! `amcell serve` with its clients `ping` and `soak`.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -148,6 +149,8 @@ fn a_process_that_was_stopped_does_not_blame_its_peer() {
     let (_server, address) = serve("--peer-timeout never");
     let mut ping = Process(
         amcell(&format!("ping {address} --count 5 --interval 0.2 --peer-timeout 3"))
+            // A stopped process can be sent SIGHUP if its group is orphaned, as the tests' own may be.
+            .process_group(0)
             .spawn()
             .unwrap(),
     );
