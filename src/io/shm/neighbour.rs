@@ -131,11 +131,11 @@ impl Neighbour {
     }
 
     pub fn send(&mut self, datagram: &[Cell]) -> Result<(), Fault> {
-        let has_mapped = self.outgoing().reader_has_blocks.load(Ordering::Acquire) != 0;
-        match &mut self.unanswered_sends {
-            Some(MAX_UNANSWERED_SENDS) if has_mapped => {}
+        let has_mapped = || self.outgoing().reader_has_blocks.load(Ordering::Acquire) != 0;
+        match self.unanswered_sends {
+            Some(MAX_UNANSWERED_SENDS) if has_mapped() => {}
             Some(MAX_UNANSWERED_SENDS) => return Err(Fault::PortClosed),
-            Some(sends) => *sends += 1,
+            Some(sends) => self.unanswered_sends = Some(sends + 1),
             None => {}
         }
         self.write(|encoder, ring| encoder.datagram(ring, datagram))
