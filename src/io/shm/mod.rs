@@ -24,8 +24,8 @@ use crate::logging::log_later;
 use crate::record::{Label, RingId};
 use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
 use crate::time::{MILLISECOND, Nanos};
-use crate::wire::Piece;
-use crate::wire::cell::{CELL_BYTES, Cell, Kind};
+use crate::wire::cell::{CELL_BYTES, Cell};
+use crate::wire::{Piece, Setup};
 use blocks::{Blocks, Loan, Shortage};
 use door::Door;
 use neighbour::Neighbour;
@@ -147,7 +147,7 @@ impl SharedMemory {
         // This may be the hello of a caller that has tired of waiting at the door. It stays with UDP
         // unless its rings are mapped before it has our answer.
         if matches!(found, Some(Found::Bytes(bytes)) if bytes as usize == CELL_BYTES)
-            && self.udp.buffer()[0].kind() == Kind::Control
+            && Setup::decode(&self.udp.buffer()[0]).is_some()
         {
             self.answer_door();
         }
