@@ -51,7 +51,8 @@ impl Serve {
         let sides = sides::install(&mut builder, is_authenticated);
         let (waiting, about) =
             (ChosenWaiting::install(&mut builder), builder.state(About::default()));
-        builder.on_request_with(GET_ABOUT, about, |about, request, ()| {
+        builder.on_request_with(GET_ABOUT, about, move |about, mut request, ()| {
+            waiting.rest(&mut request);
             request.reply(ABOUT, About { cpu_ns: host::cpu_time().as_nanos() as u64, ..*about });
         });
 
