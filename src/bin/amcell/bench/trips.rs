@@ -18,6 +18,8 @@ const TURN_ROUND_TRIPS: u32 = 12;
 /// The pause before a turn. It outlasts a server's usual spin, so that the server of the row before
 /// has let go of its core.
 pub const PAUSE: Duration = SPIN_TIME.saturating_add(Duration::from_millis(1));
+/// What pauses and warm-ups may add to a benchmark's time, before it leaves out rounds.
+pub const OVERRUN: Duration = Duration::from_secs(1);
 const WARM_UP_TRIPS: u64 = 200;
 const WARM_UP_TIME: Duration = Duration::from_millis(10);
 
@@ -49,6 +51,8 @@ pub struct Plan {
     pub count: u64,
     /// The time for all rows together. There is no limit if the user has given a count.
     pub time: Option<Duration>,
+    /// This plan's share of [`OVERRUN`].
+    pub overrun: Duration,
     /// Starts trips on this schedule, and times each from when it was due.
     pub per_second: Option<u64>,
     /// About how long a trip takes at least.
@@ -64,6 +68,7 @@ impl Plan {
         Self {
             count: u64::MAX,
             time: Some(time),
+            overrun: OVERRUN,
             per_second: None,
             round_trip,
             has_one_turn: false,
@@ -125,8 +130,7 @@ pub fn round_trips(
     // Trips that are longer than their turns make for fewer rounds.
     let has_time = |round: &u32| {
         let with_next = started.elapsed() / (*round).max(1) * (round + 1);
-        *round == 0
-            || plan.time.is_none_or(|time| with_next < time * 5 / 4 + Duration::from_secs(1))
+        *round == 0 || plan.time.is_none_or(|time| with_next < time * 5 / 4 + plan.overrun)
     };
     for round in (0..rounds).take_while(has_time) {
         let [round, rounds] = [round, rounds].map(u64::from);
