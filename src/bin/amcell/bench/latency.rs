@@ -11,7 +11,7 @@ use super::plot::{self, Chart};
 use super::report::{CLIENT_CPU, Report, SERVER_CPU};
 use super::rows::{Row, Way};
 use super::server::Server;
-use super::trips::{OVERRUN, Plan, Trip, round_trips};
+use super::trips::{Plan, Trip, round_trips};
 use super::{Common, check_writable, hgrm, loaded};
 use crate::Result;
 use crate::protocol::Side;
@@ -76,7 +76,7 @@ impl Latency {
             let plan = Plan {
                 count,
                 time,
-                overrun: OVERRUN / self.size.len() as u32,
+                plans: self.size.len() as u32,
                 per_second: self.rate,
                 round_trip: round_trip.max(interval),
                 has_one_turn: false,

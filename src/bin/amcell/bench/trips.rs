@@ -19,7 +19,7 @@ const TURN_ROUND_TRIPS: u32 = 12;
 /// has let go of its core.
 pub const PAUSE: Duration = SPIN_TIME.saturating_add(Duration::from_millis(1));
 /// What pauses and warm-ups may add to a benchmark's time, before it leaves out rounds.
-pub const OVERRUN: Duration = Duration::from_secs(1);
+const OVERRUN: Duration = Duration::from_secs(1);
 const WARM_UP_TRIPS: u64 = 200;
 const WARM_UP_TIME: Duration = Duration::from_millis(10);
 
@@ -51,8 +51,8 @@ pub struct Plan {
     pub count: u64,
     /// The time for all rows together. There is no limit if the user has given a count.
     pub time: Option<Duration>,
-    /// This plan's share of [`OVERRUN`].
-    pub overrun: Duration,
+    /// How many plans the benchmark has. They share [`OVERRUN`], so that time is left for the last.
+    pub plans: u32,
     /// Starts trips on this schedule, and times each from when it was due.
     pub per_second: Option<u64>,
     /// About how long a trip takes at least.
@@ -68,7 +68,7 @@ impl Plan {
         Self {
             count: u64::MAX,
             time: Some(time),
-            overrun: OVERRUN,
+            plans: 1,
             per_second: None,
             round_trip,
             has_one_turn: false,
@@ -85,6 +85,13 @@ impl Plan {
         let round = self.round_trip * TURN_ROUND_TRIPS * rows as u32;
         let fitting = self.time.map_or(ROUNDS, |time| time.div_duration_f64(round) as u32);
         self.count.min(fitting.clamp(1, if self.has_one_turn { 1 } else { ROUNDS }).into()) as u32
+    }
+
+    /// Whether another round fits, when those `done` have taken `elapsed`. Trips that are longer
+    /// than their turns make for fewer rounds.
+    fn has_time(&self, done: u32, elapsed: Duration) -> bool {
+        let most = self.time.map(|time| time * 5 / 4 + OVERRUN / self.plans);
+        done == 0 || most.is_none_or(|most| elapsed / done * (done + 1) < most)
     }
 }
 
@@ -127,12 +134,7 @@ pub fn round_trips(
     let time = plan.time.map(|time| time / rounds / rows.len().max(1) as u32);
     // Starting and ending a turn take some of its time.
     let time = time.map(|time| time.saturating_sub(4 * plan.round_trip + plan.spin_time));
-    // Trips that are longer than their turns make for fewer rounds.
-    let has_time = |round: &u32| {
-        let with_next = started.elapsed() / (*round).max(1) * (round + 1);
-        *round == 0 || plan.time.is_none_or(|time| with_next < time * 5 / 4 + plan.overrun)
-    };
-    for round in (0..rounds).take_while(has_time) {
+    for round in (0..rounds).take_while(|&done| plan.has_time(done, started.elapsed())) {
         let [round, rounds] = [round, rounds].map(u64::from);
         let count = plan.count / rounds + u64::from(round < plan.count % rounds);
         for ((name, trip), Timed { times, cpu, .. }) in trips.iter_mut().zip(&mut rows) {
@@ -179,4 +181,20 @@ fn time_turn(trip: &mut dyn Trip, plan: Plan, times: &mut Histogram<u64>) -> Res
         }
     }
     trip.set_active(false).map(|()| trips)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_plans_overrun_no_more_than_one() {
+        let (time, round) = (Duration::from_secs(8), Duration::from_millis(100));
+        for plans in [1, 8, 20] {
+            let plan = Plan { plans, ..Plan::within(time / plans, Duration::ZERO) };
+            let rounds = (0..).take_while(|&done| plan.has_time(done, round * done)).count();
+            let taken = round * rounds as u32 * plans;
+            assert!((time..time * 5 / 4 + OVERRUN).contains(&taken), "{plans} take {taken:?}");
+        }
+    }
 }

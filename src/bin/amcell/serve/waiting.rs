@@ -71,3 +71,50 @@ impl ChosenWaiting {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use amcell::RequestId;
+    use amcell::sim::{Faults, Network};
+
+    use super::*;
+
+    const REST: RequestId<()> = RequestId::named("rest");
+    const NOTE_CHOICE: RequestId<()> = RequestId::named("note-choice");
+
+    #[test]
+    fn a_rest_ends_by_itself_and_never_replaces_what_a_client_has_asked_for() -> Result {
+        let network = Network::new(1, Faults::default());
+        let mut builder = Endpoint::builder();
+        let (waiting, noted) = (ChosenWaiting::install(&mut builder), builder.state(Vec::new()));
+        builder.on_request(REST, move |mut request, ()| waiting.rest(&mut request));
+        builder.on_request_with(NOTE_CHOICE, noted, move |noted, request, ()| {
+            noted.push(request[waiting.0]);
+        });
+        let mut server = builder.bind_simulated(&network, "10.0.0.1:5348")?;
+        let server = network.spawn(move || {
+            let served = waiting.serve_until(&mut server, |server| server[noted].len() == 4);
+            served.map(|()| server[noted].clone())
+        });
+
+        let mut client = Endpoint::builder().bind_simulated(&network, "10.0.0.2:0")?;
+        let peer = client.connect("10.0.0.1:5348")?;
+        client.request(peer, REST, ())?;
+        for _ in 0..3 {
+            client.request(peer, NOTE_CHOICE, ())?;
+            client.poll_for(2 * LEAST_REST)?;
+        }
+        client.request(peer, SET_SLEEPING, 1)?;
+        client.request(peer, REST, ())?;
+        client.request(peer, NOTE_CHOICE, ())?;
+        client.wait_handled(peer)?;
+
+        // The second note may be what wakes the server, and so come before the end of the rest.
+        let noted = server.join()?;
+        assert!(matches!(
+            noted[..],
+            [Choice::Rest(_), _, Choice::Usual, Choice::Asked(_, Waiting::Sleep)]
+        ));
+        Ok(())
+    }
+}
