@@ -3,7 +3,7 @@
 # "paired" is the median of that ratio over the turns. On a machine whose speed drifts, many short
 # turns make it much the steadier figure. A commit can be "." for the working tree. Needs jq.
 #
-#   benches/versus.sh e8b1c09 .
+#   benches/versus.sh a287882 .
 #   RUNS=60 benches/versus.sh HEAD~1 HEAD "latency --quick --size 40,4K" "rpc --quick"
 set -euo pipefail
 # shellcheck source=benches/commit.sh

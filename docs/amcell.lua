@@ -1,4 +1,4 @@
--- A Wireshark dissector for amcell's wire formats 1 and 2. It finds framed links on any port, and
+-- A Wireshark dissector for amcell's wire. It finds framed links on any port, and
 -- bare links on port 5348 or through "Decode As".
 --
 --   tshark -X lua_script:amcell.lua -r capture.pcap -V
@@ -87,14 +87,7 @@ local function add_checksum(tree, field, range, is_valid)
     if not is_valid then item:add_proto_expert_info(damaged) end
 end
 
-local function add_acks(tree, cell, at)
-    tree:add(f.requests, cell(at, 4))
-    tree:add(f.request_credit, cell(at + 4, 2))
-    tree:add(f.replies, cell(at + 6, 4))
-    tree:add(f.reply_credit, cell(at + 10, 2))
-end
-
--- Adds the fields of a status whose flags are set: those of both formats, and `others`. Each entry is
+-- Adds the fields of a status whose flags are set: those of both kinds of link, and `others`. Each entry is
 -- the flags, the field, its first byte and its length.
 local function add_flagged(tree, cell, others)
     local common = { { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 16, f.saw_duplicate, 6, 1 } }
@@ -105,9 +98,12 @@ local function add_flagged(tree, cell, others)
     end
 end
 
-local function add_status(tree, cell)
+local function add_bare_status(tree, cell)
     add_flagged(tree, cell, { { 4, f.closing, 23, 4 }, { 8, f.gone, 23, 4 } })
-    add_acks(tree, cell, 11)
+    tree:add(f.requests, cell(11, 4))
+    tree:add(f.request_credit, cell(15, 2))
+    tree:add(f.replies, cell(17, 4))
+    tree:add(f.reply_credit, cell(21, 2))
     for at = 27, 47, 4 do
         local place, length = cell(at, 2), cell(at + 2, 2):uint()
         if length > 0 then
@@ -117,7 +113,7 @@ local function add_status(tree, cell)
     end
 end
 
-local function add_lanes_2(tree, cell)
+local function add_lanes(tree, cell)
     tree:add(f.position, cell(15, 4))
     tree:add(f.channel, cell(19, 4))
     for lane, fields in ipairs({ { f.request_base, f.requests, f.request_credit }, { f.reply_base, f.replies, f.reply_credit } }) do
@@ -128,7 +124,7 @@ local function add_lanes_2(tree, cell)
     end
 end
 
-local function add_ranges_2(tree, cell, first)
+local function add_ranges(tree, cell, first)
     for at = first, 45, 6 do
         local place, length = cell(at, 3), cell(at + 3, 3):uint()
         if length > 0 then
@@ -139,19 +135,19 @@ local function add_ranges_2(tree, cell, first)
     end
 end
 
-local function add_status_2(tree, cell)
+local function add_status(tree, cell)
     add_flagged(tree, cell, {
         { 12, f.closing, 11, 4 }, { 8, f.gone, 15, 4 }, { 32, f.no_channel, 6, 1 }, { 64, f.others_cut, 6, 1 },
     })
     tree:add(f.duplicates, cell(19, 2))
-    add_ranges_2(tree, cell, 21)
+    add_ranges(tree, cell, 21)
 end
 
 local function add_follower(tree, cell)
     local choice = cell(5, 1):bitfield(2, 3)
-    if choice == 0 then add_status(tree, cell) end
-    if choice == 1 then add_status_2(tree, cell) end
-    if choice == 2 then add_ranges_2(tree, cell, 9) end
+    if choice == 0 then add_bare_status(tree, cell) end
+    if choice == 1 then add_status(tree, cell) end
+    if choice == 2 then add_ranges(tree, cell, 9) end
     if choice == 3 or choice == 4 then tree:add(f.token, cell(7, 8)) end
     if choice == 6 then tree:add(f.padding, cell(7, 8)) end
     if choice == 7 then tree:add(f.noise, cell(7, math.min(cell(6, 1):uint(), 44))) end
@@ -173,11 +169,7 @@ local function add_control(tree, cell)
     for index = 1, 2 do
         if WORDS[name][index] then tree:add(WORDS[name][index], cell(8 * index - 1, 8)) end
     end
-    if name == "link" and version == 1 then
-        tree:add(f.position, cell(15, 8))
-        add_acks(tree, cell, 23)
-    end
-    if name == "link" and (version == 2 or version == ENCRYPTED) then add_lanes_2(tree, cell) end
+    if name == "link" and (version == 2 or version == ENCRYPTED) then add_lanes(tree, cell) end
     if name == "hello" or name == "challenge" then
         tree:add(f.newest, cell(23, 1), math.max(1, cell(23, 1):uint()))
         tree:add(f.features, cell(24, 2))

@@ -85,7 +85,7 @@ pub enum Cause {
     #[error("the peer has restarted, or has given this connection up")]
     Restarted,
     /// The two sides speak different wire formats.
-    #[error("the peer speaks wire format {theirs}, and this side {ours}")]
+    #[error("the peer speaks wire format {theirs}, and this side {ours}; upgrade the older one")]
     #[non_exhaustive]
     VersionMismatch {
         /// This side's version.
@@ -115,14 +115,17 @@ pub enum Cause {
     /// disconnected, dropped its endpoint, or run out of time to close.
     #[error("the peer left before all of its requests had arrived")]
     Abandoned,
-    /// The peer's address has changed, and the connection could not follow it. That needs wire
-    /// format 2 on both sides, and an answer from the new address.
+    /// The peer's address has changed, and the connection could not follow it. That needs an
+    /// answer from the new address.
     #[error("the peer's address has changed, and the connection could not follow it")]
     AddressChanged,
     /// This side has as many [channels](crate::Endpoint::open_channel) open on the connection as it
     /// can.
     #[error("the limit on a connection's channels has been reached")]
     TooManyChannels,
+    /// A [bare](crate::Builder::bare) link was asked for a further channel.
+    #[error("a bare link has no room for further channels")]
+    BareLink,
     /// The peer talks only with encryption, and this side was built without that feature.
     #[error("the peer requires encryption, and this side was built without it")]
     EncryptionRequired,

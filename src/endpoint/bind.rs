@@ -88,7 +88,6 @@ impl Builder {
             features: self.security.features(),
             epoch_bits: self.security.epoch_bits,
             member,
-            format: self.format,
             window_cells,
             buffer_bytes: transport.buffer_bytes(),
             budget_cells: self.window_budget_bytes / CELL_BYTES,

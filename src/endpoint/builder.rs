@@ -10,11 +10,11 @@ use super::state::States;
 use crate::key::{Clients, PublicKey};
 use crate::runtime::Waiting;
 use crate::wire::cell::{CELL_BYTES, PAYLOAD_BYTES, VirtualCircuit};
-use crate::wire::{FORMAT_1, FORMAT_2, Format, MIN_WINDOW_CELLS};
+use crate::wire::{BARE, MIN_WINDOW_CELLS};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// What a window has on a short path, and the most that one can be fixed at.
-pub(super) const BASE_WINDOW_CELLS: usize = FORMAT_1.max_window_cells;
+pub(super) const BASE_WINDOW_CELLS: usize = BARE.max_window_cells;
 /// The keeper answers for a busy peer only every 25 ms, so a much shorter timeout would take such a
 /// peer for dead.
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(200);
@@ -46,7 +46,6 @@ pub struct Builder {
     pub(super) close_timeout: Duration,
     pub(super) icmp_grace: Option<Duration>,
     pub(super) has_fast_path: bool,
-    pub(super) format: &'static Format,
 }
 
 impl Default for Builder {
@@ -74,7 +73,6 @@ impl Default for Builder {
             close_timeout: Duration::from_secs(10),
             icmp_grace: None,
             has_fast_path: true,
-            format: FORMAT_2,
         }
     }
 }
@@ -198,13 +196,6 @@ impl Builder {
     #[doc(hidden)]
     pub fn fast_path(&mut self, is_on: bool) -> &mut Self {
         self.has_fast_path = is_on;
-        self
-    }
-
-    /// The version of the newest wire format to offer. It is for amcell's own tests.
-    #[doc(hidden)]
-    pub fn newest_format(&mut self, version: u8) -> &mut Self {
-        self.format = Format::up_to(version);
         self
     }
 

@@ -2,7 +2,6 @@
 
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 
-use super::context::Context;
 use super::error::{Error, Result};
 use super::{Endpoint, resolve};
 use crate::key::PublicKey;
@@ -41,9 +40,7 @@ impl Endpoint {
 
     fn wait_open(&mut self, peer: Peer) -> Result<()> {
         let address = self.peer_addr(peer).ok_or_else(|| self.peers.gone(peer))?;
-        let is_open =
-            |context: &mut Context| context.peers.get(peer).is_some_and(|state| state.is_open);
-        match self.wait().on(peer).keep_returned().until(is_open) {
+        match self.wait().on(peer).keep_returned().until(|context| context.is_open(peer)) {
             Err(Error::Disconnected { cause, .. }) => Err(Error::Connect { address, cause }),
             outcome => outcome,
         }
@@ -137,14 +134,14 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Disconnected`] if `peer` has gone. Otherwise [`Error::Connect`], whose cause says
     /// whether this side is at [`MAX_CHANNELS`](Self::MAX_CHANNELS) or at its limit of peers, or
-    /// the connection is closing, or has wire format 1, as a bare one does. If the peer is at its
+    /// the connection is closing or is a bare one. If the peer is at its
     /// own limit of peers, the channel ends with that cause, and its requests come back.
     pub fn open_channel(&mut self, peer: Peer) -> Result<Peer> {
         self.wait_open(peer)?;
         let peers = &mut self.dispatcher.context.peers;
         let state = peers.get(peer).ok_or_else(|| peers.gone(peer))?;
-        let (connection, address, limit, format) =
-            (state.connection, state.address, state.max_message_bytes, state.format);
+        let (connection, address, limit) =
+            (state.connection, state.address, state.max_message_bytes);
         let is_encrypted = state.is_encrypted;
         let engine = &mut *self.engine.lock();
         let now = engine.read_clock();
@@ -152,7 +149,8 @@ impl Endpoint {
         let channel = opened.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit();
         let state = peers.ensure(channel, address, limit);
-        (state.is_open, state.connection, state.format) = (true, connection, format);
+        state.is_open = true;
+        state.connection = connection;
         state.is_encrypted = is_encrypted;
         let identity = engine.protocol.identity(channel);
         self.dispatcher.context.identities.extend(identity.map(|identity| (channel, identity)));

@@ -278,10 +278,10 @@ impl Context {
         self.peers.get(peer).is_some_and(|state| state.has_room(0))
     }
 
-    /// The version of the wire format that the connection to `peer` has, once it is open. A layer
-    /// can tell from it which release the peer has at least.
-    pub fn wire_format(&self, peer: Peer) -> Option<u8> {
-        self.peers.get(peer).filter(|state| state.is_open).map(|state| state.format)
+    /// Whether the connection to `peer` has been made, and its end has not been announced yet.
+    #[inline]
+    pub fn is_open(&self, peer: Peer) -> bool {
+        self.peers.get(peer).is_some_and(|state| state.is_open)
     }
 
     /// The endpoint's time: the real one, or that of its [simulated network](crate::sim).

@@ -25,8 +25,6 @@ pub(super) struct PeerState {
     pub is_disconnected: bool,
     /// The wake handlers are to run at its next confirmation.
     pub wants_room: bool,
-    /// The version of its wire format, once it is open.
-    pub format: u8,
     pub is_encrypted: bool,
     pub max_message_bytes: usize,
     /// Requests whose answers have not been handled, staged ones included.
@@ -91,7 +89,6 @@ impl Peers {
             is_open: false,
             is_disconnected: false,
             wants_room: false,
-            format: 0,
             is_encrypted: false,
             max_message_bytes,
             unconfirmed: 0,

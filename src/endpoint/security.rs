@@ -87,8 +87,6 @@ impl Builder {
             "a bare link has no room for a key's tag; use one or the other"
         } else if is_encrypted && !cfg!(feature = "encryption") {
             "`encrypt` needs amcell's feature `encryption`"
-        } else if is_encrypted && !self.format.has_features {
-            "encryption needs wire format 2"
         } else if identity.is_some() {
             return None;
         } else if self.clients.is_some() || self.server_key.is_some() {

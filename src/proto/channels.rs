@@ -7,7 +7,7 @@ use crate::logging::log_later;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{FORMAT_2, Status};
+use crate::wire::{FRAMED, Status};
 
 impl Protocol {
     /// Opens another channel on the connection of `peer`, which has opened.
@@ -17,8 +17,8 @@ impl Protocol {
         let (format, _) = (owner.connection.terms())
             .filter(|_| !owner.channel.is_closing())
             .ok_or(owner.channel.ended().unwrap_or(Cause::Closed))?;
-        if !format.has_channels {
-            return Err(Cause::VersionMismatch { ours: FORMAT_2.version, theirs: format.version });
+        if format.is_bare() {
+            return Err(Cause::BareLink);
         } else if !has_room {
             return Err(Cause::TooManyPeers);
         }
@@ -75,7 +75,7 @@ impl Protocol {
                     }
                 }
                 Lookup::Ended => {
-                    let status = Status::decode(FORMAT_2, cells);
+                    let status = Status::decode(FRAMED, cells);
                     directory.on_straggler(number, status.and_then(|status| status.farewell));
                     self.mark_dirty(first);
                     return None;

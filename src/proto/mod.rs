@@ -40,7 +40,7 @@ use crate::key::{Clients, Identity, Secret};
 use crate::peer::Peer;
 use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
-use crate::wire::{Burst, Features, Format, Framing};
+use crate::wire::{Burst, Features, Framing};
 use admission::Applicant;
 use handshake::{Cookies, Handshake, JoinQueue};
 use lanes::{ActivePeers, Budget};
@@ -65,8 +65,6 @@ pub(crate) struct Config {
     pub epoch_bits: u32,
     /// Set if the endpoint shares its address.
     pub member: Option<Member>,
-    /// The newest format to offer.
-    pub format: &'static Format,
     /// What each window has at least, and at most.
     pub window_cells: [usize; 2],
     /// What all windows together may have beyond the least.

@@ -1,4 +1,4 @@
-//! Logging why callers are turned away, where the cause lies in encryption or identities.
+//! Logging why callers are turned away, where the cause lies in versions, encryption or identities.
 
 use std::net::SocketAddr;
 
@@ -10,7 +10,7 @@ use crate::wire::Refusal;
 /// Anyone can cause a refusal, so each kind gets at most one line a second.
 #[derive(Default)]
 pub(super) struct RefusalLog {
-    quiet_until: [Nanos; 6],
+    quiet_until: [Nanos; 7],
 }
 
 impl RefusalLog {
@@ -34,6 +34,7 @@ impl RefusalLog {
             }
             Refusal::WrongServer => (4, "it expects a server with another public key"),
             Refusal::UnknownClient => (5, "it is an unknown client, with the public key "),
+            Refusal::Version(_) => (6, "it speaks another wire format; upgrade the older side"),
             _ => return,
         };
         if now >= self.quiet_until[kind] {

@@ -64,14 +64,15 @@ impl Protocol {
         let fitting = self.active_peers.cells_for_each_of(self.table.len() + 1);
         let credit =
             fitting.clamp(MIN_WINDOW_CELLS, INITIAL_WINDOW).min(self.config.window_cells[0]);
-        Ok(Offer {
+        let offer = Offer {
             id,
             nonce,
             max_message_bytes: self.config.max_message_bytes,
-            version: self.handshake.newest.version,
+            version: self.handshake.framing.format().version,
             credit: credit as u16,
             features: self.handshake.features,
-        })
+        };
+        Ok(offer.as_sent())
     }
 
     /// Adds a connection that must at once be dialed, or given the link of a join.

@@ -56,8 +56,6 @@ pub(crate) struct Opened {
     pub max_message_bytes: usize,
     /// The first channel of its connection.
     pub connection: Peer,
-    /// The version of its wire format.
-    pub format: u8,
     pub is_encrypted: bool,
 }
 
@@ -151,7 +149,6 @@ impl Protocol {
             address: connection.route().remote,
             max_message_bytes: theirs.max_message_bytes as usize,
             connection: self.table[first].channel.peer(),
-            format: theirs.version,
             is_encrypted: theirs.features.encrypts(),
         };
         // Channels that the peer has opened meanwhile have been waiting for this.

@@ -1,50 +1,19 @@
 //! Answers, and how failures travel in them.
-//!
-//! A failure is sent under the nearest code that the first release knows. That release ignores a
-//! failure's value, so the value can hold a [`Detail`] and then a reason as text.
 
 use serde::Serialize;
 
 use super::codec::{Flaw, Schema};
 use super::error::Error;
-use super::unwind::warn;
 use super::wire::{AnswerCode, HEADER_BYTES};
 
 const MAX_REASON_BYTES: usize = 1000;
-/// Follows the reason why postcard's bytes did not fit a type.
-const HINT: &str = "; with postcard, both sides need the same types";
 
 #[derive(Clone, Copy)]
 enum Detail {
-    /// The bytes do not fit the type.
-    Mismatch = 1,
     Invalid = 2,
     Refused = 3,
     Draining = 4,
     Failed = 5,
-}
-
-/// Where the reason goes when postcard's bytes do not fit a type: to the log, or into the error.
-/// Polled programs match on `BadArguments` and `BadResult`, which have no room for a reason.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Mismatches {
-    #[default]
-    Logged,
-    Explained,
-}
-
-impl Mismatches {
-    /// The error for a result that could not be decoded.
-    #[cold]
-    pub fn bad_result(self, flaw: &Flaw) -> Error {
-        if !flaw.is_mismatch() {
-            return Error::InvalidResult { reason: flaw.to_string() };
-        } else if self == Self::Explained {
-            return Error::InvalidResult { reason: flaw.to_string() + HINT };
-        }
-        warn(format_args!("cannot decode a result: {flaw}"));
-        Error::BadResult
-    }
 }
 
 /// An answer that has yet to be given its call's number.
@@ -68,8 +37,7 @@ impl Answer {
     }
 
     pub(super) fn bad_arguments(flaw: &Flaw) -> Self {
-        let detail = if flaw.is_mismatch() { Detail::Mismatch } else { Detail::Invalid };
-        Self::detailed(AnswerCode::BadArguments, detail, &flaw.to_string())
+        Self::detailed(AnswerCode::BadArguments, Detail::Invalid, &flaw.to_string())
     }
 
     pub(super) fn bad_result(flaw: &Flaw) -> Self {
@@ -134,31 +102,24 @@ impl Answer {
     /// The error that the caller will see, if any.
     pub(super) fn error(&self) -> Option<Error> {
         (!matches!(self.code, AnswerCode::Done | AnswerCode::End))
-            .then(|| error_of(self.code, &self.message[HEADER_BYTES..], Mismatches::Explained))
+            .then(|| error_of(self.code, &self.message[HEADER_BYTES..]))
     }
 }
 
 /// The error for an answer that is a failure, or is of a kind that its call cannot have.
 #[cold]
-pub(super) fn error_of(code: AnswerCode, value: &[u8], mismatches: Mismatches) -> Error {
+pub(super) fn error_of(code: AnswerCode, value: &[u8]) -> Error {
     use AnswerCode::*;
     let has = |detail: Detail| value.first() == Some(&(detail as u8));
     let text = value.get(1..value.len().min(1 + MAX_REASON_BYTES)).unwrap_or_default();
     let reason = String::from_utf8_lossy(text).into_owned();
     match code {
         BadArguments if has(Detail::Refused) => Error::Refused { reason },
-        BadArguments if has(Detail::Mismatch) && mismatches == Mismatches::Logged => {
-            warn(format_args!("the server cannot decode the arguments: {reason:?}"));
-            Error::BadArguments
+        BadArguments => Error::InvalidArguments { reason },
+        BadResult => Error::InvalidResult { reason },
+        Done | Item | End | Accepted | Credit => {
+            Error::invalid_result("the two sides differ in what is a stream")
         }
-        BadArguments if has(Detail::Mismatch) => Error::InvalidArguments { reason: reason + HINT },
-        BadArguments if has(Detail::Invalid) => Error::InvalidArguments { reason },
-        BadArguments => Error::BadArguments,
-        BadResult if has(Detail::Invalid) => Error::InvalidResult { reason },
-        Done | Item | End | Accepted | Credit if mismatches == Mismatches::Explained => {
-            Error::InvalidResult { reason: "the two sides differ in what is a stream".into() }
-        }
-        Done | Item | End | Accepted | Credit | BadResult => Error::BadResult,
         Busy if has(Detail::Draining) => Error::Draining,
         Busy => Error::Busy,
         Abandoned if has(Detail::Failed) => Error::Failed { reason },

@@ -15,16 +15,6 @@ pub enum Error {
         "the peer has no such procedure; does it serve this service, under this name and encoding?"
     )]
     UnknownProcedure,
-    /// The arguments' bytes do not fit the server's types, so the procedure did not run. The log has
-    /// the reason. Handle [`Self::InvalidArguments`] too: it has the reason, and takes this error's
-    /// place with async clients and with MessagePack.
-    #[error("the arguments could not be decoded; do both sides have the same types?")]
-    BadArguments,
-    /// The result's bytes do not fit the caller's type. The log has the reason. Handle
-    /// [`Self::InvalidResult`] too: it has the reason, and takes this error's place with async
-    /// clients and with MessagePack.
-    #[error("the result could not be decoded; do both sides have the same types?")]
-    BadResult,
     /// The procedure panicked.
     #[error("the procedure panicked")]
     Panicked,
@@ -121,7 +111,6 @@ impl Error {
     pub fn is_safe_to_retry(&self) -> bool {
         match self {
             Self::UnknownProcedure
-            | Self::BadArguments
             | Self::ArgumentsTooLarge
             | Self::Busy
             | Self::InvalidArguments { .. }
@@ -138,16 +127,21 @@ impl Error {
         Self::InvalidArguments { reason: reason.to_string() }
     }
 
+    #[cold]
+    pub(super) fn invalid_result(reason: impl ToString) -> Self {
+        Self::InvalidResult { reason: reason.to_string() }
+    }
+
     pub(super) fn of_returned(returned: &Returned) -> Self {
         match returned.failure() {
             Failure::UnknownHandler => Self::UnknownProcedure,
-            Failure::WrongSize => Self::BadArguments,
+            failure @ Failure::WrongSize => Self::invalid_arguments(failure),
             Failure::Panicked => Self::Panicked,
             Failure::Overloaded => Self::Busy,
             Failure::ReplyTooLarge { .. } => Self::ResultTooLarge,
             Failure::Disconnected(cause) => Self::PeerLost { cause, outcome: returned.outcome() },
             Failure::TooLarge { .. } => Self::ArgumentsTooLarge,
-            _ => Self::BadResult,
+            other => Self::invalid_result(other),
         }
     }
 

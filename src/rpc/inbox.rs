@@ -11,7 +11,7 @@ use std::task::{Poll, Waker};
 
 use super::error::{Error, Result};
 use super::unwind::{lock, shielded};
-use super::window::{MAX_BYTES, MAX_ITEMS, POLLED_ITEMS};
+use super::window::{MAX_BYTES, MAX_ITEMS};
 use super::wire::{ITEM_MASK, ONE_WAY};
 
 /// The reader gives credit when it has read this many items or bytes. Both are well within every
@@ -91,12 +91,10 @@ impl Inbox {
         lock(&self.state).received & ITEM_MASK == word & ITEM_MASK
     }
 
-    /// Adds an item, or returns false if its sender had no credit for it. A sender with wire
-    /// format 1 does not count bytes, and has a smaller window of items.
-    pub fn push(&self, value: &[u8], counts_bytes: bool) -> bool {
+    /// Adds an item, or returns false if its sender had no credit for it.
+    pub fn push(&self, value: &[u8]) -> bool {
         let mut state = lock(&self.state);
-        let max_items = if counts_bytes { MAX_ITEMS } else { POLLED_ITEMS };
-        if state.items.len() >= max_items || counts_bytes && state.bytes >= MAX_BYTES {
+        if state.items.len() >= MAX_ITEMS || state.bytes >= MAX_BYTES {
             return false;
         }
         state.received = state.received.wrapping_add(1);

@@ -6,8 +6,7 @@ use super::error::{Error, Result};
 
 /// Pairs of text that travel beside a call's arguments, such as a token or a trace ID.
 ///
-/// A key has one value, and is compared exactly. A call can carry 64 pairs and 16 KiB. Metadata
-/// needs wire format 2: a released server, or one on a bare link, gets the call without it.
+/// A key has one value, and is compared exactly. A call can carry 64 pairs and 16 KiB.
 ///
 /// `Debug` shows only the keys, as values are often secret.
 #[derive(Clone, Default, PartialEq, Eq)]

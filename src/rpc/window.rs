@@ -20,29 +20,19 @@ struct State {
     sizes: VecDeque<usize>,
     bytes: usize,
     max_items: usize,
-    max_bytes: usize,
     /// The task that sends items, and the task that must hear of the call's end. Usually one task
     /// does both.
     wakers: Vec<Waker>,
 }
 
 impl Window {
-    /// A reader of the first release gives credit only for each 32 items, so it cannot be held to
-    /// a count of bytes.
-    pub fn new(max_items: usize, counts_bytes: bool) -> Self {
-        let max_bytes = if counts_bytes { MAX_BYTES } else { usize::MAX };
-        Self(Mutex::new(State {
-            sizes: VecDeque::new(),
-            bytes: 0,
-            max_items,
-            max_bytes,
-            wakers: Vec::new(),
-        }))
+    pub fn new(max_items: usize) -> Self {
+        Self(Mutex::new(State { sizes: VecDeque::new(), bytes: 0, max_items, wakers: Vec::new() }))
     }
 
     pub fn has_room(&self) -> bool {
         let state = lock(&self.0);
-        state.sizes.len() < state.max_items && state.bytes < state.max_bytes
+        state.sizes.len() < state.max_items && state.bytes < MAX_BYTES
     }
 
     pub fn on_sent(&self, bytes: usize) {

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::{Context, Peer, ReplyId, RequestId};
+use crate::{ReplyId, RequestId};
 
 pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.rpc.answer");
 pub(super) const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.late-answer");
@@ -26,12 +26,6 @@ pub(super) const HAS_METADATA: u32 = 1 << 31;
 
 /// A value longer than this would noticeably hold up the calls behind it.
 pub(super) const LONG_BYTES: usize = 16 << 10;
-
-/// Whether `peer` knows what wire format 2 has added to calls: metadata, credit by bytes, and the
-/// answer [`AnswerCode::Accepted`].
-pub(super) fn has_format_2(context: &Context, peer: Peer) -> bool {
-    context.wire_format(peer) >= Some(2)
-}
 
 #[inline]
 pub(super) fn header(call: u32, word: u32) -> [u8; HEADER_BYTES] {

@@ -11,9 +11,9 @@ pub(super) const WELCOME: u8 = 4;
 pub(super) const REFUSAL: u8 = 5;
 pub(super) const RESET: u8 = 6;
 
-// The whole codes of type 7, whose cells follow a link cell. All but the first are format 2's.
-pub(super) const STATUS_1: u8 = 7;
-pub(super) const STATUS_2: u8 = 1 << 3 | 7;
+// The whole codes of type 7, whose cells follow a link cell. A bare link has only the first.
+pub(super) const BARE_STATUS: u8 = 7;
+pub(super) const STATUS: u8 = 1 << 3 | 7;
 pub(super) const MORE_RANGES: u8 = 2 << 3 | 7;
 pub(super) const PATH_CHALLENGE: u8 = 3 << 3 | 7;
 pub(super) const PATH_RESPONSE: u8 = 4 << 3 | 7;

@@ -3,8 +3,8 @@
 use super::cell::{Cell, Kind};
 use super::noise_cells::part_of_noise;
 use super::{
-    Acks, ENCRYPTED, FORMAT_1, FORMAT_2, Farewell, Features, Framing, Lane, LinkCell, Offer,
-    PathCell, Receipt, SackRange, Setup, Status,
+    Acks, BARE, ENCRYPTED, FRAMED, Farewell, Features, Framing, Lane, LinkCell, Offer, PathCell,
+    Receipt, SackRange, Setup, Status,
 };
 
 /// Says what each cell of one or more whole datagrams means to amcell, in one line for each cell.
@@ -46,7 +46,7 @@ pub fn explain(cell: &Cell) -> String {
         Kind::Control => (LinkCell::decode(cell).map(link_cell))
             .or_else(|| {
                 let decode = |format| Status::decode(format, std::slice::from_ref(cell));
-                decode(FORMAT_1).or(decode(FORMAT_2)).map(status)
+                decode(BARE).or(decode(FRAMED)).map(status)
             })
             .or_else(|| {
                 let parts = Vec::from_iter(Status::more_ranges(cell)?.map(range));
@@ -68,9 +68,6 @@ fn acks(acks: &Acks) -> String {
 fn link_cell(LinkCell { version, to, position, lanes }: LinkCell) -> String {
     let (acks, channel) = (acks(&lanes.acks), lanes.channel);
     let text = format!("link cell for connection {to:016x} at position {position}; {acks}");
-    if version == FORMAT_1.version {
-        return text;
-    }
     let [requests, replies] = Lane::BOTH.map(|lane| lanes.bases[lane].first());
     let (version, hidden) =
         (version & !ENCRYPTED, if version & ENCRYPTED == 0 { "" } else { "; encrypted" });

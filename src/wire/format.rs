@@ -1,4 +1,4 @@
-//! The sizes that a wire format fixes.
+//! The sizes that the wire fixes.
 
 use super::cell::{CELL_BYTES, SEQUENCE_MASK};
 
@@ -11,7 +11,7 @@ pub(crate) const MAX_CARRIED_CELLS: usize = 168;
 /// three fit MTUs of 1500, 1280 and 576, and the last two are last resorts.
 pub(crate) const FALLBACK_CELLS: [usize; 5] = [ETHERNET_CELLS, 22, 8, 3, 1];
 
-/// The credit that a lane of format 1 starts with, and so the smallest window in any format.
+/// The credit that a lane of a bare link starts with, and so the smallest window on any link.
 pub(crate) const MIN_WINDOW_CELLS: usize = 16;
 
 /// Datagrams up to this size use an AEGIS that is cheap to start, and longer ones a faster one.
@@ -20,8 +20,7 @@ pub(crate) const MAX_SHORT_MAC_BYTES: usize = 10 * CELL_BYTES;
 /// An encrypted link has new keys after 2 to the power of this many cells, which is 57 GB.
 pub(crate) const EPOCH_BITS: u32 = 30;
 
-/// What one version of the wire format allows. The handshake gives each connection its format, and
-/// the protocol takes these sizes from there.
+/// The sizes of a bare or a framed link. Its [`Framing`](super::Framing) says which it has.
 #[derive(Debug)]
 pub(crate) struct Format {
     /// The number in byte 6 of link cells, joins and welcomes.
@@ -34,48 +33,30 @@ pub(crate) struct Format {
     pub number_mask: u32,
     /// The bits of a count of received cells that an acknowledgement carries.
     pub ack_mask: u32,
-    /// Whether a connection can have more channels than its first.
-    pub has_channels: bool,
-    /// Whether its handshake can agree on [features](super::Features).
-    pub has_features: bool,
-    /// Whether it has the [cells](super::PathCell) that test a new address or a larger size.
-    pub has_path_cells: bool,
-    /// Whether senders allow for acknowledgements that are held back longer on a long path.
-    pub delays_acks: bool,
-    /// The names under which the keys of the MACs for short and long datagrams are derived.
-    pub mac_purposes: [&'static str; 2],
 }
 
-pub(crate) const FORMAT_1: &Format = &Format {
+/// SSAM's own wire, on which a cell has only its own 14 bits of a number.
+pub(crate) const BARE: &Format = &Format {
     version: 1,
     max_window_cells: 4096,
     max_lateness_cells: 8192,
     number_mask: SEQUENCE_MASK as u32,
     ack_mask: u32::MAX,
-    has_channels: false,
-    has_features: false,
-    has_path_cells: false,
-    delays_acks: false,
-    mac_purposes: ["amcell 1 short datagrams", "amcell 1 long datagrams"],
 };
 
-pub(crate) const FORMAT_2: &Format = &Format {
+pub(crate) const FRAMED: &Format = &Format {
     version: 2,
     max_window_cells: 1 << 21,
     max_lateness_cells: 1 << 24,
     number_mask: (1 << 25) - 1,
     ack_mask: (1 << 24) - 1,
-    has_channels: true,
-    has_features: true,
-    has_path_cells: true,
-    delays_acks: true,
-    mac_purposes: ["amcell 2 short datagrams", "amcell 2 long datagrams"],
 };
 
 impl Format {
-    /// The newest format whose version is at most `version`.
-    pub fn up_to(version: u8) -> &'static Self {
-        if version >= FORMAT_2.version { FORMAT_2 } else { FORMAT_1 }
+    /// A bare link has no link cells, and so no channels, tags or tests of its path.
+    #[inline(always)]
+    pub fn is_bare(&self) -> bool {
+        self.version == BARE.version
     }
 
     /// A cell that is read lies within a window on either side of the one expected, or is further
@@ -88,4 +69,4 @@ impl Format {
     }
 }
 
-const _: () = assert!(FORMAT_1.is_unambiguous() && FORMAT_2.is_unambiguous());
+const _: () = assert!(BARE.is_unambiguous() && FRAMED.is_unambiguous());

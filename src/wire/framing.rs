@@ -1,7 +1,7 @@
 //! How cells are grouped into datagrams, and the ATM headers that they carry.
 
 use super::cell::{Cell, Header, HeaderBytes, VirtualCircuit, have_valid_crcs};
-use super::format::ETHERNET_CELLS;
+use super::format::{BARE, ETHERNET_CELLS, FRAMED, Format};
 use super::lane::{Base, Lane};
 use super::link_cell::LinkCell;
 use super::setup::Setup;
@@ -58,6 +58,13 @@ impl Framing {
 
     pub fn bare(outgoing: VirtualCircuit, incoming: VirtualCircuit) -> Self {
         Self::Bare { outgoing: Header::new(outgoing).to_bytes(), incoming }
+    }
+
+    pub fn format(&self) -> &'static Format {
+        match self {
+            Self::Framed => FRAMED,
+            Self::Bare { .. } => BARE,
+        }
     }
 
     pub fn setup_header(&self) -> HeaderBytes {

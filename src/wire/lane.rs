@@ -93,7 +93,7 @@ impl<T> IndexMut<Lane> for PerLane<T> {
     }
 }
 
-/// The high bits that format 2 gives the cells of one lane in a datagram. Their numbers lie within
+/// The high bits that a link cell gives the cells of one lane in a datagram. Their numbers lie within
 /// 2^14 from the base, which is a multiple of 2^13.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Base(pub(super) u16);

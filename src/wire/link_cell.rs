@@ -2,7 +2,7 @@
 
 use super::cell::Cell;
 use super::control::{FIRST_AT, LINK, SECOND_AT, THIRD_AT, Tag, set_tag, word};
-use super::format::{FORMAT_1, FORMAT_2};
+use super::format::FRAMED;
 use super::lane::{Base, Lane, PerLane};
 
 /// Where a receiver stands in one lane.
@@ -19,49 +19,31 @@ pub(crate) type Acks = PerLane<Ack>;
 /// Is added to the version in the link cell of an encrypted datagram.
 pub(crate) const ENCRYPTED: u8 = 0x80;
 
-/// Each lane has six bytes, in both formats.
+/// What each lane has in a link cell.
 const LANE_BYTES: usize = 6;
-/// Format 2 has the channel in the second half of the bytes that format 1 has for the position.
+/// The channel follows the position.
 const CHANNEL_AT: usize = SECOND_AT + 4;
 
-/// Format 2 states credit as eight bits shifted left, and so rounds it down by under 1%.
+/// Credit is stated as eight bits shifted left, and so is rounded down by under 1%.
 #[inline(always)]
 fn credit_shift(cells: u32) -> u32 {
     24 - (cells | 0xFF).leading_zeros()
 }
 
-/// Writes acknowledgements as format 1 has them.
-#[inline(always)]
-pub(super) fn put_acks(cell: &mut Cell, at: usize, acks: Acks) {
-    for (at, ack) in [(at, acks.requests), (at + LANE_BYTES, acks.replies)] {
-        cell.put(at, ack.received.to_be_bytes());
-        cell.put(at + 4, (ack.credit as u16).to_be_bytes());
-    }
-}
-
-#[inline(always)]
-pub(super) fn acks_at(cell: &Cell, at: usize) -> Acks {
-    let ack = |at| Ack {
-        received: u32::from_be_bytes(cell.field(at)),
-        credit: u16::from_be_bytes(cell.field(at + 4)).into(),
-    };
-    PerLane { requests: ack(at), replies: ack(at + LANE_BYTES) }
-}
-
-/// One lane's 48 bits in format 2: 12 of base, 24 of cells received, and 12 of credit.
+/// One lane's 48 bits: 12 of base, 24 of cells received, and 12 of credit.
 #[inline(always)]
 fn pack(base: Base, ack: Ack) -> u64 {
     let shift = credit_shift(ack.credit);
     debug_assert!(shift < 16);
     u64::from(base.0) << 36
-        | u64::from(ack.received & FORMAT_2.ack_mask) << 12
+        | u64::from(ack.received & FRAMED.ack_mask) << 12
         | u64::from(shift << 8 | ack.credit >> shift)
 }
 
 /// Reads the low 48 bits of `bits`.
 #[inline(always)]
 fn unpack(bits: u64) -> (Base, Ack) {
-    let received = (bits >> 12) as u32 & FORMAT_2.ack_mask;
+    let received = (bits >> 12) as u32 & FRAMED.ack_mask;
     let credit = (bits as u32 & 0xFF) << (bits >> 8 & 0xF);
     (Base((bits >> 36) as u16 & 0xFFF), Ack { received, credit })
 }
@@ -72,12 +54,12 @@ pub(crate) struct LinkCell {
     pub version: u8,
     /// The connection ID that the receiver chose.
     pub to: u64,
-    /// How many cells of any kind were sent before this one. Format 2 sends the low 32 bits.
+    /// How many cells of any kind were sent before this one. Only the low 32 bits are sent.
     pub position: u64,
     pub lanes: LaneFields,
 }
 
-/// What a link cell says about the lanes. Format 1 has only the acknowledgements.
+/// What a link cell says about the lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LaneFields {
     /// The channel that the whole datagram belongs to.
@@ -94,16 +76,11 @@ impl LinkCell {
         let LaneFields { channel, acks, bases } = self.lanes;
         let mut cell = Cell::control(LINK, self.version);
         cell.put(FIRST_AT, self.to.to_be_bytes());
-        if self.version == FORMAT_1.version {
-            cell.put(SECOND_AT, self.position.to_be_bytes());
-            put_acks(&mut cell, THIRD_AT, acks);
-        } else {
-            let (requests, replies) =
-                (pack(bases.requests, acks.requests), pack(bases.replies, acks.replies));
-            cell.put(SECOND_AT, (self.position << 32 | u64::from(channel)).to_be_bytes());
-            cell.put(THIRD_AT, (requests << 16 | replies >> 32).to_be_bytes());
-            cell.put(THIRD_AT + 8, (replies as u32).to_be_bytes());
-        }
+        let requests = pack(bases.requests, acks.requests);
+        let replies = pack(bases.replies, acks.replies);
+        cell.put(SECOND_AT, (self.position << 32 | u64::from(channel)).to_be_bytes());
+        cell.put(THIRD_AT, (requests << 16 | replies >> 32).to_be_bytes());
+        cell.put(THIRD_AT + 8, (replies as u32).to_be_bytes());
         set_tag(&mut cell, tag);
         cell
     }
@@ -111,12 +88,11 @@ impl LinkCell {
     /// The position is as it was sent. See [`Self::widen_position`].
     #[inline(always)]
     pub fn decode(cell: &Cell) -> Option<Self> {
-        let (LINK, version @ (1 | 2 | 0x82)) = cell.control_fields()? else { return None };
-        let (to, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
-        if version == FORMAT_1.version {
-            let lanes = LaneFields { acks: acks_at(cell, THIRD_AT), ..LaneFields::default() };
-            return Some(Self { version, to, position: second, lanes });
+        let (LINK, version) = cell.control_fields()? else { return None };
+        if version & !ENCRYPTED != FRAMED.version {
+            return None;
         }
+        let (to, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
         // Each word ends with the lane's six bytes.
         let requests = unpack(word(cell, THIRD_AT - 2));
         let replies = unpack(word(cell, THIRD_AT + LANE_BYTES - 2));
@@ -128,16 +104,16 @@ impl LinkCell {
         Some(Self { version, to, position: second >> 32, lanes })
     }
 
-    /// The channel that `cell` names, if it is a link cell of format 2.
+    /// The channel that `cell` names, if it is a link cell.
     #[inline(always)]
     pub(super) fn channel_of(cell: &Cell) -> u32 {
         let has_channel =
-            cell.flow() & !u16::from(ENCRYPTED) == Cell::control(LINK, FORMAT_2.version).flow();
+            cell.flow() & !u16::from(ENCRYPTED) == Cell::control(LINK, FRAMED.version).flow();
         if has_channel { u32::from_be_bytes(cell.field(CHANNEL_AT)) } else { 0 }
     }
 
-    /// The base of `lane` in a link cell. Format 1 has other bits there, which do no harm, as its
-    /// numbers have only the cell's own 14.
+    /// The base of `lane` in a link cell. A bare cell has other bits there, which do no harm, as
+    /// its number has only the cell's own 14.
     #[inline(always)]
     pub(super) fn base_of(cell: &Cell, lane: Lane) -> Base {
         Base(u16::from_be_bytes(cell.field(THIRD_AT + LANE_BYTES * lane as usize)) >> 4)
@@ -147,18 +123,15 @@ impl LinkCell {
     /// tag covers all 64, so a datagram for which this is wrong fails its check.
     #[inline(always)]
     pub fn widen_position(&mut self, expected: u64) {
-        if self.version != FORMAT_1.version {
-            let ahead = (self.position as u32).wrapping_sub(expected as u32) as i32;
-            self.position = expected.wrapping_add_signed(ahead.into());
-        }
+        let ahead = (self.position as u32).wrapping_sub(expected as u32) as i32;
+        self.position = expected.wrapping_add_signed(ahead.into());
     }
 
-    /// The tag of a link that has no key: the sender's connection ID, which keeps the datagrams of
-    /// two set-ups that crossed from being mixed up. Format 2 has the whole position before it.
+    /// The tag of a link that has no key: the whole position, and the sender's connection ID, which
+    /// keeps the datagrams of two set-ups that crossed from being mixed up.
     #[inline(always)]
     pub fn plain_tag(&self, sender: u64) -> Tag {
-        let position = if self.version == FORMAT_1.version { 0 } else { self.position };
-        bytemuck::cast([position.to_be_bytes(), sender.to_be_bytes()])
+        bytemuck::cast([self.position.to_be_bytes(), sender.to_be_bytes()])
     }
 }
 
@@ -167,7 +140,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn format_2_keeps_every_field_and_widens_the_position_across_a_wrap() {
+    fn a_link_cell_keeps_every_field_and_widens_the_position_across_a_wrap() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
             let wanted = rng.u32(..=1 << 21) >> rng.u8(..22);

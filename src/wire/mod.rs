@@ -25,7 +25,7 @@ pub(crate) use burst::Burst;
 pub(crate) use control::{Tag, set_tag, tag};
 pub use explain::{explain, explain_all};
 pub(crate) use format::{
-    EPOCH_BITS, ETHERNET_CELLS, FALLBACK_CELLS, FORMAT_1, FORMAT_2, Format, MAX_CARRIED_CELLS,
+    BARE, EPOCH_BITS, ETHERNET_CELLS, FALLBACK_CELLS, FRAMED, Format, MAX_CARRIED_CELLS,
     MAX_SHORT_MAC_BYTES, MIN_WINDOW_CELLS,
 };
 pub(crate) use framing::{Addressee, Datagram, Flaw, Framing};

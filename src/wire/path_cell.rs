@@ -1,4 +1,4 @@
-//! The cells with which format 2 tests a path. Each has a datagram to itself, on the first channel.
+//! The cells with which a framed link tests a path. Each has a datagram to itself, on the first channel.
 
 use super::cell::Cell;
 use super::control::{FIRST_AT, PADDING, PATH_CHALLENGE, PATH_RESPONSE, SIZE_ACK, word};

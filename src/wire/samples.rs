@@ -29,7 +29,7 @@ fn control(hex: &str) -> Cell {
 #[test]
 fn set_up_cells() {
     let features = Features::IDENTIFIES;
-    let new = Offer {
+    let framed = Offer {
         id: B,
         nonce: 0xC1C2_C3C4,
         max_message_bytes: 0xD1D2_D3D4,
@@ -37,7 +37,7 @@ fn set_up_cells() {
         credit: 0xE1E2,
         features: Features::ENCRYPTS,
     };
-    let old = Offer { nonce: A, version: 1, credit: 16, features: Features::NONE, ..new };
+    let bare = Offer { nonce: A, version: 1, credit: 16, features: Features::NONE, ..framed };
     for (setup, hex) in [
         (
             Setup::Hello { from: B, choice: 5, newest: 2, features },
@@ -48,16 +48,19 @@ fn set_up_cells() {
             "c101 0000000000000000 B",
         ),
         (Setup::Challenge { to: A, cookie: B, choice: 5, newest: 2, features }, "ea01 A B 02 0007"),
-        (Setup::Join { cookie: A, offer: new, choice: 5 }, "eb02 A B 0003 e1e2 c1c2c3c4 d1d2d3d4"),
-        (Setup::Join { cookie: A, offer: old, choice: 0 }, "c301 A B A d1d2d3d4"),
-        (Setup::Welcome { to: A, offer: new }, "c402 A B 0003 e1e2 c1c2c3c4 d1d2d3d4"),
-        (Setup::Welcome { to: A, offer: old }, "c401 A B A d1d2d3d4"),
+        (
+            Setup::Join { cookie: A, offer: framed, choice: 5 },
+            "eb02 A B 0003 e1e2 c1c2c3c4 d1d2d3d4",
+        ),
+        (Setup::Join { cookie: A, offer: bare, choice: 0 }, "c301 A B A d1d2d3d4"),
+        (Setup::Welcome { to: A, offer: framed }, "c402 A B 0003 e1e2 c1c2c3c4 d1d2d3d4"),
+        (Setup::Welcome { to: A, offer: bare }, "c401 A B A d1d2d3d4"),
         (Setup::Refusal { to: A, reason: Refusal::Version(2), choice: 0 }, "c502 A"),
         (Setup::Reset { id: A }, "c601 A"),
     ] {
         assert_eq!((setup.encode(), Setup::decode(&control(hex))), (control(hex), Some(setup)));
     }
-    assert_eq!(new.to_bytes(), control("02 B 0003 e1e2 c1c2c3c4 d1d2d3d4").0[5..26]);
+    assert_eq!(framed.to_bytes(), control("02 B 0003 e1e2 c1c2c3c4 d1d2d3d4").0[5..26]);
 }
 
 #[test]
@@ -93,13 +96,12 @@ fn acks() -> Acks {
 
 #[test]
 fn link_cells() {
-    let old = LaneFields { acks: acks(), ..LaneFields::default() };
     let bases = PerLane { requests: Base::of(0xABC << 13), replies: Base::of(0xDEF << 13) };
-    let new = LaneFields { channel: 0xC1C2_C3C4, bases, ..old };
-    for (version, position, lanes, hex) in [
-        (1, B, old, "c001 A B 00123456 04d0 00654321 007b"),
-        (2, 0xD1D2_D3D4, new, "c002 A d1d2d3d4 c1c2c3c4 abc 123456 3 9a def 654321 0 7b"),
-        (0x82, 0xD1D2_D3D4, new, "c082 A d1d2d3d4 c1c2c3c4 abc 123456 3 9a def 654321 0 7b"),
+    let lanes = LaneFields { channel: 0xC1C2_C3C4, acks: acks(), bases };
+    let position = 0xD1D2_D3D4;
+    for (version, hex) in [
+        (2, "c002 A d1d2d3d4 c1c2c3c4 abc 123456 3 9a def 654321 0 7b"),
+        (0x82, "c082 A d1d2d3d4 c1c2c3c4 abc 123456 3 9a def 654321 0 7b"),
     ] {
         let (link_cell, cell) = (LinkCell { version, to: A, position, lanes }, control(hex));
         assert_eq!((link_cell.encode([0; 16]), LinkCell::decode(&cell)), (cell, Some(link_cell)));
@@ -125,27 +127,27 @@ fn statuses() {
         saw_duplicate: true,
         ..Status::default()
     };
-    let old = |status| Status { acks: Some(acks()), ..status };
+    let bare = |status| Status { acks: Some(acks()), ..status };
     let mut ranges = Vec::from_iter((1..6).map(|offset| range(Lane::Requests, offset, false)));
     ranges.extend([range(Lane::Requests, 0x12_3456, true), range(Lane::Replies, 7, false)]);
     let samples: [(_, _, &[_]); _] = [
         (
-            FORMAT_1,
-            old(Status { ranges: vec![ranges[0], ranges[6]], ..asking.clone() }),
+            BARE,
+            bare(Status { ranges: vec![ranges[0], ranges[6]], ..asking.clone() }),
             &["c713 0102 0304 00123456 04d0 00654321 007b 00000000 00010789 80070789"],
         ),
         (
-            FORMAT_1,
-            old(with(Farewell::Closing(0xD1D2_D3D4))),
+            BARE,
+            bare(with(Farewell::Closing(0xD1D2_D3D4))),
             &["c704 0000 0000 00123456 04d0 00654321 007b d1d2d3d4"],
         ),
         (
-            FORMAT_1,
-            old(with(gone(None, false))),
+            BARE,
+            bare(with(gone(None, false))),
             &["c708 0000 0000 00123456 04d0 00654321 007b c1c2c3c4"],
         ),
         (
-            FORMAT_2,
+            FRAMED,
             Status { duplicates: 0x0506, ranges, ..asking },
             &[
                 "cf13 0102 0304 00000000 00000000 0506 \
@@ -153,10 +155,10 @@ fn statuses() {
                 "d700 0000 523456000789 800007000789",
             ],
         ),
-        (FORMAT_2, with(Farewell::Closing(0xD1D2_D3D4)), &["cf04 0000 0000 d1d2d3d4"]),
-        (FORMAT_2, with(gone(Some(0xD1D2_D3D4), false)), &["cf08 0000 0000 d1d2d3d4 c1c2c3c4"]),
-        (FORMAT_2, with(gone(Some(0xD1D2_D3D4), true)), &["cf48 0000 0000 d1d2d3d4 c1c2c3c4"]),
-        (FORMAT_2, with(Farewell::NoChannel), &["cf20"]),
+        (FRAMED, with(Farewell::Closing(0xD1D2_D3D4)), &["cf04 0000 0000 d1d2d3d4"]),
+        (FRAMED, with(gone(Some(0xD1D2_D3D4), false)), &["cf08 0000 0000 d1d2d3d4 c1c2c3c4"]),
+        (FRAMED, with(gone(Some(0xD1D2_D3D4), true)), &["cf48 0000 0000 d1d2d3d4 c1c2c3c4"]),
+        (FRAMED, with(Farewell::NoChannel), &["cf20"]),
     ];
     for (format, status, hex) in samples {
         let (cells, mut encoded) = (Vec::from_iter(hex.iter().map(|it| control(it))), Vec::new());

@@ -4,10 +4,10 @@ use super::cell::{Cell, HEADER_BYTES};
 use super::control::{
     CHALLENGE, FIRST_AT, HELLO, JOIN, REFUSAL, RESET, SECOND_AT, TAG_AT, THIRD_AT, WELCOME, word,
 };
-use super::format::{FORMAT_1, FORMAT_2, Format, MIN_WINDOW_CELLS};
+use super::format::{BARE, FRAMED, MIN_WINDOW_CELLS};
 
-/// The version byte of every set-up cell but the joins, welcomes and refusals of later formats.
-const VERSION: u8 = FORMAT_1.version;
+/// The version byte of every set-up cell but a join, a welcome and the refusal of a version.
+const VERSION: u8 = 1;
 
 /// How many of a host's addresses one set-up can try, as a `choice` has three bits.
 pub(crate) const MAX_CHOICES: usize = 8;
@@ -53,25 +53,20 @@ pub(crate) struct Offer {
 }
 
 impl Offer {
-    /// The offer as `format` carries it. Format 1 has a fixed credit, and format 2 takes the room
-    /// for its credit from the nonce.
-    pub fn in_format(self, format: &Format) -> Self {
-        Self::from_terms(
-            self.id,
-            format.version,
-            self.terms(format.version),
-            self.max_message_bytes,
-        )
+    /// The offer as the wire carries it. A bare link has a fixed credit and no features, and a framed
+    /// one takes the room for those from the nonce.
+    pub fn as_sent(self) -> Self {
+        Self::from_terms(self.id, self.version, self.terms(), self.max_message_bytes)
     }
 
-    /// The offer in the format and with the features that `theirs` has.
+    /// The offer with the features that `theirs` has.
     pub fn answering(self, theirs: Self) -> Self {
-        Self { features: theirs.features, ..self }.in_format(Format::up_to(theirs.version))
+        Self { features: theirs.features, ..self }
     }
 
     /// The eight bytes after the ID.
-    fn terms(self, version: u8) -> u64 {
-        if version == FORMAT_1.version {
+    fn terms(self) -> u64 {
+        if self.version == BARE.version {
             return self.nonce;
         }
         u64::from(self.features.0) << 48
@@ -80,7 +75,7 @@ impl Offer {
     }
 
     fn from_terms(id: u64, version: u8, terms: u64, max_message_bytes: u32) -> Self {
-        let (nonce, credit, features) = if version == FORMAT_1.version {
+        let (nonce, credit, features) = if version == BARE.version {
             (terms, MIN_WINDOW_CELLS as u16, Features::NONE)
         } else {
             (u64::from(terms as u32), (terms >> 32) as u16, Features((terms >> 48) as u16))
@@ -90,15 +85,13 @@ impl Offer {
 
     /// Bytes 6 and 15-34 of the join or the welcome that has this offer.
     pub fn to_bytes(self) -> Vec<u8> {
-        let (id, terms) = (self.id.to_be_bytes(), self.terms(self.version).to_be_bytes());
+        let (id, terms) = (self.id.to_be_bytes(), self.terms().to_be_bytes());
         [&[self.version][..], &id, &terms, &self.max_message_bytes.to_be_bytes()].concat()
     }
 
     /// What the keys of the direction from this side to `receiver` are derived from.
     pub fn direction_to(self, receiver: Self) -> [u8; 32] {
-        bytemuck::cast(
-            [self, receiver].map(|side| [side.id, side.terms(side.version)].map(u64::to_be_bytes)),
-        )
+        bytemuck::cast([self, receiver].map(|side| [side.id, side.terms()].map(u64::to_be_bytes)))
     }
 }
 
@@ -111,7 +104,6 @@ pub(crate) enum Refusal {
     KeyUnexpected,
     WrongKey,
     Full,
-    // A side that has only format 1 ignores a refusal with any of the rest.
     EncryptionRequired,
     CannotEncrypt,
     IdentityRequired,
@@ -136,7 +128,7 @@ pub(crate) enum Setup {
         to: u64,
         cookie: u64,
         choice: u8,
-        /// The version of the newest format that both sides speak.
+        /// The version of the format that the callee would use.
         newest: u8,
         features: Features,
     },
@@ -201,10 +193,10 @@ impl Setup {
         cell.put(SECOND_AT, second.to_be_bytes());
         match *self {
             Self::Join { offer, .. } | Self::Welcome { offer, .. } => {
-                cell.put(THIRD_AT, offer.terms(version).to_be_bytes());
+                cell.put(THIRD_AT, offer.terms().to_be_bytes());
                 cell.put(THIRD_AT + 8, offer.max_message_bytes.to_be_bytes());
             }
-            // A side that knows only format 1 sends zero here, and does not look at it.
+            // A bare link sends zero here.
             Self::Hello { newest, features, .. } | Self::Challenge { newest, features, .. }
                 if newest > VERSION =>
             {
@@ -222,7 +214,7 @@ impl Setup {
         let (first, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
         let max_message_bytes = u32::from_be_bytes(cell.field(THIRD_AT + 8));
         let offer = Offer::from_terms(second, version, word(cell, THIRD_AT), max_message_bytes);
-        let is_known = (VERSION..=FORMAT_2.version).contains(&version);
+        let is_known = (VERSION..=FRAMED.version).contains(&version);
         let newest = cell.0[THIRD_AT].max(VERSION);
         let bits = if newest > VERSION { u16::from_be_bytes(cell.field(THIRD_AT + 1)) } else { 0 };
         let features = Features(bits);

@@ -1,14 +1,14 @@
 //! The status: probes, their answers, selective acknowledgements and farewells.
 //!
-//! In format 1 it is one cell. In format 2, further cells can follow with more ranges.
+//! On a bare link it is one cell. On a framed one, further cells can follow with more ranges.
 
 use std::ops::Range;
 
 use super::cell::Cell;
-use super::control::{MORE_RANGES, STATUS_1, STATUS_2};
-use super::format::{FORMAT_1, Format};
-use super::lane::Lane;
-use super::link_cell::{Acks, acks_at, put_acks};
+use super::control::{BARE_STATUS, MORE_RANGES, STATUS};
+use super::format::Format;
+use super::lane::{Lane, PerLane};
+use super::link_cell::{Ack, Acks};
 
 const PROBE: u8 = 1;
 const ECHO: u8 = 2;
@@ -21,14 +21,16 @@ const CUT_OTHERS: u8 = 64;
 const PROBE_AT: usize = 7;
 const ECHO_AT: usize = 9;
 
-/// Where format 1 has its other fields.
-mod v1 {
-    pub const ACKS_AT: usize = 11;
+/// Where a bare link has the other fields.
+mod bare {
+    /// The acknowledgement of the request lane, and that of the reply lane.
+    pub const ACKS_AT: [usize; 2] = [11, 17];
     pub const END_AT: usize = 23;
     pub const RANGES_AT: [usize; 6] = [27, 31, 35, 39, 43, 47];
 }
 
-mod v2 {
+/// Where a framed link has them.
+mod framed {
     pub const END_AT: usize = 11;
     pub const GONE_AT: usize = 15;
     pub const DUPLICATES_AT: usize = 19;
@@ -52,7 +54,7 @@ pub(crate) struct SackRange {
     /// Counted from the lane's cumulative acknowledgement.
     pub offset: u32,
     pub length: u32,
-    /// Whether ranges just before this one were left out for lack of room. Only format 2 says so.
+    /// Whether ranges just before this one were left out for lack of room. Only a framed link says so.
     pub follows_omission: bool,
 }
 
@@ -69,8 +71,8 @@ impl SackRange {
 pub(crate) enum Farewell {
     /// It will send no request cell past this one.
     Closing(u32),
-    /// It has left, and none of the peer's request cells from `not_run_from` on will run. Format 2
-    /// also says where its own requests `end`, and on the first channel, whether it leaves requests
+    /// It has left, and none of the peer's request cells from `not_run_from` on will run. A framed
+    /// link also says where its own requests `end`, and on the first channel, whether it leaves requests
     /// undelivered on others.
     Gone { not_run_from: u32, end: Option<u32>, has_cut_others: bool },
     /// It has no such channel. This answers a `Gone`, or refuses a channel that is being opened.
@@ -83,12 +85,12 @@ pub(crate) struct Status {
     pub probe: Option<u16>,
     /// The number of the probe that this answers.
     pub echo: Option<u16>,
-    /// Format 1 repeats those of the link cell here, as a bare link has none.
+    /// A bare link has them here, as it has no link cells.
     pub acks: Option<Acks>,
     pub farewell: Option<Farewell>,
     /// A cell has arrived twice since the last status, so perhaps it was resent too hastily.
     pub saw_duplicate: bool,
-    /// The low bits of how many cells have ever arrived twice. Only format 2 has this.
+    /// The low bits of how many cells have ever arrived twice. Only a framed link has this.
     pub duplicates: u16,
     /// Each lane's ranges are in order. A lane that needs them gets at least half of the room.
     pub ranges: Vec<SackRange>,
@@ -97,15 +99,15 @@ pub(crate) struct Status {
 impl Status {
     /// How many ranges fit a status in a datagram that carries `cells`.
     pub fn max_ranges(format: &Format, cells: usize) -> usize {
-        if format.version == FORMAT_1.version {
-            return v1::RANGES_AT.len();
+        if format.is_bare() {
+            return bare::RANGES_AT.len();
         }
-        v2::RANGES_AT.len() + (cells.min(v2::MAX_CELLS) - 1) * v2::MORE_RANGES_AT.len()
+        framed::RANGES_AT.len() + (cells.min(framed::MAX_CELLS) - 1) * framed::MORE_RANGES_AT.len()
     }
 
     /// Whether a status with too many ranges keeps the highest as well as the lowest.
     pub fn can_omit_middle(format: &Format) -> bool {
-        format.version != FORMAT_1.version
+        !format.is_bare()
     }
 
     pub fn ranges_of(&self, lane: Lane) -> impl Iterator<Item = &SackRange> {
@@ -118,7 +120,8 @@ impl Status {
         let is_whole = if Self::can_omit_middle(format) {
             self.ranges_of(lane).all(|range| !range.follows_omission)
         } else {
-            self.ranges.len() < v1::RANGES_AT.len() || lowest().count() < v1::RANGES_AT.len() / 2
+            self.ranges.len() < bare::RANGES_AT.len()
+                || lowest().count() < bare::RANGES_AT.len() / 2
         };
         let end = lowest().last().map_or(received, |range| range.cells(received).end);
         if is_whole { u64::MAX } else { end }
@@ -138,35 +141,37 @@ impl Status {
             | self.echo.map_or(0, |_| ECHO)
             | if self.saw_duplicate { DUPLICATE } else { 0 }
             | farewell;
-        let is_format_1 = format.version == FORMAT_1.version;
-        let mut cell = Cell::control(if is_format_1 { STATUS_1 } else { STATUS_2 }, flags);
+        let mut cell = Cell::control(if format.is_bare() { BARE_STATUS } else { STATUS }, flags);
         cell.put(PROBE_AT, self.probe.unwrap_or(0).to_be_bytes());
         cell.put(ECHO_AT, self.echo.unwrap_or(0).to_be_bytes());
-        if is_format_1 {
-            put_acks(&mut cell, v1::ACKS_AT, self.acks.unwrap_or_default());
-            cell.put(v1::END_AT, if farewell == GONE { not_run_from } else { end }.to_be_bytes());
-            for (at, range) in v1::RANGES_AT.into_iter().zip(&self.ranges) {
+        if format.is_bare() {
+            let acks = self.acks.unwrap_or_default();
+            for (at, ack) in bare::ACKS_AT.into_iter().zip([acks.requests, acks.replies]) {
+                cell.put(at, ack.received.to_be_bytes());
+                cell.put(at + 4, (ack.credit as u16).to_be_bytes());
+            }
+            cell.put(bare::END_AT, if farewell == GONE { not_run_from } else { end }.to_be_bytes());
+            for (at, range) in bare::RANGES_AT.into_iter().zip(&self.ranges) {
                 let bits = (range.lane as u32) << 31 | range.offset << 16 | range.length;
                 cell.put(at, bits.to_be_bytes());
             }
             return push(cell);
         }
-        cell.put(v2::END_AT, end.to_be_bytes());
-        cell.put(v2::GONE_AT, not_run_from.to_be_bytes());
-        cell.put(v2::DUPLICATES_AT, self.duplicates.to_be_bytes());
-        let (first, more) = self.ranges.split_at(self.ranges.len().min(v2::RANGES_AT.len()));
-        push(with_wide_ranges(cell, &v2::RANGES_AT, first));
-        for ranges in more.chunks(v2::MORE_RANGES_AT.len()) {
-            push(with_wide_ranges(Cell::control(MORE_RANGES, 0), &v2::MORE_RANGES_AT, ranges));
+        cell.put(framed::END_AT, end.to_be_bytes());
+        cell.put(framed::GONE_AT, not_run_from.to_be_bytes());
+        cell.put(framed::DUPLICATES_AT, self.duplicates.to_be_bytes());
+        let (first, more) = self.ranges.split_at(self.ranges.len().min(framed::RANGES_AT.len()));
+        push(with_wide_ranges(cell, &framed::RANGES_AT, first));
+        for ranges in more.chunks(framed::MORE_RANGES_AT.len()) {
+            push(with_wide_ranges(Cell::control(MORE_RANGES, 0), &framed::MORE_RANGES_AT, ranges));
         }
     }
 
     /// Reads the status at the start of `cells`.
     pub fn decode(format: &Format, cells: &[Cell]) -> Option<Self> {
         let (cell, rest) = cells.split_first()?;
-        let is_format_1 = format.version == FORMAT_1.version;
         let (code, flags) = cell.control_fields()?;
-        if code != if is_format_1 { STATUS_1 } else { STATUS_2 } {
+        if code != if format.is_bare() { BARE_STATUS } else { STATUS } {
             return None;
         }
         let half = |at| u16::from_be_bytes(cell.field(at));
@@ -178,11 +183,13 @@ impl Status {
             ..Self::default()
         };
         let (end, gone);
-        if is_format_1 {
-            end = number(v1::END_AT);
+        if format.is_bare() {
+            end = number(bare::END_AT);
             gone = Farewell::Gone { not_run_from: end, end: None, has_cut_others: false };
-            status.acks = Some(acks_at(cell, v1::ACKS_AT));
-            let ranges = v1::RANGES_AT.into_iter().map(number).map(|bits| SackRange {
+            let ack = |at| Ack { received: number(at), credit: half(at + 4).into() };
+            let [requests, replies] = bare::ACKS_AT.map(ack);
+            status.acks = Some(PerLane { requests, replies });
+            let ranges = bare::RANGES_AT.into_iter().map(number).map(|bits| SackRange {
                 lane: Lane::BOTH[(bits >> 31) as usize],
                 offset: bits >> 16 & 0x7FFF,
                 length: bits & 0xFFFF,
@@ -190,32 +197,33 @@ impl Status {
             });
             status.ranges.extend(ranges.filter(|range| range.length > 0));
         } else {
-            end = number(v2::END_AT);
+            end = number(framed::END_AT);
             gone = Farewell::Gone {
-                not_run_from: number(v2::GONE_AT),
+                not_run_from: number(framed::GONE_AT),
                 end: Some(end),
                 has_cut_others: flags & CUT_OTHERS != 0,
             };
-            status.duplicates = half(v2::DUPLICATES_AT);
-            status.ranges.extend(wide_ranges(cell, &v2::RANGES_AT));
-            let more = rest.iter().take(v2::MAX_CELLS - 1).map_while(Self::more_ranges);
+            status.duplicates = half(framed::DUPLICATES_AT);
+            status.ranges.extend(wide_ranges(cell, &framed::RANGES_AT));
+            let more = rest.iter().take(framed::MAX_CELLS - 1).map_while(Self::more_ranges);
             status.ranges.extend(more.flatten());
         }
         status.farewell = match flags {
             _ if flags & GONE != 0 => Some(gone),
             _ if flags & CLOSING != 0 => Some(Farewell::Closing(end)),
-            _ => (flags & NO_CHANNEL != 0 && !is_format_1).then_some(Farewell::NoChannel),
+            _ => (flags & NO_CHANNEL != 0 && !format.is_bare()).then_some(Farewell::NoChannel),
         };
         Some(status)
     }
 
     /// The ranges in `cell`, if it is one that continues a status.
     pub(super) fn more_ranges(cell: &Cell) -> Option<impl Iterator<Item = SackRange>> {
-        (cell.control_fields()?.0 == MORE_RANGES).then(|| wide_ranges(cell, &v2::MORE_RANGES_AT))
+        (cell.control_fields()?.0 == MORE_RANGES)
+            .then(|| wide_ranges(cell, &framed::MORE_RANGES_AT))
     }
 }
 
-/// A range of format 2 has 48 bits: the lane, the mark of an omission, 22 of offset and 24 of
+/// A range of a framed link has 48 bits: the lane, the mark of an omission, 22 of offset and 24 of
 /// length.
 fn with_wide_ranges(mut cell: Cell, places: &[usize], ranges: &[SackRange]) -> Cell {
     for (&at, range) in places.iter().zip(ranges) {
@@ -241,10 +249,10 @@ fn wide_ranges(cell: &Cell, places: &[usize]) -> impl Iterator<Item = SackRange>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::FORMAT_2;
+    use crate::wire::{BARE, FRAMED};
 
     #[test]
-    fn a_status_of_format_2_takes_as_many_cells_as_its_ranges_need() {
+    fn a_framed_status_takes_as_many_cells_as_its_ranges_need() {
         let mut rng = fastrand::Rng::with_seed(1);
         for (count, expected) in [(0, 1), (5, 1), (6, 2), (82, 12)] {
             let range = |_| SackRange {
@@ -265,11 +273,11 @@ mod tests {
                 ..Status::default()
             };
             let mut cells = Vec::new();
-            status.encode(FORMAT_2, |cell| cells.push(cell));
-            assert!(cells.len() == expected && count <= Status::max_ranges(FORMAT_2, expected));
+            status.encode(FRAMED, |cell| cells.push(cell));
+            assert!(cells.len() == expected && count <= Status::max_ranges(FRAMED, expected));
             cells.push(Cell([0; 53]));
-            assert_eq!(Status::decode(FORMAT_2, &cells), Some(status));
-            assert_eq!(Status::decode(FORMAT_1, &cells), None);
+            assert_eq!(Status::decode(FRAMED, &cells), Some(status));
+            assert_eq!(Status::decode(BARE, &cells), None);
         }
     }
 }

@@ -10,7 +10,7 @@ use amcell::{
 };
 
 use crate::rig::{
-    ECHO, NOTE, Rig, connect_failure, idle, logging, millis, on_every_rig, returned, seeds,
+    ECHO, NOTE, Rig, bare, connect_failure, idle, logging, millis, on_every_rig, returned, seeds,
 };
 use crate::throughput::{SINK, counting, path};
 
@@ -163,13 +163,10 @@ fn a_channel_that_the_peer_has_no_room_for_returns_its_requests_as_not_run() {
 }
 
 #[test]
-fn a_connection_of_format_1_says_that_it_has_no_channels_and_a_closing_one_takes_none() {
+fn a_bare_link_says_that_it_has_no_channels_and_a_closing_connection_takes_none() {
     let rig = Rig::perfect();
-    let mut old = logging().0;
-    old.newest_format(1);
-    let (_server, mut client, peer) = rig.pair(old, logging().0);
-    let error = client.open_channel(peer).unwrap_err().to_string();
-    assert!(error.contains("the peer speaks wire format 1"), "{error}");
+    let (_server, mut client, peer) = rig.pair(bare(logging().0), bare(logging().0));
+    assert_eq!(connect_failure(client.open_channel(peer)), Cause::BareLink);
     let (_server, mut client, peer) = rig.pair(logging().0, logging().0);
     client.disconnect(peer);
     assert_eq!(connect_failure(client.open_channel(peer)), Cause::Closed);

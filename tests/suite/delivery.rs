@@ -49,10 +49,6 @@ fn side(network: &Network, rng: &mut fastrand::Rng, mode: Mode, index: u8) -> Si
     if let Some(cells) = [Some(16), Some(200), Some(4096), None][rng.usize(..4)] {
         builder.window_cells(cells);
     }
-    // Half of the sides that do not encrypt have only format 1.
-    if rng.bool() && !mode.is_encrypted() {
-        builder.newest_format(1);
-    }
     mode.apply(&mut builder, index);
     builder.on_request_with(NUMBERED, progress, |progress, request, bytes| {
         let number = progress.requests;
@@ -128,12 +124,7 @@ fn a_thousand_seeds_deliver_once_and_in_order() {
     let all: Vec<_> = seeds(0..1000).map(flood_both_ways).collect();
     let total = |count: fn(&Counters) -> u64| all.iter().map(count).sum::<u64>();
     // Otherwise the faults were not really met.
-    assert!(
-        all.len() < 100
-            || total(|c| c.drops.stale) > 0
-                && total(|c| c.drops.damaged) > 0
-                && total(|c| c.drops.duplicate) > 0
-    );
+    assert!(all.len() < 100 || total(|c| c.drops.damaged) > 0 && total(|c| c.drops.duplicate) > 0);
 }
 
 #[test]

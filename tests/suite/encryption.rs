@@ -193,7 +193,6 @@ fn each_mismatch_is_told_apart_quickly() {
     use Mode::*;
     type Side = (Mode, fn(&mut Builder));
     let plain = |mode| -> Side { (mode, |_| {}) };
-    let old: Side = (Keyed, |it| _ = it.newest_format(1));
     let other_key = |mode| -> Side { (mode, |it| _ = it.key(Key::from_bytes([2; 32]))) };
     let other_identity = |mode| -> Side { (mode, |it| _ = it.identity(identity(2))) };
     let cases = [
@@ -201,8 +200,6 @@ fn each_mismatch_is_told_apart_quickly() {
         (plain(KeyedAndIdentified), other_key(KeyedAndIdentified), "WrongKey"),
         (plain(Encrypted), plain(Open), "KeyRequired"),
         (plain(Open), plain(Encrypted), "KeyUnexpected"),
-        (old, plain(Encrypted), "CannotEncrypt"),
-        (plain(Encrypted), old, "VersionMismatch { ours: 1, theirs: 2 }"),
         (plain(Identified), plain(Open), "IdentityRequired"),
         (plain(KeyedAndIdentified), plain(Encrypted), "IdentityRequired"),
         (plain(Open), plain(Identified), "IdentityUnexpected"),

@@ -26,9 +26,8 @@ pub fn reseal(datagram: &mut [u8]) {
 #[derive(Clone, Copy, PartialEq)]
 enum Link {
     Bare,
-    Format1,
     /// With windows that are fixed and small, or that tune themselves.
-    Format2 {
+    Framed {
         is_tuned: bool,
     },
     Keyed,
@@ -45,8 +44,7 @@ fn endpoint(network: &Network, link: Link) -> Endpoint {
     builder.max_message_bytes(4000).max_peers(8).close_timeout(Duration::from_millis(50));
     match link {
         Link::Bare => builder.bare(VirtualCircuit::new(0, 32), VirtualCircuit::new(0, 32)),
-        Link::Format1 => builder.newest_format(1),
-        Link::Format2 { .. } => builder.window_budget_bytes(1 << 20),
+        Link::Framed { .. } => builder.window_budget_bytes(1 << 20),
         Link::Keyed => builder.key(Key::from_bytes([1; 32])),
         #[cfg(feature = "encryption")]
         Link::Encrypted { has_identity: false, .. } => {
@@ -63,7 +61,7 @@ fn endpoint(network: &Network, link: Link) -> Endpoint {
         }
     };
     builder.epoch_bits(6);
-    if link != (Link::Format2 { is_tuned: true }) {
+    if link != (Link::Framed { is_tuned: true }) {
         builder.window_cells(64);
     }
     builder
@@ -86,15 +84,11 @@ fn choose(endpoint: &mut Endpoint, address: SocketAddr, choice: usize) -> Option
 /// Has a datagram pass as the one at `position`.
 fn make_newest(datagram: &mut [u8], position: u64) {
     let bytes = position.to_be_bytes();
-    if datagram[6] & 0x7F == 2 {
-        datagram[15..19].copy_from_slice(&bytes[4..]);
-        datagram[35..43].copy_from_slice(&bytes);
-    } else {
-        datagram[15..23].copy_from_slice(&bytes);
-    }
+    datagram[15..19].copy_from_slice(&bytes[4..]);
+    datagram[35..43].copy_from_slice(&bytes);
 }
 
-/// Puts the cells of a datagram of format 2 on the circuit of the channel that its link cell names.
+/// Puts the cells of a framed datagram on the circuit of the channel that its link cell names.
 fn set_circuit(datagram: &mut [u8]) {
     let channel = u32::from_be_bytes(datagram[19..23].try_into().unwrap());
     let header = Header::new(VirtualCircuit::new(0, 32 + (channel % 65_504) as u16)).to_bytes();
@@ -130,12 +124,11 @@ fn invent_cells(datagram: &mut Vec<u8>, link: Link, mut next: impl FnMut() -> us
 pub fn play(script: &[u8], mut watch: impl FnMut(&[u8])) {
     let mut script = script.iter().copied();
     let link = match script.next().unwrap_or(0) % 14 {
-        0 | 1 => Link::Bare,
-        2 | 3 => Link::Format1,
+        0..=3 => Link::Bare,
         #[cfg(feature = "encryption")]
         choice @ (4..=6) => Link::Encrypted { has_key: choice != 5, has_identity: choice != 4 },
         7 => Link::Keyed,
-        choice => Link::Format2 { is_tuned: choice % 2 == 1 },
+        choice => Link::Framed { is_tuned: choice % 2 == 1 },
     };
     let network = Network::new(0, Faults::none().max_datagram_bytes(9000));
     let seen = Arc::new(Mutex::new(Vec::new()));

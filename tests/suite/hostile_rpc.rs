@@ -170,7 +170,7 @@ struct Seen {
     codes: u32,
 }
 
-fn hostile(network: &Network, format: u8) -> (Endpoint, State<Seen>) {
+fn hostile(network: &Network) -> (Endpoint, State<Seen>) {
     let mut builder = Endpoint::builder();
     let seen = builder.state(Seen::default());
     for (index, id) in PROCEDURES.into_iter().enumerate() {
@@ -181,7 +181,6 @@ fn hostile(network: &Network, format: u8) -> (Endpoint, State<Seen>) {
     builder.on_returned_with(seen, |seen, _, returned| {
         seen.codes |= u32::from(returned.failure() == Failure::Panicked) << PANICKED;
     });
-    builder.newest_format(format);
     (builder.bind_simulated(network, "10.0.0.1:0").unwrap(), seen)
 }
 
@@ -248,7 +247,7 @@ impl Victim {
 pub fn play(script: &[u8]) -> (u32, usize) {
     let (script, network) = (&mut Script(script), Network::new(0, Faults::none()));
     let mode = script.byte();
-    let (mut attacker, seen) = hostile(&network, if mode % 4 == 0 { 1 } else { 2 });
+    let (mut attacker, seen) = hostile(&network);
     let mut victim = Victim::new(&network, mode & 4 != 0);
     let run = |attacker: &mut Endpoint, victim: &mut Victim, micros| {
         attacker.poll().unwrap();
@@ -259,7 +258,7 @@ pub fn play(script: &[u8]) -> (u32, usize) {
     attacker.post(first, CONTROLS[2], &[0; 8]).unwrap();
     (0..6).for_each(|_| run(&mut attacker, &mut victim, 10));
     let back = victim.endpoint.peers().next().unwrap();
-    let channels = [first, attacker.open_channel(first).unwrap_or(first)];
+    let channels = [first, attacker.open_channel(first).unwrap()];
 
     // Calls from an endpoint with no interceptor show how the sample is encoded.
     let untraced = &mut Victim::new(&network, false);

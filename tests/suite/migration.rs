@@ -3,24 +3,14 @@
 use std::net::SocketAddr;
 
 use amcell::sim::Faults;
-use amcell::{Builder, Cause, Error, Key, State};
 
 use crate::hostile::reseal;
 use crate::modes::Mode;
-use crate::rig::{ECHO, Log, NOTE, Rig, idle, logging, millis, seeds};
+use crate::rig::{ECHO, NOTE, Rig, idle, logging, millis, seeds};
 use crate::throughput::path;
 
 const ELSEWHERE: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 9, 9, 9)), 9);
-
-fn side(format: u8, is_keyed: bool) -> (Builder, State<Log>) {
-    let (mut builder, log) = logging();
-    builder.newest_format(format);
-    if is_keyed {
-        builder.key(Key::from_bytes([1; 32]));
-    }
-    (builder, log)
-}
 
 #[test]
 fn nothing_is_lost_through_changes_of_port_and_address() {
@@ -71,31 +61,13 @@ fn a_client_that_only_receives_is_followed_too_though_its_old_port_is_closed() {
     assert_eq!(client[log].echoes.len(), 1);
 }
 
-#[test]
-fn with_format_1_both_sides_fail_within_a_second_and_the_server_names_the_cause() {
-    for is_keyed in [false, true] {
-        let rig = Rig::simulated(1, Faults::none().latency(millis(10)));
-        let (builder, log) = side(2, is_keyed);
-        let (server, mut client, peer) = rig.pair(builder, side(1, is_keyed).0);
-        client.request(peer, NOTE, 0).and_then(|()| client.wait_handled(peer)).unwrap();
-        rig.network().set_public_address(client.local_addr(), ELSEWHERE);
-        client.request(peer, NOTE, 1).unwrap();
-        let outcome = client.wait().on(peer).keep_returned().timeout(millis(1000)).until(|_| false);
-        assert!(
-            matches!(outcome, Err(Error::Disconnected { cause: Cause::Restarted, .. })),
-            "{outcome:?}"
-        );
-        assert_eq!(server.stop()[log].causes(), [Cause::AddressChanged]);
-    }
-}
-
 /// Someone who sees the client's datagrams sends copies from elsewhere, and relays what comes back.
 #[test]
 fn copies_that_are_raced_replayed_or_altered_redirect_nothing_and_draw_little() {
-    for (format, are_originals_late) in [(1, false), (1, true), (2, false), (2, true)] {
+    for are_originals_late in [false, true] {
         let rig = Rig::simulated(1, Faults::none().latency(millis(1)));
-        let (network, (builder, log)) = (rig.network(), side(format, true));
-        let (server, mut client, peer) = rig.pair(builder, side(format, true).0);
+        let (network, (builder, log)) = (rig.network(), Mode::Keyed.logging(0));
+        let (server, mut client, peer) = rig.pair(builder, Mode::Keyed.logging(0).0);
         // Its port is open, so that no ICMP error gives it away.
         let spy = logging().0.bind_simulated(network, ELSEWHERE).unwrap();
         let (datagrams, mut sent, mut drawn, mut seen) = (rig.record(), 0, 0, Vec::new());
@@ -126,7 +98,7 @@ fn copies_that_are_raced_replayed_or_altered_redirect_nothing_and_draw_little() 
             network.sleep(millis(2)).unwrap();
         }
         client.wait_handled(peer).unwrap();
-        assert!(drawn <= sent / 3 && (drawn > 0) == (format == 2), "{drawn} bytes for {sent}");
+        assert!(drawn <= sent / 3 && drawn > 0, "{drawn} bytes for {sent}");
         let server = server.stop();
         assert_eq!(server.peer_addr(server.peers().next().unwrap()), Some(client.local_addr()));
         assert!(server[log].causes().is_empty());
@@ -137,7 +109,7 @@ fn copies_that_are_raced_replayed_or_altered_redirect_nothing_and_draw_little() 
 #[test]
 fn a_peer_that_gives_a_false_address_cannot_aim_its_replies_there() {
     let rig = Rig::perfect();
-    let (_server, mut client, peer) = rig.pair(side(2, true).0, side(2, true).0);
+    let (_server, mut client, peer) = rig.pair(Mode::Keyed.logging(0).0, Mode::Keyed.logging(0).0);
     let (network, own) = (rig.network(), client.local_addr());
     client.request(peer, ECHO, &vec![0; 1 << 20]).unwrap();
     let (sent, received) = std::sync::mpsc::channel();

@@ -35,6 +35,13 @@ pub fn builder() -> Builder {
     builder
 }
 
+/// Has `builder` use a bare link.
+pub fn bare(mut builder: Builder) -> Builder {
+    let circuit = amcell::cell::VirtualCircuit::new(1, 100);
+    builder.bare(circuit, circuit);
+    builder
+}
+
 fn has_fast_path() -> bool {
     std::env::var("AMCELL_TEST_FAST_PATH").as_deref() != Ok("off")
 }

@@ -182,14 +182,17 @@ fn results_and_errors(Client { endpoint, rpc, peer, lab }: &mut Client) {
     let other = OtherClient::new(*rpc, *peer);
     assert_eq!(other.add(1, 1).call(endpoint).unwrap(), 2);
     assert!(matches!(other.newer().call(endpoint), Err(Error::UnknownProcedure)));
-    assert!(matches!(other.bump().call(endpoint), Err(Error::BadResult)));
-    assert!(matches!(other.count(1).call(endpoint), Err(Error::BadResult)));
+    assert!(matches!(other.bump().call(endpoint), Err(Error::InvalidResult { .. })));
+    assert!(matches!(other.count(1).call(endpoint), Err(Error::InvalidResult { .. })));
     let nested = |depth| Raw([vec![1; depth], vec![0]].concat());
     other.plant(nested(50), 0).call(endpoint).unwrap();
-    assert!(matches!(other.plant(nested(300_000), 0).call(endpoint), Err(Error::BadArguments)));
+    assert!(matches!(
+        other.plant(nested(300_000), 0).call(endpoint),
+        Err(Error::InvalidArguments { .. })
+    ));
     assert!(matches!(
         other.plant(nested(0), u64::MAX / 2).call(endpoint),
-        Err(Error::BadArguments)
+        Err(Error::InvalidArguments { .. })
     ));
 }
 

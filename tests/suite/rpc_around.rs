@@ -83,7 +83,7 @@ fn pair(
 }
 
 #[test]
-fn metadata_reaches_the_procedure_within_its_limits_and_format_1_goes_without() {
+fn metadata_reaches_the_procedure_within_its_limits_and_on_a_bare_link() {
     let rig = Rig::perfect();
     let (_server, mut endpoint, _, desk) = pair(&rig, builder(), None);
     let call = desk.read("é".into()).metadata("é", "\"\0\n");
@@ -92,10 +92,13 @@ fn metadata_reaches_the_procedure_within_its_limits_and_format_1_goes_without() 
     let error = call.metadata("long", "x".repeat(16 << 10)).call(&mut endpoint).unwrap_err();
     assert!(matches!(error, Error::InvalidArguments { .. }) && error.to_string().contains("16384"));
 
-    let mut old = builder();
-    old.newest_format(1);
-    let (_server, mut endpoint, _, desk) = pair(&rig, old, None);
-    assert_eq!(desk.read("a".into()).metadata("a", "b").call(&mut endpoint).unwrap(), None);
+    let mut side = crate::rig::bare(builder());
+    let rpc = Rpc::install(&mut side);
+    Clerk::default().serve(&mut side);
+    let mut endpoint = rig.bind(side);
+    let desk = DeskClient::new(rpc, endpoint.connect(endpoint.local_addr()).unwrap());
+    let value = desk.read("a".into()).metadata("a", "b").call(&mut endpoint);
+    assert_eq!(value.unwrap().unwrap(), "b");
 }
 
 #[test]

@@ -149,7 +149,7 @@ fn each_failure_to_encode_or_decode_gives_its_reason() {
     assert_refused(sent!(Postcard, 7, u8 => Even), &["7 is odd"]);
     let before_1970 = std::time::UNIX_EPOCH - std::time::Duration::from_secs(1);
     assert_refused(sent!(Postcard, before_1970, std::time::SystemTime), &["UNIX_EPOCH"]);
-    assert!(matches!(sent!(Postcard, (1, 2), (u8, u8) => u8), Err(Error::BadArguments)));
+    assert!(matches!(sent!(Postcard, (1, 2), (u8, u8) => u8), Err(Error::InvalidArguments { .. })));
 
     amcell::rpc::service! { trait Shop for ShopClient { fn order() -> Order; } }
     impl Shop for () {
@@ -166,12 +166,15 @@ fn each_failure_to_encode_or_decode_gives_its_reason() {
 #[test]
 fn a_length_that_no_bytes_back_is_refused_quickly() {
     assert_eq!(sent!(Postcard, 1000, u64 => Vec<()>).unwrap().len(), 1000);
-    assert!(matches!(sent!(Postcard, u64::MAX / 2, u64 => Vec<()>), Err(Error::BadArguments)));
+    assert!(matches!(
+        sent!(Postcard, u64::MAX / 2, u64 => Vec<()>),
+        Err(Error::InvalidArguments { .. })
+    ));
     let map = sent!(Postcard, u64::MAX / 2, u64 => BTreeMap<(), ()>);
-    assert!(matches!(map, Err(Error::BadArguments)));
+    assert!(matches!(map, Err(Error::InvalidArguments { .. })));
     // Each of these would be allowed alone.
     let nested = sent!(Postcard, vec![1 << 19; 100_000], Vec<u64> => Vec<Vec<()>>);
-    assert!(matches!(nested, Err(Error::BadArguments)));
+    assert!(matches!(nested, Err(Error::InvalidArguments { .. })));
 }
 
 #[test]
@@ -273,7 +276,10 @@ mod message_pack {
         assert_refused(sent!(MessagePack, new(300, 3), New => Old), &["`Old`", "300"]);
         assert_refused(sent!(MessagePack, Old { a: 1, b: 2 }, Old => Strict), &["`needed`"]);
         assert_eq!(sent!(MessagePack, 5, u8 => Option<u8>).unwrap(), Some(5));
-        assert!(matches!(sent!(Postcard, new(2, 3), New => Old), Err(Error::BadArguments)));
+        assert!(matches!(
+            sent!(Postcard, new(2, 3), New => Old),
+            Err(Error::InvalidArguments { .. })
+        ));
         assert_eq!(sent!(Postcard, 300, u16 => u64).unwrap(), 300);
 
         #[derive(Debug, PartialEq, Serialize, Deserialize)]

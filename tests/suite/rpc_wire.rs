@@ -31,9 +31,9 @@ pub struct Raw {
 }
 
 impl Raw {
-    fn new(rig: &Rig, format: u8) -> Self {
+    fn new(rig: &Rig) -> Self {
         let mut builder = builder();
-        let received = builder.newest_format(format).state(Received::new());
+        let received = builder.state(Received::new());
         builder.on_reply_with(ReplyId::<[u8]>::named(ANSWER), received, |all, reply, bytes| {
             all.push_back((ANSWER, reply.peer(), bytes.to_vec()))
         });
@@ -49,7 +49,7 @@ impl Raw {
     }
 
     pub fn connect(rig: &Rig, address: std::net::SocketAddr) -> Self {
-        let mut raw = Self::new(rig, 2);
+        let mut raw = Self::new(rig);
         raw.peer = Some(raw.endpoint.connect(address).unwrap());
         raw
     }
@@ -137,7 +137,7 @@ fn a_server_reads_and_writes_the_samples() {
     for (handler, call, answer) in [
         (PING, "N 00000000", "N 00 000000"),
         ("Wire.add", "N 00000000 ac02 01", "N 00 000000 ad02"),
-        ("Wire.add", "N 00000000 01", "N 03 000000 01 .."),
+        ("Wire.add", "N 00000000 01", "N 03 000000 02 .."),
         (
             "Wire.read",
             "N 80000000 02 0001 'a' 0000 0001 'k' 0002 c3a9 01 'k'",
@@ -183,16 +183,13 @@ fn client_of(rig: &Rig, raw: &Raw) -> (Endpoint, Rpc, Peer) {
 #[test]
 fn a_client_writes_and_reads_the_samples() {
     let rig = Rig::perfect();
-    let raw = &mut Raw::new(&rig, 2);
+    let raw = &mut Raw::new(&rig);
     let (mut client, rpc, peer) = client_of(&rig, raw);
     let (client, wire) = (&mut client, WireClient::new(rpc, peer));
     for (answer, outcome) in [
         ("00 000000 ad02", "Ok(301)"),
-        ("03 000000", "Err(BadArguments)"),
-        ("03 000000 01 'why'", "Err(BadArguments)"),
         ("03 000000 02 'why'", r#"Err(InvalidArguments { reason: "why" })"#),
         ("03 000000 03 'why'", r#"Err(Refused { reason: "why" })"#),
-        ("04 000000", "Err(BadResult)"),
         ("04 000000 02 'why'", r#"Err(InvalidResult { reason: "why" })"#),
         ("05 000000", "Err(Panicked)"),
         ("06 000000", "Err(Abandoned)"),
@@ -204,7 +201,6 @@ fn a_client_writes_and_reads_the_samples() {
         ("0a 000000", "Err(ResultTooLarge)"),
         // A later release can add details and codes.
         ("07 000000 ff 'why'", "Err(Busy)"),
-        ("ff 000000", "Err(BadResult)"),
     ] {
         let ticket =
             wire.add(300, 1).metadata("k", "é").timeout(millis(1000)).start(client).unwrap();
@@ -231,23 +227,6 @@ fn a_client_writes_and_reads_the_samples() {
     raw.expect(STEER, "N 00000000");
 }
 
-#[test]
-fn a_server_with_format_1_gets_no_metadata_and_is_held_to_its_window() {
-    let rig = Rig::perfect();
-    let raw = &mut Raw::new(&rig, 1);
-    let (mut client, rpc, peer) = client_of(&rig, raw);
-    let call = WireClient::new(rpc, peer).count(99).metadata("k", "v");
-    let mut stream = call.start(&mut client).unwrap();
-    client.flush();
-    raw.expect("Wire.count", "N 00000000 63");
-    for item in 0..65 {
-        raw.send(LATE, &format!("N 01 {item:06x} 00"));
-        client.poll_for(millis(1)).unwrap();
-    }
-    raw.expect(STEER, "N 00000000");
-    assert_eq!(std::iter::from_fn(|| stream.next(&mut client).ok()?).count(), 64);
-}
-
 #[cfg(feature = "msgpack")]
 #[test]
 fn message_pack_has_the_samples_bytes() {
@@ -268,7 +247,7 @@ fn message_pack_has_the_samples_bytes() {
         Kind::Pair(-1, [10, 0, 0, 1].into()),
     ];
     let rig = Rig::perfect();
-    let raw = &mut Raw::new(&rig, 2);
+    let raw = &mut Raw::new(&rig);
     let (mut client, rpc, peer) = client_of(&rig, raw);
     let ticket = PackedClient::new(rpc, peer).echo(kinds.clone()).start(&mut client).unwrap();
     client.flush();
@@ -313,7 +292,7 @@ mod uploads {
 
     #[test]
     fn an_async_client_writes_and_reads_the_samples() {
-        let (runtime, raw) = (tokio::runtime::Runtime::new().unwrap(), &mut Raw::new(&Rig::Udp, 2));
+        let (runtime, raw) = (tokio::runtime::Runtime::new().unwrap(), &mut Raw::new(&Rig::Udp));
         let client = Client::builder().address(raw.endpoint.local_addr()).connect_timeout(PATIENCE);
         let call = runtime.spawn(async {
             WireClient::new(client.connect().await?).sum(stream::iter([7, 8])).await

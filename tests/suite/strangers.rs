@@ -21,7 +21,8 @@ fn keyed(key: Option<u8>) -> (Builder, State<Log>) {
 /// A hello in the given version of the wire format.
 pub fn hello(version: u8) -> [u8; 53] {
     let mut bytes = [0; 53];
-    (bytes[5], bytes[6], bytes[22]) = (0xC1, version, 1);
+    bytes[5..7].copy_from_slice(&[0xC1, version]);
+    bytes[22..24].copy_from_slice(&[1, 2]);
     reseal(&mut bytes);
     bytes
 }
@@ -153,26 +154,36 @@ fn reassembly_is_refused_past_its_limit() {
     assert_eq!(client[log].echoes.len(), 2);
 }
 
+/// amcell 0.1 has wire format 1, and so sends zero where a hello or a challenge names a newer one.
 #[test]
 fn a_version_mismatch_names_both_versions() {
     let rig = Rig::perfect();
     let (network, datagrams) = (rig.network(), rig.record());
     let last = || datagrams.lock().unwrap().pop().unwrap().2;
-    let (mut endpoint, future) = (rig.bind(logging().0), "10.0.0.2:9".parse().unwrap());
-    network.inject(future, endpoint.local_addr(), &hello(2));
-    idle(&mut endpoint, millis(1));
-    let mut refusal = last();
-    assert_eq!(refusal[5..7], [0xC5, 1], "a refusal, in version 1");
+    let (mut endpoint, other) = (rig.bind(logging().0), "10.0.0.2:9".parse().unwrap());
+    let mut old_hello = hello(1);
+    old_hello[23..26].fill(0);
+    reseal(&mut old_hello);
+    for hello in [old_hello, hello(3)] {
+        network.inject(other, endpoint.local_addr(), &hello);
+        idle(&mut endpoint, millis(1));
+        assert_eq!(last()[5..7], [0xC5, 2], "a refusal that names format 2");
+    }
 
-    // The same refusal, as version 2 would send it to our hello.
-    let peer = endpoint.start_connect(future).unwrap();
-    refusal[6] = 2;
-    refusal[7..15].copy_from_slice(&last()[15..23]);
-    reseal(&mut refusal);
-    network.set_filter(|_, _, _| false);
-    network.inject(future, endpoint.local_addr(), &refusal);
-    let error = endpoint.wait().on(peer).until(|_| false).unwrap_err().to_string();
-    assert!(error.contains("wire format 2, and this side 1"), "{error}");
+    let (old_challenge, later_refusal) = ([0xC2, 1], [0xC5, 3]);
+    for (start, theirs) in [(old_challenge, 1), (later_refusal, 3)] {
+        let (held, caught) = std::sync::mpsc::channel();
+        network.set_filter(move |_, _, bytes| held.send(bytes.to_vec()).is_err());
+        let peer = endpoint.start_connect(other).unwrap();
+        let mut answer = caught.recv().unwrap();
+        answer[5..7].copy_from_slice(&start);
+        answer.copy_within(15..23, 7);
+        answer[15..35].fill(0);
+        reseal(&mut answer);
+        network.inject(other, endpoint.local_addr(), &answer);
+        let error = endpoint.wait().on(peer).until(|_| false).unwrap_err().to_string();
+        assert!(error.contains(&format!("wire format {theirs}, and this side 2")), "{error}");
+    }
 }
 
 #[test]

@@ -234,12 +234,9 @@ fn eight_senders_share_a_bottleneck_fairly_and_resend_little() {
 }
 
 #[test]
-fn a_window_that_is_set_holds_on_either_side_and_so_does_format_1s() {
+fn a_window_that_is_set_holds_on_either_side() {
     let fixed: fn(&mut Builder) = |builder| _ = builder.window_cells(1000);
-    let old: fn(&mut Builder) = |builder| _ = builder.newest_format(1);
-    for (configure, cells) in
-        [([fixed, |_| {}], 1000.0), ([|_| {}, fixed], 1000.0), ([old, |_| {}], 4096.0)]
-    {
+    for (configure, cells) in [([fixed, |_| {}], 1000.0), ([|_| {}, fixed], 1000.0)] {
         let outcomes = Run { configure, there: Load::Send(40), ..Run::on(path(50, 100)) }.go();
         let per_round_trip = outcomes[0].total() / 8e-6 * 0.050 / 40.0;
         assert!((0.85 * cells..cells).contains(&per_round_trip), "{per_round_trip} of {cells}");
@@ -317,12 +314,13 @@ fn datagrams_grow_to_what_the_path_and_both_settings_allow_and_shrink_in_a_black
 }
 
 #[test]
-fn the_round_trip_is_measured_at_any_delay_in_both_formats_and_causes_no_probes() {
-    for (format, one_way) in [1, 2].into_iter().flat_map(|it| [5, 25, 400].map(|ms| (it, ms))) {
+fn the_round_trip_is_measured_at_any_delay_on_both_kinds_of_link_and_causes_no_probes() {
+    for (is_bare, one_way) in
+        [true, false].into_iter().flat_map(|it| [5, 25, 400].map(|ms| (it, ms)))
+    {
         let rig = Rig::simulated(1, Faults::none().latency(millis(one_way)));
-        let mut server = logging().0;
-        server.newest_format(format);
-        let (_server, mut client, peer) = rig.pair(server, logging().0);
+        let side = || if is_bare { crate::rig::bare(logging().0) } else { logging().0 };
+        let (_server, mut client, peer) = rig.pair(side(), side());
         for _ in 0..40 {
             client.request(peer, ECHO, b"ping").unwrap();
             client.wait_handled(peer).unwrap();

@@ -1,24 +1,23 @@
-//! The wire formats, byte for byte. If this fails, peers of earlier releases no longer understand
-//! us.
+//! The wire, byte for byte, and what a peer may add to it.
 
 use std::fmt::Write;
 use std::net::SocketAddr;
 
 use amcell::cell::VirtualCircuit;
 use amcell::sim::Faults;
-use amcell::{Builder, Cause, Error, Key, RequestId};
+use amcell::{Builder, Cause, Error, RequestId};
 
 use crate::hostile::reseal;
 use crate::modes::Mode;
 use crate::rig::{Datagrams, ECHO, NOTE, Rig, idle, logging, millis};
 
 /// A seeded exchange with every kind of cell in it, one datagram to a line.
-fn transcript(format: u8, configure: impl Fn(&mut Builder, u8)) -> String {
+fn transcript(configure: impl Fn(&mut Builder, u8)) -> String {
     let rig = Rig::perfect();
     let datagrams = rig.record();
     let [server, client] = [0, 1].map(|side| {
         let mut builder = logging().0;
-        configure(builder.newest_format(format), side);
+        configure(&mut builder, side);
         builder
     });
     let (server, mut client, peer) = rig.pair(server, client);
@@ -44,20 +43,14 @@ fn lines(datagrams: &Datagrams, server: SocketAddr) -> String {
 }
 
 #[test]
-fn the_bytes_on_the_wire_are_those_of_format_1() {
-    let transcripts = [
-        transcript(1, |_, _| {}),
-        transcript(1, |builder, side| Mode::Keyed.apply(builder, side)),
-        transcript(2, |builder, _| {
-            _ = builder.bare(VirtualCircuit::new(1, 100), VirtualCircuit::new(1, 100))
-        }),
-    ];
-    let text = transcripts.join("\n");
-    assert!(text == include_str!("wire_format_1.txt"), "the wire now carries:\n{text}");
+fn the_bytes_on_a_bare_link_are_those_recorded() {
+    let circuit = VirtualCircuit::new(1, 100);
+    let text = transcript(|builder, _| _ = builder.bare(circuit, circuit));
+    assert!(text == include_str!("wire_format_bare.txt"), "the wire now carries:\n{text}");
     assert_eq!(RequestId::<()>::named("foobar").number(), 0xBF9C_F968, "names hash by FNV-1a");
 }
 
-/// An exchange with what only format 2 has: a channel, a status of two cells, a size probe and a
+/// An exchange with what only a framed link has: a channel, a status of two cells, a size probe and a
 /// move.
 #[cfg(feature = "encryption")]
 fn further_transcript() -> String {
@@ -87,70 +80,23 @@ fn further_transcript() -> String {
 /// Without the feature, a side that has a key does not say that it can encrypt.
 #[cfg(feature = "encryption")]
 #[test]
-fn the_bytes_on_the_wire_are_those_of_format_2() {
-    let keyed = transcript(2, |builder, side| Mode::Keyed.apply(builder, side));
-    let text = [transcript(2, |_, _| {}), keyed, further_transcript()].join("\n");
-    assert!(text == include_str!("wire_format_2.txt"), "the wire now carries:\n{text}");
+fn the_bytes_on_a_framed_link_are_those_recorded() {
+    let keyed = transcript(|builder, side| Mode::Keyed.apply(builder, side));
+    let text = [transcript(|_, _| {}), keyed, further_transcript()].join("\n");
+    assert!(text == include_str!("wire_format_framed.txt"), "the wire now carries:\n{text}");
 }
 
 #[cfg(feature = "encryption")]
 #[test]
 fn the_bytes_on_the_wire_are_those_of_each_encrypted_mode() {
     let in_mode = |mode: &Mode| {
-        transcript(2, |builder, side| {
+        transcript(|builder, side| {
             mode.apply(builder, side);
             builder.epoch_bits(4);
         })
     };
     let text = Vec::from_iter(Mode::ENCRYPTED.iter().map(in_mode)).join("\n");
     assert!(text == include_str!("wire_format_encrypted.txt"), "the wire now carries:\n{text}");
-}
-
-#[test]
-fn the_newest_format_that_both_sides_have_is_used_with_no_extra_round_trip() {
-    for (formats, is_keyed) in
-        [[1, 1], [1, 2], [2, 1], [2, 2]].into_iter().flat_map(|it| [(it, false), (it, true)])
-    {
-        let rig = Rig::simulated(1, Faults::none().latency(millis(1)));
-        let [server, client] = formats.map(|format| {
-            let mut builder = logging().0;
-            builder.newest_format(format);
-            if is_keyed {
-                builder.key(Key::from_bytes([1; 32]));
-            }
-            builder
-        });
-        let (_server, mut client, peer) = rig.pair(server, client);
-        assert_eq!(rig.network().elapsed(), millis(4));
-        let datagrams = rig.record();
-        client.request(peer, ECHO, b"x").and_then(|()| client.wait_handled(peer)).unwrap();
-        assert!(
-            datagrams
-                .lock()
-                .unwrap()
-                .iter()
-                .all(|(_, _, bytes)| bytes[6] == formats[0].min(formats[1]))
-        );
-    }
-}
-
-#[test]
-fn a_keyed_offer_of_format_2_cannot_be_stripped() {
-    let rig = Rig::perfect();
-    let [mut server, mut client] = [(); 2].map(|()| {
-        let mut builder = logging().0;
-        builder.key(Key::from_bytes([1; 32]));
-        rig.bind(builder)
-    });
-    let (held, caught) = std::sync::mpsc::channel();
-    rig.network().set_filter(move |_, _, bytes| held.send(bytes.to_vec()).is_err());
-    client.start_connect(server.local_addr()).unwrap();
-    let mut hello = caught.recv().unwrap();
-    assert_eq!(std::mem::take(&mut hello[23]), 2);
-    reseal(&mut hello);
-    rig.network().inject(client.local_addr(), server.local_addr(), &hello);
-    idle(&mut server, millis(1));
-    assert_eq!((caught.recv().unwrap()[5], server.counters().drops.unauthenticated), (0xC5, 1));
 }
 
 /// Has a client send three notes while `change` has each datagram on its way, as if both sides were
@@ -175,7 +121,7 @@ fn call_as_later_release(mut change: impl FnMut(&mut Vec<u8>)) -> amcell::Result
         client.poll()?;
     }
     client.wait().on(peer).keep_returned().timeout(millis(1000)).until_handled()?;
-    assert_eq!((&server[log].notes[..], client.wire_format(peer)), (&[0, 1, 2][..], Some(2)));
+    assert_eq!(server[log].notes, [0, 1, 2]);
     for counters in [server.counters(), client.counters()] {
         assert_eq!((counters.drops.duplicate, counters.drops.malformed), (0, 0));
     }

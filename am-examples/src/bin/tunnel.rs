@@ -293,8 +293,7 @@ impl Entrance {
             };
             endpoint.check_peer(connection)?;
             // It waits while the connection is being made, or has all the channels that it can have.
-            let opened =
-                endpoint.wire_format(connection).map(|_| endpoint.open_channel(connection));
+            let opened = endpoint.is_open(connection).then(|| endpoint.open_channel(connection));
             let Some(Ok(channel)) = opened else {
                 self.waiting = Some(socket);
                 return Ok(());

@@ -1,7 +1,4 @@
 //! The messages between `serve` and the commands that call it.
-//!
-//! Commands of different releases talk to each other, so no name, number or layout here may change.
-//! Something new needs a new request, which an older server returns as unknown.
 
 use std::time::Duration;
 

@@ -43,14 +43,13 @@ impl Dispatcher {
         stop_at: Nanos,
     ) -> Result<(), Violation> {
         let peer = cells.peer;
-        if let Some(Opened { address, max_message_bytes, connection, format, is_encrypted }) =
-            cells.opened
+        if let Some(Opened { address, max_message_bytes, connection, is_encrypted }) = cells.opened
         {
             let limit = max_message_bytes.min(self.reassembler.max_message_bytes());
             let state = self.context.peers.ensure(peer, address, limit);
             (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
-            (state.connection, state.format, state.is_encrypted) =
-                (connection, format, is_encrypted);
+            state.connection = connection;
+            state.is_encrypted = is_encrypted;
             if connection == peer {
                 log_now!(Info, "connected to {address}");
             }

@@ -13,9 +13,8 @@ use super::{Channel, ChannelMut, State};
 use crate::peer::Cause;
 use crate::proto::connection::{Directory, End};
 use crate::proto::lanes::UnconfirmedRequests;
-use crate::route::Route;
 use crate::time::{Nanos, SECOND};
-use crate::wire::{FORMAT_1, Farewell, PerLane, Setup, widen};
+use crate::wire::{Farewell, PerLane, widen};
 
 /// How long a closing side that has nothing outstanding waits for a silent peer, if peers have no
 /// timeout.
@@ -156,23 +155,6 @@ impl ChannelMut<'_> {
         self.end(End::Abandoned(cause));
     }
 
-    /// Ends the connection if its peer has moved where it cannot be followed, and tells it so.
-    pub(super) fn on_unchecked_move(
-        &mut self,
-        route: Route,
-        since: Nanos,
-        outlet: &mut Outlet<'_>,
-    ) {
-        // A peer that answers probes to its old address has not moved. It only sends from another.
-        if !self.channel.recovery.has_answer_since(since) {
-            self.end(End::Lost(Cause::AddressChanged));
-            let reset = Setup::Reset { id: self.connection.local_offer().id };
-            // If this is lost, the peer's next datagram gets another.
-            let _ =
-                outlet.handshake.send(&route, reset, &[], outlet.sink, &mut self.channel.counters);
-        }
-    }
-
     /// Ends the connection with no farewell, even if it has ended already and still owes one.
     pub(in crate::proto) fn end_in_child(&mut self) {
         match self.connection.ended() {
@@ -240,10 +222,10 @@ impl ChannelMut<'_> {
             Some(End::PeerLeft { .. } | End::Replaced | End::Forked)
         );
         if let Some((path, _)) = self.connection.outlet().filter(|_| is_news) {
-            // The `Gone` of format 1 does not say where our requests end. A peer that may lack some
+            // The `Gone` of a bare link does not say where our requests end. A peer that may lack some
             // is told that first, so that it knows whether this is a clean close.
             let ours = &self.channel.lanes.send.requests;
-            let closing = (path.link.format().version == FORMAT_1.version && !ours.is_delivered())
+            let closing = (path.link.format().is_bare() && !ours.is_delivered())
                 .then(|| Farewell::Closing(ours.last() as u32));
             let directory = self.connection.directory.as_deref();
             let gone = Some(self.channel.gone(directory.is_some_and(|it| it.has_cut_requests)));

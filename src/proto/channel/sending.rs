@@ -197,7 +197,6 @@ impl ChannelMut<'_> {
             None => {}
             // A challenge that fails to leave is repeated like one that is lost.
             Some(Move::Challenge(route, cell)) => _ = self.send_path_cells(route, cell, 1, outlet),
-            Some(Move::Unchecked { route, since }) => self.on_unchecked_move(route, since, outlet),
             Some(Move::Followed) => return true,
         }
         false

@@ -108,7 +108,7 @@ impl ChannelMut<'_> {
         if let Some(probe) = status.and_then(|status| status.probe).filter(|_| is_current) {
             self.channel.acks.on_probe(probe);
         }
-        if let Some(cell) = PathCell::decode(&cells[0]).filter(|_| format.has_path_cells) {
+        if let Some(cell) = PathCell::decode(&cells[0]).filter(|_| !format.is_bare()) {
             self.connection.on_path_cell(now, from, cell, cells.len());
         }
         let control_cells = cells.iter().take_while(|cell| cell.kind() == Kind::Control).count();

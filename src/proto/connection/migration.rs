@@ -20,8 +20,6 @@ const MIN_WAIT: Nanos = 10 * MILLISECOND;
 /// How much longer than that a new address has to answer. Its path may be far longer than the old
 /// one (section 8.2.4).
 const ANSWER_TIME: Nanos = 3000 * MILLISECOND;
-/// The same for the old address, in a format that cannot ask the new one.
-const PROBE_TIME: Nanos = 500 * MILLISECOND;
 /// The pause between challenges doubles up to this.
 const MAX_CHALLENGE_PAUSE: Nanos = 100 * MILLISECOND;
 
@@ -29,7 +27,6 @@ pub(super) struct Candidate {
     route: Route,
     /// The position of the first datagram from there.
     position: u64,
-    since: Nanos,
     /// Until then, the old address may still speak up.
     wait_until: Nanos,
     give_up_at: Nanos,
@@ -58,11 +55,6 @@ pub(in crate::proto) enum Move {
     Challenge(Route, PathCell),
     /// The connection has followed the peer.
     Followed,
-    /// The peer has been at this address `since` then, and the format has no way to check it.
-    Unchecked {
-        route: Route,
-        since: Nanos,
-    },
 }
 
 impl Connection {
@@ -103,26 +95,24 @@ impl Connection {
             path.candidate.take_if(|candidate| position >= candidate.position);
             return false;
         }
-        let (cells, can_check) = (1 + checked.cells.len(), path.link.format().has_path_cells);
+        let cells = 1 + checked.cells.len();
         if let Some(known) = path.candidate.as_mut().filter(|it| it.route.remote == from.remote) {
             known.allowance =
-                known.allowance.saturating_add(usize::from(checked.is_newest && can_check) * cells);
+                known.allowance.saturating_add(usize::from(checked.is_newest) * cells);
             return false;
         }
         // A replay is never the newest (section 9.3).
         let Some(token) = checked.is_newest.then(random).flatten() else { return false };
         let wait_until = now + wait.max(MIN_WAIT);
-        let time = if can_check { ANSWER_TIME } else { PROBE_TIME };
         path.candidate = Some(Box::new(Candidate {
             route: from,
             position,
-            since: now,
             wait_until,
-            give_up_at: wait_until + time,
+            give_up_at: wait_until + ANSWER_TIME,
             token,
             challenge_at: now,
             challenges: 0,
-            allowance: if can_check { cells } else { 0 },
+            allowance: cells,
             has_answered: false,
         }));
         true
@@ -150,7 +140,7 @@ impl Connection {
     pub fn next_move(&mut self, now: Nanos) -> Option<Move> {
         let old = self.route.remote;
         let path = self.path_mut()?;
-        let (can_check, candidate) = (path.link.format().has_path_cells, path.candidate.as_mut()?);
+        let candidate = path.candidate.as_mut()?;
         if now < candidate.decide_at() {
             return (now >= candidate.next_challenge_at()).then(|| {
                 let pause = path.pipe.probe_timeout() << candidate.challenges.min(16);
@@ -160,10 +150,10 @@ impl Connection {
                 Move::Challenge(candidate.route, PathCell::Challenge(candidate.token))
             });
         }
-        let Candidate { route, since, has_answered, .. } = *path.candidate.take()?;
+        let Candidate { route, has_answered, .. } = *path.candidate.take()?;
         if !has_answered {
             // If the challenges were only lost, the peer's next datagram starts another check.
-            return (!can_check).then_some(Move::Unchecked { route, since });
+            return None;
         }
         path.pipe.on_moved(now, route.remote.ip() == old.ip());
         (self.route, self.source) = (route, route);

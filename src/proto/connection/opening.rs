@@ -141,7 +141,7 @@ impl Connection {
             unreachable!("only a connection that has a link is opened, and only once")
         };
         let most = if link.has_link_cells() { config.max_carried_cells } else { 1 };
-        let size = PathSize::new(most, link.format().has_path_cells);
+        let size = PathSize::new(most);
         // The join or the welcome may have been repeated, so this is only an upper bound.
         let pipe = Pipe::new(link.format(), size, now - self.set_up_at);
         let ring = self.route.ring.zip(self.remote_offer).map(|(id, offer)| Ring {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use super::{Initiator, Session};
 use crate::route::Route;
 use crate::time::{MILLISECOND, Nanos};
-use crate::wire::{Features, Format, MAX_CHOICES, Offer, Setup};
+use crate::wire::{Features, MAX_CHOICES, Offer, Setup};
 
 /// The wait for an answer starts at the first of these, and doubles up to the second.
 const FIRST_RETRY: Nanos = 5 * MILLISECOND;
@@ -18,15 +18,13 @@ pub(in crate::proto) struct Challenge {
     /// The index of the route whose hello it answers.
     pub choice: u8,
     pub cookie: u64,
-    /// The version of the connection's format.
-    pub format: u8,
     pub features: Features,
 }
 
 impl Challenge {
     /// `offer` as the join has it.
     pub fn applied_to(self, offer: Offer) -> Offer {
-        Offer { features: self.features, ..offer }.in_format(Format::up_to(self.format))
+        Offer { features: self.features, ..offer }
     }
 }
 
@@ -68,7 +66,7 @@ impl Dial {
         self.interval > FIRST_RETRY
     }
 
-    /// The cells to send now, each with its route. `offer` is in the newest format.
+    /// The cells to send now, each with its route.
     pub fn attempt(&mut self, now: Nanos, offer: Offer) -> Vec<(Route, Setup)> {
         self.retry_at = now + self.interval;
         self.interval = (2 * self.interval).min(LAST_RETRY);
@@ -149,7 +147,7 @@ mod tests {
     };
 
     fn challenge(choice: u8, cookie: u64) -> Challenge {
-        Challenge { choice, cookie, format: 2, features: Features::NONE }
+        Challenge { choice, cookie, features: Features::NONE }
     }
 
     fn routes() -> [Route; 2] {

@@ -28,14 +28,12 @@ use crate::peer::Cause;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{self, FORMAT_1, Features, Format, Framing, Offer, Refusal, Setup, Tag};
+use crate::wire::{self, Features, Framing, Offer, Refusal, Setup, Tag};
 use exchange::Credentials;
 
 /// What an endpoint needs for the handshakes of all its connections.
 pub(super) struct Handshake {
     pub framing: Framing,
-    /// The newest format that this endpoint offers.
-    pub newest: &'static Format,
     /// What it can do and asks for.
     pub features: Features,
     key: Option<Secret>,
@@ -51,7 +49,7 @@ pub(super) enum Verdict {
     Respond(Setup),
     /// The cell lacks the right key. A hello is told why.
     Unauthenticated(Option<Setup>),
-    /// The two sides do not agree on encryption or identities, which the response tells the caller.
+    /// The two sides differ in their format, in encryption or in identities. The response says so.
     Unfit(Refusal, Setup),
     /// A caller that receives at its address asks for a connection.
     Join {
@@ -80,19 +78,8 @@ pub(super) enum Verdict {
 impl Handshake {
     pub fn new(config: &Config, cookies: Cookies) -> Self {
         let Config { framing, features, epoch_bits, .. } = *config;
-        // A bare link has no link cells, which are what later formats have changed.
-        let newest = if framing.has_connection_ids() { config.format } else { FORMAT_1 };
-        let features = if newest.has_features { features } else { Features::NONE };
         let credentials = Credentials::new(config.key.as_ref(), config.identity.clone());
-        Self {
-            framing,
-            newest,
-            features,
-            key: config.key.clone(),
-            credentials,
-            epoch_bits,
-            cookies,
-        }
+        Self { framing, features, key: config.key.clone(), credentials, epoch_bits, cookies }
     }
 
     /// The link for a connection to which the two sides have brought these offers. An encrypted one
@@ -102,12 +89,7 @@ impl Handshake {
             (Some(secrets), _) => Keying::Exchanged(secrets, self.epoch_bits),
             (None, key) => key.as_ref().map_or(Keying::None, Keying::Shared),
         };
-        Link::new(
-            Format::up_to(remote.version),
-            self.framing,
-            keying,
-            [local.answering(remote), remote],
-        )
+        Link::new(self.framing, keying, [local.answering(remote), remote])
     }
 
     /// As [`Credentials::initiate`].
@@ -127,27 +109,18 @@ impl Handshake {
 
     /// Judges `cell`, which came from `sender` and reads as `setup`.
     pub fn judge(&self, now: Nanos, sender: SocketAddr, cell: &Cell, setup: Setup) -> Verdict {
-        let common = |theirs: u8| theirs.min(self.newest.version);
-        let challenge = |to, choice, theirs| {
-            let (cookie, newest) = (self.cookies.make(now, sender, to), common(theirs));
-            Verdict::Respond(Setup::Challenge {
-                to,
-                cookie,
-                choice,
-                newest,
-                features: self.features,
-            })
+        let ours = self.framing.format().version;
+        let cause = |reason| cause(reason, ours);
+        let challenge = |to, choice| {
+            let cookie = self.cookies.make(now, sender, to);
+            let features = self.features;
+            Verdict::Respond(Setup::Challenge { to, cookie, choice, newest: ours, features })
         };
-        let unfit = |to, choice, theirs: u8, reason| {
-            // A caller with only format 1 ignores new reasons, and does need another format.
-            let is_known = Format::up_to(theirs).has_features;
-            let told = if is_known { reason } else { Refusal::Version(self.newest.version) };
-            Verdict::Unfit(reason, Setup::Refusal { to, reason: told, choice })
-        };
+        let unfit =
+            |to, choice, reason| Verdict::Unfit(reason, Setup::Refusal { to, reason, choice });
         match (setup, self.authenticate(cell)) {
             (Setup::ForeignHello { from, choice }, _) => {
-                let reason = Refusal::Version(FORMAT_1.version);
-                Verdict::Respond(Setup::Refusal { to: from, reason, choice })
+                unfit(from, choice, Refusal::Version(ours))
             }
             (Setup::Refusal { to, reason, .. }, _) => Verdict::Refused { to, cause: cause(reason) },
             (Setup::Reset { id }, _) => Verdict::Reset { id },
@@ -155,43 +128,41 @@ impl Handshake {
                 Verdict::Unauthenticated(Some(Setup::Refusal { to: from, reason, choice }))
             }
             (_, Err(_)) => Verdict::Unauthenticated(None),
-            (Setup::Hello { from, choice, newest, features }, Ok(())) => {
-                // A side that has only format 1 knows nothing of features.
-                match agree(
-                    self.features,
-                    if self.newest.has_features { features } else { Features::NONE },
-                ) {
-                    Ok(_) => challenge(from, choice, newest),
-                    Err(reason) => unfit(from, choice, newest, reason),
-                }
+            (Setup::Hello { from, choice, newest, .. }, Ok(())) if newest < ours => {
+                unfit(from, choice, Refusal::Version(ours))
             }
-            // Only a challenge from a predecessor at this address can have offered such a format.
-            (Setup::Join { offer, choice, .. }, Ok(())) if offer.version > self.newest.version => {
-                challenge(offer.id, choice, offer.version)
+            (Setup::Challenge { to, newest, .. }, Ok(())) if newest < ours => {
+                Verdict::Refused { to, cause: cause(Refusal::Version(newest)) }
             }
-            (Setup::Welcome { offer, .. }, Ok(())) if offer.version > self.newest.version => {
+            (Setup::Join { offer, .. } | Setup::Welcome { offer, .. }, Ok(()))
+                if offer.version != ours =>
+            {
                 Verdict::Unauthenticated(None)
+            }
+            (Setup::Hello { from, choice, features, .. }, Ok(())) => {
+                match agree(self.features, features) {
+                    Ok(_) => challenge(from, choice),
+                    Err(reason) => unfit(from, choice, reason),
+                }
             }
             (Setup::Join { cookie, offer, choice }, Ok(())) => {
                 let agreed = agree(self.features, offer.features);
                 if let Err(reason) = agreed {
-                    unfit(offer.id, choice, offer.version, reason)
+                    unfit(offer.id, choice, reason)
                 } else if agreed == Ok(offer.features)
                     && self.cookies.is_valid(now, sender, offer.id, cookie)
                 {
                     Verdict::Join { offer, choice }
                 } else {
-                    // The cookie may only have expired, or be from before a restart. It may also be
-                    // from an older endpoint, relayed to make the caller settle for its format.
-                    challenge(offer.id, choice, self.newest.version)
+                    // The cookie may only have expired, or be from before a restart.
+                    challenge(offer.id, choice)
                 }
             }
-            (Setup::Challenge { to, cookie, choice, newest, features }, Ok(())) => {
+            (Setup::Challenge { to, cookie, choice, features, .. }, Ok(())) => {
                 match agree(features, self.features) {
-                    Ok(features) => Verdict::Challenge {
-                        to,
-                        challenge: Challenge { choice, cookie, format: common(newest), features },
-                    },
+                    Ok(features) => {
+                        Verdict::Challenge { to, challenge: Challenge { choice, cookie, features } }
+                    }
                     Err(reason) => Verdict::Refused { to, cause: cause(reason) },
                 }
             }
@@ -266,10 +237,10 @@ fn setup_tag(key: &Secret, cell: &Cell) -> Tag {
     key.derive(Setup::TAG_PURPOSE, Setup::signed_part(cell))
 }
 
-fn cause(reason: Refusal) -> Cause {
+/// What a refusal means to a side whose format has the version `ours`.
+fn cause(reason: Refusal, ours: u8) -> Cause {
     match reason {
-        // The version that the peer has turned down is that of the hello.
-        Refusal::Version(theirs) => Cause::VersionMismatch { ours: FORMAT_1.version, theirs },
+        Refusal::Version(theirs) => Cause::VersionMismatch { ours, theirs },
         Refusal::KeyRequired => Cause::KeyRequired,
         Refusal::KeyUnexpected => Cause::KeyUnexpected,
         Refusal::WrongKey => Cause::WrongKey,
@@ -326,9 +297,6 @@ mod tests {
             let join = |cookie| Setup::Join { cookie, offer: OFFER, choice: 3 };
             assert_eq!(judge(0, keys, join(cookie)), Verdict::Join { offer: OFFER, choice: 3 });
             assert_eq!(judge(0, keys, join(!cookie)), answer);
-            let misled =
-                Setup::Join { cookie: !cookie, offer: OFFER.in_format(FORMAT_1), choice: 3 };
-            assert_eq!(judge(0, keys, misled), answer, "it is offered the newest format again");
             assert!(matches!(judge(60 * SECOND, keys, join(cookie)), Verdict::Respond(_)));
         }
     }
@@ -341,11 +309,14 @@ mod tests {
             ([None, Some(1)], Refusal::KeyUnexpected),
         ] {
             let refusal = Setup::Refusal { to: 7, reason, choice: 0 };
-            let hello = Setup::Hello { from: 7, choice: 0, newest: 1, features: Features::NONE };
+            let hello = Setup::Hello { from: 7, choice: 0, newest: 2, features: Features::NONE };
             assert_eq!(judge(0, keys, hello), Verdict::Unauthenticated(Some(refusal)));
             let welcome = Setup::Welcome { to: 1, offer: OFFER };
             assert_eq!(judge(0, keys, welcome), Verdict::Unauthenticated(None));
-            assert_eq!(judge(0, keys, refusal), Verdict::Refused { to: 7, cause: cause(reason) });
+            assert_eq!(
+                judge(0, keys, refusal),
+                Verdict::Refused { to: 7, cause: cause(reason, 2) }
+            );
         }
     }
 }

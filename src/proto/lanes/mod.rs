@@ -62,8 +62,7 @@ impl Lanes {
     pub fn open(&mut self, format: &'static Format, [local, remote]: [Offer; 2]) {
         self.windows.most = self.windows.most.min(format.max_window_cells);
         self.send.for_each(|lane| lane.open(remote.credit));
-        let credit = local.in_format(format).credit;
-        self.receive.for_each(|lane| lane.open(format, credit, self.windows.least));
+        self.receive.for_each(|lane| lane.open(format, local.credit, self.windows.least));
     }
 
     /// Sorts the cells of one datagram into their lanes, and returns how many were new.

@@ -2,7 +2,7 @@
 
 use super::early::{EarlyCells, Pieces};
 use crate::wire::cell::Cell;
-use crate::wire::{Ack, Base, FORMAT_1, Format, Lane, SackRange};
+use crate::wire::{Ack, BARE, Base, Format, Lane, SackRange};
 
 /// The cells from `consumed` to `received` are lent to the handlers, in the inbox or in its
 /// overflow, in that order. No cell from the [limit](Self::limit) on is kept.
@@ -41,7 +41,7 @@ impl ReceiveLane {
             promised: 0,
             window: 0,
             on_wire: 0,
-            format: FORMAT_1,
+            format: BARE,
             is_mid_message: false,
         }
     }
@@ -312,7 +312,7 @@ mod tests {
     use std::ops::Range;
 
     use super::*;
-    use crate::wire::FORMAT_2;
+    use crate::wire::FRAMED;
     use crate::wire::cell::{Kind, VirtualCircuit};
 
     fn lane(format: &'static Format, window: usize) -> ReceiveLane {
@@ -330,7 +330,7 @@ mod tests {
 
     #[test]
     fn runs_in_any_order_come_out_once_and_in_order_while_the_numbers_wrap() {
-        for (format, window, spread) in [(FORMAT_1, 100, 160), (FORMAT_2, 30_000, 40_000)] {
+        for (format, window, spread) in [(BARE, 100, 160), (FRAMED, 30_000, 40_000)] {
             let (mut rng, mut lane) = (fastrand::Rng::with_seed(1), lane(format, window));
             let first = (1 << 32) - 50_000;
             lane.skip(first);
@@ -356,7 +356,7 @@ mod tests {
 
     #[test]
     fn credit_is_the_room_in_the_window_up_to_the_share_of_the_buffer_and_the_wire() {
-        let mut lane = lane(FORMAT_1, 100);
+        let mut lane = lane(BARE, 100);
         accept(&mut lane, 0..10);
         assert!(lane.is_short_of_credit(1000));
         assert_eq!([1000, 20].map(|share| lane.grant(share).credit), [90, 20]);
@@ -369,7 +369,7 @@ mod tests {
 
     #[test]
     fn an_overflow_waits_for_the_inbox_that_is_lent() {
-        let (mut lane, full) = (lane(FORMAT_2, 4 * Pieces::FULL), Pieces::FULL as u64);
+        let (mut lane, full) = (lane(FRAMED, 4 * Pieces::FULL), Pieces::FULL as u64);
         assert_eq!(accept(&mut lane, 0..full) + accept(&mut lane, full..full + 5), full + 5);
         let lent = lane.lend();
         lane.assert_invariants();
@@ -379,7 +379,7 @@ mod tests {
 
     #[test]
     fn a_window_that_shrinks_honours_its_credit_until_it_is_trimmed() {
-        let mut lane = lane(FORMAT_2, 100);
+        let mut lane = lane(FRAMED, 100);
         lane.grant(1000);
         lane.set_window(20, 0);
         assert!(lane.is_overcommitted() && accept(&mut lane, 50..60) == 10);

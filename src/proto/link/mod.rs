@@ -17,7 +17,6 @@ use replay::{Age, ReplayWindow};
 
 /// One side's sealing and checking of a connection's datagrams.
 pub(super) struct Link {
-    format: &'static Format,
     framing: Framing,
     /// `None` on a bare link, which has no link cells, and trusts its path to keep order.
     framed: Option<Framed>,
@@ -55,12 +54,8 @@ pub(super) enum Rejection {
 }
 
 impl Link {
-    pub fn new(
-        format: &'static Format,
-        framing: Framing,
-        keying: Keying<'_>,
-        [local, remote]: [Offer; 2],
-    ) -> Self {
+    pub fn new(framing: Framing, keying: Keying<'_>, [local, remote]: [Offer; 2]) -> Self {
+        let format = framing.format();
         let (has_link_cells, is_encrypted) =
             (framing.has_connection_ids(), matches!(keying, Keying::Exchanged(..)));
         assert_eq!(is_encrypted, remote.features.encrypts(), "a link has what was agreed");
@@ -71,16 +66,16 @@ impl Link {
         let framed = has_link_cells.then(|| Framed {
             version: format.version | if is_encrypted { ENCRYPTED } else { 0 },
             remote_id: remote.id,
-            protection: Protection::new(format, keying, local, remote),
+            protection: Protection::new(keying, local, remote),
             cells_sent: 0,
             replay: ReplayWindow::new(format.max_lateness_cells),
         });
-        Self { format, framing, framed }
+        Self { framing, framed }
     }
 
     #[inline]
     pub fn format(&self) -> &'static Format {
-        self.format
+        self.framing.format()
     }
 
     /// Whether each datagram names its connection and carries acknowledgements. If not, only status
@@ -239,34 +234,29 @@ mod tests {
     use super::*;
     use crate::key::{Key, Secret};
     use crate::wire::cell::{Kind, VirtualCircuit};
-    use crate::wire::{FORMAT_1, FORMAT_2, Features, Lane, Piece};
+    use crate::wire::{FRAMED, Features, Lane, Piece};
 
-    /// A format, and the byte that a key is made of. From 100 on, that is for encryption.
-    type Terms = (&'static Format, Option<u8>);
-    const ALL_TERMS: [Terms; 5] = [
-        (FORMAT_1, None),
-        (FORMAT_1, Some(1)),
-        (FORMAT_2, None),
-        (FORMAT_2, Some(1)),
-        (FORMAT_2, Some(100)),
-    ];
+    /// The byte that a key is made of. From 100 on, that is for encryption.
+    type Terms = Option<u8>;
+    const ENCRYPTING: Terms = Some(100);
+    const ALL_TERMS: [Terms; 3] = [None, Some(1), ENCRYPTING];
 
     fn link(terms: Terms, ids: [u64; 2]) -> Link {
         link_with_epochs(terms, ids, 10)
     }
 
-    fn link_with_epochs((format, key): Terms, ids: [u64; 2], epoch_bits: u32) -> Link {
+    fn link_with_epochs(key: Terms, ids: [u64; 2], epoch_bits: u32) -> Link {
         let secret = |byte| Secret::from(Key::from_bytes([byte; 32]));
         let shared = key.map(secret);
         let (keying, features) = match key {
-            Some(byte @ 100..) if format.has_features => {
+            Some(byte @ 100..) => {
                 let secrets = ids.map(|id| secret(byte + id as u8));
                 (Keying::Exchanged(secrets, epoch_bits), Features::ENCRYPTS)
             }
             _ => (shared.as_ref().map_or(Keying::None, Keying::Shared), Features::NONE),
         };
         let offer = |id| Offer { id, nonce: id + 100, version: 2, features, ..Offer::default() };
-        Link::new(format, Framing::Framed, keying, ids.map(|id| offer(id).in_format(format)))
+        Link::new(Framing::Framed, keying, ids.map(offer))
     }
 
     fn request() -> Cell {
@@ -290,17 +280,11 @@ mod tests {
     }
 
     #[test]
-    fn only_the_peer_with_the_same_key_and_format_is_believed() {
+    fn only_the_peer_with_the_same_key_is_believed() {
         for (terms, cells) in ALL_TERMS.into_iter().flat_map(|terms| [(terms, 1), (terms, 26)]) {
             let datagram = send(&mut link(terms, [1, 2]), cells);
             assert_eq!(receive(&mut link(terms, [2, 1]), &datagram), Ok(true));
-            let other_format = (Format::up_to(3 - terms.0.version), terms.1);
-            for mut other in [
-                link((terms.0, Some(2)), [2, 1]),
-                link(other_format, [2, 1]),
-                link(terms, [2, 3]),
-                link(terms, [1, 2]),
-            ] {
+            for mut other in [link(Some(2), [2, 1]), link(terms, [2, 3]), link(terms, [1, 2])] {
                 assert_eq!(receive(&mut other, &datagram), Err(Rejection::Unauthenticated));
             }
         }
@@ -312,7 +296,7 @@ mod tests {
             let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
             let first = send(&mut sender, 1);
             assert_eq!([(); 2].map(|()| receive(&mut receiver, &first)), [Ok(true), Ok(false)]);
-            sender.framed().unwrap().skip(terms.0.max_lateness_cells - 4);
+            sender.framed().unwrap().skip(FRAMED.max_lateness_cells - 4);
             for verdict in [Ok(false), Err(Rejection::Stale)] {
                 assert_eq!(receive(&mut receiver, &send(&mut sender, 1)), Ok(true));
                 assert_eq!(receive(&mut receiver, &first), verdict);
@@ -322,7 +306,7 @@ mod tests {
 
     #[test]
     fn a_datagram_whose_short_position_has_come_round_again_is_not_believed() {
-        for &terms in &ALL_TERMS[2..] {
+        for terms in ALL_TERMS {
             let (mut sender, mut receiver) = (link(terms, [1, 2]), link(terms, [2, 1]));
             sender.framed().unwrap().skip(100);
             let first = send(&mut sender, 1);
@@ -352,9 +336,9 @@ mod tests {
 
     #[test]
     fn no_bit_of_a_protected_datagram_can_be_changed() {
-        for (terms, cells) in [(3, 1), (4, 0), (4, 1), (4, 11)] {
-            let sent = send(&mut link(ALL_TERMS[terms], [1, 2]), cells);
-            let mut receiver = link(ALL_TERMS[terms], [2, 1]);
+        for (terms, cells) in [(Some(1), 1), (ENCRYPTING, 0), (ENCRYPTING, 1), (ENCRYPTING, 11)] {
+            let sent = send(&mut link(terms, [1, 2]), cells);
+            let mut receiver = link(terms, [2, 1]);
             for (index, bit) in (0..=cells).flat_map(|index| (0..414).map(move |bit| (index, bit)))
             {
                 let mut altered = sent.clone();
@@ -368,15 +352,14 @@ mod tests {
 
     #[test]
     fn keys_are_renewed_and_a_late_datagram_still_has_its_own() {
-        let (mut sender, mut receiver) = (link(ALL_TERMS[4], [1, 2]), link(ALL_TERMS[4], [2, 1]));
+        let (mut sender, mut receiver) = (link(ENCRYPTING, [1, 2]), link(ENCRYPTING, [2, 1]));
         let sent = Vec::from_iter((0..200).map(|_| send(&mut sender, 20)));
         let verdicts = [199, 0, 100, 198].map(|index| receive(&mut receiver, &sent[index]));
         assert_eq!(verdicts, [Ok(true), Ok(false), Ok(false), Ok(false)]);
 
         let secrets = [102, 101].map(|byte| Key::from_bytes([byte; 32]).into());
         let offers = [Offer { features: Features::ENCRYPTS, ..Offer::default() }; 2];
-        let mut stuck =
-            Link::new(FORMAT_2, Framing::Framed, Keying::Exchanged(secrets, 30), offers);
+        let mut stuck = Link::new(Framing::Framed, Keying::Exchanged(secrets, 30), offers);
         let verdicts = [48, 49].map(|index| receive(&mut stuck, &sent[index]));
         assert_eq!(
             verdicts,
@@ -401,8 +384,6 @@ mod tests {
         assert_eq!(
             tags,
             [
-                "00000000000000000000000000000001 00000000000000000000000000000001",
-                "970ec56e7c89dd08a31cfbc6e3bf8011 751bc4168c8467f3c2c19d5032a5c621",
                 "000000013ffffff60000000000000001 00000001400000000000000000000001",
                 "ca1f827c5f32f777e3ce3dd935cf83bf a4e1495618770874488a238ac056d46b",
                 "58df61b834373a195738ded2e0c61d43 2741e8101a3e6fea7200c707afb162cb"

@@ -8,7 +8,10 @@ use zeroize::Zeroizing;
 use super::cipher::Cipher;
 use crate::key::Secret;
 use crate::wire::cell::{Cell, seal_pair};
-use crate::wire::{self, Format, Framing, LinkCell, MAX_SHORT_MAC_BYTES, Offer, Tag};
+use crate::wire::{self, Framing, LinkCell, MAX_SHORT_MAC_BYTES, Offer, Tag};
+
+/// The names under which the keys of the MACs for short and for long datagrams are derived.
+const MAC_PURPOSES: [&str; 2] = ["amcell 2 short datagrams", "amcell 2 long datagrams"];
 
 pub(super) enum Protection {
     /// The tag is the sender's connection ID, which someone off the path would have to guess.
@@ -38,7 +41,7 @@ pub(super) struct Macs {
 }
 
 impl Protection {
-    pub fn new(format: &Format, keying: Keying<'_>, local: Offer, remote: Offer) -> Self {
+    pub fn new(keying: Keying<'_>, local: Offer, remote: Offer) -> Self {
         let key = match keying {
             Keying::None => return Self::SenderId { local: local.id, remote: remote.id },
             Keying::Shared(key) => key,
@@ -48,8 +51,8 @@ impl Protection {
             }
         };
         Self::Mac(Box::new(Macs {
-            outgoing: DirectionMac::new(format, key, &local.direction_to(remote)),
-            incoming: DirectionMac::new(format, key, &remote.direction_to(local)),
+            outgoing: DirectionMac::new(key, &local.direction_to(remote)),
+            incoming: DirectionMac::new(key, &remote.direction_to(local)),
         }))
     }
 
@@ -119,9 +122,9 @@ struct DirectionMac {
 }
 
 impl DirectionMac {
-    fn new(format: &Format, key: &Secret, direction: &[u8]) -> Self {
+    fn new(key: &Secret, direction: &[u8]) -> Self {
         let [short_key, long_key] =
-            format.mac_purposes.map(|name| Zeroizing::new(key.derive(name, direction)));
+            MAC_PURPOSES.map(|name| Zeroizing::new(key.derive(name, direction)));
         Self { short_key, long_key, prepared: None }
     }
 

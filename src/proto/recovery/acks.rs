@@ -151,7 +151,7 @@ mod tests {
     use super::*;
     use crate::proto::recovery::tests::open_lanes;
     use crate::wire::cell::{Cell, Kind, VirtualCircuit};
-    use crate::wire::{FORMAT_1, FORMAT_2, PerLane};
+    use crate::wire::{BARE, FRAMED, PerLane};
 
     #[test]
     fn the_more_has_arrived_the_sooner_it_is_acknowledged() {
@@ -188,17 +188,17 @@ mod tests {
     #[test]
     fn each_lane_gets_half_of_the_ranges_and_what_the_other_leaves() {
         for (gaps, reported) in [([9, 9], [3, 3]), ([9, 1], [5, 1]), ([1, 9], [1, 5])] {
-            let status = report(FORMAT_1, gaps);
+            let status = report(BARE, gaps);
             assert_eq!(Lane::BOTH.map(|lane| status.ranges_of(lane).count()), reported);
         }
     }
 
     #[test]
-    fn format_2_leaves_out_the_middle_and_says_where() {
-        let status = report(FORMAT_2, [9, 9]);
+    fn a_framed_status_leaves_out_the_middle_and_says_where() {
+        let status = report(FRAMED, [9, 9]);
         let offsets = Vec::from_iter(status.ranges.iter().map(|range| range.offset));
         assert_eq!(offsets, [2, 16, 18, 2, 18]);
-        assert_eq!(Lane::BOTH.map(|lane| status.horizon(FORMAT_2, lane, 0)), [3, 3]);
-        assert_eq!(report(FORMAT_2, [4, 1]).horizon(FORMAT_2, Lane::Requests, 0), u64::MAX);
+        assert_eq!(Lane::BOTH.map(|lane| status.horizon(FRAMED, lane, 0)), [3, 3]);
+        assert_eq!(report(FRAMED, [4, 1]).horizon(FRAMED, Lane::Requests, 0), u64::MAX);
     }
 }

@@ -154,7 +154,6 @@ impl Recovery {
         let probed_at = status.echo.and_then(|echo| self.probes.on_echo(echo));
         if let Some(at) = probed_at {
             pipe.on_sample(now, now.saturating_sub(at));
-            self.answered_probe_at = at;
         }
         let [in_requests, in_replies] = Lane::BOTH.map(|lane| {
             let horizon = status.horizon(pipe.format, lane, lanes[lane].received());

@@ -42,8 +42,6 @@ pub(super) struct Recovery {
     sent: PerLane<SentRanges>,
     delivered: PerLane<Delivered>,
     probes: Probes,
-    /// When the latest probe that has been answered was sent.
-    answered_probe_at: Nanos,
     /// The peer's count of duplicates, as of its last status.
     duplicates: u16,
     /// The lane that went first in the last burst.
@@ -56,7 +54,6 @@ impl Recovery {
             sent: PerLane::default(),
             delivered: PerLane::default(),
             probes: Probes::new(),
-            answered_probe_at: 0,
             duplicates: 0,
             first_lane: Lane::Replies,
         }
@@ -169,11 +166,6 @@ impl Recovery {
     /// Numbers the probe that is about to go out, if one is wanted.
     pub fn take_probe(&mut self, now: Nanos, pipe: &mut Pipe) -> Option<u16> {
         self.probes.is_wanted().then(|| self.probes.take(pipe.stamp(now)))
-    }
-
-    /// Whether the peer has answered a probe that was sent at `time` or later.
-    pub fn has_answer_since(&self, time: Nanos) -> bool {
-        self.answered_probe_at >= time
     }
 
     /// Starts or stops the probe timer as needed, and returns when it runs out. A side that

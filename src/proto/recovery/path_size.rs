@@ -1,8 +1,8 @@
 //! How many cells a datagram may carry: path MTU discovery, as in RFC 8899.
 //!
 //! A connection starts at the size for an MTU of 1500. It steps down if the system refuses that, or
-//! if the path silently drops it. Format 2 then finds the largest size that works with datagrams of
-//! padding. Format 1 has none, so it simply tries the next size up from time to time.
+//! if the path silently drops it. It then finds the largest size that works with datagrams of
+//! padding.
 
 use crate::logging::log_later;
 use crate::time::{NEVER, Nanos, SECOND};
@@ -23,7 +23,6 @@ pub(in crate::proto) struct PathSize {
     cells: usize,
     /// The most that the settings and the transport allow.
     most: usize,
-    can_probe: bool,
     losses: u8,
     /// The smallest datagram among those losses.
     suspect_cells: usize,
@@ -38,12 +37,10 @@ pub(in crate::proto) struct PathSize {
 }
 
 impl PathSize {
-    pub fn new(most: usize, can_probe: bool) -> Self {
-        let most = if can_probe { most } else { most.min(ETHERNET_CELLS) };
+    pub fn new(most: usize) -> Self {
         Self {
             cells: most.min(ETHERNET_CELLS),
             most,
-            can_probe,
             losses: 0,
             suspect_cells: usize::MAX,
             counted_at: 0,
@@ -67,7 +64,7 @@ impl PathSize {
     #[inline]
     pub fn limit_to(&mut self, most: usize) {
         if most < self.most {
-            *self = Self::new(most, self.can_probe);
+            *self = Self::new(most);
         }
     }
 
@@ -85,11 +82,6 @@ impl PathSize {
 
     #[cold]
     fn raise(&mut self, now: Nanos, cells: usize, timeout: Nanos) -> Option<usize> {
-        if !self.can_probe {
-            let larger = FALLBACK_CELLS.into_iter().rfind(|&larger| larger > self.cells);
-            self.move_to(larger.unwrap_or(self.most).min(self.most), now);
-            return None;
-        }
         if self.probes == MAX_PROBES {
             self.on_probe_failed(now);
         }
@@ -173,7 +165,7 @@ impl PathSize {
 
     /// Starts again, for a new path.
     pub(super) fn restart(&mut self, now: Nanos) {
-        *self = Self { counted_at: now, ..Self::new(self.most, self.can_probe) };
+        *self = Self { counted_at: now, ..Self::new(self.most) };
     }
 
     /// Steps down to the next size, and returns false if there is none.
@@ -183,18 +175,12 @@ impl PathSize {
             return false;
         };
         log_later!(Debug, "datagrams shrink to {} cells", cells + 1);
-        self.move_to(cells, now);
-        if self.can_probe {
-            // The size that has failed is tried again too, as ordinary loss may be to blame.
-            (self.too_large, self.retry_at) = (failed + 1, now);
-        }
-        true
-    }
-
-    fn move_to(&mut self, cells: usize, now: Nanos) {
         self.restart(now);
         self.cells = cells;
-        self.retry_at = self.next_retry(now);
+        // The size that has failed is tried again too, as ordinary loss may be to blame.
+        self.too_large = failed + 1;
+        self.retry_at = now;
+        true
     }
 }
 
@@ -211,24 +197,19 @@ mod tests {
 
     #[test]
     fn five_rounds_of_loss_step_down_unless_that_size_gets_through_between() {
-        let mut size = PathSize::new(168, false);
+        let mut size = PathSize::new(168);
         assert_eq!(lose(&mut size, 0..4), 26);
         size.on_delivered(26, 100);
         assert_eq!(lose(&mut size, 4..8), 26);
         size.on_delivered(3, 3);
         assert_eq!([lose(&mut size, 8..9), lose(&mut size, 9..99)], [22, 1]);
         assert!(!size.shrink(200));
-        let sizes = [1, 1, 2, 3, 4, 5].map(|times| {
-            assert_eq!(size.after_burst(200 + times * RETRY_AFTER, 100, 1), None);
-            size.cells()
-        });
-        assert_eq!(sizes, [3, 3, 8, 22, 26, 26]);
     }
 
     #[test]
     fn probes_find_any_size_and_the_usual_ones_in_few_steps() {
         for limit in 1..=168 {
-            let (mut size, mut probes) = (PathSize::new(168, true), 0);
+            let (mut size, mut probes) = (PathSize::new(168), 0);
             while size.cells() > limit {
                 size.shrink(0);
             }

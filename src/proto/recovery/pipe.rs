@@ -65,7 +65,7 @@ impl Pipe {
     /// How long this side may hold an acknowledgement back, beyond what it would on a short path.
     #[inline]
     pub fn ack_hold_time(&self) -> Nanos {
-        if self.format.delays_acks { hold_time(self.round_trip.smoothed()) } else { 0 }
+        if self.format.is_bare() { 0 } else { hold_time(self.round_trip.smoothed()) }
     }
 
     /// How long to wait for an acknowledgement before asking for one (RFC 9002, section 6.2.1).

@@ -4,7 +4,7 @@ use super::*;
 use crate::proto::lanes::Lanes;
 use crate::time::{MICROSECOND, MILLISECOND, NEVER};
 use crate::wire::cell::Cell;
-use crate::wire::{Ack, Acks, FORMAT_1, FORMAT_2, Format, Framing, Offer, SackRange, Status};
+use crate::wire::{Ack, Acks, BARE, FRAMED, Format, Framing, Offer, SackRange, Status};
 
 pub(super) fn open_lanes(format: &'static Format) -> Lanes {
     let offer = Offer { id: 1, version: 2, credit: 16, ..Offer::default() };
@@ -22,12 +22,12 @@ struct Sender {
 
 impl Sender {
     fn new() -> Self {
-        Self::of(FORMAT_1)
+        Self::of(BARE)
     }
 
     /// One that has ample credit, and has measured a round trip of 100 µs.
     fn of(format: &'static Format) -> Self {
-        let pipe = Pipe::new(format, PathSize::new(26, false), 0);
+        let pipe = Pipe::new(format, PathSize::new(26), 0);
         let mut sender =
             Self { recovery: Recovery::new(), pipe, lanes: open_lanes(format), now: 0 };
         sender.pipe.on_sample(0, 100 * MICROSECOND);
@@ -147,8 +147,8 @@ fn an_acknowledgement_of_cells_that_were_never_sent_is_ignored() {
 }
 
 #[test]
-fn where_format_2_leaves_ranges_out_only_resent_cells_get_the_benefit_of_the_doubt() {
-    let mut sender = Sender::of(FORMAT_2);
+fn where_a_framed_status_leaves_ranges_out_only_resent_cells_get_the_benefit_of_the_doubt() {
+    let mut sender = Sender::of(FRAMED);
     let omitting = |status: &mut Status| status.ranges[1].follows_omission = true;
     sender.send(8);
     sender.hear(0, &[(1, 2), (3, 4)], None);
@@ -159,7 +159,7 @@ fn where_format_2_leaves_ranges_out_only_resent_cells_get_the_benefit_of_the_dou
 
 #[test]
 fn a_cut_is_undone_when_the_peer_says_that_it_has_had_all_the_resent_cells_twice() {
-    let mut sender = Sender::of(FORMAT_2);
+    let mut sender = Sender::of(FRAMED);
     sender.send(4);
     sender.hear(0, &[(2, 4)], None);
     assert_eq!((sender.send(0), sender.window()), (vec![0, 1], 182));
@@ -171,8 +171,7 @@ fn a_cut_is_undone_when_the_peer_says_that_it_has_had_all_the_resent_cells_twice
 
 #[test]
 fn a_round_trip_that_is_far_longer_than_the_timeout_is_still_measured() {
-    let mut sender =
-        Sender { pipe: Pipe::new(FORMAT_1, PathSize::new(26, false), 0), ..Sender::new() };
+    let mut sender = Sender { pipe: Pipe::new(BARE, PathSize::new(26), 0), ..Sender::new() };
     sender.send(1);
     let (first, sent_at) = (sender.time_out(), sender.now);
     while sender.now < 50 * MILLISECOND {

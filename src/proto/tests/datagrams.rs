@@ -51,36 +51,32 @@ fn the_fast_path_sends_the_same_bytes_and_leaves_the_same_state_as_the_general_o
 }
 
 /// The datagrams of the recorded exchanges, each with whether the caller sent it.
-fn recordings(format: &'static Format) -> impl Iterator<Item = (Config, Vec<(bool, Vec<Cell>)>)> {
-    let (circuit, is_first) = (VirtualCircuit::new(1, 100), format.version == FORMAT_1.version);
-    // Today's endpoint offers format 2, and is told by the recording whether the other has it.
+fn recordings() -> impl Iterator<Item = (Config, Vec<(bool, Vec<Cell>)>)> {
+    let circuit = VirtualCircuit::new(1, 100);
     let config = || Config { window_cells: [4096; 2], ..config() };
-    let configs =
-        [config(), Config { key: Some(crate::Key::from_bytes([1; 32]).into()), ..config() }];
-    let configs = (configs.into_iter())
-        .chain(is_first.then(|| Config { framing: Framing::bare(circuit, circuit), ..config() }));
+    let configs = [
+        Config { framing: Framing::bare(circuit, circuit), ..config() },
+        config(),
+        Config { key: Some(crate::Key::from_bytes([1; 32]).into()), ..config() },
+    ];
     let datagram = |line: &str| {
         let byte = |at| u8::from_str_radix(&line[at..at + 2], 16).unwrap();
         let bytes = Vec::from_iter((2..line.len()).step_by(2).map(byte));
         (line.starts_with('>'), bytemuck::cast_slice(&bytes).to_vec())
     };
-    let texts = if is_first {
-        include_str!("../../../tests/suite/wire_format_1.txt").split("\n\n")
-    } else {
-        include_str!("../../../tests/suite/wire_format_2.txt").split("\n\n")
-    };
-    configs.zip(texts.map(move |text| text.lines().map(datagram).collect()))
+    let bare = include_str!("../../../tests/suite/wire_format_bare.txt");
+    let framed = include_str!("../../../tests/suite/wire_format_framed.txt").split("\n\n");
+    let texts = [bare].into_iter().chain(framed);
+    configs.into_iter().zip(texts.map(move |text| text.lines().map(datagram).collect()))
 }
 
-/// Today's protocol takes each side of the exchanges that were recorded when a format was new. It
-/// may answer as it likes, but it must understand every datagram.
+/// The protocol takes each side of the recorded exchanges. It may answer as it likes, but it must
+/// understand every datagram.
 #[test]
-fn the_recorded_exchanges_of_both_formats_are_understood_from_both_sides() {
+fn the_recorded_exchanges_are_understood_from_both_sides() {
     let mut played = 0;
-    for ((config, recording), is_caller) in [FORMAT_1, FORMAT_2]
-        .into_iter()
-        .flat_map(recordings)
-        .flat_map(|one| [(one.clone(), true), (one, false)])
+    for ((config, recording), is_caller) in
+        recordings().flat_map(|one| [(one.clone(), true), (one, false)])
     {
         let setup = |datagram: &[Cell]| {
             let mut cells = datagram.to_vec();
@@ -137,16 +133,14 @@ fn the_recorded_exchanges_of_both_formats_are_understood_from_both_sides() {
         }
         played += 1;
     }
-    assert_eq!(played, 10);
+    assert_eq!(played, 6);
 }
 
 #[test]
-fn numbers_wrap_and_datagrams_from_before_the_wrap_run_nothing_in_either_format() {
+fn numbers_wrap_and_datagrams_from_before_the_wrap_run_nothing() {
     let key = Some(crate::Key::from_bytes([1; 32]).into());
-    for (seed, format, key) in (0..40)
-        .map(|it| (it, [FORMAT_1, FORMAT_2][it as usize % 2], key.clone().filter(|_| it % 4 < 2)))
-    {
-        let config = Config { format, key, ..config() };
+    for seed in 0..40 {
+        let config = Config { key: key.clone().filter(|_| seed % 2 == 0), ..config() };
         let mut pair =
             Pair { a: Side::new(config.clone(), 100..), b: Side::new(config, 200..), now: 0 };
         pair.a.dial(0);

@@ -10,7 +10,7 @@ use crate::peer::Cause;
 use crate::route::{Capabilities, Fault, Route};
 use crate::time::{MICROSECOND, MILLISECOND, SECOND};
 use crate::wire::cell::{Cell, Kind, VirtualCircuit};
-use crate::wire::{Addressee, FORMAT_1, FORMAT_2, Offer, Receipt, Setup, push_message};
+use crate::wire::{Addressee, Offer, Receipt, Setup, push_message};
 
 #[derive(Default)]
 struct Outbox(Vec<Vec<Cell>>);
@@ -48,7 +48,6 @@ pub(super) fn config() -> Config {
         clients: None,
         features: Features::NONE,
         epoch_bits: crate::wire::EPOCH_BITS,
-        format: FORMAT_2,
         window_cells: [64; 2],
         budget_cells: 0,
         buffer_bytes: 8 << 20,

@@ -11,7 +11,7 @@ use super::backoff::Backoff;
 use super::client::{Client, RetryLimit, UNIT_BYTES, UNITS};
 use super::dialer::Connection;
 use crate::Outcome;
-use crate::rpc::answer::{Answer, Mismatches};
+use crate::rpc::answer::Answer;
 use crate::rpc::client::{InboxTaker, Note, Order, Reader, Taker};
 use crate::rpc::procedure::Procedure;
 use crate::rpc::unwind::{lock, shielded};
@@ -64,10 +64,7 @@ impl Attempts {
             let connection = client.connection(&mut self.retry_limit).await?;
             let attempt = self.start(connection, is_long, &info);
             let inbox = &attempt.reader.inbox;
-            let outcome = match self.is_stream && !connection.has_format_2 {
-                true => Ok(()),
-                false => poll_fn(|context| inbox.poll_begun(context.waker())).await,
-            };
+            let outcome = poll_fn(|context| inbox.poll_begun(context.waker())).await;
             let Err(error) = outcome else { return Ok(attempt) };
             drop(attempt);
             if matches!(error, Error::Draining | Error::PeerLost { .. }) {
@@ -101,11 +98,10 @@ impl Attempts {
             remote: Arc::clone(&client.remote),
             inbox: Arc::default(),
             encoding: procedure.result.encoding,
-            mismatches: Mismatches::Explained,
         };
-        let mut taker = InboxTaker::new(&reader.inbox, self.is_stream, reader.mismatches);
+        let mut taker = InboxTaker::new(&reader.inbox, self.is_stream);
         let uploader = self.upload.clone().map(|items| {
-            let window = taker.upload.insert(Arc::new(Window::new(0, true)));
+            let window = taker.upload.insert(Arc::new(Window::new(0)));
             tokio::spawn(upload(items, Arc::clone(window), reader.clone()))
         });
         let is_bulk = is_long || self.is_stream || uploader.is_some();

@@ -12,7 +12,6 @@ use tokio::time::{Instant, timeout};
 
 use super::backoff::Backoff;
 use super::driver::Driver;
-use crate::rpc::answer::Mismatches;
 use crate::rpc::client::{InboxTaker, Order, Taker, update};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::wire::{self, HEADER_BYTES};
@@ -31,8 +30,6 @@ pub(super) struct Connection {
     pub first: Peer,
     /// For long values and streams. It is `first` if the server has no channels.
     pub bulk: Peer,
-    /// Whether the server says when a stream has begun.
-    pub has_format_2: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -191,21 +188,18 @@ impl Dialer {
             Some(key) => endpoint.start_connect_with_server_key(&addresses[..], key)?,
             None => endpoint.start_connect(&addresses[..])?,
         });
-        let is_settled = |it: &mut crate::Endpoint| {
-            it.wire_format(first).is_some() || it.check_peer(first).is_err()
-        };
+        let is_settled =
+            |it: &mut crate::Endpoint| it.is_open(first) || it.check_peer(first).is_err();
         self.driver.run_until(is_settled).await?;
 
         let endpoint = &mut self.driver.endpoint;
         endpoint.check_peer(first).map_err(Error::of_unsent)?;
         let address = endpoint.peer_addr(first).expect("it is connected");
-        let has_format_2 = wire::has_format_2(endpoint, first);
         let mut connection = Connection {
             address,
             identity: endpoint.peer_identity(first),
             first,
             bulk: endpoint.open_channel(first).unwrap_or(first),
-            has_format_2,
         };
         if connection.bulk != first {
             endpoint.post(connection.bulk, wire::LONG_ANSWERS_HERE, &[])?;
@@ -215,20 +209,14 @@ impl Dialer {
         if let Err(Error::PeerLost { cause: Cause::TooManyPeers, .. }) = greeted {
             (connection.bulk, greeted) = (first, self.ping(first).await);
         }
-        match greeted {
-            // A released server has no ping.
-            Ok(()) | Err(Error::UnknownProcedure) => {
-                self.dialing = None;
-                Ok(connection)
-            }
-            Err(error) => Err(error),
-        }
+        greeted?;
+        self.dialing = None;
+        Ok(connection)
     }
 
     async fn ping(&mut self, peer: Peer) -> Result<()> {
         let inbox = Arc::<Inbox>::default();
-        let order =
-            Order::ping(peer, Taker::Inbox(InboxTaker::new(&inbox, false, Mismatches::Logged)));
+        let order = Order::ping(peer, Taker::Inbox(InboxTaker::new(&inbox, false)));
         update(self.driver.rpc.calls, &mut self.driver.endpoint, |calls, context| {
             calls.submit_to_inbox(context, order, &[0; HEADER_BYTES])
         })?;

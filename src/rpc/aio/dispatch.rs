@@ -116,7 +116,6 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         token: Arc::clone(&token),
         request: (message, arguments_at),
         upload: upload.clone(),
-        has_format_2: wire::has_format_2(&request, peer),
         has_begun: None,
     };
     let future: BoxFuture<_> = match host.layers.is_empty() {
@@ -184,7 +183,6 @@ struct Execution {
     token: Arc<Token>,
     request: (Vec<u8>, usize),
     upload: Option<Arc<Inbox>>,
-    has_format_2: bool,
     has_begun: Option<Arc<AtomicBool>>,
 }
 
@@ -222,18 +220,11 @@ impl Execution {
         if info.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Answer::bare(AnswerCode::TimedOut);
         }
-        let Self { entry, host, token, request, upload, has_format_2, has_begun } = self;
+        let Self { entry, host, token, request, upload, has_begun } = self;
         let caller =
             Caller { info, token: Arc::clone(&token), drain_by: Arc::clone(&host.drain_by) };
-        let invocation = Invocation {
-            procedure: entry.procedure,
-            token,
-            request,
-            upload,
-            permit,
-            has_format_2,
-            has_begun,
-        };
+        let invocation =
+            Invocation { procedure: entry.procedure, token, request, upload, permit, has_begun };
         let inheritance = caller.inheritance();
         inherit(inheritance, (entry.start)(invocation, caller)).await
     }

@@ -27,8 +27,6 @@ pub struct Invocation {
     pub(super) upload: Option<Arc<Inbox>>,
     /// Its place among the procedures that may run at once.
     pub(super) permit: OwnedSemaphorePermit,
-    /// Whether the client wants to hear that its stream has begun.
-    pub(super) has_format_2: bool,
     /// Tells the tower layers, if there are any, that the stream has begun.
     pub(super) has_begun: Option<Arc<AtomicBool>>,
 }
@@ -74,13 +72,11 @@ impl Invocation {
 
     /// Sends a procedure's stream as the client reads it, and gives its last answer.
     pub async fn stream<T: Serialize>(self, items: impl Stream<Item = T>) -> Answer {
-        let Self { procedure, token, permit, has_format_2, has_begun, .. } = self;
+        let Self { procedure, token, permit, has_begun, .. } = self;
         // Streams can last for ever, and would leave no permits for other calls.
         drop(permit);
         has_begun.inspect(|has_begun| has_begun.store(true, Ordering::Relaxed));
-        if has_format_2 {
-            token.send(Answer::bare(AnswerCode::Accepted));
-        }
+        token.send(Answer::bare(AnswerCode::Accepted));
         let mut items = std::pin::pin!(items);
         while !token.is_cancelled() {
             let next = poll_fn(|context| {

@@ -2,7 +2,7 @@
 
 use super::calls::{Calls, update};
 use super::entry::Entry;
-use crate::rpc::answer::{Mismatches, error_of};
+use crate::rpc::answer::error_of;
 use crate::rpc::error::Error;
 use crate::rpc::unwind::warn;
 use crate::rpc::wire::{
@@ -64,7 +64,7 @@ fn on_other_message(key: State<Calls>, peer: Peer, context: &mut Context, messag
     if context[key].table.get(number).is_some_and(is_awaited) {
         _ = update(key, context, |calls, context| calls.on_answer(context, number, word, value));
     } else if number == wire::ONE_WAY {
-        let error = error_of(AnswerCode::of(word), value, Mismatches::Explained);
+        let error = error_of(AnswerCode::of(word), value);
         // The reason is the peer's text, so it is escaped.
         warn(format_args!("a one-way call failed: {}", error.to_string().escape_debug()));
     }
@@ -77,7 +77,6 @@ fn is_sent(entry: &Entry) -> bool {
 impl Calls {
     fn on_answer(&mut self, context: &mut Context, number: u32, word: u32, value: &[u8]) {
         let (entry, code) = (self.entry(number), AnswerCode::of(word));
-        let counts_bytes = wire::has_format_2(context, entry.peer);
         let extras = entry.extras();
         let stream = extras.inbox.as_ref().filter(|_| extras.is_stream);
         let is_in_step = stream.is_some_and(|inbox| inbox.is_in_step(word));
@@ -85,7 +84,7 @@ impl Calls {
             (AnswerCode::Done, None, _) => return self.close(number, Ok(Some(value))),
             (AnswerCode::End, ..) if is_in_step => return self.close(number, Ok(None)),
             (AnswerCode::Accepted, Some(inbox), _) => (inbox.accept(), true).1,
-            (AnswerCode::Item, Some(inbox), _) => is_in_step && inbox.push(value, counts_bytes),
+            (AnswerCode::Item, Some(inbox), _) => is_in_step && inbox.push(value),
             (AnswerCode::Credit, _, Some(upload)) => match word & ITEM_MASK {
                 0 => (upload.window.open(), true).1,
                 items => upload.window.on_credit(items as usize),
@@ -96,7 +95,7 @@ impl Calls {
             let callback = extras.callback.take();
             return self.callbacks.extend(callback);
         }
-        let error = error_of(code, value, extras.mismatches);
+        let error = error_of(code, value);
         if code.is_final() {
             self.close(number, Err(error))
         } else {

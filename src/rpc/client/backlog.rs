@@ -26,24 +26,20 @@ impl<B: AsRef<[u8]>> Unsent<B> {
     /// Posts the call. [`crate::Error::Full`] means that it must wait.
     pub fn post(&self, context: &mut Context, peer: Peer) -> crate::Result<()> {
         context.check_peer(peer)?;
-        let is_timed = self.deadline.is_some() && self.number != ONE_WAY;
-        if self.needs_open_peer() && context.wire_format(peer).is_none()
-            || is_timed && !context.has_room(peer)
-        {
+        if self.is_timed() && !(context.is_open(peer) && context.has_room(peer)) {
             return Err(crate::Error::Full);
         }
-        let metadata = if wire::has_format_2(context, peer) { &self.metadata[..] } else { &[] };
+        let metadata = &self.metadata[..];
         let timeout = self.deadline.map(|at| at.saturating_duration_since(context.now()));
         let word = wire::timeout_word(timeout) | if metadata.is_empty() { 0 } else { HAS_METADATA };
         let header = wire::header(self.number, word);
         context.post_from(peer, self.id, [&header[..], metadata, self.arguments.as_ref()])
     }
 
-    /// Whether the call must wait in the backlog until the connection is open, even if its caller
-    /// would rather hear of a full queue. A timeout must be stated when the call really leaves, and
-    /// metadata depends on the peer's wire format, which is not known while connecting.
-    pub fn needs_open_peer(&self) -> bool {
-        self.deadline.is_some() && self.number != ONE_WAY || !self.metadata.is_empty()
+    /// Whether the call must wait in the backlog until it can leave at once, even if its caller would
+    /// rather hear of a full queue. A timeout must be stated when the call really leaves.
+    pub fn is_timed(&self) -> bool {
+        self.deadline.is_some() && self.number != ONE_WAY
     }
 
     fn bytes(&self) -> usize {

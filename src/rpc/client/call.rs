@@ -13,7 +13,6 @@ use super::remote::Reader;
 use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::ticket::{Hold, Ticket};
-use crate::rpc::answer::Mismatches;
 use crate::rpc::codec::{Encoding, Message};
 use crate::rpc::error::{Error, Result};
 use crate::rpc::metadata::Metadata;
@@ -130,14 +129,11 @@ impl<A: Serialize> Plan<A> {
         let (mut message, inbox) = (Message::new(), Arc::default());
         self.encode(&mut message)?;
         let deadline = self.terms.deadline(sender.context());
-        let taker = Taker::Inbox(InboxTaker::new(&inbox, true, Mismatches::Logged));
+        let taker = Taker::Inbox(InboxTaker::new(&inbox, true));
         self.terms.submit(&mut sender, self.terms.peer, deadline, taker, &message)?;
         let (remote, encoding) =
             (Calls::remote(self.terms.key, sender.context()), self.terms.encoding());
-        Ok(Stream::new(
-            Reader { remote, inbox, encoding, mismatches: Mismatches::Logged },
-            deadline,
-        ))
+        Ok(Stream::new(Reader { remote, inbox, encoding }, deadline))
     }
 }
 
@@ -194,8 +190,7 @@ fn wait_for_room(
     deadline: Option<Instant>,
 ) -> Result<()> {
     let has_room = |context: &mut Context| {
-        context.has_room(peer)
-            && !(context[key].backlog.has(peer) && context.wire_format(peer).is_some())
+        context.has_room(peer) && !(context[key].backlog.has(peer) && context.is_open(peer))
     };
     if has_room(endpoint) {
         return Ok(());

@@ -10,7 +10,6 @@ use super::backlog::Backlog;
 use super::entry::{Callback, Entry};
 use super::remote::{Note, Remote};
 use super::table::CallTable;
-use crate::rpc::answer::Mismatches;
 use crate::rpc::codec::Encoding;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
@@ -155,7 +154,7 @@ impl Calls {
         let bytes = long.unwrap_or_else(|| entry.short_result().to_vec());
         self.release(number);
         error.map_or(Ok(()), Err)?;
-        encoding.decode(&bytes).map_err(|flaw| Mismatches::Logged.bad_result(&flaw))
+        encoding.decode(&bytes).map_err(Error::invalid_result)
     }
 
     /// Lets go of the ticket's hold on a call.

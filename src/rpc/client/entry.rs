@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::remote::Remote;
-use crate::rpc::answer::Mismatches;
 use crate::rpc::codec::Encoding;
 use crate::rpc::error::Error;
 use crate::rpc::inbox::Inbox;
@@ -93,7 +92,6 @@ pub(super) struct Extras {
     pub observation: Observation,
     /// Its key in the backlog, until it is sent.
     pub queued_as: Option<u64>,
-    pub mismatches: Mismatches,
     // A ticket's call keeps its outcome here.
     pub encoding: Encoding,
     pub long_result: Option<Vec<u8>>,

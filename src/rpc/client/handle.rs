@@ -16,7 +16,6 @@ use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::timer::Timer;
 use crate::Endpoint;
-use crate::rpc::answer::Mismatches;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::unwind::{shielded, warn};
@@ -136,9 +135,8 @@ impl Handle {
         let remote = remote.ok_or(crate::Error::StateUnavailable)?;
         let encoded = shielded(|| procedure.arguments.to_vec(&plan.args)).ok_or(Error::Panicked)?;
         let message = encoded.map_err(Error::invalid_arguments)?;
-        let reader =
-            Reader { remote, inbox: Arc::default(), encoding, mismatches: Mismatches::Logged };
-        let taker = Taker::Inbox(InboxTaker::new(&reader.inbox, is_stream, reader.mismatches));
+        let reader = Reader { remote, inbox: Arc::default(), encoding };
+        let taker = Taker::Inbox(InboxTaker::new(&reader.inbox, is_stream));
         Ok((Order { peer, procedure, metadata, deadline, taker, may_wait: true }, message, reader))
     }
 }

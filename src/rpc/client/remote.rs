@@ -7,7 +7,6 @@ use serde::de::DeserializeOwned;
 
 use super::calls::Calls;
 use crate::State;
-use crate::rpc::answer::Mismatches;
 use crate::rpc::codec::Encoding;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
@@ -56,7 +55,6 @@ pub(in crate::rpc) struct Reader {
     pub remote: Arc<Remote>,
     pub inbox: Arc<Inbox>,
     pub encoding: Encoding,
-    pub mismatches: Mismatches,
 }
 
 impl Reader {
@@ -68,7 +66,7 @@ impl Reader {
                 self.remote.notes.put(Note::Credit(Arc::clone(&self.inbox), credit));
             }
             let decoded = shielded(|| self.encoding.decode(&bytes)).ok_or(Error::Panicked)?;
-            decoded.map(Some).map_err(|flaw| self.mismatches.bad_result(&flaw))
+            decoded.map(Some).map_err(Error::invalid_result)
         })
     }
 

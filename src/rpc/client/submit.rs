@@ -7,7 +7,6 @@ use std::time::Instant;
 use super::backlog::Unsent;
 use super::calls::Calls;
 use super::entry::{Extras, Upload};
-use crate::rpc::answer::Mismatches;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{CallInfo, Observation};
@@ -40,13 +39,12 @@ pub(in crate::rpc) enum Taker {
 pub(in crate::rpc) struct InboxTaker {
     pub inbox: Arc<Inbox>,
     pub is_stream: bool,
-    pub mismatches: Mismatches,
     pub upload: Option<Arc<Window>>,
 }
 
 impl InboxTaker {
-    pub fn new(inbox: &Arc<Inbox>, is_stream: bool, mismatches: Mismatches) -> Self {
-        Self { inbox: Arc::clone(inbox), is_stream, mismatches, upload: None }
+    pub fn new(inbox: &Arc<Inbox>, is_stream: bool) -> Self {
+        Self { inbox: Arc::clone(inbox), is_stream, upload: None }
     }
 }
 
@@ -94,7 +92,7 @@ impl Calls {
         (extras.observation, extras.encoding) = (observation, order.procedure.result.encoding);
         if let Taker::Inbox(taker) = std::mem::replace(&mut order.taker, Taker::Nobody) {
             taker.inbox.set_number(number);
-            (extras.is_stream, extras.mismatches) = (taker.is_stream, taker.mismatches);
+            extras.is_stream = taker.is_stream;
             extras.upload = taker.upload.map(|window| Upload { window, items_sent: 0 });
             extras.inbox = Some(taker.inbox);
         }
@@ -143,7 +141,7 @@ impl Calls {
         let is_behind = self.backlog.has(peer);
         let posted = if is_behind { Err(crate::Error::Full) } else { call.post(context, peer) };
         let outcome = match posted {
-            Err(crate::Error::Full) if is_behind || order.may_wait || call.needs_open_peer() => {
+            Err(crate::Error::Full) if is_behind || order.may_wait || call.is_timed() => {
                 context.wake_on_room(peer);
                 self.backlog.push(peer, call).map(Some)
             }
@@ -223,10 +221,10 @@ impl Calls {
             // Once the server hears of the close it can send no more late answers. A ping's answer
             // comes after those that it has ready.
             let inbox = Arc::<Inbox>::default();
-            let taker = Taker::Inbox(InboxTaker::new(&inbox, false, Mismatches::Logged));
+            let taker = Taker::Inbox(InboxTaker::new(&inbox, false));
             let ping = Order::ping(peer, taker);
             let is_awaited = |number| !self.has_ended(number);
-            if wire::has_format_2(context, peer) && self.table.open_calls(peer).any(is_awaited) {
+            if self.table.open_calls(peer).any(is_awaited) {
                 self.submit_to_inbox(context, ping, &[0; HEADER_BYTES]);
             }
             self.closing.insert(peer, inbox);

@@ -44,12 +44,6 @@ impl Flaw {
         Self::new(Kind::Other, reason)
     }
 
-    /// Whether all that is known is that the bytes do not fit the type. A polled client reports that
-    /// as `BadArguments` or `BadResult`.
-    pub fn is_mismatch(&self) -> bool {
-        self.0.kind == Kind::Mismatch
-    }
-
     pub(super) fn is_unsupported(&self) -> bool {
         self.0.kind == Kind::Unsupported
     }

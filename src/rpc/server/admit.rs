@@ -34,7 +34,7 @@ impl Rpc {
     ) -> Option<(Request<'a>, Admitted)> {
         let (number, mut word, mut rest) = wire::split(message)?;
         let (peer, mut metadata) = (request.peer(), Some(Metadata::new()));
-        if word & HAS_METADATA != 0 && wire::has_format_2(&request, peer) {
+        if word & HAS_METADATA != 0 {
             word &= !HAS_METADATA;
             metadata = Metadata::decode(rest).map(|(metadata, after)| (rest = after, metadata).1);
         }

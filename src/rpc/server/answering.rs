@@ -193,7 +193,7 @@ impl Pending {
                 let reason = "the server holds too many unread items; see `max_pending_bytes`";
                 self.cut_short(context, call, Answer::failed(reason))
             }
-            AnswerCode::Item if inbox.is_in_step(word) && inbox.push(value, true) => {}
+            AnswerCode::Item if inbox.is_in_step(word) && inbox.push(value) => {}
             AnswerCode::End if inbox.is_in_step(word) => inbox.end(Ok(None)),
             _ => self.cut_short(context, call, Answer::failed("an uploaded item was not taken")),
         }

@@ -15,7 +15,7 @@ use crate::rpc::mailbox::Mailbox;
 use crate::rpc::outbox::Outbox;
 use crate::rpc::unwind::shielded;
 use crate::rpc::window::Window;
-use crate::rpc::wire::{self, AnswerCode, ONE_WAY};
+use crate::rpc::wire::{AnswerCode, ONE_WAY};
 use crate::{Context, Peer};
 
 /// The default limits on one peer's pending calls, and on their bytes.
@@ -187,10 +187,7 @@ impl Pending {
         } else if is_full || self.entries.contains_key(&key) {
             return Err(Answer::bare(AnswerCode::Busy));
         }
-        let window = match wire::has_format_2(context, peer) {
-            true => Window::new(max_items, true),
-            false => Window::new(crate::rpc::window::POLLED_ITEMS, false),
-        };
+        let window = Window::new(max_items);
         let line = Arc::clone(&self.load(peer).line);
         Ok(Arc::new(Token { line, key, kept_bytes, window, is_over: false.into() }))
     }

@@ -185,7 +185,7 @@ impl Rpc {
                     return reply(request, self.pending, number, refusal, &mut call.observation);
                 }
             };
-            if is_stream && wire::has_format_2(&request, peer) {
+            if is_stream {
                 handle.token.send(Answer::bare(AnswerCode::Accepted));
             }
             let (caller, later) =

@@ -178,31 +178,29 @@ async fn polled_and_async_ends_talk_to_each_other_in_both_formats() {
             sink.feed((0..count).map(|index| (index, Vec::new())));
         }
     }
-    for format in [1, 2] {
-        let polled = move || {
-            let mut builder = builder();
-            Lab::serve((), builder.newest_format(format));
-            (Rpc::install(&mut builder), Rig::Udp.bind(builder))
-        };
-        let polled_server = Rig::Udp.serve(polled().1);
-        let lab = connect(polled_server.address).await;
-        assert_eq!(lab.echo(vec![1; 50_000]).await.unwrap(), [1; 50_000]);
-        assert_eq!(lab.items(2000, 0).await.unwrap().map(Result::unwrap).count().await, 2000);
+    let polled = move || {
+        let mut builder = builder();
+        Lab::serve((), &mut builder);
+        (Rpc::install(&mut builder), Rig::Udp.bind(builder))
+    };
+    let polled_server = Rig::Udp.serve(polled().1);
+    let lab = connect(polled_server.address).await;
+    assert_eq!(lab.echo(vec![1; 50_000]).await.unwrap(), [1; 50_000]);
+    assert_eq!(lab.items(2000, 0).await.unwrap().map(Result::unwrap).count().await, 2000);
 
-        let (server, ..) = start(|it| it).await;
-        let address = server.local_addr();
-        let polled_client = tokio::task::spawn_blocking(move || {
-            let (rpc, mut endpoint) = polled();
-            let lab = PolledClient::new(rpc, endpoint.connect(address).unwrap());
-            assert_eq!(lab.echo(vec![1; 50_000]).call(&mut endpoint).unwrap(), [1; 50_000]);
-            let mut items = lab.items(2000, 40_000).start(&mut endpoint).unwrap();
-            assert_eq!(
-                std::iter::from_fn(|| items.next(&mut endpoint).unwrap()).take(200).count(),
-                200
-            );
-        });
-        polled_client.await.unwrap();
-    }
+    let (server, ..) = start(|it| it).await;
+    let address = server.local_addr();
+    let polled_client = tokio::task::spawn_blocking(move || {
+        let (rpc, mut endpoint) = polled();
+        let lab = PolledClient::new(rpc, endpoint.connect(address).unwrap());
+        assert_eq!(lab.echo(vec![1; 50_000]).call(&mut endpoint).unwrap(), [1; 50_000]);
+        let mut items = lab.items(2000, 40_000).start(&mut endpoint).unwrap();
+        assert_eq!(
+            std::iter::from_fn(|| items.next(&mut endpoint).unwrap()).take(200).count(),
+            200
+        );
+    });
+    polled_client.await.unwrap();
 }
 
 #[test]

@@ -141,9 +141,6 @@ impl Latency {
 fn choose_waiting(server: &mut Server, gap: Duration) -> Waiting {
     if gap < SHORT_GAP {
         return Waiting::SpinThenSleep;
-    } else if server.abilities.is_first_release {
-        server.warn("this server's amcell sleeps between messages where its TCP may spin; compare the blocking rows".into());
-        return Waiting::SpinThenSleep;
     }
     server.spin_time = gap * 5 / 4 + Duration::from_millis(1);
     Waiting::Spin

@@ -53,8 +53,6 @@ impl Row {
 pub struct Abilities {
     /// The server has a key or an identity.
     pub is_authenticated: bool,
-    /// The server has neither channels nor encryption, and does not report on itself.
-    pub is_first_release: bool,
     /// The server takes TCP connections at the number of its UDP port.
     pub has_tcp_port: bool,
     /// The ports that the server opens for single rows can be reached from here.
@@ -76,9 +74,6 @@ impl Abilities {
             Amcell(Way::SharedMemory) | ShmRaw if !self.shares_memory => {
                 return Some("the server shares no memory with this process");
             }
-            Amcell(Way::Encrypted) | AmcellLoaded if self.is_first_release => {
-                return Some("the server is of the first release");
-            }
             Amcell(Way::SharedMemory) | AmcellLoaded => false,
             Amcell(Way::Keyed | Way::Encrypted) | UdpRaw | ShmRaw => true,
             Tcp | TcpBatched | TcpSpin | TcpBlocking | TcpLoaded => !self.has_tcp_port,
@@ -94,20 +89,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_open_port_serves_amcell_and_tcp_unless_the_server_is_of_the_first_release() {
+    fn one_open_port_serves_amcell_and_tcp() {
         let (own, keyed) = (Row::Amcell(Way::Udp), Row::Amcell(Way::Keyed));
         let rows = [own, Row::AmcellLoaded, Row::TcpSpin, Row::UdpRaw, keyed];
         let offered = |server: Abilities| rows.map(|row| server.obstacle(row).is_none());
         let none = Abilities::default();
-        let (one_port, old) = (
-            Abilities { has_tcp_port: true, ..none },
-            Abilities { is_first_release: true, ..none },
-        );
+        let one_port = Abilities { has_tcp_port: true, ..none };
+        let further_ports = Abilities { has_further_ports: true, ..none };
         assert_eq!(offered(one_port), [true, true, true, false, false]);
-        assert_eq!(offered(old), [true, false, false, false, false]);
-        assert_eq!(
-            offered(Abilities { has_further_ports: true, ..old }),
-            [true, false, true, true, true]
-        );
+        assert_eq!(offered(none), [true, true, false, false, false]);
+        assert_eq!(offered(further_ports), [true; 5]);
     }
 }

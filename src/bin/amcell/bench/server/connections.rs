@@ -44,7 +44,7 @@ impl Server {
         let mut endpoint = bind_towards(builder, &[address])?;
         let peer = endpoint.start_connect(address)?;
         (endpoint.wait().on(peer).timeout(CONNECTING_TIME + self.path.answer_timeout()))
-            .until(|context| context.wire_format(peer).is_some())
+            .until(|context| context.is_open(peer))
             .map_err(|error| format!("cannot connect to {address}: {error}"))?;
         Ok((Connection(endpoint, peer), peer, installed))
     }

@@ -33,8 +33,8 @@ pub struct Server {
     peer: Peer,
     /// The answer to the latest request for a side server: its port, or why it was refused.
     side: State<Option<Result<u16, String>>>,
-    /// What the server last said of itself. A server of the first release says nothing.
-    about: State<Option<About>>,
+    /// What the server last said of itself.
+    about: State<About>,
     options: Common,
     address: SocketAddr,
     pub path: Path,
@@ -66,13 +66,13 @@ impl Server {
             bind_towards(std::mem::take(common.builder()?.xdp(interface)), &addresses)?;
         }
         let mut builder = common.builder()?;
-        let (side, about) = (builder.state(None), builder.state(None));
+        let (side, about) = (builder.state(None), builder.state(About::default()));
         builder.on_reply_with(SIDE_PORT, side, |side, _, port| *side = Some(Ok(port)));
         builder.on_reply_with(SIDE_REFUSED, side, |side, _, reason| {
             *side =
                 Some(Err(reason[..reason.len().min(MAX_REASON_BYTES)].escape_ascii().to_string()))
         });
-        builder.on_reply_with(ABOUT, about, |about, _, told| *about = Some(told));
+        builder.on_reply_with(ABOUT, about, |about, _, told| *about = told);
         builder.on_reply(ECHOED, |_, _| {}).on_returned(|_, _| {});
         show_progress("connecting");
         let mut control = bind_towards(builder, &addresses)?;
@@ -114,7 +114,7 @@ impl Server {
             child,
         };
         server.find_abilities()?;
-        if common.xdp.is_some() && server.control[about].is_none_or(|about| about.uses_xdp == 0) {
+        if common.xdp.is_some() && server.control[about].uses_xdp == 0 {
             server
                 .warn("the server has no --xdp, so only this end of amcell-xdp uses AF_XDP".into());
         }
@@ -122,9 +122,7 @@ impl Server {
     }
 
     fn find_abilities(&mut self) -> Result {
-        let about = self.control[self.about];
-        self.abilities.is_first_release = about.is_none();
-        self.abilities.has_tcp_port = about.is_some_and(|about| about.has_tcp_port != 0);
+        self.abilities.has_tcp_port = self.control[self.about].has_tcp_port != 0;
         self.abilities.is_authenticated = self.options.security.is_authenticated();
         if !self.abilities.is_authenticated {
             self.abilities.has_further_ports =
@@ -151,9 +149,6 @@ impl Server {
 
     /// Asks how much CPU time the server has used.
     pub fn cpu_time(&mut self) -> Option<Duration> {
-        if self.abilities.is_first_release {
-            return None;
-        }
         self.control.request(self.peer, GET_ABOUT, ()).ok()?;
         self.control
             .wait()
@@ -162,7 +157,7 @@ impl Server {
             .until_handled()
             .ok()?;
         self.control.prepare_to_sleep().ok()?;
-        self.control[self.about].map(|about| Duration::from_nanos(about.cpu_ns))
+        Some(Duration::from_nanos(self.control[self.about].cpu_ns))
     }
 
     /// Whether `row` is worth trying. If the server cannot serve it, the report will say why.
@@ -214,8 +209,7 @@ impl Server {
             "encrypted": self.control.is_encrypted(self.peer),
         }));
         let mut path = self.path.describe(self.address);
-        path["server_socket_buffer_bytes"] =
-            json!(self.control[self.about].map(|it| it.socket_buffer_bytes));
+        path["server_socket_buffer_bytes"] = json!(self.control[self.about].socket_buffer_bytes);
         Circumstances { machine, path, skipped: self.skipped, warnings: self.warnings }
     }
 }
