@@ -35,6 +35,9 @@
 //! - [`sim`] is a seeded faulty network for tests.
 //! - [`cell`] is the 53-byte unit that everything travels in.
 
+#[cfg(target_endian = "big")]
+compile_error!("amcell needs a little-endian host, as plain data is sent as it lies in memory");
+
 mod counters;
 mod endpoint;
 mod io;

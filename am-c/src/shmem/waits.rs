@@ -39,7 +39,7 @@ impl Watch {
         let (mut word, unused) = (0_u64, 64 - 8 * self.width);
         // SAFETY: the variables have been checked, and the program vouches for the values.
         unsafe { copy(first.add(index * self.width), (&raw mut word).cast(), self.width) };
-        let high = if cfg!(target_endian = "little") { word << unused } else { word };
+        let high = word << unused;
         if self.is_signed { (high as i64 >> unused).into() } else { (high >> unused).into() }
     }
 
