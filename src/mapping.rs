@@ -5,11 +5,37 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// A count that is greater in a child of `fork` than in its parent, once there has been a mapping. The child
+/// inherits every mapping, and gets no copy of its memory.
+#[inline]
+pub(crate) fn forks() -> u64 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+fn count_forks() -> io::Result<()> {
+    static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // Two threads may both add the handler, which does no harm. A lock could be inherited while held.
+    if !IS_COUNTING.load(Ordering::Acquire) {
+        // SAFETY: the handler is a plain function that does not unwind.
+        let error = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        if error != 0 {
+            return Err(io::Error::from_raw_os_error(error));
+        }
+        IS_COUNTING.store(true, Ordering::Release);
+    }
+    Ok(())
+}
 
 /// The other process may write at any time, so the memory is only ever seen as atomics.
 pub(crate) struct Mapping {
@@ -56,6 +82,7 @@ impl Mapping {
     }
 
     fn map(file: impl AsFd, sizes: &[usize], access: ProtFlags) -> io::Result<Self> {
+        count_forks()?;
         let is_sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         let bytes = usize::try_from(rustix::fs::fstat(&file)?.st_size);
         let words = sizes.iter().find(|&words| is_sealed && bytes == Ok(8 * words));
@@ -111,8 +138,8 @@ mod tests {
     fn a_neighbour_can_read_our_blocks_and_not_change_them() {
         let (file, ours) = Mapping::create_read_only_for_others(512).unwrap();
         assert!(Mapping::open(&file, &[512]).is_err() && rustix::io::write(&file, &[1]).is_err());
-        ours.words()[3].store(7, std::sync::atomic::Ordering::Relaxed);
+        ours.words()[3].store(7, Ordering::Relaxed);
         let theirs = Mapping::open_read_only(&file, 512).unwrap();
-        assert_eq!(theirs.words()[3].load(std::sync::atomic::Ordering::Relaxed), 7);
+        assert_eq!(theirs.words()[3].load(Ordering::Relaxed), 7);
     }
 }

@@ -47,7 +47,7 @@ fn a_rank_joins_whatever_job_there_is() {
     job.finish(endpoint).unwrap();
 }
 
-/// What a rank does for the test that has named this `part`. `.ci/jobs` uses "exit" and "leave".
+/// What a rank does for the test that has named this `part`. `.ci/jobs` uses some of them.
 fn play(part: &str, mut endpoint: Endpoint, job: Job, memory: Memory) {
     let pause = |millis| std::thread::sleep(std::time::Duration::from_millis(millis));
     match (part, job.rank()) {
@@ -72,6 +72,14 @@ fn play(part: &str, mut endpoint: Endpoint, job: Job, memory: Memory) {
         ("stuck", rank) => {
             println!("\nwaiting");
             job.receive::<u8>(&mut endpoint, 1 - rank, 3).unwrap();
+        }
+        #[cfg(target_os = "linux")]
+        ("fork", _) => fork_and_compute_on(&mut endpoint, job, memory).unwrap(),
+        ("strangers", rank) => {
+            let other = job.peer(&endpoint, 1 - rank).unwrap();
+            assert!(!endpoint.uses_shared_memory(other));
+            let words = memory.allocate_mapped::<u64>(&mut endpoint, 1).unwrap();
+            assert!(!words.is_direct(&endpoint, 1 - rank));
         }
         ("mapped", _) => add_in_mapped_memory(&mut endpoint, job, memory).unwrap(),
         _ => {}
@@ -113,6 +121,59 @@ fn add_in_mapped_memory(
         memory.write(endpoint, words.at(1, 1), next)?;
     }
     Ok(())
+}
+
+/// A child looks at global memory after its parent, and its parent's neighbour, have changed it.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn fork_and_compute_on(
+    endpoint: &mut Endpoint,
+    job: Job,
+    memory: Memory,
+) -> amcell::splitc::Result<()> {
+    use rustix::process::{Pid, WaitOptions, waitpid};
+
+    let plain = memory.allocate::<u64>(endpoint, 1)?;
+    let mapped = memory.allocate_mapped::<u64>(endpoint, 1)?;
+    let other = 1 - job.rank();
+    assert!(mapped.is_direct(endpoint, other));
+    let (mut reader, mut writer) = std::io::pipe()?;
+    // SAFETY: the child takes no lock that another thread can hold.
+    let child = unsafe { libc::fork() };
+    assert!(child >= 0);
+    if child == 0 {
+        drop(writer);
+        let has_waited = reader.read_exact(&mut [0]).is_ok();
+        let outcomes = [
+            memory.read(endpoint, mapped.here(0)).map(drop),
+            memory.read(endpoint, mapped.at(other, 0)).map(drop),
+            memory.write(endpoint, mapped.at(other, 0), 9),
+            memory.put_slice(endpoint, mapped.here(0), &[9]),
+        ];
+        let is_refused = outcomes
+            .iter()
+            .all(|outcome| outcome.as_ref().is_err_and(|error| error.to_string().contains("fork")));
+        let has_old_value = plain.local(endpoint).is_ok_and(|values| values == [0]);
+        // SAFETY: it has no precondition.
+        unsafe { libc::_exit(if has_waited && is_refused && has_old_value { 0 } else { 1 }) }
+    }
+    job.barrier(endpoint)?;
+    memory.write(endpoint, plain.at(other, 0), 1)?;
+    memory.write(endpoint, mapped.at(other, 0), 1)?;
+    job.barrier(endpoint)?;
+    std::io::Write::write_all(&mut writer, &[0])?;
+    let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0));
+    job.barrier(endpoint)?;
+    assert_eq!(memory.read(endpoint, mapped.here(0))?, 1);
+    Ok(())
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_forked_child_has_global_memory_as_it_was_or_not_at_all() {
+    let output = playing("fork", "-n 2").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
 }
 
 fn playing(part: &str, options: &str) -> Command {

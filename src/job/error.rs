@@ -15,7 +15,8 @@ pub enum Error {
     /// The endpoint is not the one that joined the job, or the team has been released.
     #[error("this endpoint has no such job or team; use the one from `Job::join`")]
     NotJoined,
-    /// Ranks called different collectives, or gave different roots, types or sizes. The text says how.
+    /// Ranks called different collectives, or gave different roots, types, sizes or operations. The text
+    /// says how.
     #[error("ranks disagree: {0}")]
     Mismatch(String),
     /// A rank that the call depends on has gone.
@@ -48,6 +49,24 @@ pub enum Error {
     /// This rank has 1,048,576 sends and receives under way.
     #[error("1,048,576 sends and receives are under way; wait for some of them")]
     TooManyPending,
+    /// A barrier, `quiesce` or `finish` has found that an earlier access of this rank has failed. For
+    /// global memory this holds a [`splitc::Error`](crate::splitc::Error), unless that is kept for the
+    /// `sync` of a handle with its own counter.
+    #[error("an earlier access has failed: {0}")]
+    Access(Box<dyn std::error::Error + Send + Sync>),
+    /// A rank has come to `finish` without receiving a tagged message.
+    #[error(
+        "rank {from} sent rank {to} a message with tag {tag}, which was not received before `finish`"
+    )]
+    #[non_exhaustive]
+    Unreceived {
+        /// The sender's rank in the job.
+        from: usize,
+        /// The job rank that it was sent to.
+        to: usize,
+        /// The tag that it was sent with.
+        tag: u32,
+    },
 }
 
 impl Error {

@@ -6,7 +6,9 @@ use super::bootstrap;
 use super::collective::{ABORT, AGREE, Header, PIECE, Teams};
 use super::error::{Error, Result};
 use super::roster::Roster;
-use super::tagged::{ACCEPT, CREDIT, DATA, Envelope, OFFER, Pattern, SHORT, Senders, Transfers};
+use super::tagged::{
+    ACCEPT, CREDIT, DATA, DECLINE, Envelope, OFFER, Pattern, SHORT, Senders, Transfers,
+};
 use super::watch::{ANSWER, ASK, View, Watch};
 use crate::{Body, Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
 
@@ -57,7 +59,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         }
     });
 
-    for id in [SHORT, OFFER, ACCEPT, CREDIT] {
+    for id in [SHORT, OFFER, ACCEPT, DECLINE, CREDIT] {
         builder.on_request_with(
             id,
             key,
@@ -161,7 +163,7 @@ impl Layer {
         let is_among =
             |ids: &[RequestId<[u8]>]| ids.iter().any(|id| id.number() == returned.handler());
         let (is_collective, is_tagged) =
-            (is_among(&[AGREE, PIECE]), is_among(&[SHORT, OFFER, ACCEPT, CREDIT, DATA]));
+            (is_among(&[AGREE, PIECE]), is_among(&[SHORT, OFFER, ACCEPT, DECLINE, CREDIT, DATA]));
         let team = Header::of(returned.bytes()).filter(|_| is_collective).map(|it| it.team);
         // The loss of a rank has its own event. Any other refusal leaves a gap that nothing fills, even
         // if the call that sent the message has returned.

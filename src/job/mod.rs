@@ -14,6 +14,7 @@
 //! Start such a program with `amcell run -n 4 -- PROGRAM`, `mpiexec`, `mpirun` or `srun`. Run
 //! alone, it is a job of one.
 
+mod accesses;
 mod bootstrap;
 mod calls;
 mod collective;
@@ -35,7 +36,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use calls::Barrier;
+pub use accesses::Accesses;
 pub use error::{Error, Result};
 pub use pending::Pending;
 pub use tagged::{Envelope, Match};
@@ -44,14 +45,11 @@ pub use team::Team;
 use crate::sim::Network;
 use crate::{Builder, Context, Endpoint, State};
 use bootstrap::Directory;
-use collective::{Kind, Line, Signature, WHOLE_JOB};
+use collective::{Line, WHOLE_JOB};
 use layer::{INTRODUCE, Layer};
 use members::Members;
-use waiting::{fail_team, wait_in_context, watched};
+use waiting::{wait_in_context, watched};
 use watch::{Awaited, WaitSite};
-
-/// How long a rank that has finished tries to get its last messages through.
-const PARTING_TIME: Duration = Duration::from_secs(30);
 
 /// This rank's handle to its job. It dereferences to the [`Team`] of all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -256,47 +254,16 @@ impl Job {
         Ok(())
     }
 
-    /// A collective that polls until every request of every rank has been handled, with the
-    /// requests that those handlers posted, and so on.
+    /// Has every barrier of this rank, in any team, complete a layer's `accesses` first.
     ///
     /// # Errors
-    /// As for any collective, and [`Error::Endpoint`] if requests have been returned to this rank.
-    #[track_caller]
-    pub fn quiesce(self, endpoint: &mut Endpoint) -> Result<()> {
-        // Each rank counts what it has sent when all of that is confirmed. If the job's total is
-        // the same twice running, no handler ran in between, and nothing is left to run one.
-        let (key, signature, mut previous) =
-            (self.key, Signature::new::<()>(Kind::Quiesce, 0, 0), None);
-        loop {
-            let waiting = WaitSite::here("quiesce", Awaited::Rank(None, None));
-            watched(endpoint, key, waiting, |endpoint| {
-                endpoint.wait().until(|context| context[key].roster.has_posted_all())?;
-                Ok(endpoint.wait().until_handled()?)
-            })
-            .inspect_err(|error| fail_team(endpoint, key, WHOLE_JOB, error))?;
-            let mut total = [endpoint[key].roster.program_requests(endpoint)];
-            self.run(endpoint, signature, async |line| line.all_reduce(&mut total, op::sum).await)?;
-            if previous.replace(total) == Some(total) {
-                return Ok(());
-            }
-        }
-    }
-
-    /// [Quiesces](Self::quiesce), and leaves the job. A rank that leaves any other way is lost to
-    /// those that still need it.
-    ///
-    /// # Errors
-    /// As for `quiesce`.
-    #[track_caller]
-    pub fn finish(self, mut endpoint: Endpoint) -> Result<()> {
-        endpoint.state_mut(self.key)?.watch.is_finishing = true;
-        self.quiesce(&mut endpoint)?;
-        // Other ranks may still lack this rank's last messages. The outcome does not matter: a rank that
-        // leaves in the meantime has received them.
-        let _ = endpoint.wait().keep_returned().timeout(PARTING_TIME).until_handled();
-        if endpoint[self.key].is_launched {
-            bootstrap::finalize();
-        }
+    /// [`Error::NotJoined`].
+    pub fn complete_in_barriers(
+        self,
+        context: &mut Context,
+        accesses: impl Accesses,
+    ) -> Result<()> {
+        context.state_mut(self.key)?.roster.outstanding.add(accesses);
         Ok(())
     }
 }

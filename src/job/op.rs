@@ -1,9 +1,16 @@
 //! The usual ways to combine values in a reduction. Any `Fn(T, T) -> T` that is associative will
 //! do as well.
+//!
+//! Ranks that give one reduction different operations from this module get an error. That holds behind
+//! a function pointer or a `dyn Fn` too, which is tried on the numbers 10 and 12 to see what it does. Any
+//! other function is taken to do the same as the other ranks' operations.
 
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use bytemuck::Pod;
+
+/// What the names of these functions' types start with.
+pub(super) const PATH: &str = concat!(module_path!(), "::");
 
 /// A primitive integer or float. Integers wrap on overflow.
 pub trait Number: Pod + PartialOrd + Send + sealed::Arithmetic {}

@@ -5,7 +5,7 @@ use std::fmt;
 use super::delivery::Delivery;
 use super::error::Result;
 use super::layer::Layer;
-use super::waiting::{fail_team, send_all_to, send_owed, wait, watched};
+use super::waiting::{fail_team, report_accesses, send_all_to, send_owed, wait, watched};
 use super::watch::{Awaited, WaitSite};
 use crate::{Context, Endpoint, State};
 
@@ -25,6 +25,7 @@ pub(super) enum Source {
     Collective {
         team: u64,
         number: u64,
+        is_barrier: bool,
     },
     /// A tagged message, to or from a job rank if that is known.
     Transfer {
@@ -48,7 +49,9 @@ impl<R> Pending<R> {
     /// Whether the call has ended. To wait for any of several, poll until one says so.
     pub fn is_done(&self, context: &Context) -> bool {
         match (self.source, context.state(self.key)) {
-            (Source::Collective { team, number }, Ok(layer)) => layer.teams.has_ended(team, number),
+            (Source::Collective { team, number, .. }, Ok(layer)) => {
+                layer.teams.has_ended(team, number)
+            }
             (Source::Transfer { .. }, Ok(_)) => self.delivery.has_come(),
             (_, Err(_)) => true,
         }
@@ -62,7 +65,7 @@ impl<R> Pending<R> {
     pub fn wait(self, endpoint: &mut Endpoint) -> Result<R> {
         let key = self.key;
         match self.source {
-            Source::Collective { team, number } => {
+            Source::Collective { team, number, is_barrier } => {
                 watched(
                     endpoint,
                     key,
@@ -73,6 +76,9 @@ impl<R> Pending<R> {
                     },
                 )
                 .inspect_err(|error| fail_team(endpoint, key, team, error))?;
+                if is_barrier {
+                    report_accesses(endpoint, key)?;
+                }
             }
             Source::Transfer { id, rank, tag, is_send } => {
                 let waiting = WaitSite::here(self.what, Awaited::Rank(rank, tag));

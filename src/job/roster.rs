@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::accesses::Outstanding;
 use super::error::{Error, Result};
 use crate::{Cause, Context, Peer, RequestId};
 
@@ -33,6 +34,8 @@ pub(super) struct Roster {
     pub lost: Vec<(usize, Cause)>,
     /// Requests of collectives and surveys, which are not the program's traffic.
     pub own_requests: u64,
+    /// The accesses of other layers, which barriers complete.
+    pub outstanding: Outstanding,
     /// By rank: what waits for room in a post queue.
     unsent: BTreeMap<usize, VecDeque<Unsent>>,
 }

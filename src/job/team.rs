@@ -8,8 +8,9 @@ use crate::{Context, Peer, State};
 /// Some of a job's ranks, numbered from 0, that call collectives together and send each other
 /// tagged messages.
 ///
-/// All members must call the same collectives in the same order, with the same roots, types and
-/// sizes. If they do not, or if one is lost, they all get an [`Error`]. Handlers run during the calls.
+/// All members must call the same collectives in the same order, with the same roots, types, sizes
+/// and [operations](super::op). If they do not, or if one is lost, they all get an [`Error`]. Handlers run
+/// during the calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Team {
     pub(super) key: State<Layer>,

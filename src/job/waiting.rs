@@ -69,6 +69,12 @@ pub(super) fn send_owed(endpoint: &mut Endpoint, key: State<Layer>, team: u64) -
     Ok(())
 }
 
+/// Fails if an access of this rank has, and the program has not been told.
+#[inline]
+pub(super) fn report_accesses(endpoint: &mut Endpoint, key: State<Layer>) -> Result<()> {
+    endpoint.with_state(key, |layer, context| layer.roster.outstanding.report(context))?
+}
+
 /// Fails a team at all of its ranks.
 #[cold]
 pub(super) fn fail_team(endpoint: &mut Endpoint, key: State<Layer>, team: u64, error: &Error) {

@@ -10,8 +10,8 @@ use super::element::adder;
 use super::error::{Error, Result};
 use super::heap::apply;
 use super::pointer::GlobalPtr;
-use super::shared::{AwaitedReply, BLOCKING, Destination, PLAIN, Shared};
-use super::wire::{ACCESS, AccessHeader, Action, CONTIGUOUS, HEADER_BYTES, INDEXED, STRIDED};
+use super::shared::{BLOCKING, Destination, PLAIN, Shared};
+use super::wire::{ACCESS, AccessHeader, Action, CONTIGUOUS, HEADER_BYTES, INDEXED, PING, STRIDED};
 use crate::cell::PAYLOAD_BYTES;
 use crate::{Context, Endpoint};
 
@@ -53,7 +53,7 @@ impl Shape<'_> {
 
     /// One more than the greatest offset.
     #[inline]
-    fn extent(self) -> usize {
+    pub fn extent(self) -> usize {
         match self {
             _ if self.count() == 0 => 0,
             Self::Contiguous(count) => count,
@@ -237,9 +237,10 @@ impl Memory {
         };
         batched.map_err(|error| Error::of_sending(rank, error))?;
         let shared = endpoint.state_mut(self.key)?;
-        shared.targets[rank].is_unfenced = !wants_reply;
         if wants_reply {
-            shared.expect(rank, AwaitedReply { counter: self.counter, destination });
+            shared.expect(rank, self.counter, destination);
+        } else {
+            shared.note_unfenced(rank);
         }
         Ok(())
     }
@@ -267,7 +268,7 @@ impl Memory {
         }
         let shared = endpoint.state_mut(self.key)?;
         let output = bytemuck::cast_slice_mut(output);
-        let outcome = match issued.err().or(shared.errors.remove(&BLOCKING)) {
+        let outcome = match issued.and(shared.report(BLOCKING)).err() {
             Some(error) => Err(error),
             None if shared.fetched.len() != output.len() => Err(Error::WrongType),
             None => Ok(()),
@@ -300,21 +301,19 @@ impl Memory {
 
     /// Asks for a reply from each rank whose last access will give none.
     pub(super) fn ping_unfenced(self, endpoint: &mut Endpoint) -> Result<()> {
-        let ping =
-            AccessHeader { action: Action::Ping as u8, wants_reply: 1, ..AccessHeader::zeroed() };
+        let plain = Self { counter: PLAIN, ..self };
         let mut outcome = Ok(());
         for rank in 0..endpoint.state(self.key)?.targets.len() {
-            let target = &mut endpoint[self.key].targets[rank];
+            let target = &endpoint[self.key].targets[rank];
+            if target.unfenced_since.is_none() {
+                continue;
+            }
             let peer = target.peer;
-            if std::mem::take(&mut target.is_unfenced) {
-                outcome = outcome.and(Self { counter: PLAIN, ..self }.send(
-                    endpoint,
-                    rank,
-                    peer,
-                    [bytes_of(&ping), &[]],
-                    true,
-                    Destination::Nowhere,
-                ));
+            let ping = [bytes_of(&PING), &[]];
+            // Sending may poll, so a barrier must still find the accesses unfenced until it has returned.
+            if let Err(error) = plain.send(endpoint, rank, peer, ping, true, Destination::Nowhere) {
+                endpoint[self.key].take_unfenced(rank);
+                outcome = outcome.and(Err(error));
             }
         }
         outcome

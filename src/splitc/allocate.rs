@@ -11,7 +11,7 @@ use super::error::{Error, Result};
 use super::heap::Part;
 use super::region::{Layout, Mapped, Region, Spread};
 use super::replicated::Replicated;
-use super::segment::{Locator, Segment};
+use super::segment::{Locator, Process, Segment};
 use crate::{Endpoint, RequestId, job};
 
 /// What a rank says as it allocates. The type also tells this collective from any other.
@@ -24,6 +24,11 @@ struct Allocate {
     has_memory: u64,
     locator: Locator,
 }
+
+/// As [`Allocate`], for saying that a rank has opened its neighbours' parts.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Opened(u8);
 
 /// As [`Allocate`], for the number of a region that is freed.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -153,6 +158,7 @@ impl Memory {
             words,
             segment,
             neighbours: Vec::new(),
+            shared_by: has_neighbours.then(Process::current),
             type_id: TypeId::of::<T>(),
             type_tag,
             element_bytes: size_of::<T>(),
@@ -189,8 +195,9 @@ impl Memory {
             .and_modify(|it| (it.lengths, it.neighbours) = (lengths, neighbours));
         if is_mapped {
             shared.has_mapped = true;
-            // The descriptor stays open until every neighbour has used it.
-            job.barrier(endpoint)
+            // The descriptor stays open until every neighbour has used it. A barrier would not do here, as
+            // it can fail at one rank alone, for an earlier access.
+            job.all_reduce(endpoint, &mut [Opened(0)], |first, _| first)
                 .inspect_err(|_| _ = endpoint[self.key].heap.parts.remove(&number))?;
         }
         Ok(Region { key: self.key, number, rank: job.rank(), element: PhantomData })

@@ -34,7 +34,24 @@ pub enum Error {
     LockMisused,
     /// A rank was lost, a collective failed, or the endpoint did.
     #[error(transparent)]
-    Job(#[from] crate::job::Error),
+    Job(crate::job::Error),
+    /// This process is a child of `fork`, and the region is in memory that its parent shares with other
+    /// ranks.
+    #[error("a child of fork cannot use a mapped region that its parent shares with other ranks")]
+    Forked,
+}
+
+/// An error of global memory that has come through a barrier is unwrapped.
+impl From<crate::job::Error> for Error {
+    fn from(error: crate::job::Error) -> Self {
+        match error {
+            crate::job::Error::Access(cause) => match cause.downcast() {
+                Ok(own) => *own,
+                Err(other) => Self::Job(crate::job::Error::Access(other)),
+            },
+            error => Self::Job(error),
+        }
+    }
 }
 
 impl Error {

@@ -8,7 +8,7 @@ use bytemuck::{Contiguous, pod_read_unaligned};
 
 use super::element::{Adder, adder};
 use super::error::AccessRefusal;
-use super::segment::Segment;
+use super::segment::{Process, Segment};
 use super::wire::{AccessHeader, Action, CONTIGUOUS, INDEXED, STRIDED};
 
 /// No honest access reads more than this, and a stride of 0 could ask for any amount.
@@ -20,6 +20,8 @@ pub(super) struct Part {
     /// For a mapped region: this rank's part, and by rank those of the others that it can reach.
     pub segment: Option<Segment>,
     pub neighbours: Vec<Option<Segment>>,
+    /// The process that has made the part, if others may share its segments.
+    pub shared_by: Option<Process>,
     pub type_id: TypeId,
     /// Stands for the type on the wire.
     pub type_tag: u32,
@@ -30,6 +32,13 @@ pub(super) struct Part {
 }
 
 impl Part {
+    /// Whether this process has the segments from a `fork`. The parent and its neighbours go on changing
+    /// them, whereas all the child's other memory is as it was at the fork.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.shared_by.is_some_and(|maker| maker != Process::current())
+    }
+
     /// The mapped part of another rank, or with `None` of this one.
     #[inline]
     pub fn segment_of(&self, neighbour: Option<usize>) -> Option<&Segment> {
@@ -287,6 +296,7 @@ mod tests {
             words: vec![0; 8],
             segment: None,
             neighbours: Vec::new(),
+            shared_by: None,
             type_id: TypeId::of::<u64>(),
             type_tag: 1,
             element_bytes: 8,

@@ -13,7 +13,7 @@
 //! for index in 0..100 {
 //!     memory.accumulate(&mut endpoint, counts.at(index), 1)?;
 //! }
-//! memory.barrier(&mut endpoint)?;
+//! job.barrier(&mut endpoint)?;
 //! assert_eq!(memory.read(&mut endpoint, counts.at(42))?, job.size() as u64);
 //! job.finish(endpoint)?;
 //! # Ok::<(), amcell::splitc::Error>(())
@@ -21,10 +21,11 @@
 //!
 //! Accesses from one rank to one owner take effect in the order made, each element at once, and
 //! only while the owner polls, unless the region is [mapped](Mapped). Nothing else is ordered without
-//! a [`sync`](Memory::sync), a [`barrier`](Memory::barrier) or a [`Lock`].
+//! a [`sync`](Memory::sync), a [`barrier`](crate::job::Team::barrier) or a [`Lock`].
 
 mod access;
 mod allocate;
+mod barrier;
 mod element;
 mod error;
 mod heap;
@@ -67,6 +68,12 @@ impl Memory {
     }
 
     fn job(self, context: &mut Context) -> Result<Job> {
-        context.with_state(self.key, |shared, context| shared.attach(context))?
+        if let Some(job) = context.state(self.key)?.job {
+            return Ok(job);
+        }
+        let job = Job::of(context)?;
+        context.with_state(self.key, |shared, context| shared.attach(context, job))??;
+        job.complete_in_barriers(context, barrier::Accesses(self.key))?;
+        Ok(job)
     }
 }

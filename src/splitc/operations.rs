@@ -141,8 +141,8 @@ impl Memory {
 
 /// Split-phase accesses, which are batched, and are done after [`sync`](Self::sync).
 ///
-/// A get lands at `into`, which must be this rank's own memory. A put has copied its values when
-/// it returns. Bad pointers fail at once, and a lost owner may fail the `sync` instead.
+/// A get lands at `into`, which must be this rank's own memory, and may overlap what it reads. A put has
+/// copied its values when it returns. Bad pointers fail at once, and a lost owner may fail the `sync` instead.
 impl Memory {
     /// Starts copying one element.
     #[inline]
@@ -197,7 +197,15 @@ impl Memory {
         shape: Shape,
     ) -> Result<()> {
         endpoint.state(self.key)?.check_local(into, shape.count())?;
-        let destination = Destination::Local(into.region(), into.index() * size_of::<T>());
+        let offset = into.index() * size_of::<T>();
+        if shape.count() > 1 && overlaps(into, from, shape) {
+            // A long get is done in pieces, and one piece could land on what a later one has to read.
+            let mut values = bytemuck::zeroed_vec::<T>(shape.count());
+            self.complete(endpoint, Access::new(Action::Get, from, shape, &[]), &mut values)?;
+            let destination = Destination::Local(into.region(), offset);
+            return endpoint[self.key].land(destination, bytemuck::cast_slice(&values));
+        }
+        let destination = Destination::Local(into.region(), offset);
         self.issue(endpoint, Access { destination, ..Access::new(Action::Get, from, shape, &[]) })
     }
 
@@ -344,6 +352,15 @@ impl Memory {
     ) -> Result<()> {
         self.issue(endpoint, run(Action::Store, to, values))
     }
+}
+
+/// Whether a get of `shape` at `from` may read some of the elements that it writes at `into`.
+#[inline]
+fn overlaps<T>(into: GlobalPtr<T>, from: GlobalPtr<T>, shape: Shape) -> bool {
+    into.rank() == from.rank()
+        && into.region() == from.region()
+        && from.index() < into.index() + shape.count()
+        && into.index() < from.index().saturating_add(shape.extent())
 }
 
 /// An access to a run of elements, with a value for each.

@@ -83,7 +83,8 @@ impl<T: Pod> Region<T> {
 /// Ranks on one host reach each other's parts directly, even while the owner computes, and other
 /// ranks by messages. So a part can change at any time, and its owner too uses it by
 /// [accesses](super::Memory::read), not as a slice. Elements of 1, 2, 4 or 8 bytes are read and
-/// changed at once. Others have no atomics.
+/// changed at once. Others have no atomics. In a child of `fork`, accesses to a region that neighbours
+/// share fail with [`Error::Forked`].
 #[derive(Clone, Copy)]
 pub struct Mapped<T>(pub(super) Region<T>);
 
@@ -103,7 +104,8 @@ impl<T: Pod> Mapped<T> {
     /// Whether this rank reaches the part of `rank` without messages.
     pub fn is_direct(self, context: &Context, rank: usize) -> bool {
         let part = context.state(self.0.key).ok().and_then(|it| it.heap.parts.get(&self.0.number));
-        part.is_some_and(|it| it.segment_of(Some(rank).filter(|&it| it != self.0.rank)).is_some())
+        let neighbour = (rank != self.0.rank).then_some(rank);
+        part.is_some_and(|part| !part.is_inherited() && part.segment_of(neighbour).is_some())
     }
 }
 

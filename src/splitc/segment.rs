@@ -18,6 +18,21 @@ pub(super) enum Segment {
 /// for a private one.
 pub(super) type Locator = [u64; 3];
 
+/// Tells a process from those that it descends from by `fork`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Process(u64);
+
+impl Process {
+    #[inline]
+    pub fn current() -> Self {
+        #[cfg(target_os = "linux")]
+        return Self(crate::mapping::forks());
+        // No segment is shared here.
+        #[cfg(not(target_os = "linux"))]
+        Self(0)
+    }
+}
+
 impl Segment {
     /// Makes a zeroed segment, which neighbours can open for as long as the descriptor is kept.
     pub fn new(

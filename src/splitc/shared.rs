@@ -31,8 +31,17 @@ pub(super) enum Destination {
 }
 
 pub(super) struct AwaitedReply {
-    pub counter: u64,
-    pub destination: Destination,
+    counter: u64,
+    destination: Destination,
+    /// The [epoch](Shared::epoch) of the first access that this reply shows to be done.
+    pub since: u64,
+}
+
+/// An access that has failed after its call had returned.
+pub(super) struct Failed {
+    pub error: Error,
+    /// Whether a barrier has told the program of it.
+    pub is_announced: bool,
 }
 
 /// The traffic to one rank.
@@ -40,8 +49,9 @@ pub(super) struct Target {
     pub peer: Peer,
     /// Accesses that will get replies, oldest first.
     pub awaited: VecDeque<AwaitedReply>,
-    /// The last access wanted no reply, so nothing on its way will show that it is done.
-    pub is_unfenced: bool,
+    /// If the last accesses wanted no reply, so that nothing on its way will show that they are done: the
+    /// [epoch](Shared::epoch) of the first of them.
+    pub unfenced_since: Option<u64>,
     /// How many elements that rank has put here for its next signal.
     signalled: u64,
 }
@@ -61,7 +71,11 @@ pub(super) struct Shared {
     pub counters: BTreeMap<u64, usize>,
     pub last_counter: u64,
     /// The first error of each counter, until a sync reports it.
-    pub errors: BTreeMap<u64, Error>,
+    pub errors: BTreeMap<u64, Failed>,
+    /// The number of the latest barrier that has begun. An access precedes the barriers after its epoch.
+    pub epoch: u64,
+    /// How many targets have unfenced accesses.
+    pub unfenced: usize,
     pub fetched: Vec<u8>,
     pub message: Vec<u8>,
     /// A measure of the work done since the endpoint was last polled.
@@ -145,12 +159,8 @@ fn out_of_range(rank: usize, index: usize, extent: usize, length: Option<&usize>
 }
 
 impl Shared {
-    /// The job, which is looked up at first use because the layer is installed before it exists.
-    pub fn attach(&mut self, context: &Context) -> Result<Job> {
-        if let Some(job) = self.job {
-            return Ok(job);
-        }
-        let job = Job::of(context)?;
+    /// Notes the job, which is looked up at first use because the layer is installed before it exists.
+    pub fn attach(&mut self, context: &Context, job: Job) -> Result<()> {
         for rank in 0..job.size() {
             let peer = job.peer(context, rank)?;
             self.ranks.resize(self.ranks.len().max(peer.index() + 1), usize::MAX);
@@ -158,11 +168,12 @@ impl Shared {
             self.targets.push(Target {
                 peer,
                 awaited: VecDeque::new(),
-                is_unfenced: false,
+                unfenced_since: None,
                 signalled: 0,
             });
         }
-        Ok(*self.job.insert(job))
+        self.job = Some(job);
+        Ok(())
     }
 
     /// The part that `pointer` is into, if it has `extent` elements from there on. The owner checks
@@ -172,6 +183,7 @@ impl Shared {
         let Some(part) = self.heap.parts.get(&pointer.region()) else { return Err(Error::Freed) };
         match part.lengths.get(pointer.rank()) {
             _ if part.type_id != TypeId::of::<T>() => Err(Error::WrongType),
+            _ if part.is_inherited() => Err(Error::Forked),
             Some(&length) if pointer.index().saturating_add(extent) <= length => Ok(part),
             length => Err(out_of_range(pointer.rank(), pointer.index(), extent, length)),
         }
@@ -197,7 +209,8 @@ impl Shared {
             return Some(own);
         }
         let target = self.targets.get(rank)?;
-        part.segment_of(Some(rank)).filter(|_| target.awaited.is_empty() && !target.is_unfenced)
+        part.segment_of(Some(rank))
+            .filter(|_| target.awaited.is_empty() && target.unfenced_since.is_none())
     }
 
     #[cold]
@@ -215,15 +228,48 @@ impl Shared {
         self.heap.execute(None, &header, &1_u64.to_ne_bytes(), &mut Vec::new())
     }
 
+    /// Notes that an access which wants no reply has been sent to `rank`.
     #[inline]
-    pub fn expect(&mut self, rank: usize, awaited: AwaitedReply) {
-        match awaited.counter {
+    pub fn note_unfenced(&mut self, rank: usize) {
+        let since = &mut self.targets[rank].unfenced_since;
+        if since.is_none() {
+            *since = Some(self.epoch);
+            self.unfenced += 1;
+        }
+    }
+
+    /// Forgets the unfenced accesses to `rank`, and returns the epoch of the first.
+    #[inline]
+    pub fn take_unfenced(&mut self, rank: usize) -> Option<u64> {
+        let since = self.targets[rank].unfenced_since.take()?;
+        self.unfenced -= 1;
+        Some(since)
+    }
+
+    /// Notes that an access which wants a reply has been sent to `rank`.
+    #[inline]
+    pub fn expect(&mut self, rank: usize, counter: u64, destination: Destination) {
+        match counter {
             PLAIN => {}
             BLOCKING => self.blocking += 1,
             counter => *self.counters.entry(counter).or_default() += 1,
         }
         self.awaited += 1;
-        self.targets[rank].awaited.push_back(awaited);
+        let since = self.take_unfenced(rank).unwrap_or(self.epoch);
+        self.targets[rank].awaited.push_back(AwaitedReply { counter, destination, since });
+    }
+
+    /// Keeps `error` for the counter's next sync, unless there is an earlier one.
+    #[cold]
+    pub fn fail(&mut self, counter: u64, error: Error) {
+        let failed = self.errors.entry(counter).or_insert(Failed { error, is_announced: false });
+        failed.is_announced = false;
+    }
+
+    /// Fails if an access on `counter` has since the last call.
+    #[inline]
+    pub fn report(&mut self, counter: u64) -> Result<()> {
+        self.errors.remove(&counter).map_or(Ok(()), |failed| Err(failed.error))
     }
 
     #[inline]
@@ -248,9 +294,12 @@ impl Shared {
             .rank_of(peer)
             .filter(|_| was_awaited)
             .and_then(|rank| self.targets[rank].awaited.pop_front());
-        let AwaitedReply { counter, destination } = awaited
-            .inspect(|_| self.awaited -= 1)
-            .unwrap_or(AwaitedReply { counter: PLAIN, destination: Destination::Nowhere });
+        let AwaitedReply { counter, destination, .. } =
+            awaited.inspect(|_| self.awaited -= 1).unwrap_or(AwaitedReply {
+                counter: PLAIN,
+                destination: Destination::Nowhere,
+                since: 0,
+            });
         match counter {
             PLAIN => {}
             BLOCKING => self.blocking -= 1,
@@ -259,7 +308,7 @@ impl Shared {
         }
         debug_assert!(self.blocking + self.counters.len() <= self.awaited);
         if let Err(error) = answer.and_then(|bytes| self.land(destination, bytes)) {
-            self.errors.entry(counter).or_insert(error);
+            self.fail(counter, error);
         }
     }
 

@@ -31,16 +31,16 @@ impl Memory {
         self.await_until(endpoint, "sync", None, |shared, _| {
             Ok(!shared.counters.contains_key(&self.counter))
         })?;
-        endpoint[self.key].errors.remove(&self.counter).map_or(Ok(()), Err)
+        endpoint[self.key].report(self.counter)
     }
 
     /// Polls until every access that this rank has started is done, stores included. The errors
-    /// of a handle with its own counter are left for its `sync`.
+    /// of a handle with its own counter are left for its `sync`, or for a barrier.
     #[track_caller]
     pub fn quiet(self, endpoint: &mut Endpoint) -> Result<()> {
         let pinged = self.ping_unfenced(endpoint);
         self.await_until(endpoint, "sync", None, |shared, _| Ok(shared.awaited == 0))?;
-        endpoint[self.key].errors.remove(&PLAIN).map_or(pinged, Err)
+        endpoint[self.key].report(PLAIN).and(pinged)
     }
 
     /// Orders earlier accesses to each rank before later ones to the same rank. They always are
@@ -49,13 +49,11 @@ impl Memory {
         endpoint.flush();
     }
 
-    /// A collective: [`quiet`](Self::quiet), and then a barrier of the job. After it, every rank
-    /// sees what any rank did before it.
+    /// The job's [`barrier`](crate::job::Team::barrier), with this module's error. After it, every rank
+    /// sees what any rank did before it. One rank may call this where another calls the job's.
     #[track_caller]
     pub fn barrier(self, endpoint: &mut Endpoint) -> Result<()> {
-        // The barrier comes even after an error, or the others would wait for ever.
-        let quiet = self.quiet(endpoint);
-        quiet.and(self.job(endpoint)?.barrier(endpoint).map_err(Error::from))
+        Ok(self.job(endpoint)?.barrier(endpoint)?)
     }
 
     /// Polls until `bytes` more bytes have been [stored](Self::store) into this rank.

@@ -48,6 +48,18 @@ pub(super) enum Action {
     Signal,
 }
 
+/// The whole of a [ping](Action::Ping).
+pub(super) const PING: AccessHeader = AccessHeader {
+    action: Action::Ping as u8,
+    selection: CONTIGUOUS,
+    number: 0,
+    wants_reply: 1,
+    region: 0,
+    type_tag: 0,
+    count: 0,
+    index: 0,
+};
+
 /// In place of a number type, this marks a put that a [signal](Action::Signal) will follow.
 pub(super) const SIGNALLED: u8 = u8::MAX;
 

@@ -337,3 +337,80 @@ fn an_outage_at_any_moment_of_finish_fails_no_rank() {
         outcomes.unwrap().into_iter().for_each(Result::unwrap);
     }
 }
+
+/// Makes the reduction with this `number`, of the eleven that there are.
+fn reduce_in_way(
+    number: usize,
+    endpoint: &mut Endpoint,
+    job: Job,
+    op: impl Fn(u64, u64) -> u64 + Send + Sync + 'static,
+) -> Result<()> {
+    let mut values = vec![1; job.size()];
+    let counts = vec![1; job.size()];
+    match number {
+        0 => job.reduce(endpoint, 1, &mut values, op),
+        1 => job.all_reduce(endpoint, &mut values, op),
+        2 => job.all_reduce_one(endpoint, 1, op).map(drop),
+        3 => job.reduce_scatter(endpoint, &values, &counts, op).map(drop),
+        4 => job.scan(endpoint, &mut values, op),
+        5 => job.exclusive_scan(endpoint, &mut values, 0, op),
+        6 => job.start_reduce(endpoint, 1, values, op)?.wait(endpoint).map(drop),
+        7 => job.start_all_reduce(endpoint, values, op)?.wait(endpoint).map(drop),
+        8 => job.start_reduce_scatter(endpoint, values, counts, op)?.wait(endpoint).map(drop),
+        9 => job.start_scan(endpoint, values, op)?.wait(endpoint).map(drop),
+        _ => job.start_exclusive_scan(endpoint, values, 0, op)?.wait(endpoint).map(drop),
+    }
+}
+
+#[test]
+fn ranks_that_reduce_with_different_operations_all_get_an_error() {
+    for way in 0..11 {
+        for size in [2, 4, 7] {
+            // In the largest job, closures lie between the two ranks that differ.
+            let errors = run(way as u64, size, move |endpoint, job| {
+                let outcome = if job.rank() == way % size {
+                    reduce_in_way(way, endpoint, job, op::max)
+                } else if size < 7 || job.rank() == (way + 3) % size {
+                    reduce_in_way(way, endpoint, job, op::sum)
+                } else {
+                    reduce_in_way(way, endpoint, job, |a, b| a + b)
+                };
+                outcome.unwrap_err().to_string()
+            });
+            for error in errors {
+                assert!(error.contains("op::max") && error.contains("op::sum"), "{error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_built_in_operation_is_known_behind_a_pointer_too() {
+    let all: [fn(u64, u64) -> u64; 7] =
+        [op::sum, op::product, op::min, op::max, op::and, op::or, op::xor];
+    for first in 0..all.len() {
+        for second in 0..all.len() {
+            let outcomes = run(1, 2, move |endpoint, job| {
+                if job.rank() == 0 {
+                    return job.all_reduce_one(endpoint, 1, all[first]);
+                }
+                let boxed: Box<dyn Fn(u64, u64) -> u64> = Box::new(all[second]);
+                job.all_reduce_one(endpoint, 1, &boxed)
+            });
+            for outcome in outcomes {
+                assert_eq!(outcome.is_ok(), first == second, "{first} and {second}");
+            }
+        }
+    }
+}
+
+#[test]
+fn one_operation_in_different_forms_is_no_error() {
+    let sums = run(1, 5, |endpoint, job| match job.rank() {
+        0 => job.all_reduce_one(endpoint, 1.5, op::sum),
+        1 => job.all_reduce_one(endpoint, 1.5, op::sum as fn(f64, f64) -> f64),
+        2 => job.all_reduce_one(endpoint, 1.5, std::ops::Add::add),
+        _ => job.all_reduce_one(endpoint, 1.5, |a, b| a + b),
+    });
+    assert_eq!(sums.into_iter().collect::<Result<Vec<_>>>().unwrap(), [7.5; 5]);
+}

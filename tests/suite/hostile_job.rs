@@ -69,6 +69,7 @@ impl Stage {
             4 | 5 => ("amcell.job.agree", &header, 0),
             6 => ("amcell.job.short", &label, 3),
             7 => ("amcell.job.offer", &[0, 1, label[2], first.wrapping_mul(8), second], 0),
+            8 if second == 3 => ("amcell.job.decline", &[first, second], 0),
             8 => ("amcell.job.accept", &[first, second], 0),
             9 => ("amcell.job.data", &[first, second.wrapping_mul(8)], 3),
             10 => (["amcell.job.credit", "amcell.job.introduce"][first as usize % 2], &[second], 0),
@@ -103,7 +104,7 @@ fn attack(mut endpoint: Endpoint, job: Job, stage: &Mutex<Stage>) {
     let post = |endpoint: &mut Endpoint, name, bytes: &[u8]| {
         _ = endpoint.post(victim, RequestId::<[u8]>::named(name), bytes);
     };
-    // Its share in allocating a plain region and a mapped one, and in the barrier that follows.
+    // Its share in allocating a plain region and a mapped one, and in the reduction that follows.
     for number in 0..2 {
         let length = stage.lock().unwrap().word().saturating_add(4);
         let head = header(number, 11, tag("amcell::splitc::allocate::Allocate", 72), 1);
@@ -111,7 +112,8 @@ fn attack(mut endpoint: Endpoint, job: Job, stage: &Mutex<Stage>) {
         post(&mut endpoint, "amcell.job.piece", cast_slice(&[&head[..], &terms].concat()));
         endpoint.poll_for(Duration::from_micros(100)).unwrap();
     }
-    post(&mut endpoint, "amcell.job.agree", cast_slice(&header(2, 0, tag("()", 0), 0)));
+    let opened = header(2, 3, tag("amcell::splitc::allocate::Opened", 1), 1);
+    post(&mut endpoint, "amcell.job.piece", &[cast_slice(&opened), &[0_u8][..]].concat());
     for _ in 0..100 {
         // A long pause lets the victim survey the job for a hang.
         let pause = if stage.lock().unwrap().byte() == 255 { 1_200_000 } else { 100 };

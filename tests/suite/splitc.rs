@@ -443,3 +443,163 @@ fn copies_of_a_replicated_region_are_merged_by_owner_or_by_an_operation() {
         Ok(())
     });
 }
+
+#[test]
+fn every_kind_of_barrier_completes_every_kind_of_access() {
+    for seed in crate::rig::seeds(0..8) {
+        run(seed, 4 + seed as usize % 3, |endpoint, job, memory, seed| {
+            let region = memory.allocate::<u64>(endpoint, 5)?;
+            let counted = memory.with_counter(endpoint)?;
+            let team = job.split(endpoint, 0, -(job.rank() as i64))?;
+            // No round of a barrier has a message for the rank before.
+            let owner = (job.rank() + job.size() - 1) % job.size();
+            let mut rng = fastrand::Rng::with_seed(seed << 8 | job.rank() as u64);
+            for round in 1..=30 {
+                memory.put(endpoint, region.at(owner, 0), round)?;
+                counted.put(endpoint, region.at(owner, 1), round)?;
+                memory.get(endpoint, region.here(2), region.at(owner, 0))?;
+                memory.accumulate(endpoint, region.at(owner, 3), 1)?;
+                memory.store(endpoint, region.at(owner, 4), round)?;
+                let members = if round % 2 == 0 { *job } else { team };
+                match rng.u8(..3) {
+                    0 => members.start_barrier(endpoint)?.wait(endpoint)?,
+                    1 if members == *job => memory.barrier(endpoint)?,
+                    _ => members.barrier(endpoint)?,
+                }
+                assert_eq!(region.local(endpoint)?, [round; 5], "seed {seed}");
+                job.barrier(endpoint)?;
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_teams_barrier_completes_accesses_to_a_rank_outside_it() {
+    for seed in crate::rig::seeds(0..8) {
+        run(seed, 3, |endpoint, job, memory, _| {
+            let region = memory.allocate::<u64>(endpoint, 1)?;
+            let team = job.split(endpoint, u64::from(job.rank() == 2), 0)?;
+            for round in 1..=30 {
+                if job.rank() == 0 {
+                    memory.put(endpoint, region.at(2, 0), round)?;
+                }
+                team.barrier(endpoint)?;
+                if job.rank() == 1 {
+                    assert_eq!(memory.read(endpoint, region.at(2, 0))?, round);
+                }
+                team.barrier(endpoint)?;
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_started_barrier_moves_in_any_poll_and_waits_for_no_later_access() {
+    let network = Network::new(1, Faults::none().latency(millis(1)));
+    let ends = Job::simulate(&network, 4, Memory::install, |mut endpoint, job, memory| {
+        let region = memory.allocate::<u64>(&mut endpoint, 1)?;
+        let at = region.at((job.rank() + 3) % 4, 0);
+        memory.put(&mut endpoint, at, 1)?;
+        let entered = endpoint.now();
+        let barrier = job.start_barrier(&mut endpoint)?;
+        assert_eq!(endpoint.now(), entered);
+        while !barrier.is_done(&endpoint) {
+            assert!(endpoint.now() < entered + millis(20));
+            memory.put(&mut endpoint, at, 1)?;
+            endpoint.poll_for(millis(1) / 4)?;
+        }
+        barrier.wait(&mut endpoint)?;
+        Ok::<_, Error>(job.finish(endpoint)?)
+    });
+    ends.unwrap().into_iter().for_each(Result::unwrap);
+}
+
+#[test]
+fn a_barrier_sends_one_more_request_for_each_owner_with_an_open_access() {
+    run(1, 4, |endpoint, job, memory, _| {
+        let region = memory.allocate::<u64>(endpoint, 1)?;
+        let next = (job.rank() + 1) % 4;
+        let requests_of_barrier = |endpoint: &mut Endpoint| {
+            let before = endpoint.requests_sent();
+            job.barrier(endpoint).unwrap();
+            endpoint.requests_sent() - before
+        };
+        // Four ranks need two rounds.
+        assert_eq!(requests_of_barrier(endpoint), 2);
+        memory.write(endpoint, region.at(next, 0), 1)?;
+        assert_eq!(requests_of_barrier(endpoint), 2);
+        memory.get(endpoint, region.here(0), region.at(next, 0))?;
+        assert_eq!(requests_of_barrier(endpoint), 2);
+        memory.put(endpoint, region.at(next, 0), 1)?;
+        memory.put(endpoint, region.at(next, 0), 2)?;
+        assert_eq!(requests_of_barrier(endpoint), 3);
+        assert_eq!(requests_of_barrier(endpoint), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_put_that_is_refused_fails_the_next_barrier_or_finish() {
+    type Ending = fn(Endpoint, Job, Memory) -> bool;
+    let endings: [Ending; 4] = [
+        |mut endpoint, job, memory| {
+            let outcome = memory.barrier(&mut endpoint);
+            job.finish(endpoint).unwrap();
+            outcome.is_ok()
+        },
+        |mut endpoint, job, _| {
+            let outcome = job.barrier(&mut endpoint);
+            job.finish(endpoint).unwrap();
+            outcome.is_ok()
+        },
+        |mut endpoint, job, _| {
+            let outcome = job.start_barrier(&mut endpoint).unwrap().wait(&mut endpoint);
+            job.finish(endpoint).unwrap();
+            outcome.is_ok()
+        },
+        |endpoint, job, _| job.finish(endpoint).is_ok(),
+    ];
+    // The owner has no memory for all the puts at once, as their elements cannot land in place.
+    let install = |builder: &mut amcell::Builder| {
+        Memory::install(builder.max_message_bytes(100_000).max_reassembly_bytes(100_000))
+    };
+    for ending in endings {
+        for is_counted in [false, true] {
+            let network = Network::new(1, Faults::none().latency(millis(1)));
+            let ends = Job::simulate(&network, 5, install, move |mut endpoint, job, memory| {
+                let values = memory.allocate::<u128>(&mut endpoint, 5 * 6000)?;
+                let at = values.at(0, job.rank() * 6000);
+                let handle = if is_counted { memory.with_counter(&mut endpoint)? } else { memory };
+                handle.put_slice(&mut endpoint, at, &[1; 6000])?;
+                idle(&mut endpoint, millis(1000));
+                let has_arrived = memory.read(&mut endpoint, at)? == 1;
+                assert_eq!(ending(endpoint, job, memory), has_arrived);
+                Ok::<_, Error>(has_arrived)
+            });
+            let arrivals = Vec::from_iter(ends.unwrap().into_iter().map(Result::unwrap));
+            assert!(arrivals.contains(&false));
+        }
+    }
+}
+
+#[test]
+fn a_get_may_overlap_its_own_destination() {
+    for seed in 0..2 {
+        run(seed, 1, |endpoint, _, memory, _| {
+            const COUNT: usize = 100_000;
+            let region = memory.allocate::<usize>(endpoint, COUNT + 1)?;
+            region.local_mut(endpoint)?.copy_from_slice(&Vec::from_iter(0..=COUNT));
+            memory.get_slice(endpoint, region.here(1), region.here(0), COUNT)?;
+            memory.sync(endpoint)?;
+            assert!(region.local(endpoint)?[1..].iter().copied().eq(0..COUNT));
+
+            let backwards = Vec::from_iter((0..COUNT).rev());
+            memory.get_indexed(endpoint, region.here(1), region.here(1), &backwards)?;
+            memory.sync(endpoint)?;
+            assert!(region.local(endpoint)?[1..] == backwards);
+            Ok(())
+        });
+    }
+}

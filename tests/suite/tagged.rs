@@ -205,3 +205,58 @@ fn a_lost_rank_fails_the_calls_that_need_it_and_its_messages_stay() {
         4
     );
 }
+
+#[test]
+fn finish_names_a_message_that_nobody_has_received() {
+    for seed in crate::rig::seeds(0..12) {
+        let body = move |mut endpoint: Endpoint, job: Job, ()| {
+            // The team counts ranks backwards, and the error counts them as the job does.
+            let team = job.split(&mut endpoint, 0, -(job.rank() as i64))?;
+            if job.rank() == 3 {
+                // The receiver is in `finish` already, or comes to it long after the message.
+                idle(&mut endpoint, millis(seed % 3 * 1000));
+                let length = if seed % 2 == 0 { 1 } else { 100_000 };
+                drop(team.start_send(&mut endpoint, 2, 77, vec![0_u8; length])?);
+            } else if job.rank() == 1 {
+                idle(&mut endpoint, millis(1000));
+            }
+            job.finish(endpoint)
+        };
+        let outcomes = Job::simulate(&Network::new(seed, Faults::hostile()), 4, |_| {}, body);
+        for outcome in outcomes.unwrap() {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("rank 3 sent rank 1 a message with tag 77"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_long_send_fails_once_its_receiver_is_in_finish() {
+    for delay in [0, 1000] {
+        let body = move |mut endpoint: Endpoint, job: Job, ()| {
+            if job.rank() == 0 {
+                idle(&mut endpoint, millis(delay));
+                return job.finish(endpoint);
+            }
+            idle(&mut endpoint, millis(500));
+            job.send(&mut endpoint, 0, 77, &[0_u8; 100_000])
+        };
+        let outcomes = Job::simulate(&Network::new(1, Faults::hostile()), 2, |_| {}, body);
+        for outcome in outcomes.unwrap() {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("rank 1 sent rank 0 a message with tag 77"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_receive_that_was_started_before_finish_takes_its_message() {
+    run(0, 2, |endpoint, job| {
+        if job.rank() == 0 {
+            drop(job.start_receive::<u8>(endpoint, 1, 5, Vec::new())?);
+            return Ok(());
+        }
+        idle(endpoint, millis(1000));
+        job.send(endpoint, 0, 5, &[0_u8; 100_000])
+    });
+}

@@ -21,7 +21,7 @@ const _: &[fn()] = &[
     is_handle::<splitc::Memory>,
     is_handle::<splitc::Spread<f64>>,
     is_handle::<splitc::Mapped<f64>>,
-    is_shared::<job::Barrier>,
+    is_shared::<job::Pending<()>>,
     is_shared::<job::Pending<Vec<f64>>>,
     is_handle::<splitc::GlobalPtr<f64>>,
     is_error::<amcell::Error>,

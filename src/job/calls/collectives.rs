@@ -6,6 +6,7 @@ use crate::Endpoint;
 use crate::job::collective::{Kind, Line, Signature};
 use crate::job::error::Result;
 use crate::job::team::Team;
+use crate::job::waiting::report_accesses;
 
 /// Blocking collectives. A name that ends in `_into` fills a buffer of the caller's, in which the ranks'
 /// parts lie end to end. A name that begins with `start_` does not block.
@@ -15,11 +16,16 @@ use crate::job::team::Team;
 /// may then hold anything.
 #[allow(clippy::missing_errors_doc)]
 impl Team {
-    /// Polls until all ranks have called this. Requests sent before it may still be on their way;
-    /// [`Job::quiesce`](crate::job::Job::quiesce) waits for those too.
+    /// Polls until all members have called this, and the accesses to [global memory](crate::splitc) that
+    /// they made before it are complete. To wait for requests of your own, use
+    /// [`Job::quiesce`](crate::job::Job::quiesce).
+    ///
+    /// If one of this rank's accesses has failed, the barrier takes place all the same, and then returns
+    /// that error here. The team can go on.
     #[track_caller]
     pub fn barrier(self, endpoint: &mut Endpoint) -> Result<()> {
-        self.run(endpoint, Signature::new::<()>(Kind::Barrier, 0, 0), Line::barrier)
+        self.run(endpoint, Signature::new::<()>(Kind::Barrier, 0, 0), Line::barrier)?;
+        report_accesses(endpoint, self.key)
     }
 
     /// Copies `root`'s `values` to all ranks.
@@ -47,7 +53,7 @@ impl Team {
         values: &mut [T],
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        let signature = Signature::new::<T>(Kind::Reduce, root, values.len());
+        let signature = Signature::new::<T>(Kind::Reduce, root, values.len()).reducing(&op);
         self.run(endpoint, signature, async |line| line.reduce(root, values, op).await)
     }
 
@@ -59,7 +65,7 @@ impl Team {
         values: &mut [T],
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        let signature = Signature::new::<T>(Kind::AllReduce, 0, values.len());
+        let signature = Signature::new::<T>(Kind::AllReduce, 0, values.len()).reducing(&op);
         self.run(endpoint, signature, async |line| line.all_reduce(values, op).await)
     }
 
@@ -84,7 +90,8 @@ impl Team {
         counts: &[usize],
         op: impl Fn(T, T) -> T,
     ) -> Result<Vec<T>> {
-        let signature = Signature::with_parts::<T>(Kind::ReduceScatter, values.len(), counts);
+        let signature =
+            Signature::with_parts::<T>(Kind::ReduceScatter, values.len(), counts).reducing(&op);
         self.run(endpoint, signature, async |line| line.reduce_scatter(values, counts, op).await)
     }
 
@@ -96,7 +103,7 @@ impl Team {
         values: &mut [T],
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        let signature = Signature::new::<T>(Kind::Scan, 0, values.len());
+        let signature = Signature::new::<T>(Kind::Scan, 0, values.len()).reducing(&op);
         self.run(endpoint, signature, async |line| line.scan(values, op).await)
     }
 
@@ -110,7 +117,7 @@ impl Team {
         initial: T,
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        let signature = Signature::new::<T>(Kind::ExclusiveScan, 0, values.len());
+        let signature = Signature::new::<T>(Kind::ExclusiveScan, 0, values.len()).reducing(&op);
         self.run(endpoint, signature, async |line| line.exclusive_scan(values, initial, op).await)
     }
 

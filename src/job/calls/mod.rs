@@ -1,8 +1,7 @@
 //! What a program calls on a team.
 
 mod collectives;
+mod finishing;
 mod non_blocking;
 mod running;
 mod tagged;
-
-pub use non_blocking::Barrier;

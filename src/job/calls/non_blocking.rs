@@ -2,42 +2,22 @@
 
 use bytemuck::Pod;
 
+use crate::Endpoint;
 use crate::job::collective::{Kind, Signature};
 use crate::job::error::Result;
 use crate::job::pending::Pending;
 use crate::job::team::Team;
-use crate::{Context, Endpoint};
-
-/// A barrier that this rank has entered, from [`Team::start_barrier`].
-#[derive(Debug)]
-#[must_use = "the barrier has been entered, but not waited for"]
-pub struct Barrier(Pending<()>);
-
-impl Barrier {
-    /// Whether the barrier has ended, as [`Pending::is_done`] says for the other collectives.
-    pub fn is_done(&self, context: &Context) -> bool {
-        self.0.is_done(context)
-    }
-
-    /// Polls until all ranks have entered the barrier.
-    ///
-    /// # Errors
-    /// As for any collective.
-    #[track_caller]
-    pub fn wait(self, endpoint: &mut Endpoint) -> Result<()> {
-        self.0.wait(endpoint)
-    }
-}
 
 /// Non-blocking collectives. Each takes its values as a `Vec`, makes progress in any poll, and gives
 /// its result through a [`Pending`]. A team runs its collectives in the order started, so a blocking
 /// collective first completes these. One rank may start what another calls in the blocking form.
 #[allow(clippy::missing_errors_doc)]
 impl Team {
-    /// Enters a [`barrier`](Self::barrier) without waiting for the others.
-    pub fn start_barrier(self, endpoint: &mut Endpoint) -> Result<Barrier> {
+    /// Enters a [`barrier`](Self::barrier) without waiting for the others. It completes the accesses
+    /// that were made before this call.
+    pub fn start_barrier(self, endpoint: &mut Endpoint) -> Result<Pending<()>> {
         let signature = Signature::new::<()>(Kind::Barrier, 0, 0);
-        self.start(endpoint, signature, |line| async move { line.barrier().await }).map(Barrier)
+        self.start(endpoint, signature, |line| async move { line.barrier().await })
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -61,7 +41,7 @@ impl Team {
         mut values: Vec<T>,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Pending<Vec<T>>> {
-        let signature = Signature::new::<T>(Kind::Reduce, root, values.len());
+        let signature = Signature::new::<T>(Kind::Reduce, root, values.len()).reducing(&op);
         self.start(endpoint, signature, move |line| async move {
             line.reduce(root, &mut values, op).await.map(|()| values)
         })
@@ -74,7 +54,7 @@ impl Team {
         mut values: Vec<T>,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Pending<Vec<T>>> {
-        let signature = Signature::new::<T>(Kind::AllReduce, 0, values.len());
+        let signature = Signature::new::<T>(Kind::AllReduce, 0, values.len()).reducing(&op);
         self.start(endpoint, signature, |line| async move {
             line.all_reduce(&mut values, op).await.map(|()| values)
         })
@@ -88,7 +68,8 @@ impl Team {
         counts: Vec<usize>,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Pending<Vec<T>>> {
-        let signature = Signature::with_parts::<T>(Kind::ReduceScatter, values.len(), &counts);
+        let signature =
+            Signature::with_parts::<T>(Kind::ReduceScatter, values.len(), &counts).reducing(&op);
         self.start(endpoint, signature, |line| async move {
             line.reduce_scatter(&values, &counts, op).await
         })
@@ -101,7 +82,7 @@ impl Team {
         mut values: Vec<T>,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Pending<Vec<T>>> {
-        let signature = Signature::new::<T>(Kind::Scan, 0, values.len());
+        let signature = Signature::new::<T>(Kind::Scan, 0, values.len()).reducing(&op);
         self.start(endpoint, signature, |line| async move {
             line.scan(&mut values, op).await.map(|()| values)
         })
@@ -115,7 +96,7 @@ impl Team {
         initial: T,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Pending<Vec<T>>> {
-        let signature = Signature::new::<T>(Kind::ExclusiveScan, 0, values.len());
+        let signature = Signature::new::<T>(Kind::ExclusiveScan, 0, values.len()).reducing(&op);
         self.start(endpoint, signature, move |line| async move {
             line.exclusive_scan(&mut values, initial, op).await.map(|()| values)
         })

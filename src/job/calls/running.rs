@@ -81,7 +81,8 @@ impl Team {
             endpoint.with_state(self.key, |Layer { teams, roster, .. }, context| {
                 let number = teams.enqueue(self.id, signature, algorithm)?;
                 teams.progress(roster, context, self.id);
-                Ok(Source::Collective { team: self.id, number })
+                let is_barrier = signature.kind == Kind::Barrier;
+                Ok(Source::Collective { team: self.id, number, is_barrier })
             })?
         });
         endpoint.flush();

@@ -18,7 +18,8 @@ use crate::{Endpoint, State};
 ///
 /// All fail with [`RankLost`](crate::job::Error::RankLost) if the other rank has gone, or any member
 /// for a receive from any. A receive of another type or with too little room fails with
-/// [`Mismatch`](crate::job::Error::Mismatch), and leaves the message for another.
+/// [`Mismatch`](crate::job::Error::Mismatch), and leaves the message for another. A message that nobody
+/// receives fails [`finish`](crate::job::Job::finish), and its send too if that is still waiting.
 #[allow(clippy::missing_errors_doc)]
 impl Team {
     /// Sends `values` to the member `to`. A message of up to 16 KiB usually goes at once. A longer one

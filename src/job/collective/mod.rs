@@ -7,6 +7,7 @@
 
 mod line;
 mod moving;
+mod operation;
 mod reducing;
 mod signature;
 mod teams;

@@ -4,6 +4,7 @@ use std::any::type_name;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::operation::Operation;
 use crate::job::element::{name_of, tag_of};
 
 macro_rules! kinds {
@@ -51,13 +52,14 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::job) struct Signature {
     pub kind: Kind,
     /// The root. A collective that is given its parts' lengths has no root, and keeps their hash here.
     root: u32,
     element: u32,
     count: u64,
+    operation: Operation,
     /// Only a rank's own signature has this.
     element_name: Option<&'static str>,
 }
@@ -66,7 +68,14 @@ impl Signature {
     #[inline]
     pub fn new<T>(kind: Kind, root: usize, count: usize) -> Self {
         let (root, element_name) = (root.try_into().unwrap_or(u32::MAX), Some(type_name::<T>()));
-        Self { kind, root, element: tag_of::<T>(), count: count as u64, element_name }
+        Self {
+            kind,
+            root,
+            element: tag_of::<T>(),
+            count: count as u64,
+            operation: Operation::UNKNOWN,
+            element_name,
+        }
     }
 
     /// For a collective over parts of these lengths.
@@ -75,15 +84,42 @@ impl Signature {
         Self::new::<T>(kind, counts.iter().fold(1, mix) as u32 as usize, total)
     }
 
+    /// For a reduction that combines values with `op`.
+    #[inline]
+    pub fn reducing<T: Pod>(self, op: &impl Fn(T, T) -> T) -> Self {
+        Self { operation: Operation::of(op), ..self }
+    }
+
     #[inline]
     pub fn agrees_with(&self, other: &Self) -> bool {
-        (self.kind, self.root, self.element, self.count)
-            == (other.kind, other.root, other.element, other.count)
+        self.kind == other.kind
+            && self.root == other.root
+            && self.element == other.element
+            && self.count == other.count
+            && (self.operation == other.operation
+                || self.operation == Operation::UNKNOWN
+                || other.operation == Operation::UNKNOWN)
+    }
+
+    /// Takes on another rank's operation if this one's is unknown. Later messages then pass it on, so two
+    /// ranks that differ are found out even if they hear of each other only through such ranks.
+    #[inline]
+    pub fn learn_from(&mut self, other: &Self) {
+        if self.operation == Operation::UNKNOWN {
+            self.operation = other.operation;
+        }
     }
 
     /// Says how `theirs` differs from this.
     #[cold]
     pub fn contrast(&self, [our_rank, their_rank]: [usize; 2], theirs: &Self) -> String {
+        if let (Some(our_name), Some(their_name)) = (self.operation.name(), theirs.operation.name())
+            && self.agrees_with(&Self { operation: Operation::UNKNOWN, ..*theirs })
+        {
+            // Either rank may have learnt its operation from a third, so neither is named.
+            let call = self.describe();
+            return format!("{call} was called with op::{our_name} and with op::{their_name}");
+        }
         let element_name = self.element_name.filter(|_| self.element == theirs.element);
         let [ours, theirs] = [*self, Self { element_name, ..*theirs }].map(Self::describe);
         let theirs = if ours == theirs { "it with parts of other lengths".into() } else { theirs };
@@ -114,7 +150,8 @@ pub(in crate::job) struct Header {
     pub left: u32,
     /// The low bits of the collective's number. No rank is more than one ahead of another.
     pub number: u16,
-    kind: u16,
+    kind: u8,
+    operation: Operation,
 }
 
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
@@ -122,8 +159,17 @@ pub(super) const HEADER_BYTES: usize = size_of::<Header>();
 impl Header {
     #[inline]
     pub fn new(team: u64, number: u64, signature: &Signature, left: u32) -> Self {
-        let Signature { kind, root, element, count, .. } = *signature;
-        Self { team, count, root, element, left, number: number as u16, kind: kind as u16 }
+        let Signature { kind, root, element, count, operation, .. } = *signature;
+        Self {
+            team,
+            count,
+            root,
+            element,
+            left,
+            number: number as u16,
+            kind: kind as u8,
+            operation,
+        }
     }
 
     #[inline]
@@ -133,8 +179,8 @@ impl Header {
 
     #[inline]
     pub fn signature(&self) -> Option<Signature> {
-        let (Self { root, element, count, .. }, known) =
-            (*self, KINDS.get(usize::from(self.kind))?);
-        Some(Signature { kind: known.0, root, element, count, element_name: None })
+        let Self { root, element, count, operation, .. } = *self;
+        let &(kind, _) = KINDS.get(usize::from(self.kind))?;
+        Some(Signature { kind, root, element, count, operation, element_name: None })
     }
 }

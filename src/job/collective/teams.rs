@@ -32,6 +32,8 @@ pub(in crate::job) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.a
 const MAX_UNMADE_TEAMS: usize = 1024;
 /// Two collectives, with one round for each bit of a team's size, never have more agreements waiting.
 const MAX_AGREEMENTS: usize = 2 * usize::BITS as usize;
+/// Among this many different signatures, two disagree. Just two could differ in that one knows its operation.
+const MAX_EARLY: usize = 3;
 
 /// Gives an algorithm its next turn.
 pub(in crate::job) type Resume<'a> = &'a mut dyn FnMut() -> Poll<Result<()>>;
@@ -60,8 +62,7 @@ struct TeamState {
     running: Option<Running>,
     /// The non-blocking ones, of which the first is running.
     queue: VecDeque<(Signature, Algorithm)>,
-    /// The signatures that have come for a collective that has not begun here, and who sent each. Two
-    /// different ones are enough, as this rank's own must then disagree with one of them.
+    /// The signatures that have come for a collective that has not begun here, and who sent each.
     early: Vec<(usize, Signature)>,
     /// The agreements that have come: the collective's number, and the sender's job rank.
     agreements: Vec<(u16, usize)>,
@@ -79,6 +80,7 @@ struct TeamState {
 
 struct Running {
     signature: Signature,
+    entry: Entry,
     has_moved_data: bool,
     /// In its current round, the agreement goes to the member this far ahead. The distance doubles each
     /// round, up to `last_distance`.
@@ -88,6 +90,49 @@ struct Running {
     /// The job rank that it is held up by.
     awaited: Option<usize>,
     disagreement: Option<(usize, Signature)>,
+}
+
+/// A barrier sends nothing before this rank's earlier accesses are complete, so that no rank can leave it
+/// before then.
+#[derive(Clone, Copy)]
+enum Entry {
+    /// It is a barrier that has not had its first turn.
+    Arrived,
+    /// It waits for the accesses that precede the barrier with this number.
+    Completing(u64),
+    Entered,
+}
+
+impl Running {
+    /// Whether the collective may send its messages.
+    #[inline]
+    fn enter(&mut self, Outbox { roster, context, .. }: &mut Outbox<'_>) -> bool {
+        let barrier = match self.entry {
+            Entry::Arrived => roster.outstanding.next_barrier(),
+            Entry::Completing(barrier) => barrier,
+            Entry::Entered => return true,
+        };
+        self.awaited = roster.outstanding.complete(context, barrier);
+        let Some(owner) = self.awaited else {
+            self.entry = Entry::Entered;
+            return true;
+        };
+        self.entry = Entry::Completing(barrier);
+        if let Some(&Some(peer)) = roster.peers.get(owner) {
+            context.wake_on_room(peer);
+        }
+        false
+    }
+
+    /// Compares the signature of a message from the job rank `from` with this rank's.
+    #[inline]
+    fn hear(&mut self, from: usize, theirs: Signature) {
+        if self.signature.agrees_with(&theirs) {
+            self.signature.learn_from(&theirs);
+        } else {
+            self.disagreement = Some((from, theirs));
+        }
+    }
 }
 
 impl Teams {
@@ -264,13 +309,9 @@ impl Teams {
         let team = self.named_by_message(header.team);
         let Some(theirs) = header.signature().filter(|_| !team.has_failed) else { return };
         match &mut team.running {
-            Some(running) if header.number == team.finished as u16 => {
-                if !running.signature.agrees_with(&theirs) {
-                    running.disagreement = Some((from, theirs));
-                }
-            }
-            _ if team.early.len() == 2
-                || team.early.iter().any(|(_, known)| known.agrees_with(&theirs)) => {}
+            Some(running) if header.number == team.finished as u16 => running.hear(from, theirs),
+            _ if team.early.len() == MAX_EARLY
+                || team.early.iter().any(|(_, known)| *known == theirs) => {}
             _ => team.early.push((from, theirs)),
         }
         team.arrivals += 1;
@@ -323,8 +364,9 @@ impl TeamState {
         debug_assert!(line.slot().step.is_none(), "the previous algorithm has left no step");
         let is_heard =
             signature.kind.hears_from_all() || signature.kind == Kind::Barrier && line.run > 1;
-        self.running = Some(Running {
+        let running = self.running.insert(Running {
             signature,
+            entry: if signature.kind == Kind::Barrier { Entry::Arrived } else { Entry::Entered },
             has_moved_data: false,
             distance: 1,
             // Two ranks that will hear from each other both start by sending.
@@ -335,8 +377,11 @@ impl TeamState {
             },
             is_round_sent: false,
             awaited: None,
-            disagreement: self.early.drain(..).find(|(_, it)| !it.agrees_with(&signature)),
+            disagreement: None,
         });
+        for (from, theirs) in self.early.drain(..) {
+            running.hear(from, theirs);
+        }
         line
     }
 
@@ -363,6 +408,9 @@ impl TeamState {
         if let Some((from, theirs)) = &running.disagreement {
             let ranks = [outbox.roster.rank, *from];
             return Err(Error::Mismatch(running.signature.contrast(ranks, theirs)));
+        }
+        if !running.enter(outbox) {
+            return Ok(false);
         }
         let (id, number, signature) = (outbox.id, self.finished, running.signature);
         let mut owe = |rank| self.owed.extend((self.owed.last() != Some(&rank)).then_some(rank));
@@ -448,7 +496,7 @@ mod tests {
         }
         assert!(teams.teams.len() <= MAX_UNMADE_TEAMS + 1);
         let is_small =
-            |it: &TeamState| it.early.len() <= 2 && it.agreements.len() <= MAX_AGREEMENTS;
+            |it: &TeamState| it.early.len() <= MAX_EARLY && it.agreements.len() <= MAX_AGREEMENTS;
         assert!(teams.teams.values().all(is_small));
     }
 }

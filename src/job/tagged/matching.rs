@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::small_map::SmallMap;
 use crate::job::element::tag_of;
+use crate::job::error::Error;
 
 /// Which sender, or which tag, a receive wants. A plain number converts to [`Only`](Self::Only).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +42,26 @@ pub struct Envelope {
     pub tag: u32,
     /// How many values it has.
     pub count: usize,
+}
+
+/// A message that no receive will take. The ranks are those in the job.
+#[derive(Clone, Copy, PartialEq, PartialOrd, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::job) struct Unreceived {
+    pub to: u32,
+    pub from: u32,
+    pub tag: u32,
+}
+
+impl Unreceived {
+    /// It sorts after any real one.
+    pub const LAST: Self = Self { to: u32::MAX, from: u32::MAX, tag: u32::MAX };
+}
+
+impl From<Unreceived> for Error {
+    fn from(Unreceived { to, from, tag }: Unreceived) -> Self {
+        Self::Unreceived { from: from as usize, to: to as usize, tag }
+    }
 }
 
 /// The type of a message's values.
@@ -160,6 +181,10 @@ pub(super) enum Content<B> {
 }
 
 impl<B: AsRef<[u8]>> Message<B> {
+    pub fn unreceived_at(&self, job_rank: usize) -> Unreceived {
+        Unreceived { to: job_rank as u32, from: self.rank as u32, tag: self.label.tag }
+    }
+
     #[inline]
     pub fn bytes(&self) -> usize {
         match &self.content {
@@ -191,6 +216,11 @@ impl Unexpected {
     #[inline]
     pub fn first(&self, pattern: Pattern) -> Option<&Message<Vec<u8>>> {
         self.messages.get(&self.index.first(pattern)?)
+    }
+
+    /// All of them, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Message<Vec<u8>>> {
+        self.messages.values()
     }
 
     pub fn take_first(&mut self, pattern: Pattern) -> Option<Message<Vec<u8>>> {

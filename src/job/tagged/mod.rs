@@ -4,7 +4,8 @@
 //! protocol). Any other message is only offered. Its bytes follow when a receive has accepted the offer,
 //! and land in the buffer of that receive (the rendezvous protocol).
 //!
-//! Both kinds are matched in the order in which they were sent.
+//! Both kinds are matched in the order in which they were sent. A rank in `finish` starts no more receives,
+//! so it declines the offers that no receive takes.
 
 mod buffer;
 mod matching;
@@ -12,6 +13,6 @@ mod small_map;
 mod transfers;
 
 pub(super) use buffer::{Buffer, Lent};
-pub(super) use matching::{ElementType, Pattern, Senders};
+pub(super) use matching::{ElementType, Pattern, Senders, Unreceived};
 pub use matching::{Envelope, Match};
-pub(super) use transfers::{ACCEPT, CREDIT, DATA, OFFER, SHORT, Transfers};
+pub(super) use transfers::{ACCEPT, CREDIT, DATA, DECLINE, OFFER, SHORT, Transfers};

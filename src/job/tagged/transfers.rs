@@ -6,7 +6,7 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
 use super::buffer::Buffer;
 use super::matching::{
-    Content, ElementType, Envelope, Index, Label, Message, Pattern, Senders, Unexpected,
+    Content, ElementType, Envelope, Index, Label, Message, Pattern, Senders, Unexpected, Unreceived,
 };
 use super::small_map::SmallMap;
 use crate::job::element::name_of;
@@ -20,6 +20,8 @@ pub(in crate::job) const SHORT: RequestId<[u8]> = RequestId::named("amcell.job.s
 pub(in crate::job) const OFFER: RequestId<[u8]> = RequestId::named("amcell.job.offer");
 /// The IDs of a send and of its receive.
 pub(in crate::job) const ACCEPT: RequestId<[u8]> = RequestId::named("amcell.job.accept");
+/// The ID and the tag of a send that no receive will accept.
+pub(in crate::job) const DECLINE: RequestId<[u8]> = RequestId::named("amcell.job.decline");
 /// The ID of a receive, an offset, and the bytes for there.
 pub(in crate::job) const DATA: RequestId<[u8]> = RequestId::named("amcell.job.data");
 /// How much of its credit a sender gets back.
@@ -92,6 +94,10 @@ pub(in crate::job) struct Transfers {
     accounts: Vec<Account>,
     /// Why no message can be trusted to arrive any more.
     failure: Option<String>,
+    /// This rank is in `finish`, and so will start no more receives.
+    has_stopped_receiving: bool,
+    /// The first offer that this rank has declined.
+    declined: Option<Unreceived>,
 }
 
 /// The outcome of a send, whose envelope nobody reads.
@@ -279,6 +285,16 @@ impl Transfers {
                 &mut self.transfers.get_mut(&ours).filter(|it| it.rank == Some(rank))?.stage;
             matches!(stage, Stage::Offered).then(|| *stage = Stage::Sending { theirs, sent: 0 })?;
             return self.send_data(roster, context, ours);
+        } else if id == DECLINE {
+            let ([ours, tag], _) = split::<[u64; 2]>(bytes)?;
+            let transfer = self.transfers.get(&ours)?;
+            if transfer.rank == Some(rank) && matches!(transfer.stage, Stage::Offered) {
+                self.end(
+                    ours,
+                    Err(Error::Unreceived { from: roster.rank, to: rank, tag: tag as u32 }),
+                );
+            }
+            return Some(());
         }
         let (label, rest) = split(bytes)?;
         let content = if id == SHORT {
@@ -303,8 +319,31 @@ impl Transfers {
                 Err(error) => self.end(id, Err(error)),
             }
         }
+        if self.has_stopped_receiving {
+            self.declined = self.declined.or(decline(roster, context, &message));
+        }
         self.keep(roster, message);
         Some(())
+    }
+
+    /// Notes that no more receives will start, and fails the sends that wait for one.
+    pub fn stop_receiving(&mut self, roster: &mut Roster, context: &mut Context) {
+        self.has_stopped_receiving = true;
+        for message in self.unexpected.iter() {
+            self.declined = self.declined.or(decline(roster, context, message));
+        }
+    }
+
+    /// The first message that no receive will take, now that no more will start.
+    pub fn unreceived(&self, roster: &Roster) -> Option<Unreceived> {
+        if !self.has_stopped_receiving {
+            return None;
+        }
+        self.unexpected.iter().next().map(|message| message.unreceived_at(roster.rank))
+    }
+
+    pub fn declined(&self) -> Option<Unreceived> {
+        self.declined
     }
 
     /// Keeps a message for a later receive, unless its sender has broken the limits on those.
@@ -405,6 +444,18 @@ impl Transfers {
         self.fail_each(|_| Some(Error::Aborted(why.into())));
         self.failure = Some(why.into());
     }
+}
+
+/// If `message` is an offer whose sender is still there, tells that sender that no receive will accept it.
+fn decline(
+    roster: &mut Roster,
+    context: &mut Context,
+    message: &Message<impl AsRef<[u8]>>,
+) -> Option<Unreceived> {
+    let Content::Offer { id, .. } = message.content else { return None };
+    roster.live_peer(context, message.rank).ok()?;
+    roster.post(context, message.rank, DECLINE, [bytes_of(&[id, message.label.tag.into()]), &[]]);
+    Some(message.unreceived_at(roster.rank))
 }
 
 /// Makes room in `buffer` for `message`, or says why that does not fit.
