@@ -22,10 +22,10 @@ use crate::mapping::Mapping;
 
 /// A caller's greeting is its UDP address as text, padded to this length, with its memory attached.
 const GREETING_BYTES: usize = 64;
-/// The words of a pair of rings. The size also tells their format from the first release's, whose
-/// callers and callees therefore hang up, and go on by UDP.
+/// The words of a pair of rings.
 const LARGE_RINGS: usize = 2 * MAX_RING_WORDS;
 const SMALL_RINGS: usize = LARGE_RINGS / 4;
+const USUAL_OVERFLOW_ID: u32 = 65534;
 
 /// What a call leaves each side with.
 pub(super) struct Meeting {
@@ -146,8 +146,21 @@ fn watch(poll: &Poll, socket: &impl AsRawFd) -> io::Result<()> {
 }
 
 fn is_same_user(socket: &UnixStream) -> bool {
-    rustix::net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    let own = rustix::process::geteuid();
+    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == own)
+        && is_one_user(own.as_raw())
+}
+
+/// Whether `id` stands for just one user. A user namespace shows every user that it does not map as the
+/// overflow ID, which is usually that of `nobody`. See user_namespaces(7).
+fn is_one_user(id: u32) -> bool {
+    let overflow = std::fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
+    if id != overflow.and_then(|text| text.trim().parse().ok()).unwrap_or(USUAL_OVERFLOW_ID) {
+        return true;
+    }
+    // The initial namespace maps every user, and so has no use for the overflow ID.
+    let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    map.split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 /// Returns the caller's address, the rings and its blocks.

@@ -70,6 +70,9 @@ impl Folder {
         if !folder.is_dir() || folder.uid() != own.metadata()?.uid() || folder.mode() & 0o077 != 0 {
             return Err(io::Error::other("other users can reach it"));
         }
+        // Different users can look alike, as a user namespace or NFS shows all that it does not know as
+        // `nobody`. Only the real owner may set the mode.
+        fs::set_permissions(&self.path, folder.permissions())?;
         own.write_all(text.as_bytes())?;
         drop(own);
         fs::rename(draft, file)
