@@ -49,7 +49,8 @@ _Noreturn void amcell_shmem_global_exit(name_t, int status);
 size_t amcell_shmem_heap_bytes(name_t);
 void *amcell_shmem_allocate(name_t, size_t count, size_t size, size_t alignment, bool is_zeroed);
 void *amcell_shmem_resize(name_t, void *block, size_t bytes);
-bool amcell_shmem_is_symmetric(name_t, const void *);
+bool amcell_shmem_is_same_build(name_t, int pe);
+bool amcell_shmem_is_symmetric(name_t, const void *, int pe);
 void *amcell_shmem_pointer(name_t, const void *, int pe);
 void amcell_shmem_put(name_t, shmem_ctx_t, void *, const void *, const struct shape *, int pe);
 void amcell_shmem_get(name_t, shmem_ctx_t, void *, const void *, const struct shape *, int pe, bool is_blocking);
@@ -259,10 +260,8 @@ DEFINE(int, shmem_my_pe, (void)) { return amcell_shmem_team_facts(CALL, SHMEM_TE
 DEFINE(int, _my_pe, (void)) { return amcell_shmem_team_facts(CALL, SHMEM_TEAM_WORLD).my_pe; }
 DEFINE(int, shmem_n_pes, (void)) { return amcell_shmem_team_facts(CALL, SHMEM_TEAM_WORLD).n_pes; }
 DEFINE(int, _num_pes, (void)) { return amcell_shmem_team_facts(CALL, SHMEM_TEAM_WORLD).n_pes; }
-DEFINE(int, shmem_pe_accessible, (int pe)) { return pe >= 0 && pe < amcell_shmem_team_facts(CALL, SHMEM_TEAM_WORLD).n_pes; }
-DEFINE(int, shmem_addr_accessible, (const void *addr, int pe)) {
-    return amcell_shmem_is_symmetric(CALL, addr) && pshmem_pe_accessible(pe);
-}
+DEFINE(int, shmem_pe_accessible, (int pe)) { return amcell_shmem_is_same_build(CALL, pe); }
+DEFINE(int, shmem_addr_accessible, (const void *addr, int pe)) { return amcell_shmem_is_symmetric(CALL, addr, pe); }
 DEFINE(void *, shmem_ptr, (const void *dest, int pe)) { return amcell_shmem_pointer(CALL, dest, pe); }
 DEFINE(void, shmem_info_get_version, (int *major, int *minor)) { *major = SHMEM_MAJOR_VERSION, *minor = SHMEM_MINOR_VERSION; }
 DEFINE(void, shmem_info_get_name, (char *name)) { strcpy(name, SHMEM_VENDOR_STRING); }

@@ -97,7 +97,7 @@ impl Pe {
             unsafe { shape.copy(source, dest) };
             return false;
         }
-        let mut batch = self.messages.to(call, rank);
+        let mut batch = self.batch_for(call, place, rank);
         for [to, from] in shape.offsets() {
             // SAFETY: as above.
             batch.put(place.offset(to), unsafe {
@@ -129,7 +129,7 @@ impl Pe {
     ) {
         let place = self.place_of_atomic(call, address, &atomic);
         let Some(word) = self.memory.reach(place, rank) else {
-            let mut batch = self.messages.to(call, rank);
+            let mut batch = self.batch_for(call, place, rank);
             batch.atomic(place, atomic, into);
             return batch.finish(is_blocking && !into.is_null());
         };
@@ -179,7 +179,7 @@ extern "C" fn amcell_shmem_get(
         // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
         return unsafe { shape.copy(source, dest) };
     }
-    let mut batch = pe.messages.to(call, rank);
+    let mut batch = pe.batch_for(call, place, rank);
     shape
         .offsets()
         .for_each(|[to, from]| batch.get(place.offset(from), dest.wrapping_offset(to), shape.size));
@@ -223,7 +223,7 @@ extern "C" fn amcell_shmem_put_signal(
     let place = pe.place_of_atomic(call, signal, &atomic);
     // The signal must not overtake the data, so it goes by message if that has.
     if pe.put(call, dest, source, *shape, rank) {
-        let mut batch = pe.messages.to(call, rank);
+        let mut batch = pe.batch_for(call, place, rank);
         batch.atomic(place, atomic, null_mut());
         batch.finish(false);
     } else {
@@ -243,8 +243,16 @@ extern "C" fn amcell_shmem_fence(call: Call) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn amcell_shmem_is_symmetric(call: Call, address: *const u8) -> bool {
-    Pe::get(call).memory.place_of(address.addr(), 1, Use::Read).is_some()
+extern "C" fn amcell_shmem_is_same_build(call: Call, number: c_int) -> bool {
+    Pe::get(call).is_same_build.get(number as usize) == Some(&true)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_is_symmetric(call: Call, address: *const u8, number: c_int) -> bool {
+    let pe = Pe::get(call);
+    let rank = number as usize;
+    let place = pe.memory.place_of(address.addr(), 1, Use::Read);
+    rank < pe.job.size() && place.is_some_and(|place| pe.is_symmetric_with(place, rank))
 }
 
 #[unsafe(no_mangle)]

@@ -11,7 +11,7 @@ use std::slice::from_raw_parts;
 use super::access::Shape;
 use super::ending::{Call, is_exiting};
 use super::mail::Post;
-use super::memory::Use;
+use super::memory::{Place, Use};
 use super::pe::Pe;
 use super::serving::PIECE_BYTES;
 use super::teams::{Team, TeamHandle, hash};
@@ -131,13 +131,18 @@ impl Group {
 
     fn active_set(&self, call: Call) -> Team {
         let (pe, &Self { start, log_stride, size, .. }) = (Pe::get(call), self);
-        let sync = pe.memory.place_of(self.sync.addr(), 1, Use::Read).map_or(0, |place| place.0);
+        let sync = pe.memory.place_of(self.sync.addr(), 1, Use::Read).unwrap_or(Place(0));
         let ranks =
             (0..31).contains(&log_stride).then(|| pe.world.strided(start, 1 << log_stride, size));
-        let id = hash([start as u64, log_stride as u64, size as u64, sync]);
-        ranks.flatten().and_then(|ranks| Team::new(id, ranks, pe.job.rank())).unwrap_or_else(|| {
+        let id = hash([start as u64, log_stride as u64, size as u64, sync.0]);
+        let team = ranks.flatten().and_then(|ranks| Team::new(id, ranks, pe.job.rank())).unwrap_or_else(|| {
             call.fail(format_args!("the active set ({start}, {log_stride}, {size}) lacks this PE, or has one that the job lacks"))
-        })
+        });
+        // Members whose work arrays are at different places would wait for each other for ever.
+        for &rank in &team.ranks {
+            pe.check_symmetric_with(call, sync, rank);
+        }
+        team
     }
 }
 

@@ -16,6 +16,7 @@ use amcell::{Endpoint, Error};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::ending::{Call, leave_if_exiting};
+use super::fork::refuse_child;
 
 /// How long the serving thread keeps away after the program has used the endpoint.
 const REST: Duration = Duration::from_micros(200);
@@ -75,6 +76,7 @@ impl Link {
 
     #[inline]
     pub fn lock(&self, call: Call) -> Turn<'_> {
+        refuse_child(call);
         let endpoint = self.endpoint.try_lock().unwrap_or_else(|_| {
             leave_if_exiting();
             self.senders.fetch_add(1, SeqCst);
@@ -88,7 +90,10 @@ impl Link {
 
     #[inline]
     fn try_lock(&self, call: Call) -> Option<Turn<'_>> {
-        (self.senders.load(Relaxed) == 0).then_some(())?;
+        refuse_child(call);
+        if self.senders.load(Relaxed) > 0 {
+            return None;
+        }
         Some(self.turn(call, self.endpoint.try_lock().ok()?))
     }
 

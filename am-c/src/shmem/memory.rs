@@ -16,6 +16,14 @@ pub struct Place(pub u64);
 
 const IN_PROGRAM: u64 = 1 << 62;
 
+impl Place {
+    /// Whether it is in the program, and not in the heap.
+    #[inline]
+    pub fn is_variable(self) -> bool {
+        self.0 & IN_PROGRAM != 0
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
     Read,

@@ -7,8 +7,10 @@ mod access;
 mod allocation;
 mod allocator;
 mod atomics;
+mod build;
 mod collectives;
 mod ending;
+mod fork;
 mod handles;
 mod heap;
 #[cfg(test)]

@@ -9,7 +9,7 @@ use amcell::job::Job;
 use super::allocator::Allocator;
 use super::ending::Call;
 use super::memory::{Memory, Place, Use};
-use super::messages::Messages;
+use super::messages::{Batch, Messages};
 use super::teams::Team;
 
 pub static PE: OnceLock<Pe> = OnceLock::new();
@@ -18,6 +18,8 @@ pub struct Pe {
     pub job: Job,
     pub memory: &'static Memory,
     pub messages: Messages,
+    /// By rank: whether that PE runs this one's executable.
+    pub is_same_build: Vec<bool>,
     pub allocator: Mutex<Allocator>,
     pub world: Team,
     /// The PEs whose heaps this one reaches.
@@ -40,6 +42,29 @@ impl Pe {
             };
             call.fail(format_args!("the {bytes} bytes at {address:p} {why}"))
         })
+    }
+
+    /// Whether `place` stands for the same object at the PE `rank` as here.
+    #[inline]
+    pub fn is_symmetric_with(&self, place: Place, rank: usize) -> bool {
+        !place.is_variable() || self.is_same_build[rank]
+    }
+
+    /// Ends the job if `place` could be another object at the PE `rank`.
+    #[inline]
+    pub fn check_symmetric_with(&self, call: Call, place: Place, rank: usize) {
+        if !self.is_symmetric_with(place, rank) {
+            call.fail(format_args!(
+                "PE {rank} runs another build than this PE, so global and static variables are not symmetric; run one executable, or use memory from shmem_malloc"
+            ));
+        }
+    }
+
+    /// Starts the requests for an access to `place` at the PE `rank`.
+    #[inline]
+    pub fn batch_for(&self, call: Call, place: Place, rank: usize) -> Batch<'_> {
+        self.check_symmetric_with(call, place, rank);
+        self.messages.to(call, rank)
     }
 
     /// The rank in the job of the PE that is number `pe` in `team`.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use amcell::job::Job;
 use amcell::{Builder, Endpoint, Event, RequestId};
+use bytemuck::{Pod, Zeroable};
 
 use super::allocator::Allocator;
 use super::collectives::{Collective, Terms};
@@ -15,7 +16,7 @@ use super::memory::{Memory, Program};
 use super::messages::{self, MEMORY, Messages};
 use super::pe::{PE, Pe};
 use super::teams::{SHARED, Team, WORLD};
-use super::{heap, mail};
+use super::{build, fork, heap, mail};
 
 /// A status, and then 0 to say that the job is to end with it, or 1 once all PEs know.
 const EXIT: RequestId<[c_int; 2]> = RequestId::named("amcell.shmem.exit");
@@ -23,6 +24,15 @@ const EXIT_TIME: Duration = Duration::from_secs(2);
 
 /// The process that is a PE, until it finalizes. A child that it forks is none.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+/// What each PE tells the others as it joins.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Introduction {
+    locator: heap::Locator,
+    heap_bytes: u64,
+    build: u64,
+}
 
 fn install(builder: &mut Builder) {
     builder.on_request(EXIT, |_, [status, is_known]| {
@@ -63,16 +73,19 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
         heap::create(bytes, neighbours.contains(&true)).map_err(|error| {
             format!("cannot make a heap of {bytes} bytes, which SHMEM_SYMMETRIC_SIZE sets: {error}")
         })?;
-    let all = job.all_gather(&mut endpoint, &[[locator, [bytes as u64; 3]]])?;
-    if let Some(other) = all.iter().position(|it| it[1][0] != bytes as u64) {
+    let ours = Introduction { locator, heap_bytes: bytes as u64, build: build::identify() };
+    let all = job.all_gather(&mut endpoint, &[ours])?;
+    if let Some(other) = all.iter().position(|theirs| theirs.heap_bytes != ours.heap_bytes) {
         return Err(format!("PE {other} has another SHMEM_SYMMETRIC_SIZE").into());
     }
     let mut heaps = Vec::from_iter(
         neighbours
             .iter()
-            .zip(all)
-            .map(|(is_near, it)| is_near.then(|| heap::open(it[0], bytes))?),
+            .zip(&all)
+            .map(|(is_near, theirs)| is_near.then(|| heap::open(theirs.locator, bytes))?),
     );
+    let shared_heaps = heaps.iter().flatten().copied().chain(file.is_some().then_some(start));
+    fork::withhold(shared_heaps.map(|heap| heap..heap + bytes).collect())?;
     heaps[rank] = Some(start);
     // SHMEM_TEAM_SHARED must have the same members at each of them. If neighbours differ in which heaps
     // they could map, each PE gets a team of its own.
@@ -91,6 +104,7 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
         memory: MEMORY
             .get_or_init(|| Memory::new(start..start + bytes, heaps, Program::find(), rank)),
         messages: Messages::new(endpoint, job, traffic)?,
+        is_same_build: all.iter().map(|theirs| theirs.build == ours.build).collect(),
         allocator: Mutex::new(Allocator::new(bytes)),
         world: team(WORLD, (0..job.size()).collect()),
         shared: team(SHARED, shared),
