@@ -8,15 +8,18 @@
 //! Programs at both ends go on using their sockets. Between the two, a loss is repaired in about a
 //! round trip, and holds up only its own stream. Without a key, traffic is open, and anyone who can
 //! reach the far end can reach its target.
+//!
+//! A connection that is reset at one end is reset at the other, after the bytes that came before.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use am_examples::Outcome;
+use am_examples::tcp::unacknowledged_bytes;
 use amcell::{Builder, Context, Endpoint, Error, Event, Key, Peer, RequestId, State};
 use clap::Parser;
 use mio::net::{TcpListener, TcpStream};
@@ -28,12 +31,17 @@ const OPEN: RequestId<()> = RequestId::named("tunnel.open");
 const DATA: RequestId<[u8]> = RequestId::named("tunnel.data");
 /// The sender of this has written so many bytes to its socket, and has room for as many more.
 const ROOM: RequestId<u32> = RequestId::named("tunnel.room");
+/// A channel's last request, if the sender's TCP connection has been reset or has failed.
+const RESET: RequestId<()> = RequestId::named("tunnel.reset");
 
 /// How much of a stream can wait for a slow reader.
 const WINDOW_BYTES: usize = 2 << 20;
 const READ_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: usize = 16;
-/// How soon to try again to accept a TCP connection that has found no channel or no descriptor.
+/// How long the bytes before a reset wait for a reader that takes none of them.
+const RESET_PATIENCE: Duration = Duration::from_secs(10);
+/// How soon to look again at what no event announces: a TCP connection that has found no channel or no
+/// descriptor, and a reset that waits.
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 /// The token of the endpoint and of the listener. A socket's is its descriptor.
 const OTHER: Token = Token(usize::MAX);
@@ -84,18 +92,37 @@ struct Stream {
     socket: TcpStream,
     /// Whether the socket may have bytes to read. mio reports only when that becomes true.
     is_readable: bool,
-    has_error: bool,
+    /// The connection has been reset or has failed. What came before that can still be read.
+    is_broken: bool,
+    /// A call has reported that the socket's input was cut short. A later read would show a proper end.
+    is_cut: bool,
     /// How many more bytes the other end has room for.
     credit: usize,
     /// What has been read from the socket and not yet sent. An empty vector is the end of the stream.
     unsent: Option<Vec<u8>>,
+    /// Nothing more is to be read from the socket.
+    has_read_all: bool,
     has_sent_end: bool,
+    has_sent_reset: bool,
     /// What has come from the other end, and is not yet written to the socket.
     unwritten: VecDeque<u8>,
     /// How many bytes have been written since the other end was last told of its room.
     freed: usize,
     has_received_end: bool,
     has_written_end: bool,
+    has_received_reset: bool,
+    /// While a reset waits for a reader: how many bytes that has yet to take, and since when.
+    backlog: Option<(usize, Instant)>,
+}
+
+/// How a stream stands after its turn.
+enum Progress {
+    /// An event will say when it can go on.
+    Idle,
+    HasMore,
+    /// A reset waits for the bytes before it.
+    Resetting,
+    Done,
 }
 
 impl Stream {
@@ -105,65 +132,152 @@ impl Stream {
         Ok(Self {
             socket,
             is_readable: true,
-            has_error: false,
+            is_broken: false,
+            is_cut: false,
             credit: WINDOW_BYTES,
             unsent: None,
+            has_read_all: false,
             has_sent_end: false,
+            has_sent_reset: false,
             unwritten: VecDeque::new(),
             freed: 0,
             has_received_end: false,
             has_written_end: false,
+            has_received_reset: false,
+            backlog: None,
         })
     }
 
-    /// Writes what has come to the socket, and tells the other end of the room that this makes.
-    fn write(&mut self, context: &mut Context, channel: Peer) -> Outcome {
-        // A stream that is held back, or has ended one way, might make no call that shows a reset.
-        if std::mem::take(&mut self.has_error) {
-            self.socket.take_error()?.map_or(Ok(()), Err)?;
-        }
-        while !self.unwritten.is_empty() {
-            let Some(written) = unless_blocked(self.socket.write(self.unwritten.as_slices().0))?
-            else {
-                break;
-            };
-            self.unwritten.drain(..written);
-            self.freed += written;
-        }
-        if self.has_received_end && self.unwritten.is_empty() && !self.has_written_end {
-            // A shutdown would abort a connection that is still being made. An empty write would block
-            // in that state, so it shows when the shutdown is safe.
-            self.has_written_end = unless_blocked(self.socket.write(&[]))?.is_some();
-            self.has_written_end.then(|| self.socket.shutdown(Shutdown::Write)).transpose()?;
-        } else if self.freed >= WINDOW_BYTES / 4
-            && !self.has_received_end
-            && is_sent(context.post(channel, ROOM, self.freed as u32))?
-        {
-            self.freed = 0;
-        }
-        Ok(())
-    }
-
-    /// Sends one read's worth, if the other end has room. Returns whether there may be more.
-    fn read(
+    /// Moves the stream on in both directions.
+    fn pump(
         &mut self,
         context: &mut Context,
         channel: Peer,
         buffer: &mut [u8],
-    ) -> Result<bool, Box<dyn std::error::Error>> {
-        if self.unsent.is_none() && self.is_readable && self.credit > 0 && !self.has_sent_end {
-            let room = &mut buffer[..READ_BYTES.min(self.credit)];
-            let read = unless_blocked(self.socket.read(room))?;
-            (self.is_readable, self.unsent) =
-                (read.is_some(), read.map(|read| room[..read].to_vec()));
-            self.credit -= read.unwrap_or(0);
+    ) -> amcell::Result<Progress> {
+        if !self.is_broken
+            && let Err(error) = self.write()
+        {
+            self.on_error(&error);
         }
-        let Some(bytes) = &self.unsent else { return Ok(false) };
-        let has_gone = is_sent(context.post(channel, DATA, bytes))?;
-        if has_gone {
-            (self.has_sent_end, self.unsent) = (bytes.is_empty(), None);
+        if self.has_received_reset {
+            return Ok(self.drain(buffer));
         }
-        Ok(has_gone)
+        if self.is_broken {
+            // The other end's program may read its answer only once it has written everything.
+            self.freed += std::mem::take(&mut self.unwritten).len();
+        }
+        if self.freed >= WINDOW_BYTES / 4
+            && !self.has_received_end
+            && !self.has_sent_reset
+            && is_sent(context.post(channel, ROOM, self.freed as u32))?
+        {
+            self.freed = 0;
+        }
+        self.read(buffer);
+        if let Some(bytes) = &self.unsent {
+            if !is_sent(context.post(channel, DATA, bytes))? {
+                return Ok(Progress::Idle);
+            }
+            self.has_sent_end = bytes.is_empty();
+            self.unsent = None;
+            return Ok(Progress::HasMore);
+        }
+        if self.is_broken {
+            return self.send_reset(context, channel);
+        }
+        if self.has_sent_end && self.has_written_end && context.unconfirmed(channel) == 0 {
+            let _ = socket2::SockRef::from(&self.socket).set_linger(None);
+            return Ok(Progress::Done);
+        }
+        Ok(Progress::Idle)
+    }
+
+    fn on_error(&mut self, error: &io::Error) {
+        eprintln!("tunnel: a stream has failed: {error}");
+        self.is_broken = true;
+        self.is_readable = true;
+        // Linux reports a reset that follows a proper end as a broken pipe.
+        self.is_cut |= error.kind() != ErrorKind::BrokenPipe;
+    }
+
+    /// Writes what has come to the socket.
+    fn write(&mut self) -> io::Result<()> {
+        while !self.unwritten.is_empty() {
+            let Some(written) = unless_blocked(self.socket.write(self.unwritten.as_slices().0))?
+            else {
+                return Ok(());
+            };
+            self.unwritten.drain(..written);
+            self.freed += written;
+        }
+        // A shutdown would abort a connection that is still being made. An empty write would block in
+        // that state, so it shows when the shutdown is safe.
+        if self.has_received_end
+            && !self.has_written_end
+            && unless_blocked(self.socket.write(&[]))?.is_some()
+        {
+            // This fails only after a reset, which the next event announces and a read reports.
+            self.has_written_end = self.socket.shutdown(Shutdown::Write).is_ok();
+        }
+        Ok(())
+    }
+
+    /// Makes one read's worth `unsent`, if the other end has room.
+    fn read(&mut self, buffer: &mut [u8]) {
+        if self.unsent.is_some() || self.has_read_all || !self.is_readable || self.credit == 0 {
+            return;
+        }
+        let room = &mut buffer[..READ_BYTES.min(self.credit)];
+        match unless_blocked(self.socket.read(room)) {
+            Ok(None) => self.is_readable = false,
+            Ok(Some(0)) if self.is_cut => self.has_read_all = true,
+            Ok(Some(read)) => {
+                self.unsent = Some(room[..read].to_vec());
+                self.credit -= read;
+                self.has_read_all = read == 0;
+                self.backlog = None;
+            }
+            Err(error) => {
+                self.on_error(&error);
+                self.has_read_all = true;
+            }
+        }
+    }
+
+    /// Tells the other end that this connection is broken, once all that it held has been sent.
+    fn send_reset(&mut self, context: &mut Context, channel: Peer) -> amcell::Result<Progress> {
+        if !self.has_read_all && !self.has_lost_patience(WINDOW_BYTES) {
+            return Ok(Progress::Resetting);
+        }
+        self.has_read_all = true;
+        if !self.has_sent_reset {
+            self.has_sent_reset = is_sent(context.post(channel, RESET, ()))?;
+        }
+        let is_done = self.has_sent_reset && context.unconfirmed(channel) == 0;
+        Ok(if is_done { Progress::Done } else { Progress::Idle })
+    }
+
+    /// After the other end's reset, waits until this end's program has all that came before it. Dropping
+    /// the stream then resets this connection too.
+    fn drain(&mut self, buffer: &mut [u8]) -> Progress {
+        let backlog = self.unwritten.len() + unacknowledged_bytes(&self.socket).unwrap_or(0);
+        if self.is_broken || backlog == 0 || self.has_lost_patience(backlog) {
+            return Progress::Done;
+        }
+        // The program may read its answer only once it has written everything.
+        match self.socket.read(buffer) {
+            Ok(1..) => Progress::HasMore,
+            Err(error) if error.kind() != ErrorKind::WouldBlock => Progress::Done,
+            _ => Progress::Resetting,
+        }
+    }
+
+    /// Whether a reader has had the same `backlog` of bytes to take for too long.
+    fn has_lost_patience(&mut self, backlog: usize) -> bool {
+        self.backlog.take_if(|(earlier, _)| *earlier != backlog);
+        let (_, since) = self.backlog.get_or_insert((backlog, Instant::now()));
+        since.elapsed() > RESET_PATIENCE
     }
 }
 
@@ -217,13 +331,16 @@ fn install(builder: &mut Builder, target: Option<SocketAddr>, registry: Registry
             stream.credit = stream.credit.saturating_add(bytes as usize);
         }
     });
+    builder.on_request_with(RESET, tunnel, |tunnel, request, ()| {
+        if let Some(stream) = tunnel.streams.get_mut(&request.peer()) {
+            stream.has_received_reset = true;
+        }
+    });
     builder.on_event_with(tunnel, |tunnel, _, event| {
-        // A stream that has ended both ways only has its last bytes to write.
+        // A stream that has ended both ways, or has been reset, only has its last bytes to write.
         if let Event::Disconnected(channel, _) = event
-            && tunnel
-                .streams
-                .get(&channel)
-                .is_some_and(|it| !(it.has_received_end && it.has_sent_end))
+            && let Some(stream) = tunnel.streams.get(&channel)
+            && !(stream.has_received_end && stream.has_sent_end || stream.has_received_reset)
         {
             tunnel.streams.remove(&channel);
         }
@@ -233,34 +350,29 @@ fn install(builder: &mut Builder, target: Option<SocketAddr>, registry: Registry
 }
 
 impl Tunnel {
-    /// Moves each stream on. Returns the channels that are done with, and whether any has more to send.
-    fn pump(&mut self, context: &mut Context, buffer: &mut [u8]) -> (Vec<Peer>, bool) {
-        let (mut finished, mut has_more) = (Vec::new(), false);
+    /// Moves each stream on. Returns the channels that are done with, and how soon to come again even if
+    /// there is no event.
+    fn pump(&mut self, context: &mut Context, buffer: &mut [u8]) -> (Vec<Peer>, Option<Duration>) {
+        let mut finished = Vec::new();
+        let mut pause = None;
         self.streams.retain(|&channel, stream| {
-            match stream
-                .write(context, channel)
-                .and_then(|()| stream.read(context, channel, buffer))
-            {
-                Ok(_)
-                    if stream.has_sent_end
-                        && stream.has_written_end
-                        && context.unconfirmed(channel) == 0 =>
-                {
-                    let _ = socket2::SockRef::from(&stream.socket).set_linger(None);
+            match stream.pump(context, channel, buffer) {
+                Ok(Progress::Idle) => {}
+                Ok(Progress::HasMore) => pause = Some(Duration::ZERO),
+                Ok(Progress::Resetting) => pause = pause.or(Some(RETRY_AFTER)),
+                Ok(Progress::Done) => {
                     finished.push(channel);
-                }
-                Ok(more) => {
-                    has_more |= more;
-                    return true;
+                    return false;
                 }
                 Err(error) => {
                     eprintln!("tunnel: a stream has failed: {error}");
                     self.failed.push(channel);
+                    return false;
                 }
             }
-            false
+            true
         });
-        (finished, has_more)
+        (finished, pause)
     }
 }
 
@@ -343,17 +455,13 @@ fn run(Options { end, key_file }: Options) -> Outcome {
         let must_retry = accepted.inspect_err(|error| eprintln!("tunnel: {error}")).is_err()
             || entrance.as_ref().is_some_and(|it| it.waiting.is_some());
         endpoint.poll()?;
-        let (finished, has_more) =
+        let (finished, pause) =
             endpoint.with_state(tunnel, |it, context| it.pump(context, &mut buffer))?;
         finished.into_iter().for_each(|channel| endpoint.start_close(channel));
         for channel in std::mem::take(&mut endpoint[tunnel].failed) {
             endpoint.disconnect(channel);
         }
-        let limits = [
-            endpoint.prepare_to_sleep()?,
-            has_more.then_some(Duration::ZERO),
-            must_retry.then_some(RETRY_AFTER),
-        ];
+        let limits = [endpoint.prepare_to_sleep()?, pause, must_retry.then_some(RETRY_AFTER)];
         match poll.poll(&mut events, limits.into_iter().flatten().min()) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             polled => polled?,
@@ -361,7 +469,9 @@ fn run(Options { end, key_file }: Options) -> Outcome {
         let ready: HashMap<_, _> = events.iter().map(|it| (it.token().0, it.is_error())).collect();
         for stream in endpoint[tunnel].streams.values_mut() {
             if let Some(&has_error) = ready.get(&(stream.socket.as_raw_fd() as usize)) {
-                (stream.is_readable, stream.has_error) = (true, stream.has_error || has_error);
+                stream.is_readable = true;
+                // The error is left in the socket, so that a read reports it after the bytes before it.
+                stream.is_broken |= has_error;
             }
         }
     }
