@@ -5,16 +5,19 @@ Usage: tunnel-resets.py TUNNEL. It uses only loopback.
 """
 
 import contextlib
+import fcntl
 import random
 import socket
 import struct
 import subprocess
 import sys
+import termios
 import threading
 import time
 
 PATIENCE = 30
 ANSWER = random.Random(1).randbytes(20_000)
+LONG_ANSWER = random.Random(2).randbytes(6 << 20)
 
 
 @contextlib.contextmanager
@@ -40,12 +43,22 @@ def answer_and_end(connection):
     connection.shutdown(socket.SHUT_WR)
 
 
-def read_all(connection):
+def answer_at_length(connection):
+    """Closes once the whole answer has been acknowledged."""
+    connection.recv(1, socket.MSG_PEEK)
+    connection.sendall(LONG_ANSWER)
+    deadline = time.monotonic() + PATIENCE
+    while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def read_all(connection, pause=0):
     """Returns what came, and whether a reset ended it."""
     received = b""
     try:
         while piece := connection.recv(1 << 16):
             received += piece
+            time.sleep(pause)
     except ConnectionResetError:
         return received, True
     return received, False
@@ -63,10 +76,9 @@ def ask_at_length(connection):
     return read_all(connection)[0]
 
 
-def ask_and_read_late(connection):
+def ask_and_read_slowly(connection):
     connection.sendall(b"question")
-    time.sleep(0.1)
-    return read_all(connection)
+    return read_all(connection, pause=0.005)
 
 
 def send_and_abort(connection):
@@ -99,7 +111,7 @@ CASES = [
     ("the target answers and closes", 100, ask, answer_and_close, [(ANSWER, True), None]),
     ("the target ends its answer first", 100, ask, answer_and_end, [(ANSWER, False), None]),
     ("the client is still sending", 30, ask_at_length, answer_and_close, [ANSWER, None]),
-    ("the client reads late", 5, ask_and_read_late, answer_and_close, [(ANSWER, True), None]),
+    ("the client reads slowly", 3, ask_and_read_slowly, answer_at_length, [(LONG_ANSWER, True), None]),
     ("the client sends and aborts", 100, send_and_abort, ask, [None, (ANSWER, True)]),
 ]
 
