@@ -46,6 +46,8 @@ pub struct Context {
     pub(super) arrived_at: Nanos,
     pub(super) post_cells: usize,
     pub(super) waiting_at: Option<&'static Location<'static>>,
+    /// What layers have returned since the wake handlers last ran.
+    pub(super) returned_by_layers: Vec<Returned>,
     waker: Waker,
     unread: UnreadReturns,
 }
@@ -69,6 +71,7 @@ impl Context {
             alarm: NEVER,
             arrived_at: 0,
             waiting_at: None,
+            returned_by_layers: Vec::new(),
             post_cells,
             waker,
             unread: UnreadReturns::default(),
@@ -314,6 +317,13 @@ impl Context {
     /// [`on_wake`](crate::Builder::on_wake) handlers, and a wait looks at its condition again.
     pub fn waker(&self) -> Waker {
         self.waker.clone()
+    }
+
+    /// Has a request come back like one that the endpoint returns, in this poll or else the next. It
+    /// is for a layer that learns of a failure only after the request has been confirmed.
+    pub fn return_request(&mut self, returned: Returned) {
+        self.returned_by_layers.push(returned);
+        self.waker.wake_by_ref();
     }
 
     pub(super) fn has_returned(&self) -> bool {

@@ -16,6 +16,8 @@ pub struct Returned {
     pub(super) bytes: Vec<u8>,
     pub(super) failure: Failure,
     pub(super) outcome: Outcome,
+    /// What a layer has said of the failure.
+    pub(super) reason: Option<Box<str>>,
 }
 
 /// Sending to a peer stops once its unread returned requests take this much memory.
@@ -144,6 +146,10 @@ pub enum Failure {
     /// The connection ended before the answer came.
     #[error("{0}")]
     Disconnected(Cause),
+    /// A layer has [returned](crate::Context::return_request) it, and can give a
+    /// [reason](Returned::reason).
+    #[error("a layer has returned it")]
+    Declined,
 }
 
 impl Failure {
@@ -160,8 +166,25 @@ impl Failure {
 }
 
 impl Returned {
+    /// A request to `id` with these `bytes`, for a layer to [return](crate::Context::return_request).
+    pub fn new<A: Args + ?Sized>(
+        peer: Peer,
+        id: RequestId<A>,
+        bytes: Vec<u8>,
+        failure: Failure,
+        outcome: Outcome,
+    ) -> Self {
+        Self { peer, handler: id.number(), name: id.name(), bytes, failure, outcome, reason: None }
+    }
+
+    /// Adds the layer's own words for the failure.
+    #[must_use]
+    pub fn with_reason(self, reason: impl fmt::Display) -> Self {
+        Self { reason: Some(reason.to_string().into()), ..self }
+    }
+
     fn memory(&self) -> usize {
-        size_of::<Self>() + self.bytes.len()
+        size_of::<Self>() + self.bytes.len() + self.reason().map_or(0, str::len)
     }
 
     /// The peer that the request was for.
@@ -194,6 +217,11 @@ impl Returned {
         self.failure
     }
 
+    /// What the layer that has returned it says of the failure.
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref()
+    }
+
     /// Whether its handler ran.
     pub fn outcome(&self) -> Outcome {
         self.outcome
@@ -219,7 +247,10 @@ impl fmt::Display for Returned {
             Some(name) => write!(f, "a request for {name:?}")?,
             None => write!(f, "a request for handler {:#010x}", self.handler)?,
         }
-        write!(f, " failed ({}): {}", self.outcome, self.failure)
+        match self.reason() {
+            Some(reason) => write!(f, " failed ({}): {reason}", self.outcome),
+            None => write!(f, " failed ({}): {}", self.outcome, self.failure),
+        }
     }
 }
 

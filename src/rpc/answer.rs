@@ -4,23 +4,15 @@ use serde::Serialize;
 
 use super::codec::{Flaw, Schema};
 use super::error::Error;
-use super::wire::{AnswerCode, HEADER_BYTES};
+use super::wire::{AnswerCode, HEADER_BYTES, NUMBER_BYTES, is_one_way};
 
 const MAX_REASON_BYTES: usize = 1000;
-
-#[derive(Clone, Copy)]
-enum Detail {
-    Invalid = 2,
-    Refused = 3,
-    Draining = 4,
-    Failed = 5,
-}
 
 /// An answer that has yet to be given its call's number.
 #[derive(Debug)]
 pub struct Answer {
     pub(super) code: AnswerCode,
-    /// Room for a header, and the value.
+    /// Room for a header, and then a value or a reason. A result has room only for the number.
     pub(super) message: Vec<u8>,
 }
 
@@ -29,32 +21,42 @@ impl Answer {
         Self { code, message: vec![0; HEADER_BYTES] }
     }
 
-    /// `value` under `code`, or the failure to encode it.
-    pub(super) fn of<T: Serialize>(code: AnswerCode, schema: Schema, value: &T) -> Self {
-        schema
-            .to_vec(value)
-            .map_or_else(|flaw| Self::bad_result(&flaw), |message| Self { code, message })
+    /// The result of the call `number` if that wants it, or the failure to encode it.
+    pub(super) fn result<T: Serialize>(number: u32, schema: &Schema, value: &T) -> Self {
+        if is_one_way(number) {
+            return Self::bare(AnswerCode::Done);
+        }
+        Self::of(AnswerCode::Done, schema.to_vec(value, NUMBER_BYTES))
     }
 
-    pub(super) fn bad_arguments(flaw: &Flaw) -> Self {
-        Self::detailed(AnswerCode::BadArguments, Detail::Invalid, &flaw.to_string())
+    /// An item of a stream, or the failure to encode it.
+    pub(super) fn item<T: Serialize>(schema: &Schema, value: &T) -> Self {
+        Self::of(AnswerCode::Item, schema.to_vec(value, HEADER_BYTES))
     }
 
-    pub(super) fn bad_result(flaw: &Flaw) -> Self {
-        Self::detailed(AnswerCode::BadResult, Detail::Invalid, &flaw.to_string())
+    fn of(code: AnswerCode, encoded: Result<Vec<u8>, Flaw>) -> Self {
+        encoded.map_or_else(Self::invalid_result, |message| Self { code, message })
+    }
+
+    pub(super) fn invalid_arguments(reason: impl ToString) -> Self {
+        Self::with_reason(AnswerCode::InvalidArguments, reason)
+    }
+
+    pub(super) fn invalid_result(reason: impl ToString) -> Self {
+        Self::with_reason(AnswerCode::InvalidResult, reason)
     }
 
     pub(super) fn refused(reason: &str) -> Self {
-        Self::detailed(AnswerCode::BadArguments, Detail::Refused, reason)
+        Self::with_reason(AnswerCode::Refused, reason)
     }
 
     pub(super) fn draining() -> Self {
-        Self::detailed(AnswerCode::Busy, Detail::Draining, "")
+        Self::bare(AnswerCode::Draining)
     }
 
     /// For a procedure that has started, and cannot be finished.
     pub(super) fn failed(reason: &str) -> Self {
-        Self::detailed(AnswerCode::Abandoned, Detail::Failed, reason)
+        Self::with_reason(AnswerCode::Failed, reason)
     }
 
     /// Says that `items` more of an upload have been read.
@@ -67,8 +69,8 @@ impl Answer {
     #[cfg(feature = "tokio")]
     pub(super) fn of_error(error: &Error) -> Self {
         match error {
-            Error::InvalidArguments { reason } => Self::bad_arguments(&Flaw::other(reason)),
-            Error::InvalidResult { reason } => Self::bad_result(&Flaw::other(reason)),
+            Error::InvalidArguments { reason } => Self::invalid_arguments(reason),
+            Error::InvalidResult { reason } => Self::invalid_result(reason),
             Error::Refused { reason } => Self::refused(reason),
             Error::Failed { reason } => Self::failed(reason),
             Error::Panicked => Self::bare(AnswerCode::Panicked),
@@ -77,16 +79,15 @@ impl Answer {
     }
 
     #[cold]
-    fn detailed(code: AnswerCode, detail: Detail, reason: &str) -> Self {
+    fn with_reason(code: AnswerCode, reason: impl ToString) -> Self {
         let mut answer = Self::bare(code);
-        answer.message.push(detail as u8);
-        answer.message.extend(reason.bytes().take(MAX_REASON_BYTES));
+        answer.message.extend(reason.to_string().bytes().take(MAX_REASON_BYTES));
         answer
     }
 
     /// Makes it fit a message of `limit` bytes: a reason is cut short, and a value is refused.
     pub(super) fn fit(&mut self, limit: usize) {
-        let limit = limit.max(HEADER_BYTES + 1);
+        let limit = limit.max(HEADER_BYTES);
         if self.message.len() > limit && matches!(self.code, AnswerCode::Done | AnswerCode::Item) {
             *self = Self::bare(AnswerCode::ResultTooLarge);
         }
@@ -95,7 +96,8 @@ impl Answer {
 
     /// The whole message, for the call `number` that has had `items`.
     pub(super) fn numbered(mut self, number: u32, items: u32) -> Vec<u8> {
-        self.message[..HEADER_BYTES].copy_from_slice(&self.code.header(number, items));
+        let room = if self.code == AnswerCode::Done { NUMBER_BYTES } else { HEADER_BYTES };
+        self.message[..room].copy_from_slice(&self.code.header(number, items)[..room]);
         self.message
     }
 
@@ -110,19 +112,17 @@ impl Answer {
 #[cold]
 pub(super) fn error_of(code: AnswerCode, value: &[u8]) -> Error {
     use AnswerCode::*;
-    let has = |detail: Detail| value.first() == Some(&(detail as u8));
-    let text = value.get(1..value.len().min(1 + MAX_REASON_BYTES)).unwrap_or_default();
-    let reason = String::from_utf8_lossy(text).into_owned();
+    let reason = String::from_utf8_lossy(&value[..value.len().min(MAX_REASON_BYTES)]).into_owned();
     match code {
-        BadArguments if has(Detail::Refused) => Error::Refused { reason },
-        BadArguments => Error::InvalidArguments { reason },
-        BadResult => Error::InvalidResult { reason },
+        InvalidArguments => Error::InvalidArguments { reason },
+        InvalidResult => Error::InvalidResult { reason },
         Done | Item | End | Accepted | Credit => {
-            Error::invalid_result("the two sides differ in what is a stream")
+            Error::invalid_result("an answer has come that does not belong to such a call")
         }
-        Busy if has(Detail::Draining) => Error::Draining,
+        Refused => Error::Refused { reason },
+        Failed => Error::Failed { reason },
+        Draining => Error::Draining,
         Busy => Error::Busy,
-        Abandoned if has(Detail::Failed) => Error::Failed { reason },
         Abandoned => Error::Abandoned,
         Panicked => Error::Panicked,
         TimedOut => Error::TimedOut,

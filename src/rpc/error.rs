@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The peer has no such procedure.
     #[error(
-        "the peer has no such procedure; does it serve this service, under this name and encoding?"
+        "the peer has no such procedure; does it serve this service, under this name and encoding, with amcell 0.3 or later?"
     )]
     UnknownProcedure,
     /// The procedure panicked.
@@ -53,14 +53,15 @@ pub enum Error {
     /// The endpoint is not the client's, or could not send the call or wait for it.
     #[error(transparent)]
     Endpoint(#[from] crate::Error),
-    /// The arguments or the metadata could not be encoded or decoded, so the procedure did not run.
+    /// The arguments or the metadata could not be encoded or decoded, or the two sides' definitions
+    /// differ in a way that would change them. The procedure did not run.
     #[error("invalid arguments: {reason}")]
     #[non_exhaustive]
     InvalidArguments {
         /// What is wrong, and in which type.
         reason: String,
     },
-    /// The result or an item could not be encoded by the server, or decoded here.
+    /// The result or an item could not be encoded by the server, or decoded here as it was sent.
     #[error("invalid result: {reason}")]
     #[non_exhaustive]
     InvalidResult {
@@ -88,7 +89,7 @@ pub enum Error {
         is_lasting: bool,
     },
     /// The call was ended while under way: by a tower layer, by an upload that broke, or by a
-    /// server whose time to drain ran out. The procedure may have run.
+    /// server that shut down. The procedure may have run.
     #[error("the call failed: {reason}")]
     #[non_exhaustive]
     Failed {

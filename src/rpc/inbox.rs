@@ -12,7 +12,7 @@ use std::task::{Poll, Waker};
 use super::error::{Error, Result};
 use super::unwind::{lock, shielded};
 use super::window::{MAX_BYTES, MAX_ITEMS};
-use super::wire::{ITEM_MASK, ONE_WAY};
+use super::wire::ITEM_MASK;
 
 /// The reader gives credit when it has read this many items or bytes. Both are well within every
 /// sender's window, so one that has run out is always given more.
@@ -21,7 +21,7 @@ const CREDIT_BYTES: usize = MAX_BYTES / 4;
 
 pub(super) struct Inbox {
     state: Mutex<State>,
-    /// The number of its call, once that has one.
+    /// The number of its call, once that has one. No call has the highest.
     number: AtomicU32,
 }
 
@@ -66,7 +66,7 @@ pub(super) type Item = (Vec<u8>, u32);
 
 impl Default for Inbox {
     fn default() -> Self {
-        Self { state: Mutex::default(), number: ONE_WAY.into() }
+        Self { state: Mutex::default(), number: u32::MAX.into() }
     }
 }
 

@@ -76,7 +76,7 @@ pub mod __macros {
     pub use serde::de::SeqAccess;
 
     pub use super::answer::Answer;
-    pub use super::codec::{Arguments, next_argument};
+    pub use super::codec::{ArgumentReader, Arguments, Kind};
     pub use super::procedure::Procedure;
     pub use super::server::Later;
 }

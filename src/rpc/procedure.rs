@@ -1,8 +1,9 @@
 //! What both sides know of a procedure.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::codec::{Encoding, Schema};
+use super::codec::{Arguments, Encoding, Kind, Schema};
 use crate::RequestId;
 
 /// One procedure of a service. `service!` makes a constant of it.
@@ -11,23 +12,26 @@ pub struct Procedure {
     /// `Trait.name`.
     pub(super) name: &'static str,
     pub(super) id: RequestId<[u8]>,
+    pub(super) kind: Kind,
     pub(super) arguments: Schema,
     /// That of its result, or of each item of its stream.
     pub(super) result: Schema,
 }
 
 impl Procedure {
-    /// A procedure with arguments `A` and result `R`. Its handler has the first of `names` under
-    /// postcard and the second otherwise, so that one encoding is never read as another.
-    pub const fn new<A: DeserializeOwned, R: DeserializeOwned>(
-        [name, described_name]: [&'static str; 2],
+    /// A procedure with arguments `A` and result `R`. Its `handler` is named after its encoding too,
+    /// so that one encoding is never read as another.
+    pub const fn new<A: Arguments, R: Serialize + DeserializeOwned>(
+        name: &'static str,
+        handler: &'static str,
         encoding: Encoding,
+        kind: Kind,
     ) -> Self {
-        let handler = if matches!(encoding, Encoding::Postcard) { name } else { described_name };
         Self {
             name,
             id: RequestId::named(handler),
-            arguments: Schema::of::<A>(encoding),
+            kind,
+            arguments: Schema::of_arguments::<A>(encoding, kind),
             result: Schema::of::<R>(encoding),
         }
     }
@@ -35,8 +39,12 @@ impl Procedure {
 
 /// A procedure that every server has. Its answer follows all answers that were ready before, and says
 /// whether the server is draining.
-pub(super) const PING: &Procedure =
-    &Procedure::new::<(), ()>(["amcell.rpc.ping"; 2], Encoding::Postcard);
+pub(super) const PING: &Procedure = {
+    crate::__rpc_shared! { @arguments }
+    const KIND: Kind = Kind { is_stream: false, has_upload: false };
+    const HANDLER: &str = "amcell.rpc.ping/Postcard";
+    &Procedure::new::<__Arguments, ()>("amcell.rpc.ping", HANDLER, Encoding::Postcard, KIND)
+};
 
 /// The [`Encoding`] that a service names.
 #[cfg(feature = "msgpack")]
@@ -68,35 +76,42 @@ macro_rules! __rpc_shared {
     (@result) => { () };
     (@result $result:ty) => { $result };
 
-    (@procedure $service:ident $name:ident $encoding:ident $args:ty [$($result:ty)?]) => {
+    // Needs `__Arguments`.
+    (@procedure $service:ident $name:ident $encoding:ident $kind:tt [$($upload:ident)?] [$($result:ty)?]) => {
         &const {
-            $crate::rpc::__macros::Procedure::new::<$args, $crate::__rpc_shared!(@result $($result)?)>(
-                [
-                    ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name)),
-                    ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name), "/msgpack"),
-                ],
+            $crate::rpc::__macros::Procedure::new::<__Arguments, $crate::__rpc_shared!(@result $($result)?)>(
+                ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name)),
+                ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name), "/", ::core::stringify!($encoding)),
                 $crate::__rpc_encoding!($encoding),
+                $crate::rpc::__macros::Kind {
+                    is_stream: $crate::__rpc_shared!(@is_stream $kind),
+                    has_upload: !<[&str]>::is_empty(&[$(::core::stringify!($upload))?]),
+                },
             )
         }
     };
 
-    // Defines `__Arguments`, with a field for each.
-    (@arguments $encoding:ident $($arg:ident: $type:ty $(= $default:expr)?),*) => {
-        $($($crate::__rpc_shared! { @allow_default $encoding $default })?)*
-        struct __Arguments { $($arg: $type),* }
+    (@is_stream stream) => { true };
+    (@is_stream $kind:tt) => { false };
+
+    // Defines `__Arguments`.
+    (@arguments $($arg:ident: $type:ty $(= $default:expr)?),*) => {
+        struct __Arguments;
 
         impl $crate::rpc::__macros::Arguments for __Arguments {
-            const COUNT: usize = <[&str]>::len(&[$(::core::stringify!($arg)),*]);
+            type Tuple = ($($type,)*);
+
+            const NAMES: &[&str] = &[$(::core::stringify!($arg)),*];
 
             #[inline(always)]
             fn read<'de, __List: $crate::rpc::__macros::SeqAccess<'de>>(
-                _list: &mut __List,
-            ) -> ::core::result::Result<Self, __List::Error> {
-                ::core::result::Result::Ok(Self {$(
-                    $arg: $crate::rpc::__macros::next_argument(_list, ::core::stringify!($arg), || {
+                _reader: &mut $crate::rpc::__macros::ArgumentReader<__List>,
+            ) -> ::core::result::Result<Self::Tuple, __List::Error> {
+                ::core::result::Result::Ok(($(
+                    _reader.next::<$type>(::core::stringify!($arg), || {
                         ::core::option::Option::None $(.or(::core::option::Option::Some($default)))?
                     })?,
-                )*})
+                )*))
             }
         }
     };

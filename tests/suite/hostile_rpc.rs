@@ -4,6 +4,7 @@
 //! their messages with the same code, but for uploads, which `aio/streams.rs` abuses.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use amcell::rpc::{Caller, Responder, Rpc, Sink, Stream, Ticket, Tracing, service};
@@ -63,19 +64,19 @@ service! {
 }
 
 const PROCEDURES: [RequestId<[u8]>; 6] = [
-    RequestId::named("Plain.echo"),
-    RequestId::named("Plain.park"),
-    RequestId::named("Plain.repeat"),
-    RequestId::named("Plain.long"),
-    RequestId::named("Packed.echo/msgpack"),
-    RequestId::named("Packed.loose/msgpack"),
+    RequestId::named("Plain.echo/Postcard"),
+    RequestId::named("Plain.park/Postcard"),
+    RequestId::named("Plain.repeat/Postcard"),
+    RequestId::named("Plain.long/Postcard"),
+    RequestId::named("Packed.echo/MessagePack"),
+    RequestId::named("Packed.loose/MessagePack"),
 ];
 const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.rpc.answer");
 const LATE_ANSWER: RequestId<[u8]> = RequestId::named("amcell.rpc.late-answer");
 const CONTROLS: [RequestId<[u8]>; 4] = [
     RequestId::named("amcell.rpc.steer"),
     RequestId::named("amcell.rpc.upload"),
-    RequestId::named("amcell.rpc.ping"),
+    RequestId::named("amcell.rpc.ping/Postcard"),
     RequestId::named("amcell.rpc.long-answers"),
 ];
 const TRACE: &[u8] = b"00-0123456789abcdef0123456789abcdef-0123456789abcdef-01";
@@ -168,6 +169,15 @@ struct Seen {
     calls: Vec<(usize, Vec<u8>)>,
     /// A bit for each code that an answer has had.
     codes: u32,
+    last_answer: Vec<u8>,
+}
+
+impl Seen {
+    /// A result has its check word where other answers have their code.
+    fn note(&mut self, answer: &[u8]) {
+        self.codes |= 1 << if answer[4] < 0x80 { answer[4] } else { 0 };
+        self.last_answer = answer.to_vec();
+    }
 }
 
 fn hostile(network: &Network) -> (Endpoint, State<Seen>) {
@@ -176,8 +186,8 @@ fn hostile(network: &Network) -> (Endpoint, State<Seen>) {
     for (index, id) in PROCEDURES.into_iter().enumerate() {
         builder.on_request_with(id, seen, move |seen, _, it| seen.calls.push((index, it.to_vec())));
     }
-    builder.on_reply_with(ANSWER, seen, |seen, _, answer| seen.codes |= 1 << answer[4]);
-    builder.on_request_with(LATE_ANSWER, seen, |seen, _, answer| seen.codes |= 1 << answer[4]);
+    builder.on_reply_with(ANSWER, seen, |seen, _, answer| seen.note(answer));
+    builder.on_request_with(LATE_ANSWER, seen, |seen, _, answer| seen.note(answer));
     builder.on_returned_with(seen, |seen, _, returned| {
         seen.codes |= u32::from(returned.failure() == Failure::Panicked) << PANICKED;
     });
@@ -215,6 +225,7 @@ impl Victim {
             0 => self.tickets.extend(plain.echo(sample()).post(endpoint)),
             1 => self.tickets.extend(packed.echo(sample(), None).post(endpoint)),
             2 => self.tickets.extend(plain.park(sample()).timeout(soon).post(endpoint)),
+            3 => _ = plain.park(sample()).post_one_way(endpoint),
             _ => self.streams.extend(plain.repeat(sample()).post(endpoint)),
         }
     }
@@ -242,6 +253,40 @@ impl Victim {
     }
 }
 
+/// A procedure's arguments and its result or item, as a correct peer encodes them.
+struct Sample {
+    arguments: Vec<u8>,
+    result: Vec<u8>,
+}
+
+static SAMPLES: LazyLock<Vec<Sample>> = LazyLock::new(|| {
+    let network = Network::new(0, Faults::none());
+    let (mut recorder, seen) = hostile(&network);
+    let Victim { mut endpoint, rpc, .. } = Victim::new(&network, false);
+    let peer = endpoint.connect(recorder.local_addr()).unwrap();
+    let (plain, packed) = (PlainClient::new(rpc, peer), PackedClient::new(rpc, peer));
+    let context = &mut *endpoint;
+    drop((plain.echo(sample()).post(context), plain.park(sample()).post(context)));
+    let _stream = plain.repeat(sample()).post(context);
+    drop((plain.long(sample()).post(context), packed.echo(sample(), None).post(context)));
+    drop(packed.loose(Loose::Value(sample())).post(context));
+    endpoint.flush();
+    recorder.poll_for(Duration::from_millis(1)).unwrap();
+    let calls = std::mem::take(&mut recorder[seen].calls);
+    let back = recorder.peers().next().unwrap();
+    let results = [0, 4].map(|procedure| {
+        recorder.request(back, PROCEDURES[procedure], &calls[procedure].1).unwrap();
+        endpoint.poll_for(Duration::from_millis(1)).unwrap();
+        recorder.wait_handled(back).unwrap();
+        recorder[seen].last_answer[4..].to_vec()
+    });
+    let sample = |(procedure, call): &(usize, Vec<u8>)| Sample {
+        arguments: call[4..].to_vec(),
+        result: results[procedure / 4].clone(),
+    };
+    calls.iter().map(sample).collect()
+});
+
 /// Follows `script`, and panics unless the victim ends all calls and can serve others afterwards.
 /// Returns a bit for each code that the victim has answered with, and how many values it has taken.
 pub fn play(script: &[u8]) -> (u32, usize) {
@@ -260,16 +305,7 @@ pub fn play(script: &[u8]) -> (u32, usize) {
     let back = victim.endpoint.peers().next().unwrap();
     let channels = [first, attacker.open_channel(first).unwrap()];
 
-    // Calls from an endpoint with no interceptor show how the sample is encoded.
-    let untraced = &mut Victim::new(&network, false);
-    let peer = untraced.endpoint.start_connect(attacker.local_addr()).unwrap();
-    (0..2).for_each(|choice| untraced.call(peer, choice));
-    (0..6).for_each(|_| run(&mut attacker, untraced, 10));
-    let calls = std::mem::take(&mut attacker[seen].calls);
-    let (plain, packed) = (&calls[0].1[8..], &calls[1].1[8..]);
-    let arguments = |procedure| if procedure < 4 { plain } else { packed };
-    let result = |procedure| if procedure < 4 { plain } else { &packed[1..packed.len() - 1] };
-
+    let samples = &*SAMPLES;
     let mut valid = 0;
     while !script.0.is_empty() {
         let operation = script.byte();
@@ -278,10 +314,10 @@ pub fn play(script: &[u8]) -> (u32, usize) {
             0..5 => {
                 let (procedure, number, timeout) = (script.below(6), script.word(), script.word());
                 let (word, metadata) = match operation & 16 {
-                    0 => (timeout, Vec::new()),
-                    _ => (timeout | 1 << 31, script.metadata()),
+                    0 => (timeout & !(3 << 30), Vec::new()),
+                    _ => (timeout & !(1 << 31) | 1 << 30, script.metadata()),
                 };
-                let rest = [metadata, script.damaged(arguments(procedure))].concat();
+                let rest = [metadata, script.damaged(&samples[procedure].arguments)].concat();
                 (PROCEDURES[procedure], message(number, word, &rest))
             }
             5 | 6 => (CONTROLS[script.below(4)], message(script.word(), script.word(), &[])),
@@ -294,12 +330,11 @@ pub fn play(script: &[u8]) -> (u32, usize) {
                     None => (0, script.word()),
                 };
                 let code = script.below(24).saturating_sub(8) as u32;
-                let detail = if code > 2 { vec![script.below(7) as u8] } else { Vec::new() };
-                let value = [detail, script.damaged(result(procedure))].concat();
+                let value = script.damaged(&samples[procedure].result);
                 (LATE_ANSWER, message(number, (code << 24) ^ (script.word() / 4), &value))
             }
             other => {
-                match (other, script.below(4)) {
+                match (other, script.below(5)) {
                     (11 | 12, choice) => victim.call(back, choice),
                     (13, _) => valid += victim.read(),
                     (14, 0) => victim.respond(),
@@ -331,7 +366,7 @@ pub fn play(script: &[u8]) -> (u32, usize) {
     let own = victim.endpoint.connect(victim.endpoint.local_addr()).unwrap();
     let mut items = PlainClient::new(victim.rpc, own).repeat(sample()).post(&mut victim.endpoint);
     assert_eq!(items.as_mut().unwrap().next(&mut victim.endpoint).unwrap(), Some(Value::Unit));
-    for endpoint in [&attacker, &victim.endpoint, &untraced.endpoint] {
+    for endpoint in [&attacker, &victim.endpoint] {
         network.kill(endpoint.local_addr());
     }
     assert_eq!(attacker[seen].codes & 1 << PANICKED, 0, "a handler has panicked");

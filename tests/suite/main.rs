@@ -35,7 +35,10 @@ mod paths;
 mod rig;
 mod rpc;
 mod rpc_around;
+mod rpc_definitions;
 mod rpc_load;
+mod rpc_one_way;
+mod rpc_random;
 mod rpc_values;
 mod rpc_wire;
 #[cfg(target_os = "linux")]

@@ -183,13 +183,14 @@ fn results_and_errors(Client { endpoint, rpc, peer, lab }: &mut Client) {
     assert_eq!(other.add(1, 1).call(endpoint).unwrap(), 2);
     assert!(matches!(other.newer().call(endpoint), Err(Error::UnknownProcedure)));
     assert!(matches!(other.bump().call(endpoint), Err(Error::InvalidResult { .. })));
-    assert!(matches!(other.count(1).call(endpoint), Err(Error::InvalidResult { .. })));
+    assert!(matches!(other.count(1).call(endpoint), Err(Error::InvalidArguments { .. })));
     let nested = |depth| Raw([vec![1; depth], vec![0]].concat());
-    other.plant(nested(50), 0).call(endpoint).unwrap();
-    assert!(matches!(
-        other.plant(nested(300_000), 0).call(endpoint),
-        Err(Error::InvalidArguments { .. })
-    ));
+    let tree = (0..50).fold(Tree::Leaf, |tree, _| Tree::Branch(Box::new(tree)));
+    lab.plant(tree, Vec::new()).call(endpoint).unwrap();
+    let too_deep = other.plant(nested(300_000), 0).call(endpoint);
+    assert!(
+        matches!(too_deep, Err(Error::InvalidArguments { reason, .. }) if reason.contains("depth"))
+    );
     assert!(matches!(
         other.plant(nested(0), u64::MAX / 2).call(endpoint),
         Err(Error::InvalidArguments { .. })
@@ -335,8 +336,13 @@ fn against_another_process(rig: &Rig) {
 fn a_call_with_32_bytes_each_way_is_one_cell_each_way() {
     let rig = Rig::perfect();
     let (_server, Client { mut endpoint, lab, .. }) = pair(&rig);
-    assert_eq!(lab.mirror([0xFF; 32]).timeout(PATIENCE).call(&mut endpoint).unwrap(), [0xFF; 32]);
-    assert_eq!((endpoint.counters().cells_sent, endpoint.counters().cells_received), (1, 1));
+    let cells = |it: &amcell::Endpoint| (it.counters().cells_sent, it.counters().cells_received);
+    assert_eq!(lab.mirror([0xFF; 32]).call(&mut endpoint).unwrap(), [0xFF; 32]);
+    assert_eq!(cells(&endpoint), (1, 1));
+    // A timeout takes four of those bytes.
+    let timed = lab.divide(u64::MAX, u64::MAX).timeout(PATIENCE);
+    assert_eq!(timed.call(&mut endpoint).unwrap(), Ok(1));
+    assert_eq!(cells(&endpoint), (2, 2));
 }
 
 #[test]

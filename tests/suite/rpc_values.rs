@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::rig::{Rig, builder};
 
 /// An endpoint that is connected to itself.
-fn alone(serve: impl FnOnce(&mut Builder)) -> (Rig, Endpoint, Rpc, Peer) {
+pub fn alone(serve: impl FnOnce(&mut Builder)) -> (Rig, Endpoint, Rpc, Peer) {
     let (rig, mut builder) = (Rig::perfect(), builder());
     let rpc = Rpc::install(&mut builder);
     serve(&mut builder);
@@ -27,20 +27,21 @@ macro_rules! sent {
     ($encoding:ident, $value:expr, $from:ty => $to:ty) => {{
         amcell::rpc::service! { trait Echo for Unused as $encoding { fn echo(value: $to) -> $to; } }
         impl Echo for () {
-            fn echo(&mut self, _: &mut Caller, value: $to) -> $to {
+            fn echo(&mut self, _: &mut amcell::rpc::Caller, value: $to) -> $to {
                 value
             }
         }
-        let (_rig, mut endpoint, rpc, peer) = alone(|builder| _ = Echo::serve((), builder));
+        let (_rig, mut endpoint, rpc, peer) = $crate::rpc_values::alone(|builder| _ = Echo::serve((), builder));
         {
             amcell::rpc::service! { trait Echo for Client as $encoding { fn echo(value: $from) -> $to; } }
             Client::new(rpc, peer).echo($value).call(&mut endpoint)
         }
     }};
 }
+pub(crate) use sent;
 
 #[track_caller]
-fn assert_refused<T: Debug>(outcome: Result<T>, words: &[&str]) {
+pub fn assert_refused<T: Debug>(outcome: Result<T>, words: &[&str]) {
     let error = outcome.unwrap_err();
     assert!(matches!(error, Error::InvalidArguments { .. }) && error.is_safe_to_retry(), "{error}");
     assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
@@ -165,7 +166,7 @@ fn each_failure_to_encode_or_decode_gives_its_reason() {
 
 #[test]
 fn a_length_that_no_bytes_back_is_refused_quickly() {
-    assert_eq!(sent!(Postcard, 1000, u64 => Vec<()>).unwrap().len(), 1000);
+    assert_eq!(sent!(Postcard, vec![(); 1000], Vec<()>).unwrap().len(), 1000);
     assert!(matches!(
         sent!(Postcard, u64::MAX / 2, u64 => Vec<()>),
         Err(Error::InvalidArguments { .. })
@@ -177,6 +178,49 @@ fn a_length_that_no_bytes_back_is_refused_quickly() {
     assert!(matches!(nested, Err(Error::InvalidArguments { .. })));
 }
 
+/// A list whose drop takes no stack.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Link(Option<Box<Link>>);
+
+impl Link {
+    fn nested(depth: usize) -> Self {
+        (0..depth).fold(Self(None), |link, _| Self(Some(Box::new(link))))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        while let Some(mut next) = self.0.take() {
+            self.0 = next.0.take();
+        }
+    }
+}
+
+#[test]
+fn a_value_that_is_nested_too_deeply_fails_with_its_depth_at_either_end() {
+    amcell::rpc::service! {
+        trait Deep for DeepClient {
+            fn make(depth: usize) -> Link;
+            fn take(link: Link);
+        }
+    }
+    impl Deep for () {
+        fn make(&mut self, _: &mut Caller, depth: usize) -> Link {
+            Link::nested(depth)
+        }
+        fn take(&mut self, _: &mut Caller, _: Link) {}
+    }
+    let (_rig, mut endpoint, rpc, peer) = alone(|builder| _ = Deep::serve((), builder));
+    let deep = DeepClient::new(rpc, peer);
+    deep.take(deep.make(100).call(&mut endpoint).unwrap()).call(&mut endpoint).unwrap();
+    for depth in [20_000, 200_000] {
+        assert_refused(deep.take(Link::nested(depth)).call(&mut endpoint), &["a depth of"]);
+        let error = deep.make(depth).call(&mut endpoint).map(drop).unwrap_err().to_string();
+        let (_, depth) = error.split_once("a depth of ").unwrap();
+        assert!(depth.split(' ').next().unwrap().parse::<usize>().unwrap() > 100, "{error}");
+    }
+}
+
 #[test]
 fn arguments_have_the_bytes_that_postcard_gives_them() {
     #[derive(Clone, Serialize, Deserialize)]
@@ -186,7 +230,7 @@ fn arguments_have_the_bytes_that_postcard_gives_them() {
         Table(BTreeMap<u32, Option<[u8; 3]>>),
     }
     amcell::rpc::service! { trait Sink for SinkClient { fn take(parts: Vec<Part>, last: u128); } }
-    const TAKE: RequestId<[u8]> = RequestId::named("Sink.take");
+    const TAKE: RequestId<[u8]> = RequestId::named("Sink.take/Postcard");
     let (report, reports) = std::sync::mpsc::channel();
     let (_rig, mut endpoint, rpc, peer) = alone(|builder| {
         builder.on_request(TAKE, move |_, bytes| report.send(bytes[8..].to_vec()).unwrap());
@@ -204,7 +248,9 @@ fn arguments_have_the_bytes_that_postcard_gives_them() {
         };
         let arguments = (Vec::from_iter((0..count).map(|_| part())), 1 << (30 * count));
         let expected = postcard::to_slice(&arguments, &mut [0; 2000]).unwrap().to_vec();
-        SinkClient::new(rpc, peer).take(arguments.0, arguments.1).one_way(&mut endpoint).unwrap();
+        drop(
+            SinkClient::new(rpc, peer).take(arguments.0, arguments.1).start(&mut endpoint).unwrap(),
+        );
         endpoint.wait_handled(peer).unwrap();
         assert_eq!(reports.try_recv().unwrap(), expected);
     }
@@ -249,88 +295,23 @@ mod message_pack {
         assert_eq!(sent!(MessagePack, json.clone(), serde_json::Value).unwrap(), json);
     }
 
-    /// The rows of the manual's table.
     #[test]
-    fn changes_between_versions_are_as_safe_as_the_manual_says() {
-        #[derive(Debug, PartialEq, Serialize, Deserialize)]
-        struct Old {
-            a: u8,
-            b: u8,
-        }
-        #[derive(Debug, PartialEq, Serialize, Deserialize)]
-        struct New {
-            b: u64,
-            #[serde(default)]
-            added: u8,
-            optional: Option<u8>,
-            a: u8,
-        }
-        #[derive(Debug, Serialize, Deserialize)]
-        struct Strict {
-            a: u8,
-            needed: u8,
-        }
-        let new = |b, added| New { b, added, optional: None, a: 1 };
-        assert_eq!(sent!(MessagePack, Old { a: 1, b: 2 }, Old => New).unwrap(), new(2, 0));
-        assert_eq!(sent!(MessagePack, new(2, 3), New => Old).unwrap(), Old { a: 1, b: 2 });
-        assert_refused(sent!(MessagePack, new(300, 3), New => Old), &["`Old`", "300"]);
-        assert_refused(sent!(MessagePack, Old { a: 1, b: 2 }, Old => Strict), &["`needed`"]);
-        assert_eq!(sent!(MessagePack, 5, u8 => Option<u8>).unwrap(), Some(5));
-        assert!(matches!(
-            sent!(Postcard, new(2, 3), New => Old),
-            Err(Error::InvalidArguments { .. })
-        ));
-        assert_eq!(sent!(Postcard, 300, u16 => u64).unwrap(), 300);
-
-        #[derive(Debug, PartialEq, Serialize, Deserialize)]
-        enum Few {
-            A,
-            B(u8),
-        }
-        #[derive(Debug, PartialEq, Serialize, Deserialize)]
-        enum More {
-            Added,
-            B(u8),
-            A,
-        }
-        #[derive(Debug, PartialEq, Serialize, Deserialize)]
-        enum Open {
-            A,
-            #[serde(other)]
-            Unknown,
-        }
-        assert_eq!(sent!(MessagePack, Few::A, Few => More).unwrap(), More::A);
-        assert_eq!(sent!(MessagePack, More::B(1), More => Few).unwrap(), Few::B(1));
-        assert_refused(sent!(MessagePack, More::Added, More => Few), &["`Added`"]);
-        assert_eq!(sent!(MessagePack, More::Added, More => Open).unwrap(), Open::Unknown);
+    fn some_of_nothing_never_arrives_as_none() {
+        use serde_json::Value;
+        assert_refused(sent!(MessagePack, Some(None), Option<Option<u8>>), &["`Some(None)`"]);
+        assert_refused(sent!(MessagePack, vec![Some(())], Vec<Option<()>>), &["`Some(())`"]);
+        assert_refused(sent!(MessagePack, Some(Value::Null), Option<Value>), &["null"]);
+        let all = vec![Some(Some(0)), None];
+        assert_eq!(sent!(MessagePack, all.clone(), Vec<Option<Option<u8>>>).unwrap(), all);
+        assert_eq!(sent!(Postcard, Some(None), Option<Option<u8>>).unwrap(), Some(None));
     }
 
     #[test]
-    fn arguments_can_be_added_at_the_end_and_encodings_are_never_confused() {
-        amcell::rpc::service! {
-            trait Sum for Unused as MessagePack {
-                fn sum(a: u8 = 1, b: u8 = 10) -> u8;
-                fn needy(a: u8, needed: u8);
-            }
-        }
-        impl Sum for () {
-            fn sum(&mut self, _: &mut Caller, a: u8, b: u8) -> u8 {
-                a + b
-            }
-            fn needy(&mut self, _: &mut Caller, _: u8, _: u8) {}
-        }
-        let (_rig, mut endpoint, rpc, peer) = alone(|builder| _ = Sum::serve((), builder));
-        macro_rules! call {
-            ($encoding:ident $name:ident($($arg:ident = $value:expr),*)) => {{
-                amcell::rpc::service! { trait Sum for Client as $encoding { fn $name($($arg: u8),*) -> u8; } }
-                Client::new(rpc, peer).$name($($value),*).call(&mut endpoint)
-            }};
-        }
-        assert_eq!(call!(MessagePack sum()).unwrap(), 11);
-        assert_eq!(call!(MessagePack sum(a = 2)).unwrap(), 12);
-        assert_eq!(call!(MessagePack sum(a = 2, b = 3, c = 4)).unwrap(), 5);
-        assert_refused(call!(MessagePack needy(a = 2)), &["`needed`"]);
-        assert!(matches!(call!(Postcard sum(a = 2, b = 3)), Err(Error::UnknownProcedure)));
+    fn the_limit_of_nesting_is_named() {
+        let nested =
+            |depth| (0..depth).fold(0.into(), |inner: serde_json::Value, _| vec![inner].into());
+        assert_eq!(sent!(MessagePack, nested(50), serde_json::Value).unwrap(), nested(50));
+        assert_refused(sent!(MessagePack, nested(300), serde_json::Value), &["a depth of"]);
     }
 
     #[test]
@@ -341,18 +322,23 @@ mod message_pack {
         impl Any for () {
             fn take(&mut self, _: &mut Caller, _: serde_json::Value, _: Vec<Untagged>) {}
         }
-        const TAKE: RequestId<[u8]> = RequestId::named("Any.take/msgpack");
+        const TAKE: RequestId<[u8]> = RequestId::named("Any.take/MessagePack");
         let (_rig, mut endpoint, rpc, peer) = alone(|builder| _ = Any::serve((), builder));
         let mut random = fastrand::Rng::with_seed(1);
         let marks =
             [0x91, 0x92, 0x81, 0xA1, 0xC0, 0xC4, 0xC6, 0xC7, 0xD4, 0xDB, 0xDD, 0xDF, 0xFF, 0, 1];
         let noise =
             (0..5000).map(|_| Vec::from_iter((0..12).map(|_| random.choice(marks).unwrap())));
-        let deep = [[0x92, 0x91], [0x92, 0xC0], [0x93, 0xC0]]
-            .map(|start| [&start[..], &[0x91; 100_000]].concat());
+        let (json, rest) = (&b"\x94\xA4json"[..], &b"\x94\xA4json\xC0\xA4rest"[..]);
+        let further = &b"\x96\xA4json\xC0\xA4rest\x90\xA1x"[..];
+        let starts = [json, rest, further];
+        let noise =
+            noise.zip(starts.iter().cycle()).map(|(noise, start)| [start, &noise[..]].concat());
+        let deep = starts.map(|start| [start, &[0x91; 100_000]].concat());
         for value in noise.chain(deep) {
             // A panic in the decoder would return the request.
-            endpoint.request(peer, TAKE, &[&[0; 8][..], &value].concat()).unwrap();
+            let message = [&[0, 0, 0, 0, 0x80, 0, 0, 0][..], &value, &[0]].concat();
+            endpoint.request(peer, TAKE, &message).unwrap();
         }
         endpoint.wait_handled(peer).unwrap();
         AnyClient::new(rpc, peer).take(1.into(), Vec::new()).call(&mut endpoint).unwrap();

@@ -1,7 +1,7 @@
-//! The bytes of each RPC message, as `docs/wire-format.md` gives them. Released programs send and
-//! expect these, so no sample may change.
+//! The bytes of each RPC message, as `docs/wire-format.md` gives them.
 //!
-//! A sample is words: hex digits, `'text'`, `N` for the call's number, and a last `..` for a reason
+//! A sample is words: hex digits, `'text'`, `N` for the call's number, `????????` for any check
+//! word, and a last `..` for a reason
 //! whose wording is free.
 
 use std::collections::VecDeque;
@@ -16,8 +16,32 @@ pub const ANSWER: &str = "amcell.rpc.answer";
 pub const LATE: &str = "amcell.rpc.late-answer";
 pub const UPLOAD: &str = "amcell.rpc.upload";
 const STEER: &str = "amcell.rpc.steer";
-const PING: &str = "amcell.rpc.ping";
+const PING: &str = "amcell.rpc.ping/Postcard";
 const LONG: &str = "amcell.rpc.long-answers";
+
+pub const IS_STREAM: u32 = 1 << 30;
+pub const HAS_UPLOAD: u32 = 1 << 29;
+
+/// A check word in hex, worked out as the manual says from the names of the `arguments` and the
+/// `parts` of the value.
+pub fn check(flags: u32, arguments: &[&str], parts: &str) -> String {
+    const PARTS: &str = "bool u8 i8 unsigned signed f32 f64 char text none some unit variant tuple struct end list map";
+    let mix = |hash: u64, word: u64| {
+        let product = u128::from(hash ^ word) * 0x9E37_79B9_7F4A_7C15;
+        (product >> 64) as u64 ^ product as u64
+    };
+    let mut hash = 0x243F_6A88_85A3_08D3;
+    for name in arguments {
+        let mut padded = name.as_bytes().to_vec();
+        padded.resize(name.len() / 8 * 8 + 8, 0);
+        let words = padded.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        hash = words.fold(mix(hash, name.len() as u64), mix);
+    }
+    for part in parts.split(' ') {
+        hash = mix(hash, 1 + PARTS.split(' ').position(|known| known == part).unwrap() as u64);
+    }
+    format!("{:08x}", 1 << 31 | flags | hash as u32 & (HAS_UPLOAD - 1))
+}
 
 type Received = VecDeque<(&'static str, Peer, Vec<u8>)>;
 
@@ -37,7 +61,12 @@ impl Raw {
         builder.on_reply_with(ReplyId::<[u8]>::named(ANSWER), received, |all, reply, bytes| {
             all.push_back((ANSWER, reply.peer(), bytes.to_vec()))
         });
-        let procedures = ["Wire.add", "Wire.count", "Wire.sum", "Packed.echo/msgpack"];
+        let procedures = [
+            "Wire.add/Postcard",
+            "Wire.count/Postcard",
+            "Wire.sum/Postcard",
+            "Packed.echo/MessagePack",
+        ];
         for name in [LATE, UPLOAD, STEER, PING, LONG].into_iter().chain(procedures) {
             builder.on_request_with(
                 RequestId::<[u8]>::named(name),
@@ -59,6 +88,7 @@ impl Raw {
         let bytes = sample.split_whitespace().flat_map(|word| match word {
             "N" => self.number.to_be_bytes().to_vec(),
             ".." => Vec::new(),
+            "????????" => vec![0; 4],
             text if text.starts_with('\'') => text.trim_matches('\'').into(),
             digits => digits.as_bytes().chunks(2).map(hex).collect(),
         });
@@ -82,6 +112,9 @@ impl Raw {
                 (Some(peer), u32::from_be_bytes(*bytes.first_chunk().unwrap()));
         }
         let expected = self.bytes(sample);
+        if let Some((before, _)) = sample.split_once("????????") {
+            bytes[self.bytes(before).len()..][..4].fill(0);
+        }
         if sample.ends_with("..") {
             bytes.truncate(expected.len());
         }
@@ -134,41 +167,60 @@ fn a_server_reads_and_writes_the_samples() {
         rpc.drain(&mut server, millis(1000)).unwrap_err();
     });
     let raw = &mut Raw::connect(&rig, address);
+    let (nothing, number, byte) =
+        (check(0, &[], "unit"), check(0, &[], "unsigned"), check(0, &[], "u8"));
+    let add = check(0, &["a", "b"], "tuple unsigned unsigned end");
+    let read = check(0, &["key"], "tuple text end");
+    let zeros = check(0, &["count"], "tuple unsigned end");
+    let some_text = check(0, &[], "some text");
     for (handler, call, answer) in [
-        (PING, "N 00000000", "N 00 000000"),
-        ("Wire.add", "N 00000000 ac02 01", "N 00 000000 ad02"),
-        ("Wire.add", "N 00000000 01", "N 03 000000 02 .."),
+        (PING, format!("N {nothing}"), "N 00 000000"),
+        ("Wire.add/Postcard", format!("N {add} ac02 01"), &format!("N {number} ad02")),
+        ("Wire.add/Postcard", format!("N 00000000 {add} ac02 01"), &format!("N {number} ad02")),
+        ("Wire.add/Postcard", format!("80000001 {add} ac02 01"), "80000001 00 000000"),
+        ("Wire.add/Postcard", format!("N {add} 01"), "N 03 000000 .."),
+        ("Wire.add/Postcard", format!("N {zeros} 01 01"), "N 03 000000 .."),
         (
-            "Wire.read",
-            "N 80000000 02 0001 'a' 0000 0001 'k' 0002 c3a9 01 'k'",
-            "N 00 000000 01 02 c3a9",
+            "Wire.read/Postcard",
+            format!("N 40000000 02 0001 'a' 0000 0001 'k' 0002 c3a9 {read} 01 'k'"),
+            &format!("N {some_text} 01 02 c3a9"),
         ),
-        ("Wire.read", "N 80000000 01 0001", "N 03 000000 02 .."),
-        ("Wire.read", "N 800003e8 01 0002 'no' 0003 'why' 00", "N 03 000000 03 'why'"),
-        ("Wire.zeros", "N 00000000 80808008", "N 0a 000000"),
+        ("Wire.read/Postcard", "N 40000000 01 0001".into(), "N 03 000000 .."),
+        (
+            "Wire.read/Postcard",
+            format!("N 400003e8 01 0002 'no' 0003 'why' {read} 00"),
+            "N 0d 000000 'why'",
+        ),
+        ("Wire.zeros/Postcard", format!("N {zeros} 80808008"), "N 0a 000000"),
     ] {
-        raw.send(handler, call).expect(ANSWER, answer);
+        raw.send(handler, &call).expect(ANSWER, answer);
     }
 
-    raw.send("Wire.count", "N 00000000 41").expect(LATE, "N 0b 000000");
-    (0..64).for_each(|item| _ = raw.expect(LATE, &format!("N 01 {item:06x} {item:02x}")));
-    raw.send(STEER, "N 00000020").expect(LATE, "N 01 000040 40");
+    let count = check(IS_STREAM, &["to"], "tuple u8 end");
+    raw.send("Wire.count/Postcard", &format!("N {count} 41")).expect(LATE, "N 0b 000000");
+    (0..64).for_each(|item| _ = raw.expect(LATE, &format!("N 01 {item:06x} {byte} {item:02x}")));
+    raw.send(STEER, "N 00000020").expect(LATE, &format!("N 01 000040 {byte} 40"));
     raw.expect(LATE, "N 02 000041");
 
     let first = raw.peer.unwrap();
     let second = raw.endpoint.open_channel(first).unwrap();
     raw.endpoint.request(second, RequestId::<[u8]>::named(LONG), &[]).unwrap();
     raw.endpoint.wait_handled(second).unwrap();
-    let channel = raw.send("Wire.zeros", "N 00000000 808002").expect(LATE, "N 00 000000 808002 ..");
+    let channel = raw
+        .send("Wire.zeros/Postcard", &format!("N {zeros} 808002"))
+        .expect(LATE, "N ???????? 808002 ..");
     assert_eq!(channel, second);
 
-    raw.send("Wire.never", "N 00000005").expect(LATE, "N 08 000000");
-    raw.send("Wire.never", "N 00000000").send(STEER, "N 00000000").expect(LATE, "N 09 000000");
+    raw.send("Wire.never/Postcard", &format!("N 00000005 {nothing}")).expect(LATE, "N 08 000000");
+    raw.send("Wire.never/Postcard", &format!("N {nothing}"))
+        .send(STEER, "N 00000000")
+        .expect(LATE, "N 09 000000");
     // The third call of `never` starts the drain, and is ended by it.
-    raw.send("Wire.never", "N 00000000").endpoint.wait_handled(first).unwrap();
-    raw.send("Wire.add", "00000009 00000000 01 01").expect(ANSWER, "00000009 07 000000 04");
-    raw.send(PING, "00000009 00000000").expect(ANSWER, "00000009 07 000000 04");
-    raw.expect(LATE, "N 06 000000 05 ..");
+    raw.send("Wire.never/Postcard", &format!("N {nothing}")).endpoint.wait_handled(first).unwrap();
+    raw.send("Wire.add/Postcard", &format!("00000009 {add} 01 01"))
+        .expect(ANSWER, "00000009 0e 000000");
+    raw.send(PING, &format!("00000009 {nothing}")).expect(ANSWER, "00000009 0e 000000");
+    raw.expect(LATE, "N 0f 000000 ..");
     raw.endpoint.close_all().unwrap();
     server();
 }
@@ -186,38 +238,45 @@ fn a_client_writes_and_reads_the_samples() {
     let raw = &mut Raw::new(&rig);
     let (mut client, rpc, peer) = client_of(&rig, raw);
     let (client, wire) = (&mut client, WireClient::new(rpc, peer));
+    let add = check(0, &["a", "b"], "tuple unsigned unsigned end");
+    let result = format!("{} ad02", check(0, &[], "unsigned"));
     for (answer, outcome) in [
-        ("00 000000 ad02", "Ok(301)"),
-        ("03 000000 02 'why'", r#"Err(InvalidArguments { reason: "why" })"#),
-        ("03 000000 03 'why'", r#"Err(Refused { reason: "why" })"#),
-        ("04 000000 02 'why'", r#"Err(InvalidResult { reason: "why" })"#),
+        (&*result, "Ok(301)"),
+        ("03 000000 'why'", r#"Err(InvalidArguments { reason: "why" })"#),
+        ("04 000000 'why'", r#"Err(InvalidResult { reason: "why" })"#),
         ("05 000000", "Err(Panicked)"),
         ("06 000000", "Err(Abandoned)"),
-        ("06 000000 05 'why'", r#"Err(Failed { reason: "why" })"#),
+        ("0f 000000 'why'", r#"Err(Failed { reason: "why" })"#),
         ("07 000000", "Err(Busy)"),
-        ("07 000000 04", "Err(Draining)"),
+        ("0d 000000 'why'", r#"Err(Refused { reason: "why" })"#),
+        ("0e 000000", "Err(Draining)"),
         ("08 000000", "Err(TimedOut)"),
         ("09 000000", "Err(Cancelled)"),
         ("0a 000000", "Err(ResultTooLarge)"),
-        // A later release can add details and codes.
-        ("07 000000 ff 'why'", "Err(Busy)"),
+        // A later release can add reasons and codes.
+        ("07 000000 'why'", "Err(Busy)"),
+        ("7f 000000 'why'", r#"Err(InvalidResult { reason: "why" })"#),
     ] {
         let ticket =
             wire.add(300, 1).metadata("k", "é").timeout(millis(1000)).start(client).unwrap();
         client.flush();
-        raw.expect("Wire.add", "N 800003e8 01 0001 'k' 0002 c3a9 ac02 01");
+        raw.expect("Wire.add/Postcard", &format!("N 400003e8 01 0001 'k' 0002 c3a9 {add} ac02 01"));
         raw.send(LATE, &format!("N {answer}"));
         assert_eq!(format!("{:?}", ticket.wait(client)), outcome);
     }
     wire.add(1, 2).one_way(client).unwrap();
-    raw.expect("Wire.add", "ffffffff 00000000 01 02");
+    raw.expect("Wire.add/Postcard", &format!("N {add} 01 02"));
+    assert_eq!(raw.number >> 31, 1);
 
     let mut stream = wire.count(99).start(client).unwrap();
     client.flush();
-    raw.expect("Wire.count", "N 00000000 63");
+    raw.expect(
+        "Wire.count/Postcard",
+        &format!("N {} 63", check(IS_STREAM, &["to"], "tuple u8 end")),
+    );
     raw.send(LATE, "N 0b 000000");
     for item in 0..32 {
-        raw.send(LATE, &format!("N 01 {item:06x} {item:02x}"));
+        raw.send(LATE, &format!("N 01 {item:06x} {} {item:02x}", check(0, &[], "u8")));
         assert_eq!(stream.next(client).unwrap(), Some(item));
     }
     client.flush();
@@ -227,6 +286,18 @@ fn a_client_writes_and_reads_the_samples() {
     raw.expect(STEER, "N 00000000");
 }
 
+/// amcell 0.2 has no check words, and names a procedure's handler without its encoding.
+#[test]
+fn a_call_of_amcell_0_2_finds_no_procedure() {
+    let (rig, mut builder) = (Rig::perfect(), builder());
+    Wire::serve(Vec::new(), &mut builder);
+    let server = rig.serve(rig.bind(builder));
+    let raw = &mut Raw::connect(&rig, server.address);
+    raw.send("Wire.add", "N 00000000 01 01");
+    let back = crate::rig::returned(raw.endpoint.wait().until_handled());
+    assert_eq!(back[0].failure(), amcell::Failure::UnknownHandler);
+}
+
 #[cfg(feature = "msgpack")]
 #[test]
 fn message_pack_has_the_samples_bytes() {
@@ -234,7 +305,11 @@ fn message_pack_has_the_samples_bytes() {
     enum Kind {
         Bare,
         Sized(u16),
-        Named { data: Vec<u8>, none: Option<()> },
+        Named {
+            #[serde(default)]
+            data: Vec<u8>,
+            none: Option<()>,
+        },
         Pair(i8, std::net::Ipv4Addr),
     }
     service! { trait Packed for PackedClient as MessagePack { fn echo(kinds: Vec<Kind>) -> Vec<Kind>; } }
@@ -251,8 +326,9 @@ fn message_pack_has_the_samples_bytes() {
     let (mut client, rpc, peer) = client_of(&rig, raw);
     let ticket = PackedClient::new(rpc, peer).echo(kinds.clone()).start(&mut client).unwrap();
     client.flush();
-    raw.expect("Packed.echo/msgpack", &format!("N 00000000 91 {VALUE}"));
-    raw.send(LATE, &format!("N 00 000000 {VALUE}"));
+    raw.expect("Packed.echo/MessagePack", &format!("N ???????? 92 a5 'kinds' {VALUE} cd3c04cb 01"));
+    // With another fingerprint, the value is taken because nothing of it is lost.
+    raw.send(LATE, &format!("N 80000000 {VALUE} 00"));
     assert_eq!(ticket.wait(&mut client).unwrap(), kinds);
 
     // No arguments are nil, and not an empty list.
@@ -260,7 +336,7 @@ fn message_pack_has_the_samples_bytes() {
         service! { trait Packed for PackedClient as MessagePack { fn echo(); } }
         PackedClient::new(rpc, peer).echo().one_way(&mut client).unwrap();
     }
-    raw.expect("Packed.echo/msgpack", "ffffffff 00000000 c0");
+    raw.expect("Packed.echo/MessagePack", &format!("N {} c0 00", check(0, &[], "unit")));
 }
 
 #[cfg(feature = "tokio")]
@@ -268,7 +344,7 @@ mod uploads {
     use amcell::rpc::aio::{self, Caller, Client, Incoming, Server};
     use futures_util::{StreamExt, stream};
 
-    use super::{LATE, LONG, PATIENCE, PING, Raw, Rig, UPLOAD};
+    use super::{HAS_UPLOAD, LATE, LONG, PATIENCE, PING, Raw, Rig, UPLOAD, check};
 
     aio::service! { trait Wire for WireClient { async fn sum(stream numbers: u8) -> u8; } }
 
@@ -284,10 +360,11 @@ mod uploads {
         let server =
             runtime.block_on(Server::builder().serve(().into_service()).bind("127.0.0.1:0"));
         let raw = &mut Raw::connect(&Rig::Udp, server.as_ref().unwrap().local_addr());
-        raw.send("Wire.sum", "N 00000000").expect(LATE, "N 0c 000000");
-        (0..32).for_each(|item| _ = raw.send(UPLOAD, &format!("N 01 {item:06x} 02")));
+        let (sum, byte) = (check(HAS_UPLOAD, &[], "unit"), check(0, &[], "u8"));
+        raw.send("Wire.sum/Postcard", &format!("N {sum}")).expect(LATE, "N 0c 000000");
+        (0..32).for_each(|item| _ = raw.send(UPLOAD, &format!("N 01 {item:06x} {byte} 02")));
         raw.expect(LATE, "N 0c 000020");
-        raw.send(UPLOAD, "N 02 000020").expect(LATE, "N 00 000000 40");
+        raw.send(UPLOAD, "N 02 000020").expect(LATE, &format!("N {byte} 40"));
     }
 
     #[test]
@@ -299,12 +376,16 @@ mod uploads {
         });
         let second = raw.expect(LONG, "");
         assert_ne!(raw.endpoint.connection_of(second), Some(second));
-        assert_eq!(raw.expect(PING, "N 00000000"), second);
-        assert_eq!(raw.send(LATE, "N 00 000000").expect("Wire.sum", "N 00000000"), second);
-        raw.send(LATE, "N 0c 000000").expect(UPLOAD, "N 01 000000 07");
-        raw.expect(UPLOAD, "N 01 000001 08");
+        let (sum, byte) = (check(HAS_UPLOAD, &[], "unit"), check(0, &[], "u8"));
+        assert_eq!(raw.expect(PING, &format!("N {}", check(0, &[], "unit"))), second);
+        assert_eq!(
+            raw.send(LATE, "N 00 000000").expect("Wire.sum/Postcard", &format!("N {sum}")),
+            second
+        );
+        raw.send(LATE, "N 0c 000000").expect(UPLOAD, &format!("N 01 000000 {byte} 07"));
+        raw.expect(UPLOAD, &format!("N 01 000001 {byte} 08"));
         raw.expect(UPLOAD, "N 02 000002");
-        raw.send(LATE, "N 00 000000 0f").endpoint.wait_handled(second).unwrap();
+        raw.send(LATE, &format!("N {byte} 0f")).endpoint.wait_handled(second).unwrap();
         assert_eq!(runtime.block_on(call).unwrap().unwrap(), 15);
     }
 }

@@ -276,7 +276,7 @@ impl Dispatcher {
         let name = self.context.names.of(handler);
         self.handlers.offer_back(
             &mut self.context,
-            Returned { peer, handler, name, bytes, failure, outcome },
+            Returned { peer, handler, name, bytes, failure, outcome, reason: None },
         )
     }
 }

@@ -129,6 +129,7 @@ impl Dispatcher {
             drop(engine);
             (self.context.alarm, self.context.peers.has_new_room) = (NEVER, false);
             self.handlers.wake(&mut self.context);
+            self.offer_back_for_layers();
             engine = shared.lock();
             engine.read_clock();
             if let Some(admitter) = &self.admitter {
@@ -146,6 +147,14 @@ impl Dispatcher {
             engine.transmit();
         }
         Ok(step)
+    }
+
+    fn offer_back_for_layers(&mut self) {
+        for returned in std::mem::take(&mut self.context.returned_by_layers) {
+            if let Some(unclaimed) = self.handlers.offer_back(&mut self.context, returned) {
+                self.context.keep_returned(unclaimed);
+            }
+        }
     }
 
     /// Whether every layer has sent `peer` all that it must before a close.

@@ -10,7 +10,6 @@ use tokio::time::Instant;
 use super::backoff::Backoff;
 use super::client::{Client, RetryLimit, UNIT_BYTES, UNITS};
 use super::dialer::Connection;
-use crate::Outcome;
 use crate::rpc::answer::Answer;
 use crate::rpc::client::{InboxTaker, Note, Order, Reader, Taker};
 use crate::rpc::procedure::Procedure;
@@ -18,6 +17,7 @@ use crate::rpc::unwind::{lock, shielded};
 use crate::rpc::window::Window;
 use crate::rpc::wire::{AnswerCode, HEADER_BYTES, LONG_BYTES};
 use crate::rpc::{CallInfo, Error, Result};
+use crate::{Cause, Outcome};
 
 /// Gives the next encoded item of an upload, after room for a header.
 pub(super) type Items = Box<dyn FnMut(&mut Context) -> Poll<Option<Result<Vec<u8>>>> + Send>;
@@ -26,7 +26,7 @@ pub(super) type Items = Box<dyn FnMut(&mut Context) -> Poll<Option<Result<Vec<u8
 pub(super) struct Attempts {
     pub client: Client,
     pub procedure: &'static Procedure,
-    /// The arguments, after room for a header.
+    /// The arguments.
     pub message: Arc<Vec<u8>>,
     pub is_stream: bool,
     pub is_idempotent: bool,
@@ -60,8 +60,13 @@ impl Attempts {
         let units = self.message.len().div_ceil(UNIT_BYTES).min(UNITS) as u32;
         let room = if is_long { &client.long_calls } else { &client.short_calls };
         let _permit = room.acquire_many(units).await;
-        loop {
-            let connection = client.connection(&mut self.retry_limit).await?;
+        // Why a server was lost that may have run the procedure.
+        let mut lost = None;
+        let error = loop {
+            let connection = match client.connection(&mut self.retry_limit).await {
+                Ok(connection) => connection,
+                Err(error) => break error,
+            };
             let attempt = self.start(connection, is_long, &info);
             let inbox = &attempt.reader.inbox;
             let outcome = poll_fn(|context| inbox.poll_begun(context.waker())).await;
@@ -70,14 +75,21 @@ impl Attempts {
             if matches!(error, Error::Draining | Error::PeerLost { .. }) {
                 client.retire(connection);
             }
+            if let Error::PeerLost { cause, outcome: Outcome::MayHaveRun } = error {
+                lost = Some(cause);
+            }
             if !self.may_repeat(&error)
                 || Instant::now() >= client.give_up_at(&mut self.retry_limit)
             {
-                return Err(error);
+                break error;
             } else if let Error::Busy = error {
                 Box::pin(tokio::time::sleep(backoff.next())).await;
             }
-        }
+        };
+        Err(match lost {
+            Some(cause) if error.is_safe_to_retry() => after_loss(cause, &error),
+            _ => error,
+        })
     }
 
     fn may_repeat(&self, error: &Error) -> bool {
@@ -94,11 +106,7 @@ impl Attempts {
 
     fn start(&self, connection: Connection, is_long: bool, info: &CallInfo) -> Attempt {
         let (client, procedure) = (&self.client.0, self.procedure);
-        let reader = Reader {
-            remote: Arc::clone(&client.remote),
-            inbox: Arc::default(),
-            encoding: procedure.result.encoding,
-        };
+        let reader = Reader { remote: Arc::clone(&client.remote), inbox: Arc::default() };
         let mut taker = InboxTaker::new(&reader.inbox, self.is_stream);
         let uploader = self.upload.clone().map(|items| {
             let window = taker.upload.insert(Arc::new(Window::new(0)));
@@ -115,6 +123,21 @@ impl Attempts {
         };
         client.remote.notes.put(Note::Order(order, Arc::clone(&self.message)));
         Attempt { reader, uploader, _client: self.client.clone() }
+    }
+}
+
+/// The error of a call that may have run at a server that was lost for `cause`, and whose `last` attempt
+/// has not run.
+fn after_loss(cause: Cause, last: &Error) -> Error {
+    match last {
+        Error::Unavailable { .. } | Error::Busy | Error::Draining | Error::PeerLost { .. } => {
+            Error::PeerLost { cause, outcome: Outcome::MayHaveRun }
+        }
+        _ => Error::Failed {
+            reason: format!(
+                "it may have run at a server that was lost ({cause}), and then: {last}"
+            ),
+        },
     }
 }
 

@@ -17,6 +17,7 @@ use super::{BoxFuture, Client, Stream, Streaming};
 use crate::rpc::codec::Schema;
 use crate::rpc::intercept::Observation;
 use crate::rpc::procedure::Procedure;
+use crate::rpc::wire::HEADER_BYTES;
 use crate::rpc::{CallInfo, Error, Metadata, Result};
 
 /// A call from a service's async client, which gives `T` when it is awaited. For a `stream`
@@ -98,7 +99,7 @@ impl Draft {
         Self {
             client: client.clone(),
             procedure,
-            message: procedure.arguments.to_vec(&arguments).map_err(Error::invalid_arguments),
+            message: procedure.arguments.to_vec(&arguments, 0).map_err(Error::invalid_arguments),
             upload: None,
             metadata: Metadata::new(),
             timeout: None,
@@ -113,19 +114,22 @@ impl Draft {
         items: impl Stream<Item = T> + Send + 'static,
     ) -> Self {
         let (mut items, schema) =
-            (Box::pin(items), Schema::of::<T>(self.procedure.arguments.encoding));
-        let encode = move |item: T| schema.to_vec(&item).map_err(Error::invalid_arguments);
+            (Box::pin(items), Schema::of::<T>(self.procedure.arguments.encoding()));
+        let encode =
+            move |item: T| schema.to_vec(&item, HEADER_BYTES).map_err(Error::invalid_arguments);
         self.upload =
             Some(Box::new(move |cx| items.as_mut().poll_next(cx).map(|it| it.map(encode))));
         self
     }
 
     /// The call of a procedure that has one result.
-    pub fn with_result<R: DeserializeOwned + 'static>(self) -> Call<R> {
+    pub fn with_result<R: Serialize + DeserializeOwned + 'static>(self) -> Call<R> {
         let start = |draft: Self| -> BoxFuture<Result<R>> {
-            Box::pin(async {
+            let decode = draft.procedure.result.encoding().decoder();
+            Box::pin(async move {
                 let (attempt, mut observation) = draft.begin(false).await?;
-                let result = poll_fn(|context| attempt.reader.poll_result(context.waker())).await;
+                let result =
+                    poll_fn(|context| attempt.reader.poll_result(decode, context.waker())).await;
                 observation.finish_with(result.as_ref().err());
                 result
             })
@@ -134,9 +138,10 @@ impl Draft {
     }
 
     /// The call of a `stream` procedure.
-    pub fn with_stream<T: DeserializeOwned + 'static>(self) -> Call<Streaming<T>> {
+    pub fn with_stream<T: Serialize + DeserializeOwned + 'static>(self) -> Call<Streaming<T>> {
         let start = |draft: Self| -> BoxFuture<Result<Streaming<T>>> {
-            Box::pin(async { draft.begin(true).await.map(Streaming::new) })
+            let decode = draft.procedure.result.encoding().decoder();
+            Box::pin(async move { Ok(Streaming::new(draft.begin(true).await?, decode)) })
         };
         Call { draft: Some(self), start, running: None }
     }

@@ -55,7 +55,8 @@ impl Caller {
     }
 
     /// Is ready once the server [drains](super::Server::drain). An endless stream should end then,
-    /// as with `stream.take_until(caller.draining())`, or the drain waits for it.
+    /// as with `stream.take_until(caller.draining())`, or the drain waits for it. It is also ready if the
+    /// server is dropped, and the stream's client then gets an error.
     pub fn draining(&self) -> impl Future<Output = ()> + Send + use<> {
         let mut drain_by = watch::Receiver::clone(&self.drain_by);
         async move { _ = drain_by.wait_for(Option::is_some).await }

@@ -12,9 +12,8 @@ use tokio::time::{Instant, timeout};
 
 use super::backoff::Backoff;
 use super::driver::Driver;
-use crate::rpc::client::{InboxTaker, Order, Taker, update};
-use crate::rpc::inbox::Inbox;
-use crate::rpc::wire::{self, HEADER_BYTES};
+use crate::rpc::client::update;
+use crate::rpc::wire;
 use crate::rpc::{Error, Result};
 use crate::{Cause, Peer, PublicKey};
 
@@ -215,11 +214,8 @@ impl Dialer {
     }
 
     async fn ping(&mut self, peer: Peer) -> Result<()> {
-        let inbox = Arc::<Inbox>::default();
-        let order = Order::ping(peer, Taker::Inbox(InboxTaker::new(&inbox, false)));
-        update(self.driver.rpc.calls, &mut self.driver.endpoint, |calls, context| {
-            calls.submit_to_inbox(context, order, &[0; HEADER_BYTES])
-        })?;
+        let Driver { rpc, endpoint, .. } = &mut self.driver;
+        let inbox = update(rpc.calls, endpoint, |calls, context| calls.ping(context, peer))?;
         self.driver.run_until(|_| inbox.has_ended()).await?;
         match inbox.poll_next(None) {
             Poll::Ready(Err(error)) => Err(error),
@@ -244,7 +240,7 @@ fn will_recur(error: &Error) -> bool {
                 || matches!(cause, EncryptionRequired | CannotEncrypt | WrongServer | UnknownClient)
                 || matches!(cause, IdentityRequired | IdentityUnexpected)
         }
-        Error::Endpoint(crate::Error::Config(_)) => true,
+        Error::UnknownProcedure | Error::Endpoint(crate::Error::Config(_)) => true,
         Error::Endpoint(crate::Error::Io(error)) => error.kind() == io::ErrorKind::InvalidInput,
         _ => false,
     }

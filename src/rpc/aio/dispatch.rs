@@ -15,7 +15,7 @@ use super::caller::{Caller, DrainBy, inherit};
 use super::invocation::Invocation;
 use super::layers::Layers;
 use crate::rpc::answer::Answer;
-use crate::rpc::codec::Flaw;
+use crate::rpc::codec::Kind;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
@@ -35,18 +35,8 @@ const MAX_UNSENT_BYTES: usize = 32 << 20;
 #[derive(Clone)]
 pub struct Service(Vec<Arc<Entry>>);
 
-/// What a procedure takes and gives besides single values.
-#[derive(Clone, Copy, Debug)]
-pub struct Kind {
-    /// It gives a stream.
-    pub is_stream: bool,
-    /// It takes one.
-    pub has_upload: bool,
-}
-
 struct Entry {
     procedure: &'static Procedure,
-    kind: Kind,
     start: Box<dyn Fn(Invocation, Caller) -> BoxFuture<Answer> + Send + Sync>,
     /// Whether the first poll of its latest call was [`QUICK`].
     is_quick: AtomicBool,
@@ -71,11 +61,10 @@ impl Service {
     pub fn add<F: Future<Output = Answer> + Send + 'static>(
         &mut self,
         procedure: &'static Procedure,
-        kind: Kind,
         start: impl Fn(Invocation, Caller) -> F + Send + Sync + 'static,
     ) {
         let start = Box::new(move |invocation, caller| Box::pin(start(invocation, caller)) as _);
-        self.0.push(Arc::new(Entry { procedure, kind, start, is_quick: true.into() }));
+        self.0.push(Arc::new(Entry { procedure, start, is_quick: true.into() }));
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -96,10 +85,10 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
     let Some((mut request, call)) = rpc.admit(request, entry.procedure, &message) else { return };
     let Admitted { number, info, mut observation, arguments_at } = call;
     let (peer, deadline, Kind { is_stream, has_upload }) =
-        (request.peer(), info.deadline, entry.kind);
-    if has_upload && number == wire::ONE_WAY {
-        // No item can name such a call, and it outlives its caller, so it would wait for ever.
-        let refusal = Answer::bad_arguments(&Flaw::other("a one-way call cannot have an upload"));
+        (request.peer(), info.deadline, entry.procedure.kind);
+    if has_upload && wire::is_one_way(number) {
+        // Such a call outlives its caller, so it could wait for ever.
+        let refusal = Answer::invalid_arguments("a one-way call cannot have an upload");
         return reply(request, rpc.pending, number, refusal, &mut observation);
     }
     let reserved = request.with_state(rpc.pending, |pending, context| {
@@ -223,8 +212,16 @@ impl Execution {
         let Self { entry, host, token, request, upload, has_begun } = self;
         let caller =
             Caller { info, token: Arc::clone(&token), drain_by: Arc::clone(&host.drain_by) };
-        let invocation =
-            Invocation { procedure: entry.procedure, token, request, upload, permit, has_begun };
+        let drain_by = Arc::clone(&host.drain_by);
+        let invocation = Invocation {
+            procedure: entry.procedure,
+            token,
+            request,
+            upload,
+            permit,
+            has_begun,
+            drain_by,
+        };
         let inheritance = caller.inheritance();
         inherit(inheritance, (entry.start)(invocation, caller)).await
     }

@@ -1,21 +1,22 @@
 //! One run of an async procedure, from the bytes of its arguments to its answer.
 
 use std::future::poll_fn;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use serde::Serialize;
-use tokio::sync::OwnedSemaphorePermit;
+use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 
+use super::caller::DrainBy;
 use super::{Caller, Incoming, Stream};
 use crate::rpc::answer::Answer;
-use crate::rpc::codec::{Arguments, decode_arguments};
+use crate::rpc::codec::Arguments;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::Token;
-use crate::rpc::wire::AnswerCode;
+use crate::rpc::wire::{AnswerCode, is_one_way};
 
 /// What the code from `service!` runs a procedure with.
 #[expect(missing_debug_implementations, reason = "only the macro sees it")]
@@ -29,30 +30,37 @@ pub struct Invocation {
     pub(super) permit: OwnedSemaphorePermit,
     /// Tells the tower layers, if there are any, that the stream has begun.
     pub(super) has_begun: Option<Arc<AtomicBool>>,
+    pub(super) drain_by: Arc<watch::Receiver<DrainBy>>,
 }
 
 impl Invocation {
     /// Decodes the arguments, or gives the answer that refuses them.
-    pub fn arguments<A: Arguments>(&mut self) -> Result<A, Answer> {
+    pub fn arguments<A: Arguments>(&mut self) -> Result<A::Tuple, Answer> {
         let (request, at) = std::mem::take(&mut self.request);
-        decode_arguments(self.procedure.arguments.encoding, &request[at..])
-            .map_err(|flaw| Answer::bad_arguments(&flaw))
+        let arguments = self.procedure.arguments.decode_arguments::<A>(&request[at..]);
+        arguments.map_err(Answer::invalid_arguments)
+    }
+
+    /// Says that the procedure is about to run, which the caller of a one-way call must know.
+    pub fn begin(&self) {
+        if is_one_way(self.token.number()) {
+            self.token.send(Answer::bare(AnswerCode::Accepted));
+        }
     }
 
     /// Tells the client to start its upload.
-    pub fn incoming<T>(&mut self) -> Incoming<T> {
+    pub fn incoming<T: Serialize + DeserializeOwned>(&mut self) -> Incoming<T> {
         self.token.send(Answer::credit(0));
         Incoming {
             inbox: self.upload.take().expect("the macro has declared the upload"),
             token: Arc::clone(&self.token),
-            encoding: self.procedure.arguments.encoding,
-            item: PhantomData,
+            decode: self.procedure.arguments.encoding().decoder(),
         }
     }
 
     /// The answer of a procedure that has returned.
     pub fn result<R: Serialize>(self, result: R) -> Answer {
-        Answer::of(AnswerCode::Done, self.procedure.result, &result)
+        Answer::result(self.token.number(), &self.procedure.result, &result)
     }
 
     /// Runs a procedure on the runtime's pool. It keeps its permit even if its call is cancelled.
@@ -61,9 +69,12 @@ impl Invocation {
         caller: Caller,
         run: impl FnOnce(Caller) -> R + Send + 'static,
     ) -> Answer {
-        let run = move || match self.token.is_over() {
-            true => Answer::bare(AnswerCode::Cancelled),
-            false => self.result(caller.in_scope(|| run(caller.clone()))),
+        let run = move || {
+            if self.token.is_over() {
+                return Answer::bare(AnswerCode::Cancelled);
+            }
+            self.begin();
+            self.result(caller.in_scope(|| run(caller.clone())))
         };
         tokio::task::spawn_blocking(run)
             .await
@@ -72,11 +83,13 @@ impl Invocation {
 
     /// Sends a procedure's stream as the client reads it, and gives its last answer.
     pub async fn stream<T: Serialize>(self, items: impl Stream<Item = T>) -> Answer {
-        let Self { procedure, token, permit, has_begun, .. } = self;
+        let Self { procedure, token, permit, has_begun, drain_by, .. } = self;
         // Streams can last for ever, and would leave no permits for other calls.
         drop(permit);
         has_begun.inspect(|has_begun| has_begun.store(true, Ordering::Relaxed));
         token.send(Answer::bare(AnswerCode::Accepted));
+        // Dropping the server wakes what waits for a drain, which can end a stream before the server does.
+        let is_dropped = || drain_by.has_changed().is_err() && drain_by.borrow().is_none();
         let mut items = std::pin::pin!(items);
         while !token.is_cancelled() {
             let next = poll_fn(|context| {
@@ -85,7 +98,8 @@ impl Invocation {
                     return Poll::Pending;
                 }
                 items.as_mut().poll_next(context).map(|item| match item {
-                    Some(item) => Answer::of(AnswerCode::Item, procedure.result, &item),
+                    Some(item) => Answer::item(&procedure.result, &item),
+                    None if is_dropped() => Answer::failed("the server stopped before it ended"),
                     None => Answer::bare(AnswerCode::End),
                 })
             });

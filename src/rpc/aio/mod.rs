@@ -64,7 +64,6 @@ pub use crate::__aio_service as service;
 #[doc(hidden)]
 pub mod __macros {
     pub use super::call::Draft;
-    pub use super::dispatch::Kind;
     pub use super::invocation::Invocation;
 }
 

@@ -17,7 +17,7 @@ use super::driver::Driver;
 use super::layers::LayerList;
 use super::spinner::DEFAULT_SPIN;
 use crate::rpc::intercept::Interceptors;
-use crate::rpc::server::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS, Pending};
+use crate::rpc::server::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS, Pending, PolledService};
 use crate::rpc::{Error, Interceptor, Result, Rpc};
 use crate::{Builder, Endpoint};
 
@@ -99,8 +99,8 @@ impl ServerBuilder {
     }
 
     /// Changes each endpoint's own settings, as in
-    /// `.configure(move |endpoint| endpoint.key(key.clone()))`. It can also add handlers and polled
-    /// services.
+    /// `.configure(move |endpoint| endpoint.key(key.clone()))`. It can also add handlers, and polled
+    /// services if the server has no tower layer.
     pub fn configure(
         mut self,
         change: impl (Fn(&mut Builder) -> &mut Builder) + Send + 'static,
@@ -155,8 +155,8 @@ impl ServerBuilder {
     /// Binds the address, and starts serving. Port 0 picks a free port.
     ///
     /// # Errors
-    /// [`Error::Endpoint`] for a bad setting, no service, two procedures with one name, or an address
-    /// that cannot be bound.
+    /// [`Error::Endpoint`] for a bad setting, no service, two procedures with one name, a polled
+    /// service beside a tower layer, or an address that cannot be bound.
     pub async fn bind(self, address: impl tokio::net::ToSocketAddrs) -> Result<Server> {
         let explain = |error: std::io::Error| {
             let text = format!("cannot resolve the address ({error}); expected HOST:PORT");
@@ -181,6 +181,11 @@ impl ServerBuilder {
             builder
         });
         let endpoints = Endpoint::bind_group(builders, &addresses[..])?;
+        let is_polled = |endpoint: &Endpoint| endpoint.find_state::<PolledService>().is_some();
+        if !host.layers.is_empty() && endpoints.iter().any(is_polled) {
+            let mistake = "a polled service would run without the server's tower layers, as it cannot wait for them; declare it with `aio::service!`, or use an interceptor";
+            return Err(crate::Error::Config(mistake.into()).into());
+        }
         let (local_addr, all_drained) =
             (endpoints[0].local_addr(), Arc::new(Barrier::new(self.endpoints)));
         let mut tasks = Vec::new();

@@ -181,17 +181,14 @@ macro_rules! __aio_service {
         $crate::__rpc_shared! {
             @if_present [$($doc)*]
             <__Service: $service>(this: &::std::sync::Arc<__Service>, all: &mut $crate::rpc::aio::Service) {
-                $crate::__rpc_shared! { @arguments $encoding $($arg: $type $(= $default)?),* }
-                let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding ($($type,)*) [$($result)?]);
-                let kind = $crate::rpc::aio::__macros::Kind {
-                    is_stream: $crate::__rpc_service!(@is_stream $kind),
-                    has_upload: !<[&str]>::is_empty(&[$(::core::stringify!($upload))?]),
-                };
+                $($($crate::__rpc_shared! { @allow_default $encoding $default })?)*
+                $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
+                let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [$($upload)?] [$($result)?]);
                 let this = ::std::sync::Arc::clone(this);
-                all.add(procedure, kind, move |mut invocation, caller| {
+                all.add(procedure, move |mut invocation, caller| {
                     let this = ::std::sync::Arc::clone(&this);
                     async move {
-                        let __Arguments { $($arg),* } = match invocation.arguments() {
+                        let ($($arg,)*) = match invocation.arguments::<__Arguments>() {
                             ::core::result::Result::Ok(arguments) => arguments,
                             ::core::result::Result::Err(refusal) => return refusal,
                         };
@@ -203,6 +200,7 @@ macro_rules! __aio_service {
         }
     };
     (@run async $invocation:ident $caller:ident $($call:tt)*) => {{
+        $invocation.begin();
         let result = $($call)*.await;
         $invocation.result(result)
     }};
@@ -224,7 +222,8 @@ macro_rules! __aio_service {
             $($arg: $type,)*
             $($upload: impl $crate::rpc::aio::Stream<Item = $item> + ::core::marker::Send + 'static)?
         ) -> $crate::rpc::aio::Call<$crate::__aio_service!(@output $kind $crate::__rpc_shared!(@result $($result)?))> {
-            let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding ($($type,)*) [$($result)?]);
+            $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
+            let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [$($upload)?] [$($result)?]);
             let draft = $crate::rpc::aio::__macros::Draft::new(&self.0, procedure, $repeats, ($($arg,)*));
             $crate::__aio_service!(@finish $kind draft $(.upload($upload))?)
         }

@@ -2,17 +2,14 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use serde::de::DeserializeOwned;
-
 use super::Stream;
 use super::attempts::Attempt;
 use crate::rpc::answer::Answer;
-use crate::rpc::codec::Encoding;
+use crate::rpc::codec::Decoder;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::Observation;
 use crate::rpc::server::Token;
@@ -26,12 +23,12 @@ use crate::rpc::{Error, Result};
 pub struct Streaming<T> {
     /// `None` once it has ended.
     call: Option<(Attempt, Observation)>,
-    item: PhantomData<fn() -> T>,
+    decode: Decoder<T>,
 }
 
-impl<T: DeserializeOwned> Streaming<T> {
-    pub(super) fn new(call: (Attempt, Observation)) -> Self {
-        Self { call: Some(call), item: PhantomData }
+impl<T> Streaming<T> {
+    pub(super) fn new(call: (Attempt, Observation), decode: Decoder<T>) -> Self {
+        Self { call: Some(call), decode }
     }
 
     /// The next item, as `StreamExt::next` gives it. Dropping the future loses none.
@@ -40,12 +37,13 @@ impl<T: DeserializeOwned> Streaming<T> {
     }
 }
 
-impl<T: DeserializeOwned> Stream for Streaming<T> {
+impl<T> Stream for Streaming<T> {
     type Item = Result<T>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
+        let decode = self.decode;
         let Some((attempt, observation)) = &mut self.call else { return Poll::Ready(None) };
-        let next = ready!(attempt.reader.poll_next(Some(context.waker())));
+        let next = ready!(attempt.reader.poll_next(decode, Some(context.waker())));
         if !matches!(next, Ok(Some(_))) {
             observation.finish_with(next.as_ref().err());
             self.call = None;
@@ -61,18 +59,17 @@ impl<T: DeserializeOwned> Stream for Streaming<T> {
 pub struct Incoming<T> {
     pub(super) inbox: Arc<Inbox>,
     pub(super) token: Arc<Token>,
-    pub(super) encoding: Encoding,
-    pub(super) item: PhantomData<fn() -> T>,
+    pub(super) decode: Decoder<T>,
 }
 
-impl<T: DeserializeOwned> Incoming<T> {
+impl<T> Incoming<T> {
     /// The next item, as `StreamExt::next` gives it. Dropping the future loses none.
     pub async fn next(&mut self) -> Option<Result<T>> {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 }
 
-impl<T: DeserializeOwned> Stream for Incoming<T> {
+impl<T> Stream for Incoming<T> {
     type Item = Result<T>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
@@ -83,7 +80,7 @@ impl<T: DeserializeOwned> Stream for Incoming<T> {
                 self.token.send(Answer::credit(credit));
             }
             let invalid = |flaw| Error::Failed { reason: format!("invalid uploaded item: {flaw}") };
-            self.encoding.decode(&bytes).map_err(invalid)
+            (self.decode)(&bytes).map_err(invalid)
         }))
     }
 }

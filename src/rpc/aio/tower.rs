@@ -17,14 +17,14 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
 use super::{BoxFuture, ClientBuilder, ServerBuilder};
+use crate::rpc::unwind::lock;
 use crate::rpc::{CallInfo, Error, Result};
 
 /// A call on its way through the layers. It dereferences to [`CallInfo`].
@@ -104,28 +104,60 @@ impl Layers {
         run: impl FnOnce(CallInfo) -> F + Send + 'static,
     ) -> Result<T> {
         let Some(layers) = self.0.clone() else { return run(info).await };
-        let has_run = Arc::new(AtomicBool::new(false));
-        let runs = Arc::clone(&has_run);
-        let run = Box::new(move |info| -> BoxFuture<Result<Response>> {
-            runs.store(true, Ordering::SeqCst);
-            Box::pin(async move { run(info).await.map(|value| Response(Box::new(value))) })
+        let stage = Arc::new(Mutex::new(Stage::InLayers));
+        let run = Box::new({
+            let stage = Arc::clone(&stage);
+            move |info| -> BoxFuture<Result<Response>> { Box::pin(pass(stage, || run(info))) }
         });
         let outcome: BoxFuture<_> = Box::pin(layers.oneshot(Request { info, run }));
-        let reason = match outcome.await.map_err(|error: BoxError| error.downcast::<Error>()) {
+        let outcome = outcome.await.map_err(|error: BoxError| error.downcast::<Error>());
+        let stage = std::mem::replace(&mut *lock(&stage), Stage::Over);
+        let reason = match outcome {
             Ok(Response(value)) => match value.downcast() {
                 Ok(value) => return Ok(*value),
                 Err(_) => "a layer gave another call's response".into(),
             },
-            Err(Ok(error)) if has_run.load(Ordering::SeqCst) => return Err(*error),
+            Err(Ok(error)) if stage == Stage::NotRun => return Err(*error),
+            // A layer may pass on the error of a call of its own, which says nothing of this one.
+            Err(Ok(error)) if stage == Stage::MayHaveRun && !error.is_safe_to_retry() => {
+                return Err(*error);
+            }
             Err(Ok(error)) => error.to_string(),
             Err(Err(error)) => error.to_string(),
         };
-        Err(if has_run.load(Ordering::SeqCst) {
-            Error::Failed { reason }
-        } else {
+        Err(if stage == Stage::InLayers {
             Error::Refused { reason }
+        } else {
+            Error::Failed { reason }
         })
     }
+}
+
+/// How far a call has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    InLayers,
+    /// It has passed the layers.
+    MayHaveRun,
+    /// It has passed them, and has then failed before its procedure ran.
+    NotRun,
+    /// The layers have given its outcome.
+    Over,
+}
+
+/// Runs a call that has passed the layers. One that a layer has kept, after it has refused it, must not run.
+async fn pass<T: Send + 'static, F: Future<Output = Result<T>>>(
+    stage: Arc<Mutex<Stage>>,
+    run: impl FnOnce() -> F,
+) -> Result<Response> {
+    if std::mem::replace(&mut *lock(&stage), Stage::MayHaveRun) == Stage::Over {
+        return Err(Error::Cancelled);
+    }
+    let outcome = run().await;
+    if outcome.as_ref().is_err_and(Error::is_safe_to_retry) {
+        *lock(&stage) = Stage::NotRun;
+    }
+    outcome.map(|value| Response(Box::new(value)))
 }
 
 impl Deref for Request {

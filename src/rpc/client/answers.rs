@@ -4,7 +4,6 @@ use super::calls::{Calls, update};
 use super::entry::Entry;
 use crate::rpc::answer::error_of;
 use crate::rpc::error::Error;
-use crate::rpc::unwind::warn;
 use crate::rpc::wire::{
     self, ANSWER, AnswerCode, CREDIT_OR_CANCEL, ITEM_MASK, LATE_ANSWER, UPLOAD,
 };
@@ -63,10 +62,6 @@ fn on_other_message(key: State<Calls>, peer: Peer, context: &mut Context, messag
     };
     if context[key].table.get(number).is_some_and(is_awaited) {
         _ = update(key, context, |calls, context| calls.on_answer(context, number, word, value));
-    } else if number == wire::ONE_WAY {
-        let error = error_of(AnswerCode::of(word), value);
-        // The reason is the peer's text, so it is escaped.
-        warn(format_args!("a one-way call failed: {}", error.to_string().escape_debug()));
     }
 }
 
@@ -77,6 +72,10 @@ fn is_sent(entry: &Entry) -> bool {
 impl Calls {
     fn on_answer(&mut self, context: &mut Context, number: u32, word: u32, value: &[u8]) {
         let (entry, code) = (self.entry(number), AnswerCode::of(word));
+        if wire::is_one_way(number) && !code.is_final() {
+            let peer = entry.peer;
+            return self.one_way.on_begun(peer, number);
+        }
         let extras = entry.extras();
         let stream = extras.inbox.as_ref().filter(|_| extras.is_stream);
         let is_in_step = stream.is_some_and(|inbox| inbox.is_in_step(word));
@@ -105,11 +104,13 @@ impl Calls {
 
     fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
         let (handler, failure) = (returned.handler(), returned.failure());
-        let number = wire::split(returned.bytes()).map_or(wire::ONE_WAY, |(number, ..)| number);
+        let number = wire::split(returned.bytes()).map_or(u32::MAX, |(number, ..)| number);
         let entry = self.table.get(number).filter(|it| is_sent(it) && it.peer == returned.peer());
         if entry.is_some_and(|entry| entry.procedure == handler) {
+            // A one-way call goes on to the program as it is.
+            self.one_way.end(returned.peer(), number, true, None);
             self.close(number, Err(Error::of_returned(returned)));
-            return true;
+            return !wire::is_one_way(number);
         }
         if entry.is_some()
             && handler == UPLOAD.number()

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use crate::rpc::error::{Error, Result};
-use crate::rpc::wire::{self, HAS_METADATA, HEADER_BYTES, ONE_WAY};
+use crate::rpc::wire::{self, HAS_METADATA, HEADER_BYTES, NUMBER_BYTES};
 use crate::{Context, Peer, RequestId};
 
 /// Beyond either of these, calls fail with [`Error::Busy`].
@@ -33,13 +33,14 @@ impl<B: AsRef<[u8]>> Unsent<B> {
         let timeout = self.deadline.map(|at| at.saturating_duration_since(context.now()));
         let word = wire::timeout_word(timeout) | if metadata.is_empty() { 0 } else { HAS_METADATA };
         let header = wire::header(self.number, word);
-        context.post_from(peer, self.id, [&header[..], metadata, self.arguments.as_ref()])
+        let header = if word == 0 { &header[..NUMBER_BYTES] } else { &header };
+        context.post_from(peer, self.id, [header, metadata, self.arguments.as_ref()])
     }
 
     /// Whether the call must wait in the backlog until it can leave at once, even if its caller would
     /// rather hear of a full queue. A timeout must be stated when the call really leaves.
     pub fn is_timed(&self) -> bool {
-        self.deadline.is_some() && self.number != ONE_WAY
+        self.deadline.is_some()
     }
 
     fn bytes(&self) -> usize {

@@ -1,7 +1,6 @@
 //! Calls that have yet to be made, and the ways to make them.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,10 +12,11 @@ use super::remote::Reader;
 use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::ticket::{Hold, Ticket};
-use crate::rpc::codec::{Encoding, Message};
+use crate::rpc::codec::{Decoder, Message};
 use crate::rpc::error::{Error, Result};
 use crate::rpc::metadata::Metadata;
 use crate::rpc::procedure::Procedure;
+use crate::rpc::wire::NUMBER_BYTES;
 use crate::rpc::{Rpc, wire};
 use crate::{Context, Endpoint, Peer, State};
 
@@ -40,11 +40,11 @@ pub(super) struct Terms {
 /// A call with arguments `A` and result `R`, from a service's client. Nothing is sent until one
 /// of its methods says how.
 #[must_use = "a call does nothing until `call`, `start` or another of its methods is used"]
-pub struct Call<A, R>(pub(super) Plan<A>, PhantomData<fn() -> R>);
+pub struct Call<A, R>(pub(super) Plan<A>, pub(super) Decoder<R>);
 
 /// A call of a `stream` procedure with items `T`, from a service's client.
 #[must_use = "a call does nothing until `start` or another of its methods is used"]
-pub struct StreamCall<A, T>(pub(super) Plan<A>, PhantomData<fn() -> T>);
+pub struct StreamCall<A, T>(pub(super) Plan<A>, pub(super) Decoder<T>);
 
 /// How a call is queued: by an endpoint, which can wait for room, or by a handler, which cannot.
 enum CallSender<'a> {
@@ -65,10 +65,14 @@ impl CallSender<'_> {
 impl<A: Serialize> Plan<A> {
     #[inline(always)]
     fn encode(&self, message: &mut Message) -> Result<()> {
-        self.terms.procedure.arguments.encode(&self.args, message).map_err(Error::invalid_arguments)
+        self.terms
+            .procedure
+            .arguments
+            .encode(&self.args, NUMBER_BYTES, message)
+            .map_err(Error::invalid_arguments)
     }
 
-    /// Starts a call that has a ticket. A plain call (postcard, with no timeout, metadata,
+    /// Starts a call that has a ticket. A plain call (with no timeout, metadata,
     /// interceptor or backlog) is sent from here, and any other by [`Calls::submit`].
     #[inline(always)]
     fn start(&self, mut sender: CallSender, peer: Peer, deadline: Option<Instant>) -> Result<Hold> {
@@ -85,7 +89,7 @@ impl<A: Serialize> Plan<A> {
         };
         let (number, spare) = (entry.number, entry.spare_remote.take());
         let remote = spare.unwrap_or_else(|| Calls::remote(*key, context));
-        let message = message.with_header(wire::header(number, 0));
+        let message = message.put(0, number);
         let sent = match &mut sender {
             CallSender::Endpoint(endpoint) => endpoint.batch(peer, procedure.id, message),
             CallSender::Handler(context) => context.post(peer, procedure.id, message),
@@ -102,50 +106,29 @@ impl<A: Serialize> Plan<A> {
     fn send_one_way(&self, mut sender: CallSender) -> Result<()> {
         let mut message = Message::new();
         self.encode(&mut message)?;
-        let Terms { key, peer, procedure, .. } = self.terms;
-        // A one-way call needs no table, so it also works with another endpoint's layer.
-        if sender
-            .context()
-            .state(key)
-            .is_ok_and(|calls| !(self.terms.is_plain() && calls.is_plain()))
-        {
-            let deadline = self.terms.deadline(sender.context());
-            self.terms.submit(&mut sender, peer, deadline, Taker::Nobody, &message)?;
-            if let CallSender::Endpoint(endpoint) = sender {
-                endpoint.flush();
-            }
-            return Ok(());
+        let (peer, deadline) = (self.terms.peer, self.terms.deadline(sender.context()));
+        self.terms.submit(&mut sender, peer, deadline, Taker::Nobody, &message)?;
+        if let CallSender::Endpoint(endpoint) = sender {
+            endpoint.wait_sent(peer)?;
         }
-        let word = wire::timeout_word(self.terms.timeout);
-        let message = message.with_header(wire::header(wire::ONE_WAY, word));
-        let sent = match sender {
-            CallSender::Endpoint(endpoint) => endpoint.request(peer, procedure.id, message),
-            CallSender::Handler(context) => context.post(peer, procedure.id, message),
-        };
-        sent.map_err(Error::of_unsent)
+        Ok(())
     }
 
-    fn open_stream<T>(&self, mut sender: CallSender) -> Result<Stream<T>> {
+    fn open_stream<T>(&self, mut sender: CallSender, decode: Decoder<T>) -> Result<Stream<T>> {
         let (mut message, inbox) = (Message::new(), Arc::default());
         self.encode(&mut message)?;
         let deadline = self.terms.deadline(sender.context());
         let taker = Taker::Inbox(InboxTaker::new(&inbox, true));
         self.terms.submit(&mut sender, self.terms.peer, deadline, taker, &message)?;
-        let (remote, encoding) =
-            (Calls::remote(self.terms.key, sender.context()), self.terms.encoding());
-        Ok(Stream::new(Reader { remote, inbox, encoding }, deadline))
+        let remote = Calls::remote(self.terms.key, sender.context());
+        Ok(Stream::new(Reader { remote, inbox }, decode, deadline))
     }
 }
 
 impl Terms {
     #[inline(always)]
     fn is_plain(&self) -> bool {
-        self.timeout.is_none() && self.metadata.is_empty() && self.encoding() == Encoding::Postcard
-    }
-
-    #[inline(always)]
-    pub fn encoding(&self) -> Encoding {
-        self.procedure.result.encoding
+        self.timeout.is_none() && self.metadata.is_empty()
     }
 
     /// The deadline of a call that is made now.
@@ -166,16 +149,13 @@ impl Terms {
         let Self { key, procedure, .. } = *self;
         sender.context().state(key)?;
         if let CallSender::Endpoint(endpoint) = sender {
-            wait_for_room(endpoint, key, peer, deadline)?;
+            wait_for_room(endpoint, key, peer, deadline, matches!(taker, Taker::Nobody))?;
         }
         let (metadata, may_wait) = (self.metadata.clone(), false);
         let order = &mut Order { peer, procedure, metadata, deadline, taker, may_wait };
-        let context = sender.context();
-        let number =
-            context.with_state(key, |calls, cx| calls.submit(cx, order, message.value()))??;
-        if let (CallSender::Endpoint(endpoint), wire::LONG_BYTES..) =
-            (sender, message.value().len())
-        {
+        let (context, arguments) = (sender.context(), &message.bytes()[NUMBER_BYTES..]);
+        let number = context.with_state(key, |calls, cx| calls.submit(cx, order, arguments))??;
+        if let (CallSender::Endpoint(endpoint), wire::LONG_BYTES..) = (sender, arguments.len()) {
             endpoint.flush();
         }
         Ok(number)
@@ -188,9 +168,12 @@ fn wait_for_room(
     key: State<Calls>,
     peer: Peer,
     deadline: Option<Instant>,
+    is_one_way: bool,
 ) -> Result<()> {
     let has_room = |context: &mut Context| {
-        context.has_room(peer) && !(context[key].backlog.has(peer) && context.is_open(peer))
+        context.has_room(peer)
+            && (!is_one_way || context[key].one_way.has_room(peer))
+            && !(context[key].backlog.has(peer) && context.is_open(peer))
     };
     if has_room(endpoint) {
         return Ok(());
@@ -203,13 +186,16 @@ fn wait_for_room(
     wait.until(has_room).map_err(Error::of_unsent)
 }
 
-impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
+impl<A: Serialize, R> Call<A, R> {
     #[doc(hidden)]
     #[inline]
-    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self {
+    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self
+    where
+        R: Serialize + DeserializeOwned,
+    {
         let terms =
             Terms { key: rpc.calls, peer, procedure, timeout: None, metadata: Metadata::new() };
-        Self(Plan { terms, args }, PhantomData)
+        Self(Plan { terms, args }, procedure.result.encoding().decoder())
     }
 
     /// Adds a pair to the call's [`Metadata`].
@@ -275,7 +261,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         let calls = context.state_mut(key)?;
         let number = calls.table.open(peer, 0).ok_or(Error::Busy)?.number;
         calls.close(number, Err(error));
-        Ok(Ticket { hold: Hold::new(number, Calls::remote(key, context)), result: PhantomData })
+        Ok(Ticket { hold: Hold::new(number, Calls::remote(key, context)), decode: self.1 })
     }
 
     /// Starts the call to each of `peers`, in place of the client's own peer. A peer that cannot
@@ -300,9 +286,10 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         peers.into_iter().map(start).collect()
     }
 
-    /// Sends the call now, and asks for no answer. If the procedure is unknown or panics, or the
-    /// peer is lost, the request is [`Returned`](crate::Returned) like any other. A server that is
-    /// busy, refuses it or cannot decode the arguments only causes a warning in the caller's log.
+    /// Sends the call now, and asks for no result. It either runs or comes back, like any request: if
+    /// it fails, it is [`Returned`](crate::Returned) with the reason. A close waits until it has begun.
+    ///
+    /// While 8,192 one-way calls to the peer, or 32 MiB of them, have not ended, this polls.
     ///
     /// # Errors
     /// As for [`start`](Self::start).
@@ -313,7 +300,7 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
     /// As [`one_way`](Self::one_way), without waiting, so that handlers can use it.
     ///
     /// # Errors
-    /// As for [`post`](Self::post).
+    /// As for [`post`](Self::post), and [`Error::Busy`] at twice the limits at which `one_way` waits.
     pub fn post_one_way(&self, context: &mut Context) -> Result<()> {
         self.0.send_one_way(CallSender::Handler(context))
     }
@@ -325,14 +312,18 @@ impl<A: Serialize, R: DeserializeOwned> Call<A, R> {
         peer: Peer,
         deadline: Option<Instant>,
     ) -> Result<Ticket<R>> {
-        Ok(Ticket { hold: self.0.start(sender, peer, deadline)?, result: PhantomData })
+        Ok(Ticket { hold: self.0.start(sender, peer, deadline)?, decode: self.1 })
     }
 }
 
-impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
+impl<A: Serialize, T> StreamCall<A, T> {
     #[doc(hidden)]
-    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self {
-        Self(Call::<A, T>::new(rpc, peer, procedure, args).0, PhantomData)
+    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let Call(plan, decode) = Call::new(rpc, peer, procedure, args);
+        Self(plan, decode)
     }
 
     /// Adds a pair to the call's [`Metadata`].
@@ -352,7 +343,7 @@ impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
     /// # Errors
     /// If the call cannot be sent.
     pub fn start(&self, endpoint: &mut Endpoint) -> Result<Stream<T>> {
-        self.0.open_stream(CallSender::Endpoint(endpoint))
+        self.0.open_stream(CallSender::Endpoint(endpoint), self.1)
     }
 
     /// As [`Call::post`].
@@ -360,19 +351,19 @@ impl<A: Serialize, T: DeserializeOwned> StreamCall<A, T> {
     /// # Errors
     /// If the call cannot be sent.
     pub fn post(&self, context: &mut Context) -> Result<Stream<T>> {
-        self.0.open_stream(CallSender::Handler(context))
+        self.0.open_stream(CallSender::Handler(context), self.1)
     }
 }
 
 impl<A: Clone, R> Clone for Call<A, R> {
     fn clone(&self) -> Self {
-        Self(self.0.clone(), PhantomData)
+        Self(self.0.clone(), self.1)
     }
 }
 
 impl<A: Clone, T> Clone for StreamCall<A, T> {
     fn clone(&self) -> Self {
-        Self(self.0.clone(), PhantomData)
+        Self(self.0.clone(), self.1)
     }
 }
 

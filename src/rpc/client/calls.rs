@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde::de::DeserializeOwned;
-
 use super::backlog::Backlog;
 use super::entry::{Callback, Entry};
+use super::one_way::OneWayCalls;
 use super::remote::{Note, Remote};
 use super::table::CallTable;
-use crate::rpc::codec::Encoding;
+use crate::rpc::codec::Decoder;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::Interceptors;
@@ -22,6 +21,7 @@ use crate::{Context, Peer, State};
 pub(in crate::rpc) struct Calls {
     pub(super) table: CallTable,
     pub(super) backlog: Backlog,
+    pub(super) one_way: OneWayCalls,
     pub interceptors: Interceptors,
     pub(super) deadlines: BTreeSet<(Instant, u32)>,
     pub(super) outbox: Outbox<()>,
@@ -57,6 +57,7 @@ impl Calls {
         Self {
             table: CallTable::new(),
             backlog: Backlog::default(),
+            one_way: OneWayCalls::default(),
             interceptors: Interceptors::default(),
             deadlines: BTreeSet::new(),
             outbox: Outbox::new(),
@@ -131,13 +132,14 @@ impl Calls {
 
     /// Takes the result of a ticket's call and releases it, if that is short and has come.
     #[inline(always)]
-    pub(super) fn take_plain<R: DeserializeOwned>(
+    pub(super) fn take_plain<R>(
         &mut self,
         number: u32,
+        decode: Decoder<R>,
         remote: &mut Option<Arc<Remote>>,
     ) -> Option<R> {
         let entry = self.table.get_mut(number).filter(|it| it.has_ended && it.extras.is_none())?;
-        let value = Encoding::Postcard.decode(entry.short_result()).ok()?;
+        let value = decode(entry.short_result()).ok()?;
         (entry.is_held, entry.spare_remote) = (false, remote.take());
         self.table.vacate(number);
         Some(value)
@@ -145,16 +147,15 @@ impl Calls {
 
     /// Takes the result of any ticket's call that has ended, and releases it.
     #[inline(never)]
-    pub(super) fn take<R: DeserializeOwned>(&mut self, number: u32) -> Result<R> {
+    pub(super) fn take<R>(&mut self, number: u32, decode: Decoder<R>) -> Result<R> {
         let entry = self.entry(number);
         debug_assert!(entry.has_ended);
         let extras = entry.extras();
-        let (error, long, encoding) =
-            (extras.error.take(), extras.long_result.take(), extras.encoding);
+        let (error, long) = (extras.error.take(), extras.long_result.take());
         let bytes = long.unwrap_or_else(|| entry.short_result().to_vec());
         self.release(number);
         error.map_or(Ok(()), Err)?;
-        encoding.decode(&bytes).map_err(Error::invalid_result)
+        decode(&bytes).map_err(Error::invalid_result)
     }
 
     /// Lets go of the ticket's hold on a call.
@@ -193,6 +194,9 @@ impl Calls {
 
     /// Ends a call with its final answer, or because it will have none.
     pub(super) fn close(&mut self, number: u32, verdict: Result<Option<&[u8]>>) {
+        if wire::is_one_way(number) {
+            self.end_one_way(number, verdict.as_ref().err());
+        }
         self.conclude(number, verdict);
         let entry = self.entry(number);
         entry.is_open = false;
@@ -200,6 +204,15 @@ impl Calls {
             self.backlog.remove(peer, key);
         }
         self.recycle_if_done(number);
+    }
+
+    /// Has a one-way call come back if it has failed.
+    fn end_one_way(&mut self, number: u32, error: Option<&Error>) {
+        let entry = self.entry(number);
+        let (peer, was_sent) = (entry.peer, entry.extras().queued_as.is_none());
+        if let Some(returned) = self.one_way.end(peer, number, was_sent, error) {
+            self.callbacks.push(Box::new(|context| context.return_request(returned)));
+        }
     }
 
     /// Ends a call for the caller, and asks the server to stop.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::remote::Remote;
-use crate::rpc::codec::Encoding;
+use crate::rpc::codec::CHECK_BYTES;
 use crate::rpc::error::Error;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::Observation;
@@ -12,7 +12,7 @@ use crate::rpc::window::Window;
 use crate::{Context, Peer};
 
 /// The longest result that one cell carries.
-const SHORT_BYTES: usize = 32;
+const SHORT_BYTES: usize = CHECK_BYTES + 32;
 
 pub(super) type Callback = Box<dyn FnOnce(&mut Context) + Send>;
 
@@ -93,7 +93,6 @@ pub(super) struct Extras {
     /// Its key in the backlog, until it is sent.
     pub queued_as: Option<u64>,
     // A ticket's call keeps its outcome here.
-    pub encoding: Encoding,
     pub long_result: Option<Vec<u8>>,
     pub error: Option<Error>,
     // A stream, or a call from another thread, delivers to an inbox.

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::call::{Call, Plan, StreamCall, Terms};
 use super::calls::{Calls, update};
@@ -19,7 +18,6 @@ use crate::Endpoint;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::unwind::{shielded, warn};
-use crate::rpc::wire::HEADER_BYTES;
 
 const MAX_QUEUED_TASKS: usize = 1 << 16;
 /// How long a stopping thread goes on while calls still wait for room.
@@ -128,14 +126,14 @@ impl Handle {
         plan: Plan<A>,
         is_stream: bool,
     ) -> Result<(Order, Vec<u8>, Reader)> {
-        let encoding = plan.terms.encoding();
         let Terms { key, peer, procedure, timeout, metadata } = plan.terms;
         let deadline = timeout.and_then(|timeout| self.timer().now().checked_add(timeout));
         let remote = self.0.remote.clone().filter(|remote| remote.key() == key);
         let remote = remote.ok_or(crate::Error::StateUnavailable)?;
-        let encoded = shielded(|| procedure.arguments.to_vec(&plan.args)).ok_or(Error::Panicked)?;
+        let encoded =
+            shielded(|| procedure.arguments.to_vec(&plan.args, 0)).ok_or(Error::Panicked)?;
         let message = encoded.map_err(Error::invalid_arguments)?;
-        let reader = Reader { remote, inbox: Arc::default(), encoding };
+        let reader = Reader { remote, inbox: Arc::default() };
         let taker = Taker::Inbox(InboxTaker::new(&reader.inbox, is_stream));
         Ok((Order { peer, procedure, metadata, deadline, taker, may_wait: true }, message, reader))
     }
@@ -176,12 +174,13 @@ impl Drop for Driver {
     }
 }
 
-impl<A: Serialize + Send + 'static, R: DeserializeOwned + Send + 'static> Call<A, R> {
+impl<A: Serialize + Send + 'static, R: Send + 'static> Call<A, R> {
     /// Makes the call from any thread or task, through the handle of the client's endpoint. While
     /// the peer's window is full, it waits its turn there.
     pub fn via(self, handle: &Handle) -> Promise<R> {
+        let Self(plan, decode) = self;
         let (order, message, reader) =
-            match handle.check_room().and_then(|()| handle.prepare(self.0, false)) {
+            match handle.check_room().and_then(|()| handle.prepare(plan, false)) {
                 Ok(prepared) => prepared,
                 Err(error) => return handle.failed(error),
             };
@@ -191,14 +190,16 @@ impl<A: Serialize + Send + 'static, R: DeserializeOwned + Send + 'static> Call<A
                 calls.submit_to_inbox(context, order, &message)
             });
         }));
-        Promise::new(handle, Source::Call(reader, Reader::poll_result), deadline)
+        let read = Box::new(move |reader: &Reader, waker: &_| reader.poll_result(decode, waker));
+        Promise::new(handle, Source::Call(reader, read), deadline)
     }
 }
 
-impl<A: Serialize + Send + 'static, T: DeserializeOwned + 'static> StreamCall<A, T> {
+impl<A: Serialize + Send + 'static, T: 'static> StreamCall<A, T> {
     /// Starts the stream from any thread or task. Read it with [`Stream::next_via`].
     pub fn via(self, handle: &Handle) -> Promise<Stream<T>> {
-        let (mut order, message, reader) = match handle.prepare(self.0, true) {
+        let Self(plan, decode) = self;
+        let (mut order, message, reader) = match handle.prepare(plan, true) {
             Ok(prepared) => prepared,
             Err(error) => return handle.failed(error),
         };
@@ -207,23 +208,24 @@ impl<A: Serialize + Send + 'static, T: DeserializeOwned + 'static> StreamCall<A,
                 return Err(Error::TimedOut);
             }
             update(reader.remote.key(), endpoint, |calls, context| {
-                calls.submit(context, &mut order, &message[HEADER_BYTES..])
+                calls.submit(context, &mut order, &message)
             })??;
-            Ok(Stream::new(reader, order.deadline))
+            Ok(Stream::new(reader, decode, order.deadline))
         })
     }
 }
 
-impl<T: DeserializeOwned + Send + 'static> Stream<T> {
+impl<T: Send + 'static> Stream<T> {
     /// As [`next`](Self::next), from any thread or task. The item is taken only when the promise
     /// gives it, so the promise can be dropped, as in a `select!`.
     pub fn next_via(&mut self, handle: &Handle) -> Promise<Option<T>> {
         if !handle.0.remote.as_ref().is_some_and(|it| Arc::ptr_eq(it, &self.reader.remote)) {
             return handle.failed(crate::Error::StateUnavailable.into());
         }
-        let source =
-            Source::Item(self.reader.clone(), |reader, waker| reader.poll_next(Some(waker)));
-        Promise::new(handle, source, self.deadline)
+        let decode = self.decode;
+        let read =
+            Box::new(move |reader: &Reader, waker: &_| reader.poll_next(decode, Some(waker)));
+        Promise::new(handle, Source::Item(self.reader.clone(), read), self.deadline)
     }
 }
 

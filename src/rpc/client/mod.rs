@@ -6,6 +6,7 @@ mod call;
 mod calls;
 mod entry;
 mod handle;
+mod one_way;
 mod promise;
 mod remote;
 mod stream;

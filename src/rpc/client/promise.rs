@@ -37,7 +37,7 @@ pub(super) enum Source<T> {
     Item(Reader, Read<T>),
 }
 
-type Read<T> = fn(&Reader, &Waker) -> Poll<Result<T>>;
+type Read<T> = Box<dyn Fn(&Reader, &Waker) -> Poll<Result<T>> + Send + Sync>;
 
 struct Deadline {
     /// It also keeps the endpoint's thread alive.

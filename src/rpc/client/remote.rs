@@ -3,18 +3,15 @@
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
-use serde::de::DeserializeOwned;
-
 use super::calls::Calls;
 use crate::State;
-use crate::rpc::codec::Encoding;
+use crate::rpc::codec::Decoder;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::unwind::shielded;
 
-/// The key to an endpoint's calls, and their mailbox. A ticket is only this pointer and a number, so
-/// that it fits two registers.
+/// The key to an endpoint's calls, and their mailbox.
 #[derive(Default)]
 pub(in crate::rpc) struct Remote {
     pub(super) key: OnceLock<State<Calls>>,
@@ -28,7 +25,7 @@ pub(in crate::rpc) enum Note {
     Credit(Arc<Inbox>, u32),
     /// The inbox has been ended by its reader.
     Cancel(Arc<Inbox>),
-    /// A call to make, and its arguments after room for a header.
+    /// A call to make, and its arguments.
     #[cfg(feature = "tokio")]
     Order(super::Order, Arc<Vec<u8>>),
     /// The next item of the call's upload, or its end.
@@ -54,25 +51,28 @@ impl Remote {
 pub(in crate::rpc) struct Reader {
     pub remote: Arc<Remote>,
     pub inbox: Arc<Inbox>,
-    pub encoding: Encoding,
 }
 
 impl Reader {
     /// The next value, or the end. If there is neither, a `waker` is woken when there is.
-    pub fn poll_next<T: DeserializeOwned>(&self, waker: Option<&Waker>) -> Poll<Result<Option<T>>> {
+    pub fn poll_next<T>(
+        &self,
+        decode: Decoder<T>,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Option<T>>> {
         self.inbox.poll_next(waker).map(|next| {
             let Some((bytes, credit)) = next? else { return Ok(None) };
             if credit > 0 {
                 self.remote.notes.put(Note::Credit(Arc::clone(&self.inbox), credit));
             }
-            let decoded = shielded(|| self.encoding.decode(&bytes)).ok_or(Error::Panicked)?;
+            let decoded = shielded(|| decode(&bytes)).ok_or(Error::Panicked)?;
             decoded.map(Some).map_err(Error::invalid_result)
         })
     }
 
     /// The one result of a call.
-    pub fn poll_result<T: DeserializeOwned>(&self, waker: &Waker) -> Poll<Result<T>> {
-        self.poll_next(Some(waker)).map(|next| next?.ok_or(Error::Stopped))
+    pub fn poll_result<T>(&self, decode: Decoder<T>, waker: &Waker) -> Poll<Result<T>> {
+        self.poll_next(decode, Some(waker)).map(|next| next?.ok_or(Error::Stopped))
     }
 
     /// Gives the call up, and tells the server unless it has ended.

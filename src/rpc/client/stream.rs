@@ -1,13 +1,11 @@
 //! The caller's end of a `stream` procedure.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::task::Poll;
 use std::time::Instant;
 
-use serde::de::DeserializeOwned;
-
 use super::remote::Reader;
+use crate::rpc::codec::Decoder;
 use crate::rpc::error::Result;
 use crate::{Context, Endpoint};
 
@@ -19,16 +17,14 @@ use crate::{Context, Endpoint};
 pub struct Stream<T> {
     pub(super) reader: Reader,
     pub(super) deadline: Option<Instant>,
-    item: PhantomData<fn() -> T>,
+    pub(super) decode: Decoder<T>,
 }
 
 impl<T> Stream<T> {
-    pub(super) fn new(reader: Reader, deadline: Option<Instant>) -> Self {
-        Self { reader, deadline, item: PhantomData }
+    pub(super) fn new(reader: Reader, decode: Decoder<T>, deadline: Option<Instant>) -> Self {
+        Self { reader, deadline, decode }
     }
-}
 
-impl<T: DeserializeOwned> Stream<T> {
     /// Whether [`next`](Self::next) would return at once.
     pub fn is_ready(&self, context: &Context) -> bool {
         self.reader.inbox.is_ready() || context.state(self.reader.remote.key()).is_err()
@@ -43,7 +39,7 @@ impl<T: DeserializeOwned> Stream<T> {
         loop {
             endpoint.wait().keep_returned().until(|_| self.reader.inbox.is_ready())?;
             // Only a promise from `next_via` can have taken the item meanwhile.
-            if let Poll::Ready(next) = self.reader.poll_next(None) {
+            if let Poll::Ready(next) = self.reader.poll_next(self.decode, None) {
                 // The server should not have to wait for this program's next poll for its credit.
                 if self.reader.remote.notes.has_items() {
                     super::calls::update(
@@ -63,13 +59,16 @@ impl<T: DeserializeOwned> Stream<T> {
         &mut self,
         context: &mut Context,
         callback: impl FnOnce(&mut Context, Result<Option<T>>) + Send + 'static,
-    ) {
-        on_next(self.reader.clone(), context, callback);
+    ) where
+        T: 'static,
+    {
+        on_next(self.reader.clone(), self.decode, context, callback);
     }
 }
 
-fn on_next<T: DeserializeOwned>(
+fn on_next<T: 'static>(
     reader: Reader,
+    decode: Decoder<T>,
     context: &mut Context,
     callback: impl FnOnce(&mut Context, Result<Option<T>>) + Send + 'static,
 ) {
@@ -79,10 +78,10 @@ fn on_next<T: DeserializeOwned>(
     };
     let waiting = calls.entry_of(&reader.inbox).filter(|_| !reader.inbox.is_ready());
     let number = waiting.map(|entry| entry.number);
-    let deliver = move |context: &mut Context| match reader.poll_next(None) {
+    let deliver = move |context: &mut Context| match reader.poll_next(decode, None) {
         Poll::Ready(next) => callback(context, next),
         // An earlier callback has taken the item.
-        Poll::Pending => on_next(reader, context, callback),
+        Poll::Pending => on_next(reader, decode, context, callback),
     };
     calls.set_callback(number, Box::new(deliver));
 }

@@ -13,9 +13,8 @@ use crate::rpc::intercept::{CallInfo, Observation};
 use crate::rpc::metadata::Metadata;
 use crate::rpc::outbox::RETRY_AFTER;
 use crate::rpc::procedure::{PING, Procedure};
-use crate::rpc::unwind::warn;
 use crate::rpc::window::Window;
-use crate::rpc::wire::{self, HEADER_BYTES, ONE_WAY};
+use crate::rpc::wire::{self, HEADER_BYTES, NUMBER_BYTES, ONE_WAY};
 use crate::{Context, Peer};
 
 /// All of a call but its arguments.
@@ -83,13 +82,12 @@ impl Calls {
         };
         let sent = self.send(context, order, &info.metadata, arguments);
         let (number, queued_as) = sent.inspect_err(|error| observation.finish_with(Some(error)))?;
-        if number == ONE_WAY {
-            observation.finish_with(None);
-            return Ok(number);
-        }
         let mut extras = Extras::default();
-        (extras.deadline, extras.queued_as) = (order.deadline, queued_as);
-        (extras.observation, extras.encoding) = (observation, order.procedure.result.encoding);
+        // Nobody waits for a one-way call, so only its server watches its deadline once it is sent.
+        let deadline = order.deadline.filter(|_| !wire::is_one_way(number));
+        extras.deadline = deadline;
+        extras.queued_as = queued_as;
+        extras.observation = observation;
         if let Taker::Inbox(taker) = std::mem::replace(&mut order.taker, Taker::Nobody) {
             taker.inbox.set_number(number);
             extras.is_stream = taker.is_stream;
@@ -97,7 +95,7 @@ impl Calls {
             extras.inbox = Some(taker.inbox);
         }
         self.entry(number).extras = Some(Box::new(extras));
-        if let Some(deadline) = order.deadline {
+        if let Some(deadline) = deadline {
             self.deadlines.insert((deadline, number));
             context.wake_at(deadline);
         }
@@ -105,8 +103,8 @@ impl Calls {
     }
 
     /// As [`Self::submit`], for an order from another thread, which hears of a failure through its
-    /// inbox. `message` has room for a header before the arguments.
-    pub fn submit_to_inbox(&mut self, context: &mut Context, mut order: Order, message: &[u8]) {
+    /// inbox.
+    pub fn submit_to_inbox(&mut self, context: &mut Context, mut order: Order, arguments: &[u8]) {
         let Taker::Inbox(InboxTaker { inbox, .. }) = &order.taker else {
             unreachable!("only the endpoint's own thread has tickets")
         };
@@ -114,7 +112,7 @@ impl Calls {
         let submitted = match order.deadline {
             _ if inbox.has_ended() => return,
             Some(deadline) if deadline <= context.now() => Err(Error::TimedOut),
-            _ => self.submit(context, &mut order, &message[HEADER_BYTES..]),
+            _ => self.submit(context, &mut order, arguments),
         };
         submitted.err().into_iter().for_each(|error| inbox.end(Err(error)));
     }
@@ -129,13 +127,20 @@ impl Calls {
     ) -> Result<(u32, Option<u64>)> {
         let (peer, id, metadata) = (order.peer, order.procedure.id, metadata.encode()?);
         context.check_peer(peer).map_err(Error::of_unsent)?;
-        if HEADER_BYTES + metadata.len() + arguments.len() > context.max_message_bytes(peer) {
+        let is_plain = order.deadline.is_none() && metadata.is_empty();
+        let header_bytes = if is_plain { NUMBER_BYTES } else { HEADER_BYTES };
+        if header_bytes + metadata.len() + arguments.len() > context.max_message_bytes(peer) {
             return Err(Error::ArgumentsTooLarge);
         }
-        let number = match order.taker {
-            Taker::Nobody => ONE_WAY,
-            _ => self.table.open(peer, id.number()).ok_or(Error::Busy)?.number,
-        };
+        let is_one_way = matches!(order.taker, Taker::Nobody);
+        if is_one_way && self.one_way.is_full(peer) {
+            return Err(Error::Busy);
+        }
+        let entry = self.table.open(peer, id.number()).ok_or(Error::Busy)?;
+        if is_one_way {
+            entry.number |= ONE_WAY;
+        }
+        let number = entry.number;
         let call = Unsent { number, id, deadline: order.deadline, metadata, arguments };
         // A call must not overtake those that wait.
         let is_behind = self.backlog.has(peer);
@@ -148,7 +153,11 @@ impl Calls {
             posted => posted.map(|()| None).map_err(Error::of_unsent),
         };
         match (&outcome, &order.taker) {
-            (_, Taker::Nobody) | (Ok(_), Taker::Ticket) => {}
+            (Ok(_), Taker::Ticket) => {}
+            (Ok(_), Taker::Nobody) => {
+                self.one_way.add(peer, number, id, arguments);
+                self.release(number);
+            }
             (Ok(_), Taker::Inbox(_)) => self.release(number),
             (Err(_), _) => self.withdraw(number),
         }
@@ -170,23 +179,16 @@ impl Calls {
                 Some(deadline) if deadline <= context.now() => Err(crate::Error::TimedOut),
                 _ => call.post(context, peer),
             };
-            let posted = match posted {
+            match posted {
+                Ok(()) => {
+                    self.backlog.remove(peer, key);
+                    self.entry(number).extras().queued_as = None;
+                }
                 Err(crate::Error::Full) => return context.wake_on_room(peer),
                 Err(crate::Error::ReturnedUnread) => {
                     return context.wake_at(context.now() + RETRY_AFTER);
                 }
-                posted => posted.map_err(Error::of_unsent),
-            };
-            self.backlog.remove(peer, key);
-            if number != ONE_WAY {
-                self.entry(number).extras().queued_as = None;
-            }
-            match posted {
-                Ok(()) => {}
-                Err(error) if number == ONE_WAY => {
-                    warn(format_args!("a one-way call failed: {error}"))
-                }
-                Err(error) => self.close(number, Err(error)),
+                Err(error) => self.close(number, Err(Error::of_unsent(error))),
             }
         }
     }
@@ -211,37 +213,41 @@ impl Calls {
         self.outbox.send(context, peer, wire::UPLOAD, message, ());
     }
 
-    /// Whether `peer` can be closed with no call left unsent, and no answer left behind there.
+    /// Whether `peer` can be closed with no call left unsent, no one-way call still waiting to run, and
+    /// no answer left behind there.
     pub(super) fn may_close(&mut self, context: &mut Context, peer: Peer) -> bool {
         self.read_notes(context);
-        if self.backlog.has(peer) || self.outbox.is_backed_up(peer) {
+        if self.backlog.has(peer)
+            || self.outbox.is_backed_up(peer)
+            || !self.one_way.have_all_begun(peer)
+        {
             return false;
         }
         if !self.closing.contains_key(&peer) {
+            if self.table.open_calls(peer).all(|number| self.has_ended(number)) {
+                return true;
+            }
             // Once the server hears of the close it can send no more late answers. A ping's answer
             // comes after those that it has ready.
-            let inbox = Arc::<Inbox>::default();
-            let taker = Taker::Inbox(InboxTaker::new(&inbox, false));
-            let ping = Order::ping(peer, taker);
-            let is_awaited = |number| !self.has_ended(number);
-            if self.table.open_calls(peer).any(is_awaited) {
-                self.submit_to_inbox(context, ping, &[0; HEADER_BYTES]);
-            }
+            let inbox = self.ping(context, peer);
             self.closing.insert(peer, inbox);
         }
         self.closing[&peer].has_ended()
     }
-}
 
-impl Order {
-    pub fn ping(peer: Peer, taker: Taker) -> Self {
-        Self {
+    /// Calls [`PING`], and returns the inbox for its answer.
+    pub fn ping(&mut self, context: &mut Context, peer: Peer) -> Arc<Inbox> {
+        let inbox = Arc::default();
+        let order = Order {
             peer,
             procedure: PING,
             metadata: Metadata::new(),
             deadline: None,
-            taker,
+            taker: Taker::Inbox(InboxTaker::new(&inbox, false)),
             may_wait: true,
-        }
+        };
+        let arguments = PING.arguments.to_vec(&(), 0).expect("nothing can always be encoded");
+        self.submit_to_inbox(context, order, &arguments);
+        inbox
     }
 }

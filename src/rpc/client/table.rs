@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 
 use super::entry::Entry;
 use crate::Peer;
+use crate::rpc::wire::ONE_WAY;
 
-/// The low bits of a call's number are its place in the table. The rest count how often that place
+/// The low bits of a call's number are its place in the table. The next count how often that place
 /// has been used, so that a late message about an earlier call is not taken for one about this.
+/// The top bit is [`ONE_WAY`].
 const PLACE_BITS: u32 = 22;
 const MAX_CALLS: usize = (1 << PLACE_BITS) - 1;
 const NO_PLACE: u32 = u32::MAX;
@@ -68,7 +70,8 @@ impl CallTable {
         }
         if self.entries.len() < MAX_CALLS {
             self.free = self.entries.len() as u32;
-            self.entries.push(Entry::new(self.free | self.shrinks << PLACE_BITS, peer, NO_PLACE));
+            let number = (self.free | self.shrinks << PLACE_BITS) & !ONE_WAY;
+            self.entries.push(Entry::new(number, peer, NO_PLACE));
         }
         self.set_threshold();
     }
@@ -110,7 +113,7 @@ impl CallTable {
         };
         debug_assert!(entry.number == number && entry.is_free() && entry.extras.is_none());
         entry.next_free = std::mem::replace(&mut self.free, place(number) as u32);
-        entry.number = number.wrapping_add(1 << PLACE_BITS);
+        entry.number = number.wrapping_add(1 << PLACE_BITS) & !ONE_WAY;
         self.used -= 1;
         if self.used < self.shrinks_below {
             self.shrink();

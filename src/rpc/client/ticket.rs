@@ -1,14 +1,12 @@
 //! Calls that have been started, and whose result is yet to be taken.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-
 use super::calls::{Calls, update};
 use super::remote::Remote;
+use crate::rpc::codec::Decoder;
 use crate::rpc::error::{Error, Result};
 use crate::{Context, Endpoint, State};
 
@@ -50,10 +48,10 @@ impl Drop for Hold {
 #[must_use = "a dropped ticket's result is thrown away"]
 pub struct Ticket<R> {
     pub(super) hold: Hold,
-    pub(super) result: PhantomData<fn() -> R>,
+    pub(super) decode: Decoder<R>,
 }
 
-impl<R: DeserializeOwned> Ticket<R> {
+impl<R> Ticket<R> {
     /// Whether [`wait`](Self::wait) would return at once.
     #[inline]
     pub fn is_ready(&self, context: &Context) -> bool {
@@ -67,7 +65,8 @@ impl<R: DeserializeOwned> Ticket<R> {
     #[inline(always)]
     pub fn wait(mut self, endpoint: &mut Endpoint) -> Result<R> {
         let calls = endpoint.state_mut(self.hold.key())?;
-        let Some(value) = calls.take_plain(self.hold.number, &mut self.hold.remote) else {
+        let Some(value) = calls.take_plain(self.hold.number, self.decode, &mut self.hold.remote)
+        else {
             return self.wait_longer(endpoint);
         };
         // Its drop has nothing left to do, and would not be inlined.
@@ -85,9 +84,9 @@ impl<R: DeserializeOwned> Ticket<R> {
 
     fn take(mut self, context: &mut Context) -> Result<R> {
         let (calls, number) = (context.state_mut(self.hold.key())?, self.hold.number);
-        calls.take_plain(number, &mut self.hold.remote).map(Ok).unwrap_or_else(|| {
+        calls.take_plain(number, self.decode, &mut self.hold.remote).map(Ok).unwrap_or_else(|| {
             self.hold.remote = None;
-            calls.take(number)
+            calls.take(number, self.decode)
         })
     }
 
@@ -128,7 +127,7 @@ impl<R: DeserializeOwned> Ticket<R> {
 /// result, or `None` if there are no tickets. If several have ended, it can be any of them. The
 /// others keep their order. If the endpoint itself fails, the first ticket is given up with that
 /// error.
-pub fn wait_any<R: DeserializeOwned>(
+pub fn wait_any<R>(
     endpoint: &mut Endpoint,
     tickets: &mut Vec<Ticket<R>>,
 ) -> Option<(usize, Result<R>)> {
@@ -158,11 +157,7 @@ pub fn wait_any<R: DeserializeOwned>(
 /// Polls until a 16th of `tickets` have ended, one of the last few has, or polls end no more calls.
 /// `wait_any` searches from the back, past every ticket that is still under way, so taking results
 /// as they come would be quadratic in the number of tickets.
-fn let_many_end<R: DeserializeOwned>(
-    endpoint: &mut Endpoint,
-    key: State<Calls>,
-    tickets: &[Ticket<R>],
-) {
+fn let_many_end<R>(endpoint: &mut Endpoint, key: State<Calls>, tickets: &[Ticket<R>]) {
     let endings = |context: &Context| context.state(key).map_or(0, |calls| calls.endings);
     let (first, mut idle_polls) = (endings(endpoint), 0);
     while idle_polls < 3
@@ -176,7 +171,7 @@ fn let_many_end<R: DeserializeOwned>(
 }
 
 /// Polls until all of `tickets` have ended, and returns their results in the same order.
-pub fn wait_all<R: DeserializeOwned>(
+pub fn wait_all<R>(
     endpoint: &mut Endpoint,
     tickets: impl IntoIterator<Item = Ticket<R>>,
 ) -> Vec<Result<R>> {

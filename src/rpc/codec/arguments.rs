@@ -1,69 +1,109 @@
-//! A procedure's arguments, as its server reads them: missing ones can have defaults, and further
-//! ones are ignored. Postcard does not say how many there are, so with it neither happens.
+//! A procedure's arguments, as its server reads them. With MessagePack each follows its name, and
+//! missing ones can have defaults. Postcard has only the values.
 
 use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::value::SeqDeserializer;
 use serde::de::{Deserialize, Deserializer, Error, IgnoredAny, SeqAccess, Visitor};
-
-use super::{Encoding, Flaw};
+use serde::{Serialize, Serializer};
 
 /// The arguments of one procedure. `service!` implements it.
-pub trait Arguments: Sized {
-    /// How many there are.
-    const COUNT: usize;
+pub trait Arguments {
+    /// Their values, as a client gives them.
+    type Tuple: Serialize;
 
-    /// Reads each with [`next_argument`].
-    fn read<'de, S: SeqAccess<'de>>(values: &mut S) -> Result<Self, S::Error>;
+    /// Their names, in order.
+    const NAMES: &[&str];
+
+    /// Reads each with [`ArgumentReader::next`].
+    fn read<'de, S: SeqAccess<'de>>(
+        reader: &mut ArgumentReader<S>,
+    ) -> Result<Self::Tuple, S::Error>;
 }
 
-/// Reads the argument `name`, or takes its `default` if the caller has sent no more.
-#[inline(always)]
-pub fn next_argument<'de, S: SeqAccess<'de>, T: Deserialize<'de>>(
-    values: &mut S,
-    name: &'static str,
-    default: impl FnOnce() -> Option<T>,
-) -> Result<T, S::Error> {
-    let missing = || S::Error::custom(format_args!("the argument `{name}` is missing"));
-    values.next_element()?.or_else(default).ok_or_else(missing)
+/// The arguments that a caller has sent.
+#[derive(Debug)]
+pub struct ArgumentReader<S> {
+    values: S,
+    has_names: bool,
 }
 
-#[inline(always)]
-pub(in crate::rpc) fn decode_arguments<A: Arguments>(
-    encoding: Encoding,
-    bytes: &[u8],
-) -> Result<A, Flaw> {
-    encoding.decode(bytes).map(|List(arguments)| arguments)
+impl<'de, S: SeqAccess<'de>> ArgumentReader<S> {
+    /// Reads the argument `name`, or takes its `default` if the caller has sent no more.
+    #[inline(always)]
+    pub fn next<T: Deserialize<'de>>(
+        &mut self,
+        name: &'static str,
+        default: impl FnOnce() -> Option<T>,
+    ) -> Result<T, S::Error> {
+        if self.has_names {
+            match self.values.next_element::<&str>()? {
+                Some(sent) if sent == name => {}
+                Some(sent) => {
+                    return Err(differ(format_args!(
+                        "the caller has the argument `{sent}` where the server has `{name}`"
+                    )));
+                }
+                None => return default().ok_or_else(|| missing(name)),
+            }
+        }
+        self.values.next_element()?.ok_or_else(|| missing(name))
+    }
 }
 
-struct List<A>(A);
+#[cold]
+fn missing<E: Error>(name: &str) -> E {
+    differ(format_args!("the argument `{name}` is missing"))
+}
+
+#[cold]
+fn differ<E: Error>(how: fmt::Arguments) -> E {
+    E::custom(super::Flaw::mismatch(how))
+}
+
+/// The arguments `A` as one value.
+pub(super) struct List<A: Arguments>(pub A::Tuple);
+
+impl<A: Arguments> Serialize for List<A> {
+    #[inline(always)]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
 
 impl<'de, A: Arguments> Deserialize<'de> for List<A> {
     #[inline(always)]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_tuple(A::COUNT, ListVisitor(PhantomData)).map(Self)
+        let has_names = deserializer.is_human_readable();
+        let visitor = ListVisitor::<A> { has_names, arguments: PhantomData };
+        deserializer.deserialize_tuple(A::NAMES.len(), visitor).map(Self)
     }
 }
 
-struct ListVisitor<A>(PhantomData<A>);
+struct ListVisitor<A> {
+    has_names: bool,
+    arguments: PhantomData<A>,
+}
 
 impl<'de, A: Arguments> Visitor<'de> for ListVisitor<A> {
-    type Value = A;
+    type Value = A::Tuple;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a list of arguments")
     }
 
     #[inline(always)]
-    fn visit_seq<S: SeqAccess<'de>>(self, mut values: S) -> Result<A, S::Error> {
-        let arguments = A::read(&mut values)?;
-        while values.next_element::<IgnoredAny>()?.is_some() {}
+    fn visit_seq<S: SeqAccess<'de>>(self, values: S) -> Result<A::Tuple, S::Error> {
+        let mut reader = ArgumentReader { values, has_names: self.has_names };
+        let arguments = A::read(&mut reader)?;
+        // Further arguments change the fingerprint, which then leads to a look at what they hold.
+        while reader.has_names && reader.values.next_element::<IgnoredAny>()?.is_some() {}
         Ok(arguments)
     }
 
     /// A tuple of no arguments is `()`.
-    fn visit_unit<E: Error>(self) -> Result<A, E> {
-        A::read(&mut SeqDeserializer::new(std::iter::empty::<()>()))
+    fn visit_unit<E: Error>(self) -> Result<A::Tuple, E> {
+        self.visit_seq(SeqDeserializer::new(std::iter::empty::<()>()))
     }
 }

@@ -1,6 +1,6 @@
 //! The adapter between a deserializer and a value.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::{self, Display};
 
 use castaway::cast;
@@ -13,30 +13,29 @@ use serde::de::{
 use super::block::{self, Block};
 use super::flaw::{Flaw, Stash};
 use super::shapes::Shapes;
+use super::stack::Stack;
+use super::wide::Wide;
 
-/// How much stack decoding may take. Only deeply nested values come near it.
-const MAX_STACK_BYTES: usize = 256 << 10;
 /// Collections may have this many elements more than the message has bytes. Only those that take
 /// no bytes, such as `()`, can come near it.
 const MAX_UNBACKED_ELEMENTS: usize = 1 << 20;
+
+/// For each struct and enum that has been read, the names that it knows, aliases included.
+pub(super) type KnownNames = RefCell<Vec<&'static [Name]>>;
 
 /// What the adapters of one value share.
 pub(super) struct Reading<'a> {
     /// Whether the encoding says what each value is.
     is_described: bool,
-    stack_start: usize,
+    stack: Stack,
     elements_left: Cell<usize>,
     /// What was written, if this is the sender's rehearsal.
     shapes: Option<&'a Shapes>,
+    /// Is filled in, if given.
+    pub known_names: Option<&'a KnownNames>,
     /// How many values the list had that has ended last.
     last_count: Cell<usize>,
     stash: Stash,
-}
-
-#[inline(always)]
-fn stack_position() -> usize {
-    let marker = 0_u8;
-    (&raw const marker).addr()
 }
 
 impl<'a> Reading<'a> {
@@ -44,9 +43,10 @@ impl<'a> Reading<'a> {
     pub fn new(is_described: bool, bytes: &[u8], shapes: Option<&'a Shapes>) -> Self {
         Self {
             is_described,
-            stack_start: stack_position(),
+            stack: Stack::here(),
             elements_left: (bytes.len() + MAX_UNBACKED_ELEMENTS).into(),
             shapes,
+            known_names: None,
             last_count: 0.into(),
             stash: Stash::default(),
         }
@@ -67,25 +67,29 @@ impl<'a> Reading<'a> {
         outcome.map_err(|flaw| E::custom(self.stash.put(flaw)))
     }
 
-    /// Stops a recursive type before it overflows the stack.
+    /// As [`Self::pass`], for a value inside another.
     #[inline(always)]
-    fn descend(&self) -> Result<(), Flaw> {
-        if stack_position().abs_diff(self.stack_start) > MAX_STACK_BYTES {
-            return Err(Flaw::mismatch("the value is nested too deeply"));
+    fn pass_up<T, E: Error>(&self, outcome: Result<T, Flaw>) -> Result<T, E> {
+        self.pass(outcome.map_err(Flaw::one_level_up))
+    }
+
+    #[inline(always)]
+    fn note_names(&self, names: &'static [Name]) {
+        if let Some(known) = self.known_names.filter(|known| !known.borrow().contains(&names)) {
+            known.borrow_mut().push(names);
         }
-        Ok(())
     }
 
     #[inline(always)]
     fn count_element(&self) -> Result<(), Flaw> {
         let left = self.elements_left.get().checked_sub(1);
-        let refuse = || Flaw::mismatch("a collection claims more elements than the message backs");
+        let refuse = || Flaw::other("a collection claims more elements than the message backs");
         left.map(|left| self.elements_left.set(left)).ok_or_else(refuse)
     }
 
     fn require_description(&self, visitor: &dyn serde::de::Expected) -> Result<(), Flaw> {
         if self.is_described {
-            return self.descend();
+            return self.stack.descend();
         }
         Err(Flaw::unsupported(format_args!(
             "postcard cannot read a type that asks what the bytes are, as `untagged`, `tag`, \
@@ -98,10 +102,11 @@ impl<'a> Reading<'a> {
     fn read_fields<T>(
         &self,
         name: Option<&'static str>,
-        fields: (usize, &[&str]),
+        fields: (usize, &'static [Name]),
         read: impl FnOnce() -> Result<T, Flaw>,
     ) -> Result<T, Flaw> {
-        self.descend()?;
+        self.note_names(fields.1);
+        self.stack.descend()?;
         let written = self.shapes.and_then(|shapes| Some((shapes, shapes.next(name)?)));
         let outcome = read();
         if let Some((shapes, shape)) = written
@@ -130,6 +135,18 @@ macro_rules! forward {
     )*};
 }
 
+macro_rules! forward_wide {
+    ($($method:ident)*) => {$(
+        #[inline(always)]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Flaw> {
+            if self.1.is_described {
+                return self.deserialize_any(Wide(visitor));
+            }
+            self.1.check(self.0.$method(self.1.guard(visitor, Role::Fixed)))
+        }
+    )*};
+}
+
 type Name = &'static str;
 
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
@@ -137,10 +154,12 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
 
     forward! {
         deserialize_bool deserialize_char deserialize_f32 deserialize_f64 deserialize_unit
-        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
-        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
+        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64
+        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64
         deserialize_str deserialize_string deserialize_bytes deserialize_byte_buf
     }
+
+    forward_wide! { deserialize_i128 deserialize_u128 }
 
     #[inline(always)]
     fn is_human_readable(&self) -> bool {
@@ -171,7 +190,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
 
     #[inline(always)]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Flaw> {
-        self.1.descend()?;
+        self.1.stack.descend()?;
         self.1.check(self.0.deserialize_option(self.1.guard(visitor, Role::Fixed)))
     }
 
@@ -188,7 +207,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
     where
         V: Visitor<'de>,
     {
-        self.1.descend()?;
+        self.1.stack.descend()?;
         self.1.check(self.0.deserialize_newtype_struct(name, self.1.guard(visitor, Role::Fixed)))
     }
 
@@ -201,13 +220,13 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
             *block = Some(self.deserialize_byte_buf(Block)?);
             return Ok(value.expect("it has just been set"));
         }
-        self.1.descend()?;
+        self.1.stack.descend()?;
         self.1.check(self.0.deserialize_seq(self.1.guard(visitor, Role::Collection)))
     }
 
     #[inline]
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Flaw> {
-        self.1.descend()?;
+        self.1.stack.descend()?;
         self.1.check(self.0.deserialize_map(self.1.guard(visitor, Role::Collection)))
     }
 
@@ -217,7 +236,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
         count: usize,
         visitor: V,
     ) -> Result<V::Value, Flaw> {
-        self.1.descend()?;
+        self.1.stack.descend()?;
         self.1.check(self.0.deserialize_tuple(count, self.1.guard(visitor, Role::Fixed)))
     }
 
@@ -252,7 +271,8 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
         variants: &'static [Name],
         visitor: V,
     ) -> Result<V::Value, Flaw> {
-        self.1.descend()?;
+        self.1.stack.descend()?;
+        self.1.note_names(variants);
         self.1.shapes.map_or(Ok(()), |shapes| shapes.compare_variant(name, variants))?;
         let outcome = self.0.deserialize_enum(name, variants, self.1.guard(visitor, Role::Fixed));
         self.1.check(outcome).map_err(|flaw| flaw.within(name))
@@ -312,17 +332,17 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Guard<'_, V> {
 
     #[inline(always)]
     fn visit_some<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
-        self.reading.pass(self.visitor.visit_some(Adapter(inner, self.reading)))
+        self.reading.pass_up(self.visitor.visit_some(Adapter(inner, self.reading)))
     }
 
     #[inline(always)]
     fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
-        self.reading.pass(self.visitor.visit_newtype_struct(Adapter(inner, self.reading)))
+        self.reading.pass_up(self.visitor.visit_newtype_struct(Adapter(inner, self.reading)))
     }
 
     #[inline(always)]
     fn visit_seq<A: SeqAccess<'de>>(self, inner: A) -> Result<V::Value, A::Error> {
-        self.reading.pass(self.reading.descend())?;
+        self.reading.pass(self.reading.stack.descend())?;
         let mut list = List { inner, reading: self.reading, role: self.role, count: 0 };
         let outcome = self.visitor.visit_seq(&mut list);
         self.reading.last_count.set(list.count);
@@ -345,7 +365,7 @@ impl<'de, T: DeserializeSeed<'de>> DeserializeSeed<'de> for Adapter<'_, T> {
 
     #[inline(always)]
     fn deserialize<D: Deserializer<'de>>(self, inner: D) -> Result<T::Value, D::Error> {
-        self.1.pass(self.0.deserialize(Adapter(inner, self.1)))
+        self.1.pass_up(self.0.deserialize(Adapter(inner, self.1)))
     }
 }
 

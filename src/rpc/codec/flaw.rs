@@ -5,6 +5,8 @@ use std::fmt::{self, Display};
 
 use serde::de::{self, Expected, Unexpected};
 
+use super::stack::MAX_STACK_BYTES;
+
 /// The adapters' error type. A value's `Serialize` and `Deserialize` make their errors as this type,
 /// which keeps the reasons that postcard's own would drop.
 #[derive(Debug)]
@@ -19,10 +21,12 @@ struct Details {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
-    /// The bytes are not those of the type, which is all that postcard can tell.
+    /// The value was written from another type than the one that reads it.
     Mismatch,
     /// The type can never work with postcard.
     Unsupported,
+    /// The stack has run out, this many levels below where the flaw has got to.
+    TooDeep(usize),
     Other,
 }
 
@@ -32,7 +36,7 @@ impl Flaw {
         Self(Box::new(Details { reason: reason.to_string(), kind, has_place: false }))
     }
 
-    pub fn mismatch(reason: impl Display) -> Self {
+    pub(super) fn mismatch(reason: impl Display) -> Self {
         Self::new(Kind::Mismatch, reason)
     }
 
@@ -44,15 +48,21 @@ impl Flaw {
         Self::new(Kind::Other, reason)
     }
 
-    pub(super) fn is_unsupported(&self) -> bool {
-        self.0.kind == Kind::Unsupported
+    pub(super) fn too_deep() -> Self {
+        Self::new(Kind::TooDeep(0), "")
     }
 
-    /// For an encoding whose mismatches have reasons that are worth giving.
-    #[cfg(feature = "msgpack")]
-    pub(super) fn explained(mut self) -> Self {
-        self.0.kind = Kind::Other;
+    /// Counts a level of nesting that the flaw has come out of.
+    #[cold]
+    pub(super) fn one_level_up(mut self) -> Self {
+        if let Kind::TooDeep(levels) = &mut self.0.kind {
+            *levels += 1;
+        }
         self
+    }
+
+    pub(super) fn is_unsupported(&self) -> bool {
+        self.0.kind == Kind::Unsupported
     }
 
     /// Names the innermost type that it was met in.
@@ -85,7 +95,16 @@ impl Stash {
 
 impl Display for Flaw {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.reason)
+        let reason = &self.0.reason;
+        match self.0.kind {
+            Kind::Mismatch => write!(f, "the two sides' definitions differ: {reason}"),
+            Kind::TooDeep(levels) => write!(
+                f,
+                "{reason}the value is nested too deeply: a depth of {levels} has used up the {} KiB of stack that it may take",
+                MAX_STACK_BYTES >> 10
+            ),
+            Kind::Unsupported | Kind::Other => f.write_str(reason),
+        }
     }
 }
 
@@ -112,5 +131,17 @@ impl de::Error for Flaw {
 
     fn invalid_length(found: usize, expected: &dyn Expected) -> Self {
         Self::mismatch(de::value::Error::invalid_length(found, expected))
+    }
+
+    fn unknown_variant(variant: &str, expected: &'static [&'static str]) -> Self {
+        Self::mismatch(de::value::Error::unknown_variant(variant, expected))
+    }
+
+    fn unknown_field(field: &str, expected: &'static [&'static str]) -> Self {
+        Self::mismatch(de::value::Error::unknown_field(field, expected))
+    }
+
+    fn missing_field(field: &'static str) -> Self {
+        Self::mismatch(de::value::Error::missing_field(field))
     }
 }

@@ -1,7 +1,5 @@
 //! The buffer that a value is encoded into.
 
-use crate::rpc::wire::HEADER_BYTES;
-
 const SHORT_BYTES: usize = 48;
 
 /// A header and a value: on the stack if they are not much more than a cell, and else on the heap.
@@ -18,32 +16,32 @@ impl Message {
         Self { short: [0; _], length: 0, long: Vec::new() }
     }
 
-    /// Leaves only room for a header.
+    /// Leaves only `room` bytes, which are to be filled in later.
     #[inline(always)]
-    pub(super) fn clear(&mut self) {
-        self.length = HEADER_BYTES;
+    pub(super) fn clear(&mut self, room: usize) {
+        debug_assert!(room <= SHORT_BYTES);
+        self.length = room;
     }
 
-    /// What has been encoded.
     #[inline(always)]
-    pub fn value(&self) -> &[u8] {
-        &self.short.get(..self.length).unwrap_or(&self.long)[HEADER_BYTES..]
+    pub fn bytes(&self) -> &[u8] {
+        self.short.get(..self.length).unwrap_or(&self.long)
     }
 
-    /// The value after room for a header.
     pub fn into_vec(self) -> Vec<u8> {
         self.short.get(..self.length).map_or(self.long, <[u8]>::to_vec)
     }
 
+    /// Fills in a word of the room, and returns the whole message.
     #[inline(always)]
-    pub fn with_header(&mut self, header: [u8; HEADER_BYTES]) -> &[u8] {
+    pub fn put(&mut self, at: usize, word: u32) -> &[u8] {
         let bytes = self.short.get_mut(..self.length).unwrap_or(&mut self.long);
-        bytes[..HEADER_BYTES].copy_from_slice(&header);
+        bytes[at..at + 4].copy_from_slice(&word.to_be_bytes());
         bytes
     }
 
     #[inline(never)]
-    fn extend(&mut self, bytes: &[u8]) {
+    pub(super) fn extend(&mut self, bytes: &[u8]) {
         if let Some(room) = self.short.get_mut(self.length..self.length + bytes.len()) {
             room.copy_from_slice(bytes);
             self.length += bytes.len();
@@ -104,6 +102,27 @@ impl std::io::Write for Message {
     }
 
     fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Takes the place of a message when only a value's fingerprint is wanted.
+pub(super) struct Discard;
+
+impl postcard::ser_flavors::Flavor for Discard {
+    type Output = ();
+
+    #[inline(always)]
+    fn try_push(&mut self, _: u8) -> postcard::Result<()> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, _: &[u8]) -> postcard::Result<()> {
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
         Ok(())
     }
 }

@@ -1,31 +1,47 @@
 //! Values as bytes.
 //!
 //! The encodings themselves are postcard's and rmp-serde's. The adapters in [`ser`] and [`de`] lie
-//! between those and a value's own code. They keep the reasons that postcard drops, refuse what it
-//! would get wrong, bound what a message can make a decoder do, and copy byte buffers whole.
+//! between those and a value's own code. They keep the reasons that postcard drops, refuse what an
+//! encoding would get wrong, bound what a message can make a decoder do, and copy byte buffers whole.
+//!
+//! Each value starts with a check word, by which its receiver knows whether it has read what was
+//! written. See [`fingerprint`].
 
 mod arguments;
 mod block;
 mod de;
+mod fingerprint;
 mod flaw;
 mod message;
+#[cfg(feature = "msgpack")]
+mod named;
+mod positional;
 mod ser;
 mod shapes;
+mod stack;
+mod wide;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(super) use arguments::decode_arguments;
-pub use arguments::{Arguments, next_argument};
+use arguments::List;
+pub use arguments::{ArgumentReader, Arguments};
 pub(super) use flaw::Flaw;
 pub(super) use message::Message;
-use shapes::Shapes;
+
+pub(super) const CHECK_BYTES: usize = 4;
+/// Is set in every check word, and in no other word that can follow a call's number.
+pub(super) const IS_CHECK: u32 = 1 << 31;
+const IS_STREAM: u32 = 1 << 30;
+const HAS_UPLOAD: u32 = 1 << 29;
+const FINGERPRINT_BITS: u32 = HAS_UPLOAD - 1;
 
 /// How a service's values travel. Both sides must choose the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Encoding {
-    /// The smallest and fastest. It has no field names, so both sides need the same types.
+    /// The smallest and fastest. It has no field names, so a call fails if its types differ between
+    /// the two sides.
     #[default]
     Postcard,
     /// Names each field and variant, so that versions of a type can differ.
@@ -33,90 +49,134 @@ pub enum Encoding {
     MessagePack,
 }
 
+/// What a procedure takes and gives besides single values.
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    /// It gives a stream.
+    pub is_stream: bool,
+    /// It takes one.
+    pub has_upload: bool,
+}
+
+/// Reads a result or an item. As a function, it spares its holders the bounds that it needs.
+pub(super) type Decoder<T> = fn(&[u8]) -> Result<T, Flaw>;
+
+impl Encoding {
+    #[inline(always)]
+    pub(super) fn decoder<T: Serialize + DeserializeOwned>(self) -> Decoder<T> {
+        match self {
+            Self::Postcard => |bytes| const { Schema::of::<T>(Self::Postcard) }.decode(bytes),
+            #[cfg(feature = "msgpack")]
+            Self::MessagePack => |bytes| const { Schema::of::<T>(Self::MessagePack) }.decode(bytes),
+        }
+    }
+}
+
 /// How values of one type are encoded.
 #[derive(Clone, Copy, Debug)]
 pub struct Schema {
-    pub(super) encoding: Encoding,
-    /// Decodes the type, to check its [shapes]. It is kept here because the code that encodes a value
-    /// has only the bound `Serialize`.
-    rehearse: fn(&[u8], &Shapes) -> Result<(), Flaw>,
+    codec: Codec,
+    /// The bits of the check word that are not the fingerprint's.
+    flags: u32,
+    /// What fingerprints start from.
+    seed: u64,
+}
+
+/// An encoding, with the way for a sender to try what its own type makes of some bytes. That is kept
+/// here because the code that encodes a value has only the bound `Serialize`.
+#[derive(Clone, Copy, Debug)]
+enum Codec {
+    Postcard(positional::Codec),
+    #[cfg(feature = "msgpack")]
+    MessagePack(named::Codec),
 }
 
 impl Schema {
-    /// The schema of `T`.
-    pub const fn of<T: DeserializeOwned>(encoding: Encoding) -> Self {
-        Self { encoding, rehearse: |bytes, shapes| postcard::<T>(bytes, Some(shapes)).map(drop) }
+    /// The schema of a result or an item.
+    pub const fn of<T: Serialize + DeserializeOwned>(encoding: Encoding) -> Self {
+        Self::new::<T>(encoding, None, IS_CHECK)
     }
 
-    /// Replaces the contents of `message` with `value`, after room for a header.
+    /// The schema of the arguments of a procedure of this `kind`.
+    pub(super) const fn of_arguments<A: Arguments>(encoding: Encoding, kind: Kind) -> Self {
+        let stream = if kind.is_stream { IS_STREAM } else { 0 };
+        let upload = if kind.has_upload { HAS_UPLOAD } else { 0 };
+        Self::new::<List<A>>(encoding, Some(A::NAMES), IS_CHECK | stream | upload)
+    }
+
+    const fn new<T: Serialize + DeserializeOwned>(
+        encoding: Encoding,
+        arguments: Option<&'static [&'static str]>,
+        flags: u32,
+    ) -> Self {
+        let codec = match encoding {
+            Encoding::Postcard => Codec::Postcard(positional::Codec::of::<T>()),
+            #[cfg(feature = "msgpack")]
+            Encoding::MessagePack => Codec::MessagePack(named::Codec::of::<T>(arguments)),
+        };
+        let mut seed = fingerprint::EMPTY;
+        let mut names = arguments;
+        while let Some([name, rest @ ..]) = names {
+            seed = fingerprint::mix_bytes(seed, name.as_bytes());
+            names = Some(rest);
+        }
+        Self { codec, flags, seed }
+    }
+
+    #[inline(always)]
+    pub(super) fn encoding(&self) -> Encoding {
+        match self.codec {
+            Codec::Postcard(_) => Encoding::Postcard,
+            #[cfg(feature = "msgpack")]
+            Codec::MessagePack(_) => Encoding::MessagePack,
+        }
+    }
+
+    /// Replaces the contents of `message` with `value`, after `room` bytes for a header.
     #[inline(always)]
     pub(super) fn encode<T: Serialize>(
         &self,
         value: &T,
+        room: usize,
         message: &mut Message,
     ) -> Result<(), Flaw> {
-        message.clear();
-        match self.encoding {
-            Encoding::Postcard => {
-                let writing = ser::Writing::positional::<T>(None);
-                writing.write(value, &mut postcard::Serializer { output: &mut *message })?;
-                if writing.has_new_shape() { self.check_shapes(value, message) } else { Ok(()) }
-            }
+        message.clear(room + CHECK_BYTES);
+        let fingerprint = match &self.codec {
+            Codec::Postcard(codec) => codec.encode(self.seed, value, message)?,
             #[cfg(feature = "msgpack")]
-            Encoding::MessagePack => {
-                let mut serializer = rmp_serde::Serializer::new(message).with_struct_map();
-                ser::Writing::named().write(value, &mut serializer)
-            }
-        }
+            Codec::MessagePack(codec) => codec.encode(self.seed, value, message)?,
+        };
+        message.put(room, self.flags | fingerprint as u32 & FINGERPRINT_BITS);
+        Ok(())
     }
 
-    /// `value` after room for a header.
-    pub(super) fn to_vec<T: Serialize>(self, value: &T) -> Result<Vec<u8>, Flaw> {
+    /// `value` after `room` bytes for a header.
+    pub(super) fn to_vec<T: Serialize>(self, value: &T, room: usize) -> Result<Vec<u8>, Flaw> {
         let mut message = Message::new();
-        self.encode(value, &mut message)?;
+        self.encode(value, room, &mut message)?;
         Ok(message.into_vec())
     }
 
-    /// Encodes `value` again, and decodes it, to see that its structs read what they write.
-    #[cold]
-    #[inline(never)]
-    fn check_shapes<T: Serialize>(&self, value: &T, message: &mut Message) -> Result<(), Flaw> {
-        let shapes = Shapes::default();
-        message.clear();
-        let output = &mut postcard::Serializer { output: &mut *message };
-        ser::Writing::positional::<T>(Some(&shapes)).write(value, output)?;
-        shapes.conclude(crate::rpc::unwind::shielded(|| (self.rehearse)(message.value(), &shapes)))
-    }
-}
-
-impl Encoding {
-    /// The value that `bytes` hold.
     #[inline(always)]
-    pub(super) fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Flaw> {
-        match self {
-            Self::Postcard => postcard(bytes, None),
+    pub(super) fn decode_arguments<A: Arguments>(&self, bytes: &[u8]) -> Result<A::Tuple, Flaw> {
+        self.decode(bytes).map(|List::<A>(arguments)| arguments)
+    }
+
+    /// The value that `bytes` hold, if it is the one that was sent.
+    #[inline(always)]
+    fn decode<T: Serialize + DeserializeOwned>(&self, bytes: &[u8]) -> Result<T, Flaw> {
+        let Some((check, bytes)) = bytes.split_first_chunk() else {
+            return Err(Flaw::other("the value is missing"));
+        };
+        let check = u32::from_be_bytes(*check);
+        if check & !FINGERPRINT_BITS != self.flags {
+            return Err(Flaw::mismatch("only one side has a stream, or an upload"));
+        }
+        let is_as_sent = |fingerprint: u64| (fingerprint as u32 ^ check) & FINGERPRINT_BITS == 0;
+        match &self.codec {
+            Codec::Postcard(_) => positional::decode(self.seed, bytes, is_as_sent),
             #[cfg(feature = "msgpack")]
-            Self::MessagePack => message_pack(bytes),
+            Codec::MessagePack(codec) => codec.decode(self.seed, bytes, is_as_sent),
         }
     }
-}
-
-#[inline(always)]
-fn postcard<T: DeserializeOwned>(bytes: &[u8], shapes: Option<&Shapes>) -> Result<T, Flaw> {
-    let mut decoder = postcard::Deserializer::from_bytes(bytes);
-    let value = de::Reading::new(false, bytes, shapes).read(&mut decoder)?;
-    match decoder.finalize() {
-        Ok([]) => Ok(value),
-        _ => Err(Flaw::mismatch("there are more bytes than the type has")),
-    }
-}
-
-#[cfg(feature = "msgpack")]
-#[inline(never)]
-fn message_pack<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Flaw> {
-    /// `untagged` and `flatten` walk a value a second time, where the stack is not watched.
-    const MAX_DEPTH: usize = 256;
-    let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
-    decoder.set_max_depth(MAX_DEPTH);
-    de::Reading::new(true, bytes, None).read(&mut decoder).map_err(Flaw::explained)
 }

@@ -1,38 +1,61 @@
 //! The adapter between a value and a serializer.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 
 use castaway::cast;
 use serde::ser::{self, Serialize, Serializer};
 
+use super::fingerprint::{Elements, Fingerprint, Part};
 use super::flaw::{Flaw, Stash};
 use super::shapes::{Shape, Shapes, TAG};
+use super::stack::Stack;
+use super::wide;
+
+type Name = &'static str;
+
+/// Longer text is not taken for a name.
+const MAX_NAME_BYTES: usize = 256;
 
 /// What the adapters of one value share.
 pub(super) struct Writing<'a> {
-    /// The name of the value's type, unless the encoding has names of its own for fields.
-    positional: Option<&'static str>,
+    /// Whether the encoding has the names of fields. If not, it knows them by their order.
+    is_named: bool,
+    /// The names to write into the outermost tuple, if that holds arguments and has not begun.
+    arguments: Cell<&'static [Name]>,
+    fingerprint: Fingerprint,
+    /// The fingerprint as it was just after the latest `Some`.
+    after_some: Cell<Option<u64>>,
+    stack: Stack,
+    /// Stands for the value's type, if what is new in that is wanted.
+    root: Option<usize>,
     has_new_shape: Cell<bool>,
     shapes: Option<&'a Shapes>,
+    new_fields: RefCell<Vec<(Shape, Name)>>,
     stash: Stash,
 }
 
 impl<'a> Writing<'a> {
     /// For an encoding that knows fields by their order. It records the `shapes`, if given.
     #[inline(always)]
-    pub fn positional<T>(shapes: Option<&'a Shapes>) -> Self {
-        Self { positional: Some(std::any::type_name::<T>()), shapes, ..Self::named() }
-    }
-
-    #[inline(always)]
-    pub fn named() -> Self {
+    pub fn positional(seed: u64, root: Option<usize>, shapes: Option<&'a Shapes>) -> Self {
         Self {
-            positional: None,
+            is_named: false,
+            arguments: Cell::new(&[]),
+            fingerprint: Fingerprint::new(seed),
+            after_some: None.into(),
+            stack: Stack::here(),
+            root,
             has_new_shape: false.into(),
-            shapes: None,
+            shapes,
+            new_fields: RefCell::default(),
             stash: Stash::default(),
         }
+    }
+
+    #[cfg(feature = "msgpack")]
+    pub fn named(seed: u64, root: Option<usize>, arguments: &'static [Name]) -> Self {
+        Self { is_named: true, arguments: arguments.into(), ..Self::positional(seed, root, None) }
     }
 
     #[inline(always)]
@@ -56,14 +79,25 @@ impl<'a> Writing<'a> {
         self.has_new_shape.get()
     }
 
+    /// The named fields and arguments of the value whose shapes are not marked as sound yet.
+    #[cfg(feature = "msgpack")]
+    pub fn take_new_fields(&self) -> Vec<(Shape, Name)> {
+        self.new_fields.take()
+    }
+
+    #[inline(always)]
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint.get()
+    }
+
     #[inline(always)]
     fn check<T>(&self, outcome: Result<T, impl Display>) -> Result<T, Flaw> {
         outcome.map_err(|error| self.stash.take_or(error, Flaw::other))
     }
 
     #[inline(always)]
-    fn begin(&self, name: &'static str, variant: u32, fields: usize) -> Option<Shape> {
-        let shape = Shape::new(self.positional?, name, variant, fields);
+    fn begin(&self, name: Name, variant: u32, fields: usize) -> Option<Shape> {
+        let shape = Shape::new(self.root.filter(|_| !self.is_named)?, name, variant, fields);
         self.shapes.inspect(|shapes| shapes.on_written(shape));
         if !shape.is_sound() {
             self.has_new_shape.set(true);
@@ -72,19 +106,50 @@ impl<'a> Writing<'a> {
     }
 
     #[inline(always)]
-    fn choose(&self, name: &'static str, index: u32, variant: &'static str) {
+    fn choose(&self, name: Name, index: u32, variant: Name) {
+        self.fingerprint.add_variant(index, variant);
         if let Some((shape, shapes)) = self.begin(name, index, TAG).zip(self.shapes) {
             shapes.on_field(shape, variant);
         }
     }
 
+    /// Notes that a named encoding has written `field` of the struct or variant `owner`.
     #[inline(always)]
-    fn check_length(&self, length: Option<usize>) -> Result<(), Flaw> {
-        if length.is_none() && self.positional.is_some() {
+    fn note_field(&self, owner: Name, field: Name) {
+        let Some(root) = self.root.filter(|_| self.is_named) else { return };
+        let shape = Shape::new(root, owner, 0, field.as_ptr().addr());
+        if !shape.is_sound() && !self.new_fields.borrow().contains(&(shape, field)) {
+            self.new_fields.borrow_mut().push((shape, field));
+        }
+    }
+
+    /// Starts a value that has others inside it.
+    #[inline(always)]
+    fn open(&self, part: Part) -> Result<(), Flaw> {
+        self.fingerprint.add(part);
+        self.stack.descend()
+    }
+
+    #[inline(always)]
+    fn open_collection(&self, part: Part, length: Option<usize>) -> Result<Elements, Flaw> {
+        if length.is_none() && !self.is_named {
             return Err(Flaw::unsupported(
                 "postcard cannot write a collection of unknown length, such as `flatten` makes",
             ));
         }
+        self.stack.descend()?;
+        Ok(self.fingerprint.begin(part))
+    }
+
+    /// Notes a value that MessagePack writes as nil, as it does `Some` of such a value.
+    #[inline(always)]
+    fn add_nil(&self, part: Part) -> Result<(), Flaw> {
+        if self.is_named && Some(self.fingerprint.get()) == self.after_some.get() {
+            return Err(Flaw::other(
+                "MessagePack would write `Some(None)`, `Some(())` or `Some` of a null as `None`; use an enum of your own",
+            ));
+        }
+        self.fingerprint.add(part);
         Ok(())
     }
 }
@@ -95,64 +160,115 @@ struct Inner<'a, T: ?Sized>(&'a T, &'a Writing<'a>);
 impl<T: Serialize + ?Sized> Serialize for Inner<'_, T> {
     #[inline(always)]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.1.write(self.0, serializer).map_err(|flaw| ser::Error::custom(self.1.stash.put(flaw)))
+        let outcome = self.1.write(self.0, serializer);
+        outcome.map_err(|flaw| ser::Error::custom(self.1.stash.put(flaw.one_level_up())))
     }
 }
 
-/// A serializer, or its state within a collection.
+/// A serializer, or its state within a tuple struct or a tuple variant.
 struct Adapter<'a, S>(S, &'a Writing<'a>);
 
+/// The state within a list or a map.
+struct Collection<'a, S>(S, &'a Writing<'a>, Elements);
+
+/// The state within a tuple, and the names that are still to be written if it holds arguments.
+struct Tuple<'a, S>(S, &'a Writing<'a>, &'static [Name]);
+
 /// The state within a struct or a variant that has named fields.
-struct Fields<'a, S>(Adapter<'a, S>, &'static str, Option<Shape>);
+struct Fields<'a, S> {
+    state: S,
+    writing: &'a Writing<'a>,
+    name: Name,
+    /// The name of the variant, or else of the struct.
+    owner: Name,
+    shape: Option<Shape>,
+}
 
 macro_rules! forward {
-    ($($method:ident($type:ty))*) => {$(
+    ($($method:ident($type:ty) $part:ident)*) => {$(
         #[inline(always)]
         fn $method(self, value: $type) -> Result<S::Ok, Flaw> {
+            self.1.fingerprint.add(Part::$part);
             self.1.check(self.0.$method(value))
         }
     )*};
 }
 
-type Name = &'static str;
+/// rmp-serde would write these as 16 bytes, which a type of the other sign takes too.
+macro_rules! forward_wide {
+    ($($method:ident($type:ty) $part:ident)*) => {$(
+        #[inline(always)]
+        fn $method(self, value: $type) -> Result<S::Ok, Flaw> {
+            self.1.fingerprint.add(Part::$part);
+            self.1.check(match (u64::try_from(value), i64::try_from(value)) {
+                _ if !self.1.is_named => self.0.$method(value),
+                (Ok(narrow), _) => self.0.serialize_u64(narrow),
+                (_, Ok(narrow)) => self.0.serialize_i64(narrow),
+                _ => self.0.collect_map([(wide::KEY, value.to_string())]),
+            })
+        }
+    )*};
+}
 
 impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     type Ok = S::Ok;
     type Error = Flaw;
-    type SerializeSeq = Adapter<'a, S::SerializeSeq>;
-    type SerializeTuple = Adapter<'a, S::SerializeTuple>;
+    type SerializeSeq = Collection<'a, S::SerializeSeq>;
+    type SerializeTuple = Tuple<'a, S::SerializeTuple>;
     type SerializeTupleStruct = Adapter<'a, S::SerializeTupleStruct>;
     type SerializeTupleVariant = Adapter<'a, S::SerializeTupleVariant>;
-    type SerializeMap = Adapter<'a, S::SerializeMap>;
+    type SerializeMap = Collection<'a, S::SerializeMap>;
     type SerializeStruct = Fields<'a, S::SerializeStruct>;
     type SerializeStructVariant = Fields<'a, S::SerializeStructVariant>;
 
     forward! {
-        serialize_bool(bool) serialize_char(char) serialize_f32(f32) serialize_f64(f64)
-        serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64) serialize_i128(i128)
-        serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64) serialize_u128(u128)
-        serialize_str(&str) serialize_bytes(&[u8])
+        serialize_bool(bool) Bool serialize_char(char) Char
+        serialize_f32(f32) F32 serialize_f64(f64) F64 serialize_i8(i8) I8 serialize_u8(u8) U8
+        serialize_i16(i16) Signed serialize_i32(i32) Signed serialize_i64(i64) Signed
+        serialize_u16(u16) Unsigned serialize_u32(u32) Unsigned serialize_u64(u64) Unsigned
+    }
+
+    forward_wide! { serialize_i128(i128) Signed serialize_u128(u128) Unsigned }
+
+    #[inline(always)]
+    fn serialize_str(self, text: &str) -> Result<S::Ok, Flaw> {
+        self.1.fingerprint.add(Part::Text);
+        // With `tag` and `flatten`, the names of variants and fields are written as plain text.
+        if self.1.is_named && text.len() <= MAX_NAME_BYTES {
+            self.1.fingerprint.add_name(text);
+        }
+        self.1.check(self.0.serialize_str(text))
+    }
+
+    #[inline(always)]
+    fn serialize_bytes(self, bytes: &[u8]) -> Result<S::Ok, Flaw> {
+        self.1.fingerprint.add_block(bytes.len());
+        self.1.check(self.0.serialize_bytes(bytes))
     }
 
     /// Serde reads what is inside `flatten` and `untagged` as if it were text, so addresses, times
     /// and their like must be written that way.
     #[inline(always)]
     fn is_human_readable(&self) -> bool {
-        self.1.positional.is_none()
+        self.1.is_named
     }
 
     #[inline(always)]
     fn serialize_none(self) -> Result<S::Ok, Flaw> {
+        self.1.add_nil(Part::None)?;
         self.1.check(self.0.serialize_none())
     }
 
     #[inline(always)]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<S::Ok, Flaw> {
+        self.1.open(Part::Some)?;
+        self.1.after_some.set(Some(self.1.fingerprint.get()));
         self.1.check(self.0.serialize_some(&Inner(value, self.1)))
     }
 
     #[inline(always)]
     fn serialize_unit(self) -> Result<S::Ok, Flaw> {
+        self.1.add_nil(Part::Unit)?;
         self.1.check(self.0.serialize_unit())
     }
 
@@ -165,6 +281,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     #[inline(always)]
     fn serialize_unit_variant(self, name: Name, index: u32, variant: Name) -> Result<S::Ok, Flaw> {
         self.1.choose(name, index, variant);
+        self.1.fingerprint.add(Part::Unit);
         self.1.check(self.0.serialize_unit_variant(name, index, variant))
     }
 
@@ -173,6 +290,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     where
         T: Serialize + ?Sized,
     {
+        self.1.stack.descend()?;
         self.1.check(self.0.serialize_newtype_struct(name, &Inner(value, self.1)))
     }
 
@@ -185,24 +303,27 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
         value: &T,
     ) -> Result<S::Ok, Flaw> {
         self.1.choose(name, index, variant);
+        self.1.stack.descend()?;
         self.1.check(self.0.serialize_newtype_variant(name, index, variant, &Inner(value, self.1)))
     }
 
     #[inline(always)]
     fn serialize_seq(self, length: Option<usize>) -> Result<Self::SerializeSeq, Flaw> {
-        self.1.check_length(length)?;
-        Ok(Adapter(self.1.check(self.0.serialize_seq(length))?, self.1))
+        let elements = self.1.open_collection(Part::List, length)?;
+        Ok(Collection(self.1.check(self.0.serialize_seq(length))?, self.1, elements))
     }
 
     #[inline(always)]
     fn serialize_map(self, length: Option<usize>) -> Result<Self::SerializeMap, Flaw> {
-        self.1.check_length(length)?;
-        Ok(Adapter(self.1.check(self.0.serialize_map(length))?, self.1))
+        let elements = self.1.open_collection(Part::Map, length)?;
+        Ok(Collection(self.1.check(self.0.serialize_map(length))?, self.1, elements))
     }
 
     #[inline(always)]
     fn serialize_tuple(self, length: usize) -> Result<Self::SerializeTuple, Flaw> {
-        Ok(Adapter(self.1.check(self.0.serialize_tuple(length))?, self.1))
+        self.1.open(Part::Tuple)?;
+        let names = self.1.arguments.take();
+        Ok(Tuple(self.1.check(self.0.serialize_tuple(length + names.len()))?, self.1, names))
     }
 
     #[inline(always)]
@@ -211,6 +332,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
         name: Name,
         length: usize,
     ) -> Result<Self::SerializeTupleStruct, Flaw> {
+        self.1.open(Part::Tuple)?;
         self.1.begin(name, 0, length);
         Ok(Adapter(self.1.check(self.0.serialize_tuple_struct(name, length))?, self.1))
     }
@@ -224,6 +346,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
         length: usize,
     ) -> Result<Self::SerializeTupleVariant, Flaw> {
         self.1.choose(name, index, variant);
+        self.1.open(Part::Tuple)?;
         self.1.begin(name, index, length);
         let state = self.0.serialize_tuple_variant(name, index, variant, length);
         Ok(Adapter(self.1.check(state)?, self.1))
@@ -231,8 +354,10 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
 
     #[inline(always)]
     fn serialize_struct(self, name: Name, length: usize) -> Result<Self::SerializeStruct, Flaw> {
-        let state = self.1.check(self.0.serialize_struct(name, length))?;
-        Ok(Fields(Adapter(state, self.1), name, self.1.begin(name, 0, length)))
+        let Self(serializer, writing) = self;
+        writing.open(Part::Struct)?;
+        let state = writing.check(serializer.serialize_struct(name, length))?;
+        Ok(Fields { state, writing, name, owner: name, shape: writing.begin(name, 0, length) })
     }
 
     #[inline(always)]
@@ -243,40 +368,108 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
         variant: Name,
         length: usize,
     ) -> Result<Self::SerializeStructVariant, Flaw> {
-        self.1.choose(name, index, variant);
-        let state = self.1.check(self.0.serialize_struct_variant(name, index, variant, length))?;
-        Ok(Fields(Adapter(state, self.1), name, self.1.begin(name, index, length)))
+        let Self(serializer, writing) = self;
+        writing.choose(name, index, variant);
+        writing.open(Part::Struct)?;
+        let state = serializer.serialize_struct_variant(name, index, variant, length);
+        let state = writing.check(state)?;
+        Ok(Fields {
+            state,
+            writing,
+            name,
+            owner: variant,
+            shape: writing.begin(name, index, length),
+        })
     }
 }
 
-macro_rules! collections {
-    ($($kind:ident: $($method:ident)*;)*) => {$(
+impl<S: ser::SerializeSeq> ser::SerializeSeq for Collection<'_, S> {
+    type Ok = S::Ok;
+    type Error = Flaw;
+
+    #[inline(always)]
+    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Flaw> {
+        let Self(state, writing, elements) = self;
+        writing.fingerprint.begin_element();
+        writing.check(state.serialize_element(&Inner(value, writing)))?;
+        writing.fingerprint.end_element(elements);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn end(self) -> Result<S::Ok, Flaw> {
+        self.1.fingerprint.end(self.2);
+        self.1.check(self.0.end())
+    }
+}
+
+impl<S: ser::SerializeMap> ser::SerializeMap for Collection<'_, S> {
+    type Ok = S::Ok;
+    type Error = Flaw;
+
+    #[inline(always)]
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Flaw> {
+        self.1.fingerprint.begin_element();
+        self.1.check(self.0.serialize_key(&Inner(key, self.1)))
+    }
+
+    #[inline(always)]
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Flaw> {
+        let Self(state, writing, elements) = self;
+        writing.check(state.serialize_value(&Inner(value, writing)))?;
+        writing.fingerprint.end_element(elements);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn end(self) -> Result<S::Ok, Flaw> {
+        self.1.fingerprint.end(self.2);
+        self.1.check(self.0.end())
+    }
+}
+
+impl<S: ser::SerializeTuple> ser::SerializeTuple for Tuple<'_, S> {
+    type Ok = S::Ok;
+    type Error = Flaw;
+
+    #[inline(always)]
+    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Flaw> {
+        let Self(state, writing, names) = self;
+        if let Some(name) = names.split_off_first() {
+            writing.note_field("", name);
+            writing.check(state.serialize_element(name))?;
+        }
+        writing.check(state.serialize_element(&Inner(value, writing)))
+    }
+
+    #[inline(always)]
+    fn end(self) -> Result<S::Ok, Flaw> {
+        self.1.fingerprint.add(Part::End);
+        self.1.check(self.0.end())
+    }
+}
+
+macro_rules! tuple_structs {
+    ($($kind:ident)*) => {$(
         impl<S: ser::$kind> ser::$kind for Adapter<'_, S> {
             type Ok = S::Ok;
             type Error = Flaw;
 
-            $(
-                #[inline(always)]
-                fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Flaw> {
-                    self.1.check(self.0.$method(&Inner(value, self.1)))
-                }
-            )*
+            #[inline(always)]
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Flaw> {
+                self.1.check(self.0.serialize_field(&Inner(value, self.1)))
+            }
 
             #[inline(always)]
             fn end(self) -> Result<S::Ok, Flaw> {
+                self.1.fingerprint.add(Part::End);
                 self.1.check(self.0.end())
             }
         }
     )*};
 }
 
-collections! {
-    SerializeSeq: serialize_element;
-    SerializeTuple: serialize_element;
-    SerializeTupleStruct: serialize_field;
-    SerializeTupleVariant: serialize_field;
-    SerializeMap: serialize_key serialize_value;
-}
+tuple_structs!(SerializeTupleStruct SerializeTupleVariant);
 
 macro_rules! structs {
     ($($kind:ident)*) => {$(
@@ -289,26 +482,28 @@ macro_rules! structs {
             where
                 T: Serialize + ?Sized,
             {
-                let Self(Adapter(state, writing), name, shape) = self;
+                let Self { state, writing, name, owner, shape } = self;
                 if let Some((shapes, shape)) = writing.shapes.zip(*shape) {
                     shapes.on_field(shape, field);
                 }
+                writing.note_field(owner, field);
+                writing.fingerprint.add_name(field);
                 let written = state.serialize_field(field, &Inner(value, writing));
                 writing.check(written).map_err(|flaw| flaw.within(name))
             }
 
             fn skip_field(&mut self, field: Name) -> Result<(), Flaw> {
-                let Self(Adapter(state, writing), name, _) = self;
-                if writing.positional.is_none() {
-                    return writing.check(state.skip_field(field));
+                if self.writing.is_named {
+                    return self.writing.check(self.state.skip_field(field));
                 }
                 let what = format_args!("`{field}` is skipped, which would shift the other fields");
-                Err(Flaw::unsupported(what).within(name))
+                Err(Flaw::unsupported(what).within(self.name))
             }
 
             #[inline(always)]
             fn end(self) -> Result<S::Ok, Flaw> {
-                self.0.1.check(self.0.0.end())
+                self.writing.fingerprint.add(Part::End);
+                self.writing.check(self.state.end())
             }
         }
     )*};

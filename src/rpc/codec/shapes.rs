@@ -17,7 +17,7 @@ static SOUND: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
 const PROBES: usize = 16;
 
 /// A struct, a variant's fields or the choice of a variant, as it was written.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Shape {
     key: u64,
     name: &'static str,
@@ -29,10 +29,10 @@ pub(super) struct Shape {
 pub(super) const TAG: usize = usize::MAX;
 
 impl Shape {
-    /// `root` names the whole value's type, which tells apart most structs that share a name.
+    /// `root` stands for the whole value's type, which tells apart most structs that share a name.
     #[inline(always)]
-    pub fn new(root: &'static str, name: &'static str, variant: u32, fields: usize) -> Self {
-        let parts = [root.as_ptr().addr(), name.as_ptr().addr(), variant as usize, fields];
+    pub fn new(root: usize, name: &'static str, variant: u32, fields: usize) -> Self {
+        let parts = [root, name.as_ptr().addr(), variant as usize, fields];
         let mix = |key: u64, part| {
             (key.rotate_left(26) ^ part as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)
         };
@@ -49,7 +49,7 @@ impl Shape {
         self.places().any(|place| place.load(Ordering::Relaxed) == self.key)
     }
 
-    fn mark_sound(self) {
+    pub fn mark_sound(self) {
         let claim = |place: &AtomicU64| {
             place.compare_exchange(0, self.key, Ordering::Relaxed, Ordering::Relaxed).is_ok()
         };

@@ -4,11 +4,10 @@
 use super::pending::Pending;
 use crate::rpc::Rpc;
 use crate::rpc::answer::Answer;
-use crate::rpc::codec::Flaw;
 use crate::rpc::intercept::{CallInfo, Observation};
 use crate::rpc::metadata::Metadata;
 use crate::rpc::procedure::Procedure;
-use crate::rpc::wire::{self, ANSWER, AnswerCode, HAS_METADATA, LONG_BYTES, ONE_WAY};
+use crate::rpc::wire::{self, ANSWER, AnswerCode, HAS_METADATA, LONG_BYTES};
 use crate::{Request, State};
 
 /// Long results go on their own channel only while fewer bytes than this wait for the peer. Beyond
@@ -39,7 +38,7 @@ impl Rpc {
             metadata = Metadata::decode(rest).map(|(metadata, after)| (rest = after, metadata).1);
         }
         let Some(metadata) = metadata else {
-            let answer = Answer::bad_arguments(&Flaw::other("the metadata cannot be read"));
+            let answer = Answer::invalid_arguments("the metadata cannot be read");
             reply(request, self.pending, number, answer, &mut Observation::default());
             return None;
         };
@@ -81,9 +80,6 @@ pub(in crate::rpc) fn reply(
     observation: &mut Observation,
 ) {
     let peer = request.peer();
-    if number == ONE_WAY && answer.code == AnswerCode::Done {
-        return observation.finish_with(None);
-    }
     answer.fit(request.max_message_bytes(peer));
     observation.finish(|| answer.error());
     if answer.message.len() > LONG_BYTES

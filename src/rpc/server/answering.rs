@@ -7,7 +7,7 @@ use super::pending::{Pending, PendingCall, calls_of};
 use super::token::{CallKey, Charge, Command};
 use crate::rpc::answer::Answer;
 use crate::rpc::unwind::shielded;
-use crate::rpc::wire::{self, AnswerCode, HEADER_BYTES, LATE_ANSWER, LONG_BYTES, ONE_WAY};
+use crate::rpc::wire::{self, AnswerCode, HEADER_BYTES, LATE_ANSWER, LONG_BYTES};
 use crate::{Context, Failure, Peer, Returned};
 
 /// Iterators are drawn from for about this long at a time. Then their items are sent.
@@ -121,17 +121,9 @@ impl Pending {
                 self.let_go(&entry.token);
             }
         }
-        if number as u32 != ONE_WAY {
-            let is_long = code == AnswerCode::Done && answer.message.len() > LONG_BYTES;
-            let to = self.long_answers(context, peer).filter(|_| is_long).unwrap_or(peer);
-            self.outbox.send(
-                context,
-                to,
-                LATE_ANSWER,
-                answer.numbered(number as u32, count),
-                charge,
-            );
-        }
+        let is_long = code == AnswerCode::Done && answer.message.len() > LONG_BYTES;
+        let to = self.long_answers(context, peer).filter(|_| is_long).unwrap_or(peer);
+        self.outbox.send(context, to, LATE_ANSWER, answer.numbered(number, count), charge);
     }
 
     /// The channel that `peer` has asked for long results on, while that can be used.
@@ -209,7 +201,7 @@ impl Pending {
         {
             let too_large = Answer::bare(AnswerCode::ResultTooLarge);
             match AnswerCode::of(word) {
-                AnswerCode::Item => self.cut_short(context, (peer, number.into()), too_large),
+                AnswerCode::Item => self.cut_short(context, (peer, number), too_large),
                 AnswerCode::Done => self.post(context, [peer; 2], number, too_large),
                 code => self.post(context, [peer; 2], number, Answer::bare(code)),
             }

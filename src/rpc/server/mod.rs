@@ -17,6 +17,8 @@ pub(super) use pending::Pending;
 pub(super) use pending::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS};
 pub use responder::{Responder, Sink};
 pub use serve::Later;
+#[cfg(feature = "tokio")]
+pub(super) use serve::PolledService;
 pub(super) use serve::install;
 #[cfg(feature = "tokio")]
 pub(super) use token::{ReplyHandle, Token};

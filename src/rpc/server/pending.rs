@@ -36,7 +36,6 @@ pub(in crate::rpc) struct Pending {
     total_queued: Arc<AtomicUsize>,
     pub max_calls: usize,
     pub max_bytes: usize,
-    one_way_calls: u32,
     pub(super) mailbox: Arc<Mailbox<Command>>,
     pub(super) outbox: Outbox<Charge>,
     pub(super) interceptors: Interceptors,
@@ -85,7 +84,7 @@ pub(super) struct PeerLoad {
 
 /// The keys of all the calls of `peer`.
 pub(super) fn calls_of(peer: Peer) -> RangeInclusive<CallKey> {
-    (peer, 0)..=(peer, u64::MAX)
+    (peer, 0)..=(peer, u32::MAX)
 }
 
 impl Pending {
@@ -99,7 +98,6 @@ impl Pending {
             total_queued: Arc::default(),
             max_calls: DEFAULT_MAX_CALLS,
             max_bytes: DEFAULT_MAX_BYTES,
-            one_way_calls: 0,
             mailbox: Arc::default(),
             outbox: Outbox::new(),
             interceptors: Interceptors::default(),
@@ -166,7 +164,7 @@ impl Pending {
     pub fn reserve(
         &mut self,
         context: &mut Context,
-        (peer, number): (Peer, u32),
+        key @ (peer, _): CallKey,
         kept_bytes: usize,
         max_items: usize,
     ) -> Result<Arc<Token>, Answer> {
@@ -174,15 +172,10 @@ impl Pending {
             self.read_mailbox(context);
         }
         self.mailbox.attach(|| context.waker());
-        let mut key = (peer, u64::from(number));
-        if number == ONE_WAY {
-            self.one_way_calls = self.one_way_calls.wrapping_add(1);
-            key.1 |= u64::from(self.one_way_calls) << 32;
-        }
         let is_full = self.has_max_bytes(peer)
             || self.load(peer).held.calls >= self.max_calls
             || self.total.calls >= self.max_calls.saturating_mul(PEERS_AT_THE_LIMIT);
-        if self.load(peer).is_closing && number != ONE_WAY {
+        if self.load(peer).is_closing {
             return Err(Answer::draining());
         } else if is_full || self.entries.contains_key(&key) {
             return Err(Answer::bare(AnswerCode::Busy));
@@ -241,7 +234,7 @@ impl Pending {
 
     /// Cancels the calls of a peer that has gone. One-way calls run on, as nobody waits for them.
     pub(super) fn on_lost(&mut self, context: &mut Context, peer: Peer) {
-        let wanted = (peer, 0)..(peer, ONE_WAY.into());
+        let wanted = (peer, 0)..(peer, ONE_WAY);
         while let Some((&call, _)) = self.entries.range(wanted.clone()).next() {
             self.cut_short(context, call, Answer::bare(AnswerCode::Cancelled));
         }

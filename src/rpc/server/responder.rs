@@ -14,16 +14,17 @@ use crate::rpc::wire::AnswerCode;
 ///
 /// If it is dropped instead, the caller gets [`Error::Abandoned`](crate::rpc::Error::Abandoned).
 #[must_use = "a dropped responder fails its call"]
-pub struct Responder<R>(ReplyHandle, Schema, PhantomData<fn(R)>);
+pub struct Responder<R>(ReplyHandle, &'static Schema, PhantomData<fn(R)>);
 
 impl<R: Serialize> Responder<R> {
-    pub(super) fn new(handle: ReplyHandle, schema: Schema) -> Self {
+    pub(super) fn new(handle: ReplyHandle, schema: &'static Schema) -> Self {
         Self(handle, schema, PhantomData)
     }
 
     /// Sends the result, with the endpoint's current or next poll. A close sends it first.
     pub fn respond(mut self, result: R) {
-        self.0.finish(Answer::of(AnswerCode::Done, self.1, &result));
+        let answer = Answer::result(self.0.token.number(), self.1, &result);
+        self.0.finish(answer);
     }
 
     /// Whether nobody wants the result: the call is one-way, or the caller has cancelled, passed
@@ -39,10 +40,10 @@ impl<R: Serialize> Responder<R> {
 /// If it is dropped without [`finish`](Self::finish) or [`feed`](Self::feed), the caller gets the
 /// items so far, and then [`Error::Abandoned`](crate::rpc::Error::Abandoned).
 #[must_use = "a dropped sink fails its call"]
-pub struct Sink<T>(ReplyHandle, Schema, PhantomData<fn(T)>);
+pub struct Sink<T>(ReplyHandle, &'static Schema, PhantomData<fn(T)>);
 
 impl<T: Serialize> Sink<T> {
-    pub(super) fn new(handle: ReplyHandle, schema: Schema) -> Self {
+    pub(super) fn new(handle: ReplyHandle, schema: &'static Schema) -> Self {
         Self(handle, schema, PhantomData)
     }
 
@@ -51,7 +52,7 @@ impl<T: Serialize> Sink<T> {
     pub fn feed(mut self, items: impl IntoIterator<Item = T, IntoIter: Send + 'static>) {
         let (mut items, schema) = (items.into_iter(), self.1);
         self.0.feed(Box::new(move || match items.next() {
-            Some(item) => Answer::of(AnswerCode::Item, schema, &item),
+            Some(item) => Answer::item(schema, &item),
             None => Answer::bare(AnswerCode::End),
         }));
     }
@@ -66,7 +67,7 @@ impl<T: Serialize> Sink<T> {
         if self.is_cancelled() || self.0.has_finished() || !self.0.token.has_room() {
             return Err(item);
         }
-        match Answer::of(AnswerCode::Item, self.1, &item) {
+        match Answer::item(self.1, &item) {
             failure if failure.code.is_final() => self.0.finish(failure),
             item => self.0.token.send(item),
         }

@@ -11,12 +11,12 @@ use super::pending::Pending;
 use super::responder::{Responder, Sink};
 use super::token::ReplyHandle;
 use crate::rpc::answer::Answer;
-use crate::rpc::codec::{Arguments, Message, Schema, decode_arguments};
+use crate::rpc::codec::{Arguments, Message, Schema};
 use crate::rpc::intercept::Observation;
 use crate::rpc::procedure::{PING, Procedure};
 use crate::rpc::unwind::shielded;
 use crate::rpc::window::POLLED_ITEMS;
-use crate::rpc::wire::{self, ANSWER, AnswerCode, LONG_BYTES, ONE_WAY};
+use crate::rpc::wire::{self, ANSWER, AnswerCode, LONG_BYTES, NUMBER_BYTES};
 use crate::rpc::{Metadata, Rpc};
 use crate::{Builder, Event, Request, State};
 
@@ -26,13 +26,13 @@ pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Pending> {
     let key = builder.state(Pending::new());
     builder.on_request_with(wire::CREDIT_OR_CANCEL, key, |pending, mut request, message| {
         if let Some((number, credit, _)) = wire::split(message) {
-            let call = (request.peer(), number.into());
+            let call = (request.peer(), number);
             pending.on_credit_or_cancel(&mut request, call, credit);
         }
     });
     builder.on_request_with(wire::UPLOAD, key, |pending, mut request, message| {
         if let Some((number, word, value)) = wire::split(message) {
-            let call = (request.peer(), number.into());
+            let call = (request.peer(), number);
             pending.on_upload(&mut request, call, word, value);
         }
     });
@@ -68,10 +68,19 @@ fn on_ping(pending: &mut Pending, mut request: Request<'_>, message: &[u8]) {
     }
 }
 
+/// Is among the states of an endpoint that serves a polled procedure.
+pub(in crate::rpc) struct PolledService;
+
+fn mark_polled(builder: &mut Builder) {
+    if builder.find_state::<PolledService>().is_none() {
+        builder.state(PolledService);
+    }
+}
+
 /// Becomes a procedure's responder or sink.
 #[doc(hidden)]
 #[expect(missing_debug_implementations, reason = "only the macro sees it")]
-pub struct Later(ReplyHandle, Schema);
+pub struct Later(ReplyHandle, &'static Schema);
 
 impl<R: Serialize> From<Later> for Responder<R> {
     fn from(later: Later) -> Self {
@@ -92,8 +101,9 @@ impl Rpc {
         builder: &mut Builder,
         procedure: impl Fn() -> &'static Procedure + Send + 'static,
         key: State<S>,
-        run: impl Fn(&mut S, &mut Caller<'_>, A) -> R + Send + 'static,
+        run: impl Fn(&mut S, &mut Caller<'_>, A::Tuple) -> R + Send + 'static,
     ) {
+        mark_polled(builder);
         let (mut answer, mut is_plain) = (Message::new(), None::<Arc<AtomicBool>>);
         builder.on_request_with(procedure().id, key, move |service, mut request, message| {
             // `procedure` is a function so that the compiler sees its encoding as a constant here.
@@ -103,26 +113,27 @@ impl Rpc {
             let plain =
                 wire::split(message).filter(|it| it.1 == 0 && is_plain.load(Ordering::Relaxed));
             let Some((number, _, bytes)) = plain else {
-                return self
-                    .run_fn(request, procedure, message, |caller, it| run(service, caller, it));
+                return self.run_fn::<A, R>(request, procedure, message, |caller, it| {
+                    run(service, caller, it)
+                });
             };
             let unobserved = |request, answer| {
                 reply(request, self.pending, number, answer, &mut Observation::default());
             };
-            let arguments = match decode_arguments(procedure.arguments.encoding, bytes) {
+            let arguments = match procedure.arguments.decode_arguments::<A>(bytes) {
                 Ok(arguments) => arguments,
-                Err(flaw) => return unobserved(request, Answer::bad_arguments(&flaw)),
+                Err(flaw) => return unobserved(request, Answer::invalid_arguments(flaw)),
             };
             let (peer, context) = (request.peer(), &mut *request);
             let caller =
                 &mut Caller { context, rpc: self, peer, deadline: None, metadata: &NO_METADATA };
             let result = run(service, caller, arguments);
-            if number == ONE_WAY {
-                return;
+            if wire::is_one_way(number) {
+                return request.reply(ANSWER, &AnswerCode::Done.header(number, 0));
             }
-            match procedure.result.encode(&result, &mut answer) {
-                Ok(()) if answer.value().len() <= LONG_BYTES => {
-                    request.reply(ANSWER, answer.with_header(AnswerCode::Done.header(number, 0)))
+            match procedure.result.encode(&result, NUMBER_BYTES, &mut answer) {
+                Ok(()) if answer.bytes().len() <= LONG_BYTES => {
+                    request.reply(ANSWER, answer.put(0, number))
                 }
                 Ok(()) => {
                     let message = std::mem::replace(&mut answer, Message::new()).into_vec();
@@ -130,7 +141,7 @@ impl Rpc {
                 }
                 Err(flaw) => {
                     answer = Message::new();
-                    unobserved(request, Answer::bad_result(&flaw))
+                    unobserved(request, Answer::invalid_result(flaw))
                 }
             }
         });
@@ -143,18 +154,16 @@ impl Rpc {
         request: Request<'_>,
         procedure: &'static Procedure,
         message: &[u8],
-        run: impl FnOnce(&mut Caller<'_>, A) -> R,
+        run: impl FnOnce(&mut Caller<'_>, A::Tuple) -> R,
     ) {
-        let Some((mut request, mut call, arguments)) = self.unpack(request, procedure, message)
+        let Some((mut request, mut call, arguments)) =
+            self.unpack::<A>(request, procedure, message)
         else {
             return;
         };
         let result =
             call.info.trace.in_scope(|| run(&mut self.caller(&mut request, &call), arguments));
-        let answer = match call.number {
-            ONE_WAY => Answer::bare(AnswerCode::Done),
-            _ => Answer::of(AnswerCode::Done, procedure.result, &result),
-        };
+        let answer = Answer::result(call.number, &procedure.result, &result);
         reply(request, self.pending, call.number, answer, &mut call.observation);
     }
 
@@ -163,12 +172,13 @@ impl Rpc {
         self,
         builder: &mut Builder,
         procedure: &'static Procedure,
-        is_stream: bool,
         key: State<S>,
-        run: impl Fn(&mut S, &mut Caller<'_>, A, Later) + Send + 'static,
+        run: impl Fn(&mut S, &mut Caller<'_>, A::Tuple, Later) + Send + 'static,
     ) {
+        mark_polled(builder);
         builder.on_request_with(procedure.id, key, move |service, request, message| {
-            let Some((mut request, mut call, arguments)) = self.unpack(request, procedure, message)
+            let Some((mut request, mut call, arguments)) =
+                self.unpack::<A>(request, procedure, message)
             else {
                 return;
             };
@@ -185,14 +195,17 @@ impl Rpc {
                     return reply(request, self.pending, number, refusal, &mut call.observation);
                 }
             };
-            if is_stream {
+            if procedure.kind.is_stream || wire::is_one_way(number) {
                 handle.token.send(Answer::bare(AnswerCode::Accepted));
             }
             let (caller, later) =
-                (&mut self.caller(&mut request, &call), Later(handle, procedure.result));
+                (&mut self.caller(&mut request, &call), Later(handle, &procedure.result));
             let run = || call.info.trace.in_scope(|| run(service, caller, arguments, later));
-            // The responder reports a panic as it is dropped, unless the call is one-way.
-            if number == ONE_WAY { run() } else { _ = shielded(run) }
+            // The responder reports a panic as it is dropped. A one-way caller may wait only until its
+            // request is confirmed, so it is told with that.
+            if shielded(run).is_none() && wire::is_one_way(number) {
+                request.reply(ANSWER, &AnswerCode::Panicked.header(number, 0));
+            }
         });
     }
 
@@ -202,12 +215,12 @@ impl Rpc {
         request: Request<'a>,
         procedure: &'static Procedure,
         message: &[u8],
-    ) -> Option<(Request<'a>, Admitted, A)> {
+    ) -> Option<(Request<'a>, Admitted, A::Tuple)> {
         let (request, mut call) = self.admit(request, procedure, message)?;
-        match decode_arguments(procedure.arguments.encoding, &message[call.arguments_at..]) {
+        match procedure.arguments.decode_arguments::<A>(&message[call.arguments_at..]) {
             Ok(arguments) => Some((request, call, arguments)),
             Err(flaw) => {
-                let answer = Answer::bad_arguments(&flaw);
+                let answer = Answer::invalid_arguments(flaw);
                 reply(request, self.pending, call.number, answer, &mut call.observation);
                 None
             }

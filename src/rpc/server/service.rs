@@ -63,8 +63,9 @@ macro_rules! __rpc_service {
                 $($crate::__rpc_shared! {
                     @if_present [$(#[$doc])*]
                     <__Service: $service>(rpc: $crate::rpc::Rpc, builder: &mut $crate::Builder, key: $crate::State<__Service>) {
-                        $crate::__rpc_shared! { @arguments $encoding $($arg: $type $(= $default)?),* }
-                        let procedure = || $crate::__rpc_shared!(@procedure $service $name $encoding ($($type,)*) [$($result)?]);
+                        $($($crate::__rpc_shared! { @allow_default $encoding $default })?)*
+                        $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
+                        let procedure = || $crate::__rpc_shared!(@procedure $service $name $encoding $kind [] [$($result)?]);
                         $crate::__rpc_service! { @serve $kind rpc builder key procedure $service $name($($arg),*) }
                     }
                 })*
@@ -89,7 +90,8 @@ macro_rules! __rpc_service {
                 #[inline]
                 #[allow(clippy::too_many_arguments)]
                 pub fn $name(&self, $($arg: $type),*) -> $crate::__rpc_service!(@call $kind ($($type,)*), $($result)?) {
-                    let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding ($($type,)*) [$($result)?]);
+                    $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
+                    let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [] [$($result)?]);
                     <$crate::__rpc_service!(@call $kind ($($type,)*), $($result)?)>::new(self.0, self.1, procedure, ($($arg,)*))
                 }
             )*
@@ -127,16 +129,13 @@ macro_rules! __rpc_service {
         ::core::compile_error!("a procedure starts with `fn`, `deferred` or `stream`; for async ones, use `aio::service!`");
     };
 
-    (@is_stream stream) => { true };
-    (@is_stream $kind:tt) => { false };
     (@serve fn $rpc:ident $builder:ident $key:ident $procedure:ident $service:ident $name:ident($($arg:ident),*)) => {
-        $rpc.serve_fn($builder, $procedure, $key, |service, caller, __Arguments { $($arg),* }| {
+        $rpc.serve_fn::<_, __Arguments, _>($builder, $procedure, $key, |service, caller, ($($arg,)*)| {
             $service::$name(service, caller, $($arg),*)
         });
     };
     (@serve $kind:ident $rpc:ident $builder:ident $key:ident $procedure:ident $service:ident $name:ident($($arg:ident),*)) => {
-        let is_stream = $crate::__rpc_service!(@is_stream $kind);
-        $rpc.serve_later($builder, $procedure(), is_stream, $key, |service, caller, __Arguments { $($arg),* }, later| {
+        $rpc.serve_later::<_, __Arguments>($builder, $procedure(), $key, |service, caller, ($($arg,)*), later| {
             $service::$name(service, caller, $($arg,)* later.into())
         });
     };

@@ -7,7 +7,7 @@ use crate::Peer;
 use crate::rpc::answer::Answer;
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::window::Window;
-use crate::rpc::wire::{AnswerCode, HEADER_BYTES, ONE_WAY};
+use crate::rpc::wire::{AnswerCode, HEADER_BYTES, is_one_way};
 
 /// A peer's streams stop while this many bytes wait to be posted to it.
 const STREAMS_STOP_AT: usize = 4 << 20;
@@ -16,9 +16,8 @@ const RESUME_BELOW: usize = 2 << 20;
 /// About what a waiting answer takes besides its bytes.
 const OVERHEAD_BYTES: usize = 128;
 
-/// A call's peer, and its number in the low half. One-way calls all have one number, so they are
-/// told apart by the high half.
-pub(super) type CallKey = (Peer, u64);
+/// A call's peer and its number.
+pub(super) type CallKey = (Peer, u32);
 
 /// Gives the next encoded item of a stream, or its end.
 pub(super) type ItemSource = Box<dyn FnMut() -> Answer + Send>;
@@ -103,7 +102,7 @@ pub(in crate::rpc) struct Token {
 
 impl Token {
     pub fn number(&self) -> u32 {
-        self.key.1 as u32
+        self.key.1
     }
 
     /// Whether the call has had its final answer, perhaps without its procedure.
@@ -113,7 +112,7 @@ impl Token {
 
     /// Whether nobody wants the answer.
     pub fn is_cancelled(&self) -> bool {
-        self.is_over() || self.number() == ONE_WAY
+        self.is_over() || is_one_way(self.number())
     }
 
     pub(super) fn end(&self) {

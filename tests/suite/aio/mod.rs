@@ -2,6 +2,7 @@
 
 mod around;
 mod calls;
+mod outcomes;
 mod staying_up;
 mod streams;
 

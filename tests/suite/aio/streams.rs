@@ -4,7 +4,7 @@ use amcell::rpc::Error;
 
 use super::*;
 use crate::rig::Rig;
-use crate::rpc_wire::{ANSWER, LATE, Raw, UPLOAD};
+use crate::rpc_wire::{ANSWER, HAS_UPLOAD, LATE, Raw, UPLOAD, check};
 
 #[tokio::test]
 async fn a_stream_is_made_only_as_it_is_read_and_stops_when_dropped() {
@@ -122,17 +122,19 @@ async fn as_raw_peer(server: &Server, test: fn(&mut Raw)) {
 async fn an_upload_that_breaks_the_rules_ends_and_holds_nothing() {
     let (server, _, lab) = start(|it| it.max_running(1)).await;
     as_raw_peer(&server, |raw| {
-        raw.send("Lab.measure", "ffffffff 00000000 09 00")
-            .expect(ANSWER, "ffffffff 03 000000 02 ..");
+        let check = check(HAS_UPLOAD, &["most", "waits"], "tuple unsigned bool end");
+        raw.send("Lab.measure/Postcard", &format!("ffffffff {check} 09 00"))
+            .expect(ANSWER, "ffffffff 03 000000 ..");
         // An item and an end that are out of step, and a code that no upload has.
         for message in ["N 01 000001 00", "N 02 000001", "N 00 000000"] {
-            raw.send("Lab.measure", "N 00000000 09 00").expect(LATE, "N 0c 000000");
-            raw.send(UPLOAD, message).expect(LATE, "N 06 000000 05 ..");
+            raw.send("Lab.measure/Postcard", &format!("N {check} 09 00"))
+                .expect(LATE, "N 0c 000000");
+            raw.send(UPLOAD, message).expect(LATE, "N 0f 000000 ..");
         }
         // One item more than the window has.
-        raw.send("Lab.measure", "N 00000000 09 01").expect(LATE, "N 0c 000000");
+        raw.send("Lab.measure/Postcard", &format!("N {check} 09 01")).expect(LATE, "N 0c 000000");
         (0..1025).for_each(|item| _ = raw.send(UPLOAD, &format!("N 01 {item:06x} 00")));
-        raw.expect(LATE, "N 06 000000 05 ..");
+        raw.expect(LATE, "N 0f 000000 ..");
     })
     .await;
     lab.zeros(1).await.unwrap();

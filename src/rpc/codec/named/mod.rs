@@ -1,0 +1,133 @@
+//! MessagePack, which names arguments, fields and variants, so that two sides can differ in them.
+//!
+//! If the fingerprints agree, the two types are alike as far as this value goes. If not, the receiver
+//! writes what it has read, and takes the value only if that still has all that was sent.
+
+mod compare;
+mod defaults;
+
+use rmpv::ValueRef;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::de::{KnownNames, Reading};
+use super::ser::Writing;
+use super::{Flaw, Message};
+use compare::Comparison;
+use defaults::Defaults;
+
+/// `untagged` and `flatten` walk a value a second time, where the stack is not watched.
+const MAX_DEPTH: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Codec {
+    /// The names of the arguments, if the type is a list of those.
+    arguments: Option<&'static [&'static str]>,
+    /// Decodes the type and encodes it again, which shows the defaults of what was left out.
+    rewrite: fn(&Self, &[u8]) -> Result<Vec<u8>, Flaw>,
+}
+
+impl Codec {
+    pub const fn of<T: Serialize + DeserializeOwned>(
+        arguments: Option<&'static [&'static str]>,
+    ) -> Self {
+        Self { arguments, rewrite: |codec, bytes| codec.to_vec(&read::<T>(bytes, None)?) }
+    }
+
+    /// Adds `value` and its type's [defaults] to `message`, and returns its fingerprint.
+    #[inline(never)]
+    pub fn encode<T: Serialize>(
+        &self,
+        seed: u64,
+        value: &T,
+        message: &mut Message,
+    ) -> Result<u64, Flaw> {
+        let root = self.rewrite as usize ^ seed as usize;
+        let start = message.bytes().len();
+        let writing = self.write(seed, Some(root), value, &mut *message)?;
+        let new_fields = writing.take_new_fields();
+        if !new_fields.is_empty() {
+            defaults::learn(self, root, &message.bytes()[start..], &new_fields);
+        }
+        defaults::append(root, message);
+        Ok(writing.fingerprint())
+    }
+
+    /// The value in `bytes`, if its fingerprint `is_as_sent` or it has lost nothing.
+    #[inline(never)]
+    pub fn decode<T: Serialize + DeserializeOwned>(
+        &self,
+        seed: u64,
+        bytes: &[u8],
+        is_as_sent: impl FnOnce(u64) -> bool,
+    ) -> Result<T, Flaw> {
+        let (bytes, defaults) = Defaults::split_off(bytes)?;
+        let value = read(bytes, None)?;
+        if is_as_sent(self.write(seed, None, &value, std::io::sink())?.fingerprint()) {
+            return Ok(value);
+        }
+        drop(value);
+        let known_names = KnownNames::default();
+        let value = read(bytes, Some(&known_names))?;
+        let kept = self.to_vec(&value)?;
+        let comparison = Comparison::new(defaults, known_names.take(), bytes.len());
+        match self.arguments {
+            Some(_) => comparison.of_arguments(&parse(bytes)?, &parse(&kept)?)?,
+            None => comparison.of_values(&parse(bytes)?, &parse(&kept)?)?,
+        }
+        Ok(value)
+    }
+
+    fn write<T: Serialize>(
+        &self,
+        seed: u64,
+        root: Option<usize>,
+        value: &T,
+        output: impl std::io::Write,
+    ) -> Result<Writing<'static>, Flaw> {
+        let writing = Writing::named(seed, root, self.arguments.unwrap_or_default());
+        writing.write(value, &mut rmp_serde::Serializer::new(output).with_struct_map())?;
+        Ok(writing)
+    }
+
+    fn to_vec<T: Serialize>(self, value: &T) -> Result<Vec<u8>, Flaw> {
+        let mut message = Message::new();
+        self.write(0, None, value, &mut message)?;
+        Ok(message.into_vec())
+    }
+}
+
+fn read<T: DeserializeOwned>(bytes: &[u8], known_names: Option<&KnownNames>) -> Result<T, Flaw> {
+    let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
+    decoder.set_max_depth(MAX_DEPTH);
+    let mut reading = Reading::new(true, bytes, None);
+    reading.known_names = known_names;
+    reading.read(&mut decoder).map_err(|flaw| {
+        // The adapters keep only the text of rmp-serde's own errors.
+        if flaw.to_string().ends_with(&rmp_serde::decode::Error::DepthLimitExceeded.to_string()) {
+            let reason = "the value is nested too deeply: MessagePack stops at a depth of";
+            return Flaw::other(format_args!("{reason} {MAX_DEPTH}"));
+        }
+        flaw
+    })
+}
+
+/// The value that `bytes` start with, as a tree.
+fn parse(mut bytes: &[u8]) -> Result<ValueRef<'_>, Flaw> {
+    rmpv::decode::read_value_ref(&mut bytes).map_err(Flaw::other)
+}
+
+fn bytes_of(value: &ValueRef) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    rmpv::encode::write_value_ref(&mut bytes, value).expect("a vector takes any bytes");
+    bytes
+}
+
+fn text_of<'a>(value: &'a ValueRef) -> Option<&'a str> {
+    if let ValueRef::String(text) = value { text.as_str() } else { None }
+}
+
+/// The names and the values of a list of arguments, in turns. With no arguments, that is nil.
+fn names_and_values<'a>(arguments: &'a ValueRef<'a>) -> &'a [ValueRef<'a>] {
+    arguments.as_array().map_or(&[], Vec::as_slice)
+}
