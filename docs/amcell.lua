@@ -12,7 +12,8 @@ local CONTROLS = { [0] = "link", "hello", "challenge", "join", "welcome", "refus
 local FOLLOWERS = { [0] = "status", "status", "ranges", "path challenge", "path response", "padding", "size acknowledgement", "Noise message" }
 local RECEIPTS = { [0] = "handled", "unknown handler", "wrong size", "panicked", "too large", "overloaded", "reply too large" }
 local REFUSALS = { [0] = "other version", "key required", "key unexpected", "wrong key", "too many peers",
-    "encryption required", "cannot encrypt", "identity required", "identity unexpected", "wrong server", "unknown client" }
+    "encryption required", "cannot encrypt", "identity required", "identity unexpected", "wrong server", "unknown client",
+    "not accepting" }
 local FEATURES = { [0] = "none", [1] = "can encrypt", [3] = "encrypts", [7] = "encrypts with an identity" }
 -- The version in the link cell of an encrypted datagram.
 local ENCRYPTED = 0x82

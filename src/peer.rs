@@ -145,9 +145,12 @@ pub enum Cause {
     /// The client is not among those that the server [admits](crate::Builder::clients), or no longer.
     #[error("unknown client: the server does not admit the client's public key")]
     UnknownClient,
-    /// The connection was encrypted, and this process has its endpoint from a `fork`.
-    #[error("an encrypted connection does not outlast a fork; connect again")]
+    /// This process has the connection's endpoint from a `fork`.
+    #[error("the connection belongs to the process that this one was forked from; connect again")]
     Forked,
+    /// The peer only makes calls, and does not [accept](crate::Builder::accept_connections) any.
+    #[error("the peer accepts no connections; it needs `bind`, or `accept_connections(true)`")]
+    NotAccepting,
     /// The peer is of a later release, and has refused the connection for a reason that this release
     /// does not know.
     #[error("the peer refused the connection, for a reason that this release does not know")]

@@ -15,8 +15,11 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use amcell::{Builder, Endpoint, Error, Peer, ReplyId, RequestId};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use amcell::rpc::{Caller, Rpc};
+use amcell::{Builder, Cause, Endpoint, Error, Peer, ReplyId, RequestId, Waiting};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, getrlimit, kill_process, setrlimit, waitpid,
+};
 use seccompiler::{
     SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -74,10 +77,8 @@ fn fork<T>(given: T, body: impl FnOnce(T)) -> (T, impl FnOnce() -> bool) {
         }
     }
     (given, move || {
-        let child = rustix::process::Pid::from_raw(child);
-        let (_, status) = rustix::process::waitpid(child, rustix::process::WaitOptions::empty())
-            .unwrap()
-            .unwrap();
+        let child = Pid::from_raw(child);
+        let (_, status) = waitpid(child, WaitOptions::empty()).unwrap().unwrap();
         status.exit_status() == Some(0)
     })
 }
@@ -155,14 +156,16 @@ fn a_forked_child_can_take_over_an_endpoint_as_a_daemon_does() {
     in_own_process(|| {
         let address = serve(echoing().bind("127.0.0.1:0").unwrap());
         let (_, has_succeeded) = fork((), |()| {
-            let (client, peer) = connect(address);
+            let client = echoing().bind("127.0.0.1:0").unwrap();
             let (reader, writer) = std::io::pipe().unwrap();
             let ((_client, reader, writer), _) =
                 fork((client, reader, writer), |(mut client, _, mut writer)| {
                     // The parent is still there, and its keeper would take our datagrams.
                     std::thread::sleep(TIMEOUT / 8);
-                    client.poll().unwrap();
+                    let port = client.local_addr();
+                    let peer = client.connect(address).unwrap();
                     compute_and_exchange(&mut client, peer);
+                    assert_eq!(client.local_addr(), port);
                     std::io::Write::write_all(&mut writer, b"done").unwrap();
                 });
             drop(writer);
@@ -179,14 +182,17 @@ fn a_forked_child_can_take_over_an_endpoint_as_a_daemon_does() {
     });
 }
 
-#[cfg(feature = "encryption")]
 #[test]
-fn a_forked_child_seals_nothing_with_its_parents_keys_and_can_connect_again() {
-    use amcell::{Cause, Key};
-
-    in_own_process(|| {
-        let bind = || echoing().key(Key::from_bytes([1; 32])).encrypt(true).bind("127.0.0.1:0");
-        let address = serve(bind().unwrap());
+fn a_forked_child_sends_nothing_on_its_parents_connections() {
+    let links: &[fn(&mut Builder) -> &mut Builder] = &[
+        |builder| builder,
+        |builder| builder.shared_memory(true),
+        #[cfg(feature = "encryption")]
+        |builder| builder.key(amcell::Key::from_bytes([1; 32])).encrypt(true),
+    ];
+    in_own_processes(links, |link| {
+        let bind = || link(&mut echoing()).bind("127.0.0.1:0").unwrap();
+        let address = serve(bind());
         // Each way of first using the endpoint.
         let uses: [fn(&mut Endpoint, Peer); 6] = [
             |client, _| _ = client.poll(),
@@ -197,30 +203,130 @@ fn a_forked_child_seals_nothing_with_its_parents_keys_and_can_connect_again() {
             |client, peer| client.disconnect(peer),
         ];
         for first_use in uses {
-            let mut client = bind().unwrap();
+            let mut client = bind();
             let peer = client.connect(address).unwrap();
+            let channel = client.open_channel(peer).unwrap();
             exchange(&mut client, peer);
             let (mut client, has_succeeded) = fork(client, |mut client| {
                 let sent = client.counters().datagrams_sent;
                 first_use(&mut client, peer);
                 let _ = client.wait().keep_returned().until(|it| it.check_peer(peer).is_err());
-                let gone = client.check_peer(peer);
-                assert!(
-                    matches!(gone, Err(Error::Disconnected { cause: Cause::Forked, .. })),
-                    "{gone:?}"
-                );
+                for gone in [client.check_peer(peer), client.check_peer(channel)] {
+                    let is_forked =
+                        matches!(gone, Err(Error::Disconnected { cause: Cause::Forked, .. }));
+                    assert!(is_forked, "{gone:?}");
+                }
                 assert_eq!(client.counters().datagrams_sent, sent);
             });
             assert!(has_succeeded());
             exchange(&mut client, peer);
         }
-        let mut client = bind().unwrap();
-        let inherited = client.connect(address).unwrap();
-        let (_, has_succeeded) = fork(client, |mut client| {
-            let peer = client.connect(address).unwrap();
-            assert_ne!(peer, inherited);
-            exchange(&mut client, peer);
+    });
+}
+
+#[test]
+fn a_client_and_its_forked_child_call_at_once_and_each_gets_its_own_results() {
+    amcell::rpc::service! { trait Mirror for MirrorClient { fn echo(number: u32) -> u32; } }
+    impl Mirror for () {
+        fn echo(&mut self, _: &mut Caller, number: u32) -> u32 {
+            number
+        }
+    }
+    in_own_processes(&[false, true], |&shared_memory| {
+        let (mut server, mut client) = (Endpoint::builder(), Endpoint::builder());
+        Mirror::serve((), server.shared_memory(shared_memory));
+        let address = serve(server.bind("127.0.0.1:0").unwrap());
+        let rpc = Rpc::install(client.shared_memory(shared_memory));
+        let mut client = client.bind_any().unwrap();
+        let inherited = MirrorClient::new(rpc, client.connect(address).unwrap());
+        let call_many = |mirror: MirrorClient, client: &mut Endpoint, from| {
+            (from..from + 2000)
+                .for_each(|number| assert_eq!(mirror.echo(number).call(client).unwrap(), number));
+        };
+        let unsent = inherited.echo(7).start(&mut client).unwrap();
+        let ((mut client, unsent), has_succeeded) =
+            fork((client, unsent), |(mut client, unsent)| {
+                // The parent goes on to send that call.
+                assert!(!unsent.wait(&mut client).unwrap_err().is_safe_to_retry());
+                assert!(
+                    inherited.echo(1).call(&mut client).unwrap_err().to_string().contains("fork")
+                );
+                let own = MirrorClient::new(rpc, client.connect(address).unwrap());
+                call_many(own, &mut client, 10_000);
+                let handle = amcell::rpc::Handle::spawn(client).unwrap();
+                std::thread::sleep(TIMEOUT / 8);
+                assert_eq!(own.echo(2).via(&handle).wait().unwrap(), 2);
+            });
+        assert_eq!(unsent.wait(&mut client).unwrap(), 7);
+        call_many(inherited, &mut client, 0);
+        assert!(has_succeeded());
+        call_many(inherited, &mut client, 0);
+    });
+}
+
+#[test]
+fn a_request_that_came_before_a_fork_runs_only_in_the_parent() {
+    in_own_process(|| {
+        let mut builder = Endpoint::builder();
+        let runs = builder.state(0);
+        builder.on_request_with(ECHO, runs, |runs, _, _| *runs += 1);
+        let server = builder.bind("127.0.0.1:0").unwrap();
+        let (mut client, peer) = connect(server.local_addr());
+        let before = server.counters().datagrams_received;
+        client.request(peer, ECHO, b"once").unwrap();
+        // The keeper reads it.
+        while server.counters().datagrams_received < before + 2 {
+            client.poll_for(TIMEOUT / 8).unwrap();
+        }
+        let (mut server, has_succeeded) = fork(server, |mut server| {
+            (0..3).for_each(|_| _ = server.poll().unwrap());
+            assert_eq!(server[runs], 0);
         });
+        assert!(has_succeeded());
+        server.poll_until(|server| server[runs] == 1).unwrap();
+    });
+}
+
+#[test]
+fn a_call_that_expires_while_its_server_is_stopped_is_not_started() {
+    amcell::rpc::service! { trait Counter for CounterClient { fn count() -> u32; } }
+    impl Counter for u32 {
+        fn count(&mut self, _: &mut Caller) -> u32 {
+            *self += 1;
+            *self
+        }
+    }
+    let cases =
+        [(false, Waiting::SpinThenSleep), (false, Waiting::Spin), (true, Waiting::SpinThenSleep)];
+    in_own_processes(&cases, |&(shared_memory, waiting)| {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let (writer, has_succeeded) = fork(writer, |mut writer| {
+            let mut builder = Endpoint::builder();
+            Counter::serve(0, builder.shared_memory(shared_memory).waiting(waiting));
+            let mut server = builder.bind("127.0.0.1:0").unwrap();
+            let line = format!("{} {}\n", std::process::id(), server.local_addr());
+            std::io::Write::write_all(&mut writer, line.as_bytes()).unwrap();
+            server.poll_until(|server| server.peers().count() == 1).unwrap();
+            server.poll_until(|server| server.peers().count() == 0).unwrap();
+        });
+        drop(writer);
+        let line = BufReader::new(reader).lines().next().unwrap().unwrap();
+        let (process, address) = line.split_once(' ').unwrap();
+        let process = Pid::from_raw(process.parse().unwrap()).unwrap();
+        let mut builder = Endpoint::builder();
+        let rpc = Rpc::install(builder.shared_memory(shared_memory));
+        let mut client = builder.bind("127.0.0.1:0").unwrap();
+        let counter = CounterClient::new(rpc, client.connect(address).unwrap());
+        assert_eq!(counter.count().call(&mut client).unwrap(), 1);
+
+        kill_process(process, Signal::STOP).unwrap();
+        waitpid(Some(process), WaitOptions::UNTRACED).unwrap();
+        counter.count().timeout(Duration::from_millis(200)).call(&mut client).unwrap_err();
+        let patient = counter.count().timeout(Duration::from_secs(50)).start(&mut client).unwrap();
+        client.poll_for(Duration::from_millis(300)).unwrap();
+        kill_process(process, Signal::CONT).unwrap();
+        assert_eq!(patient.wait(&mut client).unwrap(), 2);
+        client.close_all().unwrap();
         assert!(has_succeeded());
     });
 }

@@ -1,7 +1,7 @@
 //! Making an endpoint out of a builder.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 
 use super::builder::{BASE_WINDOW_CELLS, Builder};
@@ -30,23 +30,30 @@ impl Builder {
     /// [`Error::Io`](crate::Error::Io) if no address can be bound, or the system refuses a thread or AF_XDP. After that the
     /// builder can try again.
     pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
+        let udp = self.bind_udp(address)?;
+        self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None, true)
+    }
+
+    /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Nobody can connect to
+    /// that port, unless the builder [accepts connections](Self::accept_connections).
+    ///
+    /// # Errors
+    /// As for [`bind`](Self::bind).
+    pub fn bind_any(&mut self) -> Result<Endpoint> {
+        let any = [Ipv6Addr::UNSPECIFIED.into(), IpAddr::from(Ipv4Addr::UNSPECIFIED)];
+        let mut udp = self.bind_udp(&any.map(|ip| SocketAddr::new(ip, 0))[..])?;
+        let accepts = self.accepts_connections.unwrap_or(self.clients.is_some());
+        udp.is_movable = !accepts && self.xdp.is_none();
+        self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None, accepts)
+    }
+
+    fn bind_udp(&self, address: impl ToSocketAddrs) -> Result<Udp> {
         self.validate()?;
         #[cfg_attr(not(feature = "xdp"), expect(unused_mut))]
         let mut udp = bind_first(address, |address| Udp::bind(address, self.receive_buffer_bytes))?;
         #[cfg(feature = "xdp")]
         self.xdp.iter().try_for_each(|interface| udp.use_xdp(interface))?;
-        self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None)
-    }
-
-    /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Others can connect
-    /// to that port too, unless there is a [`key`](Self::key) or an [`identity`](Self::identity).
-    ///
-    /// # Errors
-    /// As for [`bind`](Self::bind).
-    pub fn bind_any(&mut self) -> Result<Endpoint> {
-        self.bind(
-            &[(Ipv6Addr::UNSPECIFIED, 0).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))][..],
-        )
+        Ok(udp)
     }
 
     /// Binds any address on a [simulated network](crate::sim).
@@ -60,7 +67,7 @@ impl Builder {
     ) -> Result<Endpoint> {
         self.validate()?;
         let transport = bind_first(address, |address| network.bind(address))?;
-        self.assemble(transport, network.host(), None)
+        self.assemble(transport, network.host(), None, true)
     }
 
     fn spend(&mut self) -> Self {
@@ -74,6 +81,7 @@ impl Builder {
         transport: Box<dyn Transport>,
         host: Arc<dyn Host>,
         member: Option<Member>,
+        accepts_by_default: bool,
     ) -> Result<Endpoint> {
         let is_in_group = member.is_some();
         let window_cells =
@@ -88,6 +96,7 @@ impl Builder {
             features: self.security.features(),
             epoch_bits: self.security.epoch_bits,
             member,
+            accepts_connections: self.accepts_connections.unwrap_or(accepts_by_default),
             window_cells,
             buffer_bytes: transport.buffer_bytes(),
             budget_cells: self.window_budget_bytes / CELL_BYTES,
@@ -101,9 +110,8 @@ impl Builder {
         let (source, clock, pool) = (Arc::clone(&host), host.clock(), Pool::default());
         let protocol = Protocol::new(config, Box::new(move || source.random()))
             .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
-        let local_addr = transport.local_addr();
         let engine = Engine::new(protocol, transport, clock.clone());
-        let waker = engine.waker();
+        let (waker, stops) = (engine.waker(), Arc::clone(&engine.stops));
         let engine = SharedEngine::new(engine, pool.clone(), host)?;
         logging::flush();
 
@@ -116,7 +124,8 @@ impl Builder {
         );
         let admitter =
             spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
-        let context = Context::new(spent.states, peers, answers, clock, waker, post_queue_cells);
+        let context =
+            Context::new(spent.states, peers, answers, clock, stops, waker, post_queue_cells);
         let max_total_bytes =
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
@@ -126,7 +135,6 @@ impl Builder {
             engine,
             dispatcher,
             idler,
-            local_addr,
             close_timeout,
             is_in_group,
             has_identity,

@@ -31,6 +31,7 @@ pub struct Builder {
     pub(super) clients: Option<Clients>,
     pub(super) server_key: Option<PublicKey>,
     pub(super) bare: Option<(VirtualCircuit, VirtualCircuit)>,
+    pub(super) accepts_connections: Option<bool>,
     pub(super) shared_memory: bool,
     pub(super) xdp: Option<String>,
     pub(super) waiting: Waiting,
@@ -58,6 +59,7 @@ impl Default for Builder {
             clients: None,
             server_key: None,
             bare: None,
+            accepts_connections: None,
             shared_memory: false,
             xdp: None,
             waiting: Waiting::default(),
@@ -83,6 +85,14 @@ impl Builder {
     /// encryption.
     pub fn bare(&mut self, outgoing: VirtualCircuit, incoming: VirtualCircuit) -> &mut Self {
         self.bare = Some((outgoing, incoming));
+        self
+    }
+
+    /// Whether others can connect to the endpoint. They can by default, unless it is bound by
+    /// [`bind_any`](Self::bind_any) and has no [`clients`](Self::clients). A peer that the endpoint has
+    /// called can send it requests in any case.
+    pub fn accept_connections(&mut self, accepts: bool) -> &mut Self {
+        self.accepts_connections = Some(accepts);
         self
     }
 

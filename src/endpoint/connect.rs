@@ -99,7 +99,8 @@ impl Endpoint {
             return Err(error.into());
         }
         let (address, now) = (routes[0].remote, engine.read_clock());
-        let is_to_self = routes.iter().any(|route| is_own(self.local_addr, route.remote));
+        let is_to_self =
+            routes.iter().any(|route| is_own(engine.transport.local_addr(), route.remote));
         let dialed = engine.protocol.dial(now, routes, is_to_self, server);
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit();

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 use std::panic::Location;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -17,7 +18,7 @@ use super::returned::{Names, Returned, UnreadReturns};
 use super::state::{Lent, State, States};
 use crate::key::PublicKey;
 use crate::peer::Peer;
-use crate::runtime::Clock;
+use crate::runtime::{Clock, Stops};
 use crate::time::{NEVER, Nanos};
 
 /// The part of an endpoint that handlers can use: its state, its peers, and [`post`](Self::post).
@@ -42,8 +43,9 @@ pub struct Context {
     pub(super) clock: Clock,
     /// When the wake handlers are due.
     pub(super) alarm: Nanos,
-    /// When the request that is being handled arrived.
+    /// When the request that is being handled was read.
     pub(super) arrived_at: Nanos,
+    pub(super) stops: Arc<Stops>,
     pub(super) post_cells: usize,
     pub(super) waiting_at: Option<&'static Location<'static>>,
     /// What layers have returned since the wake handlers last ran.
@@ -58,6 +60,7 @@ impl Context {
         peers: Peers,
         answers: Answers,
         clock: Clock,
+        stops: Arc<Stops>,
         waker: Waker,
         post_cells: usize,
     ) -> Self {
@@ -70,6 +73,7 @@ impl Context {
             clock,
             alarm: NEVER,
             arrived_at: 0,
+            stops,
             waiting_at: None,
             returned_by_layers: Vec::new(),
             post_cells,

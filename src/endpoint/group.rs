@@ -73,7 +73,7 @@ impl Endpoint {
         let members = Member::all(builders.len(), Key::generate()?.into());
         (builders.iter_mut().zip(sockets).zip(members))
             .map(|((builder, udp), member)| {
-                builder.assemble(Box::new(udp), Arc::clone(&host), Some(member))
+                builder.assemble(Box::new(udp), Arc::clone(&host), Some(member), true)
             })
             .collect()
     }

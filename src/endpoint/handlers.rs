@@ -35,9 +35,10 @@ impl Request<'_> {
 
     /// When the endpoint had all of the request, which may have waited for its turn since. While
     /// handlers keep the program busy, the socket is read only every 25 ms, so it can have reached
-    /// the host a little sooner.
+    /// the host a little sooner. One that came while the whole process was stopped, as by a debugger,
+    /// counts from the beginning of that stop.
     pub fn arrived_at(&self) -> Instant {
-        self.context.clock.to_instant(self.context.arrived_at)
+        self.context.clock.to_instant(self.context.stops.earliest_arrival(self.context.arrived_at))
     }
 
     /// Says that this request gets no reply, and that the program is likely to send its peer one soon.

@@ -54,13 +54,13 @@ use crate::runtime::{Idler, SharedEngine, Waiting};
 /// Dropping it runs no handler. It gives the peers up to a second to receive what was sent, and
 /// tells them that it has gone. [`close_all`](Self::close_all) also confirms that they handled it.
 ///
-/// After a `fork`, only one of the two processes may go on using it. The child can drop its copy
-/// without harm to the parent.
+/// After a `fork`, its connections are the parent's, and end in the child. The child can drop its copy
+/// without harm to the parent. If it uses a copy from [`bind_any`](Builder::bind_any), that gets a port
+/// of its own. If it uses any other, it takes the port over, as a daemon does whose parent exits.
 pub struct Endpoint {
     engine: SharedEngine,
     dispatcher: dispatch::Dispatcher,
     idler: Idler,
-    local_addr: SocketAddr,
     close_timeout: Duration,
     /// Whether it shares its address with others.
     is_in_group: bool,
@@ -77,7 +77,7 @@ impl Endpoint {
 
     /// The address that the endpoint is bound to, with its real port.
     pub fn local_addr(&self) -> SocketAddr {
-        self.local_addr
+        self.engine.inspect().transport.local_addr()
     }
 
     /// Changes whether waits [spin or sleep](Builder::waiting).
@@ -130,7 +130,7 @@ impl DerefMut for Endpoint {
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Endpoint").field("local_addr", &self.local_addr).finish_non_exhaustive()
+        f.debug_struct("Endpoint").field("local_addr", &self.local_addr()).finish_non_exhaustive()
     }
 }
 

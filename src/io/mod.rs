@@ -96,6 +96,12 @@ pub(crate) trait Transport: DatagramSink + Send {
 
     fn local_addr(&self) -> SocketAddr;
 
+    /// Called in a child of `fork` before anything else. Stops using what belongs to the parent's
+    /// connections, and leaves that as it is.
+    fn leave_parent(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// How many bytes from the network can wait to be read. The protocol divides that among the
     /// peers as credit.
     fn buffer_bytes(&self) -> usize;

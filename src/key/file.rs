@@ -20,9 +20,8 @@ pub(super) fn load<T, E: Into<Box<dyn std::error::Error + Send + Sync>>>(
         let is_cut =
             std::fs::File::open(path)?.take(limit as u64).read_to_end(&mut bytes)? == limit;
         // Editors and shells on Windows add a byte order mark, or save UTF-16.
-        bytes.retain(|byte| !matches!(byte, 0 | 0xEF | 0xBB | 0xBF | 0xFE | 0xFF));
-        parse(&String::from_utf8_lossy(&bytes), is_cut)
-            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+        let text = Zeroizing::new(encoding_rs::UTF_8.decode(&bytes).0.into_owned());
+        parse(&text, is_cut).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
     };
     read().map_err(|error| about(what, path, &error))
 }
@@ -38,7 +37,10 @@ pub(super) fn save(what: &str, path: &Path, parts: &[&str]) -> io::Result<()> {
 /// The lines of `text` that are neither blank nor comments, each with its number.
 pub(super) fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let all = text.lines().flat_map(|line| line.split('\r'));
-    let bare = all.map(|line| line.split('#').next().unwrap_or_default().trim());
+    // Files that have been joined keep their byte order marks.
+    let is_blank = |letter: char| letter.is_whitespace() || letter == '\u{FEFF}';
+    let bare =
+        all.map(move |line| line.split('#').next().unwrap_or_default().trim_matches(is_blank));
     (1..).zip(bare).filter(|(_, line)| !line.is_empty())
 }
 

@@ -134,15 +134,4 @@ impl Protocol {
         });
         identified.collect()
     }
-
-    /// Ends every encrypted connection without a word, in a child that has taken the endpoint over.
-    /// Its parent has the same keys, so whatever it sealed could repeat a nonce.
-    pub fn end_inherited_secrets(&mut self) {
-        self.applicants.clear();
-        for peer in Vec::from_iter(self.channels().filter(|it| it.is_first()).map(|it| it.peer())) {
-            if self.table.connection(peer.index()).has_secrets() {
-                self.mark_dirty(peer.index()).end_in_child();
-            }
-        }
-    }
 }

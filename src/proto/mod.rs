@@ -63,6 +63,8 @@ pub(crate) struct Config {
     pub features: Features,
     /// An encrypted link has new keys after 2 to the power of this many cells. Only tests change it.
     pub epoch_bits: u32,
+    /// Whether it answers callers that it is not calling itself.
+    pub accepts_connections: bool,
     /// Set if the endpoint shares its address.
     pub member: Option<Member>,
     /// What each window has at least, and at most.
@@ -133,7 +135,7 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 /// - The windows' loans are within the budget.
 /// - The endpoint's count of a peer's unconfirmed cells is never below the request lane's.
 /// - A link is given keys only before its first datagram, and keeps them, so no nonce repeats.
-///   A child that takes the endpoint over ends the encrypted ones before it sends anything.
+///   A child that takes the endpoint over ends all connections before it sends anything.
 pub(crate) struct Protocol {
     config: Config,
     random: Random,

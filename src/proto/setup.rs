@@ -94,6 +94,9 @@ impl Protocol {
         setup: Setup,
     ) -> Option<Setup> {
         self.strays.datagrams_received += 1;
+        if let Some(refusal) = self.refuse_stranger(route, setup) {
+            return Some(refusal);
+        }
         match self.handshake.judge(now, route.remote, &cells[0], setup) {
             Verdict::Respond(response) => return Some(response),
             Verdict::Unauthenticated(response) => {
@@ -145,6 +148,20 @@ impl Protocol {
             }
         }
         None
+    }
+
+    /// The refusal of a call to an endpoint that accepts none. A call that crosses its own is answered.
+    fn refuse_stranger(&self, route: Route, setup: Setup) -> Option<Setup> {
+        let (to, choice) = match setup {
+            _ if self.config.accepts_connections => return None,
+            Setup::Hello { from, choice, .. } => (from, choice),
+            Setup::Join { offer, choice, .. } => (offer.id, choice),
+            _ => return None,
+        };
+        if self.table.live_at(route.remote).any(|slot| self.table.connection(slot).is_dialing()) {
+            return None;
+        }
+        Some(Setup::Refusal { to, reason: Refusal::NotAccepting, choice })
     }
 
     /// Whether this is our own offer. Anyone can send a join back to its sender, even without the key.
@@ -219,6 +236,19 @@ impl Protocol {
         self.table.set_addresses(slot, vec![remote]);
         self.mark_dirty(slot);
         self.schedule(slot);
+    }
+
+    /// Ends every connection without a word, in a child that has taken the endpoint over. They are its
+    /// parent's: the two would take each other's answers, and seal datagrams with the same nonces.
+    pub fn end_inherited(&mut self) {
+        self.applicants.clear();
+        let mut all =
+            Vec::from_iter(self.channels().map(|channel| (!channel.is_first(), channel.peer())));
+        // A further channel has a farewell to say, unless its connection has ended before.
+        all.sort_unstable();
+        for (_, peer) in all {
+            self.mark_dirty(peer.index()).end_in_child();
+        }
     }
 
     /// A new connection over the same route means that the peer has started afresh. One with another

@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::clock::Clock;
+use super::stops::Stops;
 use super::wake::WakeFlag;
 use crate::io::{Arrival, Spin, Transport};
 use crate::logging::{self, Line};
@@ -30,8 +31,9 @@ pub(crate) struct Engine {
     pub transport: Box<dyn Transport>,
     /// The last reading of the clock.
     pub now: Nanos,
-    clock: Clock,
-    wake_flag: Arc<WakeFlag>,
+    pub stops: Arc<Stops>,
+    pub(super) clock: Clock,
+    pub(super) wake_flag: Arc<WakeFlag>,
     /// Reads in a row that have found something. While this is not 0, more may be waiting.
     reads_in_a_row: usize,
     /// Whether the program has polled since the keeper last looked.
@@ -62,6 +64,7 @@ impl Engine {
             protocol,
             transport,
             now: 0,
+            stops: Arc::new(Stops::new(clock.now())),
             clock,
             reads_in_a_row: 0,
             was_polled: true,
@@ -112,6 +115,7 @@ impl Engine {
         if !self.keeper_lines.is_empty() {
             self.keeper_lines.drain(..).for_each(logging::note);
         }
+        self.stops.on_read(self.now);
         let mut arrival = self.transport.receive(self.now, spin)?;
         if let Some(Arrival::Record(_, _, true)) = arrival {
             self.reads_in_a_row = 0;
@@ -152,6 +156,7 @@ impl Engine {
     /// As [`Self::take_in`], for a caller that runs no handler. Returns whether anything had
     /// arrived.
     pub fn take_in_without_handlers(&mut self) -> io::Result<bool> {
+        self.stops.on_read(self.now);
         let first = self.read(None)?;
         self.take_in_from(first, None)
     }
@@ -174,6 +179,7 @@ impl Engine {
             let Some(read) = last else {
                 self.reads_in_a_row = 0;
                 self.protocol.on_drained(self.now);
+                self.stops.on_drained(self.now);
                 break;
             };
             if let Some(response) = read.response {
@@ -218,6 +224,14 @@ impl Engine {
     /// Says that a sleep is about to begin, and returns false if there is work for the handlers.
     pub fn may_sleep(&self) -> bool {
         self.wake_flag.may_sleep() && self.protocol.turns() == 0 && !self.protocol.has_applicants()
+    }
+
+    /// Lets go of all that a child of `fork` must not share with its parent.
+    pub(super) fn leave_parent(&mut self) -> io::Result<()> {
+        self.protocol.end_inherited();
+        let left = self.transport.leave_parent();
+        self.wake_flag.set_interrupt(self.transport.waker());
+        left
     }
 
     /// The keeper's visit: runs the protocol, unless the program is keeping up with it.

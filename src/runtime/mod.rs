@@ -7,6 +7,7 @@ mod host;
 mod idle;
 mod keeper;
 mod shared;
+mod stops;
 mod wake;
 
 pub(crate) use clock::Clock;
@@ -16,3 +17,4 @@ pub(crate) use idle::Idler;
 pub use idle::Waiting;
 pub(crate) use keeper::{BackgroundProgress, KEEPER_INTERVAL};
 pub(crate) use shared::{Locked, SharedEngine};
+pub(crate) use stops::Stops;

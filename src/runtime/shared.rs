@@ -4,9 +4,12 @@ use std::cell::Cell;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use super::clock::Clock;
 use super::engine::Engine;
 use super::host::Host;
 use super::keeper::{BackgroundProgress, forks};
+use super::stops::Stops;
+use super::wake::WakeFlag;
 use crate::logging::log_later;
 use crate::pool::Pool;
 use crate::unwind::lock;
@@ -28,6 +31,10 @@ pub(crate) struct SharedEngine {
 struct KeptEngine {
     engine: Mutex<Engine>,
     pool: Pool,
+    // The engine has these too, but is locked while the program sleeps.
+    clock: Clock,
+    stops: Arc<Stops>,
+    wake_flag: Arc<WakeFlag>,
     /// Declared last, so that its end shows that the engine's sockets are closed.
     _life: Arc<()>,
 }
@@ -50,7 +57,14 @@ impl SharedEngine {
         let life = Arc::new(());
         let shared = Self {
             _release: Release(Arc::downgrade(&life)),
-            kept: Arc::new(KeptEngine { engine: Mutex::new(engine), pool, _life: life }),
+            kept: Arc::new(KeptEngine {
+                pool,
+                clock: engine.clock.clone(),
+                stops: Arc::clone(&engine.stops),
+                wake_flag: Arc::clone(&engine.wake_flag),
+                engine: Mutex::new(engine),
+                _life: life,
+            }),
             host,
             kept_at_fork: Cell::new(forks()),
         };
@@ -88,7 +102,9 @@ impl SharedEngine {
     #[cold]
     fn take_over(&self) {
         self.kept_at_fork.set(forks());
-        self.inspect().protocol.end_inherited_secrets();
+        if let Err(error) = self.inspect().leave_parent() {
+            log_later!(Warn, "this process shares its port with its parent: {error}");
+        }
         if let Err(error) = self.keep() {
             log_later!(
                 Warn,
@@ -104,6 +120,9 @@ impl BackgroundProgress for KeptEngine {
         // A program that sleeps in the endpoint holds the lock, and needs no help.
         if let Ok(mut engine) = self.engine.try_lock() {
             engine.make_progress();
+        }
+        if !self.stops.on_visit(self.clock.now()) {
+            self.wake_flag.interrupt_sleep();
         }
     }
 }

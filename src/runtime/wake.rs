@@ -1,7 +1,7 @@
 //! Waking an endpoint from another thread.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
 /// A flag that any thread can raise. That costs a system call only if the endpoint is asleep.
@@ -9,12 +9,31 @@ pub(super) struct WakeFlag {
     is_raised: AtomicBool,
     is_asleep: AtomicBool,
     /// Ends the transport's wait.
-    interrupt: Waker,
+    interrupt: Interrupt,
+}
+
+/// A waker, and the one that has taken its place in a child of `fork`. A lock would not do here, as
+/// another thread may hold it at the fork.
+struct Interrupt(Waker, OnceLock<Box<Interrupt>>);
+
+impl Interrupt {
+    fn latest(&self) -> &Self {
+        self.1.get().map_or(self, |next| next.latest())
+    }
 }
 
 impl WakeFlag {
     pub fn new(interrupt: Waker) -> Self {
-        Self { is_raised: false.into(), is_asleep: false.into(), interrupt }
+        Self {
+            is_raised: false.into(),
+            is_asleep: false.into(),
+            interrupt: Interrupt(interrupt, OnceLock::new()),
+        }
+    }
+
+    /// Has the flag end the sleeps of another transport.
+    pub fn set_interrupt(&self, interrupt: Waker) {
+        _ = self.interrupt.latest().1.set(Box::new(Interrupt(interrupt, OnceLock::new())));
     }
 
     /// Says that a sleep is about to begin, and returns false if it should not.
@@ -33,7 +52,7 @@ impl WakeFlag {
     /// Ends a sleep without raising the flag, so the endpoint polls and runs no wake handler.
     pub fn interrupt_sleep(&self) {
         if self.is_asleep.load(Ordering::SeqCst) {
-            self.interrupt.wake_by_ref();
+            self.interrupt.latest().0.wake_by_ref();
         }
     }
 }

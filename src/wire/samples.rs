@@ -78,7 +78,8 @@ fn refusals() {
         IdentityUnexpected,
         WrongServer,
         UnknownClient,
-        Other(11),
+        NotAccepting,
+        Other(12),
     ];
     for (code, reason) in reasons.into_iter().enumerate() {
         let refusal = Setup::Refusal { to: A, reason, choice: 5 };

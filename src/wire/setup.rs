@@ -110,6 +110,7 @@ pub(crate) enum Refusal {
     IdentityUnexpected,
     WrongServer,
     UnknownClient,
+    NotAccepting,
     /// A reason of a later release, with its code.
     Other(u64),
 }
@@ -237,7 +238,7 @@ impl Setup {
 
 impl Refusal {
     /// In the order of their codes, from 1.
-    const CODED: [Self; 10] = [
+    const CODED: [Self; 11] = [
         Self::KeyRequired,
         Self::KeyUnexpected,
         Self::WrongKey,
@@ -248,6 +249,7 @@ impl Refusal {
         Self::IdentityUnexpected,
         Self::WrongServer,
         Self::UnknownClient,
+        Self::NotAccepting,
     ];
 
     fn code(self) -> u64 {

@@ -47,3 +47,21 @@ fn list_of_clients_1_is_read_as_recorded() {
     assert!(public_keys().into_iter().all(|key| clients.contains(key)));
     assert!(!clients.contains(PublicKey::from_bytes([0; 32])));
 }
+
+/// In UTF-16, one byte of `č` is a carriage return, and one of `Ċ` a line feed.
+#[cfg(feature = "encryption")]
+#[test]
+fn a_comment_in_a_list_of_clients_stays_a_comment_in_any_encoding() {
+    let [admitted, former] =
+        [1, 2].map(|byte| amcell::Identity::from_bytes([byte; 32]).public_key());
+    let text = format!("\u{FEFF}# Kovač {former}\r\n{admitted} Zoë\r\n# Ċ {former}\r\n");
+    let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let path = format!("{}/comments-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    for bytes in [little, big, text.clone().into_bytes(), text.repeat(2).into_bytes()] {
+        std::fs::write(&path, bytes).unwrap();
+        let clients = amcell::Clients::load(&path).unwrap();
+        assert!(!clients.remove(former) && clients.remove(admitted));
+    }
+    std::fs::remove_file(path).unwrap();
+}

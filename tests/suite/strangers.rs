@@ -215,3 +215,31 @@ fn call_a_mirror((builder, log): (Builder, State<Log>)) {
     }
     assert!(endpoint.counters().datagrams_received >= 3 && endpoint[log].events.is_empty());
 }
+
+#[test]
+fn an_endpoint_that_only_dials_out_runs_nothing_for_a_stranger() {
+    let rig = Rig::Udp;
+    let (publisher, (mut builder, log)) = (rig.serve(rig.bind(logging().0)), logging());
+    let mut subscriber = builder.bind_any().unwrap();
+    let port = ("127.0.0.1", subscriber.local_addr().port());
+    subscriber.connect(publisher.address).unwrap();
+    let refusal = rig.bind(logging().0).connect(port).unwrap_err().to_string();
+    assert!(refusal.contains("accepts no connections"), "{refusal}");
+
+    // Those that it has called can send it requests, and it can call itself.
+    let mut publisher = publisher.stop();
+    let back = publisher.connect(port).unwrap();
+    publisher.request(back, NOTE, 1).unwrap();
+    subscriber.poll_until(|it| it[log].notes == [1]).unwrap();
+    subscriber.connect(port).unwrap();
+    assert_eq!(subscriber.peers().count(), 2);
+}
+
+#[test]
+fn the_builder_can_say_whether_connections_are_accepted() {
+    let open = logging().0.accept_connections(true).bind_any().unwrap();
+    let closed = logging().0.accept_connections(false).bind("127.0.0.1:0").unwrap();
+    let mut caller = Rig::Udp.bind(logging().0);
+    caller.connect(("127.0.0.1", open.local_addr().port())).unwrap();
+    assert_eq!(connect_failure(caller.connect(closed.local_addr())), Cause::NotAccepting);
+}

@@ -432,6 +432,7 @@ fn run(Options { end, key_file }: Options) -> Outcome {
             let mut listener = TcpListener::bind(listen)
                 .map_err(|it| format!("cannot listen on {listen}: {it}"))?;
             poll.registry().register(&mut listener, OTHER, Interest::READABLE)?;
+            builder.accept_connections(false);
             let endpoint =
                 if to.ip().is_loopback() { builder.bind((to.ip(), 0)) } else { builder.bind_any() };
             (endpoint?, Some(Entrance { listener, far_end: to, connection: None, waiting: None }))

@@ -11,6 +11,7 @@ const DEFAULT_PORT: u16 = 5348;
 
 /// Binds a free port, and keeps it off the network if the server is on loopback.
 pub fn bind_towards(mut builder: Builder, server: &[SocketAddr]) -> amcell::Result<Endpoint> {
+    builder.accept_connections(false);
     match server {
         [only] if only.ip().is_loopback() => builder.bind((only.ip(), 0)),
         _ => builder.bind_any(),

@@ -17,18 +17,11 @@ pub fn parse(bytes: Vec<u8>, max_bytes: usize) -> Result<Vec<u8>> {
             .into());
     }
     // A cell starts with a GFC of 0, so its first byte is never that of a byte order mark.
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] | [0xFE, 0xFF, rest @ ..] => {
-            rest.iter().copied().filter(|&byte| byte != 0).collect()
-        }
-        all => all.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(all).to_vec(),
-    };
-    match String::from_utf8(text) {
-        Ok(text) if text.chars().all(|letter| letter.is_whitespace() || !letter.is_control()) => {
-            parse_text(&text, max_bytes)
-        }
-        _ => Ok(bytes),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed || text.chars().any(|letter| letter.is_control() && !letter.is_whitespace()) {
+        return Ok(bytes);
     }
+    parse_text(&text, max_bytes)
 }
 
 /// The `*` rows of a dump stand for any number of repeats, which are filled in only up to `max_bytes`.

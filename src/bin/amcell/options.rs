@@ -72,6 +72,7 @@ impl ClientOptions {
 
     pub fn connect(&self, mut builder: Builder) -> Result<(Endpoint, Peer)> {
         let server = resolve(&self.server)?;
+        builder.accept_connections(false);
         let mut endpoint = match &self.listen {
             // A port alone means loopback, from which a server on another host cannot be reached.
             Some(address) => match port_alone(address) {

@@ -53,7 +53,9 @@ impl Dispatcher {
                 break false;
             }
             let Some(request) = returning.requests.next() else { break true };
-            let outcome = if request.may_have_run { Outcome::MayHaveRun } else { Outcome::NotRun };
+            // After a fork, the parent goes on to send what had not left.
+            let may_have_run = request.may_have_run || cause == Cause::Forked;
+            let outcome = if may_have_run { Outcome::MayHaveRun } else { Outcome::NotRun };
             returning.unclaimed.extend(self.offer_back(
                 peer,
                 request,

@@ -317,6 +317,20 @@ impl Transport for SharedMemory {
         self.udp.local_addr()
     }
 
+    fn leave_parent(&mut self) -> io::Result<()> {
+        self.neighbours = Neighbours::default();
+        self.blocks = None;
+        self.lender = None;
+        self.turn = 0;
+        self.has_hang_ups = false;
+        self.udp.leave_parent()?;
+        if self.udp.is_movable {
+            self.door = Door::open(canonical(self.udp.local_addr()))?;
+            self.udp.wake_for(self.door.raw_fd())?;
+        }
+        Ok(())
+    }
+
     fn buffer_bytes(&self) -> usize {
         self.udp.buffer_bytes()
     }

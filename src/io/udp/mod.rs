@@ -81,6 +81,8 @@ pub(crate) struct Udp {
     /// What the last nap has read, until the next read takes it.
     found_in_nap: Option<Found>,
     bound: bind::Bound,
+    /// Nobody calls its port, so a child of `fork` can have another.
+    pub is_movable: bool,
     /// The sockets of its group. They stay open together, as the kernel renumbers them when one
     /// closes. An express socket would join them too, so a member has none.
     group: Option<Arc<[UdpSocket]>>,
@@ -135,6 +137,7 @@ impl Udp {
             poll,
             events: Events::with_capacity(16),
             bound,
+            is_movable: false,
         })
     }
 
@@ -368,6 +371,17 @@ impl Transport for Udp {
 
     fn local_addr(&self) -> SocketAddr {
         self.bound.address
+    }
+
+    fn leave_parent(&mut self) -> io::Result<()> {
+        // What a nap has read is the parent's to handle.
+        self.found_in_nap = None;
+        if self.is_movable {
+            let address = SocketAddr::new(self.bound.address.ip(), 0);
+            *self = Self::bind(address, self.bound.receive_buffer_bytes)?;
+            self.is_movable = true;
+        }
+        Ok(())
     }
 
     fn buffer_bytes(&self) -> usize {

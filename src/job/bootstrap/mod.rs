@@ -132,6 +132,7 @@ impl Launch {
         if let Some(interface) = variable("AMCELL_XDP").filter(|_| is_first && !is_one_host) {
             use_xdp(&mut builder, &interface).map_err(super::Error::Join)?;
         }
+        builder.accept_connections(true);
         let endpoint = if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() }?;
         let addresses = addresses::offer(endpoint.local_addr(), is_one_host)
             .and_then(|offer| self.exchange.trade("address", &offer))

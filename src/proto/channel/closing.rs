@@ -155,11 +155,14 @@ impl ChannelMut<'_> {
         self.end(End::Abandoned(cause));
     }
 
-    /// Ends the connection with no farewell, even if it has ended already and still owes one.
+    /// Ends the channel with no farewell, even if it has ended already and still owes one.
     pub(in crate::proto) fn end_in_child(&mut self) {
-        match self.connection.ended() {
-            Some(_) => self.connection.hang_up(),
-            None => self.end(End::Forked),
+        self.end(End::Forked);
+        if let State::Ended { cause, .. } = &mut self.channel.state {
+            *cause = Cause::Forked;
+        }
+        if self.connection.ended() != Some(End::Forked) {
+            self.connection.hang_up();
         }
     }
 
@@ -169,7 +172,7 @@ impl ChannelMut<'_> {
 
     fn end_at(&mut self, end: End, not_run_from: u64) {
         self.apply_deferred();
-        if let End::Abandoned(_) = end {
+        if let End::Abandoned(_) | End::Forked = end {
             self.channel.lanes.receive.requests.discard();
         }
         if self.channel.ended().is_some() {

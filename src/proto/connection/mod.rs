@@ -81,7 +81,7 @@ pub(super) enum End {
     /// The peer has made a new connection. There is no farewell, which on a bare link the new one
     /// would take for its own.
     Replaced,
-    /// It is encrypted, and this process has it from a `fork`. Nothing more may be sealed.
+    /// This process has it from a `fork`. Nothing more may be sent, and the parent runs what has come.
     Forked,
     /// This side has ended it, and runs no more of the peer's requests.
     Abandoned(Cause),

@@ -51,12 +51,6 @@ impl Connection {
         self.identity = identity.map(Box::new);
     }
 
-    /// Whether it is encrypted, or has begun a key exchange.
-    pub fn has_secrets(&self) -> bool {
-        matches!(&self.state, State::Dialing { dial, .. } if dial.initiator.is_some())
-            || self.remote_offer.is_some_and(|offer| offer.features.encrypts())
-    }
-
     pub fn welcome(&self) -> Option<&[u8]> {
         self.welcome.as_deref()
     }

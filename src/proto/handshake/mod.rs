@@ -251,6 +251,7 @@ fn cause(reason: Refusal, ours: u8) -> Cause {
         Refusal::IdentityUnexpected => Cause::IdentityUnexpected,
         Refusal::WrongServer => Cause::WrongServer,
         Refusal::UnknownClient => Cause::UnknownClient,
+        Refusal::NotAccepting => Cause::NotAccepting,
         Refusal::Other(_) => Cause::Refused,
     }
 }

@@ -42,6 +42,7 @@ struct Side {
 pub(super) fn config() -> Config {
     Config {
         member: None,
+        accepts_connections: true,
         framing: Framing::Framed,
         key: None,
         identity: None,

@@ -163,3 +163,17 @@ async fn async_calls_know_their_peer_and_a_client_names_each_servers_key() {
     }
     assert_eq!(lab.echo(vec![3; 100_000]).await.unwrap(), [3; 100_000]);
 }
+
+#[tokio::test]
+async fn a_client_accepts_no_connection() {
+    let (send, addresses) = std::sync::mpsc::channel();
+    let tell = move |call: &mut amcell::rpc::CallInfo| {
+        send.send(call.peer_addr()).map_err(|error| error.to_string())
+    };
+    let (_server, _, lab) = start(|it| it.intercept(tell)).await;
+    lab.zeros(1).await.unwrap();
+    let client = addresses.recv().unwrap().unwrap();
+    let call = move || crate::rig::Rig::Udp.bind(crate::rig::builder()).connect(client);
+    let refusal = tokio::task::spawn_blocking(call).await.unwrap().unwrap_err().to_string();
+    assert!(refusal.contains("accepts no connections"), "{refusal}");
+}
