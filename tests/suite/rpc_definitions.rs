@@ -184,6 +184,10 @@ mod message_pack {
         enum Open { Buy, #[serde(other)] Unknown }
         #[serde(tag = "kind")]
         enum Tagged<T> { Only(T) }
+        #[serde(tag = "kind")]
+        enum OpenTagged { #[serde(other)] Unknown }
+        #[serde(tag = "kind")]
+        enum Plain { Buy }
         #[serde(untagged)]
         enum Loose<T> { Only(T) }
         struct Flat<T> { id: u8, #[serde(flatten)] rest: T }
@@ -206,6 +210,10 @@ mod message_pack {
         assert_eq!(sent!(MessagePack, Side::Sell, Side => Inserted).unwrap(), Inserted::Sell);
         assert_refused(sent!(MessagePack, Inserted::Short, Inserted => Side), &[DIFFER, "`Short`"]);
         assert_eq!(sent!(MessagePack, Side::Sell, Side => Open).unwrap(), Open::Unknown);
+        assert_eq!(
+            sent!(MessagePack, Plain::Buy, Plain => OpenTagged).unwrap(),
+            OpenTagged::Unknown
+        );
         assert_eq!(sent!(MessagePack, 5, u8 => Option<i128>).unwrap(), Some(5));
         differs(sent!(MessagePack, None, Option<u8> => u8));
         assert_refused(sent!(MessagePack, 300, u64 => u8), &[DIFFER, "300"]);

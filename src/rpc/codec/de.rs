@@ -1,6 +1,6 @@
 //! The adapter between a deserializer and a value.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::fmt::{self, Display};
 
 use castaway::cast;
@@ -12,6 +12,7 @@ use serde::de::{
 
 use super::block::{self, Block};
 use super::flaw::{Flaw, Stash};
+use super::names::TakenNames;
 use super::shapes::Shapes;
 use super::stack::Stack;
 use super::wide::Wide;
@@ -19,9 +20,6 @@ use super::wide::Wide;
 /// Collections may have this many elements more than the message has bytes. Only those that take
 /// no bytes, such as `()`, can come near it.
 const MAX_UNBACKED_ELEMENTS: usize = 1 << 20;
-
-/// For each struct and enum that has been read, the names that it knows, aliases included.
-pub(super) type KnownNames = RefCell<Vec<&'static [Name]>>;
 
 /// What the adapters of one value share.
 pub(super) struct Reading<'a> {
@@ -32,7 +30,7 @@ pub(super) struct Reading<'a> {
     /// What was written, if this is the sender's rehearsal.
     shapes: Option<&'a Shapes>,
     /// Is filled in, if given.
-    pub known_names: Option<&'a KnownNames>,
+    pub names: Option<&'a TakenNames>,
     /// How many values the list had that has ended last.
     last_count: Cell<usize>,
     stash: Stash,
@@ -46,7 +44,7 @@ impl<'a> Reading<'a> {
             stack: Stack::here(),
             elements_left: (bytes.len() + MAX_UNBACKED_ELEMENTS).into(),
             shapes,
-            known_names: None,
+            names: None,
             last_count: 0.into(),
             stash: Stash::default(),
         }
@@ -74,13 +72,6 @@ impl<'a> Reading<'a> {
     }
 
     #[inline(always)]
-    fn note_names(&self, names: &'static [Name]) {
-        if let Some(known) = self.known_names.filter(|known| !known.borrow().contains(&names)) {
-            known.borrow_mut().push(names);
-        }
-    }
-
-    #[inline(always)]
     fn count_element(&self) -> Result<(), Flaw> {
         let left = self.elements_left.get().checked_sub(1);
         let refuse = || Flaw::other("a collection claims more elements than the message backs");
@@ -105,7 +96,6 @@ impl<'a> Reading<'a> {
         fields: (usize, &'static [Name]),
         read: impl FnOnce() -> Result<T, Flaw>,
     ) -> Result<T, Flaw> {
-        self.note_names(fields.1);
         self.stack.descend()?;
         let written = self.shapes.and_then(|shapes| Some((shapes, shapes.next(name)?)));
         let outcome = read();
@@ -123,7 +113,7 @@ impl<'a> Reading<'a> {
     }
 }
 
-/// A deserializer, a seed, or the access to a map or an enum.
+/// A deserializer, a seed, or the access to an enum.
 struct Adapter<'a, T>(T, &'a Reading<'a>);
 
 macro_rules! forward {
@@ -174,7 +164,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
     fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Flaw> {
         // Postcard gives a variant's index by a deserializer of its own, which allows this.
         let expected = format_args!("postcard has no field names, which `flatten` needs");
-        let outcome = self.0.deserialize_identifier(self.1.guard(visitor, Role::Fixed));
+        let outcome = self.0.deserialize_identifier(self.1.guard(visitor, Role::Name));
         match outcome {
             Err(_) if !self.1.is_described => {
                 Err(self.1.stash.take_or(expected, Flaw::unsupported))
@@ -185,6 +175,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Flaw> {
         self.1.require_description(&visitor)?;
+        self.1.names.inspect(|it| it.ignore_latest());
         self.1.check(self.0.deserialize_ignored_any(self.1.guard(visitor, Role::Fixed)))
     }
 
@@ -272,7 +263,6 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Adapter<'_, D> {
         visitor: V,
     ) -> Result<V::Value, Flaw> {
         self.1.stack.descend()?;
-        self.1.note_names(variants);
         self.1.shapes.map_or(Ok(()), |shapes| shapes.compare_variant(name, variants))?;
         let outcome = self.0.deserialize_enum(name, variants, self.1.guard(visitor, Role::Fixed));
         self.1.check(outcome).map_err(|flaw| flaw.within(name))
@@ -286,6 +276,8 @@ enum Role {
     Fixed,
     /// Something whose length the message gives.
     Collection,
+    /// The name of a field or a variant.
+    Name,
     /// Whatever comes.
     Any,
 }
@@ -316,8 +308,16 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Guard<'_, V> {
         visit_bool(it: bool) visit_char(it: char) visit_f32(it: f32) visit_f64(it: f64)
         visit_i8(it: i8) visit_i16(it: i16) visit_i32(it: i32) visit_i64(it: i64) visit_i128(it: i128)
         visit_u8(it: u8) visit_u16(it: u16) visit_u32(it: u32) visit_u64(it: u64) visit_u128(it: u128)
-        visit_str(it: &str) visit_borrowed_str(it: &'de str) visit_bytes(it: &[u8])
+        visit_str(it: &str) visit_bytes(it: &[u8])
         visit_none() visit_unit()
+    }
+
+    #[inline(always)]
+    fn visit_borrowed_str<E: Error>(self, text: &'de str) -> Result<V::Value, E> {
+        if let (Some(names), Role::Name) = (self.reading.names, self.role) {
+            names.on_name(text);
+        }
+        self.reading.pass(self.visitor.visit_borrowed_str(text))
     }
 
     /// What `flatten` and `untagged` have kept as a block cannot become a `Vec<u8>` again, and a
@@ -351,7 +351,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Guard<'_, V> {
 
     #[inline(always)]
     fn visit_map<A: MapAccess<'de>>(self, inner: A) -> Result<V::Value, A::Error> {
-        self.reading.pass(self.visitor.visit_map(Adapter(inner, self.reading)))
+        self.reading.pass(self.visitor.visit_map(Map(inner, self.reading, self.role)))
     }
 
     #[inline(always)]
@@ -399,7 +399,9 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for List<'_, A> {
     }
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for Adapter<'_, A> {
+struct Map<'a, A>(A, &'a Reading<'a>, Role);
+
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for Map<'_, A> {
     type Error = Flaw;
 
     #[inline]
@@ -407,7 +409,11 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Adapter<'_, A> {
         &mut self,
         seed: T,
     ) -> Result<Option<T::Value>, Flaw> {
-        self.1.check(self.0.next_key_seed(Adapter(seed, self.1)))
+        self.1.names.inspect(|it| it.confirm_latest());
+        let key = self.1.check(self.0.next_key_seed(Adapter(seed, self.1)));
+        // A struct with `flatten` is read as a collection, and keeps any key for later.
+        self.1.names.filter(|_| self.2 != Role::Fixed).inspect(|it| it.ignore_latest());
+        key
     }
 
     #[inline]

@@ -15,6 +15,7 @@ mod flaw;
 mod message;
 #[cfg(feature = "msgpack")]
 mod named;
+mod names;
 mod positional;
 mod ser;
 mod shapes;

@@ -8,6 +8,7 @@ use rmpv::ValueRef;
 use super::defaults::{Defaults, Place};
 use super::{bytes_of, names_and_values, text_of};
 use crate::rpc::codec::Flaw;
+use crate::rpc::codec::names::TakenNames;
 
 /// Sets and aliases take second tries, which nesting could multiply. So a comparison has this many
 /// steps for each byte of its message.
@@ -18,18 +19,13 @@ type Entries<'a> = [(ValueRef<'a>, ValueRef<'a>)];
 /// Compares what was `sent` with what the receiver has `kept`, which is its value written again.
 pub(super) struct Comparison<'a> {
     defaults: Defaults<'a>,
-    /// The names that each of the receiver's structs and enums knows.
-    known_names: Vec<&'static [&'static str]>,
+    names: TakenNames,
     steps_left: Cell<usize>,
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(
-        defaults: Defaults<'a>,
-        known_names: Vec<&'static [&'static str]>,
-        bytes: usize,
-    ) -> Self {
-        Self { defaults, known_names, steps_left: Cell::new((bytes + 1024) * STEPS_PER_BYTE) }
+    pub fn new(defaults: Defaults<'a>, names: TakenNames, bytes: usize) -> Self {
+        Self { defaults, names, steps_left: Cell::new((bytes + 1024) * STEPS_PER_BYTE) }
     }
 
     /// The names have been compared as the arguments were read.
@@ -57,7 +53,9 @@ impl<'a> Comparison<'a> {
             }
             (F32(_) | F64(_), F32(_) | F64(_)) => bits_of(sent) == bits_of(kept),
             // An enum has taken the name by an alias, or by `#[serde(other)]`.
-            (String(_), String(_)) if sent != kept => self.knows([text_of(kept)].into_iter()),
+            (String(_), String(_)) if sent != kept => {
+                text_of(sent).is_some_and(|name| self.names.has(name))
+            }
             _ => sent == kept,
         };
         if is_same { Ok(()) } else { Err(Flaw::mismatch("a value would change, as its type does")) }
@@ -93,9 +91,9 @@ impl<'a> Comparison<'a> {
         }
         for (name, value) in unknown {
             let Some(name) = name else { return Err(Flaw::mismatch("a map would lose an entry")) };
-            // A name that the type knows and has not written is an alias, or a field that it skips.
+            // A name that the type has taken and has not written is an alias, or a field that it skips.
             let is_kept = || {
-                self.knows(kept.iter().map(|(key, _)| text_of(key)).chain([Some(name)]))
+                self.names.has(name)
                     && (unmatched.is_empty()
                         || unmatched.values().any(|kept| self.of_values(value, kept).is_ok()))
             };
@@ -105,13 +103,6 @@ impl<'a> Comparison<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Whether one of the receiver's structs or enums knows all of `names`.
-    fn knows<'n>(&self, names: impl Iterator<Item = Option<&'n str>> + Clone) -> bool {
-        self.known_names
-            .iter()
-            .any(|known| names.clone().all(|name| name.is_some_and(|name| known.contains(&name))))
     }
 
     fn sorted(&self, list: &[ValueRef]) -> Result<Vec<Vec<u8>>, Flaw> {

@@ -10,7 +10,8 @@ use rmpv::ValueRef;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::de::{KnownNames, Reading};
+use super::de::Reading;
+use super::names::TakenNames;
 use super::ser::Writing;
 use super::{Flaw, Message};
 use compare::Comparison;
@@ -67,10 +68,10 @@ impl Codec {
             return Ok(value);
         }
         drop(value);
-        let known_names = KnownNames::default();
-        let value = read(bytes, Some(&known_names))?;
+        let names = TakenNames::default();
+        let value = read(bytes, Some(&names))?;
         let kept = self.to_vec(&value)?;
-        let comparison = Comparison::new(defaults, known_names.take(), bytes.len());
+        let comparison = Comparison::new(defaults, names, bytes.len());
         match self.arguments {
             Some(_) => comparison.of_arguments(&parse(bytes)?, &parse(&kept)?)?,
             None => comparison.of_values(&parse(bytes)?, &parse(&kept)?)?,
@@ -97,11 +98,11 @@ impl Codec {
     }
 }
 
-fn read<T: DeserializeOwned>(bytes: &[u8], known_names: Option<&KnownNames>) -> Result<T, Flaw> {
+fn read<T: DeserializeOwned>(bytes: &[u8], names: Option<&TakenNames>) -> Result<T, Flaw> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
     decoder.set_max_depth(MAX_DEPTH);
     let mut reading = Reading::new(true, bytes, None);
-    reading.known_names = known_names;
+    reading.names = names;
     reading.read(&mut decoder).map_err(|flaw| {
         // The adapters keep only the text of rmp-serde's own errors.
         if flaw.to_string().ends_with(&rmp_serde::decode::Error::DepthLimitExceeded.to_string()) {
