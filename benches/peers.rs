@@ -41,7 +41,7 @@ impl Crowd {
         let network = Network::new(1, Faults::none().latency(LATENCY));
         let bind = |host: u32| {
             let mut builder = Endpoint::builder();
-            builder.max_peers(count as usize).on_reply(ECHOED, |_, _| {});
+            builder.encrypt(false).max_peers(count as usize).on_reply(ECHOED, |_, _| {});
             builder.on_request(ECHO, |request, n| request.reply(ECHOED, n));
             builder.bind_simulated(&network, (std::net::Ipv4Addr::from(10 << 24 | host), 1))
         };

@@ -121,14 +121,15 @@ const CASES: [(&str, usize, Case); 9] = [
     ("clients that leave together with requests waiting", 1500, |count| {
         let network = Network::new(1, Faults::none());
         let mut builder = Endpoint::builder();
-        let gone = builder.state(0);
+        let gone = builder.encrypt(false).state(0);
         builder.on_event_with(gone, |gone, _, event| {
             *gone += usize::from(matches!(event, amcell::Event::Disconnected(..)))
         });
         let mut server = builder.bind_simulated(&network, "10.0.0.1:1")?;
         let mut clients = Vec::new();
         for index in 0..count {
-            let mut client = Endpoint::builder().bind_simulated(&network, address(index))?;
+            let mut client =
+                Endpoint::builder().encrypt(false).bind_simulated(&network, address(index))?;
             let peer = client.start_connect(server.local_addr())?;
             client.post(peer, UNKNOWN, ()).map(|()| clients.push((client, peer)))?;
         }

@@ -14,7 +14,13 @@ local RECEIPTS = { [0] = "handled", "unknown handler", "wrong size", "panicked",
 local REFUSALS = { [0] = "other version", "key required", "key unexpected", "wrong key", "too many peers",
     "encryption required", "cannot encrypt", "identity required", "identity unexpected", "wrong server", "unknown client",
     "not accepting" }
-local FEATURES = { [0] = "none", [1] = "can encrypt", [3] = "encrypts", [7] = "encrypts with an identity" }
+local FEATURES = {
+    [0] = "none",
+    [1] = "can encrypt",
+    [2] = "needs encryption but lacks it",
+    [3] = "encrypts",
+    [7] = "encrypts with an identity",
+}
 -- The version in the link cell of an encrypted datagram.
 local ENCRYPTED = 0x82
 

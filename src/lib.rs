@@ -29,7 +29,8 @@
 //! - [`Builder`] collects state, handlers and settings, and binds an [`Endpoint`], which sends,
 //!   polls and waits. Handlers get a [`Context`], which cannot.
 //! - A request that fails is [`Returned`], and a lost peer is an [`Event`].
-//! - A shared [`Key`] or an [`Identity`] authenticates peers, and can [encrypt](Builder::encrypt).
+//! - Traffic between hosts is [encrypted](Builder::encrypt). A shared [`Key`] or an [`Identity`]
+//!   authenticates peers.
 //! - [`rpc`], [`job`] and [`splitc`] are layers on that API: remote calls, parallel jobs with
 //!   collectives, and global memory. They can share one endpoint.
 //! - [`sim`] is a seeded faulty network for tests.

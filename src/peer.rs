@@ -126,12 +126,16 @@ pub enum Cause {
     /// A [bare](crate::Builder::bare) link was asked for a further channel.
     #[error("a bare link has no room for further channels")]
     BareLink,
-    /// The peer talks only with encryption, and this side was built without that feature.
-    #[error("the peer requires encryption, and this side was built without it")]
-    EncryptionRequired,
-    /// This side talks only with encryption, and the peer is of the first release or was built without
+    /// The connection must be [encrypted](crate::Builder::encrypt), and this side was built without
     /// that feature.
-    #[error("the peer cannot encrypt: it is too old, or was built without encryption")]
+    #[error(
+        "the connection must be encrypted, and this side cannot; build it with amcell's feature `encryption`, or set AMCELL_ENCRYPT=0 on both sides"
+    )]
+    EncryptionRequired,
+    /// The connection must be [encrypted](crate::Builder::encrypt), and the peer cannot do that.
+    #[error(
+        "the connection must be encrypted, and the peer cannot; give it amcell 0.3 with the feature `encryption`, or set AMCELL_ENCRYPT=0 on both sides"
+    )]
     CannotEncrypt,
     /// The peer has an [identity](crate::Builder::identity), and this side has none.
     #[error("the peer requires an identity, and none was given")]

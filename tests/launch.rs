@@ -350,6 +350,8 @@ fn a_job_can_be_encrypted() {
     assert!(output.status.success(), "{output:?}");
     let output = run("-n 1 --encrypt", &["printenv", "AMCELL_ENCRYPT"]).output().unwrap();
     assert_eq!(text(&output.stdout), "1\n");
+    let output = run("-n 1 --no-encrypt", &["printenv", "AMCELL_ENCRYPT"]).output().unwrap();
+    assert_eq!(text(&output.stdout), "0\n");
 }
 
 fn start_ranks(variables: &[Vec<(&str, String)>]) -> Vec<Output> {

@@ -592,3 +592,36 @@ fn nothing_that_a_neighbour_writes_to_its_ring_does_harm() {
         assert!((10..290).contains(&cut_short), "{cut_short}");
     });
 }
+
+#[cfg(feature = "encryption")]
+#[test]
+fn the_environment_can_turn_encryption_on_and_off_but_not_override_the_program() {
+    // The variable, what the program says, the server's host, and the outcome.
+    let cases = [
+        ("0", None, "10.0.0.2", Some(false)),
+        ("Off", None, "10.0.0.2", Some(false)),
+        ("", None, "10.0.0.2", Some(true)),
+        ("0", Some(true), "10.0.0.2", Some(true)),
+        ("1", Some(false), "10.0.0.1", Some(true)),
+        ("maybe", None, "10.0.0.1", None),
+    ];
+    in_own_processes(&cases, |&(variable, said, host, expected)| {
+        // SAFETY: this process runs one test, which has started no thread.
+        unsafe { std::env::set_var("AMCELL_ENCRYPT", variable) };
+        let network = amcell::sim::Network::new(1, amcell::sim::Faults::none());
+        let bind = |host| {
+            let mut builder = Endpoint::builder();
+            said.map(|it| builder.encrypt(it));
+            builder.bind_simulated(&network, (host, 0))
+        };
+        let outcome = bind(host).and_then(|server| {
+            let mut client = bind("10.0.0.1")?;
+            let peer = client.connect(server.local_addr())?;
+            let is_encrypted = client.is_encrypted(peer);
+            client.disconnect(peer);
+            Ok(is_encrypted)
+        });
+        assert_eq!(outcome.as_ref().ok().copied(), expected);
+        assert!(outcome.err().is_none_or(|it| it.to_string().contains("AMCELL_ENCRYPT")));
+    });
+}

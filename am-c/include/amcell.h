@@ -74,8 +74,11 @@ int amcell_on_returned(amcell_endpoint endpoint, amcell_function function, void 
 /* Sets the function that is told of each peer whose connection has ended. */
 int amcell_on_disconnected(amcell_endpoint endpoint, amcell_function function, void *user);
 
+/* By default, traffic that leaves the host is encrypted. With 1 all traffic is, and with 0 only that to a peer which
+ * asks for it. Without a key, encryption stops a listener but not an impostor. */
+int amcell_set_encrypt(amcell_endpoint endpoint, int encrypt);
 /* Makes the endpoint talk only to holders of a key: 32 random bytes, or a file from `amcell keygen`. Traffic is
- * then authenticated, and is also encrypted unless `encrypt` is 0. */
+ * then authenticated, and `encrypt` is as for amcell_set_encrypt. */
 int amcell_set_key(amcell_endpoint endpoint, const void *key, size_t length, int encrypt);
 int amcell_load_key(amcell_endpoint endpoint, const char *path, int encrypt);
 

@@ -69,6 +69,8 @@ fn main() -> Result<()> {
 
 fn amcell(flow: &Flow, end: Instant) -> Result<Value> {
     let mut builder = Endpoint::builder();
+    // TCP, which it is compared with, is plain too.
+    builder.encrypt(false);
     let received = builder.state(BTreeMap::new());
     builder.on_request_with(DATA, received, |received, request, bytes| {
         *received.entry(request.peer()).or_insert(0) += bytes.len();

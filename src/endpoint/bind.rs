@@ -67,6 +67,10 @@ impl Builder {
     ) -> Result<Endpoint> {
         self.validate()?;
         let transport = bind_first(address, |address| network.bind(address))?;
+        if !cfg!(feature = "encryption") {
+            // Nothing leaves the process, so a test needs no feature that its program may lack.
+            self.security.encrypts.get_or_insert(false);
+        }
         self.assemble(transport, network.host(), None, true)
     }
 
@@ -93,7 +97,7 @@ impl Builder {
             key: self.security.key.clone(),
             identity: self.security.identity.clone(),
             clients: self.clients.clone(),
-            features: self.security.features(),
+            policy: self.policy(transport.local_addr().ip())?,
             epoch_bits: self.security.epoch_bits,
             member,
             accepts_connections: self.accepts_connections.unwrap_or(accepts_by_default),

@@ -1,8 +1,12 @@
 //! The settings for keys, encryption and identities.
 
+use std::net::IpAddr;
+
 use super::Builder;
+use super::error::{Error, Result};
 use crate::key::{Clients, Identity, Key, PublicKey, Secret};
-use crate::wire::{EPOCH_BITS, Features};
+use crate::proto::Policy;
+use crate::wire::EPOCH_BITS;
 
 /// All that the endpoints of a group must agree on.
 #[derive(Clone, PartialEq)]
@@ -10,41 +14,46 @@ pub(super) struct Security {
     pub key: Option<Secret>,
     pub identity: Option<Identity>,
     pub epoch_bits: u32,
-    encrypts: bool,
+    /// What the program has said, if anything.
+    pub encrypts: Option<bool>,
 }
 
 impl Default for Security {
     fn default() -> Self {
-        Self { key: None, identity: None, epoch_bits: EPOCH_BITS, encrypts: false }
+        Self { key: None, identity: None, epoch_bits: EPOCH_BITS, encrypts: None }
     }
 }
 
-impl Security {
-    /// What the endpoint says of itself in a handshake.
-    pub fn features(&self) -> Features {
-        match (&self.identity, self.encrypts, &self.key) {
-            (Some(_), ..) => Features::IDENTIFIES,
-            (None, true, _) => Features::ENCRYPTS,
-            (None, false, Some(_)) if cfg!(feature = "encryption") => Features::CAN_ENCRYPT,
-            _ => Features::NONE,
-        }
+/// What `AMCELL_ENCRYPT` says, if anything.
+fn encrypts_by_environment() -> Result<Option<bool>> {
+    let text = std::env::var_os("AMCELL_ENCRYPT").unwrap_or_default();
+    match text.to_string_lossy().trim().to_lowercase().as_str() {
+        "" => Ok(None),
+        "0" | "false" | "no" | "off" => Ok(Some(false)),
+        "1" | "true" | "yes" | "on" => Ok(Some(true)),
+        _ => Err(Error::Config(format!("AMCELL_ENCRYPT is {text:?}; it can be 1 or 0"))),
     }
 }
 
 impl Builder {
-    /// Authenticates set-up and every datagram with a key that the peers share. Payloads are **not
-    /// encrypted** unless one side also asks for [that](Self::encrypt).
+    /// Authenticates set-up and every datagram with a key that the peers share. With it,
+    /// [encryption](Self::encrypt) also stops an impostor.
     pub fn key(&mut self, key: Key) -> &mut Self {
         self.security.key = Some(key.into());
         self
     }
 
-    /// Whether to talk only with encryption. That needs a [`key`](Self::key), and the feature
-    /// `encryption`. A peer with the same key then encrypts too, or is refused if it cannot.
+    /// Whether to encrypt always, or only when the peer asks for that. By default an endpoint encrypts
+    /// all traffic that leaves its host. A peer that cannot encrypt is refused.
     ///
-    /// [Shared memory](Self::shared_memory) is no wire, and is not encrypted.
+    /// With no [`key`](Self::key) and no [`identity`](Self::identity), encryption stops a listener,
+    /// but not an impostor.
+    ///
+    /// The variable `AMCELL_ENCRYPT` does the same with 1 and 0. Where the two sides, their programs
+    /// and their variables differ, the connection is encrypted.
+    /// [Shared memory](Self::shared_memory) and [bare](Self::bare) links are never encrypted.
     pub fn encrypt(&mut self, is_required: bool) -> &mut Self {
-        self.security.encrypts = is_required;
+        self.security.encrypts = Some(is_required);
         self
     }
 
@@ -78,9 +87,21 @@ impl Builder {
         self
     }
 
+    /// When an endpoint at the address `own` is to ask for encryption.
+    pub(super) fn policy(&self, own: IpAddr) -> Result<Policy> {
+        // `Some(true)` is the greatest, so nothing overrides it.
+        Ok(match self.security.encrypts.max(encrypts_by_environment()?) {
+            _ if self.bare.is_some() => Policy::Bare,
+            _ if self.security.identity.is_some() => Policy::Identified,
+            Some(true) => Policy::Always,
+            Some(false) => Policy::Never,
+            None => Policy::OffHost(own),
+        })
+    }
+
     pub(super) fn security_mistake(&self) -> Option<&'static str> {
         let Security { key, identity, encrypts, .. } = &self.security;
-        let is_encrypted = self.security.features().encrypts();
+        let is_encrypted = identity.is_some() || *encrypts == Some(true);
         Some(if is_encrypted && self.bare.is_some() {
             "a bare link has no room for a tag, so it cannot be encrypted"
         } else if key.is_some() && self.bare.is_some() {
@@ -91,8 +112,6 @@ impl Builder {
             return None;
         } else if self.clients.is_some() || self.server_key.is_some() {
             "`clients` and `server_key` need an `identity`, which `Identity::generate` makes"
-        } else if *encrypts && key.is_none() {
-            "`encrypt` needs a `key` or an `identity`"
         } else {
             return None;
         })

@@ -17,7 +17,7 @@ use zeroize::{Zeroize, Zeroizing};
 
 /// A 256-bit secret that lets endpoints authenticate each other's datagrams.
 ///
-/// By itself it hides nothing: that takes [`Builder::encrypt`](crate::Builder::encrypt). Its text form
+/// It also makes [encryption](crate::Builder::encrypt) proof against impostors. Its text form
 /// is 64 hex digits, which `Debug` does not show. To tell peers apart, give each an [`Identity`].
 ///
 /// It is plain data, so that it can be a constant. A builder wipes the one that it is given when that

@@ -29,7 +29,7 @@ use std::time::Duration;
 pub(crate) use assembly::{Assembly, Payloads, ShortCut};
 pub(crate) use channel::{Backlog, Channel, ChannelMut, Confirmation, Lone};
 pub(crate) use connection::MAX_CHANNELS;
-pub(crate) use handshake::{Member, STEERING_BYTE};
+pub(crate) use handshake::{Member, Policy, STEERING_BYTE};
 pub(crate) use lanes::{Messages, UnconfirmedRequest, UnconfirmedRequests};
 pub(crate) use receive::SetupResponse;
 pub(crate) use recovery::MAX_ACK_DELAY;
@@ -40,7 +40,7 @@ use crate::key::{Clients, Identity, Secret};
 use crate::peer::Peer;
 use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
-use crate::wire::{Burst, Features, Framing};
+use crate::wire::{Burst, Framing};
 use admission::Applicant;
 use handshake::{Cookies, Handshake, JoinQueue};
 use lanes::{ActivePeers, Budget};
@@ -60,7 +60,7 @@ pub(crate) struct Config {
     pub identity: Option<Identity>,
     /// Who may connect, if there is an identity.
     pub clients: Option<Clients>,
-    pub features: Features,
+    pub policy: Policy,
     /// An encrypted link has new keys after 2 to the power of this many cells. Only tests change it.
     pub epoch_bits: u32,
     /// Whether it answers callers that it is not calling itself.

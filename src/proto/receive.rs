@@ -205,7 +205,8 @@ impl Protocol {
             self.open(now, first);
         }
         let owner = self.table.channel_mut(first);
-        if owner.connection.on_source(now, from, checked, &mut self.random) {
+        let must_encrypt = self.handshake.policy.towards(from.remote).encrypts();
+        if owner.connection.on_source(now, from, must_encrypt, checked, &mut self.random) {
             owner.channel.request_probe();
         }
         self.mark_dirty(first);

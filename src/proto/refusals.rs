@@ -22,10 +22,14 @@ impl RefusalLog {
         key: Option<PublicKey>,
     ) {
         let (kind, why) = match reason {
-            Refusal::EncryptionRequired => {
-                (0, "this side requires encryption, and it cannot encrypt")
-            }
-            Refusal::CannotEncrypt => (1, "it requires encryption, and this side cannot encrypt"),
+            Refusal::EncryptionRequired => (
+                0,
+                "it cannot encrypt; give it amcell 0.3 with the feature `encryption`, or set AMCELL_ENCRYPT=0 on both sides",
+            ),
+            Refusal::CannotEncrypt => (
+                1,
+                "this side cannot encrypt; build it with amcell's feature `encryption`, or set AMCELL_ENCRYPT=0 on both sides",
+            ),
             Refusal::IdentityRequired => {
                 (2, "this side encrypts with an identity, and it has none")
             }

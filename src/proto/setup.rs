@@ -10,7 +10,7 @@ use crate::peer::{Cause, Peer};
 use crate::route::Route;
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{self, MIN_WINDOW_CELLS, Offer, Refusal, Setup};
+use crate::wire::{self, Features, MIN_WINDOW_CELLS, Offer, Refusal, Setup};
 
 /// Leaves room for a few restarts, and stops one socket from filling the table.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 4;
@@ -70,7 +70,8 @@ impl Protocol {
             max_message_bytes: self.config.max_message_bytes,
             version: self.handshake.framing.format().version,
             credit: credit as u16,
-            features: self.handshake.features,
+            // The handshake fills these in.
+            features: Features::NONE,
         };
         Ok(offer.as_sent())
     }

@@ -114,7 +114,8 @@ fn path_cell(cell: PathCell) -> String {
 fn setup(setup: Setup) -> String {
     let words = |features: Features| match features {
         it if it.identifies() => ", encrypts with an identity",
-        it if it.encrypts() => ", encrypts",
+        it if it.encrypts() && it.can_encrypt() => ", encrypts",
+        it if it.encrypts() => ", needs encryption but lacks it",
         it if it.can_encrypt() => ", can encrypt",
         _ => "",
     };

@@ -13,14 +13,15 @@ const VERSION: u8 = 1;
 pub(crate) const MAX_CHOICES: usize = 8;
 
 /// In a hello or a challenge, what a side can do and asks for. In a join or a welcome, what the
-/// connection has. Each of these constants includes the bits of those before it. Unknown bits are
-/// kept, and the handshake never agrees to them.
+/// connection has. Unknown bits are kept, and the handshake never agrees to them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features(u16);
 
 impl Features {
     pub const NONE: Self = Self(0);
     pub const CAN_ENCRYPT: Self = Self(0b001);
+    /// A build without encryption says this where traffic would have to be encrypted.
+    pub const NEEDS_BUT_CANNOT_ENCRYPT: Self = Self(0b010);
     pub const ENCRYPTS: Self = Self(0b011);
     pub const IDENTIFIES: Self = Self(0b111);
 

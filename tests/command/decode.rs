@@ -39,7 +39,9 @@ fn decode_reads_cells_in_every_usual_form() {
             )
         }),
     ];
-    for input in texts.iter().map(String::as_bytes).chain([&bytes[..]]) {
+    // PowerShell's `>` writes UTF-16.
+    let wide = Vec::from_iter(texts[1].encode_utf16().flat_map(u16::to_le_bytes));
+    for input in texts.iter().map(String::as_bytes).chain([&bytes[..], &wide]) {
         let mut decode = amcell("decode").spawn().unwrap();
         decode.stdin.take().unwrap().write_all(input).unwrap();
         assert_eq!(stdout_of(decode.wait_with_output().unwrap()), expected);

@@ -87,7 +87,7 @@ fn a_server_with_an_identity_admits_its_list_and_reads_it_again_at_a_hangup() {
         (format!("ping {address} {}", link(&secret)), "an identity's secret"),
         (format!("ping {address}"), "requires an identity"),
         (format!("ping {address} --identity {ours}"), "needs --server-key"),
-        (format!("ping {address} --encrypt"), "--key-file"),
+        (format!("ping {address} --encrypt --no-encrypt"), "cannot be used with"),
         (format!("ping {address} --key-file {ours}"), "holds an identity"),
         (format!("serve --identity {theirs}"), "needs --clients"),
         (format!("serve --identity {theirs} --bare 1/100:1/100"), "cannot be used with"),
@@ -163,4 +163,19 @@ fn a_process_that_was_stopped_does_not_blame_its_peer() {
     let errors = std::io::read_to_string(ping.0.stderr.take().unwrap()).unwrap();
     let status = ping.0.wait().unwrap();
     assert!(rest.contains("5 replies received") && status.success(), "{status}: {rest}\n{errors}");
+}
+
+#[test]
+fn a_server_answers_both_kinds_unless_it_is_told_to_encrypt() {
+    let (_server, address) = serve("");
+    let bench = |address: &str, options| {
+        let report =
+            json(&format!("bench rate --to {address} --quick --json {options}").trim_end());
+        (row_names(&report).len() > 1, report["machine"]["encrypted"] == true)
+    };
+    assert_eq!(bench(&address, ""), (true, false));
+    assert_eq!(bench(&address, "--encrypt"), (false, true));
+    // A row that is named as plain is never measured with encryption.
+    let (_server, address) = serve("--encrypt");
+    assert_eq!(bench(&address, "--no-encrypt"), (false, true));
 }

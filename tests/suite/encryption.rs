@@ -139,7 +139,7 @@ fn a_handshake_that_is_altered_anywhere_opens_nothing_on_other_terms() {
                 let is_bound = match original[5] {
                     JOIN | WELCOME if at < 53 => offset > 5,
                     JOIN | WELCOME => offset < 7 + usize::from(cell[6]),
-                    _ => mode != Mode::Identified,
+                    _ => ![Mode::Identified, Mode::Anonymous].contains(&mode),
                 };
                 assert!(!(has_run && is_bound), "{mode:?}: byte {at} of {:#x}", original[5]);
             }
@@ -175,7 +175,14 @@ fn an_offer_of_encryption_cannot_be_stripped() {
 #[test]
 fn either_side_can_ask_for_encryption_and_it_takes_no_extra_round_trip() {
     use Mode::*;
-    for [theirs, ours] in [[Keyed, Encrypted], [Encrypted, Keyed], [Identified; 2], [Keyed; 2]] {
+    for [theirs, ours] in [
+        [Keyed, Encrypted],
+        [Encrypted, Keyed],
+        [Identified; 2],
+        [Keyed; 2],
+        [Open, Anonymous],
+        [Anonymous, Open],
+    ] {
         let rig = Rig::simulated(1, Faults::none().latency(millis(1)));
         let (server, mut client, peer) = rig.pair(theirs.logging(0).0, ours.logging(1).0);
         assert_eq!(rig.network().elapsed(), millis(4));
@@ -200,6 +207,8 @@ fn each_mismatch_is_told_apart_quickly() {
         (plain(KeyedAndIdentified), other_key(KeyedAndIdentified), "WrongKey"),
         (plain(Encrypted), plain(Open), "KeyRequired"),
         (plain(Open), plain(Encrypted), "KeyUnexpected"),
+        (plain(Encrypted), plain(Anonymous), "KeyRequired"),
+        (plain(Identified), plain(Anonymous), "IdentityRequired"),
         (plain(Identified), plain(Open), "IdentityRequired"),
         (plain(KeyedAndIdentified), plain(Encrypted), "IdentityRequired"),
         (plain(Open), plain(Identified), "IdentityUnexpected"),
@@ -236,7 +245,7 @@ fn encrypted_messages_cross_every_transport_and_reach_the_endpoint_itself() {
 
             // Side 1 expects and admits side 0, and now is side 0 as well.
             let (mut builder, log) = mode.logging(1);
-            if *mode != Mode::Encrypted {
+            if [Mode::Identified, Mode::KeyedAndIdentified].contains(mode) {
                 builder.identity(identity(0));
             }
             let mut alone = rig.bind(builder);
@@ -256,7 +265,6 @@ fn settings_that_cannot_encrypt_are_refused_by_name() {
         other => panic!("{other:?}"),
     };
     let bind = |builder: &mut Builder| mistake(builder.bind("127.0.0.1:0").map(drop));
-    assert!(bind(Endpoint::builder().encrypt(true)).contains("needs a `key`"));
     assert!(bind(Endpoint::builder().server_key(public)).contains("need an `identity`"));
     for mode in Mode::ENCRYPTED {
         assert!(bind(mode.logging(0).0.bare(circuit, circuit)).contains("bare link"));

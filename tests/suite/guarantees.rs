@@ -126,7 +126,7 @@ fn a_peer_that_takes_no_replies_is_made_a_window_of_them_and_one_more() {
 fn one_address_can_have_four_connections() {
     let rig = Rig::perfect();
     let (server, address) =
-        (rig.serve(rig.bind(logging().0)), SocketAddr::from(([10, 0, 0, 2], 1)));
+        (rig.serve(rig.bind(logging().0)), SocketAddr::from(([10, 0, 0, 1], 1)));
     // Only set-up gets through, so no connection ever opens and replaces the ones before.
     rig.network().set_filter(|_, _, bytes| bytes.len() == 53);
     let outcomes = [(); 5].map(|()| {
@@ -141,7 +141,7 @@ fn one_address_can_have_four_connections() {
 #[test]
 fn a_datagram_needs_both_ids_and_its_answer_goes_to_the_known_address() {
     let rig = Rig::perfect();
-    let (builder, log) = logging();
+    let (builder, log) = crate::modes::Mode::Open.logging(0);
     let (server, mut client, peer) = rig.pair(builder, logging().0);
     idle(&mut client, millis(1));
     let (datagrams, elsewhere) = (rig.record(), SocketAddr::from(([10, 9, 9, 9], 9)));

@@ -31,7 +31,7 @@ enum Link {
         is_tuned: bool,
     },
     Keyed,
-    /// With only identities, no tag keeps a changed join from the key exchange.
+    /// With no key, no tag keeps a changed join from the key exchange.
     #[cfg(feature = "encryption")]
     Encrypted {
         has_key: bool,
@@ -41,11 +41,17 @@ enum Link {
 
 fn endpoint(network: &Network, link: Link) -> Endpoint {
     let mut builder = Endpoint::builder();
-    builder.max_message_bytes(4000).max_peers(8).close_timeout(Duration::from_millis(50));
+    builder
+        .encrypt(false)
+        .max_message_bytes(4000)
+        .max_peers(8)
+        .close_timeout(Duration::from_millis(50));
     match link {
         Link::Bare => builder.bare(VirtualCircuit::new(0, 32), VirtualCircuit::new(0, 32)),
         Link::Framed { .. } => builder.window_budget_bytes(1 << 20),
         Link::Keyed => builder.key(Key::from_bytes([1; 32])),
+        #[cfg(feature = "encryption")]
+        Link::Encrypted { has_identity: false, has_key: false } => builder.encrypt(true),
         #[cfg(feature = "encryption")]
         Link::Encrypted { has_identity: false, .. } => {
             builder.key(Key::from_bytes([1; 32])).encrypt(true)
@@ -128,6 +134,8 @@ pub fn play(script: &[u8], mut watch: impl FnMut(&[u8])) {
         #[cfg(feature = "encryption")]
         choice @ (4..=6) => Link::Encrypted { has_key: choice != 5, has_identity: choice != 4 },
         7 => Link::Keyed,
+        #[cfg(feature = "encryption")]
+        8 => Link::Encrypted { has_key: false, has_identity: false },
         choice => Link::Framed { is_tuned: choice % 2 == 1 },
     };
     let network = Network::new(0, Faults::none().max_datagram_bytes(9000));

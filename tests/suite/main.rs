@@ -10,6 +10,8 @@ mod collectives;
 mod delivery;
 #[cfg(feature = "encryption")]
 mod encryption;
+#[cfg(feature = "encryption")]
+mod encryption_by_default;
 mod failure;
 mod fairness;
 mod fast_path;

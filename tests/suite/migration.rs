@@ -52,8 +52,8 @@ fn nothing_is_lost_through_changes_of_port_and_address() {
 #[test]
 fn a_client_that_only_receives_is_followed_too_though_its_old_port_is_closed() {
     let rig = Rig::simulated(1, path(20, 20));
-    let (builder, log) = logging();
-    let (_server, mut client, peer) = rig.pair(logging().0, builder);
+    let (builder, log) = Mode::Open.logging(0);
+    let (_server, mut client, peer) = rig.pair(Mode::Open.logging(0).0, builder);
     client.request(peer, ECHO, &vec![0; 2 << 20]).unwrap();
     idle(&mut client, millis(300));
     rig.network().set_public_address(client.local_addr(), ELSEWHERE);
@@ -136,9 +136,9 @@ fn a_closed_port_is_outlasted_for_a_time_that_suits_the_path_or_that_is_set() {
         (0, Some(100), 400, false),
     ] {
         let rig = Rig::simulated(1, Faults::none().latency(millis(one_way)));
-        let mut builder = logging().0;
+        let mut builder = Mode::Open.logging(1).0;
         grace.into_iter().for_each(|grace| _ = builder.icmp_grace(millis(grace)));
-        let (server, mut client, peer) = rig.pair(logging().0, builder);
+        let (server, mut client, peer) = rig.pair(Mode::Open.logging(0).0, builder);
         client.request(peer, NOTE, 0).and_then(|()| client.wait_handled(peer)).unwrap();
         // The server is hidden, and says nothing meanwhile.
         rig.network().set_public_address(server.address, ELSEWHERE);
@@ -153,7 +153,7 @@ fn a_closed_port_is_outlasted_for_a_time_that_suits_the_path_or_that_is_set() {
 #[test]
 fn a_peer_is_followed_to_a_far_longer_path() {
     let rig = Rig::perfect();
-    let (_server, mut client, peer) = rig.pair(logging().0, logging().0);
+    let (_server, mut client, peer) = rig.pair(Mode::Open.logging(0).0, Mode::Open.logging(1).0);
     client.request(peer, NOTE, 0).and_then(|()| client.wait_handled(peer)).unwrap();
     rig.network().set_faults(Faults::none().latency(millis(400)));
     // The old address drops what comes for it, and does not say that its port is closed.

@@ -14,6 +14,8 @@ pub enum Mode {
     Identified,
     #[cfg(feature = "encryption")]
     KeyedAndIdentified,
+    #[cfg(feature = "encryption")]
+    Anonymous,
 }
 
 /// The identity of the side with this number.
@@ -32,6 +34,8 @@ impl Mode {
         Self::Identified,
         #[cfg(feature = "encryption")]
         Self::KeyedAndIdentified,
+        #[cfg(feature = "encryption")]
+        Self::Anonymous,
     ];
     pub const PROTECTED: &[Self] = Self::ALL.split_at(1).1;
     #[cfg(feature = "encryption")]
@@ -50,8 +54,8 @@ impl Mode {
         assert!(side < 2);
         let key = Key::from_bytes([1; 32]);
         match self {
-            Self::Open => {}
-            Self::Keyed => _ = builder.key(key),
+            Self::Open => _ = builder.encrypt(false),
+            Self::Keyed => _ = builder.key(key).encrypt(false),
             #[cfg(feature = "encryption")]
             Self::Encrypted => _ = builder.key(key).encrypt(true),
             #[cfg(feature = "encryption")]
@@ -62,6 +66,8 @@ impl Mode {
             }
             #[cfg(feature = "encryption")]
             Self::KeyedAndIdentified => Self::Identified.apply(builder.key(key), side),
+            #[cfg(feature = "encryption")]
+            Self::Anonymous => _ = builder.encrypt(true),
         }
         builder.epoch_bits(8);
     }

@@ -21,7 +21,8 @@ fn encrypted_channels_come_and_go_in_both_directions_while_the_client_moves() {
     for seed in seeds(0..24) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let faults = [Faults::hostile(), path(50, 20).loss(0.01)][seed as usize % 2];
-        let (rig, mode) = (Rig::simulated(seed, faults), Mode::ENCRYPTED[seed as usize % 3]);
+        let (rig, mode) =
+            (Rig::simulated(seed, faults), Mode::ENCRYPTED[seed as usize % Mode::ENCRYPTED.len()]);
         let ((mut builder, theirs), (client, ours)) = (mode.logging(0), mode.logging(1));
         let disk = builder.state(vec![0_u8; ROUNDS as usize * BLOCK]);
         builder.on_request_landing(

@@ -58,7 +58,7 @@ fn further_transcript() -> String {
     let datagrams = rig.record();
     let [server, client] = [(); 2].map(|()| {
         let mut builder = logging().0;
-        builder.max_datagram_bytes(28 * 53);
+        builder.max_datagram_bytes(28 * 53).encrypt(false);
         builder
     });
     let (server, mut client, peer) = rig.pair(server, client);
@@ -77,7 +77,7 @@ fn further_transcript() -> String {
     lines(&datagrams, server.address)
 }
 
-/// Without the feature, a side that has a key does not say that it can encrypt.
+/// Without the feature, a side does not say that it can encrypt.
 #[cfg(feature = "encryption")]
 #[test]
 fn the_bytes_on_a_framed_link_are_those_recorded() {

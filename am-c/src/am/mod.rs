@@ -100,6 +100,10 @@ functions! {
         with(endpoint.0, |it| Ok(_ = it.unbound()?.key(key).encrypt(encrypt != 0)))?
     }
 
+    fn amcell_set_encrypt(endpoint: EndpointHandle, encrypt: c_int) {
+        with(endpoint.0, |it| Ok(_ = it.unbound()?.encrypt(encrypt != 0)))?
+    }
+
     fn amcell_bind(endpoint: EndpointHandle, address: *const c_char) {
         with(endpoint.0, |it| {
             it.endpoint = Some(it.unbound()?.bind(text(address)?)?);

@@ -51,9 +51,12 @@ const OTHER: Token = Token(usize::MAX);
 struct Options {
     #[command(subcommand)]
     end: End,
-    /// Encrypt with the key in this file (see `amcell keygen`), and talk only to its holders
+    /// Talk only to holders of the key in this file (see `amcell keygen`), and encrypt on loopback too
     #[arg(long, global = true, value_name = "FILE")]
     key_file: Option<PathBuf>,
+    /// Encrypt only if the other end asks for that
+    #[arg(long, global = true)]
+    no_encrypt: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -418,10 +421,13 @@ impl Entrance {
     }
 }
 
-fn run(Options { end, key_file }: Options) -> Outcome {
+fn run(Options { end, key_file, no_encrypt }: Options) -> Outcome {
     let (mut builder, mut poll) = (Endpoint::builder(), Poll::new()?);
     if let Some(path) = key_file {
         builder.key(Key::load(path)?).encrypt(true);
+    }
+    if no_encrypt {
+        builder.encrypt(false);
     }
     builder.max_peers(MAX_CONNECTIONS * (1 + Endpoint::MAX_CHANNELS)).max_message_bytes(READ_BYTES);
     let target = if let End::Serve { target, .. } = end { Some(target) } else { None };

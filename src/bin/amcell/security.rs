@@ -9,22 +9,34 @@ use crate::{Result, warn};
 
 #[derive(clap::Args, Clone)]
 #[group(skip)]
-#[command(group = clap::ArgGroup::new("secret").multiple(true))]
 pub struct Security {
     /// Authenticate all traffic with the key in this file (see `amcell keygen`)
-    #[arg(long, value_name = "FILE", group = "secret")]
+    #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
-    /// Encrypt all traffic, and refuse peers that cannot; needs --key-file or --identity
-    #[arg(long, requires = "secret")]
+    /// Encrypt all traffic, on loopback too, and refuse peers that cannot
+    #[arg(long)]
     encrypt: bool,
+    /// Encrypt only if the peer asks for that, even between hosts
+    #[arg(long, conflicts_with_all = ["encrypt", "identity"])]
+    no_encrypt: bool,
     /// Encrypt all traffic, and authenticate with the identity in this file (see `amcell keygen --identity`)
-    #[arg(long, value_name = "FILE", group = "secret")]
+    #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
 }
 
 impl Security {
     pub fn is_authenticated(&self) -> bool {
         self.key_file.is_some() || self.identity.is_some()
+    }
+
+    /// Whether the options rule out plain traffic, such as that of the baselines.
+    pub fn is_protected(&self) -> bool {
+        self.is_authenticated() || self.encrypt
+    }
+
+    /// Has it encrypt only when told to or asked, as a benchmark's rows say which they are.
+    pub fn leave_plain(&mut self) {
+        self.no_encrypt = !self.encrypt;
     }
 
     pub fn builder(&self) -> Result<Builder> {
@@ -35,7 +47,9 @@ impl Security {
         if let Some(path) = &self.identity {
             builder.identity(Identity::load(path)?);
         }
-        builder.encrypt(self.encrypt);
+        if self.encrypt || self.no_encrypt {
+            builder.encrypt(self.encrypt);
+        }
         Ok(builder)
     }
 }

@@ -152,14 +152,9 @@ impl Launch {
         ))
     }
 
-    /// Sets the job's key, encryption and transport. Returns the host of each rank, and whether all
+    /// Sets the job's key and transport. Returns the host of each rank, and whether all
     /// offer shared memory.
     fn configure(&mut self, builder: &mut Builder) -> Result<(Vec<String>, bool)> {
-        match variable("AMCELL_ENCRYPT").as_deref() {
-            None | Some("0" | "false" | "no" | "off") => {}
-            Some("1" | "true" | "yes" | "on") => _ = builder.encrypt(true),
-            Some(other) => return Err(format!("AMCELL_ENCRYPT is {other:?}; it can be 1 or 0")),
-        }
         let shares_memory = match variable("AMCELL_TRANSPORT").as_deref() {
             None | Some("auto") => true,
             Some("udp") => false,

@@ -70,12 +70,14 @@ impl Connection {
     }
 
     /// Takes in where an authentic datagram has come from. Returns whether that is a new candidate,
-    /// so that the old address is to be probed (section 9.3.3).
+    /// so that the old address is to be probed (section 9.3.3). `must_encrypt` says that nothing may be
+    /// sent there in the clear.
     #[cold]
     pub fn on_source(
         &mut self,
         now: Nanos,
         from: Route,
+        must_encrypt: bool,
         checked: &Checked<'_>,
         random: &mut Random,
     ) -> bool {
@@ -86,6 +88,8 @@ impl Connection {
         }
         // Records that are in a ring could not be sent again by another way.
         let can_move = !self.is_neighbour() && from.ring.is_none();
+        let is_exposed =
+            must_encrypt && !self.remote_offer.is_some_and(|it| it.features.encrypts());
         let (Some(path), Some(position), true) = (self.path_mut(), checked.position, can_move)
         else {
             return false;
@@ -93,6 +97,9 @@ impl Connection {
         if is_usual {
             // After a true move, all that still comes from the old address was sent before it.
             path.candidate.take_if(|candidate| position >= candidate.position);
+            return false;
+        }
+        if is_exposed {
             return false;
         }
         let cells = 1 + checked.cells.len();

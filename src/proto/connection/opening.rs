@@ -78,8 +78,15 @@ impl Connection {
         handshake: &Handshake,
         random: &mut Random,
     ) {
-        let (joining, server) = (challenge.applied_to(self.local_offer), self.identity());
+        let server = self.identity();
         let State::Dialing { dial, .. } = &mut self.state else { return };
+        // What counts is where traffic will go, and not where the challenge says that it is from.
+        let Some(route) = dial.route(challenge.choice) else { return };
+        let challenge = match handshake.agree(route.remote, challenge.features) {
+            Ok(features) => Challenge { features, ..challenge },
+            Err(cause) => return self.doubt(now, cause),
+        };
+        let joining = challenge.applied_to(self.local_offer);
         if challenge.features.encrypts() && dial.initiator.is_none() {
             dial.initiator = handshake.initiate(joining, server, random).map(Box::new);
             if dial.initiator.is_none() {
@@ -174,7 +181,10 @@ impl Connection {
             return dial.retry_at();
         }
         let must_hold_back = dial.is_retry() && sink.is_backed_up();
-        let attempts = dial.attempt(now, self.local_offer).into_iter().filter(|_| !must_hold_back);
+        let attempts = dial
+            .attempt(now, self.local_offer, handshake.policy)
+            .into_iter()
+            .filter(|_| !must_hold_back);
         let attempts =
             Vec::from_iter(attempts.map(|(route, it)| (route, it, dial.message_for(it))));
         let retry_at = dial.retry_at();

@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Initiator, Session};
+use super::{Initiator, Policy, Session};
 use crate::route::Route;
 use crate::time::{MILLISECOND, Nanos};
 use crate::wire::{Features, MAX_CHOICES, Offer, Setup};
@@ -18,6 +18,7 @@ pub(in crate::proto) struct Challenge {
     /// The index of the route whose hello it answers.
     pub choice: u8,
     pub cookie: u64,
+    /// The callee's, until the caller replaces them by those that the two agree on.
     pub features: Features,
 }
 
@@ -67,7 +68,7 @@ impl Dial {
     }
 
     /// The cells to send now, each with its route.
-    pub fn attempt(&mut self, now: Nanos, offer: Offer) -> Vec<(Route, Setup)> {
+    pub fn attempt(&mut self, now: Nanos, offer: Offer, policy: Policy) -> Vec<(Route, Setup)> {
         self.retry_at = now + self.interval;
         self.interval = (2 * self.interval).min(LAST_RETRY);
         match self.challenge {
@@ -83,7 +84,7 @@ impl Dial {
                             from: offer.id,
                             choice,
                             newest: offer.version,
-                            features: offer.features,
+                            features: policy.towards(route.remote),
                         },
                     )
                 })
@@ -99,7 +100,7 @@ impl Dial {
 
     /// Returns whether the challenge was news: the first, or a new cookie from the same address.
     pub fn on_challenge(&mut self, now: Nanos, challenge: Challenge) -> bool {
-        let is_news = usize::from(challenge.choice) < self.routes.len()
+        let is_news = self.route(challenge.choice).is_some()
             && (self.challenge)
                 .is_none_or(|it| it.choice == challenge.choice && it.cookie != challenge.cookie);
         if is_news {
@@ -108,9 +109,13 @@ impl Dial {
         is_news
     }
 
+    pub fn route(&self, choice: u8) -> Option<Route> {
+        self.routes.get(usize::from(choice)).copied()
+    }
+
     /// The route that has answered.
     pub fn chosen(&self) -> Option<Route> {
-        self.challenge.map(|challenge| self.routes[usize::from(challenge.choice)])
+        self.route(self.challenge?.choice)
     }
 
     /// Returns `None` unless this welcome answers the join. Otherwise it returns the session of an
@@ -159,7 +164,7 @@ mod tests {
         let mut dial = Dial::new(0, routes().into());
         let pauses = [(); 9].map(|()| {
             let now = dial.retry_at();
-            assert_eq!(dial.attempt(now, OFFER).len(), 2);
+            assert_eq!(dial.attempt(now, OFFER, Policy::Never).len(), 2);
             (dial.retry_at() - now) / MILLISECOND
         });
         assert_eq!(pauses, [5, 10, 20, 40, 80, 160, 320, 500, 500]);
@@ -169,7 +174,7 @@ mod tests {
             challenges.map(|(choice, cookie)| dial.on_challenge(9, challenge(choice, cookie)));
         assert_eq!((news, dial.retry_at()), ([false, true, false, false, true], 9));
         let join = Setup::Join { cookie: 6, offer: OFFER, choice: 1 };
-        assert_eq!(dial.attempt(9, OFFER), [(routes()[1], join)]);
+        assert_eq!(dial.attempt(9, OFFER, Policy::Never), [(routes()[1], join)]);
     }
 
     #[test]

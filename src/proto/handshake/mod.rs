@@ -11,12 +11,14 @@ mod exchange;
 mod group;
 mod join_queue;
 mod noise;
+mod policy;
 
 pub(super) use cookie::Cookies;
 pub(super) use dial::{Challenge, Dial};
 pub(super) use exchange::{Initiator, Responder, Session};
 pub(crate) use group::{Member, STEERING_BYTE};
 pub(super) use join_queue::{Join, JoinQueue};
+pub(crate) use policy::Policy;
 
 use std::net::SocketAddr;
 
@@ -30,12 +32,12 @@ use crate::time::Nanos;
 use crate::wire::cell::Cell;
 use crate::wire::{self, Features, Framing, Offer, Refusal, Setup, Tag};
 use exchange::Credentials;
+use policy::agree;
 
 /// What an endpoint needs for the handshakes of all its connections.
 pub(super) struct Handshake {
     pub framing: Framing,
-    /// What it can do and asks for.
-    pub features: Features,
+    pub policy: Policy,
     key: Option<Secret>,
     credentials: Credentials,
     epoch_bits: u32,
@@ -77,9 +79,9 @@ pub(super) enum Verdict {
 
 impl Handshake {
     pub fn new(config: &Config, cookies: Cookies) -> Self {
-        let Config { framing, features, epoch_bits, .. } = *config;
+        let Config { framing, policy, epoch_bits, .. } = *config;
         let credentials = Credentials::new(config.key.as_ref(), config.identity.clone());
-        Self { framing, features, key: config.key.clone(), credentials, epoch_bits, cookies }
+        Self { framing, policy, key: config.key.clone(), credentials, epoch_bits, cookies }
     }
 
     /// The link for a connection to which the two sides have brought these offers. An encrypted one
@@ -111,9 +113,10 @@ impl Handshake {
     pub fn judge(&self, now: Nanos, sender: SocketAddr, cell: &Cell, setup: Setup) -> Verdict {
         let ours = self.framing.format().version;
         let cause = |reason| cause(reason, ours);
+        let our_features = self.policy.towards(sender);
         let challenge = |to, choice| {
             let cookie = self.cookies.make(now, sender, to);
-            let features = self.features;
+            let features = our_features;
             Verdict::Respond(Setup::Challenge { to, cookie, choice, newest: ours, features })
         };
         let unfit =
@@ -140,13 +143,13 @@ impl Handshake {
                 Verdict::Unauthenticated(None)
             }
             (Setup::Hello { from, choice, features, .. }, Ok(())) => {
-                match agree(self.features, features) {
+                match agree(our_features, features) {
                     Ok(_) => challenge(from, choice),
                     Err(reason) => unfit(from, choice, reason),
                 }
             }
             (Setup::Join { cookie, offer, choice }, Ok(())) => {
-                let agreed = agree(self.features, offer.features);
+                let agreed = agree(our_features, offer.features);
                 if let Err(reason) = agreed {
                     unfit(offer.id, choice, reason)
                 } else if agreed == Ok(offer.features)
@@ -159,15 +162,16 @@ impl Handshake {
                 }
             }
             (Setup::Challenge { to, cookie, choice, features, .. }, Ok(())) => {
-                match agree(features, self.features) {
-                    Ok(features) => {
-                        Verdict::Challenge { to, challenge: Challenge { choice, cookie, features } }
-                    }
-                    Err(reason) => Verdict::Refused { to, cause: cause(reason) },
-                }
+                Verdict::Challenge { to, challenge: Challenge { choice, cookie, features } }
             }
             (Setup::Welcome { to, offer }, Ok(())) => Verdict::Welcome { to, offer },
         }
+    }
+
+    /// The features of a connection to the callee at `remote`, whose challenge has `theirs`.
+    pub fn agree(&self, remote: SocketAddr, theirs: Features) -> Result<Features, Cause> {
+        agree(theirs, self.policy.towards(remote))
+            .map_err(|reason| cause(reason, self.framing.format().version))
     }
 
     /// Sends `setup`, with the Noise `message` that belongs to it, if any.
@@ -216,20 +220,6 @@ impl Handshake {
             (Some(key), true) if is_right(key) => Ok(()),
             (Some(_), true) => Err(Refusal::WrongKey),
         }
-    }
-}
-
-/// The features of a connection between two sides, or why there can be none. It is encrypted if
-/// either side asks for that.
-fn agree(callee: Features, caller: Features) -> Result<Features, Refusal> {
-    match (callee.identifies(), caller.identifies()) {
-        (true, true) => Ok(Features::IDENTIFIES),
-        (true, false) => Err(Refusal::IdentityRequired),
-        (false, true) => Err(Refusal::IdentityUnexpected),
-        _ if !(callee.encrypts() || caller.encrypts()) => Ok(Features::NONE),
-        _ if !caller.can_encrypt() => Err(Refusal::EncryptionRequired),
-        _ if !callee.can_encrypt() => Err(Refusal::CannotEncrypt),
-        _ => Ok(Features::ENCRYPTS),
     }
 }
 

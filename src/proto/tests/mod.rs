@@ -47,7 +47,7 @@ pub(super) fn config() -> Config {
         key: None,
         identity: None,
         clients: None,
-        features: Features::NONE,
+        policy: Policy::Never,
         epoch_bits: crate::wire::EPOCH_BITS,
         window_cells: [64; 2],
         budget_cells: 0,

@@ -48,6 +48,8 @@ impl Collectives {
             return super::run_as_job(self.ranks, None);
         }
         let mut builder = Endpoint::builder();
+        // The rows are of plain traffic, unless the job is started with --encrypt.
+        builder.encrypt(false);
         let memory = Memory::install(&mut builder);
         let (mut endpoint, job) = Job::join(builder)?;
         let cpus = Cpus::allowed();

@@ -54,6 +54,8 @@ impl MemoryBench {
             return super::run_as_job(self.ranks, Some("udp"));
         }
         let mut builder = Endpoint::builder();
+        // The rows are of plain traffic, unless the job is started with --encrypt.
+        builder.encrypt(false);
         let memory = Memory::install(&mut builder);
         builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
         let verified = flood::count_echoes(&mut builder);

@@ -46,7 +46,7 @@ pub enum Bench {
 
 #[derive(clap::Args, Clone)]
 struct Common {
-    /// Measure against this `amcell serve`, instead of a second process on loopback; a server with a key or an identity offers no baselines
+    /// Measure against this `amcell serve`, instead of a second process on loopback; a server with a key, an identity or --encrypt offers no baselines
     #[arg(long, value_name = "ADDR")]
     to: Option<String>,
     /// Add the row amcell-xdp, which uses AF_XDP on this interface; needs root and --to
@@ -62,7 +62,9 @@ struct Common {
 
 impl Common {
     fn builder(&self) -> Result<amcell::Builder> {
-        self.server_key.apply(&self.security, self.security.builder()?)
+        let mut security = self.security.clone();
+        security.leave_plain();
+        self.server_key.apply(&security, security.builder()?)
     }
 }
 

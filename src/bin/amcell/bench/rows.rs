@@ -52,7 +52,7 @@ impl Row {
 #[derive(Clone, Copy, Default)]
 pub struct Abilities {
     /// The server has a key or an identity.
-    pub is_authenticated: bool,
+    pub is_protected: bool,
     /// The server takes TCP connections at the number of its UDP port.
     pub has_tcp_port: bool,
     /// The ports that the server opens for single rows can be reached from here.
@@ -66,9 +66,9 @@ impl Abilities {
         use Row::*;
         let needs_further_port = match row {
             Amcell(Way::Udp | Way::Xdp) | AmcellBlocking | AmcellRpc => return None,
-            _ if self.is_authenticated => {
+            _ if self.is_protected => {
                 return Some(
-                    "a server with a key or an identity serves only the plain amcell rows, which then have that protection",
+                    "with a key, an identity or --encrypt on either side, only the plain amcell rows run, and have that protection",
                 );
             }
             Amcell(Way::SharedMemory) | ShmRaw if !self.shares_memory => {

@@ -46,9 +46,12 @@ pub struct Run {
     /// Write each rank's output to rank-N.out and rank-N.err in this folder
     #[arg(long, value_name = "FOLDER", conflicts_with = "tag")]
     output: Option<PathBuf>,
-    /// Encrypt what the ranks send over UDP, as AMCELL_ENCRYPT=1 does
+    /// Encrypt what the ranks send over UDP, on loopback too, as AMCELL_ENCRYPT=1 does
     #[arg(long)]
     encrypt: bool,
+    /// Do not encrypt what the ranks send to other hosts, as with AMCELL_ENCRYPT=0
+    #[arg(long, conflicts_with = "encrypt")]
+    no_encrypt: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -122,7 +125,8 @@ impl Run {
         command
             .env("PMI_RANK", rank.to_string())
             .env("PMI_SIZE", self.ranks.to_string())
-            .envs(self.encrypt.then_some(("AMCELL_ENCRYPT", "1")));
+            .envs(self.encrypt.then_some(("AMCELL_ENCRYPT", "1")))
+            .envs(self.no_encrypt.then_some(("AMCELL_ENCRYPT", "0")));
         if let Some(folder) = &self.output {
             let create = |ending| {
                 let path = folder.join(format!("rank-{rank}.{ending}"));

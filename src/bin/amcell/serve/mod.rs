@@ -14,11 +14,11 @@ use crate::security::ClientList;
 use crate::{Result, host};
 use waiting::ChosenWaiting;
 
-/// Answer ping, soak and bench, the benchmarks' baselines included.
+/// Answer ping, soak and bench, the benchmarks' baselines included. It encrypts for each client that asks.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   amcell serve
-  amcell serve --listen '[::]:5348' --key-file amcell.key --encrypt
+  amcell serve --listen '[::]:5348' --key-file amcell.key
   amcell serve --listen '[::]:5348' --identity server.id --clients clients.txt")]
 pub struct Serve {
     /// The address to listen on, or a port on loopback; port 0 picks a free one [default: 127.0.0.1:5348, or [::]:5348 with --xdp]
@@ -34,7 +34,8 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self) -> Result {
+    pub fn run(mut self) -> Result {
+        self.link.security.leave_plain();
         if let Some(id) = self.child_on {
             core_affinity::set_for_current(core_affinity::CoreId { id });
             std::thread::spawn(|| {
@@ -48,7 +49,7 @@ impl Serve {
         let mut builder = self.clients.apply(&self.link.security, self.link.builder()?)?;
         handlers::answer_benchmarks(&mut builder);
         handlers::answer_soak(&mut builder);
-        let sides = sides::install(&mut builder, is_authenticated);
+        let sides = sides::install(&mut builder, self.link.security.is_protected());
         let (waiting, about) =
             (ChosenWaiting::install(&mut builder), builder.state(About::default()));
         builder.on_request_with(GET_ABOUT, about, move |about, mut request, ()| {

@@ -17,7 +17,7 @@ const MAX_SIDES: usize = 32;
 pub struct Sides {
     /// Where the main endpoint listens, once it does.
     pub address: Option<SocketAddr>,
-    is_authenticated: bool,
+    is_protected: bool,
     threads: Threads,
 }
 
@@ -41,9 +41,8 @@ impl Threads {
     }
 }
 
-pub fn install(builder: &mut Builder, is_authenticated: bool) -> State<Sides> {
-    let sides =
-        builder.state(Sides { address: None, is_authenticated, threads: Threads::default() });
+pub fn install(builder: &mut Builder, is_protected: bool) -> State<Sides> {
+    let sides = builder.state(Sides { address: None, is_protected, threads: Threads::default() });
     builder.on_request_with(OPEN_SIDE, sides, |sides, request, wanted| {
         let client = request.peer_addr(request.peer()).map(|address| address.ip());
         match sides.open(client, wanted) {
@@ -75,13 +74,15 @@ impl Sides {
             TcpListener::bind(address)
                 .and_then(|it| std::thread::Builder::new().spawn(move || accept(it)))
         };
-        !self.is_authenticated
+        !self.is_protected
             && listen().inspect_err(|error| log::warn!("no TCP at {address}: {error}")).is_ok()
     }
 
     fn open(&self, client: Option<IpAddr>, wanted: SideRequest) -> Result<u16> {
-        if self.is_authenticated {
-            return Err("a server with a key offers no unauthenticated baselines".into());
+        if self.is_protected {
+            return Err(
+                "a server with a key, an identity or --encrypt offers no plain baselines".into()
+            );
         }
         let (mut address, client) = self.address.zip(client).ok_or("the server is not ready")?;
         address.set_port(0);
@@ -103,7 +104,7 @@ impl Sides {
 fn endpoint(address: SocketAddr, side: Side, key: [u8; 32]) -> Result<baselines::Opened> {
     let mut builder = Endpoint::builder();
     super::handlers::answer_benchmarks(&mut builder);
-    builder.max_peers(1).shared_memory(side == Side::SharedMemory);
+    builder.max_peers(1).encrypt(false).shared_memory(side == Side::SharedMemory);
     if side == Side::Keyed {
         builder.key(Key::from_bytes(key));
     }

@@ -12,7 +12,7 @@ pub(super) use state::Noise;
 
 use crate::key::{Identity, PublicKey, Secret};
 
-/// What a handshake starts from. It needs a `psk`, an `identity`, or both.
+/// What a handshake starts from. With no `psk` and no `identity`, it is anonymous.
 #[cfg_attr(not(feature = "encryption"), expect(dead_code))]
 pub(super) struct Start<'a> {
     pub is_initiator: bool,

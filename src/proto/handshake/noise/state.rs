@@ -21,7 +21,8 @@ fn builder(pattern: &str, ephemeral: Option<Secret>) -> snow::Builder<'static> {
 impl Noise {
     pub(in super::super) fn new(start: Start<'_>) -> Option<Self> {
         let (pattern, psk_at) = match (start.identity, start.psk) {
-            (None, _) => ("NNpsk0", 0),
+            (None, None) => ("NN", 0),
+            (None, Some(_)) => ("NNpsk0", 0),
             (Some(_), None) => ("IK", 0),
             (Some(_), Some(_)) => ("IKpsk2", 2),
         };

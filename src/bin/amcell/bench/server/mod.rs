@@ -123,8 +123,9 @@ impl Server {
 
     fn find_abilities(&mut self) -> Result {
         self.abilities.has_tcp_port = self.control[self.about].has_tcp_port != 0;
-        self.abilities.is_authenticated = self.options.security.is_authenticated();
-        if !self.abilities.is_authenticated {
+        self.abilities.is_protected =
+            self.options.security.is_protected() || self.control.is_encrypted(self.peer);
+        if !self.abilities.is_protected {
             self.abilities.has_further_ports =
                 self.child.is_some() || self.echoes_on_a_further_port()?;
             // A server on loopback may be another user's, or be at the far end of a tunnel.
@@ -205,7 +206,7 @@ impl Server {
             "server": self.address.to_string(),
             "own_server": self.child.is_some(),
             "pinned_to": self.child.as_ref().map(|_| [self.cpus.of(0), self.cpus.of(1)]),
-            "keyed": self.abilities.is_authenticated,
+            "keyed": self.abilities.is_protected,
             "encrypted": self.control.is_encrypted(self.peer),
         }));
         let mut path = self.path.describe(self.address);
