@@ -11,8 +11,8 @@ use crate::peer::{Cause, Peer};
 use crate::proto::{Channel, ChannelMut};
 use crate::time::{NEVER, Nanos, SECOND, nanos};
 
-/// How long a dropped endpoint keeps trying to deliver what it has sent.
-const DROP_TIME: Nanos = SECOND;
+/// A dropped endpoint gives up on a peer that has taken nothing for this long.
+const STALL_TIME: Nanos = SECOND;
 /// About how many peers the layers are asked about for each busy poll of a close.
 const ASKED_PER_POLL: usize = 64;
 
@@ -134,20 +134,33 @@ impl Endpoint {
         self.engine.lock().protocol.channels().filter(is_wanted).map(Channel::peer).collect()
     }
 
-    /// Runs the protocol, and no handler, until the peers have all that was sent.
-    fn linger(&mut self) -> io::Result<()> {
-        let mut waiting = self.channels(|_| true);
+    /// Runs the protocol, and no handler, until each peer has all that was sent or has stalled.
+    /// Returns those that lack something.
+    fn linger(&mut self) -> io::Result<Vec<Peer>> {
         let mut engine = self.engine.lock();
-        let deadline = engine.read_clock() + DROP_TIME;
+        let progress = |channel: &Channel| (channel.peer(), channel.cells_delivered());
+        let mut waiting = Vec::from_iter(engine.protocol.channels().map(progress));
+        let start = engine.read_clock();
+        let deadline = start + nanos(self.close_timeout);
+        let mut check_at = start + STALL_TIME;
         loop {
             let now = engine.read_clock();
             let received = engine.take_in_without_handlers()?;
-            let timeout = engine.prepare_to_sleep(deadline);
-            let has_all =
-                |peer: &mut Peer| engine.protocol.channel(*peer).is_none_or(Channel::is_delivered);
+            if now >= check_at {
+                check_at = now + STALL_TIME;
+                waiting.retain_mut(|(peer, before)| {
+                    let cells = engine.protocol.channel(*peer).map_or(0, Channel::cells_delivered);
+                    cells > std::mem::replace(before, cells)
+                });
+            }
+            let timeout = engine.prepare_to_sleep(check_at.min(deadline));
+            let has_all = |(peer, _): &mut (Peer, u64)| {
+                engine.protocol.channel(*peer).is_none_or(Channel::is_delivered)
+            };
             while waiting.pop_if(has_all).is_some() {}
             if now >= deadline || waiting.is_empty() {
-                return Ok(());
+                let lacking = engine.protocol.channels().filter(|channel| !channel.is_delivered());
+                return Ok(lacking.map(Channel::peer).collect());
             }
             engine.transport.wait(if received { Some(Duration::ZERO) } else { timeout })?;
         }
@@ -166,8 +179,13 @@ impl Drop for Endpoint {
         self.change_channels(&self.channels(|channel| channel.is_first()), |channel| {
             channel.abandon(Cause::Closed)
         });
-        if let Err(error) = lingered {
-            log_now!(Debug, "cannot finish sending: {error}");
+        match lingered {
+            Ok(lacking) => {
+                for address in lacking.into_iter().filter_map(|peer| self.peer_addr(peer)) {
+                    log_now!(Warn, "dropped with messages that {address} has not received");
+                }
+            }
+            Err(error) => log_now!(Debug, "cannot finish sending: {error}"),
         }
         for state in self.peers.iter() {
             log_now!(Info, "disconnected from {}: {}", state.address, Cause::Closed);

@@ -51,8 +51,10 @@ use crate::runtime::{Idler, SharedEngine, Waiting};
 /// Handlers run only inside calls that poll or wait. An endpoint dereferences to its [`Context`],
 /// which has what handlers can do too, such as `endpoint[key]`. It can move to another thread.
 ///
-/// Dropping it runs no handler. It gives the peers up to a second to receive what was sent, and
-/// tells them that it has gone. [`close_all`](Self::close_all) also confirms that they handled it.
+/// Dropping it runs no handler. It waits while the peers receive what was sent, and tells them that it
+/// has gone. It gives up on a peer that has taken nothing for a second, and on all at the
+/// [close timeout](Builder::close_timeout). [`close_all`](Self::close_all) also confirms that they
+/// handled it.
 ///
 /// After a `fork`, its connections are the parent's, and end in the child. The child can drop its copy
 /// without harm to the parent. If it uses a copy from [`bind_any`](Builder::bind_any), that gets a port

@@ -75,6 +75,28 @@ fn dropping_an_endpoint_still_delivers() {
 }
 
 #[test]
+fn a_drop_waits_for_a_slow_path_and_not_for_a_silent_peer() {
+    for is_silent in [false, true] {
+        let rig = Rig::simulated(1, Faults::none().bottleneck(1_000_000, 30_000));
+        let (builder, log) = logging();
+        let (server, mut client, peer) = rig.pair(builder, logging().0);
+        rig.network().set_isolated(server.address, is_silent);
+        (0..10_000).try_for_each(|number| client.post(peer, NOTE, number)).unwrap();
+        let before = rig.network().elapsed();
+        drop(client);
+        let taken = rig.network().elapsed() - before;
+        if is_silent {
+            assert!(taken < millis(1100), "{taken:?}");
+        } else {
+            assert!(taken > millis(4000), "{taken:?}");
+            let mut server = server.stop();
+            server.poll_until(|server| !server[log].causes().is_empty()).unwrap();
+            assert_eq!(server[log].notes, Vec::from_iter(0..10_000));
+        }
+    }
+}
+
+#[test]
 fn a_disconnect_says_which_requests_will_never_run() {
     let rig = Rig::perfect();
     let (builder, log) = logging();

@@ -241,6 +241,11 @@ impl Channel {
         self.ended().is_some() || self.lanes.send.all(|lane| lane.is_delivered())
     }
 
+    /// How many cells of both lanes the peer has received.
+    pub fn cells_delivered(&self) -> u64 {
+        self.lanes.send.requests.received() + self.lanes.send.replies.received()
+    }
+
     /// Whether there is surely nothing to send, and nothing left to handle.
     #[inline]
     pub(in crate::proto) fn is_at_rest(&self, now: Nanos) -> bool {

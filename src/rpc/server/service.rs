@@ -27,7 +27,8 @@
 ///
 /// A procedure is known to peers by the names of its trait and itself. Adding, removing and
 /// reordering procedures, or changing between `fn` and `deferred`, does not affect the others.
-/// Attributes such as `#[cfg]` apply to both sides.
+/// Attributes such as `#[cfg]` apply to both sides. The names of the arguments are part of the
+/// procedure's definition, and a call fails if the two sides' definitions differ.
 ///
 /// `trait Store for StoreClient as MessagePack` chooses that [`Encoding`](crate::rpc::Encoding).
 /// With it, an argument that is added at the end can have a default for older callers, as in
