@@ -74,6 +74,7 @@ use crate::{Builder, Context, Endpoint, State};
 #[doc(hidden)]
 pub mod __macros {
     pub use serde::de::SeqAccess;
+    pub use serde::ser::SerializeTuple;
 
     pub use super::answer::Answer;
     pub use super::codec::{ArgumentReader, Arguments, Kind};

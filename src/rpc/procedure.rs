@@ -113,6 +113,15 @@ macro_rules! __rpc_shared {
                     })?,
                 )*))
             }
+
+            #[inline(always)]
+            fn write<__List: $crate::rpc::__macros::SerializeTuple>(
+                ($($arg,)*): &Self::Tuple,
+                _tuple: &mut __List,
+            ) -> ::core::result::Result<(), __List::Error> {
+                $(_tuple.serialize_element($arg)?;)*
+                ::core::result::Result::Ok(())
+            }
         }
     };
 

@@ -12,7 +12,7 @@ use super::remote::Reader;
 use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::ticket::{Hold, Ticket};
-use crate::rpc::codec::{Decoder, Message};
+use crate::rpc::codec::{Arguments, Decoder, Encoder, Message, Schema};
 use crate::rpc::error::{Error, Result};
 use crate::rpc::metadata::Metadata;
 use crate::rpc::procedure::Procedure;
@@ -24,7 +24,8 @@ use crate::{Context, Endpoint, Peer, State};
 #[derive(Clone)]
 pub(super) struct Plan<A> {
     pub terms: Terms,
-    pub args: A,
+    args: A,
+    encoder: Encoder<A>,
 }
 
 /// The part of a plan that is the same for every type of arguments.
@@ -64,11 +65,8 @@ impl CallSender<'_> {
 
 impl<A: Serialize> Plan<A> {
     #[inline(always)]
-    fn encode(&self, message: &mut Message) -> Result<()> {
-        self.terms
-            .procedure
-            .arguments
-            .encode(&self.args, NUMBER_BYTES, message)
+    pub fn encode(&self, room: usize, message: &mut Message) -> Result<()> {
+        (self.encoder)(&self.terms.procedure.arguments, &self.args, room, message)
             .map_err(Error::invalid_arguments)
     }
 
@@ -77,7 +75,7 @@ impl<A: Serialize> Plan<A> {
     #[inline(always)]
     fn start(&self, mut sender: CallSender, peer: Peer, deadline: Option<Instant>) -> Result<Hold> {
         let mut message = Message::new();
-        self.encode(&mut message)?;
+        self.encode(NUMBER_BYTES, &mut message)?;
         let (Terms { key, procedure, .. }, context) = (&self.terms, sender.context());
         let calls = context.state_mut(*key)?;
         if !(self.terms.is_plain() && calls.is_plain()) {
@@ -89,7 +87,7 @@ impl<A: Serialize> Plan<A> {
         };
         let (number, spare) = (entry.number, entry.spare_remote.take());
         let remote = spare.unwrap_or_else(|| Calls::remote(*key, context));
-        let message = message.put(0, number);
+        let message = message.numbered(number);
         let sent = match &mut sender {
             CallSender::Endpoint(endpoint) => endpoint.batch(peer, procedure.id, message),
             CallSender::Handler(context) => context.post(peer, procedure.id, message),
@@ -105,7 +103,7 @@ impl<A: Serialize> Plan<A> {
 
     fn send_one_way(&self, mut sender: CallSender) -> Result<()> {
         let mut message = Message::new();
-        self.encode(&mut message)?;
+        self.encode(NUMBER_BYTES, &mut message)?;
         let (peer, deadline) = (self.terms.peer, self.terms.deadline(sender.context()));
         self.terms.submit(&mut sender, peer, deadline, Taker::Nobody, &message)?;
         if let CallSender::Endpoint(endpoint) = sender {
@@ -116,7 +114,7 @@ impl<A: Serialize> Plan<A> {
 
     fn open_stream<T>(&self, mut sender: CallSender, decode: Decoder<T>) -> Result<Stream<T>> {
         let (mut message, inbox) = (Message::new(), Arc::default());
-        self.encode(&mut message)?;
+        self.encode(NUMBER_BYTES, &mut message)?;
         let deadline = self.terms.deadline(sender.context());
         let taker = Taker::Inbox(InboxTaker::new(&inbox, true));
         self.terms.submit(&mut sender, self.terms.peer, deadline, taker, &message)?;
@@ -189,13 +187,21 @@ fn wait_for_room(
 impl<A: Serialize, R> Call<A, R> {
     #[doc(hidden)]
     #[inline]
-    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self
+    pub fn new<L: Arguments<Tuple = A>>(
+        rpc: Rpc,
+        peer: Peer,
+        procedure: &'static Procedure,
+        args: A,
+    ) -> Self
     where
         R: Serialize + DeserializeOwned,
     {
         let terms =
             Terms { key: rpc.calls, peer, procedure, timeout: None, metadata: Metadata::new() };
-        Self(Plan { terms, args }, procedure.result.encoding().decoder())
+        Self(
+            Plan { terms, args, encoder: Schema::encode_arguments::<L> },
+            procedure.result.encoding().decoder(),
+        )
     }
 
     /// Adds a pair to the call's [`Metadata`].
@@ -318,11 +324,16 @@ impl<A: Serialize, R> Call<A, R> {
 
 impl<A: Serialize, T> StreamCall<A, T> {
     #[doc(hidden)]
-    pub fn new(rpc: Rpc, peer: Peer, procedure: &'static Procedure, args: A) -> Self
+    pub fn new<L: Arguments<Tuple = A>>(
+        rpc: Rpc,
+        peer: Peer,
+        procedure: &'static Procedure,
+        args: A,
+    ) -> Self
     where
         T: Serialize + DeserializeOwned,
     {
-        let Call(plan, decode) = Call::new(rpc, peer, procedure, args);
+        let Call(plan, decode) = Call::new::<L>(rpc, peer, procedure, args);
         Self(plan, decode)
     }
 

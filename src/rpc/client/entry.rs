@@ -65,12 +65,16 @@ impl Entry {
 
     #[inline(always)]
     pub fn set_result(&mut self, value: &[u8]) {
-        if let Some(room) = self.short_result.get_mut(..value.len()) {
-            room.copy_from_slice(value);
-            self.short_length = value.len() as u8;
-        } else {
-            self.set_long_result(value);
+        match value.len() {
+            // For a check word and a small number, a call to copy costs more than two stores.
+            length @ 4..=8 => {
+                self.short_result[..4].copy_from_slice(&value[..4]);
+                self.short_result[length - 4..length].copy_from_slice(&value[length - 4..]);
+            }
+            length @ ..=SHORT_BYTES => self.short_result[..length].copy_from_slice(value),
+            _ => return self.set_long_result(value),
         }
+        self.short_length = value.len() as u8;
     }
 
     #[inline(never)]

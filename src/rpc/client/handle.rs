@@ -15,6 +15,7 @@ use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::timer::Timer;
 use crate::Endpoint;
+use crate::rpc::codec::Message;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::unwind::{shielded, warn};
@@ -126,16 +127,20 @@ impl Handle {
         plan: Plan<A>,
         is_stream: bool,
     ) -> Result<(Order, Vec<u8>, Reader)> {
-        let Terms { key, peer, procedure, timeout, metadata } = plan.terms;
-        let deadline = timeout.and_then(|timeout| self.timer().now().checked_add(timeout));
-        let remote = self.0.remote.clone().filter(|remote| remote.key() == key);
+        let deadline =
+            plan.terms.timeout.and_then(|timeout| self.timer().now().checked_add(timeout));
+        let remote = self.0.remote.clone().filter(|remote| remote.key() == plan.terms.key);
         let remote = remote.ok_or(crate::Error::StateUnavailable)?;
-        let encoded =
-            shielded(|| procedure.arguments.to_vec(&plan.args, 0)).ok_or(Error::Panicked)?;
-        let message = encoded.map_err(Error::invalid_arguments)?;
+        let mut message = Message::new();
+        shielded(|| plan.encode(0, &mut message)).ok_or(Error::Panicked)??;
+        let Terms { peer, procedure, metadata, .. } = plan.terms;
         let reader = Reader { remote, inbox: Arc::default() };
         let taker = Taker::Inbox(InboxTaker::new(&reader.inbox, is_stream));
-        Ok((Order { peer, procedure, metadata, deadline, taker, may_wait: true }, message, reader))
+        Ok((
+            Order { peer, procedure, metadata, deadline, taker, may_wait: true },
+            message.into_vec(),
+            reader,
+        ))
     }
 }
 

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use serde::de::value::SeqDeserializer;
 use serde::de::{Deserialize, Deserializer, Error, IgnoredAny, SeqAccess, Visitor};
-use serde::{Serialize, Serializer};
+use serde::ser::{Serialize, SerializeTuple, Serializer};
 
 /// The arguments of one procedure. `service!` implements it.
 pub trait Arguments {
@@ -20,6 +20,10 @@ pub trait Arguments {
     fn read<'de, S: SeqAccess<'de>>(
         reader: &mut ArgumentReader<S>,
     ) -> Result<Self::Tuple, S::Error>;
+
+    /// Writes each as an element of `tuple`. Serde's own code for a tuple is not always inlined, and
+    /// the compiler could then not work out its fingerprint.
+    fn write<S: SerializeTuple>(values: &Self::Tuple, tuple: &mut S) -> Result<(), S::Error>;
 }
 
 /// The arguments that a caller has sent.
@@ -48,7 +52,7 @@ impl<'de, S: SeqAccess<'de>> ArgumentReader<S> {
                 None => return default().ok_or_else(|| missing(name)),
             }
         }
-        self.values.next_element()?.ok_or_else(|| missing(name))
+        self.values.next_element_seed(PhantomData)?.ok_or_else(|| missing(name))
     }
 }
 
@@ -65,10 +69,33 @@ fn differ<E: Error>(how: fmt::Arguments) -> E {
 /// The arguments `A` as one value.
 pub(super) struct List<A: Arguments>(pub A::Tuple);
 
+impl<A: Arguments> List<A> {
+    /// Reads arguments that have no names before them.
+    #[inline(always)]
+    pub fn read_in_order<'de, S: SeqAccess<'de>>(values: S) -> Result<Self, S::Error> {
+        A::read(&mut ArgumentReader { values, has_names: false }).map(Self)
+    }
+}
+
 impl<A: Arguments> Serialize for List<A> {
     #[inline(always)]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(serializer)
+        BorrowedList::<A>(&self.0).serialize(serializer)
+    }
+}
+
+/// The same, as a client has them.
+pub(super) struct BorrowedList<'a, A: Arguments>(pub &'a A::Tuple);
+
+impl<A: Arguments> Serialize for BorrowedList<'_, A> {
+    #[inline(always)]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if A::NAMES.is_empty() {
+            return serializer.serialize_unit();
+        }
+        let mut tuple = serializer.serialize_tuple(A::NAMES.len())?;
+        A::write(self.0, &mut tuple)?;
+        tuple.end()
     }
 }
 

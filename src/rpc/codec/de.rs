@@ -6,8 +6,7 @@ use std::fmt::{self, Display};
 use castaway::cast;
 use serde::de::value::SeqDeserializer;
 use serde::de::{
-    Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
-    VariantAccess, Visitor,
+    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
 
 use super::block::{self, Block};
@@ -33,12 +32,18 @@ pub(super) struct Reading<'a> {
     pub names: Option<&'a TakenNames>,
     /// How many values the list had that has ended last.
     last_count: Cell<usize>,
-    stash: Stash,
+    /// Is borrowed, so that there is nothing to drop and all this can stay in registers.
+    stash: &'a Stash,
 }
 
 impl<'a> Reading<'a> {
     #[inline(always)]
-    pub fn new(is_described: bool, bytes: &[u8], shapes: Option<&'a Shapes>) -> Self {
+    pub fn new(
+        is_described: bool,
+        bytes: &[u8],
+        shapes: Option<&'a Shapes>,
+        stash: &'a Stash,
+    ) -> Self {
         Self {
             is_described,
             stack: Stack::here(),
@@ -46,13 +51,17 @@ impl<'a> Reading<'a> {
             shapes,
             names: None,
             last_count: 0.into(),
-            stash: Stash::default(),
+            stash,
         }
     }
 
     #[inline(always)]
-    pub fn read<'de, T: Deserialize<'de>>(&self, from: impl Deserializer<'de>) -> Result<T, Flaw> {
-        T::deserialize(Adapter(from, self))
+    pub fn read<'de, T: DeserializeSeed<'de>>(
+        &self,
+        seed: T,
+        from: impl Deserializer<'de>,
+    ) -> Result<T::Value, Flaw> {
+        seed.deserialize(Adapter(from, self))
     }
 
     #[inline(always)]

@@ -32,12 +32,25 @@ impl Message {
         self.short.get(..self.length).map_or(self.long, <[u8]>::to_vec)
     }
 
-    /// Fills in a word of the room, and returns the whole message.
+    /// Fills in a word of the room.
     #[inline(always)]
-    pub fn put(&mut self, at: usize, word: u32) -> &[u8] {
-        let bytes = self.short.get_mut(..self.length).unwrap_or(&mut self.long);
-        bytes[at..at + 4].copy_from_slice(&word.to_be_bytes());
+    pub(super) fn put(&mut self, at: usize, word: u32) {
+        self.bytes_mut()[at..at + 4].copy_from_slice(&word.to_be_bytes());
+    }
+
+    /// Fills in the first word, and returns the whole message.
+    #[inline(always)]
+    pub fn numbered(&mut self, number: u32) -> &[u8] {
+        let bytes = self.bytes_mut();
+        // The copy into a cell loads eight bytes at once, and would stall if two stores had written them.
+        let second = u32::from_be_bytes(bytes[4..8].try_into().expect("that is four bytes"));
+        bytes[..8].copy_from_slice(&(u64::from(number) << 32 | u64::from(second)).to_be_bytes());
         bytes
+    }
+
+    #[inline(always)]
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        self.short.get_mut(..self.length).unwrap_or(&mut self.long)
     }
 
     #[inline(never)]
@@ -75,13 +88,13 @@ impl postcard::ser_flavors::Flavor for &mut Message {
 
     #[inline(always)]
     fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        // Most are integers of a few bytes, for which a call to copy costs more than three stores.
+        // Most are integers of a few bytes, for which a call to copy costs more than four stores.
         let (length, room) = (self.length, self.short.get_mut(self.length..));
-        match (bytes.len(), room.and_then(<[u8]>::first_chunk_mut::<3>)) {
-            (count @ 1..=3, Some(room)) => {
-                room[0] = bytes[0];
-                room[1] = bytes[count / 2];
-                room[2] = bytes[count - 1];
+        match (bytes.len(), room.and_then(<[u8]>::first_chunk_mut::<4>)) {
+            (count @ 1..=4, Some(room)) => {
+                for at in [0, count / 3, count * 2 / 3, count - 1] {
+                    room[at] = bytes[at];
+                }
                 self.length = length + count;
             }
             _ => self.extend(bytes),

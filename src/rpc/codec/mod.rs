@@ -25,8 +25,8 @@ mod wide;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use arguments::List;
 pub use arguments::{ArgumentReader, Arguments};
+use arguments::{BorrowedList, List};
 pub(super) use flaw::Flaw;
 pub(super) use message::Message;
 
@@ -61,6 +61,9 @@ pub struct Kind {
 
 /// Reads a result or an item. As a function, it spares its holders the bounds that it needs.
 pub(super) type Decoder<T> = fn(&[u8]) -> Result<T, Flaw>;
+
+/// Writes the arguments `A`, as [`Schema::encode_arguments`] does.
+pub(super) type Encoder<A> = fn(&Schema, &A, usize, &mut Message) -> Result<(), Flaw>;
 
 impl Encoding {
     #[inline(always)]
@@ -141,14 +144,39 @@ impl Schema {
         room: usize,
         message: &mut Message,
     ) -> Result<(), Flaw> {
+        self.encode_by(value, room, message, |mut output, value| output.write(value))
+    }
+
+    /// `how` writes the value with postcard.
+    #[inline(always)]
+    fn encode_by<T: Serialize>(
+        &self,
+        value: &T,
+        room: usize,
+        message: &mut Message,
+        how: impl FnOnce(positional::Output<'_>, &T) -> Result<(), Flaw>,
+    ) -> Result<(), Flaw> {
         message.clear(room + CHECK_BYTES);
         let fingerprint = match &self.codec {
-            Codec::Postcard(codec) => codec.encode(self.seed, value, message)?,
+            Codec::Postcard(codec) => codec.encode(self.seed, value, message, how)?,
             #[cfg(feature = "msgpack")]
             Codec::MessagePack(codec) => codec.encode(self.seed, value, message)?,
         };
         message.put(room, self.flags | fingerprint as u32 & FINGERPRINT_BITS);
         Ok(())
+    }
+
+    /// As [`Self::encode`].
+    #[inline(always)]
+    pub(super) fn encode_arguments<A: Arguments>(
+        &self,
+        values: &A::Tuple,
+        room: usize,
+        message: &mut Message,
+    ) -> Result<(), Flaw> {
+        self.encode_by(&BorrowedList::<A>(values), room, message, |output, list| {
+            output.write_arguments::<A>(list.0)
+        })
     }
 
     /// `value` after `room` bytes for a header.
@@ -160,12 +188,22 @@ impl Schema {
 
     #[inline(always)]
     pub(super) fn decode_arguments<A: Arguments>(&self, bytes: &[u8]) -> Result<A::Tuple, Flaw> {
-        self.decode(bytes).map(|List::<A>(arguments)| arguments)
+        self.decode_by(bytes, |input| List::read_in_order(input))
+            .map(|List::<A>(arguments)| arguments)
     }
 
-    /// The value that `bytes` hold, if it is the one that was sent.
     #[inline(always)]
     fn decode<T: Serialize + DeserializeOwned>(&self, bytes: &[u8]) -> Result<T, Flaw> {
+        self.decode_by(bytes, |mut input| input.read())
+    }
+
+    /// The value that `bytes` hold, if it is the one that was sent. `how` reads it from postcard's.
+    #[inline(always)]
+    fn decode_by<T: Serialize + DeserializeOwned>(
+        &self,
+        bytes: &[u8],
+        how: impl FnOnce(positional::Input<'_, '_>) -> Result<T, Flaw>,
+    ) -> Result<T, Flaw> {
         let Some((check, bytes)) = bytes.split_first_chunk() else {
             return Err(Flaw::other("the value is missing"));
         };
@@ -175,7 +213,7 @@ impl Schema {
         }
         let is_as_sent = |fingerprint: u64| (fingerprint as u32 ^ check) & FINGERPRINT_BITS == 0;
         match &self.codec {
-            Codec::Postcard(_) => positional::decode(self.seed, bytes, is_as_sent),
+            Codec::Postcard(_) => positional::decode(self.seed, bytes, how, is_as_sent),
             #[cfg(feature = "msgpack")]
             Codec::MessagePack(codec) => codec.decode(self.seed, bytes, is_as_sent),
         }

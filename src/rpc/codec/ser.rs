@@ -17,10 +17,9 @@ type Name = &'static str;
 /// Longer text is not taken for a name.
 const MAX_NAME_BYTES: usize = 256;
 
-/// What the adapters of one value share.
-pub(super) struct Writing<'a> {
-    /// Whether the encoding has the names of fields. If not, it knows them by their order.
-    is_named: bool,
+/// What the adapters of one value share. `NAMED` says whether the encoding has the names of fields. If
+/// not, it knows them by their order.
+pub(super) struct Writing<'a, const NAMED: bool> {
     /// The names to write into the outermost tuple, if that holds arguments and has not begun.
     arguments: Cell<&'static [Name]>,
     fingerprint: Fingerprint,
@@ -31,31 +30,55 @@ pub(super) struct Writing<'a> {
     root: Option<usize>,
     has_new_shape: Cell<bool>,
     shapes: Option<&'a Shapes>,
-    new_fields: RefCell<Vec<(Shape, Name)>>,
+    notes: &'a Notes,
+}
+
+/// The parts of [`Writing`] that own memory. With nothing to drop, the rest can stay in registers.
+#[derive(Default)]
+pub(super) struct Notes {
+    /// The named fields and arguments of the value whose shapes are not marked as sound yet.
+    pub new_fields: RefCell<Vec<(Shape, Name)>>,
     stash: Stash,
 }
 
-impl<'a> Writing<'a> {
+impl<'a> Writing<'a, false> {
     /// For an encoding that knows fields by their order. It records the `shapes`, if given.
     #[inline(always)]
-    pub fn positional(seed: u64, root: Option<usize>, shapes: Option<&'a Shapes>) -> Self {
+    pub fn positional(
+        seed: u64,
+        root: Option<usize>,
+        shapes: Option<&'a Shapes>,
+        notes: &'a Notes,
+    ) -> Self {
+        Self { shapes, ..Self::new(seed, root, notes) }
+    }
+}
+
+#[cfg(feature = "msgpack")]
+impl<'a> Writing<'a, true> {
+    pub fn named(
+        seed: u64,
+        root: Option<usize>,
+        arguments: &'static [Name],
+        notes: &'a Notes,
+    ) -> Self {
+        Self { arguments: arguments.into(), ..Self::new(seed, root, notes) }
+    }
+}
+
+impl<'a, const NAMED: bool> Writing<'a, NAMED> {
+    #[inline(always)]
+    fn new(seed: u64, root: Option<usize>, notes: &'a Notes) -> Self {
         Self {
-            is_named: false,
             arguments: Cell::new(&[]),
             fingerprint: Fingerprint::new(seed),
             after_some: None.into(),
             stack: Stack::here(),
             root,
             has_new_shape: false.into(),
-            shapes,
-            new_fields: RefCell::default(),
-            stash: Stash::default(),
+            shapes: None,
+            notes,
         }
-    }
-
-    #[cfg(feature = "msgpack")]
-    pub fn named(seed: u64, root: Option<usize>, arguments: &'static [Name]) -> Self {
-        Self { is_named: true, arguments: arguments.into(), ..Self::positional(seed, root, None) }
     }
 
     #[inline(always)]
@@ -65,6 +88,18 @@ impl<'a> Writing<'a> {
         serializer: S,
     ) -> Result<S::Ok, Flaw> {
         let adapter = Adapter(serializer, self);
+        // Serde's own code for these is not always inlined, which would keep the fingerprint from
+        // being a constant. With postcard, their width does not matter.
+        if !NAMED {
+            let narrow = cast!(value, &u32).map(|&number| number.into());
+            if let Ok(number) = cast!(value, &u64).copied().or(narrow) {
+                return adapter.serialize_u64(number);
+            }
+            let narrow = cast!(value, &i32).map(|&number| number.into());
+            if let Ok(number) = cast!(value, &i64).copied().or(narrow) {
+                return adapter.serialize_i64(number);
+            }
+        }
         // Serde writes these a byte at a time. With postcard, a block has the same bytes.
         let block = cast!(value, &Vec<u8>).map(Vec::as_slice).or_else(|value| cast!(value, &[u8]));
         match block {
@@ -79,25 +114,25 @@ impl<'a> Writing<'a> {
         self.has_new_shape.get()
     }
 
-    /// The named fields and arguments of the value whose shapes are not marked as sound yet.
-    #[cfg(feature = "msgpack")]
-    pub fn take_new_fields(&self) -> Vec<(Shape, Name)> {
-        self.new_fields.take()
-    }
-
     #[inline(always)]
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint.get()
     }
 
+    /// Notes a part that takes no bytes.
+    #[inline(always)]
+    pub fn add(&self, part: Part) {
+        self.fingerprint.add(part);
+    }
+
     #[inline(always)]
     fn check<T>(&self, outcome: Result<T, impl Display>) -> Result<T, Flaw> {
-        outcome.map_err(|error| self.stash.take_or(error, Flaw::other))
+        outcome.map_err(|error| self.notes.stash.take_or(error, Flaw::other))
     }
 
     #[inline(always)]
     fn begin(&self, name: Name, variant: u32, fields: usize) -> Option<Shape> {
-        let shape = Shape::new(self.root.filter(|_| !self.is_named)?, name, variant, fields);
+        let shape = Shape::new(self.root.filter(|_| !NAMED)?, name, variant, fields);
         self.shapes.inspect(|shapes| shapes.on_written(shape));
         if !shape.is_sound() {
             self.has_new_shape.set(true);
@@ -116,10 +151,10 @@ impl<'a> Writing<'a> {
     /// Notes that a named encoding has written `field` of the struct or variant `owner`.
     #[inline(always)]
     fn note_field(&self, owner: Name, field: Name) {
-        let Some(root) = self.root.filter(|_| self.is_named) else { return };
+        let Some(root) = self.root.filter(|_| NAMED) else { return };
         let shape = Shape::new(root, owner, 0, field.as_ptr().addr());
-        if !shape.is_sound() && !self.new_fields.borrow().contains(&(shape, field)) {
-            self.new_fields.borrow_mut().push((shape, field));
+        if !shape.is_sound() && !self.notes.new_fields.borrow().contains(&(shape, field)) {
+            self.notes.new_fields.borrow_mut().push((shape, field));
         }
     }
 
@@ -132,7 +167,7 @@ impl<'a> Writing<'a> {
 
     #[inline(always)]
     fn open_collection(&self, part: Part, length: Option<usize>) -> Result<Elements, Flaw> {
-        if length.is_none() && !self.is_named {
+        if length.is_none() && !NAMED {
             return Err(Flaw::unsupported(
                 "postcard cannot write a collection of unknown length, such as `flatten` makes",
             ));
@@ -144,7 +179,7 @@ impl<'a> Writing<'a> {
     /// Notes a value that MessagePack writes as nil, as it does `Some` of such a value.
     #[inline(always)]
     fn add_nil(&self, part: Part) -> Result<(), Flaw> {
-        if self.is_named && Some(self.fingerprint.get()) == self.after_some.get() {
+        if NAMED && Some(self.fingerprint.get()) == self.after_some.get() {
             return Err(Flaw::other(
                 "MessagePack would write `Some(None)`, `Some(())` or `Some` of a null as `None`; use an enum of your own",
             ));
@@ -155,29 +190,29 @@ impl<'a> Writing<'a> {
 }
 
 /// A value inside another.
-struct Inner<'a, T: ?Sized>(&'a T, &'a Writing<'a>);
+struct Inner<'a, T: ?Sized, const NAMED: bool>(&'a T, &'a Writing<'a, NAMED>);
 
-impl<T: Serialize + ?Sized> Serialize for Inner<'_, T> {
+impl<T: Serialize + ?Sized, const NAMED: bool> Serialize for Inner<'_, T, NAMED> {
     #[inline(always)]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let outcome = self.1.write(self.0, serializer);
-        outcome.map_err(|flaw| ser::Error::custom(self.1.stash.put(flaw.one_level_up())))
+        outcome.map_err(|flaw| ser::Error::custom(self.1.notes.stash.put(flaw.one_level_up())))
     }
 }
 
 /// A serializer, or its state within a tuple struct or a tuple variant.
-struct Adapter<'a, S>(S, &'a Writing<'a>);
+struct Adapter<'a, S, const NAMED: bool>(S, &'a Writing<'a, NAMED>);
 
 /// The state within a list or a map.
-struct Collection<'a, S>(S, &'a Writing<'a>, Elements);
+struct Collection<'a, S, const NAMED: bool>(S, &'a Writing<'a, NAMED>, Elements);
 
 /// The state within a tuple, and the names that are still to be written if it holds arguments.
-struct Tuple<'a, S>(S, &'a Writing<'a>, &'static [Name]);
+struct Tuple<'a, S, const NAMED: bool>(S, &'a Writing<'a, NAMED>, &'static [Name]);
 
 /// The state within a struct or a variant that has named fields.
-struct Fields<'a, S> {
+struct Fields<'a, S, const NAMED: bool> {
     state: S,
-    writing: &'a Writing<'a>,
+    writing: &'a Writing<'a, NAMED>,
     name: Name,
     /// The name of the variant, or else of the struct.
     owner: Name,
@@ -201,7 +236,7 @@ macro_rules! forward_wide {
         fn $method(self, value: $type) -> Result<S::Ok, Flaw> {
             self.1.fingerprint.add(Part::$part);
             self.1.check(match (u64::try_from(value), i64::try_from(value)) {
-                _ if !self.1.is_named => self.0.$method(value),
+                _ if !NAMED => self.0.$method(value),
                 (Ok(narrow), _) => self.0.serialize_u64(narrow),
                 (_, Ok(narrow)) => self.0.serialize_i64(narrow),
                 _ => self.0.collect_map([(wide::KEY, value.to_string())]),
@@ -210,16 +245,16 @@ macro_rules! forward_wide {
     )*};
 }
 
-impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
+impl<'a, S: Serializer, const NAMED: bool> Serializer for Adapter<'a, S, NAMED> {
     type Ok = S::Ok;
     type Error = Flaw;
-    type SerializeSeq = Collection<'a, S::SerializeSeq>;
-    type SerializeTuple = Tuple<'a, S::SerializeTuple>;
-    type SerializeTupleStruct = Adapter<'a, S::SerializeTupleStruct>;
-    type SerializeTupleVariant = Adapter<'a, S::SerializeTupleVariant>;
-    type SerializeMap = Collection<'a, S::SerializeMap>;
-    type SerializeStruct = Fields<'a, S::SerializeStruct>;
-    type SerializeStructVariant = Fields<'a, S::SerializeStructVariant>;
+    type SerializeSeq = Collection<'a, S::SerializeSeq, NAMED>;
+    type SerializeTuple = Tuple<'a, S::SerializeTuple, NAMED>;
+    type SerializeTupleStruct = Adapter<'a, S::SerializeTupleStruct, NAMED>;
+    type SerializeTupleVariant = Adapter<'a, S::SerializeTupleVariant, NAMED>;
+    type SerializeMap = Collection<'a, S::SerializeMap, NAMED>;
+    type SerializeStruct = Fields<'a, S::SerializeStruct, NAMED>;
+    type SerializeStructVariant = Fields<'a, S::SerializeStructVariant, NAMED>;
 
     forward! {
         serialize_bool(bool) Bool serialize_char(char) Char
@@ -234,7 +269,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     fn serialize_str(self, text: &str) -> Result<S::Ok, Flaw> {
         self.1.fingerprint.add(Part::Text);
         // With `tag` and `flatten`, the names of variants and fields are written as plain text.
-        if self.1.is_named && text.len() <= MAX_NAME_BYTES {
+        if NAMED && text.len() <= MAX_NAME_BYTES {
             self.1.fingerprint.add_name(text);
         }
         self.1.check(self.0.serialize_str(text))
@@ -250,7 +285,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     /// and their like must be written that way.
     #[inline(always)]
     fn is_human_readable(&self) -> bool {
-        self.1.is_named
+        NAMED
     }
 
     #[inline(always)]
@@ -322,7 +357,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     #[inline(always)]
     fn serialize_tuple(self, length: usize) -> Result<Self::SerializeTuple, Flaw> {
         self.1.open(Part::Tuple)?;
-        let names = self.1.arguments.take();
+        let names = if NAMED { self.1.arguments.take() } else { &[] };
         Ok(Tuple(self.1.check(self.0.serialize_tuple(length + names.len()))?, self.1, names))
     }
 
@@ -383,7 +418,7 @@ impl<'a, S: Serializer> Serializer for Adapter<'a, S> {
     }
 }
 
-impl<S: ser::SerializeSeq> ser::SerializeSeq for Collection<'_, S> {
+impl<S: ser::SerializeSeq, const NAMED: bool> ser::SerializeSeq for Collection<'_, S, NAMED> {
     type Ok = S::Ok;
     type Error = Flaw;
 
@@ -403,7 +438,7 @@ impl<S: ser::SerializeSeq> ser::SerializeSeq for Collection<'_, S> {
     }
 }
 
-impl<S: ser::SerializeMap> ser::SerializeMap for Collection<'_, S> {
+impl<S: ser::SerializeMap, const NAMED: bool> ser::SerializeMap for Collection<'_, S, NAMED> {
     type Ok = S::Ok;
     type Error = Flaw;
 
@@ -428,14 +463,14 @@ impl<S: ser::SerializeMap> ser::SerializeMap for Collection<'_, S> {
     }
 }
 
-impl<S: ser::SerializeTuple> ser::SerializeTuple for Tuple<'_, S> {
+impl<S: ser::SerializeTuple, const NAMED: bool> ser::SerializeTuple for Tuple<'_, S, NAMED> {
     type Ok = S::Ok;
     type Error = Flaw;
 
     #[inline(always)]
     fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Flaw> {
         let Self(state, writing, names) = self;
-        if let Some(name) = names.split_off_first() {
+        if NAMED && let Some(name) = names.split_off_first() {
             writing.note_field("", name);
             writing.check(state.serialize_element(name))?;
         }
@@ -451,7 +486,7 @@ impl<S: ser::SerializeTuple> ser::SerializeTuple for Tuple<'_, S> {
 
 macro_rules! tuple_structs {
     ($($kind:ident)*) => {$(
-        impl<S: ser::$kind> ser::$kind for Adapter<'_, S> {
+        impl<S: ser::$kind, const NAMED: bool> ser::$kind for Adapter<'_, S, NAMED> {
             type Ok = S::Ok;
             type Error = Flaw;
 
@@ -473,7 +508,7 @@ tuple_structs!(SerializeTupleStruct SerializeTupleVariant);
 
 macro_rules! structs {
     ($($kind:ident)*) => {$(
-        impl<S: ser::$kind> ser::$kind for Fields<'_, S> {
+        impl<S: ser::$kind, const NAMED: bool> ser::$kind for Fields<'_, S, NAMED> {
             type Ok = S::Ok;
             type Error = Flaw;
 
@@ -493,7 +528,7 @@ macro_rules! structs {
             }
 
             fn skip_field(&mut self, field: Name) -> Result<(), Flaw> {
-                if self.writing.is_named {
+                if NAMED {
                     return self.writing.check(self.state.skip_field(field));
                 }
                 let what = format_args!("`{field}` is skipped, which would shift the other fields");

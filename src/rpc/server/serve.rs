@@ -133,7 +133,7 @@ impl Rpc {
             }
             match procedure.result.encode(&result, NUMBER_BYTES, &mut answer) {
                 Ok(()) if answer.bytes().len() <= LONG_BYTES => {
-                    request.reply(ANSWER, answer.put(0, number))
+                    request.reply(ANSWER, answer.numbered(number))
                 }
                 Ok(()) => {
                     let message = std::mem::replace(&mut answer, Message::new()).into_vec();

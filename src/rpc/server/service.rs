@@ -93,7 +93,7 @@ macro_rules! __rpc_service {
                 pub fn $name(&self, $($arg: $type),*) -> $crate::__rpc_service!(@call $kind ($($type,)*), $($result)?) {
                     $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
                     let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [] [$($result)?]);
-                    <$crate::__rpc_service!(@call $kind ($($type,)*), $($result)?)>::new(self.0, self.1, procedure, ($($arg,)*))
+                    <$crate::__rpc_service!(@call $kind ($($type,)*), $($result)?)>::new::<__Arguments>(self.0, self.1, procedure, ($($arg,)*))
                 }
             )*
         }

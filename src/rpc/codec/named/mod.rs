@@ -11,8 +11,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::de::Reading;
+use super::flaw::Stash;
 use super::names::TakenNames;
-use super::ser::Writing;
+use super::ser::{Notes, Writing};
 use super::{Flaw, Message};
 use compare::Comparison;
 use defaults::Defaults;
@@ -45,13 +46,14 @@ impl Codec {
     ) -> Result<u64, Flaw> {
         let root = self.rewrite as usize ^ seed as usize;
         let start = message.bytes().len();
-        let writing = self.write(seed, Some(root), value, &mut *message)?;
-        let new_fields = writing.take_new_fields();
+        let notes = Notes::default();
+        let fingerprint = self.write(seed, Some(root), value, &mut *message, &notes)?;
+        let new_fields = notes.new_fields.take();
         if !new_fields.is_empty() {
             defaults::learn(self, root, &message.bytes()[start..], &new_fields);
         }
         defaults::append(root, message);
-        Ok(writing.fingerprint())
+        Ok(fingerprint)
     }
 
     /// The value in `bytes`, if its fingerprint `is_as_sent` or it has lost nothing.
@@ -64,7 +66,7 @@ impl Codec {
     ) -> Result<T, Flaw> {
         let (bytes, defaults) = Defaults::split_off(bytes)?;
         let value = read(bytes, None)?;
-        if is_as_sent(self.write(seed, None, &value, std::io::sink())?.fingerprint()) {
+        if is_as_sent(self.write(seed, None, &value, std::io::sink(), &Notes::default())?) {
             return Ok(value);
         }
         drop(value);
@@ -79,21 +81,23 @@ impl Codec {
         Ok(value)
     }
 
+    /// Returns the fingerprint of `value`.
     fn write<T: Serialize>(
         &self,
         seed: u64,
         root: Option<usize>,
         value: &T,
         output: impl std::io::Write,
-    ) -> Result<Writing<'static>, Flaw> {
-        let writing = Writing::named(seed, root, self.arguments.unwrap_or_default());
+        notes: &Notes,
+    ) -> Result<u64, Flaw> {
+        let writing = Writing::named(seed, root, self.arguments.unwrap_or_default(), notes);
         writing.write(value, &mut rmp_serde::Serializer::new(output).with_struct_map())?;
-        Ok(writing)
+        Ok(writing.fingerprint())
     }
 
     fn to_vec<T: Serialize>(self, value: &T) -> Result<Vec<u8>, Flaw> {
         let mut message = Message::new();
-        self.write(0, None, value, &mut message)?;
+        self.write(0, None, value, &mut message, &Notes::default())?;
         Ok(message.into_vec())
     }
 }
@@ -101,9 +105,10 @@ impl Codec {
 fn read<T: DeserializeOwned>(bytes: &[u8], names: Option<&TakenNames>) -> Result<T, Flaw> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
     decoder.set_max_depth(MAX_DEPTH);
-    let mut reading = Reading::new(true, bytes, None);
+    let stash = Stash::default();
+    let mut reading = Reading::new(true, bytes, None, &stash);
     reading.names = names;
-    reading.read(&mut decoder).map_err(|flaw| {
+    reading.read(std::marker::PhantomData, &mut decoder).map_err(|flaw| {
         // The adapters keep only the text of rmp-serde's own errors.
         if flaw.to_string().ends_with(&rmp_serde::decode::Error::DepthLimitExceeded.to_string()) {
             let reason = "the value is nested too deeply: MessagePack stops at a depth of";
