@@ -169,8 +169,7 @@ fn a_process_that_was_stopped_does_not_blame_its_peer() {
 fn a_server_answers_both_kinds_unless_it_is_told_to_encrypt() {
     let (_server, address) = serve("");
     let bench = |address: &str, options| {
-        let report =
-            json(&format!("bench rate --to {address} --quick --json {options}").trim_end());
+        let report = json(format!("bench rate --to {address} --quick --json {options}").trim_end());
         (row_names(&report).len() > 1, report["machine"]["encrypted"] == true)
     };
     assert_eq!(bench(&address, ""), (true, false));
