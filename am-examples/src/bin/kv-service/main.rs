@@ -74,20 +74,20 @@ async fn main() -> Result<()> {
     }
     under_load(&metrics[0], &mut writers).await?;
 
-    // A new client can already talk to the old server, which ignores what it does not know.
+    // A new client can already talk to the old server, which refuses only what it would lose.
     let new_kv = v2::KvClient::new(connect(&old, TOKEN).await?);
-    let comment_kept = async || -> Result<String> {
-        new_kv.put("motto".into(), b"cells".to_vec(), "by a new client".into()).await??;
-        Ok(new_kv.get("motto".into()).await??.ok_or("the key is gone")?.comment)
-    };
-    assert_eq!(comment_kept().await?, "");
+    let put_motto = |comment: &str| new_kv.put("motto".into(), b"cells".to_vec(), comment.into());
+    put_motto("").await??;
+    assert!(matches!(put_motto("by a new client").await, Err(Error::InvalidArguments { .. })));
 
     let address = old.local_addr();
     old.drain(Duration::from_secs(30)).await?;
     let new =
         front_tier(&metrics[1]).serve(v2::Kv::into_service(Front(store))).bind(address).await?;
     under_load(&metrics[1], &mut writers).await?;
-    assert_eq!(comment_kept().await?, "by a new client");
+    put_motto("by a new client").await??;
+    let motto = new_kv.get("motto".into()).await??.ok_or("the key is gone")?;
+    assert_eq!(motto.comment, "by a new client");
 
     load::IS_OVER.store(true, Ordering::Relaxed);
     let writes = writers.join_all().await.into_iter().sum::<Result<u64>>()? + 2;
