@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use amcell::rpc::{Caller, Rpc, Ticket, wait_all, wait_any};
+use amcell::rpc::{Caller, Responder, Rpc, Sink, Ticket, wait_all, wait_any};
 use amcell::sim::{Faults, Network};
 use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, Result};
 
@@ -48,11 +48,34 @@ fn calling(network: &Network, count: usize) -> Result<(Endpoint, Vec<Peer>)> {
 amcell::rpc::service! {
     trait Null for NullClient {
         fn nothing();
+        deferred never();
+        stream items() -> Vec<u8>;
     }
 }
 
 impl Null for () {
     fn nothing(&mut self, _: &mut Caller) {}
+
+    fn never(&mut self, _: &mut Caller, responder: Responder<()>) {
+        std::mem::forget(responder);
+    }
+
+    fn items(&mut self, _: &mut Caller, sink: Sink<Vec<u8>>) {
+        sink.feed((0..2).map(|_| vec![0; 4000]));
+    }
+}
+
+/// A client of a [`Null`] server that runs in the background.
+fn with_server(network: &Network) -> Result<(Endpoint, Rpc)> {
+    let mut builder = Endpoint::builder();
+    ().serve(builder.encrypt(false));
+    let rpc = Rpc::install(&mut builder);
+    let mut server = builder.bind_simulated(network, "10.0.0.2:1")?;
+    rpc.set_max_pending(&mut server, usize::MAX).expect("it is that endpoint's");
+    network.spawn(move || server.poll_until(|_| false));
+    let mut builder = Endpoint::builder();
+    let rpc = Rpc::install(builder.encrypt(false));
+    Ok((builder.bind_simulated(network, "10.0.0.1:1")?, rpc))
 }
 
 /// An endpoint that has started `count` calls to itself.
@@ -66,7 +89,7 @@ fn with_tickets(network: &Network, count: usize) -> Result<(Endpoint, Vec<Ticket
     Ok((endpoint, tickets))
 }
 
-const CASES: [(&str, usize, Case); 9] = [
+const CASES: [(&str, usize, Case); 12] = [
     ("handlers", 20_000, |count| {
         registering(|builder| {
             // Named IDs are hashes, so they come in no order.
@@ -147,6 +170,46 @@ const CASES: [(&str, usize, Case); 9] = [
         timed(|| {
             assert_eq!(std::iter::from_fn(|| wait_any(&mut endpoint, &mut tickets)).count(), count);
             Ok(())
+        })
+    }),
+    ("streams that wait for room on one connection", 2000, |count| {
+        let network = Network::new(1, Faults::none());
+        let (mut endpoint, rpc) = with_server(&network)?;
+        let null = NullClient::new(rpc, endpoint.connect("10.0.0.2:1")?);
+        timed(|| {
+            let open = |_| null.items().start(&mut endpoint).expect("it is connected");
+            for mut stream in Vec::from_iter((0..count).map(open)) {
+                while stream.next(&mut endpoint).expect("nothing fails").is_some() {}
+            }
+            Ok(())
+        })
+    }),
+    ("lost channels with 200 calls pending on each", 25, |count| {
+        let network = Network::new(1, Faults::none());
+        let (mut endpoint, rpc) = with_server(&network)?;
+        let (peer, mut tickets) = (endpoint.connect("10.0.0.2:1")?, Vec::new());
+        for _ in 0..count {
+            let null = NullClient::new(rpc, endpoint.open_channel(peer)?);
+            tickets
+                .extend((0..200).map(|_| null.never().start(&mut endpoint).expect("it is open")));
+        }
+        endpoint.wait().until_handled()?;
+        endpoint.disconnect(peer);
+        timed(|| endpoint.poll_until(|endpoint| endpoint.peers().next().is_none()))
+    }),
+    ("long messages that wait for memory", 25, |count| {
+        const LONG: RequestId<[u8]> = RequestId::named("long");
+        let network = Network::new(1, Faults::none());
+        let mut builder = Endpoint::builder();
+        builder.max_reassembly_bytes(400_000).on_request(LONG, |_, _| {});
+        let mut endpoint = builder.bind_simulated(&network, "10.0.0.1:1")?;
+        let peer = endpoint.connect(endpoint.local_addr())?;
+        timed(|| {
+            for _ in 0..count {
+                let channel = endpoint.open_channel(peer)?;
+                endpoint.post(channel, LONG, &[0; 200_000])?;
+            }
+            endpoint.wait().until_handled()
         })
     }),
     ("connections, after 1,000 finished tickets for each", 100, |count| {

@@ -39,6 +39,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("amcell needs a little-endian host, as plain data is sent as it lies in memory");
 
+mod account;
 mod counters;
 mod endpoint;
 mod io;

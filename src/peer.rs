@@ -155,6 +155,10 @@ pub enum Cause {
     /// The peer only makes calls, and does not [accept](crate::Builder::accept_connections) any.
     #[error("the peer accepts no connections; it needs `bind`, or `accept_connections(true)`")]
     NotAccepting,
+    /// The peer had taken none of its replies for 10 s, while the endpoint's
+    /// [budget](crate::Builder::reply_budget_bytes) for those was used up.
+    #[error("the peer took none of its replies for 10 s, while memory for them was short")]
+    Stalled,
     /// The peer is of a later release, and has refused the connection for a reason that this release
     /// does not know.
     #[error("the peer refused the connection, for a reason that this release does not know")]

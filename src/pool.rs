@@ -3,9 +3,12 @@
 //! Fresh pages cost more than the copy into them, so a stream of long messages must reuse its
 //! buffers. The pool has a lock of its own, so the keeper can free them whatever the program does.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::unwind::lock;
+use bytes::Bytes;
+
+use crate::unwind::{lock, shielded};
 
 /// The pool holds this much, and beyond that a few of the buffer that it is offered.
 const USUAL_BYTES: usize = 16 << 20;
@@ -18,7 +21,34 @@ const MIN_BYTES: usize = 256;
 
 /// The spare buffers of one endpoint. Clones share them.
 #[derive(Clone, Default)]
-pub(crate) struct Pool(Arc<Mutex<Spares>>);
+pub(crate) struct Pool(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    spares: Mutex<Spares>,
+    /// The program's shared buffers that have been sent, and whether there are any.
+    retired: Mutex<Vec<Bytes>>,
+    has_retired: AtomicBool,
+}
+
+/// The bytes of a long message.
+#[derive(Debug)]
+pub enum Buffer {
+    Owned(Vec<u8>),
+    Shared(Bytes),
+}
+
+impl std::ops::Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
 
 #[derive(Default)]
 struct Spares {
@@ -62,7 +92,7 @@ impl Pool {
     }
 
     fn find(&self, bytes: usize, classes: usize) -> Option<Vec<u8>> {
-        let mut spares = lock(&self.0);
+        let mut spares = lock(&self.0.spares);
         let fitting = spares.classes.iter_mut().skip(class_of(Self::rounded_up(bytes)));
         let (buffer, _) = fitting.take(classes).find_map(Vec::pop)?;
         spares.bytes -= buffer.capacity();
@@ -77,8 +107,37 @@ impl Pool {
         }
     }
 
+    /// Takes a buffer that has been sent. Dropping a shared one can run the program's code, which must not
+    /// happen under the engine's lock. So that waits for [`Self::drop_retired`].
+    #[inline]
+    pub fn retire(&self, buffer: Buffer) {
+        match buffer {
+            Buffer::Owned(bytes) => self.put(bytes),
+            Buffer::Shared(bytes) => {
+                lock(&self.0.retired).push(bytes);
+                self.0.has_retired.store(true, Ordering::Release);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn drop_retired(&self) {
+        if self.0.has_retired.load(Ordering::Relaxed) {
+            self.drop_each_retired();
+        }
+    }
+
+    #[cold]
+    fn drop_each_retired(&self) {
+        self.0.has_retired.swap(false, Ordering::AcqRel);
+        let retired = std::mem::take(&mut *lock(&self.0.retired));
+        for bytes in retired {
+            shielded(|| drop(bytes));
+        }
+    }
+
     fn keep(&self, mut buffer: Vec<u8>) {
-        let (bytes, mut spares) = (buffer.capacity(), lock(&self.0));
+        let (bytes, mut spares) = (buffer.capacity(), lock(&self.0.spares));
         let (class, visits) = (class_of(bytes), spares.visits);
         // Smaller ones make way. Otherwise those that a message outgrows for want of a large one
         // would fill the pool, and keep that out for good.
@@ -98,7 +157,7 @@ impl Pool {
     /// Frees the buffers that have been idle for too long. The keeper calls this at each visit.
     pub fn on_visit(&self) {
         // If the program has the lock, the pool is in use.
-        let Ok(mut spares) = self.0.try_lock() else { return };
+        let Ok(mut spares) = self.0.spares.try_lock() else { return };
         let Spares { classes, bytes, visits } = &mut *spares;
         *visits += 1;
         for class in classes {
@@ -128,7 +187,7 @@ mod tests {
 
             pool.put(buffer);
             (0..MAX_IDLE_VISITS).for_each(|_| pool.on_visit());
-            assert_eq!((pool.reuse(bytes), lock(&pool.0).bytes), (None, 0));
+            assert_eq!((pool.reuse(bytes), lock(&pool.0.spares).bytes), (None, 0));
         }
     }
 
@@ -146,6 +205,8 @@ mod tests {
         let pool = Pool::default();
         (0..2000).for_each(|_| pool.put(Vec::with_capacity(16 << 10)));
         pool.put(Vec::with_capacity(1 << 20));
-        assert!(lock(&pool.0).bytes <= USUAL_BYTES + (1 << 20) && pool.reuse(1 << 20).is_some());
+        assert!(
+            lock(&pool.0.spares).bytes <= USUAL_BYTES + (1 << 20) && pool.reuse(1 << 20).is_some()
+        );
     }
 }

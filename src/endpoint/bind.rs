@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::builder::{BASE_WINDOW_CELLS, Builder};
 use super::context::Context;
-use super::dispatch::{Admitter, Dispatcher, Reassembler};
+use super::dispatch::{Admitter, Dispatcher, Reassembler, ReplyBudget};
 use super::error::Result;
 use super::outgoing::Answers;
 use super::peers::Peers;
@@ -128,12 +128,13 @@ impl Builder {
         );
         let admitter =
             spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
+        let replies = ReplyBudget::new(spent.reply_budget_bytes, waker.clone());
         let context =
             Context::new(spent.states, peers, answers, clock, stops, waker, post_queue_cells);
         let max_total_bytes =
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
-        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, admitter);
+        let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, replies, admitter);
         let (has_identity, server_key) = (spent.security.identity.is_some(), spent.server_key);
         Ok(Endpoint {
             engine,

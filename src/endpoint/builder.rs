@@ -41,6 +41,7 @@ pub struct Builder {
     pub(super) post_queue_cells: usize,
     pub(super) max_message_bytes: usize,
     pub(super) max_reassembly_bytes: Option<usize>,
+    pub(super) reply_budget_bytes: usize,
     pub(super) max_peers: usize,
     pub(super) receive_buffer_bytes: usize,
     pub(super) peer_timeout: Option<Duration>,
@@ -69,6 +70,7 @@ impl Default for Builder {
             post_queue_cells: 1 << 16,
             max_message_bytes: 16 << 20,
             max_reassembly_bytes: None,
+            reply_budget_bytes: 256 << 20,
             max_peers: 1 << 14,
             receive_buffer_bytes: 4 << 20,
             peer_timeout: Some(Duration::from_secs(30)),
@@ -160,14 +162,25 @@ impl Builder {
     }
 
     /// How many bytes of partly received messages to hold, for all peers together. The default is
-    /// 256 MiB, or two of the longest messages if that is more. When that runs out, only a message
-    /// that holds more than an equal share of it is refused.
+    /// 256 MiB, or two of the longest messages if that is more. When that runs short, the senders that
+    /// hold most wait. A message is refused only if it is longer than this by itself, or if it stops for
+    /// 10 s while others wait.
     pub fn max_reassembly_bytes(&mut self, bytes: usize) -> &mut Self {
         self.max_reassembly_bytes = Some(bytes);
         self
     }
 
-    /// How many connections and further channels to have at once. The default is 16,384.
+    /// How many bytes of long replies to hold for peers that have not received them yet. The default is
+    /// 256 MiB. A connection's requests wait while it holds a quarter of that, or a 256th if all is in use.
+    /// While all is in use, one that takes nothing for 10 s ends with
+    /// [`Cause::Stalled`](crate::Cause::Stalled).
+    pub fn reply_budget_bytes(&mut self, bytes: usize) -> &mut Self {
+        self.reply_budget_bytes = bytes;
+        self
+    }
+
+    /// How many connections and further channels to have at once. The default is 16,384. The last
+    /// sixteenth is kept for hosts that have few.
     pub fn max_peers(&mut self, peers: usize) -> &mut Self {
         self.max_peers = peers;
         self

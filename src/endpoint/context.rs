@@ -20,6 +20,7 @@ use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::runtime::{Clock, Stops};
 use crate::time::{NEVER, Nanos};
+use crate::wire::cell::PAYLOAD_BYTES;
 
 /// The part of an endpoint that handlers can use: its state, its peers, and [`post`](Self::post).
 ///
@@ -109,10 +110,33 @@ impl Context {
         id: RequestId<A>,
         payload: impl Payload,
     ) -> Result<()> {
-        self.names.note(id);
-        self.make_room(peer, payload.length(), self.post_cells)?;
+        self.make_room(peer, id, payload.length(), self.post_cells)?;
         self.peers.stage_allowed(peer, id.number(), payload);
         Ok(())
+    }
+
+    /// As [`post_from`](Self::post_from), however full the queue is. This is for a layer's messages
+    /// that must not be refused, such as answers and credit. The layer must bound their number itself,
+    /// and [`excess_bytes`](Self::excess_bytes) tells it when to make no more.
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post), but never [`Error::Full`].
+    #[inline]
+    pub fn enqueue<A: Args + ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        payload: impl Payload,
+    ) -> Result<()> {
+        self.make_room(peer, id, payload.length(), usize::MAX)?;
+        self.peers.stage_allowed(peer, id.number(), payload);
+        Ok(())
+    }
+
+    /// How many bytes of unconfirmed requests to `peer` lie beyond its window and its post queue.
+    #[inline]
+    pub fn excess_bytes(&self, peer: Peer) -> usize {
+        self.peers.get(peer).map_or(0, |state| state.excess_cells(self.post_cells) * PAYLOAD_BYTES)
     }
 
     /// Gives back a buffer that a handler has [kept](crate::Builder::on_request_owned), so that a later
@@ -132,19 +156,39 @@ impl Context {
         extra_cells: usize,
     ) -> Result<()> {
         while self.peers.stage(peer, id.number(), bytes).is_none() {
-            self.names.note(id);
-            self.make_room(peer, bytes.len(), extra_cells)?;
+            self.make_room(peer, id, bytes.len(), extra_cells)?;
         }
         Ok(())
     }
 
     /// Lets the next request to `peer` be staged, or says why it cannot be.
+    #[inline(always)]
+    pub(super) fn make_room<A: ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        bytes: usize,
+        extra_cells: usize,
+    ) -> Result<()> {
+        self.names.note(id);
+        self.make_room_by_number(peer, id.number(), bytes, extra_cells)
+    }
+
     #[inline(never)]
-    pub(super) fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
-        if self.unread.is_over_limit(peer) && self.peers.get(peer).is_some() {
+    fn make_room_by_number(
+        &mut self,
+        peer: Peer,
+        handler: u32,
+        bytes: usize,
+        extra_cells: usize,
+    ) -> Result<()> {
+        if !self.unread.is_over_limit(peer) {
+            return self.peers.make_room(peer, bytes, extra_cells);
+        }
+        if self.unread.has_any_for(handler) && self.peers.get(peer).is_some() {
             return Err(Error::ReturnedUnread);
         }
-        self.peers.make_room(peer, bytes, extra_cells)
+        self.peers.make_room_for_one(peer, bytes, extra_cells)
     }
 
     /// The value behind `key`. Indexing does the same, and panics where this fails.

@@ -56,7 +56,7 @@ pub enum Error {
     #[error("{}", describe(.0))]
     Returned(Vec<Returned>),
     /// So many returned requests are unread that this request was not sent: 1 MiB of this peer's,
-    /// or 256 MiB of all peers'.
+    /// or 256 MiB of all peers'. That stops only requests for the same handlers.
     /// [`poll`](crate::Endpoint::poll) hands them over.
     #[error("too many returned requests are unread; call `poll`, or add an `on_returned` handler")]
     ReturnedUnread,

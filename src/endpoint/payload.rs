@@ -1,4 +1,4 @@
-//! Messages that are sent from several slices, or from a buffer that is given up.
+//! Messages that are sent from several slices, or from a buffer that is given up or shared.
 
 use crate::pool::Pool;
 use crate::proto::Messages;
@@ -12,13 +12,17 @@ use crate::wire::push_message;
 /// | `[&[u8]; N]`, `&[&[u8]]` | the slices end to end, such as a header and a body |
 /// | `Vec<u8>` | the buffer itself, with no copy |
 /// | `&mut Vec<u8>` | the same, and a used buffer is left in its place, empty, to fill next |
+/// | [`bytes::Bytes`] | the buffer itself, so that its clones can go to many peers, or go again, with no copy |
 ///
-/// A call that fails leaves a `&mut Vec<u8>` as it was.
+/// A call that fails leaves a `&mut Vec<u8>` as it was. A `Bytes` is dropped by a poll, soon after its
+/// message has been confirmed.
 pub trait Payload: sealed::Sealed {}
 
 impl<T: sealed::Sealed> Payload for T {}
 
 mod sealed {
+    use crate::pool::Buffer;
+
     pub trait Sealed {
         fn parts(&self) -> impl Iterator<Item = &[u8]>;
 
@@ -29,13 +33,13 @@ mod sealed {
 
         /// All the bytes in one buffer. `spare` gives an empty one that has room for them.
         #[inline]
-        fn into_buffer(self, spare: impl FnOnce() -> Vec<u8>) -> Vec<u8>
+        fn into_buffer(self, spare: impl FnOnce() -> Vec<u8>) -> Buffer
         where
             Self: Sized,
         {
             let mut buffer = spare();
             self.parts().for_each(|part| buffer.extend_from_slice(part));
-            buffer
+            Buffer::Owned(buffer)
         }
 
         /// Called in place of [`Self::into_buffer`] when the bytes have been copied.
@@ -63,8 +67,20 @@ mod sealed {
         }
 
         #[inline]
-        fn into_buffer(self, _: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
-            self
+        fn into_buffer(self, _: impl FnOnce() -> Vec<u8>) -> Buffer {
+            Buffer::Owned(self)
+        }
+    }
+
+    impl Sealed for bytes::Bytes {
+        #[inline]
+        fn parts(&self) -> impl Iterator<Item = &[u8]> {
+            [&self[..]].into_iter()
+        }
+
+        #[inline]
+        fn into_buffer(self, _: impl FnOnce() -> Vec<u8>) -> Buffer {
+            Buffer::Shared(self)
         }
     }
 
@@ -75,8 +91,8 @@ mod sealed {
         }
 
         #[inline]
-        fn into_buffer(self, spare: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
-            std::mem::replace(self, spare())
+        fn into_buffer(self, spare: impl FnOnce() -> Vec<u8>) -> Buffer {
+            Buffer::Owned(std::mem::replace(self, spare()))
         }
 
         fn on_copied(&mut self) {

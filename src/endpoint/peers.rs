@@ -193,6 +193,18 @@ impl Peers {
         Ok(())
     }
 
+    /// As [`Self::make_room`], for just one request.
+    pub fn make_room_for_one(
+        &mut self,
+        peer: Peer,
+        bytes: usize,
+        extra_cells: usize,
+    ) -> Result<()> {
+        self.make_room(peer, bytes, extra_cells)?;
+        find(&mut self.slots, peer).expect("room has just been made for it").staged.allow_one();
+        Ok(())
+    }
+
     #[inline]
     pub fn has_staged(&self) -> bool {
         !self.staging.peers().is_empty()
@@ -275,6 +287,12 @@ impl PeerState {
     #[inline]
     pub fn has_room(&self, extra_cells: usize) -> bool {
         self.unconfirmed_cells() < self.window.saturating_add(extra_cells) || self.unconfirmed < 2
+    }
+
+    /// How many of its unconfirmed cells lie beyond the window and `extra_cells`.
+    #[inline]
+    pub fn excess_cells(&self, extra_cells: usize) -> usize {
+        self.unconfirmed_cells().saturating_sub(self.window.saturating_add(extra_cells))
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Requests that come back to their sender.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::mem::take;
 
@@ -20,16 +20,20 @@ pub struct Returned {
     pub(super) reason: Option<Box<str>>,
 }
 
-/// Sending to a peer stops once its unread returned requests take this much memory.
+/// Sending more of the same to a peer stops once its unread returned requests take this much memory.
 const MAX_UNREAD_BYTES: usize = 1 << 20;
-/// Sending to any peer stops once those of all peers, past and present, take this much.
+/// Sending them to any peer stops once those of all peers, past and present, take this much.
 const MAX_TOTAL_UNREAD_BYTES: usize = 256 << 20;
+/// If the unread requests were for more handlers than this, the limits hold for every handler.
+const MAX_HANDLERS: usize = 1024;
 
 /// The returned requests that no handler has taken, and no poll has reported yet.
 #[derive(Default)]
 pub(super) struct UnreadReturns {
     /// A wait on one peer need not look at the others'.
     by_peer: HashMap<Peer, Unread>,
+    /// The handlers that they were for, and perhaps those of some that have been read.
+    handlers: HashSet<u32>,
     count: u64,
     bytes: usize,
 }
@@ -47,7 +51,7 @@ impl UnreadReturns {
         self.bytes == 0
     }
 
-    /// Whether sending to `peer` must stop. One peer's failures do not hold the others up.
+    /// Whether too many are unread for `peer`. One peer's failures do not hold the others up.
     #[inline]
     pub fn is_over_limit(&self, peer: Peer) -> bool {
         self.bytes > MAX_UNREAD_BYTES
@@ -55,7 +59,14 @@ impl UnreadReturns {
                 || self.by_peer.get(&peer).is_some_and(|unread| unread.bytes > MAX_UNREAD_BYTES))
     }
 
+    /// Whether more requests for `handler` would add to them. A layer claims its own as they return, so
+    /// the program's failures never stop it.
+    pub fn has_any_for(&self, handler: u32) -> bool {
+        self.handlers.contains(&handler) || self.handlers.len() > MAX_HANDLERS
+    }
+
     pub fn push(&mut self, returned: Returned) {
+        self.handlers.insert(returned.handler);
         (self.count, self.bytes) = (self.count + 1, self.bytes + returned.memory());
         let unread = self.by_peer.entry(returned.peer).or_default();
         unread.bytes += returned.memory();
@@ -73,6 +84,9 @@ impl UnreadReturns {
         };
         taken.sort_by_key(|&(place, _)| place);
         self.bytes -= taken.iter().map(|(_, returned)| returned.memory()).sum::<usize>();
+        if self.is_empty() {
+            self.handlers = HashSet::new();
+        }
         Some(taken.into_iter().map(|(_, returned)| returned).collect())
     }
 }
@@ -124,16 +138,20 @@ pub enum Failure {
         /// The peer's limit in bytes.
         limit: usize,
     },
-    /// The peer had no [memory to spare](crate::Builder::max_reassembly_bytes) for the request.
+    /// The peer had no [memory to spare](crate::Builder::max_reassembly_bytes) for the request: it is
+    /// longer than all of that, or stopped halfway for 10 s while others waited.
     #[error("the peer has no memory to spare for it; try again later")]
     Overloaded,
-    /// The reply was longer than one of the two sides allows, or has memory to spare for.
+    /// The reply was longer than one of the two sides allows.
     #[error("its reply is over the limit of {limit} bytes")]
     #[non_exhaustive]
     ReplyTooLarge {
         /// The limit in bytes.
         limit: usize,
     },
+    /// The reply stopped halfway for 10 s, while other messages waited for its memory.
+    #[error("its reply stopped halfway for 10 s, while memory was short")]
+    ReplyStalled,
     /// This endpoint has no handler with the reply's ID.
     #[error("this endpoint has no handler for its reply; add one with `on_reply`")]
     UnknownReplyHandler,

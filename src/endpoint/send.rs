@@ -141,8 +141,7 @@ impl Endpoint {
         id: RequestId<A>,
         payload: impl Payload,
     ) -> Result<()> {
-        self.names.note(id);
-        self.wait_for_room(peer, payload.length())?;
+        self.wait_for_room(peer, id, payload.length())?;
         if self.peers.stage_allowed(peer, id.number(), payload) >= FULL_BATCH_CELLS {
             self.flush_staged();
         }
@@ -174,15 +173,19 @@ impl Endpoint {
             if let Some(staged) = self.peers.stage(peer, id.number(), bytes) {
                 return Ok(staged);
             }
-            self.names.note(id);
-            self.wait_for_room(peer, bytes.len())?;
+            self.wait_for_room(peer, id, bytes.len())?;
         }
     }
 
     #[inline(never)]
-    fn wait_for_room(&mut self, peer: Peer, bytes: usize) -> Result<()> {
+    fn wait_for_room<A: ?Sized>(
+        &mut self,
+        peer: Peer,
+        id: RequestId<A>,
+        bytes: usize,
+    ) -> Result<()> {
         loop {
-            match self.make_room(peer, bytes, 0) {
+            match self.make_room(peer, id, bytes, 0) {
                 Err(Error::Full) => {
                     self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))?
                 }

@@ -98,7 +98,6 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
     });
 
     builder.on_wake_with(key, |layer, context| {
-        layer.roster.post_unsent(context);
         layer.teams.progress_all(&mut layer.roster, context);
         layer.transfers.on_wake(&layer.roster, context);
         layer.with_view(|watch, view| watch.on_wake(view, context));
@@ -153,7 +152,6 @@ impl Layer {
     fn on_lost(&mut self, context: &mut Context, rank: usize, cause: Cause) {
         self.roster.lost.push((rank, cause));
         self.excuse();
-        self.roster.post_unsent(context);
         self.teams.progress_all(&mut self.roster, context);
         let Self { roster, teams, transfers, .. } = self;
         transfers.fail_each(|senders| Self::check_senders(roster, teams, senders).err());

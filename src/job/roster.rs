@@ -1,15 +1,8 @@
 //! A rank's view of its job: who is who, where they are, and who has gone.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
-
 use super::accesses::Outstanding;
 use super::error::{Error, Result};
 use crate::{Cause, Context, Peer, RequestId};
-
-const RETRY_AFTER: Duration = Duration::from_millis(10);
-
-type Unsent = (RequestId<[u8]>, Vec<u8>);
 
 /// The longest message in a job of `size` ranks. The upper limit holds 256 KiB and a header, which stay
 /// in a CPU's cache. Large jobs use less, so that one message from every rank at once is well within the
@@ -36,8 +29,6 @@ pub(super) struct Roster {
     pub own_requests: u64,
     /// The accesses of other layers, which barriers complete.
     pub outstanding: Outstanding,
-    /// By rank: what waits for room in a post queue.
-    unsent: BTreeMap<usize, VecDeque<Unsent>>,
 }
 
 impl Roster {
@@ -72,46 +63,12 @@ impl Roster {
         context.requests_sent() - self.own_requests
     }
 
-    /// Posts a request now or later, in order. One to a rank that has gone is dropped.
+    /// Queues a request. One to a rank that has gone is dropped, as the loss has its own event.
     #[inline]
-    pub fn post(&mut self, cx: &mut Context, to: usize, id: RequestId<[u8]>, parts: [&[u8]; 2]) {
+    pub fn post(&self, cx: &mut Context, to: usize, id: RequestId<[u8]>, parts: [&[u8]; 2]) {
         debug_assert!(parts[0].len() + parts[1].len() <= self.message_bytes);
         let peer = self.peers[to].expect("only ranks that have been introduced are sent anything");
-        if self.has_unsent(to) || is_held_up(cx.post_from(peer, id, parts), cx, peer) {
-            self.unsent.entry(to).or_default().push_back((id, parts.concat()));
-        }
+        let queued = cx.enqueue(peer, id, parts);
+        debug_assert!(matches!(queued, Ok(()) | Err(crate::Error::Disconnected { .. })));
     }
-
-    #[inline]
-    pub fn has_unsent(&self, rank: usize) -> bool {
-        self.unsent.contains_key(&rank)
-    }
-
-    pub fn has_posted_all(&self) -> bool {
-        self.unsent.is_empty()
-    }
-
-    pub fn post_unsent(&mut self, context: &mut Context) {
-        self.unsent.retain(|&rank, queue| {
-            let peer = self.peers[rank].expect("it had a post queue");
-            while let Some((id, message)) = queue.front_mut()
-                && !is_held_up(context.post_from(peer, *id, message), context, peer)
-            {
-                queue.pop_front();
-            }
-            !queue.is_empty()
-        });
-    }
-}
-
-/// Whether a post must be tried again. If so, this arranges a wake-up for that.
-#[inline]
-pub(super) fn is_held_up(posted: crate::Result<()>, context: &mut Context, peer: Peer) -> bool {
-    match posted {
-        Err(crate::Error::Full) => context.wake_on_room(peer),
-        // Nothing tells a layer when the program reads its returned requests.
-        Err(crate::Error::ReturnedUnread) => context.wake_at(context.now() + RETRY_AFTER),
-        _ => return false,
-    }
-    true
 }

@@ -54,9 +54,6 @@ pub(super) fn wait(
 /// keeper's pace, once the program computes.
 #[inline]
 pub(super) fn send_all_to(endpoint: &mut Endpoint, key: State<Layer>, rank: usize) -> Result<()> {
-    if endpoint[key].roster.has_unsent(rank) {
-        wait(endpoint, key, |layer, _| Ok(!layer.roster.has_unsent(rank)))?;
-    }
     Ok(endpoint[key].roster.peers[rank].map_or(Ok(()), |peer| endpoint.wait_sent(peer))?)
 }
 

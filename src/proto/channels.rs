@@ -35,10 +35,6 @@ impl Protocol {
         [peer].into_iter().chain(further.map(|slot| self.table[slot].channel.peer())).collect()
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.table.len() < self.config.max_peers
-    }
-
     fn add_channel(&mut self, now: Nanos, first: usize, number: u32) -> usize {
         let slot =
             self.table.insert_further(first, |peer| Channel::new(now, peer, number, &self.config));
@@ -65,7 +61,7 @@ impl Protocol {
         cells: &[Cell],
     ) -> Option<usize> {
         loop {
-            let has_room = self.has_room();
+            let has_room = self.has_room_for_channel(first);
             let directory = self.table.channel_mut(first).connection.directory();
             match directory.find(number) {
                 Lookup::Live(slot) => return Some(slot),

@@ -15,6 +15,7 @@ mod link;
 mod receive;
 mod recovery;
 mod refusals;
+mod room;
 mod setup;
 mod table;
 #[cfg(test)]

@@ -199,6 +199,7 @@ impl Protocol {
             Some((slot, known)) => Some((Some(slot), known.local_offer())),
             None if here().count() >= MAX_CONNECTIONS_PER_ADDRESS => None,
             None if self.table.slots_at(route.remote).count() >= MAX_SLOTS_PER_ADDRESS => None,
+            None if !self.has_room_for(route.remote.ip()) => None,
             None => Some((None, self.new_offer().ok()?)),
         }
     }

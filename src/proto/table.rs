@@ -2,7 +2,7 @@
 //! connection has the slot of its first channel.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
 use super::channel::{Channel, ChannelMut};
@@ -226,7 +226,13 @@ impl Table {
         self.by_address.range((address, 0)..=(address, usize::MAX)).map(|&(_, slot)| slot)
     }
 
-    /// The slots of those that have not ended.
+    /// The slots of the connections to any port of the addresses from `first` to `last`.
+    pub fn slots_between(&self, first: IpAddr, last: IpAddr) -> impl Iterator<Item = usize> {
+        let range = (SocketAddr::new(first, 0), 0)..=(SocketAddr::new(last, u16::MAX), usize::MAX);
+        self.by_address.range(range).map(|&(_, slot)| slot)
+    }
+
+    /// The slots of the connections to `address` that have not ended.
     pub fn live_at(&self, address: SocketAddr) -> impl Iterator<Item = usize> {
         self.slots_at(address).filter(|&slot| self.connection(slot).ended().is_none())
     }

@@ -35,6 +35,10 @@ pub(crate) struct TurnInput {
     pub used: PerLane<usize>,
     /// Requests run only while fewer than this many cells of answers have been made.
     pub reply_room: usize,
+    /// Whether the channel has ended. No more will come for it, so none of its cells may be held.
+    pub has_ended: bool,
+    /// The dispatcher sets this for a lane whose cells must wait until it calls [`Protocol::resume`].
+    pub is_held: PerLane<bool>,
     /// The number of the first cell in the inbox of requests.
     first_request: u64,
     arrivals: Arrivals,
@@ -128,6 +132,7 @@ impl Protocol {
         let (reply_room, inboxes) = (entry.channel.reply_room(), entry.channel.lend_inboxes());
         let (first_request, arrivals) = entry.channel.lend_arrivals();
         let (is_new, has_moved) = (take(&mut entry.must_announce), take(&mut entry.has_moved));
+        let has_ended = entry.channel.ended().is_some();
         Some(Turn::Input(TurnInput {
             peer,
             opened: is_new.then(|| self.announce(slot)),
@@ -135,6 +140,8 @@ impl Protocol {
             reply_room,
             inboxes,
             used: PerLane::default(),
+            has_ended,
+            is_held: PerLane::default(),
             first_request,
             arrivals,
         }))
@@ -174,11 +181,20 @@ impl Protocol {
     ) -> Backlog {
         let mut channel = self.known_channel(cells.peer);
         channel.channel.restore_inboxes(cells.inboxes, cells.used, cells.arrivals);
+        channel.channel.is_held = cells.is_held;
         channel.on_handled(now, answers);
         let backlog = channel.confirm(now, confirmation);
         self.leave_turn(cells.peer);
         self.schedule(cells.peer.index());
         backlog
+    }
+
+    /// Gives a channel whose cells have been [held](TurnInput::is_held) another turn.
+    pub fn resume(&mut self, peer: Peer) {
+        if self.channel(peer).is_some() {
+            self.table[peer.index()].channel.is_held = PerLane::default();
+            self.schedule(peer.index());
+        }
     }
 
     /// Whether the next turn is the [`Turn::End`] of `peer`.

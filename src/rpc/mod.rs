@@ -47,14 +47,16 @@ mod inbox;
 mod intercept;
 mod mailbox;
 mod metadata;
-mod outbox;
 mod procedure;
 mod server;
 mod trace;
+#[cfg(feature = "tokio")]
+mod turns;
 mod unwind;
 mod window;
 mod wire;
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 pub use client::{Call, Handle, Promise, Stream, StreamCall, Ticket, wait_all, wait_any};
@@ -98,24 +100,25 @@ impl Rpc {
         }
     }
 
-    /// Sets how many responders and sinks the services may hold for one peer: 16,384 by default,
-    /// and 16 times as many for all peers. Further calls fail with [`Error::Busy`].
+    /// Sets how many responders and sinks the services may hold for one connection: 16,384 by default.
+    /// Its further calls fail with [`Error::Busy`]. When all connections together have 16 times as many,
+    /// each can still have an equal part of this number.
     ///
     /// # Errors
     /// If the context is another endpoint's.
     pub fn set_max_pending(self, context: &mut Context, calls: usize) -> Result<()> {
-        context.state_mut(self.pending)?.max_calls = calls;
+        context.state(self.pending)?.load.max_calls.store(calls, Ordering::SeqCst);
         Ok(())
     }
 
-    /// Sets how many bytes of answers may wait to be sent to one peer: 256 MiB by default, and four
-    /// times as many for all peers. Further calls that would be answered later fail with
-    /// [`Error::Busy`].
+    /// Sets how many bytes of answers may wait to be sent on one connection: 256 MiB by default. Its
+    /// further calls that would be answered later fail with [`Error::Busy`]. When all connections
+    /// together have four times as many, each can still have an equal part of a quarter of this.
     ///
     /// # Errors
     /// If the context is another endpoint's.
     pub fn set_max_pending_bytes(self, context: &mut Context, bytes: usize) -> Result<()> {
-        context.state_mut(self.pending)?.max_bytes = bytes;
+        context.state(self.pending)?.load.max_bytes.store(bytes, Ordering::SeqCst);
         Ok(())
     }
 

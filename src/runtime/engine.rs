@@ -111,11 +111,7 @@ impl Engine {
         lone_cell: &mut Cell,
         assembly: &mut dyn Assembly,
     ) -> io::Result<Intake> {
-        self.was_polled = true;
-        if !self.keeper_lines.is_empty() {
-            self.keeper_lines.drain(..).for_each(logging::note);
-        }
-        self.stops.on_read(self.now);
+        self.begin_poll();
         let mut arrival = self.transport.receive(self.now, spin)?;
         if let Some(Arrival::Record(_, _, true)) = arrival {
             self.reads_in_a_row = 0;
@@ -142,6 +138,24 @@ impl Engine {
             return Ok(Intake::Lone(peer));
         }
         Ok(if has_read { Intake::Some } else { Intake::Nothing })
+    }
+
+    /// As [`Self::take_in`], with no fast path: all that arrives waits for its peer's turn.
+    #[cold]
+    pub fn take_in_for_turns(&mut self, spin: Spin) -> io::Result<Intake> {
+        self.begin_poll();
+        let arrival = self.transport.receive(self.now, spin)?;
+        let first = arrival.map(|arrival| feed(&mut self.protocol, self.now, arrival, None));
+        Ok(if self.take_in_from(first, None)? { Intake::Some } else { Intake::Nothing })
+    }
+
+    #[inline(always)]
+    fn begin_poll(&mut self) {
+        self.was_polled = true;
+        if !self.keeper_lines.is_empty() {
+            self.keeper_lines.drain(..).for_each(logging::note);
+        }
+        self.stops.on_read(self.now);
     }
 
     /// Says that the last lone message has cost no answer of its own, so that nothing is gained by

@@ -307,8 +307,8 @@ impl Memory {
     }
 
     /// Puts `values`, and then adds 1 to `signal`, which must be at the same rank. Whoever sees the
-    /// signal there sees the values. If the owner has no [memory to spare](crate::Failure::Overloaded)
-    /// for them, the signal is not raised, and the next `sync` here fails. It is sent at once.
+    /// signal there sees the values. If the owner refuses them, the signal is not raised, and the next
+    /// `sync` here fails. It is sent at once.
     pub fn put_with_signal<T: Pod>(
         self,
         endpoint: &mut Endpoint,

@@ -29,6 +29,7 @@ mod hostile_rpc;
 mod identities;
 mod job;
 mod layering;
+mod load;
 mod long_messages;
 mod lost_rank;
 mod migration;

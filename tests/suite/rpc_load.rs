@@ -384,3 +384,29 @@ async fn timeouts_hold_while_the_handles_thread_is_busy() {
     release.send(()).unwrap();
     assert!(busy.await.unwrap());
 }
+
+#[test]
+fn a_connection_has_one_share_for_all_its_channels_and_no_crowd_shuts_a_newcomer_out() {
+    let rig = Rig::perfect();
+    let (mut server, rpc, _) = mill(&rig);
+    rpc.set_max_pending(&mut server, 100).unwrap();
+    let server = rig.serve(server);
+    // Returns the endpoint, and how many of its calls the server has taken.
+    let fill = |channels: usize| {
+        let (mut endpoint, rpc, _) = mill(&rig);
+        let peer = endpoint.connect(server.address).unwrap();
+        let mut tickets = Vec::new();
+        for _ in 0..channels {
+            let mill = MillClient::new(rpc, endpoint.open_channel(peer).unwrap());
+            tickets.extend((0..100).map(|_| mill.park(0).start(&mut endpoint).unwrap()));
+        }
+        idle(&mut endpoint, millis(10));
+        let taken = tickets.iter().filter(|ticket| !ticket.is_ready(&endpoint)).count();
+        (endpoint, taken)
+    };
+    let greedy = fill(16);
+    assert_eq!(greedy.1, 100);
+    let crowd = Vec::from_iter((0..60).map(|_| fill(1)));
+    let taken = Vec::from_iter(crowd.iter().map(|(_, taken)| *taken));
+    assert!(!taken.contains(&0) && taken.iter().sum::<usize>() < 1700, "{taken:?}");
+}

@@ -197,6 +197,14 @@ impl Drop for Link {
 }
 
 #[test]
+fn a_short_message_cannot_grow_into_a_huge_value() {
+    type Row = [[u64; 32]; 8];
+    assert_eq!(sent!(Postcard, vec![None; 10_000], Vec<Option<Row>>).unwrap().len(), 10_000);
+    let sparse = sent!(Postcard, vec![None; 100_000], Vec<Option<u8>> => Vec<Option<Row>>);
+    assert_refused(sparse, &["more memory"]);
+}
+
+#[test]
 fn a_value_that_is_nested_too_deeply_fails_with_its_depth_at_either_end() {
     amcell::rpc::service! {
         trait Deep for DeepClient {

@@ -347,8 +347,18 @@ fn requests_are_served_during_a_computation_that_opts_in() {
 
 #[test]
 fn a_signal_is_not_raised_for_values_that_were_refused() {
+    assert_eq!(signalled_puts(50_000), 0);
+}
+
+#[test]
+fn puts_that_the_owner_has_no_memory_for_at_once_wait_their_turn() {
+    assert_eq!(signalled_puts(100_000), 4);
+}
+
+/// How many of four puts of 96 kB succeed, at an owner with so much memory for reassembly.
+fn signalled_puts(reassembly_bytes: usize) -> usize {
     let install = |builder: &mut amcell::Builder| {
-        Memory::install(builder.max_message_bytes(100_000).max_reassembly_bytes(100_000))
+        Memory::install(builder.max_message_bytes(100_000).max_reassembly_bytes(reassembly_bytes))
     };
     let network = Network::new(1, Faults::none().latency(millis(1)));
     let outcomes = Job::simulate(&network, 5, install, |mut endpoint, job, memory| {
@@ -370,8 +380,7 @@ fn a_signal_is_not_raised_for_values_that_were_refused() {
         job.finish(endpoint)?;
         Ok::<_, Error>(is_put)
     });
-    let puts = outcomes.unwrap().into_iter().map(Result::unwrap).filter(|&is_put| is_put).count();
-    assert!((1..4).contains(&puts), "{puts}");
+    outcomes.unwrap().into_iter().map(Result::unwrap).filter(|&is_put| is_put).count()
 }
 
 #[test]
@@ -561,9 +570,9 @@ fn a_put_that_is_refused_fails_the_next_barrier_or_finish() {
         },
         |endpoint, job, _| job.finish(endpoint).is_ok(),
     ];
-    // The owner has no memory for all the puts at once, as their elements cannot land in place.
+    // The owner has no memory for such a put, as its elements cannot land in place.
     let install = |builder: &mut amcell::Builder| {
-        Memory::install(builder.max_message_bytes(100_000).max_reassembly_bytes(100_000))
+        Memory::install(builder.max_message_bytes(100_000).max_reassembly_bytes(50_000))
     };
     for ending in endings {
         for is_counted in [false, true] {

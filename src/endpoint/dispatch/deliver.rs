@@ -61,9 +61,31 @@ impl Dispatcher {
         self.context.answers.max_reply_bytes = self.context.max_message_bytes(peer);
         // Each lane has a pace of its own, so each gets at least one message handled.
         self.run_lane(Lane::Replies, shared, cells, delivery, stop_at)?;
-        self.run_lane(Lane::Requests, shared, cells, delivery, stop_at)?;
+        if self.replies.is_tight() && self.must_wait_for_replies(cells) {
+            cells.is_held.requests = true;
+        } else {
+            self.run_lane(Lane::Requests, shared, cells, delivery, stop_at)?;
+        }
         self.context.answers.close_silent_run();
         Ok(())
+    }
+
+    /// Whether the turn's requests must wait until their connection has taken some of its replies.
+    #[cold]
+    fn must_wait_for_replies(&mut self, cells: &TurnInput) -> bool {
+        let connection = self.context.connection_of(cells.peer).expect("it is having a turn");
+        !cells.has_ended
+            && !cells.inboxes.requests.is_empty()
+            && !self.replies.admit(connection, cells.peer)
+    }
+
+    /// Whether the unfinished message in `lane` must wait for memory. One whose end has come never does.
+    #[cold]
+    fn must_wait_for_memory(&mut self, lane: Lane, cells: &TurnInput) -> bool {
+        let connection = self.context.connection_of(cells.peer).expect("it is having a turn");
+        !cells.has_ended
+            && cells.inboxes[lane][cells.used[lane]..].iter().all(Cell::is_continued)
+            && !self.reassembler.may_grow((cells.peer, lane), connection)
     }
 
     #[inline(always)]
@@ -100,6 +122,13 @@ impl Dispatcher {
                 self.on_receipt(shared, delivery, first)?;
                 continue;
             }
+            if is_mid_message
+                && self.reassembler.is_tight()
+                && self.must_wait_for_memory(lane, cells)
+            {
+                cells.is_held[lane] = true;
+                break;
+            }
             if is_mid_message || first.is_continued() {
                 cells.used[lane] += self.run_long(lane, shared, delivery, rest)?;
             } else {
@@ -114,6 +143,7 @@ impl Dispatcher {
             }
             pace.count(delivery.messages - before);
         }
+        self.reassembler.end_turn(peer, lane);
         Ok(())
     }
 
@@ -205,12 +235,16 @@ impl Dispatcher {
     ) -> Result<(), Violation> {
         let limit = self.reassembler.limit(why);
         if lane == Lane::Replies {
-            return self.return_request(shared, delivery, Failure::ReplyTooLarge { limit });
+            let failure = match why {
+                Discard::Stalled => Failure::ReplyStalled,
+                Discard::TooLarge | Discard::Overloaded => Failure::ReplyTooLarge { limit },
+            };
+            return self.return_request(shared, delivery, failure);
         }
         self.context.answers.begin();
         self.context.answers.refuse(match why {
             Discard::TooLarge => Receipt::TooLarge(limit as u32),
-            Discard::Overloaded => Receipt::Overloaded,
+            Discard::Overloaded | Discard::Stalled => Receipt::Overloaded,
         });
         Ok(())
     }

@@ -87,6 +87,7 @@ impl Dispatcher {
         let state = self.context.peers.remove(peer, cause);
         let state = state.expect("the endpoint has dialed the peer, or has announced it");
         self.reassembler.forget(peer);
+        self.replies.forget(state.connection, peer);
         let requests = channel.take_unconfirmed();
         Returning {
             address: state.address,

@@ -40,6 +40,7 @@ impl Dispatcher {
             }
             *messages += 1;
             self.context.answers.close_silent_run();
+            self.charge_replies(peer);
             // If the handler has posted requests, the answer can share a datagram with them.
             self.holds_receipt = self.context.answers.can_wait();
             let is_all = !self.context.peers.has_staged() && !self.holds_receipt;

@@ -7,9 +7,12 @@ mod admitting;
 mod deliver;
 mod ending;
 mod fast_path;
+mod load;
 mod pace;
 mod placing;
+mod rationing;
 mod reassembly;
+mod replies;
 mod table;
 
 use std::collections::HashMap;
@@ -19,6 +22,7 @@ use bytemuck::Zeroable;
 pub(super) use admitting::Admitter;
 pub(super) use placing::Placer;
 pub(super) use reassembly::Reassembler;
+pub(super) use replies::ReplyBudget;
 pub(super) use table::{Handler, Handlers};
 
 use super::context::Context;
@@ -41,6 +45,9 @@ const POLL_TURNS: usize = 64;
 pub(super) struct Dispatcher {
     pub context: Context,
     pub reassembler: Reassembler,
+    replies: ReplyBudget,
+    /// When it next looks for peers that have stalled, if memory is short.
+    next_tick: Nanos,
     handlers: Handlers,
     admitter: Option<Admitter>,
     /// The ended connections whose requests have not all been returned yet.
@@ -66,12 +73,15 @@ impl Dispatcher {
         context: Context,
         mut handlers: Handlers,
         reassembler: Reassembler,
+        replies: ReplyBudget,
         admitter: Option<Admitter>,
     ) -> Self {
         handlers.sort();
         Self {
             context,
             reassembler,
+            replies,
+            next_tick: 0,
             handlers,
             admitter,
             returning: HashMap::new(),
@@ -90,6 +100,7 @@ impl Dispatcher {
         if let Some(admitter) = &self.admitter {
             engine = admitter.run(shared, engine);
         }
+        let was_tight = self.is_tight();
         let mut assembler = Assembler { reassembler: &mut self.reassembler, place: None };
         if assembler
             .reassembler
@@ -111,7 +122,12 @@ impl Dispatcher {
         let mut step = Step { started_at: now, messages: 0, was_busy: true };
 
         let mut lone_cell = Cell::zeroed();
-        match engine.take_in(spin, &mut lone_cell, &mut assembler)? {
+        let intake = if was_tight {
+            engine.take_in_for_turns(spin)?
+        } else {
+            engine.take_in(spin, &mut lone_cell, &mut assembler)?
+        };
+        match intake {
             Intake::Lone(peer) => {
                 drop(engine);
                 self.context.arrived_at = now;
@@ -136,6 +152,9 @@ impl Dispatcher {
                 engine = admitter.run(shared, engine);
             }
         }
+        if was_tight || self.is_tight() {
+            self.tend_load(&mut engine);
+        }
         // An acknowledgement that fell due during the handlers is left for the program's next
         // request to carry. If there is none, the next poll finds nothing to do, and sends it.
         let holds_receipt = std::mem::take(&mut self.holds_receipt) && !is_woken;
@@ -146,6 +165,8 @@ impl Dispatcher {
         {
             engine.transmit();
         }
+        drop(engine);
+        self.context.answers.pool.drop_retired();
         Ok(step)
     }
 
@@ -242,6 +263,7 @@ impl Dispatcher {
         confirmed: usize,
         is_sound: bool,
     ) {
+        self.charge_replies(cells.peer);
         let Context { peers, answers, .. } = &mut self.context;
         let (now, peer) = (engine.read_clock(), cells.peer);
         self.holds_receipt = answers.can_wait() && !peers.has_staged();

@@ -1,9 +1,10 @@
 //! Putting long messages back together, within one limit on memory for all peers.
 //!
-//! While there is room, a message takes what it needs. When there is none, each has a right to an
-//! equal share, and the newest of those that hold more is dropped. So peers that stop halfway
-//! cannot shut the others out, and under overload the oldest messages still finish.
+//! When that runs short, [`Rationing`] has some messages wait. One whose sender has stopped is then
+//! dropped, so that it cannot keep the others waiting.
 
+use super::load::Stall;
+use super::rationing::Rationing;
 use crate::peer::Peer;
 use crate::pool::Pool;
 use crate::proto::Payloads;
@@ -15,6 +16,9 @@ const MAX_SPARE_BYTES: usize = 8 << 10;
 /// Only the bytes in use count against the limit, so just this many unfinished messages may have a
 /// used buffer, which can be larger than they need.
 const MAX_REUSING: usize = 4;
+
+/// A message that has less than this part of the limit never waits, and is never dropped.
+const SMALL_PART: usize = 4096;
 
 /// The lane that a message comes in.
 type PeerLane = (Peer, Lane);
@@ -33,7 +37,9 @@ pub(in crate::endpoint) struct Message {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Discard {
     TooLarge,
+    /// It would take more than the limit for all messages.
     Overloaded,
+    Stalled,
 }
 
 /// Where one lane is in its current message.
@@ -50,8 +56,7 @@ enum Progress {
 struct Partial {
     message: Message,
     owner: PeerLane,
-    /// Counts messages in the order that they began.
-    serial: u64,
+    stall: Stall,
 }
 
 pub(in crate::endpoint) struct Reassembler {
@@ -62,7 +67,7 @@ pub(in crate::endpoint) struct Reassembler {
     partials: Vec<Partial>,
     /// The sum of their buffers' lengths.
     total_bytes: usize,
-    begun: u64,
+    rationing: Rationing,
     /// The owner of the unfinished message that grew last.
     latest: Option<PeerLane>,
     spare: Vec<u8>,
@@ -79,7 +84,7 @@ impl Reassembler {
             progress: Vec::new(),
             partials: Vec::new(),
             total_bytes: 0,
-            begun: 0,
+            rationing: Rationing::new(max_total_bytes),
             latest: None,
             spare: Vec::new(),
             pool,
@@ -95,8 +100,57 @@ impl Reassembler {
     pub(super) fn limit(&self, why: Discard) -> usize {
         match why {
             Discard::TooLarge => self.max_message_bytes,
-            Discard::Overloaded => self.max_total_bytes,
+            Discard::Overloaded | Discard::Stalled => self.max_total_bytes,
         }
+    }
+
+    /// Whether a message may have to wait, or has been waiting.
+    #[inline(always)]
+    pub(super) fn is_tight(&self) -> bool {
+        self.total_bytes > self.max_total_bytes / 2
+            || self.rationing.is_active()
+            || self.rationing.has_resumed()
+    }
+
+    /// Whether the owner's unfinished message may take more cells. If not, its channel is
+    /// [resumed](Self::take_resumed) later.
+    pub(super) fn may_grow(&mut self, owner: PeerLane, connection: Peer) -> bool {
+        let bytes = self.partial(owner).map_or(0, |message| message.bytes.len());
+        bytes <= self.max_total_bytes / SMALL_PART
+            || self.rationing.may_grow(owner, connection, bytes, self.total_bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn end_turn(&mut self, peer: Peer, lane: Lane) {
+        if self.rationing.is_active() {
+            self.rationing.end_turn(peer, lane);
+        }
+    }
+
+    pub(super) fn take_resumed(&mut self) -> Vec<Peer> {
+        self.rationing.take_resumed()
+    }
+
+    /// Drops the messages whose senders have stopped, if others wait.
+    pub(super) fn on_tick(&mut self) {
+        let small = self.max_total_bytes / SMALL_PART;
+        let mut stalled = Vec::new();
+        for Partial { message, owner, stall } in &mut self.partials {
+            let length = (message.landed + message.bytes.len()) as u64;
+            if self.rationing.is_waiting(owner.0, owner.1) {
+                *stall = Stall::default();
+            } else if stall.on_tick(length, small as u64 + 1) {
+                // Even a small one must make way if it is the one that may finish.
+                let has_say = self.rationing.is_finishing(owner.0, owner.1);
+                stalled.extend((has_say || message.bytes.len() > small).then_some(*owner));
+            }
+        }
+        if self.rationing.has_waiting() {
+            for owner in stalled {
+                self.drop_message(owner, Progress::Discarding(Discard::Stalled));
+            }
+        }
+        self.rationing.on_tick(self.total_bytes);
     }
 
     #[inline]
@@ -140,7 +194,7 @@ impl Reassembler {
             bytes.extend_from_slice(last.payload());
         };
         if !self.is_mid_message(peer, lane) {
-            if added <= self.max_message_bytes.min(self.max_total_bytes - self.total_bytes) {
+            if added <= self.max_message_bytes.min(self.max_total_bytes) {
                 // All of it is here, so it is never among the partial messages.
                 let mut bytes = self.used_buffer(added).unwrap_or_else(|| self.pool.take(added));
                 append(&mut bytes);
@@ -231,31 +285,27 @@ impl Reassembler {
             self.progress.resize(peer.index() + 1, PerLane::default());
         }
         *self.progress(owner) = Progress::Keeping(self.partials.len() as u32);
-        self.begun += 1;
         let message = Message { handler, bytes: Vec::new(), landed: 0 };
-        self.partials.push(Partial { message, owner, serial: self.begun });
+        self.partials.push(Partial { message, owner, stall: Stall::default() });
     }
 
     /// Charges `added` bytes to the owner's message, and returns its buffer unless it is discarded.
     #[inline]
     fn make_room(&mut self, owner: PeerLane, added: usize) -> Option<&mut Vec<u8>> {
-        loop {
-            let Message { bytes, landed, .. } = self.partial(owner)?;
-            let (length, has_room) =
-                (*landed + bytes.len(), bytes.capacity() - bytes.len() >= added);
-            let (victim, why) = if length + added > self.max_message_bytes {
-                (owner, Discard::TooLarge)
-            } else if added > self.max_total_bytes - self.total_bytes {
-                (self.newest_over_its_share(owner, added), Discard::Overloaded)
-            } else {
-                self.total_bytes += added;
-                if !has_room {
-                    self.grow(owner, added);
-                }
-                return Some(&mut self.partial(owner)?.bytes);
-            };
-            self.drop_message(victim, Progress::Discarding(why));
+        let Message { bytes, landed, .. } = self.partial(owner)?;
+        let (held, landed, has_room) =
+            (bytes.len(), *landed, bytes.capacity() - bytes.len() >= added);
+        if landed + held + added > self.max_message_bytes {
+            self.drop_message(owner, Progress::Discarding(Discard::TooLarge));
+        } else if held + added > self.max_total_bytes {
+            self.drop_message(owner, Progress::Discarding(Discard::Overloaded));
+        } else {
+            self.total_bytes += added;
+            if !has_room {
+                self.grow(owner, added);
+            }
         }
+        Some(&mut self.partial(owner)?.bytes)
     }
 
     /// Gives the owner's message room for `added` more bytes, in a used buffer if it may have one.
@@ -279,17 +329,6 @@ impl Reassembler {
         Some(())
     }
 
-    /// There is one, as together they would hold more than the limit.
-    #[cold]
-    fn newest_over_its_share(&self, growing: PeerLane, added: usize) -> PeerLane {
-        let share = self.max_total_bytes / self.partials.len();
-        let holds = |partial: &Partial| {
-            partial.message.bytes.len() + if partial.owner == growing { added } else { 0 }
-        };
-        let over = self.partials.iter().filter(|partial| holds(partial) > share);
-        over.max_by_key(|partial| partial.serial).map_or(growing, |partial| partial.owner)
-    }
-
     /// The buffer is freed, as the reason may be that memory is short.
     fn drop_message(&mut self, owner: PeerLane, next: Progress) {
         let _ = self.end(owner, next);
@@ -306,8 +345,10 @@ impl Reassembler {
         if let Some(&Partial { owner, .. }) = self.partials.get(place as usize) {
             *self.progress(owner) = Progress::Keeping(place);
         }
-        debug_assert!(self.total_bytes <= self.max_total_bytes);
         self.total_bytes -= message.bytes.len();
+        if self.rationing.is_active() {
+            self.rationing.on_end(owner.0, owner.1, self.total_bytes);
+        }
         self.last_length = message.bytes.len();
         self.latest.take_if(|latest| *latest == owner);
         Ok(message)
@@ -331,38 +372,31 @@ mod tests {
     }
 
     #[test]
-    fn peers_that_stop_just_short_give_way_to_one_that_is_within_its_share() {
-        let (mut reassembler, peers) =
-            (Reassembler::new(4000, 16_000, Pool::default()), peers::<5>());
-        let message = cells(&[1; 4000]);
-        for &peer in &peers[..4] {
-            assert_eq!(reassembler.feed(peer, Lane::Requests, &message[..99]), (99, None));
-        }
-        let mut feed = |peer: usize, cells| {
-            let (_, end) = reassembler.feed(peers[peer], Lane::Requests, cells);
-            end.map(|message| message.map(|message| message.bytes))
-        };
-        assert_eq!(
-            [feed(4, &message[..50]), feed(4, &message[50..])],
-            [None, Some(Ok(vec![1; 4000]))]
-        );
-        let ends =
-            [0, 1, 2, 3].map(|peer| feed(peer, &message[99..]).unwrap().map(|bytes| bytes.len()));
-        assert_eq!(ends, [Ok(4000), Ok(4000), Ok(4000), Err(Discard::Overloaded)]);
-    }
-
-    #[test]
-    fn under_constant_overload_every_peer_gets_messages_through_and_each_is_whole() {
+    fn under_constant_overload_every_message_gets_through_whole_within_the_limit() {
         let (mut reassembler, peers) =
             (Reassembler::new(4000, 8000, Pool::default()), peers::<20>());
         let (mut rng, mut places, mut through) = (fastrand::Rng::with_seed(1), [0; 20], [0; 20]);
         let messages = peers.map(|peer| cells(&[peer.index() as u8; 4000]));
+        let mut is_held = [false; 20];
         for _ in 0..200_000 {
+            for peer in reassembler.take_resumed() {
+                is_held[peer.index()] = false;
+            }
+            assert!(is_held.contains(&false));
             let index = rng.usize(..20);
+            let peer = peers[index];
             let piece = &messages[index][places[index]..100.min(places[index] + rng.usize(1..9))];
-            let (taken, message) = reassembler.feed(peers[index], Lane::Replies, piece);
+            is_held[index] = is_held[index]
+                || places[index] > 0 && !reassembler.may_grow((peer, Lane::Replies), peer);
+            if is_held[index] {
+                continue;
+            }
+            let (taken, message) = reassembler.feed(peer, Lane::Replies, piece);
             places[index] = (places[index] + taken) % 100;
-            if let Some(Ok(Message { bytes, .. })) = message {
+            // The limit, the message that may finish, and the first cells of each.
+            assert!(reassembler.total_bytes <= 8000 + 4000 + 20 * 8 * 40);
+            if let Some(message) = message {
+                let Message { bytes, .. } = message.unwrap();
                 assert!(bytes == [index as u8; 4000]);
                 through[index] += 1;
                 reassembler.recycle(bytes);
@@ -370,6 +404,8 @@ mod tests {
         }
         assert!(through.iter().all(|&count| count > 5), "{through:?}");
         peers.into_iter().for_each(|peer| reassembler.forget(peer));
+        reassembler.take_resumed();
         assert_eq!((reassembler.total_bytes, reassembler.partials.len()), (0, 0));
+        assert!(!reassembler.is_tight());
     }
 }

@@ -44,6 +44,16 @@ impl Answers {
         self.messages.len()
     }
 
+    /// How many of those cells are of long replies.
+    #[inline(always)]
+    pub fn long_cells(&self) -> usize {
+        self.messages.long_cells()
+    }
+
+    pub fn messages_mut(&mut self) -> &mut Messages {
+        &mut self.messages
+    }
+
     /// Starts on a run of requests.
     #[inline(always)]
     pub fn begin(&mut self) {

@@ -33,6 +33,11 @@ impl Staged {
         self.messages.cells.len() < self.quota
     }
 
+    /// Cuts the quota down, so that the request after the next is checked again.
+    pub fn allow_one(&mut self) {
+        self.quota = self.messages.cells.len() + 1;
+    }
+
     /// Stages a one-cell request that is [within the quota](Self::is_within_quota).
     #[inline(always)]
     pub fn push(&mut self, handler: u32, bytes: &[u8]) {

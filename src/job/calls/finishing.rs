@@ -71,11 +71,8 @@ impl Job {
         let mut previous = None;
         let ranks_with_messages = loop {
             let waiting = WaitSite::here("quiesce", Awaited::Rank(None, None));
-            watched(endpoint, key, waiting, |endpoint| {
-                endpoint.wait().until(|context| context[key].roster.has_posted_all())?;
-                Ok(endpoint.wait().until_handled()?)
-            })
-            .inspect_err(|error| fail_team(endpoint, key, WHOLE_JOB, error))?;
+            watched(endpoint, key, waiting, |endpoint| Ok(endpoint.wait().until_handled()?))
+                .inspect_err(|error| fail_team(endpoint, key, WHOLE_JOB, error))?;
             let Layer { roster, transfers, .. } = &endpoint[key];
             let has_message = transfers.unreceived(roster).is_some();
             let mut totals = [roster.program_requests(endpoint), has_message.into()];

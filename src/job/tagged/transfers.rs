@@ -11,7 +11,7 @@ use super::matching::{
 use super::small_map::SmallMap;
 use crate::job::element::name_of;
 use crate::job::error::{Error, Result};
-use crate::job::roster::{Roster, is_held_up};
+use crate::job::roster::Roster;
 use crate::{Context, RequestId};
 
 /// A label, and the bytes.
@@ -138,7 +138,7 @@ impl Transfers {
     #[inline]
     pub fn send(
         &mut self,
-        (roster, context): (&mut Roster, &mut Context),
+        (roster, context): (&Roster, &mut Context),
         to: usize,
         (pattern, element): (Pattern, ElementType),
         mut buffer: Buffer,
@@ -174,7 +174,7 @@ impl Transfers {
     #[inline]
     pub fn receive(
         &mut self,
-        (roster, context): (&mut Roster, &mut Context),
+        (roster, context): (&Roster, &mut Context),
         from: Option<usize>,
         (pattern, element): (Pattern, ElementType),
         mut buffer: Buffer,
@@ -238,7 +238,7 @@ impl Transfers {
     #[inline]
     fn accept(
         &mut self,
-        roster: &mut Roster,
+        roster: &Roster,
         context: &mut Context,
         id: u64,
         message: &Message<impl AsRef<[u8]>>,
@@ -271,7 +271,7 @@ impl Transfers {
     #[inline]
     pub fn on_request(
         &mut self,
-        (roster, context): (&mut Roster, &mut Context),
+        (roster, context): (&Roster, &mut Context),
         rank: usize,
         (id, bytes): (RequestId<[u8]>, &[u8]),
     ) -> Option<()> {
@@ -327,7 +327,7 @@ impl Transfers {
     }
 
     /// Notes that no more receives will start, and fails the sends that wait for one.
-    pub fn stop_receiving(&mut self, roster: &mut Roster, context: &mut Context) {
+    pub fn stop_receiving(&mut self, roster: &Roster, context: &mut Context) {
         self.has_stopped_receiving = true;
         for message in self.unexpected.iter() {
             self.declined = self.declined.or(decline(roster, context, message));
@@ -371,11 +371,9 @@ impl Transfers {
         loop {
             let head = [*theirs, *sent as u64];
             let end = bytes.len().min(*sent + roster.message_bytes - size_of_val(&head));
-            if is_held_up(
-                context.post_from(peer, DATA, [bytes_of(&head), &bytes[*sent..end]]),
-                context,
-                peer,
-            ) {
+            let posted = context.post_from(peer, DATA, [bytes_of(&head), &bytes[*sent..end]]);
+            if let Err(crate::Error::Full) = posted {
+                context.wake_on_room(peer);
                 self.held_up.insert(id);
                 return Some(());
             }
@@ -448,7 +446,7 @@ impl Transfers {
 
 /// If `message` is an offer whose sender is still there, tells that sender that no receive will accept it.
 fn decline(
-    roster: &mut Roster,
+    roster: &Roster,
     context: &mut Context,
     message: &Message<impl AsRef<[u8]>>,
 ) -> Option<Unreceived> {

@@ -235,7 +235,7 @@ impl Watch {
             awaited: awaited.map_or(NOBODY, |rank| rank as u32),
             survey,
             is_quiet: (is_still || words.is_empty()).into(),
-            is_through: (self.is_finishing && is_settled && view.roster.has_posted_all()).into(),
+            is_through: (self.is_finishing && is_settled).into(),
         };
         (standing, words)
     }

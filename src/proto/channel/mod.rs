@@ -20,6 +20,7 @@ use super::recovery::{AckState, Recovery};
 use crate::counters::Counters;
 use crate::peer::{Cause, Peer};
 use crate::time::Nanos;
+use crate::wire::PerLane;
 use fast_path::FastPath;
 
 #[derive(Clone, Copy)]
@@ -56,6 +57,8 @@ pub(crate) struct Channel {
     owes_write: bool,
     /// Whether this side has opened it, and has not heard that the peer knows.
     is_unheard: bool,
+    /// The lanes whose cells the dispatcher has no memory for at present.
+    pub(super) is_held: PerLane<bool>,
     /// A datagram before this position has been overtaken on this channel, so its acknowledgements
     /// are out of date.
     next_position: u64,
@@ -86,6 +89,7 @@ impl Channel {
             is_waiting: false,
             owes_write: false,
             is_unheard: false,
+            is_held: PerLane::default(),
             next_position: 0,
             activity: Activity::default(),
             fast_path: FastPath::new(config.has_fast_path),

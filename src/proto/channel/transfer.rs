@@ -182,8 +182,10 @@ impl Channel {
     /// Whether it has cells that the handlers can take now.
     #[inline]
     pub(in crate::proto) fn has_work(&self) -> bool {
-        let PerLane { requests, replies } = &self.lanes.receive;
-        replies.has_input() || requests.has_input() && self.reply_room() > 0
+        let has_input = |lane| {
+            self.lanes.receive[lane].has_input() && (!self.is_held[lane] || self.ended().is_some())
+        };
+        has_input(Lane::Replies) || has_input(Lane::Requests) && self.reply_room() > 0
     }
 
     #[inline]

@@ -3,7 +3,8 @@
 //! A short message is cut into cells at once. A long one stays as its bytes, and each of its cells
 //! is made only as it is sent, so the lane's copy can be the program's own buffer.
 
-use crate::pool::Pool;
+use crate::account::{Account, Charge};
+use crate::pool::{Buffer, Pool};
 use crate::wire::cell::{Cell, Kind, PAYLOAD_BYTES};
 use crate::wire::{Fragment, Piece, cells_for};
 
@@ -11,8 +12,9 @@ use crate::wire::{Fragment, Piece, cells_for};
 pub(super) struct LongMessage {
     kind: Kind,
     handler: u32,
-    bytes: Vec<u8>,
+    bytes: Buffer,
     pool: Pool,
+    charge: Option<Charge>,
 }
 
 impl LongMessage {
@@ -24,7 +26,7 @@ impl LongMessage {
 
 impl Drop for LongMessage {
     fn drop(&mut self) {
-        self.pool.put(std::mem::take(&mut self.bytes));
+        self.pool.retire(std::mem::replace(&mut self.bytes, Buffer::Owned(Vec::new())));
     }
 }
 
@@ -65,10 +67,25 @@ impl Messages {
     }
 
     #[inline]
-    pub fn push_long(&mut self, kind: Kind, handler: u32, bytes: Vec<u8>, pool: &Pool) {
+    pub fn push_long(&mut self, kind: Kind, handler: u32, bytes: Buffer, pool: &Pool) {
         self.long_cells += cells_for(bytes.len());
-        self.long
-            .push((self.cells.len(), LongMessage { kind, handler, bytes, pool: pool.clone() }));
+        self.long.push((
+            self.cells.len(),
+            LongMessage { kind, handler, bytes, pool: pool.clone(), charge: None },
+        ));
+    }
+
+    /// How many cells the long ones take.
+    #[inline(always)]
+    pub fn long_cells(&self) -> usize {
+        self.long_cells
+    }
+
+    /// Has the long ones count against `account` for as long as they are kept.
+    pub fn charge(&mut self, account: &Account) {
+        for (_, message) in &mut self.long {
+            message.charge = Some(account.charge(message.bytes.len()));
+        }
     }
 
     /// Takes back the last message, which was added when the [length](Self::len) was `before`.

@@ -209,7 +209,12 @@ mod tests {
                     rng.fill(&mut bytes);
                     push_message(&mut plain, Kind::Reply, handler, &bytes);
                     if is_long {
-                        messages.push_long(Kind::Reply, handler, bytes, &pool);
+                        messages.push_long(
+                            Kind::Reply,
+                            handler,
+                            crate::pool::Buffer::Owned(bytes),
+                            &pool,
+                        );
                     } else {
                         push_message(&mut messages.cells, Kind::Reply, handler, &bytes);
                     }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::watch;
 
 use super::BoxFuture;
 use super::caller::{Caller, DrainBy, inherit};
@@ -19,6 +19,7 @@ use crate::rpc::codec::Kind;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
+use crate::rpc::turns::{Place, Places};
 use crate::rpc::unwind::shielded;
 use crate::rpc::window::MAX_ITEMS;
 use crate::rpc::wire::{self, AnswerCode};
@@ -28,7 +29,7 @@ use crate::{Builder, Request};
 /// A procedure whose first poll takes less than this is begun in its handler, where it can answer
 /// with the request's reply. A slower one is worth a task of its own, which can run on another core.
 const QUICK: Duration = Duration::from_micros(30);
-/// None of a peer's procedures starts while this many bytes of answers wait to be sent to it.
+/// None of a connection's procedures starts while this many bytes of answers wait to be sent to it.
 const MAX_UNSENT_BYTES: usize = 32 << 20;
 
 /// A service's procedures, from `into_service`, for [`ServerBuilder::serve`](super::ServerBuilder::serve).
@@ -44,8 +45,7 @@ struct Entry {
 
 /// What all procedures of a server share.
 pub(super) struct Host {
-    /// One for each procedure that may run at once.
-    pub permits: Arc<Semaphore>,
+    pub places: Places,
     pub layers: Layers,
     pub drain_by: Arc<watch::Receiver<DrainBy>>,
     pub runtime: tokio::runtime::Handle,
@@ -92,13 +92,13 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         return reply(request, rpc.pending, number, refusal, &mut observation);
     }
     let reserved = request.with_state(rpc.pending, |pending, context| {
-        pending.reserve(context, (peer, number), message.len(), MAX_ITEMS)
+        pending.reserve(context, (peer, number), MAX_ITEMS)
     });
     let token = match reserved.expect("no handler runs while another has the layer's state") {
         Ok(token) => token,
         Err(refusal) => return reply(request, rpc.pending, number, refusal, &mut observation),
     };
-    let upload = has_upload.then(Arc::<Inbox>::default);
+    let (upload, kept_bytes) = (has_upload.then(Arc::<Inbox>::default), message.len());
     let run = Execution {
         entry: Arc::clone(entry),
         host: Arc::clone(host),
@@ -119,20 +119,24 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         return reply(request, rpc.pending, number, answer, &mut observation);
     }
     let entered = request.with_state(rpc.pending, |pending, context| {
-        pending.enter(context, token, deadline, observation, upload)
+        pending.enter(context, token, kept_bytes, deadline, observation, upload)
     });
     let handle = entered.expect("no handler runs while another has the layer's state");
     host.runtime.spawn(finish(Arc::clone(entry), work, handle));
 }
 
-/// Runs a procedure until it has an answer, or its call has ended without it.
+/// Runs a procedure until it has an answer, or its call has ended without it. It pauses while its
+/// client is far behind with the answers, as nothing else keeps many long results from coming at once.
 async fn finish(entry: Arc<Entry>, mut work: Work, mut handle: ReplyHandle) {
+    let token = &handle.token;
     let answer = poll_fn(|context| {
-        handle.token.window.watch(context.waker());
-        match handle.token.is_over() {
-            true => Poll::Ready(Answer::bare(AnswerCode::Cancelled)),
-            false => work.poll(&entry, context),
+        token.window.watch(context.waker());
+        if token.is_over() {
+            return Poll::Ready(Answer::bare(AnswerCode::Cancelled));
         }
+        let has_room = token.load.has_room(token.load.procedures_pause_at(), token);
+        token.is_paused.store(!has_room, Ordering::SeqCst);
+        if has_room { work.poll(&entry, context) } else { Poll::Pending }
     });
     let answer = answer.await;
     drop(work);
@@ -200,11 +204,11 @@ impl Execution {
     }
 
     async fn invoke(self, info: CallInfo) -> Answer {
-        let has_room = |_: &_| self.token.line.has_room(MAX_UNSENT_BYTES);
-        let permit = match Arc::clone(&self.host.permits).try_acquire_owned().ok().filter(has_room)
-        {
-            Some(permit) => permit,
-            None => Box::pin(wait_for_permit(&self.host, &self.token)).await,
+        let load = &self.token.load;
+        let free = self.host.places.try_take(&load.turns);
+        let place = match free.filter(|_| load.has_room(MAX_UNSENT_BYTES, &self.token)) {
+            Some(place) => place,
+            None => Box::pin(wait_for_place(&self.host, &self.token)).await,
         };
         if info.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Answer::bare(AnswerCode::TimedOut);
@@ -218,7 +222,7 @@ impl Execution {
             token,
             request,
             upload,
-            permit,
+            place,
             has_begun,
             drain_by,
         };
@@ -227,19 +231,19 @@ impl Execution {
     }
 }
 
-/// Waits for a permit to run. A call whose client does not take its answers waits without one.
-async fn wait_for_permit(host: &Host, token: &Token) -> OwnedSemaphorePermit {
+/// Waits for a place to run. A call whose client does not take its answers waits without one.
+async fn wait_for_place(host: &Host, token: &Arc<Token>) -> Place {
+    let has_room = || token.load.has_room(MAX_UNSENT_BYTES, token);
     loop {
-        let permit = Arc::clone(&host.permits).acquire_owned().await.expect("it is never closed");
-        if token.line.has_room(MAX_UNSENT_BYTES) {
-            return permit;
-        }
-        drop(permit);
         poll_fn(|context| {
             token.window.watch(context.waker());
-            if token.line.has_room(MAX_UNSENT_BYTES) { Poll::Ready(()) } else { Poll::Pending }
+            if has_room() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
+        let place = host.places.take(&token.load.turns).await;
+        if has_room() {
+            return place;
+        }
     }
 }
 

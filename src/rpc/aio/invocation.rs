@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::watch;
 
 use super::caller::DrainBy;
 use super::{Caller, Incoming, Stream};
@@ -16,6 +16,7 @@ use crate::rpc::codec::Arguments;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::Token;
+use crate::rpc::turns::Place;
 use crate::rpc::wire::{AnswerCode, is_one_way};
 
 /// What the code from `service!` runs a procedure with.
@@ -27,7 +28,7 @@ pub struct Invocation {
     pub(super) request: (Vec<u8>, usize),
     pub(super) upload: Option<Arc<Inbox>>,
     /// Its place among the procedures that may run at once.
-    pub(super) permit: OwnedSemaphorePermit,
+    pub(super) place: Place,
     /// Tells the tower layers, if there are any, that the stream has begun.
     pub(super) has_begun: Option<Arc<AtomicBool>>,
     pub(super) drain_by: Arc<watch::Receiver<DrainBy>>,
@@ -63,7 +64,7 @@ impl Invocation {
         Answer::result(self.token.number(), &self.procedure.result, &result)
     }
 
-    /// Runs a procedure on the runtime's pool. It keeps its permit even if its call is cancelled.
+    /// Runs a procedure on the runtime's pool. It keeps its place even if its call is cancelled.
     pub async fn on_pool<R: Serialize>(
         self,
         caller: Caller,
@@ -83,9 +84,9 @@ impl Invocation {
 
     /// Sends a procedure's stream as the client reads it, and gives its last answer.
     pub async fn stream<T: Serialize>(self, items: impl Stream<Item = T>) -> Answer {
-        let Self { procedure, token, permit, has_begun, drain_by, .. } = self;
-        // Streams can last for ever, and would leave no permits for other calls.
-        drop(permit);
+        let Self { procedure, token, place, has_begun, drain_by, .. } = self;
+        // Streams can last for ever, and would leave no places for other calls.
+        drop(place);
         has_begun.inspect(|has_begun| has_begun.store(true, Ordering::Relaxed));
         token.send(Answer::bare(AnswerCode::Accepted));
         // Dropping the server wakes what waits for a drain, which can end a stream before the server does.

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Barrier, Semaphore, watch};
+use tokio::sync::{Barrier, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
@@ -18,6 +18,7 @@ use super::layers::LayerList;
 use super::spinner::DEFAULT_SPIN;
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::server::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS, Pending, PolledService};
+use crate::rpc::turns::Places;
 use crate::rpc::{Error, Interceptor, Result, Rpc};
 use crate::{Builder, Endpoint};
 
@@ -123,24 +124,26 @@ impl ServerBuilder {
         self
     }
 
-    /// How many procedures may run at once: 1,024 by default. Further calls wait their turn. A stream
-    /// counts only until its procedure has returned it.
+    /// How many procedures may run at once: 1,024 by default. Further calls wait, and connections take
+    /// turns. An eighth of the places are kept back, one to a connection, so that no client can take all.
+    /// A stream counts only until its procedure has returned it.
     pub fn max_running(mut self, procedures: usize) -> Self {
         self.max_running = procedures;
         self
     }
 
-    /// How many of one peer's calls may be running or waiting: 16,384 by default, and 16 times as
-    /// many for all peers of an endpoint. Further calls get [`Error::Busy`].
+    /// How many of one connection's calls may be running or waiting, as for
+    /// [`Rpc::set_max_pending`]: 16,384 by default. Further calls get [`Error::Busy`].
     pub fn max_pending(mut self, calls: usize) -> Self {
         self.max_pending = calls;
         self
     }
 
-    /// How many bytes the server may hold for one peer's calls, in requests, unread uploaded items
-    /// and unsent answers: 256 MiB by default, and four times as many for all peers of an endpoint.
-    /// Further calls get [`Error::Busy`]. At twice the limit, an upload that sends another item ends
-    /// with [`Error::Failed`].
+    /// How many bytes the server may hold for one connection's calls, as for
+    /// [`Rpc::set_max_pending_bytes`]: 256 MiB by default. Requests, unread uploaded items and unsent
+    /// answers count. With half of that unsent, its procedures pause. At the limit its further calls get
+    /// [`Error::Busy`], and at twice the limit an upload that sends another item ends with
+    /// [`Error::Failed`].
     pub fn max_pending_bytes(mut self, bytes: usize) -> Self {
         self.max_pending_bytes = bytes;
         self
@@ -166,7 +169,7 @@ impl ServerBuilder {
         self.check().map_err(crate::Error::Config)?;
         let (drain_by, watched) = watch::channel(None);
         let host = Arc::new(Host {
-            permits: Arc::new(Semaphore::new(self.max_running.min(Semaphore::MAX_PERMITS))),
+            places: Places::new(self.max_running),
             layers: self.layers.build(),
             drain_by: Arc::new(watched.clone()),
             runtime: tokio::runtime::Handle::current(),

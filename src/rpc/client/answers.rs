@@ -125,9 +125,8 @@ impl Calls {
     fn on_lost(&mut self, context: &mut Context, peer: Peer, cause: Cause) {
         // This fails the calls that were never sent.
         self.post_backlog(context, peer);
-        self.outbox.forget(peer);
         self.closing.remove(&peer);
-        for number in Vec::from_iter(self.table.open_calls(peer)) {
+        for number in self.table.open_calls(peer) {
             self.close(number, Err(Error::PeerLost { cause, outcome: Outcome::MayHaveRun }));
         }
     }

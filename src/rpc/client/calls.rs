@@ -13,7 +13,6 @@ use crate::rpc::codec::Decoder;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::Interceptors;
-use crate::rpc::outbox::Outbox;
 use crate::rpc::unwind::shielded;
 use crate::rpc::wire::{self, CREDIT_OR_CANCEL};
 use crate::{Context, Peer, State};
@@ -24,7 +23,6 @@ pub(in crate::rpc) struct Calls {
     pub(super) one_way: OneWayCalls,
     pub interceptors: Interceptors,
     pub(super) deadlines: BTreeSet<(Instant, u32)>,
-    pub(super) outbox: Outbox<()>,
     /// Callbacks that [`update`] runs when the current change is complete.
     pub(super) callbacks: Vec<Callback>,
     /// Callbacks that run at the next wake-up.
@@ -60,7 +58,6 @@ impl Calls {
             one_way: OneWayCalls::default(),
             interceptors: Interceptors::default(),
             deadlines: BTreeSet::new(),
-            outbox: Outbox::new(),
             callbacks: Vec::new(),
             next_wake: Vec::new(),
             closing: BTreeMap::new(),
@@ -92,7 +89,7 @@ impl Calls {
 
     /// Whether every call and note has been posted.
     pub fn has_posted_all(&self) -> bool {
-        self.backlog.is_empty() && self.outbox.is_empty() && !self.remote.notes.has_items()
+        self.backlog.is_empty() && !self.remote.notes.has_items()
     }
 
     /// The entry of a call that is known to be open or held.
@@ -225,24 +222,12 @@ impl Calls {
             return self.close(number, Err(error));
         }
         let peer = entry.peer;
-        self.send_credit_or_cancel(context, peer, number, 0);
+        send_credit_or_cancel(context, peer, number, 0);
         self.conclude(number, Err(error));
-    }
-
-    /// A `credit` of 0 cancels the call.
-    fn send_credit_or_cancel(
-        &mut self,
-        context: &mut Context,
-        peer: Peer,
-        number: u32,
-        credit: u32,
-    ) {
-        self.outbox.send(context, peer, CREDIT_OR_CANCEL, wire::header(number, credit).into(), ());
     }
 
     pub(super) fn on_wake(&mut self, context: &mut Context) {
         self.callbacks.append(&mut self.next_wake);
-        self.outbox.retry(context);
         while let Some(&(deadline, number)) = self.deadlines.first()
             && deadline <= context.now()
         {
@@ -262,7 +247,7 @@ impl Calls {
                 Note::Dropped(number) => self.release(number),
                 Note::Credit(inbox, items) => {
                     if let Some(&mut Entry { peer, number, .. }) = self.entry_of(&inbox) {
-                        self.send_credit_or_cancel(context, peer, number, items);
+                        send_credit_or_cancel(context, peer, number, items);
                     }
                 }
                 Note::Cancel(inbox) => {
@@ -277,6 +262,11 @@ impl Calls {
             }
         }
     }
+}
+
+/// A `credit` of 0 cancels the call. A peer that has gone needs neither.
+fn send_credit_or_cancel(context: &mut Context, peer: Peer, number: u32, credit: u32) {
+    _ = context.enqueue(peer, CREDIT_OR_CANCEL, [&wire::header(number, credit)[..]]);
 }
 
 impl Drop for Calls {

@@ -11,7 +11,6 @@ use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{CallInfo, Observation};
 use crate::rpc::metadata::Metadata;
-use crate::rpc::outbox::RETRY_AFTER;
 use crate::rpc::procedure::{PING, Procedure};
 use crate::rpc::window::Window;
 use crate::rpc::wire::{self, HEADER_BYTES, NUMBER_BYTES, ONE_WAY};
@@ -185,9 +184,6 @@ impl Calls {
                     self.entry(number).extras().queued_as = None;
                 }
                 Err(crate::Error::Full) => return context.wake_on_room(peer),
-                Err(crate::Error::ReturnedUnread) => {
-                    return context.wake_at(context.now() + RETRY_AFTER);
-                }
                 Err(error) => self.close(number, Err(Error::of_unsent(error))),
             }
         }
@@ -210,21 +206,19 @@ impl Calls {
             let reason = "an item is too large; raise `max_message_bytes` on both sides".into();
             return self.abort(context, number, Error::Failed { reason });
         }
-        self.outbox.send(context, peer, wire::UPLOAD, message, ());
+        // The upload's window bounds these, and the loss of the peer has its own event.
+        _ = context.enqueue(peer, wire::UPLOAD, message);
     }
 
     /// Whether `peer` can be closed with no call left unsent, no one-way call still waiting to run, and
     /// no answer left behind there.
     pub(super) fn may_close(&mut self, context: &mut Context, peer: Peer) -> bool {
         self.read_notes(context);
-        if self.backlog.has(peer)
-            || self.outbox.is_backed_up(peer)
-            || !self.one_way.have_all_begun(peer)
-        {
+        if self.backlog.has(peer) || !self.one_way.have_all_begun(peer) {
             return false;
         }
         if !self.closing.contains_key(&peer) {
-            if self.table.open_calls(peer).all(|number| self.has_ended(number)) {
+            if self.table.open_calls(peer).into_iter().all(|number| self.has_ended(number)) {
                 return true;
             }
             // Once the server hears of the close it can send no more late answers. A ping's answer

@@ -35,6 +35,16 @@ pub(super) struct CallTable {
     shrinks_below: usize,
     /// How often it has shrunk. New places count their uses from this.
     shrinks: u32,
+    index: Option<Box<Index>>,
+}
+
+/// The numbers of the calls to each peer, among which are all that are open. It is made when a peer is
+/// lost or closed, so that the loss of many takes one pass over the table. Other calls pay nothing.
+#[derive(Default)]
+struct Index {
+    numbers: BTreeMap<Peer, Vec<u32>>,
+    /// It is dropped after this many more calls, which have then paid for the next pass.
+    calls_left: usize,
 }
 
 impl CallTable {
@@ -46,6 +56,7 @@ impl CallTable {
             used: 0,
             shrinks_below: 0,
             shrinks: 0,
+            index: None,
         }
     }
 
@@ -59,6 +70,9 @@ impl CallTable {
         (self.free, self.used) = (entry.next_free, self.used + 1);
         (entry.peer, entry.procedure) = (peer, procedure);
         (entry.is_open, entry.is_held, entry.has_ended) = (true, true, false);
+        if self.index.is_some() {
+            add_to_index(&mut self.index, peer, entry.number);
+        }
         Some(entry)
     }
 
@@ -99,10 +113,34 @@ impl CallTable {
     }
 
     /// The numbers of the open calls to `peer`.
-    pub fn open_calls(&self, peer: Peer) -> impl Iterator<Item = u32> {
-        let entries = if self.used == 0 { &[][..] } else { &self.entries };
-        let all = entries.iter().chain(self.stragglers.values());
-        all.filter(move |entry| entry.is_open && entry.peer == peer).map(|entry| entry.number)
+    pub fn open_calls(&mut self, peer: Peer) -> Vec<u32> {
+        let mut index = self.index.take().unwrap_or_else(|| self.new_index());
+        let listed = index.numbers.remove(&peer).unwrap_or_default();
+        // A call is marked as one-way only after it has been listed.
+        let entries =
+            listed.into_iter().filter_map(|it| self.get(it).or_else(|| self.get(it | ONE_WAY)));
+        let mut open = Vec::from_iter(
+            entries.filter(|entry| entry.is_open && entry.peer == peer).map(|entry| entry.number),
+        );
+        // Numbers come round again, so one can have been listed twice.
+        open.sort_unstable();
+        open.dedup();
+        if !open.is_empty() {
+            index.numbers.insert(peer, open.clone());
+        }
+        self.index = Some(index);
+        open
+    }
+
+    fn new_index(&self) -> Box<Index> {
+        let calls_left = self.entries.len() + self.stragglers.len();
+        let mut index = Box::new(Index { calls_left, ..Index::default() });
+        for entry in self.entries.iter().chain(self.stragglers.values()) {
+            if entry.is_open {
+                index.numbers.entry(entry.peer).or_default().push(entry.number);
+            }
+        }
+        index
     }
 
     /// Frees the place of a call that is neither open nor held, and has no extras.
@@ -146,4 +184,15 @@ impl CallTable {
 #[cold]
 fn straggler(stragglers: &mut BTreeMap<usize, Entry>, number: u32) -> Option<&mut Entry> {
     stragglers.get_mut(&place(number))
+}
+
+#[cold]
+fn add_to_index(slot: &mut Option<Box<Index>>, peer: Peer, number: u32) {
+    match slot {
+        Some(index) if index.calls_left > 0 => {
+            index.calls_left -= 1;
+            index.numbers.entry(peer).or_default().push(number);
+        }
+        _ => *slot = None,
+    }
 }

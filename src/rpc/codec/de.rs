@@ -20,12 +20,18 @@ use super::wide::Wide;
 /// no bytes, such as `()`, can come near it.
 const MAX_UNBACKED_ELEMENTS: usize = 1 << 20;
 
+/// The elements of a value's collections may take this much memory, and this much more for each byte of
+/// its message. One byte for a `None` can stand for an element of any size.
+const BASE_MEMORY_BYTES: usize = 64 << 20;
+const MEMORY_PER_BYTE: usize = 16;
+
 /// What the adapters of one value share.
 pub(super) struct Reading<'a> {
     /// Whether the encoding says what each value is.
     is_described: bool,
     stack: Stack,
     elements_left: Cell<usize>,
+    memory_left: Cell<usize>,
     /// What was written, if this is the sender's rehearsal.
     shapes: Option<&'a Shapes>,
     /// Is filled in, if given.
@@ -48,6 +54,11 @@ impl<'a> Reading<'a> {
             is_described,
             stack: Stack::here(),
             elements_left: (bytes.len() + MAX_UNBACKED_ELEMENTS).into(),
+            memory_left: bytes
+                .len()
+                .saturating_mul(MEMORY_PER_BYTE)
+                .saturating_add(BASE_MEMORY_BYTES)
+                .into(),
             shapes,
             names: None,
             last_count: 0.into(),
@@ -85,6 +96,18 @@ impl<'a> Reading<'a> {
         let left = self.elements_left.get().checked_sub(1);
         let refuse = || Flaw::other("a collection claims more elements than the message backs");
         left.map(|left| self.elements_left.set(left)).ok_or_else(refuse)
+    }
+
+    /// Counts an element of the type `T`.
+    #[inline(always)]
+    fn count_memory<T>(&self) -> Result<(), Flaw> {
+        let Some(left) = self.memory_left.get().checked_sub(size_of::<T>()) else {
+            return Err(Flaw::other(
+                "the value would take more memory than 64 MiB and 16 times its message; put large elements in a `Box`, or send fewer",
+            ));
+        };
+        self.memory_left.set(left);
+        Ok(())
     }
 
     fn require_description(&self, visitor: &dyn serde::de::Expected) -> Result<(), Flaw> {
@@ -396,8 +419,9 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for List<'_, A> {
         let element =
             self.reading.check(self.inner.next_element_seed(Adapter(seed, self.reading)))?;
         self.count += usize::from(element.is_some());
-        if self.role == Role::Collection && element.is_some() {
+        if self.role != Role::Fixed && element.is_some() {
             self.reading.count_element()?;
+            self.reading.count_memory::<T::Value>()?;
         }
         Ok(element)
     }
@@ -419,6 +443,9 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Map<'_, A> {
         seed: T,
     ) -> Result<Option<T::Value>, Flaw> {
         self.1.names.inspect(|it| it.confirm_latest());
+        if self.2 != Role::Fixed {
+            self.1.count_memory::<T::Value>()?;
+        }
         let key = self.1.check(self.0.next_key_seed(Adapter(seed, self.1)));
         // A struct with `flatten` is read as a collection, and keeps any key for later.
         self.1.names.filter(|_| self.2 != Role::Fixed).inspect(|it| it.ignore_latest());
@@ -428,6 +455,9 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Map<'_, A> {
     #[inline]
     fn next_value_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<T::Value, Flaw> {
         self.1.count_element()?;
+        if self.2 != Role::Fixed {
+            self.1.count_memory::<T::Value>()?;
+        }
         self.1.check(self.0.next_value_seed(Adapter(seed, self.1)))
     }
 

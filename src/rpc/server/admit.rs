@@ -84,10 +84,10 @@ pub(in crate::rpc) fn reply(
     observation.finish(|| answer.error());
     if answer.message.len() > LONG_BYTES
         && let Some(channel) = request[key].long_answers(&request, peer)
-        && request[key].load(peer).line.unsent() < MAX_SET_ASIDE_BYTES
+        && request[key].channels[&peer].load.unsent() < MAX_SET_ASIDE_BYTES
     {
         _ = request.with_state(key, |pending, context| {
-            pending.post(context, [peer, channel], number, answer)
+            pending.post(context, channel, answer.numbered(number, 0))
         });
     } else {
         request.reply_from(ANSWER, answer.numbered(number, 0));

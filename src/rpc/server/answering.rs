@@ -1,10 +1,9 @@
 //! Sending the late answers and the streams of pending calls, and taking what their callers say.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::pending::{Pending, PendingCall, calls_of};
-use super::token::{CallKey, Charge, Command};
+use super::pending::{Excess, Pending, PendingCall};
+use super::token::{CallKey, Command};
 use crate::rpc::answer::Answer;
 use crate::rpc::unwind::shielded;
 use crate::rpc::wire::{self, AnswerCode, HEADER_BYTES, LATE_ANSWER, LONG_BYTES};
@@ -13,10 +12,20 @@ use crate::{Context, Failure, Peer, Returned};
 /// Iterators are drawn from for about this long at a time. Then their items are sent.
 const DRAW_TIME: Duration = Duration::from_millis(1);
 
+/// How many of a connection's stopped calls are woken at a time. Waking all would take time that grows
+/// with their square, as most would find the room gone again.
+const RESUMED_AT_ONCE: usize = 32;
+/// Paused procedures are ended when their client has taken no answer for this long.
+const STALL_TIME: Duration = Duration::from_secs(30);
+
 impl Pending {
     pub(super) fn on_wake(&mut self, context: &mut Context) {
-        self.outbox.retry(context);
+        for channel in Vec::from_iter(self.backed_up.keys().copied()) {
+            self.charge_queue(context, channel);
+            self.end_if_stalled(context, channel);
+        }
         self.read_mailbox(context);
+        self.resume(context);
         while let Some(&(deadline, call)) = self.deadlines.first() {
             if deadline > context.now() {
                 context.wake_at(deadline);
@@ -29,35 +38,44 @@ impl Pending {
     }
 
     pub fn read_mailbox(&mut self, context: &mut Context) {
-        for command in self.mailbox.take() {
+        for command in self.load.mailbox.take() {
             // A call that is over must not be answered: its number may belong to a newer call now.
             match command {
-                Command::Answer(token, answer, charge) => {
-                    if answer.code.is_final() {
-                        self.let_go(&token);
-                    }
+                Command::Answer(token, answer, _bytes, _call) => {
                     if !token.is_over() {
-                        self.answer(context, token.key, answer, Some(charge));
+                        self.answer(context, token.key, answer);
                     }
                 }
-                Command::Feed(token, source) if token.is_cancelled() => {
-                    self.let_go(&token);
+                Command::Feed(token, source, _call) if token.is_cancelled() => {
                     if !token.is_over() {
-                        self.answer(context, token.key, Answer::bare(AnswerCode::End), None);
+                        self.answer(context, token.key, Answer::bare(AnswerCode::End));
                     }
                     shielded(|| drop(source));
                 }
-                Command::Feed(token, source) => {
-                    self.entries.get_mut(&token.key).expect("it is not over").source = Some(source);
+                Command::Feed(token, source, call) => {
+                    let entry = self.entries.get_mut(&token.key).expect("it is not over");
+                    entry.source = Some((source, call));
                     self.schedule(context, token.key);
                 }
-                Command::Room(peer) => {
-                    for call in
-                        Vec::from_iter(self.entries.range(calls_of(peer)).map(|(&key, _)| key))
-                    {
-                        self.schedule(context, call);
-                    }
+                Command::Room(load) => {
+                    self.resuming.push(load);
+                    context.wake_at(context.now());
                 }
+            }
+        }
+    }
+
+    /// Wakes some of the calls that have stopped, on each connection that has room for them.
+    fn resume(&mut self, context: &mut Context) {
+        for load in std::mem::take(&mut self.resuming) {
+            let mut count = 0;
+            for token in std::iter::from_fn(|| load.next_to_resume()).take(RESUMED_AT_ONCE) {
+                self.schedule(context, token.key);
+                count += 1;
+            }
+            if count == RESUMED_AT_ONCE {
+                self.resuming.push(load);
+                context.wake_at(context.now());
             }
         }
     }
@@ -77,7 +95,7 @@ impl Pending {
     fn draw(&mut self, context: &mut Context) {
         let mut stop_at = None;
         while let Some(call) = self.feeds.pop_front() {
-            let Some(PendingCall { token, source: Some(source), is_in_feeds, .. }) =
+            let Some(PendingCall { token, source: Some((source, _)), is_in_feeds, .. }) =
                 self.entries.get_mut(&call)
             else {
                 continue;
@@ -90,7 +108,7 @@ impl Pending {
             let answer = shielded(source).unwrap_or_else(|| Answer::bare(AnswerCode::Panicked));
             token.count(&answer);
             self.feeds.push_back(call);
-            self.answer(context, call, answer, None);
+            self.answer(context, call, answer);
             if context.now() >= stop_at {
                 return context.wake_at(stop_at);
             }
@@ -103,12 +121,10 @@ impl Pending {
         context: &mut Context,
         call @ (peer, number): CallKey,
         mut answer: Answer,
-        charge: Option<Charge>,
     ) {
         let Some(entry) = self.entries.get_mut(&call) else { return };
         answer.fit(context.max_message_bytes(peer));
-        let (code, charge) =
-            (answer.code, charge.unwrap_or_else(|| entry.token.line.charge(&answer)));
+        let code = answer.code;
         let count = match code {
             AnswerCode::Credit => wire::split(&answer.message).map_or(0, |(_, items, _)| items),
             _ => entry.items,
@@ -117,36 +133,60 @@ impl Pending {
         if code.is_final() {
             entry.observation.finish(|| answer.error());
             entry.deadline.inspect(|&deadline| _ = self.deadlines.remove(&(deadline, call)));
-            if let Some(entry) = self.entries.remove(&call).filter(|it| it.source.is_some()) {
-                self.let_go(&entry.token);
-            }
+            self.entries.remove(&call);
         }
         let is_long = code == AnswerCode::Done && answer.message.len() > LONG_BYTES;
         let to = self.long_answers(context, peer).filter(|_| is_long).unwrap_or(peer);
-        self.outbox.send(context, to, LATE_ANSWER, answer.numbered(number, count), charge);
+        self.post(context, to, answer.numbered(number, count));
     }
 
     /// The channel that `peer` has asked for long results on, while that can be used.
     pub(super) fn long_answers(&self, context: &Context, peer: Peer) -> Option<Peer> {
-        let load = self.peers.get(&peer).filter(|load| !load.is_closing)?;
-        load.long_answers.filter(|&channel| context.check_peer(channel).is_ok())
+        let first = self.channels.get(&peer).filter(|first| !first.is_closing)?;
+        first.long_answers.filter(|&channel| context.check_peer(channel).is_ok())
     }
 
-    /// Sends the answer of a call that has no entry, as a late one, to `to`.
-    pub(super) fn post(
-        &mut self,
-        context: &mut Context,
-        [peer, to]: [Peer; 2],
-        number: u32,
-        answer: Answer,
-    ) {
-        let charge = self.load(peer).line.charge(&answer);
-        self.outbox.send(context, to, LATE_ANSWER, answer.numbered(number, 0), charge);
+    /// Sends a late answer. A channel that has gone needs none.
+    pub(super) fn post(&mut self, context: &mut Context, channel: Peer, message: Vec<u8>) {
+        _ = context.enqueue(channel, LATE_ANSWER, message);
+        self.charge_queue(context, channel);
+    }
+
+    /// Brings the charge for a channel's queue up to date, and has that done again as it drains.
+    fn charge_queue(&mut self, context: &mut Context, channel: Peer) {
+        let bytes = context.excess_bytes(channel);
+        if bytes == 0 {
+            self.backed_up.remove(&channel);
+            return;
+        }
+        let charge = self.channel(context, channel).load.charge_unsent(bytes);
+        let stalls_at = match self.backed_up.get(&channel) {
+            Some(before) if before.charge.bytes <= bytes => before.stalls_at,
+            _ => context.now() + STALL_TIME,
+        };
+        self.backed_up.insert(channel, Excess { charge, stalls_at });
+        context.wake_on_room(channel);
+        context.wake_at(stalls_at);
+    }
+
+    /// Ends the paused procedures of a client that has stopped, as other clients may need their locks.
+    fn end_if_stalled(&mut self, context: &mut Context, channel: Peer) {
+        let Some(excess) = self.backed_up.get_mut(&channel) else { return };
+        if excess.stalls_at > context.now() {
+            return;
+        }
+        excess.stalls_at = context.now() + STALL_TIME;
+        for token in self.channel(context, channel).load.paused() {
+            if !token.is_over() {
+                let reason = "the client had much to read, and read nothing for 30 s";
+                self.cut_short(context, token.key, Answer::failed(reason));
+            }
+        }
     }
 
     /// Ends a call without its procedure, and lets the service know.
     pub(super) fn cut_short(&mut self, context: &mut Context, call: CallKey, answer: Answer) {
-        self.answer(context, call, answer, None);
+        self.answer(context, call, answer);
         context.wake_at(context.now());
     }
 
@@ -157,7 +197,7 @@ impl Pending {
         credit: u32,
     ) {
         let Some(entry) = self.entries.get(&call) else { return };
-        if credit > 0 && self.peers.get(&call.0).is_some_and(|load| load.is_closing) {
+        if credit > 0 && self.channels.get(&call.0).is_some_and(|channel| channel.is_closing) {
             // The credit is ignored, or an endless stream would keep the close waiting.
         } else if credit > 0 && entry.token.window.on_credit(credit as usize) {
             self.schedule(context, call);
@@ -173,13 +213,11 @@ impl Pending {
         word: u32,
         value: &[u8],
     ) {
-        let Some(inbox) =
-            self.entries.get(&call).and_then(|entry| entry.upload.as_ref().map(Arc::clone))
-        else {
+        let Some(PendingCall { token, upload: Some(inbox), .. }) = self.entries.get(&call) else {
             return;
         };
         // At the limit itself new calls are refused, which usually keeps those under way below this.
-        let is_overfull = self.has_bytes(call.0, self.max_bytes.saturating_mul(2));
+        let is_overfull = token.load.is_overfull();
         match AnswerCode::of(word) {
             AnswerCode::Item if is_overfull => {
                 let reason = "the server holds too many unread items; see `max_pending_bytes`";
@@ -199,11 +237,14 @@ impl Pending {
             && returned.failure() == Failure::Overloaded
             && returned.bytes().len() > HEADER_BYTES
         {
-            let too_large = Answer::bare(AnswerCode::ResultTooLarge);
+            // This fits one cell, which takes no memory to put together.
+            let reason = "the caller had no memory for it";
             match AnswerCode::of(word) {
-                AnswerCode::Item => self.cut_short(context, (peer, number), too_large),
-                AnswerCode::Done => self.post(context, [peer; 2], number, too_large),
-                code => self.post(context, [peer; 2], number, Answer::bare(code)),
+                AnswerCode::Item => self.cut_short(context, (peer, number), Answer::failed(reason)),
+                AnswerCode::Done => {
+                    self.post(context, peer, Answer::failed(reason).numbered(number, 0))
+                }
+                code => self.post(context, peer, Answer::bare(code).numbered(number, 0)),
             }
         }
         is_ours

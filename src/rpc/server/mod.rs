@@ -3,6 +3,7 @@
 mod admit;
 mod answering;
 mod caller;
+mod load;
 mod pending;
 mod responder;
 mod serve;
@@ -12,9 +13,9 @@ mod token;
 #[cfg(feature = "tokio")]
 pub(super) use admit::{Admitted, reply};
 pub use caller::Caller;
-pub(super) use pending::Pending;
 #[cfg(feature = "tokio")]
-pub(super) use pending::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS};
+pub(super) use load::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS};
+pub(super) use pending::Pending;
 pub use responder::{Responder, Sink};
 pub use serve::Later;
 #[cfg(feature = "tokio")]

@@ -39,7 +39,7 @@ pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Pending> {
     builder.on_request_with(wire::LONG_ANSWERS_HERE, key, |pending, request, _| {
         let first = request.connection_of(request.peer());
         if let Some(first) = first.filter(|&first| request.check_peer(first).is_ok()) {
-            pending.load(first).long_answers = Some(request.peer());
+            pending.channel(&request, first).long_answers = Some(request.peer());
         }
     });
     builder.on_request_with(PING.id, key, on_ping);
@@ -59,13 +59,9 @@ pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Pending> {
 fn on_ping(pending: &mut Pending, mut request: Request<'_>, message: &[u8]) {
     let (peer, Some((number, ..))) = (request.peer(), wire::split(message)) else { return };
     pending.read_mailbox(&mut request);
-    let is_ending = pending.is_draining || pending.load(peer).is_closing;
+    let is_ending = pending.is_draining || pending.channel(&request, peer).is_closing;
     let answer = if is_ending { Answer::draining() } else { Answer::bare(AnswerCode::Done) };
-    if pending.outbox.is_backed_up(peer) && !pending.has_max_bytes(peer) {
-        pending.post(&mut request, [peer; 2], number, answer);
-    } else {
-        request.reply(ANSWER, &answer.numbered(number, 0));
-    }
+    request.reply(ANSWER, &answer.numbered(number, 0));
 }
 
 /// Is among the states of an endpoint that serves a polled procedure.
@@ -184,9 +180,9 @@ impl Rpc {
             };
             let (peer, number) = (request.peer(), call.number);
             let entered = request.with_state(self.pending, |pending, context| {
-                let token = pending.reserve(context, (peer, number), 0, POLLED_ITEMS)?;
+                let token = pending.reserve(context, (peer, number), POLLED_ITEMS)?;
                 let observation = std::mem::take(&mut call.observation);
-                Ok(pending.enter(context, token, call.info.deadline, observation, None))
+                Ok(pending.enter(context, token, 0, call.info.deadline, observation, None))
             });
             let handle = match entered.expect("no handler runs while another has the layer's state")
             {

@@ -1,18 +1,14 @@
 //! What the dispatcher shares with whoever answers a call later, on any thread.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::load::{Charge, Load, STREAMS_STOP_AT};
 use crate::Peer;
 use crate::rpc::answer::Answer;
-use crate::rpc::mailbox::Mailbox;
 use crate::rpc::window::Window;
 use crate::rpc::wire::{AnswerCode, HEADER_BYTES, is_one_way};
 
-/// A peer's streams stop while this many bytes wait to be posted to it.
-const STREAMS_STOP_AT: usize = 4 << 20;
-/// Streams and procedures that have stopped go on when fewer bytes than this wait.
-const RESUME_BELOW: usize = 2 << 20;
 /// About what a waiting answer takes besides its bytes.
 const OVERHEAD_BYTES: usize = 128;
 
@@ -24,80 +20,24 @@ pub(super) type ItemSource = Box<dyn FnMut() -> Answer + Send>;
 
 /// What a responder, a sink or a task leaves in the server's mailbox.
 pub(super) enum Command {
-    /// An answer to send. After a final one, the service holds nothing more for the call.
-    Answer(Arc<Token>, Answer, Charge),
-    /// An iterator that takes the place of the call's sink.
-    Feed(Arc<Token>, ItemSource),
-    /// So much has been posted to this peer that its streams can go on.
-    Room(Peer),
-}
-
-/// What all pending calls of one peer share: the mailbox, and the count of their unsent bytes.
-pub(in crate::rpc) struct Line {
-    peer: Peer,
-    mailbox: Arc<Mailbox<Command>>,
-    /// The bytes of answers that have been made and not yet posted.
-    unsent: AtomicUsize,
-    /// The count for all peers, which includes those bytes.
-    total_queued: Arc<AtomicUsize>,
-    /// A stream or a procedure has stopped because too many bytes are unsent.
-    wants_room: AtomicBool,
-}
-
-impl Line {
-    pub(super) fn new(
-        peer: Peer,
-        mailbox: &Arc<Mailbox<Command>>,
-        total: &Arc<AtomicUsize>,
-    ) -> Arc<Self> {
-        let (mailbox, total_queued) = (Arc::clone(mailbox), Arc::clone(total));
-        Arc::new(Self { peer, mailbox, unsent: 0.into(), total_queued, wants_room: false.into() })
-    }
-
-    pub(super) fn unsent(&self) -> usize {
-        self.unsent.load(Ordering::SeqCst)
-    }
-
-    /// Whether fewer than `limit` bytes are unsent. If not, the dispatcher will wake the peer's calls
-    /// when few are.
-    pub fn has_room(&self, limit: usize) -> bool {
-        debug_assert!(limit >= RESUME_BELOW);
-        self.unsent() < limit || {
-            self.wants_room.store(true, Ordering::SeqCst);
-            self.unsent() < limit
-        }
-    }
-
-    pub(super) fn charge(self: &Arc<Self>, answer: &Answer) -> Charge {
-        let bytes = answer.message.len() + OVERHEAD_BYTES;
-        self.unsent.fetch_add(bytes, Ordering::SeqCst);
-        self.total_queued.fetch_add(bytes, Ordering::Relaxed);
-        Charge(Arc::clone(self), bytes)
-    }
-}
-
-/// Counts an answer's bytes as unsent, until it is dropped.
-pub(super) struct Charge(Arc<Line>, usize);
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        let Self(line, bytes) = self;
-        line.total_queued.fetch_sub(*bytes, Ordering::Relaxed);
-        let left = line.unsent.fetch_sub(*bytes, Ordering::SeqCst) - *bytes;
-        if left < RESUME_BELOW && line.wants_room.swap(false, Ordering::SeqCst) {
-            line.mailbox.put(Command::Room(line.peer));
-        }
-    }
+    /// An answer to send, with the charge for its bytes. A final one also has the charge for its call.
+    Answer(Arc<Token>, Answer, Charge, Option<Charge>),
+    /// An iterator that takes the place of the call's sink, and the charge for the call.
+    Feed(Arc<Token>, ItemSource, Charge),
+    /// So much has been sent on this connection that its calls which have stopped can go on.
+    Room(Arc<Load>),
 }
 
 /// One call that is answered later.
 pub(in crate::rpc) struct Token {
-    pub line: Arc<Line>,
+    pub load: Arc<Load>,
     pub(super) key: CallKey,
-    /// How many bytes of its request the server keeps for it.
-    pub(super) kept_bytes: usize,
     pub window: Window,
     pub(super) is_over: AtomicBool,
+    /// Whether it is among its connection's calls that wait for room.
+    pub(super) is_stopped: AtomicBool,
+    /// Whether its procedure has been paused for that, and so may be holding what others need.
+    pub is_paused: AtomicBool,
 }
 
 impl Token {
@@ -121,8 +61,8 @@ impl Token {
     }
 
     /// Whether its stream may make another item.
-    pub fn has_room(&self) -> bool {
-        self.window.has_room() && self.line.has_room(STREAMS_STOP_AT)
+    pub fn has_room(self: &Arc<Self>) -> bool {
+        self.window.has_room() && self.load.has_room(STREAMS_STOP_AT, self)
     }
 
     /// Counts `answer` against the window, if it is an item.
@@ -136,48 +76,51 @@ impl Token {
     pub fn send(self: &Arc<Self>, answer: Answer) {
         debug_assert!(!answer.code.is_final());
         self.count(&answer);
-        self.put(answer);
+        self.put(answer, None);
     }
 
-    fn put(self: &Arc<Self>, answer: Answer) {
-        let charge = self.line.charge(&answer);
-        self.line.mailbox.put(Command::Answer(Arc::clone(self), answer, charge));
+    fn put(self: &Arc<Self>, answer: Answer, call: Option<Charge>) {
+        let bytes = self.load.charge_unsent(answer.message.len() + OVERHEAD_BYTES);
+        self.load.server.mailbox.put(Command::Answer(Arc::clone(self), answer, bytes, call));
     }
 }
 
 /// The right to end a call, which is used exactly once, if only by being dropped.
 pub(in crate::rpc) struct ReplyHandle {
     pub token: Arc<Token>,
-    has_finished: bool,
+    /// Gone once the call has been finished.
+    charge: Option<Charge>,
 }
 
 impl ReplyHandle {
-    pub(super) fn new(token: Arc<Token>) -> Self {
-        Self { token, has_finished: false }
+    /// The server keeps `kept_bytes` of the call's request.
+    pub(super) fn new(token: Arc<Token>, kept_bytes: usize) -> Self {
+        Self { charge: Some(token.load.charge_call(kept_bytes)), token }
     }
 
     /// Gives the final answer, unless that has been done.
     pub fn finish(&mut self, answer: Answer) {
         debug_assert!(answer.code.is_final());
-        if !std::mem::replace(&mut self.has_finished, true) {
-            self.token.put(answer);
+        if let Some(charge) = self.charge.take() {
+            self.token.put(answer, Some(charge));
         }
     }
 
     pub fn has_finished(&self) -> bool {
-        self.has_finished
+        self.charge.is_none()
     }
 
     pub(super) fn feed(&mut self, source: ItemSource) {
-        if !std::mem::replace(&mut self.has_finished, true) {
-            self.token.line.mailbox.put(Command::Feed(Arc::clone(&self.token), source));
+        if let Some(charge) = self.charge.take() {
+            let feed = Command::Feed(Arc::clone(&self.token), source, charge);
+            self.token.load.server.mailbox.put(feed);
         }
     }
 }
 
 impl Drop for ReplyHandle {
     fn drop(&mut self) {
-        if !self.has_finished {
+        if !self.has_finished() {
             let is_panic = std::thread::panicking();
             self.finish(Answer::bare(if is_panic {
                 AnswerCode::Panicked

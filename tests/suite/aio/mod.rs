@@ -2,6 +2,7 @@
 
 mod around;
 mod calls;
+mod load;
 mod outcomes;
 mod staying_up;
 mod streams;
