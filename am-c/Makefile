@@ -1,7 +1,8 @@
 # make install PREFIX=DIR builds and installs the libraries, headers and commands. It needs cargo and a C compiler.
 PREFIX ?= /usr/local
 CARGO ?= cargo
-CFLAGS ?= -O2
+# The reductions need the loops that -O3 vectorises.
+CFLAGS ?= -O3
 OBJCOPY ?= objcopy
 CARGO_TARGET_DIR ?= $(abspath ../target)
 

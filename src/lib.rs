@@ -66,8 +66,8 @@ mod wire;
 pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
-    Args, Body, Builder, Clock, Context, Endpoint, Error, Event, Failure, Outcome, Payload, Reply,
-    ReplyId, Request, RequestId, Result, Returned, State, Wait,
+    Args, Body, Builder, Clock, Context, Endpoint, EndpointGuard, Error, Event, Failure, Outcome,
+    Payload, Reply, ReplyId, Request, RequestId, Result, Returned, SharedEndpoint, State, Wait,
 };
 pub use key::{
     Clients, Identity, Key, ParseClientsError, ParseKeyError, ParsePublicKeyError, PublicKey,

@@ -41,7 +41,7 @@ struct facts {
     int my_pe, n_pes, num_contexts;
 };
 typedef const char *name_t;
-typedef void combine_t(void *ours, const void *theirs, size_t count);
+typedef void combine_t(void *ours, const void *theirs, size_t count, bool is_theirs_first);
 
 void amcell_shmem_init(name_t);
 void amcell_shmem_finalize(name_t);
@@ -185,10 +185,11 @@ int amcell_shmem_reduce(name_t, const struct group *, void *, const void *, cons
     AMCELL_PLAIN(R, N, NAME, KIND, T, PARAMETERS, ARGUMENTS) \
     DEFINE(R, shmem_ctx##N##NAME, (shmem_ctx_t ctx, AMCELL_UNPACK PARAMETERS)) { BODY##KIND(T); }
 #define AMCELL_REDUCTION(N, OP, T) \
-    static void combine##N##OP(void *ours, const void *theirs, size_t count) { \
+    static void combine##N##OP(void *restrict ours, const void *restrict theirs, size_t count, bool is_theirs_first) { \
+        typedef T __attribute__((aligned(1))) element; \
         for (size_t index = 0; index < count; index++) { \
-            T a = ((T *)ours)[index], b = ((const T *)theirs)[index]; \
-            ((T *)ours)[index] = COMBINE##OP(a, b); \
+            T a = ((element *)ours)[index], b = ((const element *)theirs)[index]; \
+            ((element *)ours)[index] = is_theirs_first ? COMBINE##OP(b, a) : COMBINE##OP(a, b); \
         } \
     } \
     DEFINE(int, shmem##N##OP##_reduce, (shmem_team_t team, T *dest, const T *source, size_t nelems)) { \

@@ -1,4 +1,5 @@
 /* The last PE ends the job in the way that the argument names, while the others compute or wait. */
+#include <stdbool.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -22,7 +23,14 @@ int main(int argc, char **argv) {
     fprintf(fdopen(dup(1), "w"), "PE %d was here\n", me);
     if (!strcmp(how, "together")) return 0;
     shmem_barrier_all();
-    if (me == pes - 1) {
+    const bool is_last = me == pes - 1;
+    static double real;
+    if (!strcmp(how, "type")) is_last ? shmem_double_sum_reduce(SHMEM_TEAM_WORLD, &real, &real, 1) : shmem_long_sum_reduce(SHMEM_TEAM_WORLD, &sum, &word, 1);
+    if (!strcmp(how, "operation")) (is_last ? shmem_long_max_reduce : shmem_long_sum_reduce)(SHMEM_TEAM_WORLD, &sum, &word, 1);
+    if (!strcmp(how, "root")) shmem_long_broadcast(SHMEM_TEAM_WORLD, &sum, &word, 1, is_last ? me : 0);
+    if (!strcmp(how, "skip")) is_last ? shmem_barrier_all() : (void)shmem_long_broadcast(SHMEM_TEAM_WORLD, &sum, &word, 1, 0);
+    if (!strcmp(how, "hang")) is_last ? shmem_long_wait_until(&word, SHMEM_CMP_EQ, 1) : shmem_barrier_all();
+    if (is_last) {
         if (!strcmp(how, "stack")) shmem_long_p(&local, 1, 0);
         if (!strcmp(how, "constant")) shmem_putmem((void *)&constant, &local, sizeof local, 0);
         if (!strcmp(how, "overrun")) shmem_long_get(&local, &word, 1L << 40, 0);

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# OpenSHMEM's accesses beside Open MPI's one-sided calls, and an Active Message in C beside one in Rust.
+# OpenSHMEM's accesses and collectives beside Open MPI's, and an Active Message in C beside one in Rust.
 # It takes the folder that `make -C am-c install` has installed to.
 #
 #   [RUNS=5] benches/c/compare.sh PREFIX
@@ -8,10 +8,10 @@ bin=$(realpath "$1")/bin
 cd "$(dirname "$0")"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-for program in echo one-sided; do "$bin/oshcc" -O2 -Wall -Wextra -Werror -o "$scratch/$program" $program.c; done
+for program in echo openshmem; do "$bin/oshcc" -O2 -Wall -Wextra -Werror -o "$scratch/$program" $program.c; done
 rust=$(cargo bench --quiet --no-run -p am-c --bench echo --message-format json | jq -r 'select(.executable and .target.name == "echo").executable')
 
-../mpi/compare.sh --rows "$bin/oshrun" -n 2 "$scratch/one-sided"
+../mpi/compare.sh --rows "$bin/oshrun" -n 2 "$scratch/openshmem"
 
 # trip PROGRAM: its median round trip, with each end on a core of its own.
 trip() {

@@ -60,6 +60,9 @@ pub enum Error {
     /// [`poll`](crate::Endpoint::poll) hands them over.
     #[error("too many returned requests are unread; call `poll`, or add an `on_returned` handler")]
     ReturnedUnread,
+    /// The endpoint has been [taken](crate::SharedEndpoint::take) out of its `SharedEndpoint`.
+    #[error("the endpoint is no longer shared")]
+    Taken,
     /// A wait reached its timeout.
     #[error("timed out")]
     TimedOut,

@@ -16,10 +16,12 @@ mod landing;
 mod outgoing;
 mod payload;
 mod peers;
+mod progress;
 mod register;
 mod returned;
 mod security;
 mod send;
+mod shared;
 mod state;
 mod wait;
 
@@ -37,6 +39,7 @@ pub use handlers::{Event, Reply, Request};
 pub use landing::Body;
 pub use payload::Payload;
 pub use returned::{Failure, Outcome, Returned};
+pub use shared::{EndpointGuard, SharedEndpoint};
 pub use state::State;
 pub use wait::Wait;
 

@@ -105,12 +105,18 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Io`] if the socket is broken.
     pub fn prepare_to_sleep(&mut self) -> Result<Option<Duration>> {
+        let timeout = self.time_to_sleep()?;
+        Ok(if self.has_returned() { Some(Duration::ZERO) } else { timeout })
+    }
+
+    /// As [`Self::prepare_to_sleep`], for a loop that leaves returned requests alone.
+    pub(super) fn time_to_sleep(&mut self) -> Result<Option<Duration>> {
         self.flush();
         let mut engine = self.engine.lock();
         // This uses up old readiness, so it must come before the look at the waker's flag.
         let has_input = engine.transport.wait(Some(Duration::ZERO))?;
         let timeout = self.longest_sleep(&mut engine, NEVER);
-        Ok(if has_input || self.has_returned() { Some(Duration::ZERO) } else { timeout })
+        Ok(if has_input { Some(Duration::ZERO) } else { timeout })
     }
 
     fn longest_sleep(&self, engine: &mut Engine, deadline: Nanos) -> Option<Duration> {

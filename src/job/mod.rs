@@ -18,6 +18,7 @@ mod accesses;
 mod bootstrap;
 mod calls;
 mod collective;
+mod combine;
 mod delivery;
 mod element;
 mod error;
@@ -37,6 +38,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use accesses::Accesses;
+pub use calls::{Untyped, Waiter};
+pub use combine::Combine;
 pub use error::{Error, Result};
 pub use pending::Pending;
 pub use tagged::{Envelope, Match};
@@ -227,6 +230,17 @@ impl Job {
     ) -> Result<(), E> {
         let waiting = WaitSite::here(what, Awaited::Rank(rank, None));
         watched(endpoint, self.key, waiting, |it| wait_in_context(it, self.key, is_done))
+    }
+
+    /// Has hang reports say that this rank is in `call`, until this is called with `None`. It is for a layer
+    /// that waits on a [`SharedEndpoint`](crate::SharedEndpoint), and so cannot use
+    /// [`wait_until`](Self::wait_until).
+    pub fn set_waiting(self, context: &mut Context, call: Option<&'static str>) {
+        let Ok(Layer { watch, .. }) = context.state_mut(self.key) else { return };
+        match call {
+            Some(call) => watch.enter(WaitSite::in_layer(call, Awaited::Rank(None, None))),
+            None => watch.leave(),
+        }
     }
 
     /// Sets how long the whole job may go without progress before one rank writes a *hang report*, which

@@ -67,7 +67,7 @@ impl Team {
         }
     }
 
-    /// Frees this rank's record of a team from [`split`](Self::split), after its last collective.
+    /// Frees this rank's record of a team from [`split`](Self::split) or [`part`](Self::part), after its last collective.
     pub fn release(self, context: &mut Context) {
         if let Some(layer) = context.state_mut(self.key).ok().filter(|_| self.id != WHOLE_JOB) {
             layer.teams.remove(self.id);

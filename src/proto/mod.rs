@@ -7,8 +7,8 @@
 mod admission;
 mod assembly;
 mod channel;
-mod channels;
 mod connection;
+mod further;
 mod handshake;
 mod lanes;
 mod link;

@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 
 use super::error::{Error, Result};
-use super::unwind::{lock, shielded};
 use super::window::{MAX_BYTES, MAX_ITEMS};
 use super::wire::ITEM_MASK;
+use crate::unwind::{lock, shielded};
 
 /// The reader gives credit when it has read this many items or bytes. Both are well within every
 /// sender's window, so one that has run out is always given more.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::error::Error;
 use super::metadata::Metadata;
-use super::unwind::shielded;
+use crate::unwind::shielded;
 use crate::{Clock, Peer, PublicKey};
 
 /// A timeout travels in whole milliseconds, rounded up. So a caller gives up, and cancels, a little

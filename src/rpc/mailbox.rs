@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 
-use super::unwind::{lock, shielded};
+use crate::unwind::{lock, shielded};
 
 pub(super) struct Mailbox<T> {
     /// `None` once nobody will read it any more.

@@ -52,7 +52,6 @@ mod server;
 mod trace;
 #[cfg(feature = "tokio")]
 mod turns;
-mod unwind;
 mod window;
 mod wire;
 
@@ -173,4 +172,10 @@ impl Rpc {
 fn has_posted_all(context: &Context) -> bool {
     context.find_state().is_none_or(|key| client::Calls::has_posted_all(&context[key]))
         && context.find_state().is_none_or(|key| server::Pending::has_posted_all(&context[key]))
+}
+
+/// Logs a warning. If the program's logger panics, no call fails and no thread ends because of it.
+#[cold]
+fn warn(text: std::fmt::Arguments<'_>) {
+    crate::unwind::shielded(|| log::warn!(target: "amcell::rpc", "{text}"));
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::task::Waker;
 
-use super::unwind::lock;
+use crate::unwind::lock;
 
 /// How many items of a polled server's stream may be unread.
 pub(super) const POLLED_ITEMS: usize = 64;

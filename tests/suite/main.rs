@@ -50,8 +50,10 @@ mod sockets;
 mod splitc;
 mod strangers;
 mod tagged;
+mod threads;
 mod throughput;
 #[cfg(feature = "encryption")]
 mod together;
 mod traits;
+mod untyped;
 mod wire_format;

@@ -1,20 +1,19 @@
 //! Collectives, on a team or an active set.
 //!
-//! These do not use the collectives of `amcell::job`, for three reasons. An active set is known only to its
-//! members, whereas making a job's team takes all members of its parent. Threads may run collectives at
-//! once, so none may hold the endpoint while it waits. And the element type is known only at run time.
+//! They are the job's. A collect and an all-to-all are puts between two of its barriers, which on one host
+//! copies each byte once.
 
 use std::ffi::c_int;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::slice::from_raw_parts;
+
+use amcell::EndpointGuard;
+use amcell::job::{self, Combine, Untyped};
 
 use super::access::Shape;
 use super::ending::{Call, is_exiting};
-use super::mail::Post;
 use super::memory::{Place, Use};
 use super::pe::Pe;
-use super::serving::PIECE_BYTES;
-use super::teams::{Team, TeamHandle, hash};
+use super::teams::{FOR_ACTIVE_SET, Team, TeamHandle, hash};
 
 /// Who takes part: a team, or else the active set that the other fields give.
 #[repr(C)]
@@ -28,94 +27,117 @@ struct Group {
     sync: *const u8,
 }
 
-/// Combines so many elements of the second array into the first.
-type Combine = unsafe extern "C" fn(*mut u8, *const u8, usize);
+/// Combines so many elements of the second array into the first. The flag says that the second has the left
+/// operands. Neither need be aligned.
+type CombineFunction = unsafe extern "C" fn(*mut u8, *const u8, usize, bool);
 
-/// What all members must agree on.
+struct Operation {
+    function: CombineFunction,
+    element_bytes: usize,
+}
+
+impl Combine for Operation {
+    fn element_bytes(&self) -> usize {
+        self.element_bytes
+    }
+
+    fn combine(&self, ours: &mut [u8], theirs: &[u8], is_theirs_first: bool) {
+        let count = ours.len().min(theirs.len()) / self.element_bytes;
+        // SAFETY: both have so many elements of the function's type.
+        unsafe { (self.function)(ours.as_mut_ptr(), theirs.as_ptr(), count, is_theirs_first) }
+    }
+}
+
+/// Adds up the lengths of a collect's parts.
+struct AddLengths;
+
+impl Combine for AddLengths {
+    fn element_bytes(&self) -> usize {
+        size_of::<usize>()
+    }
+
+    fn combine(&self, ours: &mut [u8], theirs: &[u8], _: bool) {
+        let [a, b] = [&*ours, theirs].map(bytemuck::pod_read_unaligned::<usize>);
+        ours.copy_from_slice(&a.saturating_add(b).to_ne_bytes());
+    }
+}
+
+/// The program's memory, whose pointer can be null if there are no `bytes`.
+///
+/// # Safety
+/// The memory must be there, and nothing else may use it for as long as the slice lives.
+unsafe fn slice<'a>(start: *mut u8, bytes: usize) -> &'a mut [u8] {
+    // SAFETY: the caller has promised that.
+    if bytes == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, bytes) } }
+}
+
+/// What all members must agree on, besides what the job checks itself.
 #[derive(Hash)]
 pub enum Terms {
     Sync,
-    Broadcast { bytes: usize, root: c_int },
-    Collect { bytes: Option<usize> },
-    AllToAll { bytes: usize },
-    Reduce { count: usize, size: usize },
-    Allocate { bytes: usize, alignment: usize },
-    Resize { bytes: usize, offset: usize },
+    Broadcast,
+    Collect {
+        bytes: Option<usize>,
+    },
+    AllToAll {
+        bytes: usize,
+    },
+    /// The function's name has the type and the operation.
+    Reduce {
+        function: &'static str,
+    },
+    Allocate {
+        bytes: usize,
+        alignment: usize,
+    },
+    Resize {
+        bytes: usize,
+        offset: usize,
+    },
     Finalize,
 }
 
 pub struct Collective<'a> {
     pe: &'a Pe,
+    call: Call,
     team: &'a Team,
-    post: Post<'a>,
+    terms: u32,
 }
 
 impl<'a> Collective<'a> {
     pub fn new(pe: &'a Pe, call: Call, team: &'a Team, terms: Terms) -> Self {
         let mut hasher = DefaultHasher::new();
         terms.hash(&mut hasher);
-        let (rank, signature) = (pe.job.rank(), hasher.finish());
-        Self {
-            pe,
-            team,
-            post: Post { messages: &pe.messages, call, group: team.id, rank, signature },
-        }
+        Self { pe, call, team, terms: hasher.finish() as u32 }
     }
 
-    /// The rank of the member that is `distance` after the one numbered `from`.
-    fn after(&self, from: usize, distance: usize) -> usize {
-        self.team.ranks[(from + distance) % self.team.ranks.len()]
+    fn run(&self, collective: impl FnOnce(Untyped, EndpointGuard<'_>) -> job::Result<()>) {
+        let Self { pe, call, team, terms } = *self;
+        pe.messages.end_streak();
+        call.check(collective(
+            team.of_job.untyped(call.name(), terms),
+            pe.messages.link.lock(call),
+        ));
     }
 
-    /// The dissemination barrier.
     pub fn sync(&self) {
-        if is_exiting() {
-            return;
-        }
-        let (own, size) = (self.team.own, self.team.ranks.len());
-        for distance in (0..).map(|round| 1 << round).take_while(|&it| it < size) {
-            self.post.send(self.after(own, distance), &[]);
-            self.post.receive(self.after(own, size - distance), 0, |_| ());
+        if !is_exiting() {
+            self.run(|team, endpoint| team.barrier(endpoint));
         }
     }
 
     /// A barrier that first completes this PE's accesses.
     pub fn barrier(&self) {
-        self.pe.quiet(self.post.call);
+        self.pe.quiet(self.call);
         self.sync();
-    }
-
-    /// This member's parent and children in the binomial tree from `root`.
-    fn tree(&self, root: usize) -> (Option<usize>, impl DoubleEndedIterator<Item = usize> + Clone) {
-        let size = self.team.ranks.len();
-        let place = (self.team.own + size - root) % size;
-        let children = (0..place.trailing_zeros().min(32)).map(move |bit| place + (1 << bit));
-        let parent = (place > 0).then(|| self.after(root, place & (place - 1)));
-        (
-            parent,
-            children.filter(move |&child| child < size).map(move |child| self.after(root, child)),
-        )
-    }
-
-    /// Passes the root's `bytes` at `from` down the tree, and `into` each other member's memory.
-    fn spread(&self, root: usize, from: *const u8, into: *mut u8, bytes: usize) {
-        let (parent, children) = self.tree(root);
-        // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
-        unsafe {
-            parent.inspect(|&it| {
-                self.post.receive(it, bytes, |piece| into.copy_from(piece.as_ptr(), bytes))
-            });
-            let piece = from_raw_parts(if parent.is_some() { into } else { from }, bytes);
-            children.rev().for_each(|child| self.post.send(child, piece));
-        }
     }
 
     /// Puts to each member what `part` gives for its number. All must be ready for that.
     fn exchange(&self, shape: Shape, part: impl Fn(usize) -> (*mut u8, *const u8)) {
-        let (own, size) = (self.team.own, self.team.ranks.len());
+        let (own, size) = (self.team.of_job.rank(), self.team.ranks.len());
         for member in (0..size).map(|distance| (own + distance) % size) {
             let (dest, source) = part(member);
-            self.pe.put(self.post.call, dest, source, shape, self.team.ranks[member]);
+            self.pe.put(self.call, dest, source, shape, self.team.ranks[member]);
         }
         self.barrier();
     }
@@ -134,21 +156,22 @@ impl Group {
         let sync = pe.memory.place_of(self.sync.addr(), 1, Use::Read).unwrap_or(Place(0));
         let ranks =
             (0..31).contains(&log_stride).then(|| pe.world.strided(start, 1 << log_stride, size));
-        let id = hash([start as u64, log_stride as u64, size as u64, sync.0]);
-        let team = ranks.flatten().and_then(|ranks| Team::new(id, ranks, pe.job.rank())).unwrap_or_else(|| {
+        let Some(ranks) = ranks.flatten().filter(|ranks| ranks.contains(&pe.job.rank())) else {
             call.fail(format_args!("the active set ({start}, {log_stride}, {size}) lacks this PE, or has one that the job lacks"))
-        });
+        };
         // Members whose work arrays are at different places would wait for each other for ever.
-        for &rank in &team.ranks {
+        for &rank in &ranks {
             pe.check_symmetric_with(call, sync, rank);
         }
-        team
+        let name = hash([FOR_ACTIVE_SET, start as u64, log_stride as u64, size as u64, sync.0]);
+        Team::new(call.check(pe.job.part(&mut pe.messages.link.lock(call), name, &ranks)), ranks)
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_sync(call: Call, group: &Group) -> c_int {
-    group.run(call, Terms::Sync, |it| it.sync())
+    // An exit handler's barrier has nobody left to wait for.
+    if is_exiting() { 0 } else { group.run(call, Terms::Sync, |it| it.sync()) }
 }
 
 #[unsafe(no_mangle)]
@@ -161,24 +184,14 @@ extern "C" fn amcell_shmem_broadcast(
     root: c_int,
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
-    group.run(call, Terms::Broadcast { bytes, root }, |it| {
+    group.run(call, Terms::Broadcast, |it| {
         let is_root = Pe::rank_in(call, it.team, root) == it.pe.job.rank();
-        if bytes == 0 {
-            return;
+        if bytes > 0 {
+            it.pe.place(call, dest, bytes, Use::Write);
         }
-        it.pe.place(call, dest, bytes, Use::Write);
-        let (parent, children) = it.tree(root as usize);
-        // Each member says that it has come, so that nothing piles up at one that is late.
-        parent.inspect(|&parent| it.post.send(parent, &[]));
-        children.for_each(|child| it.post.receive(child, 0, |_| ()));
-        for start in (0..bytes).step_by(PIECE_BYTES) {
-            it.spread(
-                root as usize,
-                source.wrapping_add(start),
-                dest.wrapping_add(start),
-                PIECE_BYTES.min(bytes - start),
-            );
-        }
+        // SAFETY: `dest` has been checked. The program vouches for `source`, which is only read.
+        let values = unsafe { slice(if is_root { source.cast_mut() } else { dest }, bytes) };
+        it.run(|team, endpoint| team.broadcast(endpoint, root as usize, values));
         // Only a team's root gets a copy too.
         if is_root && group.is_team {
             it.pe.put(call, dest, source, *shape, it.pe.job.rank());
@@ -197,20 +210,16 @@ extern "C" fn amcell_shmem_collect(
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
     group.run(call, Terms::Collect { bytes: is_fixed.then_some(bytes) }, |it| {
-        let (own, size) = (it.team.own, it.team.ranks.len());
-        let mut end = if is_fixed { call.bytes(bytes, own + 1) } else { bytes };
-        // A scan of the lengths says where this member's part ends.
-        for distance in (0..).map(|round| 1 << round).take_while(|&it| it < size && !is_fixed) {
-            it.team
-                .ranks
-                .get(own + distance)
-                .inspect(|&&later| it.post.send(later, &end.to_ne_bytes()));
-            if let Some(earlier) = own.checked_sub(distance) {
-                let (from, read) = (it.team.ranks[earlier], bytemuck::pod_read_unaligned::<usize>);
-                end = end.saturating_add(it.post.receive(from, size_of::<usize>(), read));
-            }
+        let mut end = bytes;
+        if is_fixed {
+            end = call.bytes(bytes, it.team.of_job.rank() + 1);
+            it.sync();
+        } else {
+            // A scan says where this member's part ends. Like any collective, it waits for all to come.
+            it.run(|team, endpoint| {
+                team.scan(endpoint, bytemuck::bytes_of_mut(&mut end), AddLengths)
+            });
         }
-        it.sync();
         it.exchange(*shape, |_| (dest.wrapping_add(end - bytes), source));
     })
 }
@@ -232,12 +241,14 @@ extern "C" fn amcell_shmem_all_to_all(
     group.run(call, Terms::AllToAll { bytes }, |it| {
         it.sync();
         it.exchange(*shape, |member| {
-            (dest.wrapping_add(it.team.own * dest_part), source.wrapping_add(member * source_part))
+            (
+                dest.wrapping_add(it.team.of_job.rank() * dest_part),
+                source.wrapping_add(member * source_part),
+            )
         });
     })
 }
 
-/// Combines up the tree and spreads the result, so all members get the same bits.
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_reduce(
     call: Call,
@@ -245,35 +256,18 @@ extern "C" fn amcell_shmem_reduce(
     dest: *mut u8,
     source: *const u8,
     shape: &Shape,
-    combine: Combine,
+    function: CombineFunction,
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
-    group.run(call, Terms::Reduce { count: shape.count, size: shape.size }, |it| {
-        if bytes == 0 {
-            return;
-        }
-        it.pe.place(call, dest, bytes, Use::Write);
-        let (parent, children) = it.tree(0);
-        // These are aligned for any C type.
-        let [mut ours, mut theirs] =
-            [(); 2].map(|()| vec![0_u128; bytes.min(PIECE_BYTES).div_ceil(16)]);
-        for start in (0..bytes).step_by(PIECE_BYTES) {
-            let length = PIECE_BYTES.min(bytes - start);
-            let [ours, theirs] =
-                [&mut ours, &mut theirs].map(|it| &mut bytemuck::cast_slice_mut(it)[..length]);
+    group.run(call, Terms::Reduce { function: call.name() }, |it| {
+        if bytes > 0 {
+            it.pe.place(call, dest, bytes, Use::Write);
             // SAFETY: the symmetric address has been checked, and the program vouches for the local one.
-            unsafe {
-                ours.copy_from_slice(from_raw_parts(source.add(start), length));
-                for child in children.clone() {
-                    it.post.receive(child, length, |piece| theirs.copy_from_slice(piece));
-                    combine(ours.as_mut_ptr(), theirs.as_ptr(), length / shape.size);
-                }
-                match parent {
-                    Some(parent) => it.post.send(parent, ours),
-                    None => dest.add(start).copy_from(ours.as_ptr(), length),
-                }
-                it.spread(0, ours.as_ptr(), dest.add(start), length);
-            }
+            unsafe { dest.copy_from(source, bytes) };
         }
+        let operation = Operation { function, element_bytes: shape.size };
+        // SAFETY: as above.
+        let values = unsafe { slice(dest, bytes) };
+        it.run(|team, endpoint| team.all_reduce(endpoint, values, operation));
     })
 }

@@ -29,14 +29,18 @@ impl Call {
     /// Stands for work that is done for other PEs.
     pub const SERVING: Self = Self(c"OpenSHMEM".as_ptr());
 
+    pub fn name(self) -> &'static str {
+        // SAFETY: it is a string constant.
+        unsafe { CStr::from_ptr(self.0) }.to_str().expect("it is a name in C")
+    }
+
     /// Says why, and ends this process. The launcher or the other PEs then end the rest.
     #[cold]
     pub fn fail(self, why: impl Display) -> ! {
         if let Some(&status) = STATUS.get() {
             leave(status);
         }
-        // SAFETY: it is a string constant.
-        let call = unsafe { CStr::from_ptr(self.0) }.to_string_lossy();
+        let call = self.name();
         let place = RANK.get().map(|rank| format!(" at PE {rank}")).unwrap_or_default();
         let _ = std::io::stderr().write_all(format!("{call}{place}: {why}\n").as_bytes());
         leave(1)

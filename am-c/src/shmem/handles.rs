@@ -4,9 +4,11 @@ use std::ffi::c_int;
 use std::ptr::{null_mut, without_provenance_mut};
 
 use super::collectives::{Collective, Terms};
-use super::ending::Call;
+use super::ending::{Call, is_exiting};
 use super::pe::Pe;
-use super::teams::{ContextHandle, DEFAULT_CONTEXT, SHARED, Team, TeamHandle, WORLD, hash};
+use super::teams::{
+    ContextHandle, DEFAULT_CONTEXT, FOR_SPLIT, SHARED, Team, TeamHandle, WORLD, hash,
+};
 
 impl Pe {
     #[inline]
@@ -65,7 +67,8 @@ struct Facts {
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_team_facts(call: Call, team: TeamHandle) -> Facts {
-    let facts = |it: &Team| [it.own as c_int, it.ranks.len() as c_int, it.wanted_contexts];
+    let facts =
+        |it: &Team| [it.of_job.rank() as c_int, it.ranks.len() as c_int, it.wanted_contexts];
     let [my_pe, n_pes, num_contexts] = Pe::get(call).team(team).map_or([-1; 3], facts);
     Facts { my_pe, n_pes, num_contexts }
 }
@@ -96,12 +99,14 @@ extern "C" fn amcell_shmem_split(
 ) -> c_int {
     let (pe, part) = (Pe::get(call), part.write(null_mut()));
     let Some(parent) = pe.team(parent) else { return -1 };
-    let id = hash([parent.next_id(), start as u64]);
+    let name = hash([FOR_SPLIT, parent.next_split(), start as u64]);
     Collective::new(pe, call, parent, Terms::Sync).sync();
-    let Some(ranks) = parent.strided(start, stride, size).filter(|_| wanted_contexts >= 0) else {
+    let Some(members) = parent.strided(start, stride, size).filter(|_| wanted_contexts >= 0) else {
         return -1;
     };
-    if let Some(mut team) = Team::new(id, ranks, pe.job.rank()) {
+    if members.contains(&parent.of_job.rank()) {
+        let of_job = parent.of_job.part(&mut pe.messages.link.lock(call), name, &members);
+        let mut team = Team::new(call.check(of_job), parent.ranks_of(&members));
         team.wanted_contexts = wanted_contexts;
         *part = Box::into_raw(Box::new(team));
     }
@@ -114,9 +119,12 @@ extern "C" fn amcell_shmem_team_destroy(call: Call, team: TeamHandle) {
         0 => {}
         WORLD | SHARED => call.fail("a predefined team cannot be destroyed"),
         _ => {
-            Pe::get(call).quiet(call);
             // SAFETY: it is a box from a split, which the program uses no more.
-            drop(unsafe { Box::from_raw(team) });
+            let (pe, team) = (Pe::get(call), unsafe { Box::from_raw(team) });
+            pe.quiet(call);
+            if !is_exiting() {
+                team.of_job.release(&mut pe.messages.link.lock(call));
+            }
         }
     }
 }

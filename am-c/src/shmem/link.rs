@@ -1,238 +1,118 @@
-//! The PE's endpoint, which the program's threads share with one that serves other PEs.
-//!
-//! A thread that waits polls for all. The serving thread takes over when none does, so that accesses
-//! complete while the program computes. It keeps away while the program is busy with the endpoint,
-//! as it would be woken by every message.
+//! The PE's endpoint, which its threads share, and how they wait.
 
-use std::ops::{Deref, DerefMut};
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use amcell::{Endpoint, Error};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use amcell::job::Job;
+use amcell::{Context, EndpointGuard, Error, SharedEndpoint};
 
 use super::ending::{Call, leave_if_exiting};
 use super::fork::refuse_child;
 
-/// How long the serving thread keeps away after the program has used the endpoint.
-const REST: Duration = Duration::from_micros(200);
-/// After finding the endpoint taken this often in a row, it sleeps until that is given up.
-const MAX_MISSES: u32 = 5;
 /// A wait that no message need end spins for the first of these, yields until the second, and then
-/// sleeps for the third at a time.
+/// sleeps for the third at a time. Only a wait that outlasts the second is named in hang reports.
 const SPIN_TIME: Duration = Duration::from_micros(10);
 const YIELD_TIME: Duration = Duration::from_millis(5);
 const SLEEP_STEP: Duration = Duration::from_millis(1);
 
-/// The serving thread is running, or in a short sleep that ends by itself.
-const RESTING: u8 = 0;
-/// It sleeps until a message comes or a timer is due. Any poll or send can change what it must watch.
-const WATCHING: u8 = 1;
-/// It sleeps until the program gives the endpoint up.
-const PARKED: u8 = 2;
-
 pub struct Link {
-    /// It is taken out at the end.
-    endpoint: Mutex<Option<Endpoint>>,
-    /// How many threads need the endpoint to send. One that only waits gives it up for them.
-    senders: AtomicUsize,
-    waker: Waker,
-    server: AtomicU8,
-    bell: OwnedFd,
+    pub endpoint: SharedEndpoint,
+    pub job: Job,
 }
 
-/// One thread's exclusive use of the endpoint.
-pub struct Turn<'a> {
-    link: &'a Link,
-    endpoint: Option<MutexGuard<'a, Option<Endpoint>>>,
-    /// Giving the turn up wakes the serving thread if that is in this state or a deeper one.
-    wakes: u8,
+#[inline]
+fn check<T>(call: Call, outcome: amcell::Result<T>) -> T {
+    if let Err(Error::Taken) = outcome {
+        call.fail("shmem_finalize has been called");
+    }
+    call.check(outcome)
 }
 
 impl Link {
-    pub fn new(endpoint: Endpoint) -> std::io::Result<Self> {
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let (waker, endpoint) = (endpoint.waker(), Mutex::new(Some(endpoint)));
-        Ok(Self {
-            endpoint,
-            senders: AtomicUsize::new(0),
-            waker,
-            server: AtomicU8::new(RESTING),
-            bell,
-        })
-    }
-
     #[inline]
-    fn turn<'a>(&'a self, call: Call, endpoint: MutexGuard<'a, Option<Endpoint>>) -> Turn<'a> {
-        if endpoint.is_none() {
-            call.fail("shmem_finalize has been called");
-        }
-        Turn { link: self, endpoint: Some(endpoint), wakes: WATCHING }
-    }
-
-    #[inline]
-    pub fn lock(&self, call: Call) -> Turn<'_> {
+    pub fn lock(&self, call: Call) -> EndpointGuard<'_> {
         refuse_child(call);
-        let endpoint = self.endpoint.try_lock().unwrap_or_else(|_| {
+        self.endpoint.try_lock().unwrap_or_else(|| {
             leave_if_exiting();
-            self.senders.fetch_add(1, SeqCst);
-            self.waker.wake_by_ref();
-            let endpoint = self.endpoint.lock().unwrap_or_else(PoisonError::into_inner);
-            self.senders.fetch_sub(1, SeqCst);
-            endpoint
-        });
-        self.turn(call, endpoint)
-    }
-
-    #[inline]
-    fn try_lock(&self, call: Call) -> Option<Turn<'_>> {
-        refuse_child(call);
-        if self.senders.load(Relaxed) > 0 {
-            return None;
-        }
-        Some(self.turn(call, self.endpoint.try_lock().ok()?))
+            check(call, self.endpoint.lock())
+        })
     }
 
     /// Polls once, unless another thread is at it.
     pub fn poll(&self, call: Call) {
-        if let Some(mut turn) = self.try_lock(call) {
-            call.check(turn.poll());
+        refuse_child(call);
+        if let Some(mut endpoint) = self.endpoint.try_lock() {
+            call.check(endpoint.poll());
         }
     }
 
-    /// Waits for something that a handler does. It polls, unless another thread is at it.
+    /// Waits for something that a handler does.
     #[inline]
-    pub fn wait(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        let (mut since, mut has_ended) = (None, is_done());
-        while !has_ended {
-            if let Some(mut turn) = self.try_lock(call) {
-                call.check(turn.poll_until(|_| {
-                    has_ended = is_done();
-                    has_ended || self.senders.load(Relaxed) > 0
-                }));
-            } else {
-                pause(since.get_or_insert_with(Instant::now).elapsed());
-                has_ended = is_done();
-            }
+    pub fn wait<'a>(
+        &'a self,
+        call: Call,
+        endpoint: EndpointGuard<'a>,
+        mut is_done: impl FnMut(&mut Context) -> bool,
+    ) -> EndpointGuard<'a> {
+        match endpoint.wait_until(Some(YIELD_TIME), &mut is_done) {
+            Err(Error::TimedOut) => {}
+            outcome => return check(call, outcome),
         }
+        let mut endpoint = self.lock(call);
+        self.job.set_waiting(&mut endpoint, Some(call.name()));
+        let mut endpoint = check(call, endpoint.wait_until(None, is_done));
+        self.job.set_waiting(&mut endpoint, None);
+        endpoint
     }
 
     /// Waits for a change in memory, which another thread or a neighbour can make with no message.
+    /// `is_done` must not use the endpoint.
     pub fn wait_for_memory(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        let (mut since, mut has_ended) = (None, is_done());
-        while !has_ended {
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if let Some(mut turn) = (waited > YIELD_TIME).then(|| self.try_lock(call)).flatten() {
-                let polled = turn.wait().timeout(SLEEP_STEP).until(|_| {
-                    has_ended = is_done();
-                    has_ended || self.senders.load(Relaxed) > 0
-                });
-                if !matches!(polled, Err(Error::TimedOut)) {
-                    call.check(polled);
-                }
-            } else {
-                self.poll(call);
-                has_ended = (0..16).any(|_| is_done());
-                if !has_ended && waited > SPIN_TIME {
-                    pause(waited);
-                }
+        if is_done() {
+            return;
+        }
+        let since = Instant::now();
+        while since.elapsed() < YIELD_TIME {
+            self.poll(call);
+            if (0..16).any(|_| is_done()) {
+                return;
+            }
+            if since.elapsed() > SPIN_TIME {
+                leave_if_exiting();
+                std::thread::yield_now();
             }
         }
+        self.wait_named(call, || {
+            match self.lock(call).wait_until(Some(SLEEP_STEP), |_| is_done()) {
+                Err(Error::TimedOut) => false,
+                outcome => check(call, outcome.map(|_| true)),
+            }
+        });
     }
 
-    /// Ends the serving thread, and returns the endpoint.
-    pub fn close(&self, call: Call) -> Option<Endpoint> {
-        self.lock(call).endpoint.as_mut()?.take()
-    }
-
-    /// The serving thread.
-    pub fn serve(&self, descriptor: OwnedFd) {
-        let mut misses = 0;
-        loop {
-            let Ok(mut guard) = self.endpoint.try_lock() else {
-                misses += 1;
-                if misses >= MAX_MISSES {
-                    self.server.store(PARKED, SeqCst);
-                    if self.endpoint.try_lock().is_err() {
-                        self.sleep(None, None);
-                    }
-                    self.server.store(RESTING, SeqCst);
-                    misses = 0;
-                }
-                std::thread::sleep(REST);
-                continue;
-            };
-            let Some(endpoint) = guard.as_mut() else { return };
-            let timeout =
-                Call::SERVING.check(endpoint.poll().and_then(|_| endpoint.prepare_to_sleep()));
-            self.server.store(WATCHING, SeqCst);
-            drop(guard);
-            misses = 0;
-            self.sleep(Some(&descriptor), timeout);
-            if self.server.swap(RESTING, SeqCst) == RESTING {
-                std::thread::sleep(REST);
+    /// Waits until `is_done`, which can use the endpoint, and lets other threads run meanwhile.
+    pub fn wait_by_asking(&self, call: Call, mut is_done: impl FnMut() -> bool) {
+        let mut ask = |pause: fn()| {
+            if is_done() {
+                return true;
+            }
+            // Whoever holds this PE up may be waiting for it.
+            self.poll(call);
+            leave_if_exiting();
+            pause();
+            false
+        };
+        let since = Instant::now();
+        while since.elapsed() < YIELD_TIME {
+            if ask(std::thread::yield_now) {
+                return;
             }
         }
+        self.wait_named(call, || ask(|| std::thread::sleep(SLEEP_STEP / 5)));
     }
 
-    /// Sleeps until the bell rings, `descriptor` is readable, or `timeout` has passed.
-    fn sleep(&self, descriptor: Option<&OwnedFd>, timeout: Option<Duration>) {
-        let mut watched =
-            [&self.bell, descriptor.unwrap_or(&self.bell)].map(|fd| PollFd::new(fd, PollFlags::IN));
-        // Whatever ends the sleep, the caller looks again.
-        let _ = rustix::event::poll(
-            &mut watched,
-            timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref(),
-        );
-        if !watched[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        }
-    }
-}
-
-/// Lets other threads run, in a wait that has lasted for this long.
-pub fn pause(waited: Duration) {
-    leave_if_exiting();
-    if waited < YIELD_TIME { std::thread::yield_now() } else { std::thread::sleep(REST) }
-}
-
-impl Turn<'_> {
-    /// Gives up a turn that has neither polled nor sent, so that a watching thread can sleep on.
-    #[inline]
-    pub fn release_unused(mut self) {
-        self.wakes = PARKED;
-    }
-}
-
-impl Deref for Turn<'_> {
-    type Target = Endpoint;
-
-    #[inline]
-    fn deref(&self) -> &Endpoint {
-        self.endpoint.as_ref().and_then(|it| it.as_ref()).expect("`turn` has checked")
-    }
-}
-
-impl DerefMut for Turn<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Endpoint {
-        self.endpoint.as_mut().and_then(|it| it.as_mut()).expect("`turn` has checked")
-    }
-}
-
-impl Drop for Turn<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.endpoint = None;
-        fence(SeqCst);
-        let Link { server, bell, .. } = self.link;
-        if server.load(Relaxed) >= self.wakes && server.swap(RESTING, SeqCst) != RESTING {
-            // This fails only if the counter is full, and the bell is then ringing anyway.
-            let _ = rustix::io::write(bell, &1_u64.to_ne_bytes());
-        }
+    fn wait_named(&self, call: Call, mut is_done: impl FnMut() -> bool) {
+        self.job.set_waiting(&mut self.lock(call), Some(call.name()));
+        while !is_done() {}
+        self.job.set_waiting(&mut self.lock(call), None);
     }
 }

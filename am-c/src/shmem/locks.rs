@@ -2,11 +2,8 @@
 //!
 //! At PE 0, the first half of the lock's `long` is the next ticket, and the second the one being served.
 
-use std::time::Instant;
-
 use super::atomics::{ADD, Atomic, COMPARE_SWAP, FETCH};
 use super::ending::Call;
-use super::link::pause;
 use super::pe::Pe;
 
 const NEXT: usize = 0;
@@ -27,12 +24,9 @@ fn apply(
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_set_lock(call: Call, lock: *mut u8) {
-    let (ticket, started) = (apply(call, lock, NEXT, ADD, [1, 0]), Instant::now());
-    while apply(call, lock, SERVED, FETCH, [0; 2]) != ticket {
-        // The holder may be waiting for this PE.
-        Pe::get(call).messages.link.poll(call);
-        pause(started.elapsed());
-    }
+    let ticket = apply(call, lock, NEXT, ADD, [1, 0]);
+    let is_served = || apply(call, lock, SERVED, FETCH, [0; 2]) == ticket;
+    Pe::get(call).messages.link.wait_by_asking(call, is_served);
 }
 
 /// Returns whether it has got the lock.

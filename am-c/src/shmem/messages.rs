@@ -5,15 +5,15 @@
 
 use std::collections::VecDeque;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use amcell::job::Job;
-use amcell::{Builder, Endpoint, Peer, ReplyId, RequestId, State};
+use amcell::{Builder, Endpoint, EndpointGuard, Peer, ReplyId, RequestId, SharedEndpoint, State};
 use bytemuck::bytes_of;
 
 use super::atomics::Atomic;
 use super::ending::{Call, is_exiting};
-use super::link::{Link, Turn};
+use super::link::Link;
 use super::memory::{Memory, Place, copy};
 use super::serving::{self, AtomicRequest, PIECE_BYTES};
 
@@ -47,15 +47,12 @@ pub struct Traffic {
     accounts: Vec<Account>,
     /// The PEs whose accounts may not be settled.
     listed: Vec<usize>,
-    /// By rank: how many answers have landed. Threads wait on these without the endpoint.
-    answered: &'static [AtomicU64],
 }
 
 pub struct Messages {
     pub link: Link,
     pub peers: Vec<Peer>,
     traffic: State<Traffic>,
-    answered: &'static [AtomicU64],
     has_listed: AtomicBool,
     /// Requests since the last wait.
     streak: AtomicU32,
@@ -97,7 +94,6 @@ pub fn install(builder: &mut Builder) -> State<Traffic> {
             // SAFETY: the program has given this memory until the access is complete.
             unsafe { copy(bytes.as_ptr(), std::ptr::with_exposed_provenance_mut(address), length) };
         }
-        traffic.answered[rank].fetch_add(1, Ordering::Release);
     });
     traffic
 }
@@ -105,7 +101,7 @@ pub fn install(builder: &mut Builder) -> State<Traffic> {
 /// Requests to one PE, which [`Batch::finish`] sends or queues.
 pub struct Batch<'a> {
     messages: &'a Messages,
-    turn: Turn<'a>,
+    turn: EndpointGuard<'a>,
     call: Call,
     rank: usize,
 }
@@ -118,14 +114,12 @@ impl Messages {
     ) -> amcell::job::Result<Self> {
         let peers =
             (0..job.size()).map(|rank| job.peer(&endpoint, rank)).collect::<Result<Vec<_>, _>>()?;
-        let answered = &*Vec::from_iter(peers.iter().map(|_| AtomicU64::new(0))).leak();
         let accounts = peers.iter().map(|_| Account::default()).collect();
-        endpoint[traffic] = Traffic { accounts, listed: Vec::new(), answered };
+        endpoint[traffic] = Traffic { accounts, listed: Vec::new() };
         Ok(Self {
-            link: Link::new(endpoint)?,
+            link: Link { endpoint: SharedEndpoint::new(endpoint)?, job },
             peers,
             traffic,
-            answered,
             has_listed: false.into(),
             streak: 0.into(),
         })
@@ -144,9 +138,18 @@ impl Messages {
 
     /// Waits until `rank` has given so many answers.
     #[inline]
-    fn wait_for(&self, call: Call, rank: usize, answers: u64) {
+    fn wait_for<'a>(
+        &'a self,
+        call: Call,
+        turn: EndpointGuard<'a>,
+        rank: usize,
+        answers: u64,
+    ) -> EndpointGuard<'a> {
         self.end_streak();
-        self.link.wait(call, || self.answered[rank].load(Ordering::Acquire) >= answers);
+        self.link.wait(call, turn, |context| {
+            let account = &context[self.traffic].accounts[rank];
+            account.asked - account.awaited.len() as u64 >= answers
+        })
     }
 
     /// Completes all accesses so far to the PEs that `is_chosen`.
@@ -171,11 +174,9 @@ impl Messages {
         });
         self.has_listed.store(!listed.is_empty(), Ordering::Relaxed);
         turn[self.traffic].listed = listed;
-        if awaited.is_empty() {
-            return turn.release_unused();
+        for (rank, answers) in awaited {
+            turn = self.wait_for(call, turn, rank, answers);
         }
-        drop(turn);
-        awaited.into_iter().for_each(|(rank, answers)| self.wait_for(call, rank, answers));
     }
 
     /// Has the next few requests go at once.
@@ -254,9 +255,8 @@ impl Batch<'_> {
             self.turn.flush();
         }
         let Self { messages, turn, call, rank } = self;
-        drop(turn);
         if is_blocking {
-            messages.wait_for(call, rank, asked);
+            messages.wait_for(call, turn, rank, asked);
         }
     }
 }

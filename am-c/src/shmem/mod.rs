@@ -17,7 +17,6 @@ mod heap;
 mod hostile;
 mod link;
 mod locks;
-mod mail;
 mod memory;
 mod messages;
 mod pe;

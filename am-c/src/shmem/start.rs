@@ -15,8 +15,8 @@ use super::ending::{Call, RANK, STATUS, exit, flush_output, leave};
 use super::memory::{Memory, Program};
 use super::messages::{self, MEMORY, Messages};
 use super::pe::{PE, Pe};
-use super::teams::{SHARED, Team, WORLD};
-use super::{build, fork, heap, mail};
+use super::teams::{FOR_SHARED, Team, hash};
+use super::{build, fork, heap};
 
 /// A status, and then 0 to say that the job is to end with it, or 1 once all PEs know.
 const EXIT: RequestId<[c_int; 2]> = RequestId::named("amcell.shmem.exit");
@@ -58,12 +58,9 @@ fn install(builder: &mut Builder) {
 fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     let (bytes, mut builder) = (heap::size()?, Endpoint::builder());
     let traffic = messages::install(&mut builder);
-    mail::install(&mut builder);
     install(&mut builder);
     let (mut endpoint, job) = Job::join(builder)?;
     let rank = *RANK.get_or_init(|| job.rank());
-    // The job's watch is not told of OpenSHMEM's waits, and would take a busy job for one that hangs.
-    job.set_hang_timeout(&mut endpoint, None)?;
 
     let is_neighbour =
         |other| job.peer(&endpoint, other).is_ok_and(|it| endpoint.uses_shared_memory(it));
@@ -90,15 +87,13 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     // SHMEM_TEAM_SHARED must have the same members at each of them. If neighbours differ in which heaps
     // they could map, each PE gets a team of its own.
     let reached = Vec::from_iter((0..job.size()).filter(|&other| heaps[other].is_some()));
-    let views =
-        job.all_gather(&mut endpoint, &[super::teams::hash(reached.iter().map(|&it| it as u64))])?;
+    let views = job.all_gather(&mut endpoint, &[hash(reached.iter().map(|&it| it as u64))])?;
     let shared =
         if reached.iter().all(|&other| views[other] == views[rank]) { reached } else { vec![rank] };
     drop(file);
 
-    let (descriptor, team) = (endpoint.descriptor()?, |id, ranks| {
-        Team::new(id as u64, ranks, rank).expect("it has this PE")
-    });
+    let shared =
+        Team::new(job.part(&mut endpoint, hash([FOR_SHARED, shared[0] as u64]), &shared)?, shared);
     let pe = Pe {
         job,
         memory: MEMORY
@@ -106,12 +101,11 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
         messages: Messages::new(endpoint, job, traffic)?,
         is_same_build: all.iter().map(|theirs| theirs.build == ours.build).collect(),
         allocator: Mutex::new(Allocator::new(bytes)),
-        world: team(WORLD, (0..job.size()).collect()),
-        shared: team(SHARED, shared),
+        world: Team::new(*job, (0..job.size()).collect()),
+        shared,
     };
     let pe = PE.get_or_init(|| pe);
     PROCESS.store(std::process::id(), Ordering::SeqCst);
-    amcell::spawn_thread("amcell-shmem", || pe.messages.link.serve(descriptor))?;
     Collective::new(pe, call, &pe.world, Terms::Sync).sync();
     Ok(())
 }
@@ -138,7 +132,7 @@ extern "C" fn amcell_shmem_finalize(call: Call) {
     let pe = Pe::get(call);
     Collective::new(pe, call, &pe.world, Terms::Finalize).barrier();
     PROCESS.store(0, Ordering::SeqCst);
-    if let Some(endpoint) = pe.messages.link.close(call) {
+    if let Ok(endpoint) = pe.messages.link.endpoint.take() {
         call.check(pe.job.finish(endpoint));
     }
 }

@@ -7,6 +7,8 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use amcell::job;
+
 /// `shmem_team_t` and `shmem_ctx_t`: null for none, one of these numbers, or the address of a box.
 pub type TeamHandle = *mut Team;
 pub type ContextHandle = *mut TeamHandle;
@@ -15,47 +17,46 @@ pub const SHARED: usize = 2;
 pub const DEFAULT_CONTEXT: usize = 1;
 
 pub struct Team {
-    /// The same at all members, and at no other team.
-    pub id: u64,
+    /// The job's team, which runs the collectives.
+    pub of_job: job::Team,
     /// The members' ranks in the job.
     pub ranks: Vec<usize>,
-    /// This PE's number among them.
-    pub own: usize,
     pub wanted_contexts: c_int,
     /// The addresses of its contexts.
     contexts: Mutex<BTreeSet<usize>>,
     splits: AtomicU64,
 }
 
+/// What the job's teams are named for, so that no two kinds have one name.
+pub const FOR_SHARED: u64 = 0;
+pub const FOR_SPLIT: u64 = 1;
+pub const FOR_ACTIVE_SET: u64 = 2;
+
 pub fn hash(words: impl IntoIterator<Item = u64>) -> u64 {
     words.into_iter().fold(1, |hash, word| fastrand::Rng::with_seed(hash ^ word).u64(..))
 }
 
 impl Team {
-    /// The team of `ranks`, if that of this PE is among them.
-    pub fn new(id: u64, ranks: Vec<usize>, rank: usize) -> Option<Self> {
-        let own = ranks.iter().position(|&it| it == rank)?;
-        Some(Self {
-            id,
-            ranks,
-            own,
-            wanted_contexts: 0,
-            contexts: Mutex::default(),
-            splits: 0.into(),
-        })
+    pub fn new(of_job: job::Team, ranks: Vec<usize>) -> Self {
+        Self { of_job, ranks, wanted_contexts: 0, contexts: Mutex::default(), splits: 0.into() }
     }
 
-    /// The ranks of `size` members, from `start` on and `stride` apart, if it has those.
+    /// The job ranks of some of its members.
+    pub fn ranks_of(&self, members: &[usize]) -> Vec<usize> {
+        members.iter().map(|&member| self.ranks[member]).collect()
+    }
+
+    /// The numbers of `size` members, from `start` on and `stride` apart, if it has those.
     pub fn strided(&self, start: c_int, stride: c_int, size: c_int) -> Option<Vec<usize>> {
         (size == 1 || size > 1 && stride != 0).then_some(())?;
         let member =
             |index| usize::try_from(i64::from(start) + i64::from(stride) * i64::from(index)).ok();
-        (0..size).map(|index| self.ranks.get(member(index)?).copied()).collect()
+        (0..size).map(|index| member(index).filter(|&member| member < self.ranks.len())).collect()
     }
 
-    /// The ID for its next part. All members make their parts in one order.
-    pub fn next_id(&self) -> u64 {
-        hash([self.id, self.splits.fetch_add(1, Ordering::Relaxed)])
+    /// Counts a split. All members make their parts in one order.
+    pub fn next_split(&self) -> u64 {
+        self.splits.fetch_add(1, Ordering::Relaxed)
     }
 
     fn contexts(&self) -> MutexGuard<'_, BTreeSet<usize>> {

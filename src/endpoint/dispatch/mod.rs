@@ -56,6 +56,8 @@ pub(super) struct Dispatcher {
     holds_receipt: bool,
     /// How many messages have come by the fast path, for tests to show that it has run.
     pub lone_messages: u64,
+    /// How many requests and replies all polls have handled.
+    pub messages_handled: u64,
 }
 
 /// What a poll did.
@@ -87,6 +89,7 @@ impl Dispatcher {
             returning: HashMap::new(),
             holds_receipt: false,
             lone_messages: 0,
+            messages_handled: 0,
         }
     }
 
@@ -167,6 +170,7 @@ impl Dispatcher {
         }
         drop(engine);
         self.context.answers.pool.drop_retired();
+        self.messages_handled += step.messages as u64;
         Ok(step)
     }
 

@@ -1,9 +1,10 @@
 //! The collectives that return when they are done.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice_mut};
 
 use crate::Endpoint;
 use crate::job::collective::{Kind, Line, Signature};
+use crate::job::combine::Typed;
 use crate::job::error::Result;
 use crate::job::team::Team;
 use crate::job::waiting::report_accesses;
@@ -54,7 +55,9 @@ impl Team {
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         let signature = Signature::new::<T>(Kind::Reduce, root, values.len()).reducing(&op);
-        self.run(endpoint, signature, async |line| line.reduce(root, values, op).await)
+        self.run(endpoint, signature, async |line| {
+            line.reduce(root, cast_slice_mut(values), Typed::new(op)).await
+        })
     }
 
     /// As [`reduce`](Self::reduce), with the same result at every rank.
@@ -66,7 +69,9 @@ impl Team {
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         let signature = Signature::new::<T>(Kind::AllReduce, 0, values.len()).reducing(&op);
-        self.run(endpoint, signature, async |line| line.all_reduce(values, op).await)
+        self.run(endpoint, signature, async |line| {
+            line.all_reduce(cast_slice_mut(values), Typed::new(op)).await
+        })
     }
 
     /// As [`all_reduce`](Self::all_reduce), for a single value.
@@ -104,7 +109,9 @@ impl Team {
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         let signature = Signature::new::<T>(Kind::Scan, 0, values.len()).reducing(&op);
-        self.run(endpoint, signature, async |line| line.scan(values, op).await)
+        self.run(endpoint, signature, async |line| {
+            line.scan(cast_slice_mut(values), Typed::new(op)).await
+        })
     }
 
     /// As [`scan`](Self::scan), leaving each rank's own values out. Rank 0, which has no rank

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use bytemuck::cast_slice_mut;
+
 use crate::Endpoint;
 use crate::job::collective::{Kind, Signature, WHOLE_JOB};
+use crate::job::combine::Typed;
 use crate::job::error::{Error, Result};
 use crate::job::layer::Layer;
 use crate::job::tagged::Unreceived;
@@ -77,7 +80,7 @@ impl Job {
             let has_message = transfers.unreceived(roster).is_some();
             let mut totals = [roster.program_requests(endpoint), has_message.into()];
             self.run(endpoint, signature, async |line| {
-                line.all_reduce(&mut totals, op::sum).await
+                line.all_reduce(cast_slice_mut(&mut totals), Typed::new(op::sum::<u64>)).await
             })?;
             let [requests, ranks_with_messages] = totals;
             if previous.replace(requests) == Some(requests) {
@@ -89,7 +92,9 @@ impl Job {
         }
         let Layer { roster, transfers, .. } = &endpoint[key];
         let mut first = [transfers.unreceived(roster).unwrap_or(Unreceived::LAST)];
-        self.run(endpoint, signature, async |line| line.all_reduce(&mut first, op::min).await)?;
+        self.run(endpoint, signature, async |line| {
+            line.all_reduce(cast_slice_mut(&mut first), Typed::new(op::min::<Unreceived>)).await
+        })?;
         Ok(Some(first[0]))
     }
 }

@@ -5,3 +5,6 @@ mod finishing;
 mod non_blocking;
 mod running;
 mod tagged;
+mod untyped;
+
+pub use untyped::{Untyped, Waiter};

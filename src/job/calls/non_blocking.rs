@@ -1,9 +1,10 @@
 //! The collectives that go on while their caller does something else.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice_mut};
 
 use crate::Endpoint;
 use crate::job::collective::{Kind, Signature};
+use crate::job::combine::Typed;
 use crate::job::error::Result;
 use crate::job::pending::Pending;
 use crate::job::team::Team;
@@ -43,7 +44,7 @@ impl Team {
     ) -> Result<Pending<Vec<T>>> {
         let signature = Signature::new::<T>(Kind::Reduce, root, values.len()).reducing(&op);
         self.start(endpoint, signature, move |line| async move {
-            line.reduce(root, &mut values, op).await.map(|()| values)
+            line.reduce(root, cast_slice_mut(&mut values), Typed::new(op)).await.map(|()| values)
         })
     }
 
@@ -56,7 +57,7 @@ impl Team {
     ) -> Result<Pending<Vec<T>>> {
         let signature = Signature::new::<T>(Kind::AllReduce, 0, values.len()).reducing(&op);
         self.start(endpoint, signature, |line| async move {
-            line.all_reduce(&mut values, op).await.map(|()| values)
+            line.all_reduce(cast_slice_mut(&mut values), Typed::new(op)).await.map(|()| values)
         })
     }
 
@@ -84,7 +85,7 @@ impl Team {
     ) -> Result<Pending<Vec<T>>> {
         let signature = Signature::new::<T>(Kind::Scan, 0, values.len()).reducing(&op);
         self.start(endpoint, signature, |line| async move {
-            line.scan(&mut values, op).await.map(|()| values)
+            line.scan(cast_slice_mut(&mut values), Typed::new(op)).await.map(|()| values)
         })
     }
 

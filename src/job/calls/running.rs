@@ -1,10 +1,10 @@
 //! Running a collective's algorithm, to its end or in the background.
 
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 
-use crate::Endpoint;
 use crate::job::collective::{Kind, Line, Resume, Signature, resume};
 use crate::job::error::{Error, Result};
 use crate::job::layer::Layer;
@@ -13,6 +13,7 @@ use crate::job::pending::{Pending, Source};
 use crate::job::team::Team;
 use crate::job::waiting::{fail_team, send_owed, wait, watched};
 use crate::job::watch::{Awaited, WaitSite};
+use crate::{Context, Endpoint};
 
 impl Team {
     #[track_caller]
@@ -32,7 +33,7 @@ impl Team {
         Ok(value.expect("the algorithm has finished"))
     }
 
-    fn begin(
+    pub(super) fn begin(
         self,
         endpoint: &mut Endpoint,
         signature: Signature,
@@ -99,14 +100,42 @@ impl Team {
         let all = self.run(endpoint, signature, async |line| line.all_gather(&ours).await)?;
         let mut chosen: Vec<_> = (0..self.size).filter(|&rank| all[rank][0] == color).collect();
         chosen.sort_by_key(|&rank| all[rank][1] as i64);
-        let Layer { teams, roster, .. } = endpoint.state_mut(self.key)?;
-        let id = [self.id, teams.next_number(self.id), color]
+        let number = endpoint.state(self.key)?.teams.next_number(self.id);
+        self.make_part(endpoint, [number, color], &chosen)
+    }
+
+    /// Makes a team of the `members` of this one, numbered in that order, with no collective. Only they call
+    /// this, all with the same `name` and list. If this team has a part of that name already, that is returned.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`], and [`Error::Mismatch`] if the list lacks this rank, has a rank twice, or
+    /// differs from the list that the name has.
+    pub fn part(self, context: &mut Context, name: u64, members: &[usize]) -> Result<Self> {
+        self.make_part(context, [u64::MAX, name], members)
+    }
+
+    fn make_part(self, context: &mut Context, name: [u64; 2], members: &[usize]) -> Result<Self> {
+        let id = [self.id, name[0], name[1]]
             .into_iter()
             .fold(1, |id: u64, word| fastrand::Rng::with_seed(id ^ word).u64(..));
-        let parent = teams.line(self.id)?;
-        let job_ranks = chosen.iter().map(|&rank| parent.job_ranks[rank]).collect();
-        let rank = chosen.iter().position(|&rank| rank == self.rank).expect("it has its own color");
-        teams.insert(id, Line::new(Members::new(roster, job_ranks, rank)));
-        Ok(Self { id, rank, size: chosen.len(), ..self })
+        let layer = context.state_mut(self.key)?;
+        let job_ranks = members.iter().map(|&member| self.job_rank(layer, member));
+        let job_ranks = job_ranks.collect::<Result<Vec<_>>>()?;
+        let Some(rank) = members.iter().position(|&member| member == self.rank) else {
+            return Err(Error::Mismatch(format!(
+                "the team lacks rank {}, which makes it",
+                self.rank
+            )));
+        };
+        let Layer { teams, roster, .. } = layer;
+        match teams.line(id) {
+            Ok(known) if known.job_ranks == job_ranks => {}
+            Ok(_) => return Err(Error::Mismatch("two different teams have one name".into())),
+            Err(_) if BTreeSet::from_iter(members).len() < members.len() => {
+                return Err(Error::Mismatch("the team has a rank twice".into()));
+            }
+            Err(_) => teams.insert(id, Line::new(Members::new(roster, job_ranks, rank))),
+        }
+        Ok(Self { id, rank, size: members.len(), ..self })
     }
 }

@@ -9,9 +9,10 @@ use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard};
 use std::task::Poll;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned, try_cast_slice};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, try_cast_slice};
 
 use super::signature::{HEADER_BYTES, Header};
+use crate::job::combine::Combine;
 use crate::job::error::{Error, Result};
 use crate::job::members::Members;
 use crate::unwind::lock;
@@ -68,14 +69,19 @@ impl Line {
         lock(&self.slot)
     }
 
-    /// Sends a block to a member, in pieces of whole elements if an element fits in a message. The
-    /// pieces are about equally long, as the receiver chooses a buffer for each by the length of the last.
+    /// Sends a block to a member.
     pub(super) async fn send<T: Pod>(&self, to: usize, values: &[T]) {
-        let (mut block, mut room) =
-            (cast_slice::<T, u8>(values), self.message_bytes - HEADER_BYTES);
-        if block.len() > room && size_of::<T>() <= room {
-            let pieces = values.len().div_ceil(room / size_of::<T>());
-            room = values.len().div_ceil(pieces) * size_of::<T>();
+        self.send_elements(to, cast_slice(values), size_of::<T>()).await
+    }
+
+    /// Sends a block in pieces of whole elements, if an element fits in a message. The pieces are about
+    /// equally long, as the receiver chooses a buffer for each by the length of the last.
+    pub(super) async fn send_elements(&self, to: usize, mut block: &[u8], element_bytes: usize) {
+        let mut room = self.message_bytes - HEADER_BYTES;
+        if block.len() > room && element_bytes <= room {
+            let count = block.len() / element_bytes;
+            let pieces = count.div_ceil(room / element_bytes);
+            room = count.div_ceil(pieces) * element_bytes;
         }
         loop {
             let piece;
@@ -158,25 +164,26 @@ impl Line {
         Ok(values)
     }
 
-    /// Receives as many elements as `values` has, and makes each of those `op(ours, theirs)`.
-    pub(super) async fn combine_from<T: Pod>(
+    /// Receives as many bytes as `values` has, and combines them into those.
+    pub(super) async fn combine_from(
         &self,
         from: usize,
-        mut values: &mut [T],
-        op: impl Fn(T, T) -> T,
+        mut values: &mut [u8],
+        op: &impl Combine,
+        is_theirs_first: bool,
     ) -> Result<()> {
-        if size_of::<T>() == 0 || size_of::<T>() > self.message_bytes - HEADER_BYTES {
-            let mut theirs = values.to_vec();
+        if op.element_bytes() > self.message_bytes - HEADER_BYTES {
+            let mut theirs = vec![0; values.len()];
             self.receive_into(from, &mut theirs).await?;
-            values.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours = op(*ours, theirs));
+            op.combine(values, &theirs, is_theirs_first);
             return Ok(());
         }
         let take = |piece: &[u8], left| {
-            let theirs = piece.chunks_exact(size_of::<T>());
-            let Some(ours) = values.split_off_mut(..theirs.len()) else { return false };
-            for (ours, theirs) in ours.iter_mut().zip(theirs) {
-                *ours = op(*ours, pod_read_unaligned(theirs));
+            let Some(ours) = values.split_off_mut(..piece.len()) else { return false };
+            if !piece.len().is_multiple_of(op.element_bytes()) {
+                return false;
             }
+            op.combine(ours, piece, is_theirs_first);
             values.is_empty() == (left == 0)
         };
         self.receive_pieces(from, take).await

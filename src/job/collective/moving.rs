@@ -144,7 +144,15 @@ impl Line {
             } else {
                 self.receive_into(root, &mut bytes[part(start, self.rank)]).await?;
             }
-            return self.share(all, bytes, start).await;
+            for other in all.others().filter(|&other| other != root) {
+                self.send(other, &bytes[part(start, self.rank)]).await;
+            }
+            if self.rank != root {
+                for other in all.others() {
+                    self.receive_into(other, &mut bytes[part(start, other)]).await?;
+                }
+            }
+            return Ok(());
         }
         // The bytes reach each host once, and are spread there.
         let (first, own) = (self.hosts[root], self.hosts[self.rank]);

@@ -7,40 +7,41 @@ use bytemuck::{Pod, cast_slice_mut};
 
 use super::line::Line;
 use super::moving::{Row, children, distances, part};
-use crate::job::error::Result;
+use crate::job::combine::{Combine, Typed};
+use crate::job::error::{Error, Result};
 
 /// If a row's length is not a power of two, recursive doubling may have one member send to half of the
 /// others. Beyond this length, it is quicker to shorten the row first by combining up a tree.
 const MAX_UNEVEN_ROW: usize = 8;
 
-fn combine<T: Pod>(values: &mut [T], others: &[T], op: impl Fn(T, T) -> T) {
-    values.iter_mut().zip(others).for_each(|(ours, &theirs)| *ours = op(*ours, theirs));
+/// Where the part of `place` starts, if `bytes` are divided evenly among `row` in whole elements.
+fn even_start(row: Row, bytes: usize, op: &impl Combine, place: usize) -> usize {
+    row.even_start(bytes / op.element_bytes().max(1), place) * op.element_bytes()
+}
+
+fn check_elements(bytes: &[u8], op: &impl Combine) -> Result<()> {
+    let (length, size) = (bytes.len(), op.element_bytes());
+    if length.is_multiple_of(size) {
+        return Ok(());
+    }
+    Err(Error::Mismatch(format!("{length} bytes are no whole number of elements of {size}")))
 }
 
 impl Line {
     /// Leaves the combination of `row` in the `values` of its first. The others' are spoilt.
-    async fn combine_at_first<T: Pod>(
-        &self,
-        row: Row,
-        values: &mut [T],
-        op: &impl Fn(T, T) -> T,
-    ) -> Result<()> {
+    async fn combine_at_first(&self, row: Row, values: &mut [u8], op: &impl Combine) -> Result<()> {
         for child in children(row.place, row.count) {
-            self.combine_from(row.member(child), values, op).await?;
+            self.combine_from(row.member(child), values, op, false).await?;
         }
         if row.place > 0 {
-            self.send(row.member(row.place & (row.place - 1)), values).await;
+            self.send_elements(row.member(row.place & (row.place - 1)), values, op.element_bytes())
+                .await;
         }
         Ok(())
     }
 
     /// Recursive doubling: in each round, neighbouring blocks of places trade their combinations.
-    async fn combine_at_all<T: Pod>(
-        &self,
-        row: Row,
-        values: &mut [T],
-        op: &impl Fn(T, T) -> T,
-    ) -> Result<()> {
+    async fn combine_at_all(&self, row: Row, values: &mut [u8], op: &impl Combine) -> Result<()> {
         for distance in distances(row.count) {
             let left = row.place & !(2 * distance - 1);
             let (right, offset) = (left + distance, row.place % distance);
@@ -48,31 +49,31 @@ impl Line {
             let width = distance.min(row.count.saturating_sub(right));
             if row.place >= right {
                 for other in (left + offset..right).step_by(width) {
-                    self.send(row.member(other), values).await;
+                    self.send_elements(row.member(other), values, op.element_bytes()).await;
                 }
-                let flipped = |ours, theirs| op(theirs, ours);
-                self.combine_from(row.member(left + offset), values, flipped).await?;
+                self.combine_from(row.member(left + offset), values, op, true).await?;
             } else if width > 0 {
                 let other = row.member(right + offset % width);
                 if offset < width {
-                    self.send(other, values).await;
+                    self.send_elements(other, values, op.element_bytes()).await;
                 }
-                self.combine_from(other, values, op).await?;
+                self.combine_from(other, values, op, false).await?;
             }
         }
         Ok(())
     }
 
     /// Leaves each of `row` with the combination of its own part of `values`. The rest stay.
-    async fn combine_parts<T: Pod>(
+    async fn combine_parts(
         &self,
         row: Row,
-        values: &mut [T],
+        values: &mut [u8],
         start: &impl Fn(usize) -> usize,
-        op: &impl Fn(T, T) -> T,
+        op: &impl Combine,
     ) -> Result<()> {
         for other in row.others() {
-            self.send(row.member(other), &values[part(start, other)]).await;
+            self.send_elements(row.member(other), &values[part(start, other)], op.element_bytes())
+                .await;
         }
         // The part climbs the tree from this place, and meets one subtree at each level.
         let own = &mut values[part(start, row.place)];
@@ -81,39 +82,38 @@ impl Line {
             let count = distance.min(row.count.saturating_sub(first));
             match (count, first < row.place) {
                 (0, _) => {}
-                (1, false) => self.combine_from(row.member(first), own, op).await?,
-                (1, true) => self.combine_from(row.member(first), own, |a, b| op(b, a)).await?,
+                (1, is_before) => self.combine_from(row.member(first), own, op, is_before).await?,
                 (_, is_before) => {
                     let subtree = Row { first: row.member(first), count, ..row };
                     let theirs = self.receive_combined(subtree, own.len(), op).await?;
-                    combine(own, &theirs, |a, b| if is_before { op(b, a) } else { op(a, b) });
+                    op.combine(own, &theirs, is_before);
                 }
             }
         }
         Ok(())
     }
 
-    /// Receives `length` values from each of `row`, and combines them here.
-    async fn receive_combined<T: Pod>(
+    /// Receives `length` bytes from each of `row`, and combines them here.
+    async fn receive_combined(
         &self,
         row: Row,
         length: usize,
-        op: &impl Fn(T, T) -> T,
-    ) -> Result<Vec<T>> {
+        op: &impl Combine,
+    ) -> Result<Vec<u8>> {
         // The subtrees that are complete, largest first, as the bits of a counter are.
-        let mut subtrees: Vec<Vec<T>> = Vec::new();
+        let mut subtrees: Vec<Vec<u8>> = Vec::new();
         for place in 0..row.count {
             if let Some(pair) = subtrees.last_mut().filter(|_| place % 2 == 1) {
-                self.combine_from(row.member(place), pair, op).await?;
+                self.combine_from(row.member(place), pair, op, false).await?;
             } else {
-                let mut values = bytemuck::zeroed_vec(length);
+                let mut values = vec![0; length];
                 self.receive_into(row.member(place), &mut values).await?;
                 subtrees.push(values);
             }
             let kept = if place + 1 == row.count { 1 } else { (place + 1).count_ones() as usize };
             for last in (kept..subtrees.len()).rev() {
                 let right = subtrees.remove(last);
-                combine(&mut subtrees[last - 1], &right, op);
+                op.combine(&mut subtrees[last - 1], &right, false);
             }
         }
         debug_assert_eq!(subtrees.len(), 1);
@@ -122,11 +122,12 @@ impl Line {
 
     /// Each run of members that share a host first combines at its first member. Only those first members
     /// then talk to each other, which keeps the traffic between hosts low.
-    pub(in crate::job) async fn all_reduce<T: Pod>(
+    pub(in crate::job) async fn all_reduce(
         &self,
-        values: &mut [T],
-        op: impl Fn(T, T) -> T,
+        values: &mut [u8],
+        op: impl Combine,
     ) -> Result<()> {
+        check_elements(values, &op)?;
         let (mut run, length) = (self.run, values.len());
         let runs = |run: usize| self.size.div_ceil(run);
         let is_long = self.is_long(size_of_val(values), runs(run));
@@ -139,27 +140,27 @@ impl Line {
         if place == 0 {
             let firsts = Row { first: 0, step: run, count: runs(run), place: first / run };
             if is_long {
-                let start = &|place| firsts.even_start(length, place);
+                let start = &|place| even_start(firsts, length, &op, place);
                 self.combine_parts(firsts, values, start, &op).await?;
                 self.share(firsts, values, start).await?;
             } else {
                 self.combine_at_all(firsts, values, &op).await?;
             }
         }
-        self.spread((place, own.count), |place| first + place, cast_slice_mut(values)).await
+        self.spread((place, own.count), |place| first + place, values).await
     }
 
     /// The agreement that goes with every collective is a barrier already. Where runs of members share
     /// hosts, an empty reduction replaces it, as that sends fewer messages between hosts.
     pub(in crate::job) async fn barrier(&self) -> Result<()> {
-        if self.run > 1 { self.all_reduce(&mut [], |a: u8, _| a).await } else { Ok(()) }
+        if self.run > 1 { self.all_reduce(&mut [], Typed::new(|a: u8, _| a)).await } else { Ok(()) }
     }
 
-    pub(in crate::job) async fn reduce<T: Pod>(
+    pub(in crate::job) async fn reduce(
         &self,
         root: usize,
-        values: &mut [T],
-        op: impl Fn(T, T) -> T,
+        values: &mut [u8],
+        op: impl Combine,
     ) -> Result<()> {
         self.check_root(root)?;
         let (all, length, mut copy) = (self.all(), values.len(), Vec::new());
@@ -172,7 +173,7 @@ impl Line {
             &mut copy[..]
         };
         if is_long {
-            let start = &|place| all.even_start(length, place);
+            let start = &|place| even_start(all, length, &op, place);
             self.combine_parts(all, values, start, &op).await?;
             if self.rank != root {
                 self.send(root, &values[part(start, self.rank)]).await;
@@ -200,25 +201,24 @@ impl Line {
     ) -> Result<Vec<T>> {
         let (starts, mut all) = (self.starts(counts, values.len())?, values.to_vec());
         let start = &|place: usize| starts[place];
+        let (bytes, op) = (cast_slice_mut(&mut all), Typed::new(op));
         if self.is_long(size_of_val(values), self.size) {
-            self.combine_parts(self.all(), &mut all, start, &op).await?;
+            let start = &|place| start(place) * size_of::<T>();
+            self.combine_parts(self.all(), bytes, start, &op).await?;
         } else {
-            self.all_reduce(&mut all, op).await?;
+            self.all_reduce(bytes, op).await?;
         }
         Ok(all[part(start, self.rank)].to_vec())
     }
 
-    pub(in crate::job) async fn scan<T: Pod>(
-        &self,
-        values: &mut [T],
-        op: impl Fn(T, T) -> T,
-    ) -> Result<()> {
+    pub(in crate::job) async fn scan(&self, values: &mut [u8], op: impl Combine) -> Result<()> {
+        check_elements(values, &op)?;
         for distance in distances(self.size) {
             if self.rank + distance < self.size {
-                self.send(self.rank + distance, values).await;
+                self.send_elements(self.rank + distance, values, op.element_bytes()).await;
             }
             if let Some(earlier) = self.rank.checked_sub(distance) {
-                self.combine_from(earlier, values, |ours, theirs| op(theirs, ours)).await?;
+                self.combine_from(earlier, values, &op, true).await?;
             }
         }
         Ok(())
@@ -230,7 +230,7 @@ impl Line {
         initial: T,
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        self.scan(values, op).await?;
+        self.scan(cast_slice_mut(values), Typed::new(op)).await?;
         if self.rank + 1 < self.size {
             self.send(self.rank + 1, values).await;
         }

@@ -62,6 +62,8 @@ pub(in crate::job) struct Signature {
     operation: Operation,
     /// Only a rank's own signature has this.
     element_name: Option<&'static str>,
+    /// `element` holds a layer's terms. Only a rank's own signature says so.
+    is_untyped: bool,
 }
 
 impl Signature {
@@ -75,7 +77,14 @@ impl Signature {
             count: count as u64,
             operation: Operation::UNKNOWN,
             element_name,
+            is_untyped: false,
         }
+    }
+
+    /// For a collective on so many `bytes`, whose meaning a layer sums up in `terms`.
+    #[inline]
+    pub fn untyped(kind: Kind, root: usize, bytes: usize, terms: u32) -> Self {
+        Self { element: terms, is_untyped: true, ..Self::new::<u8>(kind, root, bytes) }
     }
 
     /// For a collective over parts of these lengths.
@@ -113,6 +122,18 @@ impl Signature {
     /// Says how `theirs` differs from this.
     #[cold]
     pub fn contrast(&self, [our_rank, their_rank]: [usize; 2], theirs: &Self) -> String {
+        if self.is_untyped {
+            let difference = if self.kind != theirs.kind {
+                "called different collectives"
+            } else if self.root != theirs.root {
+                "given different roots"
+            } else if self.count != theirs.count {
+                "given different sizes"
+            } else {
+                "called different collectives, or given different types, operations or sizes"
+            };
+            return format!("ranks {our_rank} and {their_rank} have {difference}");
+        }
         if let (Some(our_name), Some(their_name)) = (self.operation.name(), theirs.operation.name())
             && self.agrees_with(&Self { operation: Operation::UNKNOWN, ..*theirs })
         {
@@ -181,6 +202,14 @@ impl Header {
     pub fn signature(&self) -> Option<Signature> {
         let Self { root, element, count, operation, .. } = *self;
         let &(kind, _) = KINDS.get(usize::from(self.kind))?;
-        Some(Signature { kind, root, element, count, operation, element_name: None })
+        Some(Signature {
+            kind,
+            root,
+            element,
+            count,
+            operation,
+            element_name: None,
+            is_untyped: false,
+        })
     }
 }

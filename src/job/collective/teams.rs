@@ -204,7 +204,13 @@ impl Teams {
     pub fn begin(&mut self, id: u64, signature: Signature) -> Result<Arc<Line>> {
         debug_assert!(!self.is_busy(id));
         self.outcome(id, u64::MAX)?;
-        Ok(Arc::clone(self.team(id)?.begin(signature)))
+        let team = self.team(id)?;
+        if team.running.is_some() {
+            return Err(Error::Mismatch(
+                "two threads have called collectives of one team at once".into(),
+            ));
+        }
+        Ok(Arc::clone(team.begin(signature)))
     }
 
     /// Takes a blocking collective as far as it will go, and returns whether it has finished.

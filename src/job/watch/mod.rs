@@ -34,7 +34,7 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 pub(super) struct WaitSite {
     what: &'static str,
     awaited: Awaited,
-    site: &'static Location<'static>,
+    site: Option<&'static Location<'static>>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +49,12 @@ impl WaitSite {
     #[track_caller]
     #[inline]
     pub fn here(what: &'static str, awaited: Awaited) -> Self {
-        Self { what, awaited, site: Location::caller() }
+        Self { what, awaited, site: Some(Location::caller()) }
+    }
+
+    /// For a call from another language, whose line is not known.
+    pub fn in_layer(what: &'static str, awaited: Awaited) -> Self {
+        Self { what, awaited, site: None }
     }
 }
 
@@ -223,7 +228,7 @@ impl Watch {
                 };
                 (rank, report::place(if self.is_finishing { "finish" } else { what }, tag, site))
             }
-            (None, Some(site)) => (None, report::place("a poll", None, site)),
+            (None, Some(site)) => (None, report::place("a poll", None, Some(site))),
             (None, None) => (None, String::new()),
         };
         let progress = self.progress(view, context);

@@ -6,9 +6,10 @@ use std::panic::Location;
 /// A line names no more of the ranks that are waited for.
 const MAX_AWAITED: usize = 8;
 
-pub(super) fn place(what: &str, tag: Option<u32>, site: &Location<'_>) -> String {
+pub(super) fn place(what: &str, tag: Option<u32>, site: Option<&Location<'_>>) -> String {
     let tag = tag.map(|tag| format!(" with tag {tag}")).unwrap_or_default();
-    format!("in {what}{tag} at {}:{}", site.file(), site.line())
+    let site = site.map(|site| format!(" at {}:{}", site.file(), site.line())).unwrap_or_default();
+    format!("in {what}{tag}{site}")
 }
 
 /// Makes one line of all ranks that say the same. Each has its words, and the rank that it waits for.

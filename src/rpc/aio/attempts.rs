@@ -13,10 +13,10 @@ use super::dialer::Connection;
 use crate::rpc::answer::Answer;
 use crate::rpc::client::{InboxTaker, Note, Order, Reader, Taker};
 use crate::rpc::procedure::Procedure;
-use crate::rpc::unwind::{lock, shielded};
 use crate::rpc::window::Window;
 use crate::rpc::wire::{AnswerCode, HEADER_BYTES, LONG_BYTES};
 use crate::rpc::{CallInfo, Error, Result};
+use crate::unwind::{lock, shielded};
 use crate::{Cause, Outcome};
 
 /// Gives the next encoded item of an upload, after room for a header.

@@ -102,7 +102,7 @@ impl Dialer {
         drop(stop);
         self.dialing.inspect(|&peer| self.driver.endpoint.disconnect(peer));
         if let Err(error) = outcome.and(self.driver.close().await) {
-            crate::rpc::unwind::warn(format_args!("a client has stopped: {error}"));
+            crate::rpc::warn(format_args!("a client has stopped: {error}"));
         }
     }
 

@@ -20,10 +20,10 @@ use crate::rpc::inbox::Inbox;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
 use crate::rpc::turns::{Place, Places};
-use crate::rpc::unwind::shielded;
 use crate::rpc::window::MAX_ITEMS;
 use crate::rpc::wire::{self, AnswerCode};
 use crate::rpc::{CallInfo, Rpc};
+use crate::unwind::shielded;
 use crate::{Builder, Request};
 
 /// A procedure whose first poll takes less than this is begun in its handler, where it can answer

@@ -16,8 +16,8 @@ use super::spinner::Spinner;
 use crate::rpc::client::{Calls, update};
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::server::Pending;
-use crate::rpc::unwind::{lock, warn};
-use crate::rpc::{Result, Rpc};
+use crate::rpc::{Result, Rpc, warn};
+use crate::unwind::lock;
 use crate::{Endpoint, Error};
 
 /// How long a close waits for its peers.

@@ -224,7 +224,7 @@ async fn serve(
 ) -> Result<()> {
     let told = async { drain_by.wait_for(Option::is_some).await.ok().and_then(|time| *time) };
     let deadline = driver.run_during(told).await.inspect_err(|error| {
-        crate::rpc::unwind::warn(format_args!("an endpoint of the server has stopped: {error}"));
+        crate::rpc::warn(format_args!("an endpoint of the server has stopped: {error}"));
     })?;
     let pending = driver.rpc.pending;
     driver.endpoint[pending].start_draining();

@@ -24,8 +24,8 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
 use super::{BoxFuture, ClientBuilder, ServerBuilder};
-use crate::rpc::unwind::lock;
 use crate::rpc::{CallInfo, Error, Result};
+use crate::unwind::lock;
 
 /// A call on its way through the layers. It dereferences to [`CallInfo`].
 pub struct Request {

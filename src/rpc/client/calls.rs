@@ -13,8 +13,8 @@ use crate::rpc::codec::Decoder;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::Interceptors;
-use crate::rpc::unwind::shielded;
 use crate::rpc::wire::{self, CREDIT_OR_CANCEL};
+use crate::unwind::shielded;
 use crate::{Context, Peer, State};
 
 pub(in crate::rpc) struct Calls {

@@ -18,7 +18,8 @@ use crate::Endpoint;
 use crate::rpc::codec::Message;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::mailbox::Mailbox;
-use crate::rpc::unwind::{shielded, warn};
+use crate::rpc::warn;
+use crate::unwind::shielded;
 
 const MAX_QUEUED_TASKS: usize = 1 << 16;
 /// How long a stopping thread goes on while calls still wait for room.

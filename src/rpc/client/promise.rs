@@ -12,7 +12,7 @@ use super::handle::Handle;
 use super::remote::Reader;
 use super::timer::Alarm;
 use crate::rpc::error::{Error, Result};
-use crate::rpc::unwind::lock;
+use crate::unwind::lock;
 
 /// The coming result of something started through a [`Handle`]: `.await` it, or
 /// [`wait`](Self::wait). Dropping it does not cancel the work, and loses no item of a stream.

@@ -9,7 +9,7 @@ use crate::rpc::codec::Decoder;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::mailbox::Mailbox;
-use crate::rpc::unwind::shielded;
+use crate::unwind::shielded;
 
 /// The key to an endpoint's calls, and their mailbox.
 #[derive(Default)]

@@ -6,7 +6,8 @@ use std::task::Waker;
 use std::time::Instant;
 
 use crate::Clock;
-use crate::rpc::unwind::{lock, shielded, warn};
+use crate::rpc::warn;
+use crate::unwind::{lock, shielded};
 
 /// A deadline, and a number that tells equal ones apart.
 pub(super) type Alarm = (Instant, u64);

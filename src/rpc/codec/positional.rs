@@ -13,7 +13,7 @@ use super::message::Discard;
 use super::ser::{Notes, Writing};
 use super::shapes::Shapes;
 use super::{Arguments, Flaw, Message};
-use crate::rpc::unwind::shielded;
+use crate::unwind::shielded;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Codec {

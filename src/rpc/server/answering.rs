@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::pending::{Excess, Pending, PendingCall};
 use super::token::{CallKey, Command};
 use crate::rpc::answer::Answer;
-use crate::rpc::unwind::shielded;
 use crate::rpc::wire::{self, AnswerCode, HEADER_BYTES, LATE_ANSWER, LONG_BYTES};
+use crate::unwind::shielded;
 use crate::{Context, Failure, Peer, Returned};
 
 /// Iterators are drawn from for about this long at a time. Then their items are sent.

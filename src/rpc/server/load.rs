@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::token::{Command, Token};
 use crate::rpc::mailbox::Mailbox;
-use crate::rpc::unwind::lock;
+use crate::unwind::lock;
 
 /// The default limits on one connection's pending calls, and on their bytes.
 pub(in crate::rpc) const DEFAULT_MAX_CALLS: usize = 1 << 14;

@@ -12,9 +12,9 @@ use crate::rpc::answer::Answer;
 use crate::rpc::error::Error;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{Interceptor, Interceptors, Observation};
-use crate::rpc::unwind::shielded;
 use crate::rpc::window::Window;
 use crate::rpc::wire::{AnswerCode, ONE_WAY};
+use crate::unwind::shielded;
 use crate::{Context, Peer};
 
 pub(in crate::rpc) struct Pending {

@@ -14,10 +14,10 @@ use crate::rpc::answer::Answer;
 use crate::rpc::codec::{Arguments, Message, Schema};
 use crate::rpc::intercept::Observation;
 use crate::rpc::procedure::{PING, Procedure};
-use crate::rpc::unwind::shielded;
 use crate::rpc::window::POLLED_ITEMS;
 use crate::rpc::wire::{self, ANSWER, AnswerCode, LONG_BYTES, NUMBER_BYTES};
 use crate::rpc::{Metadata, Rpc};
+use crate::unwind::shielded;
 use crate::{Builder, Event, Request, State};
 
 static NO_METADATA: Metadata = Metadata::new();

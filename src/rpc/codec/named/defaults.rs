@@ -15,7 +15,7 @@ use super::{Codec, bytes_of, names_and_values, parse, text_of};
 use crate::rpc::codec::fingerprint::{EMPTY, mix, mix_bytes};
 use crate::rpc::codec::shapes::Shape;
 use crate::rpc::codec::{Flaw, Message};
-use crate::rpc::unwind::shielded;
+use crate::unwind::shielded;
 
 /// Serde has no tuples or arrays with more elements than this, so a longer list can be cut short.
 const LONGEST_TUPLE: usize = 32;

@@ -1,0 +1,107 @@
+//! The thread that polls a [shared endpoint](super::SharedEndpoint) while the program does not.
+//!
+//! It keeps away while the program is busy with the endpoint, as every message would wake it.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::Endpoint;
+use crate::io::Spin;
+use crate::logging::log_now;
+
+/// How long the thread keeps away after the program has used the endpoint.
+const REST: Duration = Duration::from_micros(200);
+/// After finding the endpoint taken this often in a row, it sleeps until that is given up.
+const MAX_MISSES: u32 = 5;
+
+/// Locks a mutex if it is free, whether or not a thread has panicked with it.
+#[inline]
+pub(super) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+/// How the program's threads wake that thread.
+pub(super) struct Bell {
+    /// It is in a sleep that may not end by itself. Any use of the endpoint can change what it must watch.
+    is_asleep: AtomicBool,
+    ringing: UnixStream,
+    hearing: UnixStream,
+}
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        let (ringing, hearing) = UnixStream::pair()?;
+        ringing.set_nonblocking(true)?;
+        hearing.set_nonblocking(true)?;
+        Ok(Self { is_asleep: false.into(), ringing, hearing })
+    }
+
+    /// Is called whenever a thread of the program's has given the endpoint up.
+    #[inline]
+    pub fn on_unlocked(&self) {
+        fence(SeqCst);
+        if self.is_asleep.load(Relaxed) && self.is_asleep.swap(false, SeqCst) {
+            // This fails only if the socket is full, and the bell is then ringing anyway.
+            _ = (&self.ringing).write(&[1]);
+        }
+    }
+
+    /// The thread's work, which lasts until the endpoint is taken out.
+    pub fn serve(&self, slot: &Mutex<Option<Endpoint>>, descriptor: &OwnedFd) {
+        let mut misses = 0;
+        loop {
+            let Some(mut guard) = try_lock(slot) else {
+                misses += 1;
+                if misses >= MAX_MISSES {
+                    self.is_asleep.store(true, SeqCst);
+                    if try_lock(slot).is_none() {
+                        self.sleep(None, None);
+                    }
+                    self.is_asleep.store(false, SeqCst);
+                    misses = 0;
+                }
+                std::thread::sleep(REST);
+                continue;
+            };
+            let Some(endpoint) = guard.as_mut() else { return };
+            // Returned requests are left for the program.
+            let polled = endpoint.dispatcher.step(&endpoint.engine, Spin::No);
+            let timeout = match polled.and_then(|_| endpoint.time_to_sleep()) {
+                Ok(timeout) => timeout,
+                // The program's next poll fails in the same way.
+                Err(error) => return log_now!(Warn, "the progress thread has stopped: {error}"),
+            };
+            self.is_asleep.store(true, SeqCst);
+            drop(guard);
+            misses = 0;
+            self.sleep(Some(descriptor), timeout);
+            if !self.is_asleep.swap(false, SeqCst) {
+                std::thread::sleep(REST);
+            }
+        }
+    }
+
+    /// Sleeps until the bell rings, `descriptor` is readable, or `timeout` has passed.
+    fn sleep(&self, descriptor: Option<&OwnedFd>, timeout: Option<Duration>) {
+        let bell = self.hearing.as_fd();
+        let mut watched = [bell, descriptor.map_or(bell, AsFd::as_fd)]
+            .map(|each| PollFd::from_borrowed_fd(each, PollFlags::IN));
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        // Whatever ends the sleep, the caller looks again.
+        _ = rustix::event::poll(&mut watched, timeout.as_ref());
+        if !watched[0].revents().is_empty() {
+            _ = (&self.hearing).read(&mut [0; 64]);
+        }
+    }
+}
