@@ -40,11 +40,13 @@
 compile_error!("amcell needs a little-endian host, as plain data is sent as it lies in memory");
 
 mod account;
+mod borrowed;
 mod counters;
 mod endpoint;
 mod io;
 pub mod job;
 mod key;
+mod locator;
 mod logging;
 #[cfg(target_os = "linux")]
 mod mapping;
@@ -59,19 +61,23 @@ pub mod sim;
 pub mod splitc;
 mod thread;
 mod time;
+mod transfer;
 mod unwind;
 mod wire;
 
+pub use borrowed::Borrowed;
 /// The crate whose [`Pod`](bytemuck::Pod) says what is plain data.
 pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
     Args, Body, Builder, Clock, Context, Endpoint, EndpointGuard, Error, Event, Failure, Outcome,
     Payload, Reply, ReplyId, Request, RequestId, Result, Returned, SharedEndpoint, State, Wait,
+    Waiter,
 };
 pub use key::{
     Clients, Identity, Key, ParseClientsError, ParseKeyError, ParsePublicKeyError, PublicKey,
 };
+pub use locator::Locator;
 pub use peer::{Cause, Peer};
 pub use runtime::Waiting;
 pub use thread::spawn_thread;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 
+use crate::borrowed::Source;
 use crate::unwind::{lock, shielded};
 
 /// The pool holds this much, and beyond that a few of the buffer that it is offered.
@@ -36,17 +37,21 @@ struct Shared {
 pub enum Buffer {
     Owned(Vec<u8>),
     Shared(Bytes),
+    Borrowed(Source),
 }
 
-impl std::ops::Deref for Buffer {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        match self {
+impl Buffer {
+    #[inline(always)]
+    pub fn read<R>(&self, body: impl FnOnce(&[u8]) -> R) -> R {
+        let locked;
+        body(match self {
             Self::Owned(bytes) => bytes,
             Self::Shared(bytes) => bytes,
-        }
+            Self::Borrowed(source) => {
+                locked = lock(source);
+                &locked
+            }
+        })
     }
 }
 
@@ -113,6 +118,7 @@ impl Pool {
     pub fn retire(&self, buffer: Buffer) {
         match buffer {
             Buffer::Owned(bytes) => self.put(bytes),
+            Buffer::Borrowed(_) => {}
             Buffer::Shared(bytes) => {
                 lock(&self.0.retired).push(bytes);
                 self.0.has_retired.store(true, Ordering::Release);

@@ -82,9 +82,59 @@ fn play(part: &str, mut endpoint: Endpoint, job: Job, memory: Memory) {
             assert!(!words.is_direct(&endpoint, 1 - rank));
         }
         ("mapped", _) => add_in_mapped_memory(&mut endpoint, job, memory).unwrap(),
+        #[cfg(target_os = "linux")]
+        ("long" | "long-sandboxed", _) => {
+            move_long_blocks(&mut endpoint, job, part != "long").unwrap()
+        }
         _ => {}
     }
     job.finish(endpoint).unwrap();
+}
+
+/// Neighbours read each other's memory, unless a sandbox forbids that.
+#[cfg(target_os = "linux")]
+fn move_long_blocks(
+    endpoint: &mut Endpoint,
+    job: Job,
+    is_sandboxed: bool,
+) -> amcell::job::Result<()> {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+    const COUNT: usize = 600_001;
+    if is_sandboxed {
+        let (calls, refusal) =
+            ([(libc::SYS_process_vm_readv, Vec::new())], SeccompAction::Errno(libc::EPERM as u32));
+        let host = std::env::consts::ARCH.try_into().unwrap();
+        let filter = SeccompFilter::new(calls.into(), SeccompAction::Allow, refusal, host).unwrap();
+        seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
+    }
+    let (rank, size) = (job.rank(), job.size());
+    let of = |rank: usize| Vec::from_iter((0..COUNT).map(|index| index * (rank + 1)));
+    let (mut values, mut theirs) = (of(rank), vec![0; COUNT]);
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    job.send_receive_into(endpoint, 0, (next, &values), (previous, &mut theirs))?;
+    assert!(theirs == of(previous));
+    assert!(job.all_gather(endpoint, &values)? == Vec::from_iter((0..size).flat_map(of)));
+    job.all_reduce(endpoint, &mut values, op::sum)?;
+    assert!(values == of(size * (size + 1) / 2 - 1));
+    job.broadcast(endpoint, 1, &mut theirs)?;
+    assert!(theirs == of(0));
+    let has_crossed_as_cells = endpoint.counters().cells_received > COUNT as u64 / 5;
+    assert!(has_crossed_as_cells || !is_sandboxed);
+    Ok(())
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn long_blocks_cross_one_host_whole_even_where_a_sandbox_forbids_reading_them() {
+    for part in ["long", "long-sandboxed"] {
+        let command = rank_command();
+        let output = run("-n 4", &command.each_ref().map(String::as_str))
+            .env("AMCELL_TEST_RANK", part)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
 }
 
 /// Rank 0 owns the counters, and rank 3 has no shared memory.

@@ -5,7 +5,7 @@
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
 
-#[path = "suite/hostile_neighbour.rs"]
+#[path = "suite/io/hostile_neighbour.rs"]
 mod hostile_neighbour;
 
 use std::io::{BufRead, BufReader};

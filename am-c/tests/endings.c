@@ -29,6 +29,7 @@ int main(int argc, char **argv) {
     if (!strcmp(how, "operation")) (is_last ? shmem_long_max_reduce : shmem_long_sum_reduce)(SHMEM_TEAM_WORLD, &sum, &word, 1);
     if (!strcmp(how, "root")) shmem_long_broadcast(SHMEM_TEAM_WORLD, &sum, &word, 1, is_last ? me : 0);
     if (!strcmp(how, "skip")) is_last ? shmem_barrier_all() : (void)shmem_long_broadcast(SHMEM_TEAM_WORLD, &sum, &word, 1, 0);
+    if (!strcmp(how, "deadlock")) shmem_set_lock(&word), shmem_barrier_all();
     if (!strcmp(how, "hang")) is_last ? shmem_long_wait_until(&word, SHMEM_CMP_EQ, 1) : shmem_barrier_all();
     if (is_last) {
         if (!strcmp(how, "stack")) shmem_long_p(&local, 1, 0);

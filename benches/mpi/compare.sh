@@ -23,7 +23,7 @@ compare() {
         mpirun.openmpi --allow-run-as-root --oversubscribe -n 2 --bind-to hwthread --mca mpi_yield_when_idle 0 \
             --mca pml ob1 --mca btl "self,$3" --mca btl_tcp_if_include lo --mca osc "$4" "$scratch/collectives" </dev/null |
             jq -c --slurpfile ours "$scratch/ours" \
-                '. as $mpi | $ours[0][] | select(.name == $mpi.name and .size == $mpi.size) | .mpi_ns = $mpi.p50_ns'
+                '. as $mpi | $ours[0][] | select((.name | rtrimstr("-into")) == $mpi.name and .size == $mpi.size) | .mpi_ns = $mpi.p50_ns'
     done >"$scratch/rows"
     printf '%-20s %8s %12s %12s %8s\n' "$1" bytes "amcell, us" "MPI, us" ratio
     jq -rs 'def median(f): map(f) | sort | .[length / 2 | floor];

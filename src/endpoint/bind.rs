@@ -30,6 +30,9 @@ impl Builder {
     /// [`Error::Io`](crate::Error::Io) if no address can be bound, or the system refuses a thread or AF_XDP. After that the
     /// builder can try again.
     pub fn bind(&mut self, address: impl ToSocketAddrs) -> Result<Endpoint> {
+        if let Some((network, _)) = self.simulation.take() {
+            return self.bind_simulated(&network, address);
+        }
         let udp = self.bind_udp(address)?;
         self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None, true)
     }
@@ -40,6 +43,9 @@ impl Builder {
     /// # Errors
     /// As for [`bind`](Self::bind).
     pub fn bind_any(&mut self) -> Result<Endpoint> {
+        if let Some((network, host)) = self.simulation.take() {
+            return self.bind_simulated(&network, (host, 0));
+        }
         let any = [Ipv6Addr::UNSPECIFIED.into(), IpAddr::from(Ipv4Addr::UNSPECIFIED)];
         let mut udp = self.bind_udp(&any.map(|ip| SocketAddr::new(ip, 0))[..])?;
         let accepts = self.accepts_connections.unwrap_or(self.clients.is_some());
@@ -72,6 +78,14 @@ impl Builder {
             self.security.encrypts.get_or_insert(false);
         }
         self.assemble(transport, network.host(), None, true)
+    }
+
+    /// Has every way to bind use a `host` of a simulated network. It is for amcell's own tests of async
+    /// calls, which must keep tokio's clock in step with the network's.
+    #[doc(hidden)]
+    pub fn simulate(&mut self, network: Arc<Network>, host: IpAddr) -> &mut Self {
+        self.simulation = Some((network, host));
+        self
     }
 
     fn spend(&mut self) -> Self {

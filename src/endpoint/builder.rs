@@ -48,6 +48,7 @@ pub struct Builder {
     pub(super) close_timeout: Duration,
     pub(super) icmp_grace: Option<Duration>,
     pub(super) has_fast_path: bool,
+    pub(super) simulation: Option<(std::sync::Arc<crate::sim::Network>, std::net::IpAddr)>,
 }
 
 impl Default for Builder {
@@ -77,6 +78,7 @@ impl Default for Builder {
             close_timeout: Duration::from_secs(10),
             icmp_grace: None,
             has_fast_path: true,
+            simulation: None,
         }
     }
 }

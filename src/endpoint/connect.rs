@@ -144,6 +144,7 @@ impl Endpoint {
         let (connection, address, limit) =
             (state.connection, state.address, state.max_message_bytes);
         let is_encrypted = state.is_encrypted;
+        let uses_shared_memory = state.uses_shared_memory;
         let engine = &mut *self.engine.lock();
         let now = engine.read_clock();
         let opened = engine.protocol.open_channel(now, peer);
@@ -153,6 +154,7 @@ impl Endpoint {
         state.is_open = true;
         state.connection = connection;
         state.is_encrypted = is_encrypted;
+        state.uses_shared_memory = uses_shared_memory;
         let identity = engine.protocol.identity(channel);
         self.dispatcher.context.identities.extend(identity.map(|identity| (channel, identity)));
         Ok(channel)

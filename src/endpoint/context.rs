@@ -133,10 +133,10 @@ impl Context {
         Ok(())
     }
 
-    /// How many bytes of unconfirmed requests to `peer` lie beyond its window and its post queue.
+    /// How many bytes of unconfirmed requests to `peer` lie beyond its window.
     #[inline]
     pub fn excess_bytes(&self, peer: Peer) -> usize {
-        self.peers.get(peer).map_or(0, |state| state.excess_cells(self.post_cells) * PAYLOAD_BYTES)
+        self.peers.get(peer).map_or(0, |state| state.excess_cells() * PAYLOAD_BYTES)
     }
 
     /// Gives back a buffer that a handler has [kept](crate::Builder::on_request_owned), so that a later
@@ -298,6 +298,11 @@ impl Context {
     /// Whether `peer` is connected with [encryption](crate::Builder::encrypt).
     pub fn is_encrypted(&self, peer: Peer) -> bool {
         self.peers.get(peer).is_some_and(|state| state.is_encrypted)
+    }
+
+    /// Whether `peer` is connected through [shared memory](crate::Builder::shared_memory).
+    pub fn uses_shared_memory(&self, peer: Peer) -> bool {
+        self.peers.get(peer).is_some_and(|state| state.uses_shared_memory)
     }
 
     /// The longest message that can go to `peer`: the lower of the two sides' limits, or 0 if it

@@ -24,6 +24,7 @@ mod send;
 mod shared;
 mod state;
 mod wait;
+mod waiter;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Deref, DerefMut};
@@ -42,6 +43,7 @@ pub use returned::{Failure, Outcome, Returned};
 pub use shared::{EndpointGuard, SharedEndpoint};
 pub use state::State;
 pub use wait::Wait;
+pub use waiter::Waiter;
 
 use crate::counters::Counters;
 use crate::key::PublicKey;
@@ -90,9 +92,11 @@ impl Endpoint {
         self.idler = Idler::new(waiting, &self.clock);
     }
 
-    /// Whether traffic to `peer` goes through [shared memory](Builder::shared_memory).
-    pub fn uses_shared_memory(&self, peer: Peer) -> bool {
-        self.engine.inspect().protocol.route(peer).is_some_and(|route| route.ring.is_some())
+    /// The bytes that count against the limits on partly received messages, and on long replies. It is for
+    /// amcell's own tests.
+    #[doc(hidden)]
+    pub fn accounted_bytes(&self) -> [usize; 2] {
+        self.dispatcher.accounted_bytes()
     }
 
     /// How many messages have come by the fast path. It is for amcell's own tests.

@@ -13,6 +13,7 @@ use crate::wire::push_message;
 /// | `Vec<u8>` | the buffer itself, with no copy |
 /// | `&mut Vec<u8>` | the same, and a used buffer is left in its place, empty, to fill next |
 /// | [`bytes::Bytes`] | the buffer itself, so that its clones can go to many peers, or go again, with no copy |
+/// | [`&Borrowed`](crate::Borrowed) | a slice of the program's own, with no copy |
 ///
 /// A call that fails leaves a `&mut Vec<u8>` as it was. A `Bytes` is dropped by a poll, soon after its
 /// message has been confirmed.
@@ -81,6 +82,18 @@ mod sealed {
         #[inline]
         fn into_buffer(self, _: impl FnOnce() -> Vec<u8>) -> Buffer {
             Buffer::Shared(self)
+        }
+    }
+
+    impl Sealed for &crate::Borrowed<'_> {
+        #[inline]
+        fn parts(&self) -> impl Iterator<Item = &[u8]> {
+            [self.bytes()].into_iter()
+        }
+
+        #[inline]
+        fn into_buffer(self, _: impl FnOnce() -> Vec<u8>) -> Buffer {
+            Buffer::Borrowed(self.source())
         }
     }
 

@@ -26,6 +26,7 @@ pub(super) struct PeerState {
     /// The wake handlers are to run at its next confirmation.
     pub wants_room: bool,
     pub is_encrypted: bool,
+    pub uses_shared_memory: bool,
     pub max_message_bytes: usize,
     /// Requests whose answers have not been handled, staged ones included.
     pub unconfirmed: usize,
@@ -90,6 +91,7 @@ impl Peers {
             is_disconnected: false,
             wants_room: false,
             is_encrypted: false,
+            uses_shared_memory: false,
             max_message_bytes,
             unconfirmed: 0,
             confirmed: 0,
@@ -291,8 +293,8 @@ impl PeerState {
 
     /// How many of its unconfirmed cells lie beyond the window and `extra_cells`.
     #[inline]
-    pub fn excess_cells(&self, extra_cells: usize) -> usize {
-        self.unconfirmed_cells().saturating_sub(self.window.saturating_add(extra_cells))
+    pub fn excess_cells(&self) -> usize {
+        self.unconfirmed_cells().saturating_sub(self.window)
     }
 
     #[inline]

@@ -37,7 +37,7 @@ const FOLLOWER_SLEEP: Nanos = 10 * MILLISECOND;
 /// let shared = SharedEndpoint::new(endpoint)?;
 /// std::thread::scope(|scope| {
 ///     scope.spawn(|| shared.lock()?.request(peer, COUNT, ()));
-///     shared.lock()?.wait_until(None, |context| context[count] == 1).map(drop)
+///     shared.lock()?.wait_until(None, |context| context[count] == 1)
 /// })?;
 /// # Ok::<(), amcell::Error>(())
 /// ```
@@ -49,6 +49,9 @@ struct Inner {
     /// How many threads are blocked on that lock, and how many have had it after being blocked.
     blocked: AtomicUsize,
     handovers: AtomicUsize,
+    /// How many threads have given the endpoint up in the middle of a wait.
+    aside: AtomicUsize,
+    is_taken: AtomicBool,
     waker: Waker,
     has_leader: AtomicBool,
     followers: AtomicUsize,
@@ -63,7 +66,7 @@ struct Inner {
 /// keep other threads out for as long as they last.
 pub struct EndpointGuard<'a> {
     inner: &'a Inner,
-    /// It is `None` only in the drop.
+    /// It is `None` only while the thread stands aside.
     slot: Option<MutexGuard<'a, Option<Endpoint>>>,
     /// Whether something may have changed that a follower waits for.
     has_news: bool,
@@ -81,6 +84,8 @@ impl SharedEndpoint {
             endpoint: Mutex::new(Some(endpoint)),
             blocked: 0.into(),
             handovers: 0.into(),
+            aside: 0.into(),
+            is_taken: false.into(),
             has_leader: false.into(),
             followers: 0.into(),
             news: Mutex::new(0),
@@ -111,12 +116,18 @@ impl SharedEndpoint {
         self.0.guard(try_lock(&self.0.endpoint)?).ok()
     }
 
-    /// Takes the endpoint out, as to finish a job. Its thread ends, and later calls fail.
+    /// Takes the endpoint out, as to finish a job. Its thread ends, and waits and later calls fail.
     ///
     /// # Errors
     /// As for [`lock`](Self::lock).
     pub fn take(&self) -> Result<Endpoint> {
         let mut guard = self.lock()?;
+        self.0.is_taken.store(true, Relaxed);
+        // Each wait ends with the endpoint in hand, so that its caller can take back what it has lent.
+        while self.0.aside.load(Relaxed) > 0 && std::process::id() == self.0.process {
+            guard.has_news = true;
+            _ = guard.stand_aside(|| std::thread::sleep(Duration::from_micros(100)));
+        }
         guard.slot.as_mut().and_then(|slot| slot.take()).ok_or(Error::Taken)
     }
 }
@@ -130,7 +141,7 @@ impl Drop for SharedEndpoint {
 impl Inner {
     #[inline]
     fn guard<'a>(&'a self, slot: MutexGuard<'a, Option<Endpoint>>) -> Result<EndpointGuard<'a>> {
-        if slot.is_none() {
+        if self.is_taken.load(Relaxed) {
             return Err(Error::Taken);
         }
         Ok(EndpointGuard { inner: self, slot: Some(slot), has_news: true })
@@ -140,21 +151,19 @@ impl Inner {
     fn lock(&self) -> Result<EndpointGuard<'_>> {
         match try_lock(&self.endpoint) {
             Some(slot) => self.guard(slot),
-            None => self.lock_when_free(),
+            None if std::process::id() == self.process => self.guard(self.lock_when_free()),
+            None => Err(io::Error::other("another thread had the endpoint at the fork").into()),
         }
     }
 
     #[cold]
-    fn lock_when_free(&self) -> Result<EndpointGuard<'_>> {
-        if std::process::id() != self.process {
-            return Err(io::Error::other("another thread had the endpoint at the fork").into());
-        }
+    fn lock_when_free(&self) -> MutexGuard<'_, Option<Endpoint>> {
         self.blocked.fetch_add(1, SeqCst);
         self.waker.wake_by_ref();
         let slot = lock(&self.endpoint);
         self.blocked.fetch_sub(1, SeqCst);
         self.handovers.fetch_add(1, SeqCst);
-        self.guard(slot)
+        slot
     }
 
     #[inline]
@@ -166,10 +175,10 @@ impl Inner {
     }
 }
 
-/// A count that goes up with each message that is handled, and with each request that is confirmed.
+/// A count that goes up whenever handlers run, and with each request that is confirmed.
 #[inline]
 fn arrivals(endpoint: &Endpoint) -> u64 {
-    endpoint.dispatcher.messages_handled + endpoint.peers.requests_settled
+    endpoint.dispatcher.handlers_run + endpoint.peers.requests_settled
 }
 
 impl EndpointGuard<'_> {
@@ -180,12 +189,12 @@ impl EndpointGuard<'_> {
     /// [`Error::TimedOut`], [`Error::Taken`], and [`Error::Io`] if the socket is broken.
     #[inline]
     pub fn wait_until(
-        mut self,
+        &mut self,
         timeout: Option<Duration>,
         mut done: impl FnMut(&mut Context) -> bool,
-    ) -> Result<Self> {
+    ) -> Result<()> {
         let mut deadline = None;
-        while !done(&mut self) {
+        while !done(self) {
             self.flush();
             let after = |timeout| self.clock.now().saturating_add(nanos(timeout));
             let deadline = *deadline.get_or_insert_with(|| timeout.map_or(NEVER, after));
@@ -193,15 +202,15 @@ impl EndpointGuard<'_> {
             if !self.inner.has_leader.load(Relaxed) {
                 return self.lead(deadline, done);
             }
-            self = self.follow(deadline)?;
+            self.follow(deadline)?;
         }
         self.flush();
         self.has_news = true;
-        Ok(self)
+        Ok(())
     }
 
     #[inline]
-    fn lead(mut self, deadline: Nanos, mut done: impl FnMut(&mut Context) -> bool) -> Result<Self> {
+    fn lead(&mut self, deadline: Nanos, mut done: impl FnMut(&mut Context) -> bool) -> Result<()> {
         /// Gives the lead up even if `done` panics. That is before the endpoint is unlocked.
         struct Lead<'a>(&'a AtomicBool);
         impl Drop for Lead<'_> {
@@ -213,7 +222,7 @@ impl EndpointGuard<'_> {
         inner.has_leader.store(true, Relaxed);
         let _lead = Lead(&inner.has_leader);
         loop {
-            let handled = arrivals(&self);
+            let handled = arrivals(self);
             let (mut is_done, mut has_polled) = (false, false);
             self.has_news = true;
             self.drive(deadline, |endpoint, _| {
@@ -228,26 +237,26 @@ impl EndpointGuard<'_> {
                     || has_news && inner.followers.load(Relaxed) > 0)
             })?;
             if is_done {
-                return Ok(self);
+                return Ok(());
             }
             self.flush();
             if self.clock.now() >= deadline {
                 return Err(Error::TimedOut);
             }
-            self.has_news = arrivals(&self) != handled;
+            self.has_news = arrivals(self) != handled;
             let handovers = inner.handovers.load(SeqCst);
-            drop(self);
-            // The lock is not fair, so this thread could otherwise take it straight back.
-            while inner.blocked.load(SeqCst) > 0 && inner.handovers.load(SeqCst) == handovers {
-                std::thread::yield_now();
-            }
-            self = inner.lock()?;
+            self.stand_aside(|| {
+                // The lock is not fair, so this thread could otherwise take it straight back.
+                while inner.blocked.load(SeqCst) > 0 && inner.handovers.load(SeqCst) == handovers {
+                    std::thread::yield_now();
+                }
+            })?;
         }
     }
 
     /// Sleeps until there is news.
     #[cold]
-    fn follow(mut self, deadline: Nanos) -> Result<Self> {
+    fn follow(&mut self, deadline: Nanos) -> Result<()> {
         let left = deadline.checked_sub(self.clock.now()).filter(|&left| left > 0);
         let sleep = Duration::from_nanos(left.ok_or(Error::TimedOut)?.min(FOLLOWER_SLEEP));
         let inner = self.inner;
@@ -257,14 +266,33 @@ impl EndpointGuard<'_> {
         }
         inner.followers.fetch_add(1, SeqCst);
         let seen = *lock(&inner.news);
-        drop(self);
-        let woken =
-            inner.on_news.wait_timeout_while(lock(&inner.news), sleep, |news| *news == seen);
-        drop(woken.unwrap_or_else(PoisonError::into_inner));
-        inner.followers.fetch_sub(1, SeqCst);
-        let mut guard = inner.lock()?;
-        guard.has_news = false;
-        Ok(guard)
+        self.stand_aside(|| {
+            let woken =
+                inner.on_news.wait_timeout_while(lock(&inner.news), sleep, |news| *news == seen);
+            drop(woken.unwrap_or_else(PoisonError::into_inner));
+            inner.followers.fetch_sub(1, SeqCst);
+        })
+    }
+
+    /// Lets other threads have the endpoint during `pause`. Fails if one of them wants to take it out.
+    #[cold]
+    fn stand_aside(&mut self, pause: impl FnOnce()) -> Result<()> {
+        let inner = self.inner;
+        inner.aside.fetch_add(1, Relaxed);
+        self.unlock();
+        pause();
+        self.slot = Some(try_lock(&inner.endpoint).unwrap_or_else(|| inner.lock_when_free()));
+        inner.aside.fetch_sub(1, Relaxed);
+        if inner.is_taken.load(Relaxed) { Err(Error::Taken) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn unlock(&mut self) {
+        self.slot = None;
+        self.inner.bell.on_unlocked();
+        if self.has_news {
+            self.inner.tell_followers();
+        }
     }
 }
 
@@ -287,11 +315,7 @@ impl DerefMut for EndpointGuard<'_> {
 impl Drop for EndpointGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.slot = None;
-        self.inner.bell.on_unlocked();
-        if self.has_news {
-            self.inner.tell_followers();
-        }
+        self.unlock();
     }
 }
 

@@ -5,16 +5,15 @@ use bytemuck::{bytes_of, pod_read_unaligned};
 use super::bootstrap;
 use super::collective::{ABORT, AGREE, Header, PIECE, Teams};
 use super::error::{Error, Result};
-use super::roster::Roster;
-use super::tagged::{
-    ACCEPT, CREDIT, DATA, DECLINE, Envelope, OFFER, Pattern, SHORT, Senders, Transfers,
-};
+use super::roster::{Owner, Roster};
+use super::tagged::{CREDIT, Envelope, OFFER, SHORT, Senders, Tagged};
 use super::watch::{ANSWER, ASK, View, Watch};
-use crate::{Body, Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
+use crate::transfer::{self, Pattern, Transfers};
+use crate::{Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
 
 pub(super) const INTRODUCE: RequestId<u64> = RequestId::named("amcell.job.introduce");
 
-/// In an abort, this stands for all tagged messages in place of a team.
+/// In an abort, this stands for all tagged messages and transfers in place of a team.
 const TAGGED: u64 = u64::MAX;
 
 /// The receipt for a message of up to this length waits for the next message in the other direction.
@@ -24,7 +23,7 @@ const MAX_DEFERRED_BYTES: usize = 4 << 10;
 pub(super) struct Layer {
     pub roster: Roster,
     pub teams: Teams,
-    pub transfers: Transfers,
+    pub tagged: Tagged,
     pub watch: Watch,
     /// Whether the job was joined through a launcher, and is not simulated.
     pub is_launched: bool,
@@ -59,13 +58,13 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         }
     });
 
-    for id in [SHORT, OFFER, ACCEPT, DECLINE, CREDIT] {
+    for id in [SHORT, OFFER, CREDIT] {
         builder.on_request_with(
             id,
             key,
-            move |Layer { roster, transfers, .. }, mut request, bytes| {
+            move |Layer { roster, tagged, .. }, mut request, bytes| {
                 if let Some(rank) = roster.rank_of(request.peer()) {
-                    transfers.on_request((roster, &mut request), rank, (id, bytes));
+                    tagged.on_request((roster, &mut request), rank, (id, bytes));
                 }
                 if bytes.len() <= MAX_DEFERRED_BYTES {
                     request.confirm_later();
@@ -73,16 +72,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
             },
         );
     }
-    builder.on_request_landing(
-        DATA,
-        key,
-        |layer, _, head| layer.transfers.place(head),
-        |layer, _, [id, _]: [u64; 2], body| {
-            if let Body::Landed(bytes) = body {
-                layer.transfers.on_landed(id, bytes);
-            }
-        },
-    );
+    transfer::install(builder, key);
 
     builder.on_request_with(ASK, key, |layer, request, question| {
         if let Some(rank) = layer.roster.rank_of(request.peer()) {
@@ -99,7 +89,6 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
 
     builder.on_wake_with(key, |layer, context| {
         layer.teams.progress_all(&mut layer.roster, context);
-        layer.transfers.on_wake(&layer.roster, context);
         layer.with_view(|watch, view| watch.on_wake(view, context));
     });
     builder.on_event_with(key, |layer, context, event| {
@@ -111,6 +100,22 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
     });
     builder.intercept_returned_with(key, Layer::on_returned);
     key
+}
+
+impl transfer::Host for Layer {
+    type Owner = Owner;
+
+    #[inline]
+    fn transfers(&mut self) -> &mut Transfers<Owner> {
+        &mut self.roster.transfers
+    }
+
+    fn on_ended(&mut self, context: &mut Context, owner: Owner) {
+        match owner {
+            Owner::Team(id) => self.teams.progress(&mut self.roster, context, id),
+            Owner::Tagged(id) => self.tagged.on_transfer_ended(&self.roster, context, id),
+        }
+    }
 }
 
 impl Layer {
@@ -128,7 +133,7 @@ impl Layer {
         piece: Option<Vec<u8>>,
     ) {
         if let Some((rank, header)) = self.roster.rank_of(peer).zip(header) {
-            self.teams.on_message(rank, header, piece);
+            self.teams.on_message(rank, header, piece, self.roster.size());
             self.teams.progress(&mut self.roster, context, header.team);
         }
     }
@@ -142,7 +147,8 @@ impl Layer {
 
     fn abort(&mut self, context: &mut Context, team: u64, number: u64, why: String) {
         if team == TAGGED {
-            self.transfers.fail(&why);
+            self.tagged.fail(&why);
+            self.roster.transfers.fail(context);
         } else {
             self.teams.on_abort(team, number, why);
             self.teams.progress(&mut self.roster, context, team);
@@ -153,15 +159,16 @@ impl Layer {
         self.roster.lost.push((rank, cause));
         self.excuse();
         self.teams.progress_all(&mut self.roster, context);
-        let Self { roster, teams, transfers, .. } = self;
-        transfers.fail_each(|senders| Self::check_senders(roster, teams, senders).err());
+        let Self { roster, teams, tagged, .. } = self;
+        tagged.fail_each(|senders| Self::check_senders(roster, teams, senders).err());
     }
 
     fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
         let is_among =
             |ids: &[RequestId<[u8]>]| ids.iter().any(|id| id.number() == returned.handler());
-        let (is_collective, is_tagged) =
-            (is_among(&[AGREE, PIECE]), is_among(&[SHORT, OFFER, ACCEPT, DECLINE, CREDIT, DATA]));
+        let is_collective = is_among(&[AGREE, PIECE]);
+        let is_tagged =
+            is_among(&[SHORT, OFFER, CREDIT]) || transfer::has_handler(returned.handler());
         let team = Header::of(returned.bytes()).filter(|_| is_collective).map(|it| it.team);
         // The loss of a rank has its own event. Any other refusal leaves a gap that nothing fills, even
         // if the call that sent the message has returned.
@@ -194,8 +201,8 @@ impl Layer {
     /// Describes the first waiting message that matches `pattern`. `from` is the job rank of the pattern's
     /// sender. Fails if no message waits and a sender has gone.
     pub fn probe(&self, from: Option<usize>, pattern: Pattern) -> Result<Option<Envelope>> {
-        self.transfers.check()?;
-        match self.transfers.probe(pattern) {
+        self.tagged.check()?;
+        match self.tagged.probe(pattern) {
             None => {
                 Self::check_senders(&self.roster, &self.teams, Senders::new(from, pattern.team))
                     .map(|()| None)

@@ -23,7 +23,6 @@ mod delivery;
 mod element;
 mod error;
 mod layer;
-mod members;
 pub mod op;
 mod pending;
 mod roster;
@@ -38,7 +37,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use accesses::Accesses;
-pub use calls::{Untyped, Waiter};
+pub use calls::Untyped;
 pub use combine::Combine;
 pub use error::{Error, Result};
 pub use pending::Pending;
@@ -48,9 +47,8 @@ pub use team::Team;
 use crate::sim::Network;
 use crate::{Builder, Context, Endpoint, State};
 use bootstrap::Directory;
-use collective::{Line, WHOLE_JOB};
+use collective::{Line, Members, WHOLE_JOB};
 use layer::{INTRODUCE, Layer};
-use members::Members;
 use waiting::{wait_in_context, watched};
 use watch::{Awaited, WaitSite};
 
@@ -185,7 +183,7 @@ impl Job {
         }
         let limits =
             endpoint[key].roster.peers.iter().flatten().map(|&it| endpoint.max_message_bytes(it));
-        let message_bytes = limits.fold(roster::piece_bytes(size), usize::min);
+        let message_bytes = limits.fold(roster::message_bytes(size), usize::min);
         let Layer { roster, teams, watch, .. } = &mut endpoint[key];
         roster.message_bytes = roster.message_bytes.max(message_bytes);
         teams.insert(WHOLE_JOB, Line::new(Members::new(roster, (0..size).collect(), rank)));
@@ -243,6 +241,15 @@ impl Job {
         }
     }
 
+    /// Has so many of this rank's latest `requests` not count as progress in hang reports, nor in
+    /// [`quiesce`](Self::quiesce). It is for a wait that asks another rank again and again.
+    pub fn discount_requests(self, context: &mut Context, requests: u64) {
+        let sent = context.requests_sent();
+        if let Ok(Layer { roster, .. }) = context.state_mut(self.key) {
+            roster.own_requests = roster.own_requests.saturating_add(requests).min(sent);
+        }
+    }
+
     /// Sets how long the whole job may go without progress before one rank writes a *hang report*, which
     /// says where each rank is waiting. `None` turns these reports off. Give all ranks the same timeout.
     /// It is 300 s unless `AMCELL_HANG_TIMEOUT` says otherwise.
@@ -266,6 +273,12 @@ impl Job {
     ) -> Result<()> {
         context.state_mut(self.key)?.watch.reporter = Some(Box::new(reporter));
         Ok(())
+    }
+
+    /// The bytes of the messages that wait here for a receive or a collective. It is for amcell's own tests.
+    #[doc(hidden)]
+    pub fn waiting_bytes(self, context: &Context) -> usize {
+        context[self.key].tagged.waiting_bytes() + context[self.key].teams.waiting_bytes()
     }
 
     /// Has every barrier of this rank, in any team, complete a layer's `accesses` first.

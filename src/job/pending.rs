@@ -84,7 +84,7 @@ impl<R> Pending<R> {
                 let waiting = WaitSite::here(self.what, Awaited::Rank(rank, tag));
                 watched(endpoint, key, waiting, |endpoint| {
                     wait(endpoint, key, |_, _| Ok(self.delivery.has_come()))
-                        .inspect_err(|_| endpoint[key].transfers.cancel(id))?;
+                        .inspect_err(|_| endpoint[key].tagged.cancel(id))?;
                     let sent_to = rank.filter(|_| is_send);
                     sent_to.map_or(Ok(()), |rank| send_all_to(endpoint, key, rank))
                 })?;

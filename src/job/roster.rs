@@ -2,13 +2,20 @@
 
 use super::accesses::Outstanding;
 use super::error::{Error, Result};
+use crate::transfer::Transfers;
 use crate::{Cause, Context, Peer, RequestId};
 
-/// The longest message in a job of `size` ranks. The upper limit holds 256 KiB and a header, which stay
-/// in a CPU's cache. Large jobs use less, so that one message from every rank at once is well within the
-/// endpoint's memory for reassembly.
-pub(super) fn piece_bytes(size: usize) -> usize {
-    ((64 << 20) / size).clamp(32 << 10, 257 << 10)
+/// The longest message in a job of `size` ranks, transfers aside. Large jobs use less, so that one from every
+/// rank at once takes little memory.
+pub(super) fn message_bytes(size: usize) -> usize {
+    ((64 << 20) / size).clamp(32 << 10, 65 << 10)
+}
+
+/// What a transfer belongs to: a team's collective, or a tagged send or receive, by their IDs.
+#[derive(Clone, Copy)]
+pub(super) enum Owner {
+    Team(u64),
+    Tagged(u64),
 }
 
 #[derive(Default)]
@@ -29,6 +36,7 @@ pub(super) struct Roster {
     pub own_requests: u64,
     /// The accesses of other layers, which barriers complete.
     pub outstanding: Outstanding,
+    pub transfers: Transfers<Owner>,
 }
 
 impl Roster {
@@ -58,7 +66,14 @@ impl Roster {
         context.check_peer(peer).map(|()| peer).map_err(|error| Error::of_sending(rank, error))
     }
 
-    /// How many requests the program has sent, its tagged messages included.
+    /// The error for a transfer with `rank` that has failed.
+    #[cold]
+    pub fn transfer_error(&self, context: &Context, rank: usize) -> Error {
+        let given_up = || Error::Aborted(format!("rank {rank} has given up a transfer"));
+        self.live_peer(context, rank).err().unwrap_or_else(given_up)
+    }
+
+    /// How many requests the program has sent, with its tagged messages and all transfers.
     pub fn program_requests(&self, context: &Context) -> u64 {
         context.requests_sent() - self.own_requests
     }
@@ -66,7 +81,6 @@ impl Roster {
     /// Queues a request. One to a rank that has gone is dropped, as the loss has its own event.
     #[inline]
     pub fn post(&self, cx: &mut Context, to: usize, id: RequestId<[u8]>, parts: [&[u8]; 2]) {
-        debug_assert!(parts[0].len() + parts[1].len() <= self.message_bytes);
         let peer = self.peers[to].expect("only ranks that have been introduced are sent anything");
         let queued = cx.enqueue(peer, id, parts);
         debug_assert!(matches!(queued, Ok(()) | Err(crate::Error::Disconnected { .. })));

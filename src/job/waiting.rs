@@ -3,31 +3,31 @@
 use super::error::{Error, Result};
 use super::layer::Layer;
 use super::watch::WaitSite;
-use crate::{Context, Endpoint, State};
+use crate::{Context, Endpoint, State, Waiter};
 
 /// Runs `body`, during which a report says that this rank is `waiting`.
 #[inline]
-pub(super) fn watched<R, E: From<Error>>(
-    endpoint: &mut Endpoint,
+pub(super) fn watched<W: Waiter, R, E: From<Error>>(
+    waiter: &mut W,
     key: State<Layer>,
     waiting: WaitSite,
-    body: impl FnOnce(&mut Endpoint) -> Result<R, E>,
+    body: impl FnOnce(&mut W) -> Result<R, E>,
 ) -> Result<R, E> {
-    endpoint.state_mut(key).map_err(Error::from)?.watch.enter(waiting);
-    let outcome = body(endpoint);
-    endpoint[key].watch.leave();
+    waiter.endpoint().state_mut(key).map_err(Error::from)?.watch.enter(waiting);
+    let outcome = body(waiter);
+    waiter.endpoint()[key].watch.leave();
     outcome
 }
 
 /// Polls until `is_done` says so or fails, or until nobody is left who could end the wait.
 #[inline]
 pub(super) fn wait_in_context<E: From<Error>>(
-    endpoint: &mut Endpoint,
+    waiter: &mut impl Waiter,
     key: State<Layer>,
     mut is_done: impl FnMut(&mut Context) -> Result<bool, E>,
 ) -> Result<(), E> {
     let mut outcome = Ok(());
-    let waited = endpoint.wait().keep_returned().until(|context| {
+    let waited = waiter.until(|context| {
         match is_done(context) {
             Ok(false) if !context[key].watch.is_stranded => return false,
             Ok(false) => outcome = Err(Error::Stranded.into()),
@@ -43,11 +43,11 @@ pub(super) fn wait_in_context<E: From<Error>>(
 /// As [`wait_in_context`], for the layer's own conditions.
 #[inline]
 pub(super) fn wait(
-    endpoint: &mut Endpoint,
+    waiter: &mut impl Waiter,
     key: State<Layer>,
     mut is_done: impl FnMut(&mut Layer, &mut Context) -> Result<bool>,
 ) -> Result<()> {
-    wait_in_context(endpoint, key, |context| context.with_state(key, &mut is_done)?)
+    wait_in_context(waiter, key, |context| context.with_state(key, &mut is_done)?)
 }
 
 /// Polls until what has been sent to a job rank has left. Otherwise the rest would leave only at the

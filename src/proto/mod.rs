@@ -4,7 +4,6 @@
 //! time go in. Datagrams come out through a [`DatagramSink`], and cells for the handlers as
 //! [`Turn`]s. [`Protocol`] says who may call what.
 
-mod admission;
 mod assembly;
 mod channel;
 mod connection;
@@ -14,8 +13,6 @@ mod lanes;
 mod link;
 mod receive;
 mod recovery;
-mod refusals;
-mod room;
 mod setup;
 mod table;
 #[cfg(test)]
@@ -39,13 +36,12 @@ pub(crate) use turn::{Opened, Turn, TurnInput};
 use crate::counters::Counters;
 use crate::key::{Clients, Identity, Secret};
 use crate::peer::Peer;
-use crate::route::{DatagramSink, Route};
+use crate::route::DatagramSink;
 use crate::time::Nanos;
 use crate::wire::{Burst, Framing};
-use admission::Applicant;
 use handshake::{Cookies, Handshake, JoinQueue};
 use lanes::{ActivePeers, Budget};
-use refusals::RefusalLog;
+use setup::{Applicant, RefusalLog};
 use table::Table;
 use timers::Timers;
 use turn_queue::TurnQueue;
@@ -267,10 +263,6 @@ impl Protocol {
 
     pub fn channels(&self) -> impl Iterator<Item = &Channel> {
         self.table.channels()
-    }
-
-    pub fn route(&self, peer: Peer) -> Option<&Route> {
-        self.channel(peer).map(|_| self.table.connection(peer.index()).route())
     }
 
     /// The counters of one channel, with the round trip of its connection.

@@ -61,6 +61,7 @@ pub(crate) struct Opened {
     /// The first channel of its connection.
     pub connection: Peer,
     pub is_encrypted: bool,
+    pub uses_shared_memory: bool,
 }
 
 impl Protocol {
@@ -157,6 +158,7 @@ impl Protocol {
             max_message_bytes: theirs.max_message_bytes as usize,
             connection: self.table[first].channel.peer(),
             is_encrypted: theirs.features.encrypts(),
+            uses_shared_memory: connection.route().ring.is_some(),
         };
         // Channels that the peer has opened meanwhile have been waiting for this.
         for further in Vec::from_iter(self.table.further_channels(slot)) {

@@ -121,6 +121,14 @@ impl Rpc {
         Ok(())
     }
 
+    /// A way to read the calls and the bytes that count against those two limits, over all connections. It
+    /// is for amcell's own tests.
+    #[doc(hidden)]
+    pub fn gauge(self, context: &Context) -> impl Fn() -> [usize; 2] + Send + use<> {
+        let load = std::sync::Arc::clone(&context[self.pending].load);
+        move || load.calls_and_bytes()
+    }
+
     /// Has `interceptor` see each call that this endpoint makes from now on.
     ///
     /// # Errors

@@ -154,7 +154,8 @@ impl Memory {
             (part.type_tag, access.may_be_direct() && shared.segment(part, access.at).is_some());
         let (peer, is_local) =
             (shared.targets[rank].peer, shared.job.is_some_and(|job| job.rank() == rank));
-        let wants_reply = self.counter != PLAIN || access.action == Action::Get;
+        let wants_reply =
+            self.counter != PLAIN || !matches!(access.destination, Destination::Nowhere);
         let mut message = std::mem::take(&mut shared.message);
         let most = match count {
             0 | 1 => 1,
@@ -205,7 +206,9 @@ impl Memory {
                 let (message, wants_reply) = ([&message, values], header.wants_reply == 1);
                 self.send(endpoint, rank, peer, message, wants_reply, access.destination)?;
             }
-            if let Destination::Local(_, offset) = &mut access.destination {
+            if let Destination::Local(_, offset) | Destination::Foreign(offset, _) =
+                &mut access.destination
+            {
                 *offset += piece.len() * size;
             }
             done = piece.end;
@@ -299,24 +302,18 @@ impl Memory {
         job.wait_until(endpoint, what, rank, |context| is_done(&context[self.key], context))
     }
 
-    /// Asks for a reply from each rank whose last access will give none.
-    pub(super) fn ping_unfenced(self, endpoint: &mut Endpoint) -> Result<()> {
-        let plain = Self { counter: PLAIN, ..self };
-        let mut outcome = Ok(());
-        for rank in 0..endpoint.state(self.key)?.targets.len() {
-            let target = &endpoint[self.key].targets[rank];
-            if target.unfenced_since.is_none() {
-                continue;
-            }
-            let peer = target.peer;
-            let ping = [bytes_of(&PING), &[]];
-            // Sending may poll, so a barrier must still find the accesses unfenced until it has returned.
-            if let Err(error) = plain.send(endpoint, rank, peer, ping, true, Destination::Nowhere) {
-                endpoint[self.key].take_unfenced(rank);
-                outcome = outcome.and(Err(error));
-            }
+    /// Asks `rank` for a reply, if its last access will give none.
+    #[inline]
+    pub(super) fn ping(self, endpoint: &mut Endpoint, rank: usize) -> Result<()> {
+        let target = &endpoint[self.key].targets[rank];
+        if target.unfenced_since.is_none() {
+            return Ok(());
         }
-        outcome
+        let (plain, peer) = (Self { counter: PLAIN, ..self }, target.peer);
+        // Sending may poll, so a barrier must still find the accesses unfenced until it has returned.
+        let sent =
+            plain.send(endpoint, rank, peer, [bytes_of(&PING), &[]], true, Destination::Nowhere);
+        sent.inspect_err(|_| _ = endpoint[self.key].take_unfenced(rank))
     }
 }
 
@@ -329,21 +326,14 @@ impl Shared {
         body: &[u8],
         destination: Destination,
     ) -> Result<()> {
-        match destination {
-            Destination::Nowhere | Destination::Fetched => {
-                Ok(self.heap.execute(neighbour, header, body, &mut self.fetched)?)
-            }
-            Destination::Local(..) => {
-                let mut read = std::mem::take(&mut self.fetched);
-                let outcome = self
-                    .heap
-                    .execute(neighbour, header, body, &mut read)
-                    .map_err(Error::from)
-                    .and_then(|()| self.land(destination, &read));
-                read.clear();
-                self.fetched = read;
-                outcome
-            }
+        let mut read = std::mem::take(&mut self.fetched);
+        let mut outcome =
+            self.heap.execute(neighbour, header, body, &mut read).map_err(Error::from);
+        if !matches!(destination, Destination::Fetched) {
+            outcome = outcome.and_then(|()| self.land(destination, &read));
+            read.clear();
         }
+        self.fetched = read;
+        outcome
     }
 }

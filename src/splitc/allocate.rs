@@ -1,6 +1,5 @@
 //! The collective allocation and release of regions.
 
-use std::any::{TypeId, type_name};
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
@@ -8,11 +7,11 @@ use bytemuck::{Pod, Zeroable};
 use super::Memory;
 use super::access::PIECE_BYTES;
 use super::error::{Error, Result};
-use super::heap::Part;
+use super::heap::{Part, type_tag};
 use super::region::{Layout, Mapped, Region, Spread};
 use super::replicated::Replicated;
-use super::segment::{Locator, Process, Segment};
-use crate::{Endpoint, RequestId, job};
+use super::segment::{Process, Segment};
+use crate::{Endpoint, Locator, job};
 
 /// What a rank says as it allocates. The type also tells this collective from any other.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,10 +40,6 @@ struct Free(u32);
 struct Replicate {
     terms: [u64; 2],
     has_memory: u64,
-}
-
-fn type_tag<T>() -> u32 {
-    RequestId::<()>::named(type_name::<T>()).number() ^ size_of::<T>() as u32
 }
 
 fn disagreement() -> Error {
@@ -134,38 +129,26 @@ impl Memory {
                 && job.peer(endpoint, rank).is_ok_and(|it| endpoint.uses_shared_memory(it))
         };
         let has_neighbours = is_mapped && (0..job.size()).any(|rank| is_neighbour(endpoint, rank));
-        let (mut locator, mut _descriptor) = (Locator::default(), None);
-        let memory = bytes.and_then(|bytes| {
+        let mut file = None;
+        let part = bytes.and_then(|bytes| {
             if !is_mapped {
-                return Some((
-                    bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<u128>())).ok()?,
-                    None,
-                ));
+                let words = bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<u128>())).ok()?;
+                return Some(Part::new::<T>(length, words, None));
             }
             let segment;
-            (segment, locator, _descriptor) = Segment::new(bytes, has_neighbours)?;
-            Some((Vec::new(), Some(segment)))
+            (segment, file) = Segment::new(bytes, has_neighbours)?;
+            let shared_by = has_neighbours.then(Process::current);
+            Some(Part { shared_by, ..Part::new::<T>(length, Vec::new(), Some(segment)) })
         });
+        let locator = file.as_ref().and_then(|file| Locator::of(file).ok()).unwrap_or_default();
         let terms = [type_tag.into(), is_mapped.into(), shape[0], shape[1]];
         let ours =
-            Allocate { terms, length: length as u64, has_memory: memory.is_some().into(), locator };
+            Allocate { terms, length: length as u64, has_memory: part.is_some().into(), locator };
 
         // The part is in place before this rank speaks, as others may use it once they have heard.
         let heap = &mut endpoint[self.key].heap;
-        let number = heap.last_region.checked_add(1).ok_or(Error::CannotAllocate)?;
-        heap.last_region = number;
-        let part = |(words, segment)| Part {
-            words,
-            segment,
-            neighbours: Vec::new(),
-            shared_by: has_neighbours.then(Process::current),
-            type_id: TypeId::of::<T>(),
-            type_tag,
-            element_bytes: size_of::<T>(),
-            length,
-            lengths: Vec::new(),
-        };
-        heap.parts.extend(memory.map(|memory| (number, part(memory))));
+        let number = heap.next_region().ok_or(Error::CannotAllocate)?;
+        heap.parts.extend(part.map(|part| (number, part)));
         let has_memory = |theirs: &Allocate| {
             theirs.has_memory != 0 && theirs.length <= (isize::MAX as usize / size_of::<T>()) as u64
         };
@@ -195,7 +178,7 @@ impl Memory {
             .and_modify(|it| (it.lengths, it.neighbours) = (lengths, neighbours));
         if is_mapped {
             shared.has_mapped = true;
-            // The descriptor stays open until every neighbour has used it. A barrier would not do here, as
+            // The file stays open until every neighbour has used it. A barrier would not do here, as
             // it can fail at one rank alone, for an earlier access.
             job.all_reduce(endpoint, &mut [Opened(0)], |first, _| first)
                 .inspect_err(|_| _ = endpoint[self.key].heap.parts.remove(&number))?;

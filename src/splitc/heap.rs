@@ -1,6 +1,6 @@
 //! This rank's part of every region, and the checked execution of accesses to it.
 
-use std::any::TypeId;
+use std::any::{TypeId, type_name};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -10,6 +10,7 @@ use super::element::{Adder, adder};
 use super::error::AccessRefusal;
 use super::segment::{Process, Segment};
 use super::wire::{AccessHeader, Action, CONTIGUOUS, INDEXED, STRIDED};
+use crate::RequestId;
 
 /// No honest access reads more than this, and a stride of 0 could ask for any amount.
 const MAX_ACCESS_BYTES: usize = 1 << 20;
@@ -29,9 +30,29 @@ pub(super) struct Part {
     pub length: usize,
     /// How many elements each rank has.
     pub lengths: Vec<usize>,
+    pub is_writable: bool,
+}
+
+pub(super) fn type_tag<T>() -> u32 {
+    RequestId::<()>::named(type_name::<T>()).number() ^ size_of::<T>() as u32
 }
 
 impl Part {
+    pub fn new<T: 'static>(length: usize, words: Vec<u128>, segment: Option<Segment>) -> Self {
+        Self {
+            words,
+            segment,
+            neighbours: Vec::new(),
+            shared_by: None,
+            type_id: TypeId::of::<T>(),
+            type_tag: type_tag::<T>(),
+            element_bytes: size_of::<T>(),
+            length,
+            lengths: Vec::new(),
+            is_writable: true,
+        }
+    }
+
     /// Whether this process has the segments from a `fork`. The parent and its neighbours go on changing
     /// them, whereas all the child's other memory is as it was at the fork.
     #[inline]
@@ -58,9 +79,11 @@ impl Part {
     /// Copies `bytes` to the offset `at` in this rank's part, if they fit.
     #[inline]
     pub fn write(&mut self, at: usize, bytes: &[u8]) -> Option<()> {
-        (at + bytes.len() <= self.length * self.element_bytes).then(|| match &self.segment {
-            Some(segment) => segment.write(at, bytes),
-            None => self.bytes_mut()[at..][..bytes.len()].copy_from_slice(bytes),
+        (self.is_writable && at + bytes.len() <= self.length * self.element_bytes).then(|| {
+            match &self.segment {
+                Some(segment) => segment.write(at, bytes),
+                None => self.bytes_mut()[at..][..bytes.len()].copy_from_slice(bytes),
+            }
         })
     }
 
@@ -77,11 +100,17 @@ impl Part {
         &mut bytemuck::cast_slice_mut(&mut self.words)[..self.length * self.element_bytes]
     }
 
-    /// The bytes, if a message can land in them without leaving an element half written between
+    /// These `bytes`, if a message can land in them without leaving an element half written between
     /// two polls. It lands in multiples of 8 bytes.
     #[inline]
-    pub fn bytes_to_land_in(&mut self) -> Option<&mut [u8]> {
-        (fits_word(self.element_bytes) && self.segment.is_none()).then(|| self.bytes_mut())
+    pub fn landing_place(&mut self, bytes: Range<usize>) -> Option<&mut [u8]> {
+        if !fits_word(self.element_bytes) || !self.is_writable {
+            None
+        } else if self.segment.is_none() {
+            self.bytes_mut().get_mut(bytes)
+        } else {
+            self.segment.as_mut()?.landing_place(bytes)
+        }
     }
 }
 
@@ -115,12 +144,17 @@ pub(super) fn apply(action: Action, add: Option<Adder>, target: &mut [u8], opera
 pub(super) struct Heap {
     pub parts: BTreeMap<u32, Part>,
     /// Region numbers start at 1 and are never reused, so a stale pointer finds nothing.
-    pub last_region: u32,
+    last_region: u32,
     /// Bytes stored here that no `store_sync` has counted yet.
     pub stored_bytes: usize,
 }
 
 impl Heap {
+    pub fn next_region(&mut self) -> Option<u32> {
+        self.last_region = self.last_region.checked_add(1)?;
+        Some(self.last_region)
+    }
+
     /// Unmaps the parts of a rank that has gone. Accesses to them then go by message, and fail. Otherwise
     /// a loop on a word that the rank was to change would never end.
     pub fn unmap(&mut self, rank: usize) {
@@ -137,7 +171,7 @@ impl Heap {
             self.parts.get_mut(&header.region).filter(|it| it.type_tag == header.type_tag)?;
         let start = usize::try_from(header.index).ok()?.checked_mul(part.element_bytes)?;
         let length = (header.count as usize).checked_mul(part.element_bytes)?;
-        part.bytes_to_land_in()?.get_mut(start..)?.get_mut(..length)
+        part.landing_place(start..start.checked_add(length)?)
     }
 
     /// Finishes a put of which `bytes` have landed in its [place](Self::place_of).
@@ -187,7 +221,8 @@ impl Heap {
             return Err(AccessRefusal::WrongType);
         }
         let length = neighbour.map_or(part.length, |rank| part.lengths[rank]);
-        let mut is_inside = count * size <= MAX_ACCESS_BYTES;
+        let mut is_inside =
+            count * size <= MAX_ACCESS_BYTES && (part.is_writable || action == Action::Get);
         if is_inside {
             selection.for_each_run(|run| is_inside &= run.end <= length);
         }
@@ -292,17 +327,7 @@ mod tests {
     #[test]
     fn the_owner_refuses_any_bad_access_and_changes_nothing() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let part = Part {
-            words: vec![0; 8],
-            segment: None,
-            neighbours: Vec::new(),
-            shared_by: None,
-            type_id: TypeId::of::<u64>(),
-            type_tag: 1,
-            element_bytes: 8,
-            length: 15,
-            lengths: Vec::new(),
-        };
+        let part = Part { type_tag: 1, ..Part::new::<u64>(15, vec![0; 8], None) };
         let mut heap = Heap { parts: [(1, part)].into(), ..Heap::default() };
         let mut outcomes = [0; 4];
         for _ in 0..200_000 {

@@ -1,22 +1,41 @@
 //! One rank's part of a mapped region. Other processes use it at the same time, so it is only ever
 //! seen as atomic words.
+#![allow(unsafe_code)]
 
+use std::fs::File;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use crate::Locator;
 #[cfg(target_os = "linux")]
 use crate::mapping::Mapping;
 
 pub(super) enum Segment {
-    /// It has a word more at its end, with the token by which neighbours know it.
     #[cfg(target_os = "linux")]
     Shared(Mapping),
     Private(Box<[AtomicU64]>),
+    Foreign(Foreign),
 }
 
-/// How a neighbour finds a segment: a process ID, a descriptor there, and a token. It is all zeros
-/// for a private one.
-pub(super) type Locator = [u64; 3];
+/// The program's own memory. Only an access within one word need happen at once, so others are plain copies.
+pub(super) struct Foreign(&'static [AtomicU64]);
+
+impl Foreign {
+    /// # Safety
+    /// As for [`Memory::expose`](super::Memory::expose).
+    pub unsafe fn new(start: *mut u8, bytes: usize) -> Self {
+        // SAFETY: the caller has promised that.
+        Self(unsafe { std::slice::from_raw_parts(start.cast(), bytes / 8) })
+    }
+
+    /// Where these `bytes` start, if they are in range and more than a word.
+    #[inline]
+    fn run(&self, bytes: Range<usize>) -> Option<*mut u8> {
+        let start = self.0.as_ptr().cast::<u8>().cast_mut().wrapping_add(bytes.start);
+        (bytes.len() > 8 && bytes.end <= size_of_val(self.0)).then_some(start)
+    }
+}
 
 /// Tells a process from those that it descends from by `fork`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,45 +53,34 @@ impl Process {
 }
 
 impl Segment {
-    /// Makes a zeroed segment, which neighbours can open for as long as the descriptor is kept.
-    pub fn new(
-        bytes: usize,
-        has_neighbours: bool,
-    ) -> Option<(Self, Locator, Option<std::os::fd::OwnedFd>)> {
+    /// Makes a zeroed segment, which neighbours can open for as long as the file is kept.
+    pub fn new(bytes: usize, has_neighbours: bool) -> Option<(Self, Option<File>)> {
         // The allocator is asked first even for a shared segment. Shared memory can be made in any size,
         // and one that is too large would only get the process killed when it is used.
         let private = bytemuck::try_zeroed_slice_box(bytes.div_ceil(8)).ok()?;
         #[cfg(target_os = "linux")]
-        if has_neighbours
-            && let (Ok((file, mapping)), Ok(token)) =
-                (Mapping::create(private.len() + 1), getrandom::u64())
-        {
-            mapping.words()[private.len()].store(token, SeqCst);
-            let locator =
-                [std::process::id().into(), std::os::fd::AsRawFd::as_raw_fd(&file) as u64, token];
-            return Some((Self::Shared(mapping), locator, Some(file)));
+        if has_neighbours && let Ok((file, mapping)) = Mapping::create(private.len().max(1)) {
+            return Some((Self::Shared(mapping), Some(file.into())));
         }
         let _ = has_neighbours;
-        Some((Self::Private(private), [0; 3], None))
+        Some((Self::Private(private), None))
     }
 
     /// Maps a neighbour's segment of so many `bytes`, if the system allows that.
-    pub fn open([process, descriptor, token]: Locator, bytes: usize) -> Option<Self> {
+    pub fn open(locator: Locator, bytes: usize) -> Option<Self> {
         #[cfg(target_os = "linux")]
-        {
-            // In another PID namespace the path leads to some other process's file. Hence the checks of
-            // its name and its token.
-            let (path, words) = (format!("/proc/{process}/fd/{descriptor}"), bytes.div_ceil(8));
-            std::fs::read_link(&path)
-                .ok()?
-                .to_str()
-                .filter(|it| it.starts_with("/memfd:amcell"))?;
-            let file = std::fs::File::options().read(true).write(true).open(path).ok()?;
-            let mapping = Mapping::open(file, &[words + 1]).ok()?;
-            (mapping.words()[words].load(SeqCst) == token).then_some(Self::Shared(mapping))
-        }
+        return Mapping::open(locator.open()?, &[bytes.div_ceil(8).max(1)]).ok().map(Self::Shared);
         #[cfg(not(target_os = "linux"))]
-        None.inspect(|_| _ = (process, descriptor, token, bytes))
+        None.inspect(|_| _ = (locator, bytes))
+    }
+
+    /// These `bytes`, if a message can land in them. The part must be writable.
+    #[inline]
+    pub fn landing_place(&mut self, bytes: Range<usize>) -> Option<&mut [u8]> {
+        let Self::Foreign(foreign) = self else { return None };
+        let length = bytes.len();
+        // SAFETY: they are in range, and the program must leave alone what another rank is writing.
+        Some(unsafe { std::slice::from_raw_parts_mut(foreign.run(bytes)?, length) })
     }
 
     #[inline]
@@ -81,11 +89,18 @@ impl Segment {
             #[cfg(target_os = "linux")]
             Self::Shared(mapping) => mapping.words(),
             Self::Private(words) => words,
+            Self::Foreign(foreign) => foreign.0,
         }
     }
 
     /// Fills `bytes` from the offset `at` on.
     pub fn read(&self, at: usize, bytes: &mut [u8]) {
+        if let Self::Foreign(foreign) = self
+            && let Some(start) = foreign.run(at..at + bytes.len())
+        {
+            // SAFETY: they are in range, and the program must not change what another rank is reading.
+            return unsafe { start.copy_to(bytes.as_mut_ptr(), bytes.len()) };
+        }
         let (head, rest) = bytes.split_at_mut((at.wrapping_neg() % 8).min(bytes.len()));
         let ((middle, tail), words) = (rest.as_chunks_mut::<8>(), &self.words()[at.div_ceil(8)..]);
         if !head.is_empty() {
@@ -105,6 +120,12 @@ impl Segment {
 
     /// Copies `bytes` to the offset `at`.
     pub fn write(&self, at: usize, bytes: &[u8]) {
+        if let Self::Foreign(foreign) = self
+            && let Some(start) = foreign.run(at..at + bytes.len())
+        {
+            // SAFETY: as in `landing_place`.
+            return unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) };
+        }
         let (head, rest) = bytes.split_at((at.wrapping_neg() % 8).min(bytes.len()));
         let ((middle, tail), words) = (rest.as_chunks::<8>(), &self.words()[at.div_ceil(8)..]);
         fence(SeqCst);

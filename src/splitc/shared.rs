@@ -28,6 +28,15 @@ pub(super) enum Destination {
     Fetched,
     /// In this rank's part of a region, at an offset in bytes.
     Local(u32, usize),
+    /// From one address up to another, which the program has set aside until the access is done.
+    Foreign(usize, usize),
+}
+
+impl Destination {
+    #[inline]
+    pub fn at(start: *mut u8, bytes: usize) -> Self {
+        Self::Foreign(start.expose_provenance(), start.addr() + bytes)
+    }
 }
 
 pub(super) struct AwaitedReply {
@@ -49,6 +58,8 @@ pub(super) struct Target {
     pub peer: Peer,
     /// Accesses that will get replies, oldest first.
     pub awaited: VecDeque<AwaitedReply>,
+    /// How many such accesses have ended.
+    pub answered: u64,
     /// If the last accesses wanted no reply, so that nothing on its way will show that they are done: the
     /// [epoch](Shared::epoch) of the first of them.
     pub unfenced_since: Option<u64>,
@@ -168,6 +179,7 @@ impl Shared {
             self.targets.push(Target {
                 peer,
                 awaited: VecDeque::new(),
+                answered: 0,
                 unfenced_since: None,
                 signalled: 0,
             });
@@ -204,7 +216,7 @@ impl Shared {
     /// messages.
     #[inline]
     pub fn segment<'a, T>(&self, part: &'a Part, pointer: GlobalPtr<T>) -> Option<&'a Segment> {
-        let (own, rank) = (part.segment.as_ref()?, pointer.rank());
+        let (own, rank) = (part.segment.as_ref().filter(|_| part.is_writable)?, pointer.rank());
         if self.job?.rank() == rank {
             return Some(own);
         }
@@ -284,22 +296,39 @@ impl Shared {
     #[inline]
     fn place_of_answer(&mut self, peer: Peer) -> Option<&mut [u8]> {
         let oldest = self.targets[self.rank_of(peer)?].awaited.front()?;
-        let Destination::Local(region, offset) = oldest.destination else { return None };
-        self.heap.parts.get_mut(&region)?.bytes_to_land_in()?.get_mut(offset..)
+        self.place_of(oldest.destination)
+    }
+
+    #[inline]
+    #[allow(unsafe_code)]
+    fn place_of(&mut self, destination: Destination) -> Option<&mut [u8]> {
+        match destination {
+            Destination::Local(region, offset) => {
+                let part = self.heap.parts.get_mut(&region)?;
+                part.landing_place(offset..part.length * part.element_bytes)
+            }
+            // SAFETY: only unsafe calls name such a destination, and their callers vouch for it.
+            Destination::Foreign(start, end) => Some(unsafe {
+                std::slice::from_raw_parts_mut(
+                    std::ptr::with_exposed_provenance_mut(start),
+                    end - start,
+                )
+            }),
+            Destination::Nowhere | Destination::Fetched => None,
+        }
     }
 
     #[inline]
     fn on_answer(&mut self, peer: Peer, was_awaited: bool, answer: Result<&[u8]>) {
-        let awaited = self
-            .rank_of(peer)
-            .filter(|_| was_awaited)
-            .and_then(|rank| self.targets[rank].awaited.pop_front());
-        let AwaitedReply { counter, destination, .. } =
-            awaited.inspect(|_| self.awaited -= 1).unwrap_or(AwaitedReply {
-                counter: PLAIN,
-                destination: Destination::Nowhere,
-                since: 0,
-            });
+        let (mut counter, mut destination) = (PLAIN, Destination::Nowhere);
+        if was_awaited
+            && let Some(rank) = self.rank_of(peer)
+            && let Some(awaited) = self.targets[rank].awaited.pop_front()
+        {
+            self.awaited -= 1;
+            self.targets[rank].answered += 1;
+            AwaitedReply { counter, destination, .. } = awaited;
+        }
         match counter {
             PLAIN => {}
             BLOCKING => self.blocking -= 1,
@@ -321,6 +350,10 @@ impl Shared {
             Destination::Local(region, offset) => {
                 let part = self.heap.parts.get_mut(&region).ok_or(AccessRefusal::Freed)?;
                 part.write(offset, bytes).ok_or(AccessRefusal::OutOfRange)?;
+            }
+            Destination::Foreign(..) => {
+                let place = self.place_of(destination).and_then(|it| it.get_mut(..bytes.len()));
+                place.ok_or(AccessRefusal::OutOfRange)?.copy_from_slice(bytes);
             }
         }
         Ok(())

@@ -38,7 +38,10 @@ impl Memory {
     /// of a handle with its own counter are left for its `sync`, or for a barrier.
     #[track_caller]
     pub fn quiet(self, endpoint: &mut Endpoint) -> Result<()> {
-        let pinged = self.ping_unfenced(endpoint);
+        let mut pinged = Ok(());
+        for rank in 0..endpoint.state(self.key)?.targets.len() {
+            pinged = pinged.and(self.ping(endpoint, rank));
+        }
         self.await_until(endpoint, "sync", None, |shared, _| Ok(shared.awaited == 0))?;
         endpoint[self.key].report(PLAIN).and(pinged)
     }

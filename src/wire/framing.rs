@@ -160,6 +160,16 @@ impl<'a> Datagram<'a> {
         LinkCell::base_of(&self.cells[0], lane)
     }
 
+    /// Checks every header, and the CRC-10 of the first cell.
+    #[inline(always)]
+    pub fn check_link_cell(&self) -> Result<(), Flaw> {
+        if self.has_right_headers && have_valid_crcs(&self.cells[..1]) {
+            Ok(())
+        } else {
+            Err(flaw_of(self.cells))
+        }
+    }
+
     /// Checks every header and CRC-10.
     #[inline(always)]
     pub fn check(&self) -> Result<(), Flaw> {

@@ -164,8 +164,20 @@ pub(crate) fn run_length(cells: &[Cell]) -> usize {
 /// As [`run_length`], and only as far as the cells are continued.
 #[inline]
 pub(crate) fn continued_run_length(cells: &[Cell]) -> usize {
+    let Some(first) = cells.first() else { return 0 };
+    // In the middle of a long message they all belong, which a loop with no branch shows sooner.
+    if (first.flow() & SEQUENCE_MASK) as usize + cells.len() <= SEQUENCE_MASK as usize + 1
+        && cells[cells.len() - 1].is_continued()
+    {
+        let flows = cells.iter().zip(usize::from(first.flow())..);
+        if flows.fold(0, |wrong, (cell, flow)| wrong | cell.departure_from_continued(flow as u16))
+            == 0
+        {
+            return cells.len();
+        }
+    }
     let belongs = |&(index, cell): &(usize, &Cell)| {
-        (cell.flow() == cells[0].flow_after(index)) & cell.is_continued()
+        (cell.flow() == first.flow_after(index)) & cell.is_continued()
     };
     cells.iter().enumerate().take_while(belongs).count()
 }

@@ -1,7 +1,7 @@
 //! The messages of jobs and global memory.
 #![no_main]
 
-#[path = "../suite/hostile_job.rs"]
+#[path = "../suite/job/hostile.rs"]
 mod hostile_job;
 
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {

@@ -1,7 +1,7 @@
 //! What a neighbour can write to shared memory.
 #![no_main]
 
-#[path = "../suite/hostile_neighbour.rs"]
+#[path = "../suite/io/hostile_neighbour.rs"]
 mod hostile_neighbour;
 
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {

@@ -2,7 +2,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../suite/hostile.rs"]
+#[path = "../suite/proto/hostile.rs"]
 mod hostile;
 
 libfuzzer_sys::fuzz_target!(|script: &[u8]| hostile::play(script, |_| {}));

@@ -2,7 +2,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../suite/hostile_rpc.rs"]
+#[path = "../suite/rpc/hostile.rs"]
 mod hostile_rpc;
 
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {

@@ -1,18 +1,11 @@
-//! OpenSHMEM's requests, and of its heap's size.
+//! The size of OpenSHMEM's heap. Its accesses are those of global memory, which `job` covers.
 #![no_main]
-#![allow(dead_code)]
 
-#[path = "../../am-c/src/shmem/atomics.rs"]
-mod atomics;
-#[path = "../../am-c/src/shmem/hostile.rs"]
-mod hostile;
-#[path = "../../am-c/src/shmem/memory.rs"]
-mod memory;
-#[path = "../../am-c/src/shmem/serving.rs"]
-mod serving;
 #[path = "../../am-c/src/shmem/size.rs"]
 mod size;
 
-libfuzzer_sys::fuzz_target!(|script: &[u8]| {
-    let _ = hostile::play(script);
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    if let Some(bytes) = size::parse_size(text) {
+        assert!(bytes.is_multiple_of(1 << 16) && (1..1 << 57).contains(&bytes));
+    }
 });

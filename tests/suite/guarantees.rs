@@ -8,7 +8,7 @@ use std::path::Path;
 use amcell::cell::VirtualCircuit;
 use amcell::{Cause, Endpoint, Error, Failure, Key, RequestId};
 
-use crate::hostile::reseal;
+use crate::proto::hostile::reseal;
 use crate::rig::{ECHO, ECHOED, NOTE, PATIENCE, Rig, idle, logging, millis, returned};
 
 /// Adds all the Rust files under `folder` to `text`.

@@ -5,11 +5,15 @@ use std::path::Path;
 use crate::guarantees::read_all;
 
 /// Each may use only those before it.
-const CORE: &str = "time unwind thread logging mapping account pool peer key wire counters record route \
+const CORE: &str = "time unwind thread logging locator mapping account borrowed pool peer key wire counters record route \
                     proto io runtime sim endpoint";
 /// All that a layer may use besides the crate's root. `unwind` and `mapping` know nothing of endpoints.
-const LAYERS: [(&str, &str); 3] =
-    [("rpc", "cell sim unwind"), ("job", "cell sim unwind"), ("splitc", "cell job mapping")];
+const LAYERS: [(&str, &str); 4] = [
+    ("rpc", "cell sim unwind"),
+    ("transfer", "unwind"),
+    ("job", "cell sim transfer unwind"),
+    ("splitc", "cell job mapping"),
+];
 
 /// Asserts that the code of `module` names no other module than those `allowed`.
 fn check(module: &str, allowed: &[&str]) {

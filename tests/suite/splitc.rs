@@ -612,3 +612,54 @@ fn a_get_may_overlap_its_own_destination() {
         });
     }
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn exposed_memory_is_accessed_as_a_region_and_a_constant_part_refuses_every_change() {
+    use amcell::splitc::Atomic;
+
+    let network = Network::new(1, Faults::hostile());
+    let ranks = Job::simulate(&network, 2, Memory::install, |mut endpoint, job, memory| {
+        let mut own = [vec![5_u64; 50_000], vec![9; 2]];
+        let [open, constant] = own.each_mut().map(|part| &raw mut part[..]);
+        // SAFETY: the vectors are not touched again until the endpoint has gone.
+        let (open, constant) = unsafe {
+            (
+                memory.expose(&mut endpoint, open, true)?,
+                memory.expose(&mut endpoint, constant, false)?,
+            )
+        };
+        job.barrier(&mut endpoint)?;
+        let (other, mut old, mut all) = (1 - job.rank(), 0, vec![0; 50_000]);
+        memory.put_slice(&mut endpoint, open.at(other, 1), &[6; 49_999])?;
+        // SAFETY: both outlast the wait below.
+        unsafe {
+            memory.start_atomic(
+                &mut endpoint,
+                open.at(other, 0),
+                Atomic::CompareAndSwap([5, 4]),
+                &raw mut old,
+            )?;
+            memory.start_get(&mut endpoint, &raw mut all[..], open.at(other, 0))?;
+            memory.start_atomic(
+                &mut endpoint,
+                open.at(other, 0),
+                Atomic::Or(3),
+                std::ptr::null_mut(),
+            )?;
+        }
+        let mark = memory.mark(&mut endpoint, other)?.unwrap();
+        endpoint.poll_until(|context| mark.is_reached(context).unwrap())?;
+        assert!(memory.mark(&mut endpoint, other)?.is_none());
+        assert!((old, all[0]) == (5, 4) && all[1..] == [6; 49_999]);
+        for rank in 0..2 {
+            assert!(memory.write(&mut endpoint, constant.at(rank, 0), 1).is_err());
+            assert!(memory.write_slice(&mut endpoint, constant.at(rank, 0), &[1, 1]).is_err());
+            assert_eq!(memory.read(&mut endpoint, constant.at(rank, 1))?, 9);
+        }
+        job.finish(endpoint)?;
+        assert!(own[0][..2] == [7, 6] && own[1] == [9, 9]);
+        Ok::<(), amcell::splitc::Error>(())
+    });
+    ranks.unwrap().into_iter().for_each(Result::unwrap);
+}

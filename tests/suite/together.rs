@@ -6,8 +6,8 @@ use amcell::sim::Faults;
 use amcell::{Body, Cause, RequestId};
 
 use crate::modes::Mode;
+use crate::proto::throughput::path;
 use crate::rig::{ECHO, ECHOED, NOTE, Rig, idle, millis, seeds};
-use crate::throughput::path;
 
 /// Its head is the offset at which the rest lands.
 const WRITE: RequestId<[u8]> = RequestId::named("write");

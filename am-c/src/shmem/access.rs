@@ -54,8 +54,8 @@ impl Shape {
 
 impl Place {
     #[inline]
-    fn offset(self, bytes: isize) -> Self {
-        Self(self.0.wrapping_add_signed(bytes as i64))
+    fn moved(self, bytes: isize) -> Self {
+        Self { offset: self.offset.wrapping_add_signed(bytes), ..self }
     }
 }
 
@@ -72,7 +72,7 @@ impl Pe {
         let span = call.bytes(call.bytes(shape.count - 1, stride.unsigned_abs()), shape.size);
         let before = if stride < 0 { span } else { 0 };
         self.place(call, address.wrapping_sub(before), span + shape.size, wanted)
-            .offset(before as isize)
+            .moved(before as isize)
     }
 
     /// Returns whether it has gone by message.
@@ -100,7 +100,7 @@ impl Pe {
         let mut batch = self.batch_for(call, place, rank);
         for [to, from] in shape.offsets() {
             // SAFETY: as above.
-            batch.put(place.offset(to), unsafe {
+            batch.put(place.moved(to), unsafe {
                 std::slice::from_raw_parts(source.offset(from), shape.size)
             });
         }
@@ -182,7 +182,7 @@ extern "C" fn amcell_shmem_get(
     let mut batch = pe.batch_for(call, place, rank);
     shape
         .offsets()
-        .for_each(|[to, from]| batch.get(place.offset(from), dest.wrapping_offset(to), shape.size));
+        .for_each(|[to, from]| batch.get(place.moved(from), dest.wrapping_offset(to), shape.size));
     batch.finish(is_blocking);
 }
 

@@ -4,7 +4,7 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::{MutexGuard, PoisonError};
 
 use super::allocator::Allocator;
-use super::collectives::{Collective, Terms};
+use super::collectives::Collective;
 use super::ending::Call;
 use super::heap;
 use super::pe::Pe;
@@ -16,7 +16,7 @@ impl Pe {
 
     fn block_at(&self, offset: Option<usize>) -> *mut u8 {
         offset.map_or(null_mut(), |offset| {
-            with_exposed_provenance_mut(self.memory.heap.start + offset)
+            with_exposed_provenance_mut(self.memory.heap().start + offset)
         })
     }
 }
@@ -40,7 +40,7 @@ extern "C" fn amcell_shmem_allocate(
         // SAFETY: it has just been allocated.
         unsafe { block.write_bytes(0, bytes) };
     }
-    Collective::new(pe, call, &pe.world, Terms::Allocate { bytes, alignment }).barrier();
+    Collective::new(pe, call, &pe.world, ("allocate", bytes, alignment)).barrier();
     block
 }
 
@@ -51,7 +51,7 @@ extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *
         return amcell_shmem_allocate(call, 1, bytes, 1, false);
     }
     let pe = Pe::get(call);
-    let offset = block.addr().wrapping_sub(pe.memory.heap.start);
+    let offset = block.addr().wrapping_sub(pe.memory.heap().start);
     let resized = match bytes {
         0 => pe.allocator().free(offset).map(|length| (length, None)),
         _ => pe.allocator().resize(offset, bytes),
@@ -60,7 +60,7 @@ extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *
         call.fail(format_args!("{block:p} is no block of the symmetric heap, or has been freed"))
     });
     let (all, moved) =
-        (Collective::new(pe, call, &pe.world, Terms::Resize { bytes, offset }), pe.block_at(moved));
+        (Collective::new(pe, call, &pe.world, ("resize", bytes, offset)), pe.block_at(moved));
     all.barrier();
     if !moved.is_null() {
         // SAFETY: both are in the heap, and no PE uses either between the barriers.

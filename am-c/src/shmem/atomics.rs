@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use bytemuck::{Pod, Zeroable};
+use amcell::splitc;
+use bytemuck::{Pod, pod_read_unaligned};
 
 use super::memory::Use;
 
@@ -16,7 +17,7 @@ const AND: u32 = 4;
 const OR: u32 = 5;
 
 /// Values are the first `width` bytes of their arrays.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Atomic {
     pub operation: u32,
@@ -33,6 +34,22 @@ impl Atomic {
         if self.operation == FETCH { Use::Read } else { Use::Write }
     }
 
+    /// The same, for a `T` of its width.
+    #[inline]
+    pub fn typed<T: Pod>(&self) -> splitc::Atomic<T> {
+        let value = pod_read_unaligned(&self.value[..size_of::<T>()]);
+        let condition = pod_read_unaligned(&self.condition[..size_of::<T>()]);
+        match self.operation {
+            FETCH => splitc::Atomic::Fetch,
+            SWAP => splitc::Atomic::Swap(value),
+            COMPARE_SWAP => splitc::Atomic::CompareAndSwap([condition, value]),
+            ADD => splitc::Atomic::Add(value),
+            AND => splitc::Atomic::And(value),
+            OR => splitc::Atomic::Or(value),
+            _ => splitc::Atomic::Xor(value),
+        }
+    }
+
     /// Returns the old value.
     ///
     /// # Safety
@@ -44,8 +61,8 @@ impl Atomic {
             ($atomic:ty, $bytes:literal) => {{
                 // SAFETY: the caller vouches for it.
                 let word = unsafe { <$atomic>::from_ptr(at.cast()) };
-                let [value, condition] = [&self.value, &self.condition]
-                    .map(|it| bytemuck::pod_read_unaligned(&it[..$bytes]));
+                let [value, condition] =
+                    [&self.value, &self.condition].map(|it| pod_read_unaligned(&it[..$bytes]));
                 let found = match self.operation {
                     FETCH => word.load(SeqCst),
                     SWAP => word.swap(value, SeqCst),

@@ -8,30 +8,34 @@ use std::hash::{DefaultHasher, Hasher};
 const NT_GNU_BUILD_ID: u32 = 3;
 const GNU: &[u8] = b"GNU\0";
 
-/// A hash of the executable's layout and its build ID. If it has no ID, its code and constants stand in.
-pub fn identify() -> u64 {
+/// Where the executable is loaded, and its program headers.
+pub fn program() -> (usize, &'static [libc::Elf64_Phdr]) {
     /// The first object is the program, and the rest are its libraries.
-    unsafe extern "C" fn note(
+    unsafe extern "C" fn copy(
         object: *mut libc::dl_phdr_info,
-        _: usize,
-        hash: *mut c_void,
+        bytes: usize,
+        to: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader gives a valid description, and `identify` the other pointer.
-        unsafe { *hash.cast() = hash_of(&*object) };
+        // SAFETY: the loader gives a description of so many bytes, and `program` has room for one.
+        unsafe {
+            object.cast::<u8>().copy_to(to.cast(), bytes.min(size_of::<libc::dl_phdr_info>()))
+        };
         1
     }
-    let mut hash = 0_u64;
-    // SAFETY: `note` takes a pointer of this type.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut hash).cast()) };
-    hash
+    // SAFETY: a description is plain data. The program stays loaded, with as many headers as it says.
+    unsafe {
+        let mut program: libc::dl_phdr_info = std::mem::zeroed();
+        libc::dl_iterate_phdr(Some(copy), (&raw mut program).cast());
+        (
+            program.dlpi_addr as usize,
+            std::slice::from_raw_parts(program.dlpi_phdr, program.dlpi_phnum.into()),
+        )
+    }
 }
 
-/// # Safety
-/// `program` must be the loader's description of an object that stays loaded.
-unsafe fn hash_of(program: &libc::dl_phdr_info) -> u64 {
-    // SAFETY: it has this many headers.
-    let headers =
-        unsafe { std::slice::from_raw_parts(program.dlpi_phdr, program.dlpi_phnum.into()) };
+/// A hash of the executable's layout and its build ID. If it has no ID, its code and constants stand in.
+pub fn identify() -> u64 {
+    let (base, headers) = program();
     let mut hasher = DefaultHasher::new();
     // The segments that are readable and never change, each with its offset from the program's base.
     let mut constants = Vec::new();
@@ -40,7 +44,7 @@ unsafe fn hash_of(program: &libc::dl_phdr_info) -> u64 {
         hasher.write_usize(offset);
         hasher.write_usize(header.p_memsz as usize);
         if header.p_flags & (libc::PF_R | libc::PF_W) == libc::PF_R {
-            let start = std::ptr::with_exposed_provenance(program.dlpi_addr as usize + offset);
+            let start = std::ptr::with_exposed_provenance(base + offset);
             // SAFETY: the loader has mapped it there for reading, and nothing writes to it.
             let bytes = unsafe { std::slice::from_raw_parts(start, header.p_filesz as usize) };
             constants.push((offset, bytes));

@@ -11,7 +11,7 @@ use amcell::job::{self, Combine, Untyped};
 
 use super::access::Shape;
 use super::ending::{Call, is_exiting};
-use super::memory::{Place, Use};
+use super::memory::Use;
 use super::pe::Pe;
 use super::teams::{FOR_ACTIVE_SET, Team, TeamHandle, hash};
 
@@ -71,32 +71,6 @@ unsafe fn slice<'a>(start: *mut u8, bytes: usize) -> &'a mut [u8] {
     if bytes == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, bytes) } }
 }
 
-/// What all members must agree on, besides what the job checks itself.
-#[derive(Hash)]
-pub enum Terms {
-    Sync,
-    Broadcast,
-    Collect {
-        bytes: Option<usize>,
-    },
-    AllToAll {
-        bytes: usize,
-    },
-    /// The function's name has the type and the operation.
-    Reduce {
-        function: &'static str,
-    },
-    Allocate {
-        bytes: usize,
-        alignment: usize,
-    },
-    Resize {
-        bytes: usize,
-        offset: usize,
-    },
-    Finalize,
-}
-
 pub struct Collective<'a> {
     pe: &'a Pe,
     call: Call,
@@ -105,18 +79,19 @@ pub struct Collective<'a> {
 }
 
 impl<'a> Collective<'a> {
-    pub fn new(pe: &'a Pe, call: Call, team: &'a Team, terms: Terms) -> Self {
+    /// All members must agree on `terms`, besides what the job checks itself. They begin with the kind of call.
+    pub fn new(pe: &'a Pe, call: Call, team: &'a Team, terms: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
         terms.hash(&mut hasher);
         Self { pe, call, team, terms: hasher.finish() as u32 }
     }
 
-    fn run(&self, collective: impl FnOnce(Untyped, EndpointGuard<'_>) -> job::Result<()>) {
+    fn run(&self, collective: impl FnOnce(Untyped, &mut EndpointGuard<'_>) -> job::Result<()>) {
         let Self { pe, call, team, terms } = *self;
         pe.messages.end_streak();
         call.check(collective(
             team.of_job.untyped(call.name(), terms),
-            pe.messages.link.lock(call),
+            &mut pe.messages.link.lock(call),
         ));
     }
 
@@ -145,7 +120,7 @@ impl<'a> Collective<'a> {
 
 impl Group {
     /// Returns 0, or -1 for no team.
-    fn run(&self, call: Call, terms: Terms, body: impl FnOnce(&Collective)) -> c_int {
+    fn run(&self, call: Call, terms: impl Hash, body: impl FnOnce(&Collective)) -> c_int {
         let (pe, active_set) = (Pe::get(call), (!self.is_team).then(|| self.active_set(call)));
         let team = active_set.as_ref().or_else(|| pe.team(self.team));
         team.map(|team| body(&Collective::new(pe, call, team, terms))).map_or(-1, |()| 0)
@@ -153,7 +128,7 @@ impl Group {
 
     fn active_set(&self, call: Call) -> Team {
         let (pe, &Self { start, log_stride, size, .. }) = (Pe::get(call), self);
-        let sync = pe.memory.place_of(self.sync.addr(), 1, Use::Read).unwrap_or(Place(0));
+        let sync = pe.memory.place_of(self.sync.addr(), 1, Use::Read).unwrap_or_default();
         let ranks =
             (0..31).contains(&log_stride).then(|| pe.world.strided(start, 1 << log_stride, size));
         let Some(ranks) = ranks.flatten().filter(|ranks| ranks.contains(&pe.job.rank())) else {
@@ -163,7 +138,8 @@ impl Group {
         for &rank in &ranks {
             pe.check_symmetric_with(call, sync, rank);
         }
-        let name = hash([FOR_ACTIVE_SET, start as u64, log_stride as u64, size as u64, sync.0]);
+        let name = [start as usize, log_stride as usize, size as usize, sync.segment, sync.offset];
+        let name = hash([FOR_ACTIVE_SET].into_iter().chain(name.map(|word| word as u64)));
         Team::new(call.check(pe.job.part(&mut pe.messages.link.lock(call), name, &ranks)), ranks)
     }
 }
@@ -171,7 +147,7 @@ impl Group {
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_sync(call: Call, group: &Group) -> c_int {
     // An exit handler's barrier has nobody left to wait for.
-    if is_exiting() { 0 } else { group.run(call, Terms::Sync, |it| it.sync()) }
+    if is_exiting() { 0 } else { group.run(call, "sync", |it| it.sync()) }
 }
 
 #[unsafe(no_mangle)]
@@ -184,7 +160,7 @@ extern "C" fn amcell_shmem_broadcast(
     root: c_int,
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
-    group.run(call, Terms::Broadcast, |it| {
+    group.run(call, "broadcast", |it| {
         let is_root = Pe::rank_in(call, it.team, root) == it.pe.job.rank();
         if bytes > 0 {
             it.pe.place(call, dest, bytes, Use::Write);
@@ -209,7 +185,7 @@ extern "C" fn amcell_shmem_collect(
     is_fixed: bool,
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
-    group.run(call, Terms::Collect { bytes: is_fixed.then_some(bytes) }, |it| {
+    group.run(call, ("collect", is_fixed.then_some(bytes)), |it| {
         let mut end = bytes;
         if is_fixed {
             end = call.bytes(bytes, it.team.of_job.rank() + 1);
@@ -238,7 +214,7 @@ extern "C" fn amcell_shmem_all_to_all(
             1.. => call.bytes(bytes, stride as usize),
             _ => call.fail(format_args!("a stride is {stride}, and must be at least 1")),
         });
-    group.run(call, Terms::AllToAll { bytes }, |it| {
+    group.run(call, ("all-to-all", bytes), |it| {
         it.sync();
         it.exchange(*shape, |member| {
             (
@@ -259,7 +235,8 @@ extern "C" fn amcell_shmem_reduce(
     function: CombineFunction,
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
-    group.run(call, Terms::Reduce { function: call.name() }, |it| {
+    // The name has the type and the operation.
+    group.run(call, call.name(), |it| {
         if bytes > 0 {
             it.pe.place(call, dest, bytes, Use::Write);
             // SAFETY: the symmetric address has been checked, and the program vouches for the local one.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::{null_mut, without_provenance_mut};
 
-use super::collectives::{Collective, Terms};
+use super::collectives::Collective;
 use super::ending::{Call, is_exiting};
 use super::pe::Pe;
 use super::teams::{
@@ -100,7 +100,7 @@ extern "C" fn amcell_shmem_split(
     let (pe, part) = (Pe::get(call), part.write(null_mut()));
     let Some(parent) = pe.team(parent) else { return -1 };
     let name = hash([FOR_SPLIT, parent.next_split(), start as u64]);
-    Collective::new(pe, call, parent, Terms::Sync).sync();
+    Collective::new(pe, call, parent, "sync").sync();
     let Some(members) = parent.strided(start, stride, size).filter(|_| wanted_contexts >= 0) else {
         return -1;
     };

@@ -5,9 +5,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 
+use amcell::Locator;
 use rustix::fs::MemfdFlags;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::process::{Resource, getrlimit};
@@ -17,10 +16,6 @@ use super::size::parse_size;
 /// Every PE's heap starts at a multiple of this, so that an offset has one alignment at all of them.
 pub const ALIGNMENT: usize = 1 << 30;
 const DEFAULT_BYTES: usize = 1 << 30;
-const NAME: &str = "amcell-heap";
-
-/// How a neighbour finds a heap: a process ID, a descriptor there, and the file's inode.
-pub type Locator = [u64; 3];
 
 /// The size that the environment asks for.
 pub fn size() -> Result<usize, String> {
@@ -46,23 +41,19 @@ pub fn create(bytes: usize, has_neighbours: bool) -> io::Result<(usize, Locator,
     if !has_neighbours || is_too_large {
         // SAFETY: this replaces a part of the room that has just been set aside.
         unsafe { mmap_anonymous(start, bytes, access, private | MapFlags::FIXED)? };
-        return Ok((start.expose_provenance(), [0; 3], None));
+        return Ok((start.expose_provenance(), Locator::default(), None));
     }
-    let file = File::from(rustix::fs::memfd_create(NAME, MemfdFlags::CLOEXEC)?);
+    let file = File::from(rustix::fs::memfd_create("amcell-heap", MemfdFlags::CLOEXEC)?);
     file.set_len(bytes as u64)?;
     // SAFETY: as above.
     unsafe { mmap(start, bytes, access, MapFlags::SHARED | MapFlags::FIXED, &file, 0)? };
-    let locator = [std::process::id().into(), file.as_raw_fd() as u64, file.metadata()?.ino()];
-    Ok((start.expose_provenance(), locator, Some(file)))
+    Ok((start.expose_provenance(), Locator::of(&file)?, Some(file)))
 }
 
 /// Maps a neighbour's heap for the life of the process, if the system allows that.
-pub fn open([process, descriptor, inode]: Locator, bytes: usize) -> Option<usize> {
-    // In another PID namespace the path leads to some other process's file. Hence the checks.
-    let path = format!("/proc/{process}/fd/{descriptor}");
-    std::fs::read_link(&path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(NAME)?;
-    let file = File::options().read(true).write(true).open(path).ok()?;
-    file.metadata().ok().filter(|it| it.ino() == inode && it.len() == bytes as u64)?;
+pub fn open(locator: Locator, bytes: usize) -> Option<usize> {
+    let file =
+        locator.open().filter(|file| file.metadata().is_ok_and(|it| it.len() == bytes as u64))?;
     let mapping = std::mem::ManuallyDrop::new(memmap2::MmapRaw::map_raw(&file).ok()?);
     Some(mapping.as_mut_ptr().expose_provenance())
 }

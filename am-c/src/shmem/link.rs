@@ -47,21 +47,19 @@ impl Link {
 
     /// Waits for something that a handler does.
     #[inline]
-    pub fn wait<'a>(
-        &'a self,
+    pub fn wait(
+        &self,
         call: Call,
-        endpoint: EndpointGuard<'a>,
+        endpoint: &mut EndpointGuard<'_>,
         mut is_done: impl FnMut(&mut Context) -> bool,
-    ) -> EndpointGuard<'a> {
+    ) {
         match endpoint.wait_until(Some(YIELD_TIME), &mut is_done) {
             Err(Error::TimedOut) => {}
             outcome => return check(call, outcome),
         }
-        let mut endpoint = self.lock(call);
-        self.job.set_waiting(&mut endpoint, Some(call.name()));
-        let mut endpoint = check(call, endpoint.wait_until(None, is_done));
-        self.job.set_waiting(&mut endpoint, None);
-        endpoint
+        self.job.set_waiting(endpoint, Some(call.name()));
+        check(call, endpoint.wait_until(None, is_done));
+        self.job.set_waiting(endpoint, None);
     }
 
     /// Waits for a change in memory, which another thread or a neighbour can make with no message.
@@ -84,7 +82,7 @@ impl Link {
         self.wait_named(call, || {
             match self.lock(call).wait_until(Some(SLEEP_STEP), |_| is_done()) {
                 Err(Error::TimedOut) => false,
-                outcome => check(call, outcome.map(|_| true)),
+                outcome => check(call, outcome.map(|()| true)),
             }
         });
     }

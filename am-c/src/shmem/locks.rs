@@ -4,6 +4,7 @@
 
 use super::atomics::{ADD, Atomic, COMPARE_SWAP, FETCH};
 use super::ending::Call;
+use super::memory::Use;
 use super::pe::Pe;
 
 const NEXT: usize = 0;
@@ -25,8 +26,15 @@ fn apply(
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_set_lock(call: Call, lock: *mut u8) {
     let ticket = apply(call, lock, NEXT, ADD, [1, 0]);
-    let is_served = || apply(call, lock, SERVED, FETCH, [0; 2]) == ticket;
-    Pe::get(call).messages.link.wait_by_asking(call, is_served);
+    let pe = Pe::get(call);
+    let is_by_message = pe.memory.reach(pe.place(call, lock, 8, Use::Write), 0).is_none();
+    pe.messages.link.wait_by_asking(call, || {
+        let served = apply(call, lock, SERVED, FETCH, [0; 2]);
+        if is_by_message {
+            pe.job.discount_requests(&mut pe.messages.link.lock(call), 1);
+        }
+        served == ticket
+    });
 }
 
 /// Returns whether it has got the lock.

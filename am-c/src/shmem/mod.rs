@@ -13,14 +13,11 @@ mod ending;
 mod fork;
 mod handles;
 mod heap;
-#[cfg(test)]
-mod hostile;
 mod link;
 mod locks;
 mod memory;
 mod messages;
 mod pe;
-mod serving;
 mod size;
 mod start;
 mod teams;

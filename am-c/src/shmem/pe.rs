@@ -8,7 +8,7 @@ use amcell::job::Job;
 
 use super::allocator::Allocator;
 use super::ending::Call;
-use super::memory::{Memory, Place, Use};
+use super::memory::{HEAP, Memory, Place, Use};
 use super::messages::{Batch, Messages};
 use super::teams::Team;
 
@@ -16,7 +16,7 @@ pub static PE: OnceLock<Pe> = OnceLock::new();
 
 pub struct Pe {
     pub job: Job,
-    pub memory: &'static Memory,
+    pub memory: Memory,
     pub messages: Messages,
     /// By rank: whether that PE runs this one's executable.
     pub is_same_build: Vec<bool>,
@@ -47,7 +47,7 @@ impl Pe {
     /// Whether `place` stands for the same object at the PE `rank` as here.
     #[inline]
     pub fn is_symmetric_with(&self, place: Place, rank: usize) -> bool {
-        !place.is_variable() || self.is_same_build[rank]
+        place.segment == HEAP || self.is_same_build[rank]
     }
 
     /// Ends the job if `place` could be another object at the PE `rank`.

@@ -6,14 +6,14 @@ use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use amcell::job::Job;
-use amcell::{Builder, Endpoint, Event, RequestId};
+use amcell::{Builder, Endpoint, Event, Locator, RequestId};
 use bytemuck::{Pod, Zeroable};
 
 use super::allocator::Allocator;
-use super::collectives::{Collective, Terms};
+use super::collectives::Collective;
 use super::ending::{Call, RANK, STATUS, exit, flush_output, leave};
-use super::memory::{Memory, Program};
-use super::messages::{self, MEMORY, Messages};
+use super::memory::Memory;
+use super::messages::{self, Messages};
 use super::pe::{PE, Pe};
 use super::teams::{FOR_SHARED, Team, hash};
 use super::{build, fork, heap};
@@ -29,7 +29,7 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Introduction {
-    locator: heap::Locator,
+    locator: Locator,
     heap_bytes: u64,
     build: u64,
 }
@@ -57,7 +57,7 @@ fn install(builder: &mut Builder) {
 
 fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     let (bytes, mut builder) = (heap::size()?, Endpoint::builder());
-    let traffic = messages::install(&mut builder);
+    let installed = messages::install(&mut builder);
     install(&mut builder);
     let (mut endpoint, job) = Job::join(builder)?;
     let rank = *RANK.get_or_init(|| job.rank());
@@ -94,11 +94,11 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
 
     let shared =
         Team::new(job.part(&mut endpoint, hash([FOR_SHARED, shared[0] as u64]), &shared)?, shared);
+    let memory = Memory::new(start..start + bytes, heaps, rank);
     let pe = Pe {
         job,
-        memory: MEMORY
-            .get_or_init(|| Memory::new(start..start + bytes, heaps, Program::find(), rank)),
-        messages: Messages::new(endpoint, job, traffic)?,
+        messages: Messages::new(endpoint, job, installed, &memory.segments)?,
+        memory,
         is_same_build: all.iter().map(|theirs| theirs.build == ours.build).collect(),
         allocator: Mutex::new(Allocator::new(bytes)),
         world: Team::new(*job, (0..job.size()).collect()),
@@ -106,7 +106,7 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     };
     let pe = PE.get_or_init(|| pe);
     PROCESS.store(std::process::id(), Ordering::SeqCst);
-    Collective::new(pe, call, &pe.world, Terms::Sync).sync();
+    Collective::new(pe, call, &pe.world, "sync").sync();
     Ok(())
 }
 
@@ -121,7 +121,7 @@ extern "C" fn amcell_shmem_init(call: Call) {
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_heap_bytes(call: Call) -> usize {
-    Pe::get(call).memory.heap.len()
+    Pe::get(call).memory.heap().len()
 }
 
 #[unsafe(no_mangle)]
@@ -130,7 +130,7 @@ extern "C" fn amcell_shmem_finalize(call: Call) {
         return;
     }
     let pe = Pe::get(call);
-    Collective::new(pe, call, &pe.world, Terms::Finalize).barrier();
+    Collective::new(pe, call, &pe.world, "finalize").barrier();
     PROCESS.store(0, Ordering::SeqCst);
     if let Ok(endpoint) = pe.messages.link.endpoint.take() {
         call.check(pe.job.finish(endpoint));
@@ -144,10 +144,13 @@ extern "C" fn amcell_shmem_global_exit(call: Call, status: c_int) -> ! {
         flush_output();
         let mut endpoint = pe.messages.link.lock(call);
         for is_known in [0, 1] {
-            let others =
-                pe.messages.peers.iter().enumerate().filter(|(rank, _)| *rank != pe.job.rank());
-            // A PE that misses these ends when it finds another gone.
-            others.for_each(|(_, &peer)| _ = endpoint.post(peer, EXIT, [status, is_known]));
+            for rank in (0..pe.job.size()).filter(|&rank| rank != pe.job.rank()) {
+                // A PE that misses these ends when it finds another gone.
+                _ = pe
+                    .job
+                    .peer(&endpoint, rank)
+                    .map(|peer| endpoint.post(peer, EXIT, [status, is_known]));
+            }
             let _ = endpoint
                 .wait()
                 .timeout(if is_known == 0 { EXIT_TIME } else { Duration::ZERO })

@@ -84,7 +84,7 @@ fn execute(command: Command) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     // A client that is refused cannot always be told why, so a server says it.
-    let shown = "amcell::proto::refusals=warn";
+    let shown = "amcell::proto::setup::refusals=warn";
     env_logger::init_from_env(env_logger::Env::new().filter_or("AMCELL_LOG", shown));
     execute(Cli::parse().command).unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, needs no message.

@@ -43,13 +43,13 @@ impl Dispatcher {
         stop_at: Nanos,
     ) -> Result<(), Violation> {
         let peer = cells.peer;
-        if let Some(Opened { address, max_message_bytes, connection, is_encrypted }) = cells.opened
-        {
+        if let Some(opened @ Opened { address, max_message_bytes, connection, .. }) = cells.opened {
             let limit = max_message_bytes.min(self.reassembler.max_message_bytes());
             let state = self.context.peers.ensure(peer, address, limit);
             (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
             state.connection = connection;
-            state.is_encrypted = is_encrypted;
+            state.is_encrypted = opened.is_encrypted;
+            state.uses_shared_memory = opened.uses_shared_memory;
             if connection == peer {
                 log_now!(Info, "connected to {address}");
             }

@@ -38,6 +38,10 @@ impl Dispatcher {
         self.reassembler.is_tight() || self.replies.is_tight()
     }
 
+    pub fn accounted_bytes(&self) -> [usize; 2] {
+        [self.reassembler.total_bytes(), self.replies.total_bytes()]
+    }
+
     /// Ends a poll in which memory has been [tight](Self::is_tight).
     #[cold]
     pub(super) fn tend_load(&mut self, engine: &mut Engine) {

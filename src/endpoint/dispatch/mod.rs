@@ -56,8 +56,8 @@ pub(super) struct Dispatcher {
     holds_receipt: bool,
     /// How many messages have come by the fast path, for tests to show that it has run.
     pub lone_messages: u64,
-    /// How many requests and replies all polls have handled.
-    pub messages_handled: u64,
+    /// How many requests, replies and wake-ups all polls have handled.
+    pub handlers_run: u64,
 }
 
 /// What a poll did.
@@ -89,7 +89,7 @@ impl Dispatcher {
             returning: HashMap::new(),
             holds_receipt: false,
             lone_messages: 0,
-            messages_handled: 0,
+            handlers_run: 0,
         }
     }
 
@@ -148,6 +148,7 @@ impl Dispatcher {
             drop(engine);
             (self.context.alarm, self.context.peers.has_new_room) = (NEVER, false);
             self.handlers.wake(&mut self.context);
+            self.handlers_run += 1;
             self.offer_back_for_layers();
             engine = shared.lock();
             engine.read_clock();
@@ -170,7 +171,7 @@ impl Dispatcher {
         }
         drop(engine);
         self.context.answers.pool.drop_retired();
-        self.messages_handled += step.messages as u64;
+        self.handlers_run += step.messages as u64;
         Ok(step)
     }
 

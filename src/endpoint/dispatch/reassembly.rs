@@ -92,6 +92,10 @@ impl Reassembler {
         }
     }
 
+    pub(super) fn total_bytes(&self) -> usize {
+        self.total_bytes
+    }
+
     pub fn max_message_bytes(&self) -> usize {
         self.max_message_bytes
     }

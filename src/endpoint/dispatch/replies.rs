@@ -39,6 +39,10 @@ impl ReplyBudget {
         Self { max_bytes, total, connections: BTreeMap::new(), waiting: BTreeMap::new() }
     }
 
+    pub(super) fn total_bytes(&self) -> usize {
+        self.total.bytes()
+    }
+
     /// Whether any connection may have to wait.
     #[inline(always)]
     pub(super) fn is_tight(&self) -> bool {

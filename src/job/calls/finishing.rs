@@ -16,6 +16,8 @@ use crate::job::{Job, bootstrap, op};
 
 /// How long a rank that has finished tries to get its last messages through.
 const PARTING_TIME: Duration = Duration::from_secs(30);
+/// Enough bits to count the ranks of a job.
+const RANK_BITS: u32 = 24;
 
 impl Job {
     /// A collective that polls until every request of every rank has been handled, with the
@@ -40,15 +42,15 @@ impl Job {
     /// receive has taken.
     #[track_caller]
     pub fn finish(self, mut endpoint: Endpoint) -> Result<()> {
-        endpoint.with_state(self.key, |Layer { roster, transfers, watch, .. }, context| {
+        endpoint.with_state(self.key, |Layer { roster, tagged, watch, .. }, context| {
             watch.is_finishing = true;
-            transfers.stop_receiving(roster, context);
+            tagged.stop_receiving(roster, context);
         })?;
         let unreceived = match self.settle(&mut endpoint) {
             Ok(unreceived) => unreceived,
             // A rank whose send was declined has probably left for that reason.
             Err(error) => {
-                return Err(endpoint[self.key].transfers.declined().map_or(error, Error::from));
+                return Err(endpoint[self.key].tagged.declined().map_or(error, Error::from));
             }
         };
         // Other ranks may still lack this rank's last messages. The outcome does not matter: a rank that
@@ -69,6 +71,8 @@ impl Job {
     fn settle(self, endpoint: &mut Endpoint) -> Result<Option<Unreceived>> {
         let key = self.key;
         let signature = Signature::new::<()>(Kind::Quiesce, 0, 0);
+        // A receive that has just been started may begin its transfer only in a poll.
+        endpoint.poll_for(Duration::ZERO)?;
         // Each rank counts what it has sent when all of that is confirmed. If the job's total is
         // the same twice running, no handler ran in between, and nothing is left to run one.
         let mut previous = None;
@@ -76,22 +80,24 @@ impl Job {
             let waiting = WaitSite::here("quiesce", Awaited::Rank(None, None));
             watched(endpoint, key, waiting, |endpoint| Ok(endpoint.wait().until_handled()?))
                 .inspect_err(|error| fail_team(endpoint, key, WHOLE_JOB, error))?;
-            let Layer { roster, transfers, .. } = &endpoint[key];
-            let has_message = transfers.unreceived(roster).is_some();
-            let mut totals = [roster.program_requests(endpoint), has_message.into()];
+            let Layer { roster, tagged, .. } = &endpoint[key];
+            let has_message = tagged.unreceived(roster).is_some();
+            // Both counts share a word, so that this is one cell and starts no transfer, which would count.
+            let mut total =
+                [roster.program_requests(endpoint) << RANK_BITS | u64::from(has_message)];
             self.run(endpoint, signature, async |line| {
-                line.all_reduce(cast_slice_mut(&mut totals), Typed::new(op::sum::<u64>)).await
+                line.all_reduce(cast_slice_mut(&mut total), Typed::new(op::sum::<u64>)).await
             })?;
-            let [requests, ranks_with_messages] = totals;
+            let requests = total[0] >> RANK_BITS;
             if previous.replace(requests) == Some(requests) {
-                break ranks_with_messages;
+                break total[0] % (1 << RANK_BITS);
             }
         };
         if ranks_with_messages == 0 {
             return Ok(None);
         }
-        let Layer { roster, transfers, .. } = &endpoint[key];
-        let mut first = [transfers.unreceived(roster).unwrap_or(Unreceived::LAST)];
+        let Layer { roster, tagged, .. } = &endpoint[key];
+        let mut first = [tagged.unreceived(roster).unwrap_or(Unreceived::LAST)];
         self.run(endpoint, signature, async |line| {
             line.all_reduce(cast_slice_mut(&mut first), Typed::new(op::min::<Unreceived>)).await
         })?;

@@ -7,4 +7,4 @@ mod running;
 mod tagged;
 mod untyped;
 
-pub use untyped::{Untyped, Waiter};
+pub use untyped::Untyped;

@@ -5,15 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 
-use crate::job::collective::{Kind, Line, Resume, Signature, resume};
+use crate::job::collective::{Kind, Line, Members, Resume, Signature, resume};
 use crate::job::error::{Error, Result};
 use crate::job::layer::Layer;
-use crate::job::members::Members;
 use crate::job::pending::{Pending, Source};
 use crate::job::team::Team;
 use crate::job::waiting::{fail_team, send_owed, wait, watched};
 use crate::job::watch::{Awaited, WaitSite};
-use crate::{Context, Endpoint};
+use crate::{Context, Endpoint, Waiter};
 
 impl Team {
     #[track_caller]
@@ -25,46 +24,62 @@ impl Team {
         algorithm: impl AsyncFnOnce(&Line) -> Result<R>,
     ) -> Result<R> {
         let waiting = WaitSite::here(signature.kind.name(), Awaited::Team(self.id));
-        let (line, mut value) = (self.begin(endpoint, signature, waiting)?, None);
+        self.run_at(endpoint, waiting, signature, algorithm)
+    }
+
+    #[inline]
+    pub(super) fn run_at<R>(
+        self,
+        waiter: &mut impl Waiter,
+        waiting: WaitSite,
+        signature: Signature,
+        algorithm: impl AsyncFnOnce(&Line) -> Result<R>,
+    ) -> Result<R> {
+        let (line, mut value) = (self.begin(waiter, signature, waiting)?, None);
         let mut algorithm = pin!(algorithm(&line));
-        self.drive(endpoint, waiting, &mut || {
+        self.drive(waiter, waiting, &mut || {
             resume(algorithm.as_mut()).map_ok(|it| value = Some(it))
         })?;
         Ok(value.expect("the algorithm has finished"))
     }
 
-    pub(super) fn begin(
+    fn begin(
         self,
-        endpoint: &mut Endpoint,
+        waiter: &mut impl Waiter,
         signature: Signature,
         waiting: WaitSite,
     ) -> Result<Arc<Line>> {
-        if endpoint.state(self.key)?.teams.is_busy(self.id) {
+        if waiter.endpoint().state(self.key)?.teams.is_busy(self.id) {
             let is_free = |layer: &mut Layer, _: &mut _| Ok(!layer.teams.is_busy(self.id));
-            let waited = watched(endpoint, self.key, waiting, |it| wait(it, self.key, is_free));
-            waited.inspect_err(|error| fail_team(endpoint, self.key, self.id, error))?;
+            let waited = watched(waiter, self.key, waiting, |it| wait(it, self.key, is_free));
+            waited.inspect_err(|error| fail_team(waiter.endpoint(), self.key, self.id, error))?;
         }
-        endpoint[self.key].teams.begin(self.id, signature)
+        let Layer { teams, roster, .. } = &mut waiter.endpoint()[self.key];
+        teams.begin(roster, self.id, signature)
     }
 
-    fn drive(
+    fn drive<W: Waiter>(
         self,
-        endpoint: &mut Endpoint,
+        waiter: &mut W,
         waiting: WaitSite,
         algorithm: Resume<'_>,
     ) -> Result<()> {
         let Self { key, id, .. } = self;
-        let to_the_end = |endpoint: &mut Endpoint| {
-            wait(endpoint, key, |Layer { teams, roster, .. }, context| {
+        let to_the_end = |waiter: &mut W| {
+            wait(waiter, key, |Layer { teams, roster, .. }, context| {
                 teams.advance(roster, context, id, algorithm)
             })?;
-            send_owed(endpoint, key, id)
+            send_owed(waiter.endpoint(), key, id)
         };
         // The program may catch its reduction's panic, and the others must not wait for ever.
-        match catch_unwind(AssertUnwindSafe(|| watched(endpoint, key, waiting, to_the_end))) {
-            Ok(outcome) => outcome.inspect_err(|error| fail_team(endpoint, key, id, error)),
+        match catch_unwind(AssertUnwindSafe(|| watched(waiter, key, waiting, to_the_end))) {
+            Ok(outcome) => {
+                outcome.inspect_err(|error| fail_team(waiter.endpoint(), key, id, error))
+            }
+            // A handler has swapped the context for another endpoint's, and the leases went with it.
+            Err(_) if waiter.endpoint().state(key).is_err() => std::process::abort(),
             Err(panic) => {
-                fail_team(endpoint, key, id, &Error::panicked());
+                fail_team(waiter.endpoint(), key, id, &Error::panicked());
                 resume_unwind(panic)
             }
         }

@@ -7,10 +7,11 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use crate::job::error::Result;
 use crate::job::layer::Layer;
 use crate::job::pending::{Pending, Source};
-use crate::job::tagged::{Buffer, ElementType, Envelope, Lent, Match, Pattern, Senders};
+use crate::job::tagged::{Buffer, ElementType, Envelope, Lent, Match, Senders};
 use crate::job::team::Team;
 use crate::job::waiting::{send_all_to, wait, watched};
 use crate::job::watch::{Awaited, WaitSite};
+use crate::transfer::Pattern;
 use crate::{Endpoint, State};
 
 /// Tagged messages, as MPI's. A receive names a sender and a tag, or gives [`Match::Any`] for either. It takes
@@ -33,8 +34,8 @@ impl Team {
         tag: u32,
         values: &[T],
     ) -> Result<()> {
-        let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
-        loans.send(self, to, tag, values)
+        let mut lending = Lending { endpoint, key: self.key, ids: [None; 2] };
+        lending.send(self, to, tag, values)
     }
 
     /// Polls until a message has come, and returns its values.
@@ -57,9 +58,9 @@ impl Team {
         tag: impl Into<Match<u32>>,
         values: &mut [T],
     ) -> Result<Envelope> {
-        let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
-        let posted = loans.post(self, from.into().only(), tag.into().only(), values)?;
-        loans.finish_receive(posted)
+        let mut lending = Lending { endpoint, key: self.key, ids: [None; 2] };
+        let posted = lending.post(self, from.into().only(), tag.into().only(), values)?;
+        lending.finish_receive(posted)
     }
 
     /// Sends `values` to the member `to` while it receives from the member `from` into `into`, both with
@@ -77,15 +78,15 @@ impl Team {
     ) -> Result<Option<Envelope>> {
         let (to, layer) = (to.into(), endpoint.state(self.key)?);
         to.map(|to| self.job_rank(layer, to)).transpose()?;
-        let mut loans = Loans { endpoint, key: self.key, ids: [None; 2] };
-        let posted = from.into().map(|from| loans.post(self, Some(from), Some(tag), into));
+        let mut lending = Lending { endpoint, key: self.key, ids: [None; 2] };
+        let posted = from.into().map(|from| lending.post(self, Some(from), Some(tag), into));
         let posted = posted.transpose()?;
         // A closure would hide the caller's line from a report.
         if let Some(to) = to {
-            loans.send(self, to, tag, values)?;
+            lending.send(self, to, tag, values)?;
         }
         let Some(posted) = posted else { return Ok(None) };
-        loans.finish_receive(posted).map(Some)
+        lending.finish_receive(posted).map(Some)
     }
 
     /// Starts a [`send`](Self::send), whose result gives `values` back.
@@ -184,7 +185,7 @@ impl Team {
         let pattern = Pattern { team: self.id, from: Some(self.rank as u32), tag: Some(tag) };
         endpoint.with_state(self.key, |layer, context| {
             let (rank, kind) = (self.job_rank(layer, to)?, (pattern, ElementType::of::<T>()));
-            Ok((rank, layer.transfers.send((&mut layer.roster, context), rank, kind, buffer)?))
+            Ok((rank, layer.tagged.send((&mut layer.roster, context), rank, kind, buffer)?))
         })?
     }
 
@@ -198,18 +199,18 @@ impl Team {
     ) -> Result<(Option<usize>, u64)> {
         endpoint.with_state(self.key, |layer, context| {
             let (rank, pattern) = self.pattern(layer, from, tag)?;
-            let Layer { transfers, roster, teams, .. } = layer;
+            let Layer { tagged, roster, teams, .. } = layer;
             let can_come =
                 |roster: &_| Layer::check_senders(roster, teams, Senders::new(rank, self.id));
             let kind = (pattern, ElementType::of::<T>());
-            Ok((rank, transfers.receive((roster, context), rank, kind, buffer, can_come)?))
+            Ok((rank, tagged.receive((roster, context), rank, kind, buffer, can_come)?))
         })?
     }
 }
 
 /// The transfers to which a blocking call has lent its slices. Dropping this cancels them, so that no
 /// transfer outlives a borrow, even if the call fails or panics.
-struct Loans<'a> {
+struct Lending<'a> {
     endpoint: &'a mut Endpoint,
     key: State<Layer>,
     /// Those of the send and of the receive.
@@ -217,7 +218,7 @@ struct Loans<'a> {
 }
 
 #[allow(unsafe_code)]
-impl<'a> Loans<'a> {
+impl<'a> Lending<'a> {
     #[track_caller]
     #[inline]
     fn send<T: Pod>(&mut self, team: Team, to: usize, tag: u32, values: &'a [T]) -> Result<()> {
@@ -263,21 +264,21 @@ impl<'a> Loans<'a> {
     }
 }
 
-/// Polls until the transfer in `loan` has ended, and takes it out.
-fn finish(endpoint: &mut Endpoint, key: State<Layer>, loan: &mut Option<u64>) -> Result<Envelope> {
-    let id = loan.expect("it has been started");
-    wait(endpoint, key, |layer, _| Ok(layer.transfers.has_ended(id)))?;
-    let outcome = endpoint[key].transfers.take(id);
-    *loan = None;
+/// Polls until the transfer in `lent` has ended, and takes it out.
+fn finish(endpoint: &mut Endpoint, key: State<Layer>, lent: &mut Option<u64>) -> Result<Envelope> {
+    let id = lent.expect("it has been started");
+    wait(endpoint, key, |layer, _| Ok(layer.tagged.has_ended(id)))?;
+    let outcome = endpoint[key].tagged.take(id);
+    *lent = None;
     outcome.expect("only its caller takes it out")
 }
 
-impl Drop for Loans<'_> {
+impl Drop for Lending<'_> {
     #[inline]
     fn drop(&mut self) {
         for id in self.ids.into_iter().flatten() {
             match self.endpoint.state_mut(self.key) {
-                Ok(layer) => layer.transfers.cancel(id),
+                Ok(layer) => layer.tagged.cancel(id),
                 // A handler has swapped the context for another endpoint's, and the slice went with it.
                 Err(_) => std::process::abort(),
             }

@@ -4,26 +4,46 @@
 //! the line's slot and pauses. `Teams` carries the step out, and resumes the algorithm. A blocking call
 //! keeps the algorithm on its stack, where it can borrow the caller's buffers. A non-blocking call keeps
 //! it in the team's queue.
+//!
+//! A short block is copied and sent at once. A long one is offered, and moves when its receiver asks for
+//! it. So an algorithm that both sends and receives starts its sends first, and finishes them last.
+#![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard};
 use std::task::Poll;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut, try_cast_slice};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
+use super::members::Members;
 use super::signature::{HEADER_BYTES, Header};
 use crate::job::combine::Combine;
 use crate::job::error::{Error, Result};
-use crate::job::members::Members;
+use crate::transfer::{Lease, Memory, Offer};
 use crate::unwind::lock;
 
-/// How much memory a receive sets aside for bytes that are announced, but have not come.
-const MAX_TRUSTED_BYTES: usize = 64 << 20;
+/// A long block is cut into at most so many segments.
+pub(super) const MAX_SEGMENTS: usize = 64;
+/// In shared memory a segment fits the CPU's cache. Elsewhere it is longer, as each costs a round trip.
+const SHARED_SEGMENT_BYTES: usize = 512 << 10;
+const SEGMENT_BYTES: usize = 4 << 20;
 
-#[derive(Clone, Copy)]
+thread_local! {
+    /// Where long operands land. It is kept, as fresh pages cost more than the transfer into them.
+    static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// What an algorithm waits for. Each names a member.
 pub(super) enum Step {
-    Send { to: usize, left: u32 },
-    Receive { from: usize },
+    /// Send the slot's outgoing message.
+    Send(usize),
+    Offer(usize, Memory),
+    /// Put the member's next message in the slot.
+    Receive(usize),
+    Fetch(usize, Offer, Memory),
+    /// Wait for the end of a transfer.
+    Await(usize, Memory),
 }
 
 /// Both messages start with a header, or with room for one.
@@ -39,6 +59,10 @@ pub(in crate::job) struct Line {
     members: Members,
     slot: Mutex<Slot>,
 }
+
+/// The long sends that have been started, and whom each is to.
+#[derive(Default)]
+pub(super) struct Sends<'a>(Vec<(usize, Lease<'a>)>);
 
 impl Deref for Line {
     type Target = Members;
@@ -59,6 +83,12 @@ fn pause() -> impl Future<Output = ()> {
     })
 }
 
+/// Cuts `bytes` into segments of this `length`. An empty block is one segment.
+pub(super) fn segments(bytes: &mut [u8], length: usize) -> impl Iterator<Item = &mut [u8]> {
+    let empty = bytes.is_empty().then_some(&mut [][..]);
+    bytes.chunks_mut(length).chain(empty)
+}
+
 impl Line {
     pub fn new(members: Members) -> Self {
         Self { members, slot: Mutex::default() }
@@ -69,123 +99,166 @@ impl Line {
         lock(&self.slot)
     }
 
-    /// Sends a block to a member.
-    pub(super) async fn send<T: Pod>(&self, to: usize, values: &[T]) {
-        self.send_elements(to, cast_slice(values), size_of::<T>()).await
-    }
-
-    /// Sends a block in pieces of whole elements, if an element fits in a message. The pieces are about
-    /// equally long, as the receiver chooses a buffer for each by the length of the last.
-    pub(super) async fn send_elements(&self, to: usize, mut block: &[u8], element_bytes: usize) {
-        let mut room = self.message_bytes - HEADER_BYTES;
-        if block.len() > room && element_bytes <= room {
-            let count = block.len() / element_bytes;
-            let pieces = count.div_ceil(room / element_bytes);
-            room = count.div_ceil(pieces) * element_bytes;
-        }
-        loop {
-            let piece;
-            (piece, block) = block.split_at(block.len().min(room));
-            self.offer(to, piece, block.len());
-            pause().await;
-            if block.is_empty() {
-                return;
-            }
-        }
-    }
-
     #[inline]
-    fn offer(&self, to: usize, piece: &[u8], left: usize) {
-        let slot = &mut *self.slot();
-        debug_assert!(slot.step.is_none(), "the previous step has been carried out");
-        debug_assert!(to < self.size && HEADER_BYTES + piece.len() <= self.message_bytes);
-        slot.outgoing.resize(HEADER_BYTES, 0);
-        slot.outgoing.extend_from_slice(piece);
-        slot.step = Some(Step::Send { to, left: left.try_into().unwrap_or(u32::MAX) });
+    fn take_step(&self, step: Step) -> impl Future<Output = ()> {
+        let earlier = self.slot().step.replace(step);
+        debug_assert!(earlier.is_none(), "the previous step has been carried out");
+        pause()
     }
 
-    /// Gives `take` each piece of a member's next block, and how many bytes follow it at least.
-    /// `take` returns whether the piece fits.
-    async fn receive_pieces(
+    /// How long the segments are in which so many `bytes` are passed on or combined.
+    #[inline]
+    pub(super) fn segment_bytes(&self, bytes: usize, element_bytes: usize) -> usize {
+        let usual = if self.shares_memory { SHARED_SEGMENT_BYTES } else { SEGMENT_BYTES };
+        if bytes <= usual {
+            return usual;
+        }
+        bytes.div_ceil(bytes.div_ceil(usual).min(MAX_SEGMENTS)).next_multiple_of(element_bytes)
+    }
+
+    /// Starts sending a block to a member.
+    #[inline]
+    pub(super) fn start_send<'a, T: Pod>(
         &self,
-        from: usize,
-        mut take: impl FnMut(&[u8], usize) -> bool,
-    ) -> Result<()> {
-        loop {
-            self.slot().step = Some(Step::Receive { from });
-            pause().await;
-            let message = &self.slot().incoming;
-            let left = Header::of(message).expect("it was queued by its header").left as usize;
-            if !take(&message[HEADER_BYTES..], left) {
-                let rank = self.job_ranks[from];
-                return Err(Error::Mismatch(format!("rank {rank} sent another number of values")));
-            } else if left == 0 {
-                return Ok(());
+        sends: &mut Sends<'a>,
+        to: usize,
+        values: &'a [T],
+    ) -> impl Future<Output = ()> + use<T> {
+        let (bytes, slot) = (cast_slice(values), &mut *self.slot());
+        debug_assert!(to < self.size && slot.step.is_none());
+        if HEADER_BYTES + bytes.len() <= self.message_bytes {
+            slot.outgoing.resize(HEADER_BYTES, 0);
+            slot.outgoing.extend_from_slice(bytes);
+            slot.step = Some(Step::Send(to));
+        } else {
+            // SAFETY: it is dropped with the algorithm, which is never leaked.
+            let lease = unsafe { Lease::readable(bytes) };
+            slot.step = Some(Step::Offer(to, lease.memory()));
+            sends.0.push((to, lease));
+        }
+        pause()
+    }
+
+    pub(super) async fn finish(&self, sends: Sends<'_>) {
+        for (to, lease) in sends.0 {
+            self.take_step(Step::Await(to, lease.memory())).await;
+        }
+    }
+
+    /// Sends a block to a member that does not first wait for a send of its own.
+    pub(super) async fn send<T: Pod>(&self, to: usize, values: &[T]) {
+        let mut sends = Sends::default();
+        self.start_send(&mut sends, to, values).await;
+        self.finish(sends).await;
+    }
+
+    /// Starts sending the operands for a member's [`combine_from`](Self::combine_from).
+    pub(super) async fn start_operands<'a>(
+        &self,
+        sends: &mut Sends<'a>,
+        to: usize,
+        bytes: &'a [u8],
+        op: &impl Combine,
+    ) {
+        let length = self.segment_bytes(bytes.len(), op.element_bytes());
+        for start in (0..bytes.len().max(1)).step_by(length) {
+            self.start_send(sends, to, &bytes[start..bytes.len().min(start + length)]).await;
+        }
+    }
+
+    /// The length of the block that has been received, and its offer if it is not in the slot.
+    #[inline]
+    fn received(&self, from: usize) -> Result<(usize, Option<Offer>)> {
+        let message = &self.slot().incoming;
+        let body = &message[HEADER_BYTES..];
+        if Header::of(message).is_some_and(|header| header.is_offer == 0) {
+            return Ok((body.len(), None));
+        }
+        let offer = Offer::decode(body).ok_or_else(|| self.wrong_length(from))?;
+        Ok((offer.bytes, Some(offer)))
+    }
+
+    #[cold]
+    fn wrong_length(&self, from: usize) -> Error {
+        Error::Mismatch(format!("rank {} sent another number of values", self.job_ranks[from]))
+    }
+
+    /// Moves the block that has been received to `place`, which it must fill.
+    async fn land(&self, from: usize, place: &mut [u8]) -> Result<()> {
+        match self.received(from)? {
+            (length, _) if length != place.len() => return Err(self.wrong_length(from)),
+            (_, None) => place.copy_from_slice(&self.slot().incoming[HEADER_BYTES..]),
+            (_, Some(offer)) => {
+                // SAFETY: it is dropped with the algorithm, by a thread that has the endpoint.
+                let lease = unsafe { Lease::writable(place) };
+                self.take_step(Step::Fetch(from, offer, lease.memory())).await;
             }
         }
+        Ok(())
     }
 
     /// Receives a block that must fill `values`.
     pub(super) async fn receive_into<T: Pod>(&self, from: usize, values: &mut [T]) -> Result<()> {
-        let mut room = cast_slice_mut::<T, u8>(values);
-        let take = |piece: &[u8], left| {
-            let filled = room.split_off_mut(..piece.len());
-            filled.map(|it| it.copy_from_slice(piece)).is_some() && room.is_empty() == (left == 0)
-        };
-        self.receive_pieces(from, take).await
+        self.take_step(Step::Receive(from)).await;
+        self.land(from, cast_slice_mut(values)).await
     }
 
     /// Receives a block of any length.
     pub(super) async fn receive<T: Pod>(&self, from: usize) -> Result<Vec<T>> {
-        let (mut values, mut filled) = (Vec::new(), 0);
-        let take = |piece: &[u8], left: usize| {
-            let elements = |bytes: usize| bytes.div_ceil(size_of::<T>().max(1));
-            let count = elements(filled + piece.len());
-            // `left` is only the sender's word, so the memory set aside follows what has really come.
-            let expected = elements(filled + piece.len() + left.min(filled.max(MAX_TRUSTED_BYTES)));
-            if count > values.capacity()
-                && values.try_reserve_exact(expected - values.len()).is_err()
-            {
-                return false;
-            }
-            if let Ok(whole) = try_cast_slice(piece)
-                && filled == size_of_val(&values[..])
-            {
-                filled += piece.len();
-                values.extend_from_slice(whole);
-                return true;
-            }
-            values.resize(count, T::zeroed());
-            let room = cast_slice_mut::<T, u8>(&mut values).get_mut(filled..filled + piece.len());
-            filled += piece.len();
-            room.map(|it| it.copy_from_slice(piece)).is_some()
-        };
-        self.receive_pieces(from, take).await?;
+        self.take_step(Step::Receive(from)).await;
+        let count = self.received(from)?.0.checked_div(size_of::<T>()).unwrap_or(0);
+        // Fresh zeroed pages take no memory until bytes land in them, whatever length was offered.
+        let mut values = bytemuck::try_zeroed_vec(count).map_err(|()| self.wrong_length(from))?;
+        self.land(from, cast_slice_mut(&mut values)).await?;
         Ok(values)
     }
 
     /// Receives as many bytes as `values` has, and combines them into those.
-    pub(super) async fn combine_from(
+    pub(super) fn combine_from(
         &self,
         from: usize,
-        mut values: &mut [u8],
+        values: &mut [u8],
+        op: &impl Combine,
+        is_theirs_first: bool,
+    ) -> impl Future<Output = Result<()>> {
+        self.trade(std::iter::empty(), Some(from), values, op, is_theirs_first)
+    }
+
+    /// Sends `values` to the members `to`, and combines into them what the member `from` sends.
+    pub(super) async fn trade(
+        &self,
+        to: impl Iterator<Item = usize> + Clone,
+        from: Option<usize>,
+        values: &mut [u8],
         op: &impl Combine,
         is_theirs_first: bool,
     ) -> Result<()> {
-        if op.element_bytes() > self.message_bytes - HEADER_BYTES {
-            let mut theirs = vec![0; values.len()];
-            self.receive_into(from, &mut theirs).await?;
-            op.combine(values, &theirs, is_theirs_first);
-            return Ok(());
-        }
-        let take = |piece: &[u8], left| {
-            let Some(ours) = values.split_off_mut(..piece.len()) else { return false };
-            if !piece.len().is_multiple_of(op.element_bytes()) {
-                return false;
+        let length = self.segment_bytes(values.len(), op.element_bytes());
+        for ours in segments(values, length) {
+            let mut sends = Sends::default();
+            for member in to.clone() {
+                self.start_send(&mut sends, member, ours).await;
             }
-            op.combine(ours, piece, is_theirs_first);
-            values.is_empty() == (left == 0)
-        };
-        self.receive_pieces(from, take).await
+            let Some(from) = from else {
+                self.finish(sends).await;
+                continue;
+            };
+            self.take_step(Step::Receive(from)).await;
+            if matches!(self.received(from)?, (length, None) if length == ours.len()) {
+                self.finish(sends).await;
+                op.combine(ours, &self.slot().incoming[HEADER_BYTES..], is_theirs_first);
+                continue;
+            }
+            // An exit handler runs after its thread has lost its variables.
+            let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+            scratch.resize(scratch.len().max(ours.len()), 0);
+            self.land(from, &mut scratch[..ours.len()]).await?;
+            self.finish(sends).await;
+            op.combine(ours, &scratch[..ours.len()], is_theirs_first);
+            if scratch.len() <= SEGMENT_BYTES {
+                _ = SCRATCH.try_with(|kept| kept.set(scratch));
+            }
+        }
+        Ok(())
     }
 }

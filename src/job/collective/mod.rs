@@ -6,12 +6,16 @@
 //! rounds make that a dissemination barrier. This *agreement* runs beside the data, not before it.
 
 mod line;
+mod members;
 mod moving;
 mod operation;
 mod reducing;
+mod running;
 mod signature;
 mod teams;
 
 pub(super) use line::Line;
+pub(super) use members::Members;
+pub(super) use running::{AGREE, PIECE, Resume, resume};
 pub(super) use signature::{Header, Kind, Signature};
-pub(super) use teams::{ABORT, AGREE, PIECE, Resume, Teams, WHOLE_JOB, resume};
+pub(super) use teams::{ABORT, Teams, WHOLE_JOB};

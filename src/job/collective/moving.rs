@@ -4,11 +4,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice_mut};
 
-use super::line::Line;
+use super::line::{Line, Sends, segments};
 use crate::job::error::{Error, Result};
-
-/// A broadcast passes on so much at a time, while the next is on its way.
-const SEGMENT_BYTES: usize = 128 << 10;
 
 /// Members at equal distances, and this one's place among them.
 #[derive(Clone, Copy)]
@@ -48,6 +45,36 @@ pub(super) fn children(place: usize, count: usize) -> impl DoubleEndedIterator<I
 
 pub(super) fn part(start: &impl Fn(usize) -> usize, place: usize) -> Range<usize> {
     start(place)..start(place + 1)
+}
+
+/// The elements on both sides of one part.
+pub(super) struct Around<'a, T> {
+    before: &'a mut [T],
+    after: &'a mut [T],
+    after_start: usize,
+}
+
+impl<'a, T> Around<'a, T> {
+    /// Splits `values` into the part `own` and the rest, so that one can be sent while the other changes.
+    pub fn split(values: &'a mut [T], own: Range<usize>) -> (&'a mut [T], Self) {
+        let (rest, after) = values.split_at_mut(own.end);
+        let (before, own_values) = rest.split_at_mut(own.start);
+        (own_values, Self { before, after, after_start: own.end })
+    }
+
+    pub fn get(&self, part: Range<usize>) -> &[T] {
+        match part.start.checked_sub(self.after_start) {
+            Some(start) => &self.after[start..][..part.len()],
+            None => &self.before[part],
+        }
+    }
+
+    fn get_mut(&mut self, part: Range<usize>) -> &mut [T] {
+        match part.start.checked_sub(self.after_start) {
+            Some(start) => &mut self.after[start..][..part.len()],
+            None => &mut self.before[part],
+        }
+    }
 }
 
 pub(super) fn check_length(what: &str, given: usize, needed: usize) -> Result<()> {
@@ -90,39 +117,45 @@ impl Line {
         check_length("values", total, starts[self.size]).map(|()| starts)
     }
 
-    /// Copies the `bytes` of place 0 down a binomial tree, passing each piece on as it comes.
+    /// Copies the `bytes` of place 0 down a binomial tree, passing each segment on as it comes.
     pub(super) async fn spread(
         &self,
         (place, count): (usize, usize),
         member: impl Fn(usize) -> usize,
         bytes: &mut [u8],
     ) -> Result<()> {
-        let length = bytes.len();
-        for start in (0..length.max(1)).step_by(SEGMENT_BYTES) {
-            let piece = &mut bytes[start..length.min(start + SEGMENT_BYTES)];
+        // With no member between two others, there is nothing for segments to overlap.
+        let length = if count <= 3 { usize::MAX } else { self.segment_bytes(bytes.len(), 1) };
+        let mut sends = Sends::default();
+        for segment in segments(bytes, length) {
             if place > 0 {
-                self.receive_into(member(place & (place - 1)), piece).await?;
+                self.receive_into(member(place & (place - 1)), segment).await?;
             }
             for child in children(place, count).rev() {
-                self.send(member(child), piece).await;
+                self.start_send(&mut sends, member(child), segment).await;
             }
         }
+        self.finish(sends).await;
         Ok(())
     }
 
-    /// Has each of `row` send its own part of `values` straight to the others.
+    /// Has each of `row` send its own part of `values` straight to the others, except to one that `has_all`.
     pub(super) async fn share<T: Pod>(
         &self,
         row: Row,
         values: &mut [T],
         start: &impl Fn(usize) -> usize,
+        has_all: Option<usize>,
     ) -> Result<()> {
-        for other in row.others() {
-            self.send(row.member(other), &values[part(start, row.place)]).await;
+        let (own, mut others) = Around::split(values, part(start, row.place));
+        let mut sends = Sends::default();
+        for other in row.others().filter(|&other| Some(other) != has_all) {
+            self.start_send(&mut sends, row.member(other), own).await;
         }
-        for other in row.others() {
-            self.receive_into(row.member(other), &mut values[part(start, other)]).await?;
+        for other in row.others().filter(|_| Some(row.place) != has_all) {
+            self.receive_into(row.member(other), others.get_mut(part(start, other))).await?;
         }
+        self.finish(sends).await;
         Ok(())
     }
 
@@ -138,21 +171,11 @@ impl Line {
             // The root sends the bytes twice in all, and not once for each level of a tree.
             let start = &|place| all.even_start(length, place);
             if self.rank == root {
-                for other in all.others() {
-                    self.send(other, &bytes[part(start, other)]).await;
-                }
+                self.finish(self.deal(|other| &bytes[part(start, other)]).await).await;
             } else {
                 self.receive_into(root, &mut bytes[part(start, self.rank)]).await?;
             }
-            for other in all.others().filter(|&other| other != root) {
-                self.send(other, &bytes[part(start, self.rank)]).await;
-            }
-            if self.rank != root {
-                for other in all.others() {
-                    self.receive_into(other, &mut bytes[part(start, other)]).await?;
-                }
-            }
-            return Ok(());
+            return self.share(all, bytes, start, Some(root)).await;
         }
         // The bytes reach each host once, and are spread there.
         let (first, own) = (self.hosts[root], self.hosts[self.rank]);
@@ -175,7 +198,7 @@ impl Line {
     ) -> Result<()> {
         let (rank, size, total) = (self.rank, self.size, values.len());
         if size <= 3 || self.is_long(size_of_val(values), size) {
-            return self.share(self.all(), values, start).await;
+            return self.share(self.all(), values, start, None).await;
         }
         // Bruck's algorithm: the run of parts that a member holds, from its own on, doubles each time.
         let held = |parts: usize| match (rank + parts).checked_sub(size) {
@@ -185,9 +208,12 @@ impl Line {
         values.rotate_left(start(rank));
         for distance in distances(size) {
             let parts = distance.min(size - distance);
-            self.send((rank + size - distance) % size, &values[..held(parts)]).await;
-            let room = &mut values[held(distance)..held(distance + parts)];
+            let (ours, room) = values[..held(distance + parts)].split_at_mut(held(distance));
+            let mut sends = Sends::default();
+            self.start_send(&mut sends, (rank + size - distance) % size, &ours[..held(parts)])
+                .await;
             self.receive_into((rank + distance) % size, room).await?;
+            self.finish(sends).await;
         }
         values.rotate_right(start(rank));
         Ok(())
@@ -216,6 +242,9 @@ impl Line {
     ) -> Result<Vec<Vec<T>>> {
         let counts = self.all_gather(&[values.len()]).await?;
         let total = counts.iter().copied().try_fold(0, usize::checked_add);
+        if total.is_some_and(|it| self.is_long(it.saturating_mul(size_of::<T>()), self.size)) {
+            return self.collect(self.deal(|_| values).await, values).await;
+        }
         let mut all = total.and_then(|it| bytemuck::try_zeroed_vec(it).ok()).ok_or_else(|| {
             Error::Mismatch("their parts add up to more than this rank's memory holds".into())
         })?;
@@ -226,44 +255,39 @@ impl Line {
         Ok((0..self.size).map(|place| all[part(start, place)].to_vec()).collect())
     }
 
-    /// A block from each other member, and `own`, in their order.
-    async fn collect<T: Pod>(&self, own: &[T]) -> Result<Vec<Vec<T>>> {
+    /// Starts sending each other member its `part`.
+    async fn deal<'a, T: Pod>(&self, part: impl Fn(usize) -> &'a [T]) -> Sends<'a> {
+        let mut sends = Sends::default();
+        for other in self.all().others() {
+            self.start_send(&mut sends, other, part(other)).await;
+        }
+        sends
+    }
+
+    /// Returns a block from each other member, and `own`, in their order. It finishes `sends` meanwhile.
+    async fn collect<T: Pod>(&self, sends: Sends<'_>, own: &[T]) -> Result<Vec<Vec<T>>> {
         let mut parts = vec![Vec::new(); self.size];
         for other in self.all().others() {
             parts[other] = self.receive(other).await?;
         }
         parts[self.rank] = own.to_vec();
+        self.finish(sends).await;
         Ok(parts)
     }
 
     /// As [`Self::collect`], for blocks that are all as long as `own`.
-    async fn collect_into<T: Pod>(&self, own: &[T], all: &mut [T]) -> Result<()> {
+    async fn collect_into<T: Pod>(&self, sends: Sends<'_>, own: &[T], all: &mut [T]) -> Result<()> {
         for other in self.all().others() {
             self.receive_into(other, &mut all[other * own.len()..][..own.len()]).await?;
         }
         all[self.rank * own.len()..][..own.len()].copy_from_slice(own);
+        self.finish(sends).await;
         Ok(())
     }
 
-    /// Sends each other member its one of `parts`, and returns this one's.
-    async fn deal<'a, T: Pod>(&self, parts: &'a [Vec<T>]) -> Result<&'a [T]> {
-        let (given, size) = (parts.len(), self.size);
-        if given != size {
-            return Err(Error::Mismatch(format!("{given} parts were given for {size} ranks")));
-        }
-        for other in self.all().others() {
-            self.send(other, &parts[other]).await;
-        }
-        Ok(&parts[self.rank])
-    }
-
-    /// As [`Self::deal`], for parts of `count` that lie end to end.
-    async fn deal_evenly<'a, T: Pod>(&self, all: &'a [T], count: usize) -> Result<&'a [T]> {
-        self.check_equal_parts("values", all.len(), count)?;
-        for other in self.all().others() {
-            self.send(other, &all[other * count..][..count]).await;
-        }
-        Ok(&all[self.rank * count..][..count])
+    fn check_parts(&self, given: usize) -> Result<()> {
+        let wrong = || Error::Mismatch(format!("{given} parts were given for {} ranks", self.size));
+        if given == self.size { Ok(()) } else { Err(wrong()) }
     }
 
     pub(in crate::job) async fn gather<T: Pod>(
@@ -273,7 +297,7 @@ impl Line {
     ) -> Result<Option<Vec<Vec<T>>>> {
         self.check_root(root)?;
         if self.rank == root {
-            return self.collect(values).await.map(Some);
+            return self.collect(Sends::default(), values).await.map(Some);
         }
         self.send(root, values).await;
         Ok(None)
@@ -288,7 +312,7 @@ impl Line {
         self.check_root(root)?;
         if self.rank == root {
             self.check_equal_parts("places", all.len(), values.len())?;
-            return self.collect_into(values, all).await;
+            return self.collect_into(Sends::default(), values, all).await;
         }
         self.send(root, values).await;
         Ok(())
@@ -300,11 +324,12 @@ impl Line {
         parts: &[Vec<T>],
     ) -> Result<Vec<T>> {
         self.check_root(root)?;
-        if self.rank == root {
-            Ok(self.deal(parts).await?.to_vec())
-        } else {
-            self.receive(root).await
+        if self.rank != root {
+            return self.receive(root).await;
         }
+        self.check_parts(parts.len())?;
+        self.finish(self.deal(|other| &parts[other][..]).await).await;
+        Ok(parts[root].clone())
     }
 
     pub(in crate::job) async fn scatter_into<T: Pod>(
@@ -317,14 +342,16 @@ impl Line {
         if self.rank != root {
             return self.receive_into(root, own).await;
         }
-        let dealt = self.deal_evenly(all, own.len()).await?;
-        own.copy_from_slice(dealt);
+        let count = own.len();
+        self.check_equal_parts("values", all.len(), count)?;
+        self.finish(self.deal(|other| &all[other * count..][..count]).await).await;
+        own.copy_from_slice(&all[root * count..][..count]);
         Ok(())
     }
 
     pub(in crate::job) async fn all_to_all<T: Pod>(&self, parts: &[Vec<T>]) -> Result<Vec<Vec<T>>> {
-        let own = self.deal(parts).await?;
-        self.collect(own).await
+        self.check_parts(parts.len())?;
+        self.collect(self.deal(|other| &parts[other][..]).await, &parts[self.rank]).await
     }
 
     pub(in crate::job) async fn all_to_all_into<T: Pod>(
@@ -333,7 +360,9 @@ impl Line {
         into: &mut [T],
     ) -> Result<()> {
         check_length("places", into.len(), values.len())?;
-        let own = self.deal_evenly(values, values.len().div_ceil(self.size)).await?;
-        self.collect_into(own, into).await
+        let count = values.len().div_ceil(self.size);
+        self.check_equal_parts("values", values.len(), count)?;
+        let part = |member: usize| &values[member * count..][..count];
+        self.collect_into(self.deal(part).await, part(self.rank), into).await
     }
 }

@@ -3,10 +3,10 @@
 //! Every reduction groups its operands as a binomial tree over the team does: neighbours, then
 //! neighbouring pairs, and so on. So floats have the same bits whichever algorithm is chosen.
 
-use bytemuck::{Pod, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::line::Line;
-use super::moving::{Row, children, distances, part};
+use super::line::{Line, Sends, segments};
+use super::moving::{Around, Row, children, distances, part};
 use crate::job::combine::{Combine, Typed};
 use crate::job::error::{Error, Result};
 
@@ -34,8 +34,8 @@ impl Line {
             self.combine_from(row.member(child), values, op, false).await?;
         }
         if row.place > 0 {
-            self.send_elements(row.member(row.place & (row.place - 1)), values, op.element_bytes())
-                .await;
+            let parent = row.member(row.place & (row.place - 1));
+            self.trade([parent].into_iter(), None, values, op, false).await?;
         }
         Ok(())
     }
@@ -48,35 +48,30 @@ impl Line {
             // The right block can be short, and its members then answer several of the left.
             let width = distance.min(row.count.saturating_sub(right));
             if row.place >= right {
-                for other in (left + offset..right).step_by(width) {
-                    self.send_elements(row.member(other), values, op.element_bytes()).await;
-                }
-                self.combine_from(row.member(left + offset), values, op, true).await?;
+                let to = (left + offset..right).step_by(width).map(|other| row.member(other));
+                self.trade(to, Some(row.member(left + offset)), values, op, true).await?;
             } else if width > 0 {
                 let other = row.member(right + offset % width);
-                if offset < width {
-                    self.send_elements(other, values, op.element_bytes()).await;
-                }
-                self.combine_from(other, values, op, false).await?;
+                let to = (offset < width).then_some(other).into_iter();
+                self.trade(to, Some(other), values, op, false).await?;
             }
         }
         Ok(())
     }
 
-    /// Leaves each of `row` with the combination of its own part of `values`. The rest stay.
-    async fn combine_parts(
+    /// Sends each other place in `row` its `part`, and combines what they send into `own`.
+    async fn combine_parts<'a>(
         &self,
         row: Row,
-        values: &mut [u8],
-        start: &impl Fn(usize) -> usize,
+        part: impl Fn(usize) -> &'a [u8],
+        own: &mut [u8],
         op: &impl Combine,
     ) -> Result<()> {
+        let mut sends = Sends::default();
         for other in row.others() {
-            self.send_elements(row.member(other), &values[part(start, other)], op.element_bytes())
-                .await;
+            self.start_operands(&mut sends, row.member(other), part(other), op).await;
         }
         // The part climbs the tree from this place, and meets one subtree at each level.
-        let own = &mut values[part(start, row.place)];
         for distance in distances(row.count) {
             let first = (row.place ^ distance) & !(distance - 1);
             let count = distance.min(row.count.saturating_sub(first));
@@ -90,6 +85,7 @@ impl Line {
                 }
             }
         }
+        self.finish(sends).await;
         Ok(())
     }
 
@@ -107,7 +103,10 @@ impl Line {
                 self.combine_from(row.member(place), pair, op, false).await?;
             } else {
                 let mut values = vec![0; length];
-                self.receive_into(row.member(place), &mut values).await?;
+                for segment in segments(&mut values, self.segment_bytes(length, op.element_bytes()))
+                {
+                    self.receive_into(row.member(place), segment).await?;
+                }
                 subtrees.push(values);
             }
             let kept = if place + 1 == row.count { 1 } else { (place + 1).count_ones() as usize };
@@ -141,8 +140,10 @@ impl Line {
             let firsts = Row { first: 0, step: run, count: runs(run), place: first / run };
             if is_long {
                 let start = &|place| even_start(firsts, length, &op, place);
-                self.combine_parts(firsts, values, start, &op).await?;
-                self.share(firsts, values, start).await?;
+                let (own, others) = Around::split(values, part(start, firsts.place));
+                self.combine_parts(firsts, |place| others.get(part(start, place)), own, &op)
+                    .await?;
+                self.share(firsts, values, start, None).await?;
             } else {
                 self.combine_at_all(firsts, values, &op).await?;
             }
@@ -163,27 +164,27 @@ impl Line {
         op: impl Combine,
     ) -> Result<()> {
         self.check_root(root)?;
-        let (all, length, mut copy) = (self.all(), values.len(), Vec::new());
-        let is_long =
-            self.size > 2 && self.run == 1 && self.is_long(size_of_val(values), self.size);
-        let values = if self.rank == root {
-            values
-        } else {
-            copy.extend_from_slice(values);
-            &mut copy[..]
-        };
-        if is_long {
+        let (all, length) = (self.all(), values.len());
+        if self.size > 2 && self.run == 1 && self.is_long(length, self.size) {
             let start = &|place| even_start(all, length, &op, place);
-            self.combine_parts(all, values, start, &op).await?;
+            let (own, others) = Around::split(values, part(start, self.rank));
+            let of_other = |place| others.get(part(start, place));
             if self.rank != root {
-                self.send(root, &values[part(start, self.rank)]).await;
+                let mut own = own.to_vec();
+                self.combine_parts(all, of_other, &mut own, &op).await?;
+                self.send(root, &own).await;
                 return Ok(());
             }
+            self.combine_parts(all, of_other, own, &op).await?;
             for other in all.others() {
                 self.receive_into(other, &mut values[part(start, other)]).await?;
             }
             return Ok(());
         }
+        // Only the root's values may change, and those of a leaf do not.
+        let is_spoilt = self.rank != root && children(self.rank, self.size).next().is_some();
+        let mut copy = if is_spoilt { values.to_vec() } else { Vec::new() };
+        let values = if is_spoilt { &mut copy[..] } else { values };
         self.combine_at_first(all, values, &op).await?;
         if root > 0 && self.rank == 0 {
             self.send(root, values).await;
@@ -199,27 +200,29 @@ impl Line {
         counts: &[usize],
         op: impl Fn(T, T) -> T,
     ) -> Result<Vec<T>> {
-        let (starts, mut all) = (self.starts(counts, values.len())?, values.to_vec());
+        let (starts, op) = (self.starts(counts, values.len())?, Typed::new(op));
         let start = &|place: usize| starts[place];
-        let (bytes, op) = (cast_slice_mut(&mut all), Typed::new(op));
         if self.is_long(size_of_val(values), self.size) {
-            let start = &|place| start(place) * size_of::<T>();
-            self.combine_parts(self.all(), bytes, start, &op).await?;
-        } else {
-            self.all_reduce(bytes, op).await?;
+            let mut own = values[part(start, self.rank)].to_vec();
+            let of_other = |place| cast_slice(&values[part(start, place)]);
+            self.combine_parts(self.all(), of_other, cast_slice_mut(&mut own), &op).await?;
+            return Ok(own);
         }
+        let mut all = values.to_vec();
+        self.all_reduce(cast_slice_mut(&mut all), op).await?;
         Ok(all[part(start, self.rank)].to_vec())
+    }
+
+    /// Sends `values` to the member so far ahead, and combines into them those of the member so far behind.
+    async fn shift(&self, distance: usize, values: &mut [u8], op: &impl Combine) -> Result<()> {
+        let to = Some(self.rank + distance).filter(|&to| to < self.size).into_iter();
+        self.trade(to, self.rank.checked_sub(distance), values, op, true).await
     }
 
     pub(in crate::job) async fn scan(&self, values: &mut [u8], op: impl Combine) -> Result<()> {
         check_elements(values, &op)?;
         for distance in distances(self.size) {
-            if self.rank + distance < self.size {
-                self.send_elements(self.rank + distance, values, op.element_bytes()).await;
-            }
-            if let Some(earlier) = self.rank.checked_sub(distance) {
-                self.combine_from(earlier, values, &op, true).await?;
-            }
+            self.shift(distance, values, &op).await?;
         }
         Ok(())
     }
@@ -231,13 +234,10 @@ impl Line {
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         self.scan(cast_slice_mut(values), Typed::new(op)).await?;
-        if self.rank + 1 < self.size {
-            self.send(self.rank + 1, values).await;
+        self.shift(1, cast_slice_mut(values), &Typed::new(|theirs: u8, _| theirs)).await?;
+        if self.rank == 0 {
+            values.fill(initial);
         }
-        if self.rank > 0 {
-            return self.receive_into(self.rank - 1, values).await;
-        }
-        values.fill(initial);
         Ok(())
     }
 }

@@ -159,18 +159,18 @@ impl Signature {
     }
 }
 
-/// What starts every message of a collective. It leaves room in one cell for 8 bytes of data.
+/// What starts every message of a collective. It leaves room in one cell for 12 bytes of data.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, packed)]
 pub(in crate::job) struct Header {
     pub team: u64,
     count: u64,
     root: u32,
     element: u32,
-    /// How many bytes of the block follow this piece, at least. It is 0 only on the last.
-    pub left: u32,
     /// The low bits of the collective's number. No rank is more than one ahead of another.
-    pub number: u16,
+    pub number: u8,
+    /// Whether a transfer's offer follows, and not the block itself.
+    pub is_offer: u8,
     kind: u8,
     operation: Operation,
 }
@@ -179,15 +179,15 @@ pub(super) const HEADER_BYTES: usize = size_of::<Header>();
 
 impl Header {
     #[inline]
-    pub fn new(team: u64, number: u64, signature: &Signature, left: u32) -> Self {
+    pub fn new(team: u64, number: u64, signature: &Signature, is_offer: bool) -> Self {
         let Signature { kind, root, element, count, operation, .. } = *signature;
         Self {
             team,
             count,
             root,
             element,
-            left,
-            number: number as u16,
+            number: number as u8,
+            is_offer: is_offer.into(),
             kind: kind as u8,
             operation,
         }

@@ -6,12 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
 use bytemuck::bytes_of;
 
-use super::line::{Line, Slot, Step};
-use super::signature::{HEADER_BYTES, Header, Kind, Signature};
+use super::line::{Line, Slot};
+use super::running::{Mail, Outbox, Resume, Running, resume};
+use super::signature::{Header, Kind, Signature};
 use crate::job::error::{Error, Result};
 use crate::job::roster::Roster;
 use crate::unwind::shielded;
@@ -20,29 +21,16 @@ use crate::{Context, RequestId};
 /// The ID of the team of all ranks.
 pub(in crate::job) const WHOLE_JOB: u64 = 0;
 
-/// A header alone.
-pub(in crate::job) const AGREE: RequestId<[u8]> = RequestId::named("amcell.job.agree");
-/// A header, and a piece of a block.
-pub(in crate::job) const PIECE: RequestId<[u8]> = RequestId::named("amcell.job.piece");
 /// A team's ID, the number of the collective that has failed, and why.
 pub(in crate::job) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
 
 /// How many teams that this rank has not made are remembered. Only the team of the `split` that is under
 /// way matters. Any others have been released here, or never existed.
 const MAX_UNMADE_TEAMS: usize = 1024;
-/// Two collectives, with one round for each bit of a team's size, never have more agreements waiting.
-const MAX_AGREEMENTS: usize = 2 * usize::BITS as usize;
 /// Among this many different signatures, two disagree. Just two could differ in that one knows its operation.
 const MAX_EARLY: usize = 3;
 
-/// Gives an algorithm its next turn.
-pub(in crate::job) type Resume<'a> = &'a mut dyn FnMut() -> Poll<Result<()>>;
 type Algorithm = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
-
-#[inline]
-pub(in crate::job) fn resume<F: Future + ?Sized>(algorithm: Pin<&mut F>) -> Poll<F::Output> {
-    algorithm.poll(&mut std::task::Context::from_waker(Waker::noop()))
-}
 
 #[derive(Default)]
 pub(in crate::job) struct Teams {
@@ -64,75 +52,12 @@ struct TeamState {
     queue: VecDeque<(Signature, Algorithm)>,
     /// The signatures that have come for a collective that has not begun here, and who sent each.
     early: Vec<(usize, Signature)>,
-    /// The agreements that have come: the collective's number, and the sender's job rank.
-    agreements: Vec<(u16, usize)>,
-    /// By the sender's job rank, and then in their order.
-    pieces: BTreeMap<(usize, u64), Vec<u8>>,
-    arrivals: u64,
-    /// The job ranks that have been sent data which may not have left yet.
-    owed: Vec<usize>,
+    mail: Mail,
     /// The first collective that has failed at any rank, and why.
     aborted: Option<(u64, String)>,
     has_failed: bool,
     /// This rank's own error, until a call returns it.
     error: Option<Error>,
-}
-
-struct Running {
-    signature: Signature,
-    entry: Entry,
-    has_moved_data: bool,
-    /// In its current round, the agreement goes to the member this far ahead. The distance doubles each
-    /// round, up to `last_distance`.
-    distance: usize,
-    last_distance: usize,
-    is_round_sent: bool,
-    /// The job rank that it is held up by.
-    awaited: Option<usize>,
-    disagreement: Option<(usize, Signature)>,
-}
-
-/// A barrier sends nothing before this rank's earlier accesses are complete, so that no rank can leave it
-/// before then.
-#[derive(Clone, Copy)]
-enum Entry {
-    /// It is a barrier that has not had its first turn.
-    Arrived,
-    /// It waits for the accesses that precede the barrier with this number.
-    Completing(u64),
-    Entered,
-}
-
-impl Running {
-    /// Whether the collective may send its messages.
-    #[inline]
-    fn enter(&mut self, Outbox { roster, context, .. }: &mut Outbox<'_>) -> bool {
-        let barrier = match self.entry {
-            Entry::Arrived => roster.outstanding.next_barrier(),
-            Entry::Completing(barrier) => barrier,
-            Entry::Entered => return true,
-        };
-        self.awaited = roster.outstanding.complete(context, barrier);
-        let Some(owner) = self.awaited else {
-            self.entry = Entry::Entered;
-            return true;
-        };
-        self.entry = Entry::Completing(barrier);
-        if let Some(&Some(peer)) = roster.peers.get(owner) {
-            context.wake_on_room(peer);
-        }
-        false
-    }
-
-    /// Compares the signature of a message from the job rank `from` with this rank's.
-    #[inline]
-    fn hear(&mut self, from: usize, theirs: Signature) {
-        if self.signature.agrees_with(&theirs) {
-            self.signature.learn_from(&theirs);
-        } else {
-            self.disagreement = Some((from, theirs));
-        }
-    }
 }
 
 impl Teams {
@@ -161,6 +86,10 @@ impl Teams {
         self.busy.contains(&id)
     }
 
+    pub fn waiting_bytes(&self) -> usize {
+        self.teams.values().flat_map(|team| team.mail.pieces.values()).map(Vec::len).sum()
+    }
+
     /// The job rank that the team's collective waits for.
     pub fn awaited(&self, id: u64) -> Option<usize> {
         self.teams.get(&id)?.running.as_ref()?.awaited
@@ -174,7 +103,7 @@ impl Teams {
     /// Takes one job rank from the team's list of those whose messages may not have left yet.
     #[inline]
     pub fn take_owed(&mut self, id: u64) -> Option<usize> {
-        self.teams.get_mut(&id)?.owed.pop()
+        self.teams.get_mut(&id)?.mail.owed.pop()
     }
 
     #[inline]
@@ -201,7 +130,12 @@ impl Teams {
 
     /// Begins a blocking collective, in a team that is not busy.
     #[inline]
-    pub fn begin(&mut self, id: u64, signature: Signature) -> Result<Arc<Line>> {
+    pub fn begin(
+        &mut self,
+        roster: &mut Roster,
+        id: u64,
+        signature: Signature,
+    ) -> Result<Arc<Line>> {
         debug_assert!(!self.is_busy(id));
         self.outcome(id, u64::MAX)?;
         let team = self.team(id)?;
@@ -210,7 +144,7 @@ impl Teams {
                 "two threads have called collectives of one team at once".into(),
             ));
         }
-        Ok(Arc::clone(team.begin(signature)))
+        Ok(Arc::clone(team.begin(roster, signature)))
     }
 
     /// Takes a blocking collective as far as it will go, and returns whether it has finished.
@@ -245,7 +179,7 @@ impl Teams {
                 return;
             };
             if team.running.is_none() {
-                team.begin(signature);
+                team.begin(roster, signature);
             }
             let turn = &mut || {
                 shielded(|| resume(algorithm.as_mut()))
@@ -309,22 +243,25 @@ impl Teams {
         }
     }
 
-    /// Takes in an agreement, or a message with a `piece`, from the job rank `from`.
+    /// Takes in an agreement, or a message with a `piece`, from the rank `from` in a job of so many `ranks`.
     #[inline]
-    pub fn on_message(&mut self, from: usize, header: Header, piece: Option<Vec<u8>>) {
+    pub fn on_message(
+        &mut self,
+        from: usize,
+        header: Header,
+        piece: Option<Vec<u8>>,
+        ranks: usize,
+    ) {
         let team = self.named_by_message(header.team);
         let Some(theirs) = header.signature().filter(|_| !team.has_failed) else { return };
         match &mut team.running {
-            Some(running) if header.number == team.finished as u16 => running.hear(from, theirs),
+            Some(running) if header.number == team.finished as u8 => running.hear(from, theirs),
             _ if team.early.len() == MAX_EARLY
                 || team.early.iter().any(|(_, known)| *known == theirs) => {}
             _ => team.early.push((from, theirs)),
         }
-        team.arrivals += 1;
-        match piece {
-            Some(piece) => _ = team.pieces.insert((from, team.arrivals), piece),
-            None if team.agreements.len() == MAX_AGREEMENTS => {}
-            None => team.agreements.push((header.number, from)),
+        if !team.mail.keep(from, header.number, piece, ranks) {
+            self.on_abort(header.team, 0, format!("rank {from} sent more than a collective has"));
         }
     }
 }
@@ -334,57 +271,13 @@ fn not_joined() -> Error {
     Error::NotJoined
 }
 
-/// What a team needs in order to send.
-struct Outbox<'a> {
-    id: u64,
-    roster: &'a mut Roster,
-    context: &'a mut Context,
-}
-
-impl Outbox<'_> {
-    /// Has `post` send to a job rank, and returns false if there is no room for now.
-    #[inline]
-    fn post(
-        &mut self,
-        rank: usize,
-        post: impl FnOnce(&mut Context, crate::Peer) -> crate::Result<()>,
-    ) -> Result<bool> {
-        let peer = self.roster.live_peer(self.context, rank)?;
-        match post(self.context, peer) {
-            Ok(()) => self.roster.own_requests += 1,
-            Err(crate::Error::Full) => {
-                self.context.wake_on_room(peer);
-                return Ok(false);
-            }
-            Err(error) => return Err(Error::of_sending(rank, error)),
-        }
-        Ok(true)
-    }
-}
-
 impl TeamState {
     #[inline]
-    fn begin(&mut self, signature: Signature) -> &Arc<Line> {
+    fn begin(&mut self, roster: &mut Roster, signature: Signature) -> &Arc<Line> {
         let line = self.line.as_ref().expect("only a team that has been made begins");
         debug_assert!(self.running.is_none() && !self.has_failed, "one collective at a time");
-        debug_assert!(line.slot().step.is_none(), "the previous algorithm has left no step");
-        let is_heard =
-            signature.kind.hears_from_all() || signature.kind == Kind::Barrier && line.run > 1;
-        let running = self.running.insert(Running {
-            signature,
-            entry: if signature.kind == Kind::Barrier { Entry::Arrived } else { Entry::Entered },
-            has_moved_data: false,
-            distance: 1,
-            // Two ranks that will hear from each other both start by sending.
-            last_distance: match line.size {
-                ..=2 if is_heard => 0,
-                _ if is_heard => 1,
-                size => size - 1,
-            },
-            is_round_sent: false,
-            awaited: None,
-            disagreement: None,
-        });
+        let barrier = (signature.kind == Kind::Barrier).then(|| roster.outstanding.next_barrier());
+        let running = self.running.insert(Running::new(line, self.finished, signature, barrier));
         for (from, theirs) in self.early.drain(..) {
             running.hear(from, theirs);
         }
@@ -392,10 +285,14 @@ impl TeamState {
     }
 
     fn advance(&mut self, outbox: &mut Outbox<'_>, algorithm: Resume<'_>) -> Result<bool> {
-        let outcome = self.take_steps(outbox, algorithm);
+        // A handler can release the team while one of its blocking collectives waits.
+        let (Some(line), Some(running)) = (&self.line, &mut self.running) else {
+            return Err(Error::NotJoined);
+        };
+        let outcome = running.advance(line, &mut self.mail, outbox, algorithm);
         match (&outcome, &self.aborted) {
             (Ok(true), _) => (self.finished, self.running) = (self.finished + 1, None),
-            (Ok(false) | Err(Error::RankLost { .. }), Some((from, why)))
+            (Ok(false) | Err(Error::RankLost { .. } | Error::Aborted(_)), Some((from, why)))
                 if *from <= self.finished =>
             {
                 return Err(Error::Aborted(why.clone()));
@@ -403,88 +300,6 @@ impl TeamState {
             _ => {}
         }
         outcome
-    }
-
-    #[inline]
-    fn take_steps(&mut self, outbox: &mut Outbox<'_>, algorithm: Resume<'_>) -> Result<bool> {
-        // A handler can release the team while one of its blocking collectives waits.
-        let (Some(line), Some(running)) = (&self.line, &mut self.running) else {
-            return Err(Error::NotJoined);
-        };
-        if let Some((from, theirs)) = &running.disagreement {
-            let ranks = [outbox.roster.rank, *from];
-            return Err(Error::Mismatch(running.signature.contrast(ranks, theirs)));
-        }
-        if !running.enter(outbox) {
-            return Ok(false);
-        }
-        let (id, number, signature) = (outbox.id, self.finished, running.signature);
-        let mut owe = |rank| self.owed.extend((self.owed.last() != Some(&rank)).then_some(rank));
-        running.awaited = None;
-        // The algorithm goes first, so a rank that finds its own arguments wrong agrees to nothing.
-        while !running.has_moved_data {
-            let mut slot = line.slot();
-            match slot.step {
-                None => {}
-                Some(Step::Send { to, left }) => {
-                    let (rank, header) =
-                        (line.job_ranks[to], Header::new(id, number, &signature, left));
-                    slot.outgoing[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
-                    if !outbox
-                        .post(rank, |cx, peer| cx.post_from(peer, PIECE, &mut slot.outgoing))?
-                    {
-                        running.awaited = Some(rank);
-                        break;
-                    }
-                    owe(rank);
-                }
-                Some(Step::Receive { from }) => {
-                    let rank = line.job_ranks[from];
-                    let first = self.pieces.range((rank, 0)..).next().map(|(key, _)| *key);
-                    let Some(piece) =
-                        first.filter(|it| it.0 == rank).and_then(|it| self.pieces.remove(&it))
-                    else {
-                        running.awaited = Some(rank);
-                        break;
-                    };
-                    outbox.context.recycle(std::mem::replace(&mut slot.incoming, piece));
-                }
-            }
-            slot.step = None;
-            drop(slot);
-            running.has_moved_data = algorithm()?.is_ready();
-        }
-        while running.distance <= running.last_distance {
-            let [to, from] = [running.distance, line.size - running.distance]
-                .map(|step| line.job_ranks[(line.rank + step) % line.size]);
-            if !running.is_round_sent {
-                let header = Header::new(id, number, &signature, 0);
-                if !outbox.post(to, |cx, peer| cx.post(peer, AGREE, bytes_of(&header)))? {
-                    running.awaited.get_or_insert(to);
-                    break;
-                }
-                running.is_round_sent = true;
-                owe(to);
-            }
-            let Some(at) = self.agreements.iter().position(|&it| it == (number as u16, from))
-            else {
-                outbox.roster.live_peer(outbox.context, from)?;
-                running.awaited.get_or_insert(from);
-                break;
-            };
-            self.agreements.swap_remove(at);
-            (running.distance, running.is_round_sent) = (2 * running.distance, false);
-        }
-        // Nobody may wait for a non-blocking collective, so its list is kept short here.
-        if self.owed.len() > 2 * line.size {
-            self.owed.sort_unstable();
-            self.owed.dedup();
-        }
-        let Some(rank) = running.awaited else {
-            debug_assert!(running.has_moved_data && running.distance > running.last_distance);
-            return Ok(true);
-        };
-        outbox.roster.live_peer(outbox.context, rank).map(|_| false)
     }
 }
 
@@ -497,12 +312,12 @@ mod tests {
         let mut teams = Teams::default();
         for number in 0..5000 {
             let signature = Signature::new::<u8>(Kind::Scan, 0, number as usize);
-            teams.on_message(1, Header::new(number / 200, number, &signature, 0), None);
+            teams.on_message(1, Header::new(number / 200, number, &signature, false), None, 2);
             teams.on_abort(1000 + number, 0, String::new());
         }
         assert!(teams.teams.len() <= MAX_UNMADE_TEAMS + 1);
-        let is_small =
-            |it: &TeamState| it.early.len() <= MAX_EARLY && it.agreements.len() <= MAX_AGREEMENTS;
-        assert!(teams.teams.values().all(is_small));
+        assert!(teams.teams.values().all(|team| team.early.len() <= MAX_EARLY));
+        let flooded = teams.teams.get(&24).and_then(|team| team.aborted.as_ref());
+        assert!(flooded.is_some_and(|(_, why)| why.contains("more than a collective has")));
     }
 }

@@ -176,8 +176,9 @@ impl ChannelMut<'_> {
         channel.on_consumed(now);
         // If every request has been sent and answered, none will be left, and no check can fail.
         let requests = &channel.lanes.send.requests;
-        let can_defer =
-            confirmation.are_all && confirmation.are_sound && requests.next() == requests.back();
+        let can_defer = confirmation.are_all && confirmation.are_sound && requests.next() == requests.back()
+    // The program may be waiting to have its memory back.
+    && (confirmation.are_short || !requests.has_borrowed());
         match &mut channel.fast_path.deferred {
             Some(deferred) if can_defer => {
                 deferred.confirmed = confirmation.requests;

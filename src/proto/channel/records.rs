@@ -67,8 +67,10 @@ impl ChannelMut<'_> {
         let channel = &mut *self.channel;
         let Some(ring) = self.connection.ring().filter(|ring| ring.is_introduced) else { return };
         let label = channel.label(ring, lane.unwrap_or_default());
-        let piece = lane.and_then(|lane| channel.lanes.send[lane].next_piece());
-        let written = outlet.sink.write(ring.id, &label, piece.unwrap_or(Piece::Cells(&[])));
+        let written = match lane.and_then(|lane| channel.lanes.send[lane].next_span()) {
+            Some(span) => span.read(|piece| outlet.sink.write(ring.id, &label, piece)),
+            None => outlet.sink.write(ring.id, &label, Piece::Cells(&[])),
+        };
         if let (Some(lane), Ok(cells)) = (lane, written) {
             channel.note_written(lane, cells);
         }

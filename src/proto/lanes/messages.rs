@@ -13,14 +13,29 @@ pub(super) struct LongMessage {
     kind: Kind,
     handler: u32,
     bytes: Buffer,
+    length: usize,
     pool: Pool,
     charge: Option<Charge>,
 }
 
 impl LongMessage {
     #[inline]
-    pub fn whole(&self) -> Fragment<&[u8]> {
-        Fragment { kind: self.kind, handler: self.handler, bytes: &self.bytes, is_last: true }
+    pub fn cells(&self) -> usize {
+        cells_for(self.length)
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        !matches!(self.bytes, Buffer::Owned(_))
+    }
+
+    #[inline(always)]
+    pub fn read<R>(&self, body: impl FnOnce(Piece<'_>) -> R) -> R {
+        self.bytes.read(|bytes| body(self.piece(bytes)))
+    }
+
+    #[inline(always)]
+    fn piece<'a>(&self, bytes: &'a [u8]) -> Piece<'a> {
+        Piece::Fragment(Fragment { kind: self.kind, handler: self.handler, bytes, is_last: true })
     }
 }
 
@@ -56,11 +71,15 @@ impl Messages {
         if let ([cell], 0) = (&self.cells[..], self.long_cells) { Some(cell) } else { None }
     }
 
-    /// All of them, if they are in one buffer.
+    /// All of them, if they are in one buffer that needs no lock.
     #[inline]
     pub fn only_piece(&self) -> Option<Piece<'_>> {
         match (&self.cells[..], &self.long[..]) {
-            ([], [(_, long)]) => Some(Piece::Fragment(long.whole())),
+            ([], [(_, long)]) => match &long.bytes {
+                Buffer::Owned(bytes) => Some(long.piece(bytes)),
+                Buffer::Shared(bytes) => Some(long.piece(bytes)),
+                Buffer::Borrowed(_) => None,
+            },
             (cells @ [_, ..], []) => Some(Piece::Cells(cells)),
             _ => None,
         }
@@ -68,10 +87,11 @@ impl Messages {
 
     #[inline]
     pub fn push_long(&mut self, kind: Kind, handler: u32, bytes: Buffer, pool: &Pool) {
-        self.long_cells += cells_for(bytes.len());
+        let length = bytes.read(<[u8]>::len);
+        self.long_cells += cells_for(length);
         self.long.push((
             self.cells.len(),
-            LongMessage { kind, handler, bytes, pool: pool.clone(), charge: None },
+            LongMessage { kind, handler, bytes, length, pool: pool.clone(), charge: None },
         ));
     }
 
@@ -84,7 +104,7 @@ impl Messages {
     /// Has the long ones count against `account` for as long as they are kept.
     pub fn charge(&mut self, account: &Account) {
         for (_, message) in &mut self.long {
-            message.charge = Some(account.charge(message.bytes.len()));
+            message.charge = Some(account.charge(message.length));
         }
     }
 
@@ -94,7 +114,7 @@ impl Messages {
         if self.len() > before
             && let Some((_, long)) = self.long.pop_if(|(after, _)| *after == self.cells.len())
         {
-            self.long_cells -= long.whole().cells();
+            self.long_cells -= long.cells();
         }
         self.cells.truncate(before - self.long_cells);
     }

@@ -28,19 +28,25 @@ impl SendLane {
     /// How many cells the oldest `count` requests have, if that many are queued.
     fn cells_of_requests(&self, mut count: usize) -> Option<usize> {
         let mut cells = 0;
-        for piece in self.queued() {
-            match piece {
-                _ if count == 0 => break,
-                Piece::Fragment(long) => (count, cells) = (count - 1, cells + long.cells()),
+        for span in self.queued() {
+            if count == 0 {
+                break;
+            }
+            span.read(|piece| match piece {
+                Piece::Fragment(long) => {
+                    count -= 1;
+                    cells += long.cells();
+                }
                 Piece::Cells(short) => {
                     for cell in short {
-                        (count, cells) = (count - usize::from(!cell.is_continued()), cells + 1);
+                        count -= usize::from(!cell.is_continued());
+                        cells += 1;
                         if count == 0 {
                             break;
                         }
                     }
                 }
-            }
+            });
         }
         (count == 0).then_some(cells)
     }
@@ -52,23 +58,23 @@ impl SendLane {
                 Some(Receipt::Handled(count)) => u64::from(count),
                 _ => u64::from(!cell.is_continued()),
             };
-        let in_piece = |piece| match piece {
+        let in_piece = |piece: Piece<'_>| match piece {
             Piece::Cells(cells) => cells.iter().map(count).sum(),
             Piece::Fragment(_) => 1,
         };
-        self.queued().map(in_piece).sum()
+        self.queued().map(|span| span.read(in_piece)).sum()
     }
 
     /// The oldest request that is queued.
     pub fn oldest_request(&self) -> Option<UnconfirmedRequest> {
         let cells = self.cells_of_requests(1)?;
         // The cells of one message are never divided among pieces.
-        let (handler, bytes) = match self.queued().next()?.slice(0..cells) {
+        let (handler, bytes) = self.queued().next()?.read(|piece| match piece.slice(0..cells) {
             Piece::Fragment(long) => (long.handler, long.bytes.to_vec()),
             Piece::Cells(cells) => {
                 (cells[0].handler(), cells.iter().flat_map(Cell::payload).copied().collect())
             }
-        };
+        });
         let may_have_run = self.front() + cells as u64 <= self.next();
         Some(UnconfirmedRequest { handler, bytes, may_have_run, cells: cells as u64 })
     }

@@ -30,16 +30,32 @@ enum Content {
 
 impl Chunk {
     #[inline]
-    fn piece(&self) -> Piece<'_> {
+    fn cells(&self) -> usize {
         match &self.content {
-            Content::Cells(cells) => Piece::Cells(cells),
-            Content::Long(long) => Piece::Fragment(long.whole()),
+            Content::Cells(cells) => cells.len(),
+            Content::Long(long) => long.cells(),
         }
     }
 
     #[inline]
     fn end(&self) -> u64 {
-        self.start + self.piece().cells() as u64
+        self.start + self.cells() as u64
+    }
+}
+
+/// Queued cells that lie in one buffer.
+pub(in crate::proto) struct Span<'a> {
+    content: &'a Content,
+    places: Range<usize>,
+}
+
+impl Span<'_> {
+    #[inline(always)]
+    pub fn read<R>(self, body: impl FnOnce(Piece<'_>) -> R) -> R {
+        match self.content {
+            Content::Cells(cells) => body(Piece::Cells(&cells[self.places])),
+            Content::Long(long) => long.read(|piece| body(piece.slice(self.places))),
+        }
     }
 }
 
@@ -57,6 +73,12 @@ impl Queue {
     #[inline]
     pub fn len(&self) -> usize {
         self.length
+    }
+
+    pub fn has_borrowed(&self) -> bool {
+        self.chunks
+            .iter()
+            .any(|chunk| matches!(&chunk.content, Content::Long(long) if long.is_borrowed()))
     }
 
     /// Adds `messages`, and leaves them empty. A long run of cells is swapped for a spare buffer,
@@ -113,7 +135,7 @@ impl Queue {
             self.pop_chunk();
         }
         let chunk = Chunk { start: self.dropped + self.length as u64, content };
-        self.length += chunk.piece().cells();
+        self.length += chunk.cells();
         self.chunks.push_back(chunk);
     }
 
@@ -145,15 +167,15 @@ impl Queue {
         }
     }
 
-    /// The cells at the places in `range`, piece by piece.
+    /// The cells at the places in `range`.
     #[inline]
-    pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Piece<'_>> {
+    pub fn spans(&self, range: Range<usize>) -> impl Iterator<Item = Span<'_>> {
         let [start, end] = [range.start, range.end].map(|place| self.dropped + place as u64);
         let first = self.chunks.partition_point(|chunk| chunk.end() <= start);
         self.chunks.range(first..).map_while(move |chunk| {
             let place = |at: u64| (at.clamp(chunk.start, chunk.end()) - chunk.start) as usize;
             let places = place(start)..place(end);
-            (!places.is_empty()).then(|| chunk.piece().slice(places))
+            (!places.is_empty()).then_some(Span { content: &chunk.content, places })
         })
     }
 
@@ -225,11 +247,14 @@ mod tests {
             let start = rng.usize(..=queue.len());
             let range = start..rng.usize(start..=plain.len());
             assert!(
-                queue.pieces(range.clone()).flat_map(cells_of).eq(plain[range].iter().copied())
+                queue
+                    .spans(range.clone())
+                    .flat_map(|span| span.read(cells_of))
+                    .eq(plain[range].iter().copied())
             );
             let held = queue.chunks.iter().map(|chunk| match &chunk.content {
                 Content::Cells(cells) => cells.capacity(),
-                Content::Long(long) => long.whole().cells(),
+                Content::Long(long) => long.cells(),
             });
             let dropped = queue.chunks.front().map_or(0, |first| queue.dropped - first.start);
             assert!(held.sum::<usize>() <= 4 * (dropped as usize + plain.len()) + 16 * SHORT_CELLS);

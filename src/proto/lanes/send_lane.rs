@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::messages::Messages;
-use super::queue::Queue;
+use super::queue::{Queue, Span};
 use crate::wire::cell::Cell;
-use crate::wire::{Burst, Lane, Piece};
+use crate::wire::{Burst, Lane};
 
 /// Cells are numbered from 0, and `front <= received <= next <= back` always holds:
 ///
@@ -51,6 +51,11 @@ impl SendLane {
     #[inline]
     pub fn backlog(&self) -> usize {
         self.queue.len()
+    }
+
+    /// Whether any queued message is still in the program's own memory.
+    pub fn has_borrowed(&self) -> bool {
+        self.queue.has_borrowed()
     }
 
     /// The number of the oldest cell that is kept.
@@ -127,23 +132,25 @@ impl SendLane {
     pub fn copy_to(&self, burst: &mut Burst, lane: Lane, cells: &Range<u64>) {
         let places = (cells.start - self.front) as usize..(cells.end - self.front) as usize;
         let mut number = cells.start;
-        for piece in self.queue.pieces(places) {
-            burst.push_run(lane, piece, number);
-            number += piece.cells() as u64;
+        for span in self.queue.spans(places) {
+            span.read(|piece| {
+                burst.push_run(lane, piece, number);
+                number += piece.cells() as u64;
+            });
         }
     }
 
-    /// The cells from the [front](Self::front) on, piece by piece.
+    /// The cells from the [front](Self::front) on.
     #[inline]
-    pub(super) fn queued(&self) -> impl Iterator<Item = Piece<'_>> {
-        self.queue.pieces(0..self.queue.len())
+    pub(super) fn queued(&self) -> impl Iterator<Item = Span<'_>> {
+        self.queue.spans(0..self.queue.len())
     }
 
-    /// The first piece of the [sendable](Self::sendable) cells.
+    /// The first span of the [sendable](Self::sendable) cells.
     #[inline]
-    pub fn next_piece(&self) -> Option<Piece<'_>> {
+    pub fn next_span(&self) -> Option<Span<'_>> {
         let start = (self.next - self.front) as usize;
-        self.queue.pieces(start..start + self.sendable()).next()
+        self.queue.spans(start..start + self.sendable()).next()
     }
 
     /// Moves the end of the peer's credit, and returns whether that has unblocked the lane.

@@ -124,17 +124,21 @@ impl Link {
     /// Checks a datagram's checksums, its sender and its age, and decrypts it.
     #[inline(always)]
     pub fn check<'a>(&mut self, datagram: Datagram<'a>) -> Result<Checked<'a>, Rejection> {
-        datagram.check().map_err(Rejection::Flaw)?;
-        let cells = datagram.cells;
+        // A MAC covers every other bit, so the cells' own checksums only tell damage from forgery.
+        let has_mac = matches!(&self.framed, Some(Framed { protection: Protection::Mac(_), .. }));
+        if has_mac { datagram.check_link_cell() } else { datagram.check() }
+            .map_err(Rejection::Flaw)?;
         let Some(framed) = &mut self.framed else {
-            return Ok(Checked {
-                lanes: LaneFields::default(),
-                position: None,
-                cells,
-                is_newest: true,
-            });
+            let (lanes, cells) = (LaneFields::default(), datagram.cells);
+            return Ok(Checked { lanes, position: None, cells, is_newest: true });
         };
-        let LinkCell { lanes, position, .. } = framed.authenticate(cells)?;
+        let LinkCell { lanes, position, .. } = match framed.authenticate(datagram.cells) {
+            Ok(link_cell) => link_cell,
+            Err(rejection) => {
+                return Err(datagram.check().map_or_else(Rejection::Flaw, |()| rejection));
+            }
+        };
+        let cells = datagram.cells;
         let is_newest = match framed.replay.record(position, cells.len()) {
             Age::Newest => true,
             Age::Late => false,

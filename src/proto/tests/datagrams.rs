@@ -64,8 +64,8 @@ fn recordings() -> impl Iterator<Item = (Config, Vec<(bool, Vec<Cell>)>)> {
         let bytes = Vec::from_iter((2..line.len()).step_by(2).map(byte));
         (line.starts_with('>'), bytemuck::cast_slice(&bytes).to_vec())
     };
-    let bare = include_str!("../../../tests/suite/wire_format_bare.txt");
-    let framed = include_str!("../../../tests/suite/wire_format_framed.txt").split("\n\n");
+    let bare = include_str!("../../../tests/suite/wire/wire_format_bare.txt");
+    let framed = include_str!("../../../tests/suite/wire/wire_format_framed.txt").split("\n\n");
     let texts = [bare].into_iter().chain(framed);
     configs.into_iter().zip(texts.map(move |text| text.lines().map(datagram).collect()))
 }

@@ -151,7 +151,7 @@ impl Draft {
         let Self { client, procedure, message, upload, metadata, is_idempotent, .. } = self;
         let shared = Arc::clone(&client.0);
         let timeout = self.timeout.or(shared.timeout);
-        let started_at = (timeout.is_some() || !shared.interceptors.is_empty()).then(Instant::now);
+        let started_at = (timeout.is_some() || !shared.interceptors.is_empty()).then(super::now);
         let own = started_at.zip(timeout).and_then(|(now, timeout)| now.checked_add(timeout));
         let earliest =
             |own| [own, self.inherited, inherited_deadline()].into_iter().flatten().min();
@@ -176,7 +176,7 @@ impl Draft {
             metadata,
             trace: Default::default(),
         };
-        let start = || (shared.clock.clone(), started_at.unwrap_or_else(Instant::now));
+        let start = || (shared.clock.clone(), started_at.unwrap_or_else(super::now));
         let begun = shared.interceptors.begin(&mut info, start);
         let mut observation = begun.map_err(|reason| Error::Refused { reason })?;
         let outcome = match connection.and(message) {

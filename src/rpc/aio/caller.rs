@@ -45,7 +45,7 @@ pub struct Caller {
 impl Caller {
     /// How much of the call's timeout is left, if it has one.
     pub fn time_left(&self) -> Option<Duration> {
-        self.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        self.deadline().map(|deadline| deadline.saturating_duration_since(super::now()))
     }
 
     /// Whether the call has ended: by its answer, a cancellation, its deadline or the caller's loss.

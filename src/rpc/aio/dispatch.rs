@@ -6,7 +6,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -151,10 +151,10 @@ struct Work {
 
 impl Work {
     fn poll(&mut self, entry: &Entry, context: &mut Context) -> Poll<Answer> {
-        let started_at = (!std::mem::replace(&mut self.is_timed, true)).then(Instant::now);
+        let started_at = (!std::mem::replace(&mut self.is_timed, true)).then(super::now);
         let future = self.future.as_mut().expect("it is there until it is dropped");
         let outcome = shielded(|| future.as_mut().poll(context));
-        if let Some(is_quick) = started_at.map(|at| at.elapsed() < QUICK)
+        if let Some(is_quick) = started_at.map(|at| super::now() - at < QUICK)
             && is_quick != entry.is_quick.load(Ordering::Relaxed)
         {
             entry.is_quick.store(is_quick, Ordering::Relaxed);
@@ -210,7 +210,7 @@ impl Execution {
             Some(place) => place,
             None => Box::pin(wait_for_place(&self.host, &self.token)).await,
         };
-        if info.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        if info.deadline.is_some_and(|deadline| deadline <= super::now()) {
             return Answer::bare(AnswerCode::TimedOut);
         }
         let Self { entry, host, token, request, upload, has_begun } = self;

@@ -24,8 +24,9 @@ use crate::{Endpoint, Error};
 const CLOSE_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Driver {
-    /// Declared first, so that it leaves the runtime before the endpoint closes its sockets.
-    descriptor: AsyncFd<OwnedFd>,
+    /// Declared first, so that it leaves the runtime before the endpoint closes its sockets. A simulated
+    /// endpoint has none, and is polled at every tick of the timer.
+    descriptor: Option<AsyncFd<OwnedFd>>,
     pub endpoint: Endpoint,
     pub rpc: Rpc,
     bell: Arc<Bell>,
@@ -73,7 +74,10 @@ impl Driver {
         endpoint[rpc.pending].attach(Arc::clone(&bell).into(), interceptors);
         // Tokio objects to owners that can close or swap their descriptor, which this one cannot.
         #[allow(deprecated)]
-        let descriptor = AsyncFd::with_interest(endpoint.descriptor()?, Interest::READABLE)?;
+        let descriptor = match endpoint.descriptor() {
+            Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::Unsupported => None,
+            descriptor => Some(AsyncFd::with_interest(descriptor?, Interest::READABLE)?),
+        };
         let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
         Ok(Self { descriptor, endpoint, rpc, bell, timer, spinner: Spinner::new(spin) })
     }
@@ -139,6 +143,8 @@ impl Driver {
     }
 
     async fn sleep(&mut self, timeout: Option<Duration>) -> std::io::Result<()> {
+        let timeout =
+            if self.descriptor.is_some() { timeout } else { Some(Duration::from_nanos(1)) };
         // Resetting the timer costs more than a needless poll, so one that is due earlier stays.
         let until = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(until) =
@@ -147,7 +153,9 @@ impl Driver {
             self.timer.as_mut().reset(until);
         }
         poll_fn(|context| {
-            if let Poll::Ready(ready) = self.descriptor.poll_read_ready(context) {
+            if let Some(descriptor) = &self.descriptor
+                && let Poll::Ready(ready) = descriptor.poll_read_ready(context)
+            {
                 return Poll::Ready(ready.map(|mut guard| guard.clear_ready()));
             }
             let is_due = until.is_some() && self.timer.as_mut().poll(context).is_ready();
@@ -169,7 +177,7 @@ impl Driver {
             .await
         });
         let closed = closed.await.unwrap_or(Err(Error::TimedOut.into()));
-        if self.endpoint.peers().next().is_some() {
+        if self.descriptor.is_some() && self.endpoint.peers().next().is_some() {
             // Dropping the endpoint blocks until the remaining peers have what was sent to them.
             _ = tokio::task::spawn_blocking(move || drop(self)).await;
         }

@@ -71,3 +71,8 @@ pub mod __macros {
 const YEARS: std::time::Duration = std::time::Duration::from_secs(1 << 28);
 
 type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// The time by tokio's clock, which a test can pause and advance.
+fn now() -> std::time::Instant {
+    tokio::time::Instant::now().into_std()
+}

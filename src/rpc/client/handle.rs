@@ -1,37 +1,25 @@
 //! An endpoint on a thread of its own, for other threads and async tasks to call through.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{fmt, io};
 
 use serde::Serialize;
 
 use super::call::{Call, Plan, StreamCall, Terms};
 use super::calls::{Calls, update};
+use super::driver::{Driver, HandleOwner};
 use super::promise::{Promise, Resolver, Source};
-use super::remote::{Reader, Remote};
+use super::remote::Reader;
 use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::timer::Timer;
 use crate::Endpoint;
 use crate::rpc::codec::Message;
 use crate::rpc::error::{Error, Result};
-use crate::rpc::mailbox::Mailbox;
-use crate::rpc::warn;
 use crate::unwind::shielded;
 
 const MAX_QUEUED_TASKS: usize = 1 << 16;
-/// How long a stopping thread goes on while calls still wait for room.
-const STOP_TIME: Duration = Duration::from_secs(10);
-
-type QueuedTask = Box<dyn FnOnce(&mut Endpoint) + Send>;
-
-#[derive(Default)]
-struct HandleShared {
-    tasks: Mailbox<QueuedTask>,
-    is_stopping: AtomicBool,
-}
 
 /// A cloneable way to use an endpoint that has its own thread. It needs no async runtime, and
 /// works with any.
@@ -42,20 +30,6 @@ struct HandleShared {
 /// When the last clone is dropped, the thread drops the endpoint and ends.
 #[derive(Clone)]
 pub struct Handle(Arc<HandleOwner>);
-
-struct HandleOwner {
-    shared: Arc<HandleShared>,
-    /// It is `None` if the endpoint has no RPC layer.
-    remote: Option<Arc<Remote>>,
-    timer: Timer,
-}
-
-impl Drop for HandleOwner {
-    fn drop(&mut self) {
-        self.shared.is_stopping.store(true, Ordering::SeqCst);
-        self.shared.tasks.wake();
-    }
-}
 
 impl Handle {
     /// Moves `endpoint` to a new thread, which polls it and so runs its handlers and services.
@@ -94,10 +68,6 @@ impl Handle {
         self.promise(None, move |endpoint| Ok(task(endpoint)))
     }
 
-    pub(super) fn timer(&self) -> &Timer {
-        &self.0.timer
-    }
-
     fn promise<T: Send + 'static>(
         &self,
         deadline: Option<Instant>,
@@ -108,13 +78,13 @@ impl Handle {
             Ok(()) => self.0.shared.tasks.put(Box::new(move |it| resolver.resolve(task(it)))),
             Err(error) => resolver.resolve(Err(error)),
         }
-        Promise::new(self, source, deadline)
+        Promise::new(&self.0, source, deadline)
     }
 
     fn failed<T>(&self, error: Error) -> Promise<T> {
         let (mut resolver, source) = Resolver::new();
         resolver.resolve(Err(error));
-        Promise::new(self, source, None)
+        Promise::new(&self.0, source, None)
     }
 
     fn check_room(&self) -> Result<()> {
@@ -129,7 +99,7 @@ impl Handle {
         is_stream: bool,
     ) -> Result<(Order, Vec<u8>, Reader)> {
         let deadline =
-            plan.terms.timeout.and_then(|timeout| self.timer().now().checked_add(timeout));
+            plan.terms.timeout.and_then(|timeout| self.0.timer.now().checked_add(timeout));
         let remote = self.0.remote.clone().filter(|remote| remote.key() == plan.terms.key);
         let remote = remote.ok_or(crate::Error::StateUnavailable)?;
         let mut message = Message::new();
@@ -142,41 +112,6 @@ impl Handle {
             message.into_vec(),
             reader,
         ))
-    }
-}
-
-struct Driver(Arc<HandleShared>);
-
-impl Driver {
-    fn run(&self, endpoint: &mut Endpoint) {
-        let is_stopping = || self.0.is_stopping.load(Ordering::SeqCst);
-        while !is_stopping() || self.0.tasks.has_items() {
-            // The first poll keeps a steady stream of tasks from starving the endpoint.
-            let has_work = |_: &mut _| self.0.tasks.has_items() || is_stopping();
-            match endpoint.poll().and_then(|_| endpoint.poll_until(has_work)) {
-                Err(error @ crate::Error::Io(_)) => {
-                    shielded(|| log::error!("the endpoint has stopped: {error}"));
-                    return;
-                }
-                Err(error) => warn(format_args!("{error}")),
-                Ok(()) => {}
-            }
-            for task in self.0.tasks.take() {
-                // The task's resolver reports its panic.
-                shielded(|| task(endpoint));
-            }
-        }
-        // A dropped endpoint delivers only what has been posted.
-        let wait = endpoint.wait().keep_returned().timeout(STOP_TIME);
-        if let Err(error) = wait.until(|context| crate::rpc::has_posted_all(context)) {
-            warn(format_args!("the endpoint stops with calls or answers unsent: {error}"));
-        }
-    }
-}
-
-impl Drop for Driver {
-    fn drop(&mut self) {
-        self.0.tasks.close();
     }
 }
 
@@ -197,7 +132,7 @@ impl<A: Serialize + Send + 'static, R: Send + 'static> Call<A, R> {
             });
         }));
         let read = Box::new(move |reader: &Reader, waker: &_| reader.poll_result(decode, waker));
-        Promise::new(handle, Source::Call(reader, read), deadline)
+        Promise::new(&handle.0, Source::Call(reader, read), deadline)
     }
 }
 
@@ -231,7 +166,7 @@ impl<T: Send + 'static> Stream<T> {
         let decode = self.decode;
         let read =
             Box::new(move |reader: &Reader, waker: &_| reader.poll_next(decode, Some(waker)));
-        Promise::new(handle, Source::Item(self.reader.clone(), read), self.deadline)
+        Promise::new(&handle.0, Source::Item(self.reader.clone(), read), self.deadline)
     }
 }
 

@@ -4,6 +4,7 @@ mod answers;
 mod backlog;
 mod call;
 mod calls;
+mod driver;
 mod entry;
 mod handle;
 mod one_way;

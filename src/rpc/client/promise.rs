@@ -8,13 +8,14 @@ use std::task::{self, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::Instant;
 
-use super::handle::Handle;
+use super::calls::{Calls, update};
+use super::driver::HandleOwner;
 use super::remote::Reader;
 use super::timer::Alarm;
 use crate::rpc::error::{Error, Result};
 use crate::unwind::lock;
 
-/// The coming result of something started through a [`Handle`]: `.await` it, or
+/// The coming result of something started through a [`Handle`](crate::rpc::Handle): `.await` it, or
 /// [`wait`](Self::wait). Dropping it does not cancel the work, and loses no item of a stream.
 ///
 /// Any promise can also fail with [`Error::Busy`] if 65,536 tasks are queued for the handle's thread,
@@ -41,27 +42,27 @@ type Read<T> = Box<dyn Fn(&Reader, &Waker) -> Poll<Result<T>> + Send + Sync>;
 
 struct Deadline {
     /// It also keeps the endpoint's thread alive.
-    handle: Handle,
+    handle: Arc<HandleOwner>,
     time: Option<Instant>,
     alarm: Option<Alarm>,
 }
 
 impl Drop for Deadline {
     fn drop(&mut self) {
-        self.alarm.inspect(|&alarm| self.handle.timer().clear(alarm));
+        self.alarm.inspect(|&alarm| self.handle.timer.clear(alarm));
     }
 }
 
 impl<T> Promise<T> {
-    pub(super) fn new(handle: &Handle, source: Source<T>, time: Option<Instant>) -> Self {
-        Self { source, deadline: Deadline { handle: handle.clone(), time, alarm: None } }
+    pub(super) fn new(handle: &Arc<HandleOwner>, source: Source<T>, time: Option<Instant>) -> Self {
+        Self { source, deadline: Deadline { handle: Arc::clone(handle), time, alarm: None } }
     }
 
     /// Looks for the result, and then checks the deadline. The endpoint checks the deadline too,
     /// but its thread may be busy with something else.
     fn look(&self, waker: &Waker) -> Poll<Result<T>> {
         let is_late =
-            || self.deadline.time.is_some_and(|at| at <= self.deadline.handle.timer().now());
+            || self.deadline.time.is_some_and(|at| at <= self.deadline.handle.timer.now());
         match &self.source {
             Source::Task(slot) => {
                 let mut slot = lock(slot);
@@ -100,7 +101,7 @@ impl<T: Send + 'static> Promise<T> {
                 (Poll::Ready(result), _) => return result,
                 (Poll::Pending, None) => std::thread::park(),
                 (Poll::Pending, Some(time)) => {
-                    let now = self.deadline.handle.timer().now();
+                    let now = self.deadline.handle.timer.now();
                     std::thread::park_timeout(time.saturating_duration_since(now));
                 }
             }
@@ -113,9 +114,9 @@ impl<T: Send + 'static> Promise<T> {
             // As a task, it keeps its place among the calls that were made before and after.
             let cancel = move |endpoint: &mut crate::Endpoint| {
                 reader.cancel();
-                super::calls::update(reader.remote.key(), endpoint, super::Calls::read_notes)
+                _ = update(reader.remote.key(), endpoint, Calls::read_notes);
             };
-            drop(self.deadline.handle.run(cancel));
+            self.deadline.handle.shared.tasks.put(Box::new(cancel));
         }
     }
 }
@@ -128,7 +129,7 @@ impl<T> Future for Promise<T> {
         if let (Poll::Pending, Deadline { handle, time: Some(time), alarm }) =
             (&outcome, &mut self.deadline)
         {
-            handle.timer().set(alarm, *time, context.waker());
+            handle.timer.set(alarm, *time, context.waker());
         }
         outcome
     }

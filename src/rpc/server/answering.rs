@@ -148,6 +148,9 @@ impl Pending {
 
     /// Sends a late answer. A channel that has gone needs none.
     pub(super) fn post(&mut self, context: &mut Context, channel: Peer, message: Vec<u8>) {
+        if message.len() > LONG_BYTES && context.check_peer(channel).is_ok() {
+            self.channel(context, channel).load.note_message(message.len());
+        }
         _ = context.enqueue(channel, LATE_ANSWER, message);
         self.charge_queue(context, channel);
     }
@@ -217,6 +220,7 @@ impl Pending {
             return;
         };
         // At the limit itself new calls are refused, which usually keeps those under way below this.
+        token.load.note_message(value.len());
         let is_overfull = token.load.is_overfull();
         match AnswerCode::of(word) {
             AnswerCode::Item if is_overfull => {

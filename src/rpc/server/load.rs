@@ -20,6 +20,10 @@ const BYTES_OF_ALL: usize = 4;
 /// When they have that much, they share a further part of it equally. So no crowd shuts a newcomer out.
 const RESERVED_PART: usize = 16;
 
+/// Beyond that, each may hold this much and its longest message. One call can need that: for the window of
+/// its stream or upload, or for the last result, whose receipt is still on its way.
+const BYTES_OF_ONE_CALL: usize = 1 << 20;
+
 /// A connection's streams stop while this many bytes wait to be sent to it.
 pub(super) const STREAMS_STOP_AT: usize = 4 << 20;
 /// Streams and procedures that have stopped go on when fewer bytes than this wait.
@@ -60,6 +64,10 @@ impl ServerLoad {
             mailbox: Mailbox::default(),
         })
     }
+
+    pub fn calls_and_bytes(&self) -> [usize; 2] {
+        [self.counts.calls.load(SeqCst), self.counts.bytes()]
+    }
 }
 
 /// The load of one connection.
@@ -68,6 +76,7 @@ pub(in crate::rpc) struct Load {
     counts: Counts,
     /// The part of its bytes that is answers.
     unsent: AtomicUsize,
+    longest_message: AtomicUsize,
     /// The calls that have stopped because too much is unsent, in that order.
     stopped: Mutex<Stopped>,
     #[cfg(feature = "tokio")]
@@ -88,6 +97,7 @@ impl Load {
             server: Arc::clone(server),
             counts: Counts::default(),
             unsent: 0.into(),
+            longest_message: 0.into(),
             stopped: Mutex::default(),
             #[cfg(feature = "tokio")]
             turns: Default::default(),
@@ -103,27 +113,43 @@ impl Load {
         [&self.counts, &self.server.counts].map(|counts| Arc::clone(&counts.unread))
     }
 
-    /// Whether it has `limit` of something, or its part of the reserve while all have `times` that.
-    fn has_share(&self, own: usize, total: usize, limit: usize, times: usize) -> bool {
-        let of_all = limit.saturating_mul(times);
-        let reserved = || of_all / RESERVED_PART / self.server.connections.load(SeqCst);
-        own >= limit || total >= of_all && own > reserved()
+    pub(super) fn note_message(&self, bytes: usize) {
+        if bytes > self.longest_message.load(SeqCst) {
+            self.longest_message.fetch_max(bytes, SeqCst);
+        }
+    }
+
+    /// Whether it has over its part of the reserve, while all together have their limit.
+    fn is_crowded_out(&self, own: usize, total: usize, limit_of_all: usize) -> bool {
+        total >= limit_of_all
+            && own > limit_of_all / RESERVED_PART / self.server.connections.load(SeqCst)
     }
 
     /// Whether it has as many calls or bytes here as it may.
     pub(super) fn is_full(&self) -> bool {
         let [own, total] = [&self.counts, &self.server.counts].map(|it| it.calls.load(SeqCst));
-        self.has_share(own, total, self.server.max_calls.load(SeqCst), CALLS_OF_ALL)
-            || self.has_bytes(self.server.max_bytes.load(SeqCst))
+        let limit = self.server.max_calls.load(SeqCst);
+        own >= limit
+            || self.is_crowded_out(own, total, limit.saturating_mul(CALLS_OF_ALL))
+            || self.has_bytes(1)
     }
 
     /// Whether it has twice the bytes at which its new calls are refused.
     pub(super) fn is_overfull(&self) -> bool {
-        self.has_bytes(self.server.max_bytes.load(SeqCst).saturating_mul(2))
+        self.has_bytes(2)
     }
 
-    fn has_bytes(&self, limit: usize) -> bool {
-        self.has_share(self.counts.bytes(), self.server.counts.bytes(), limit, BYTES_OF_ALL)
+    fn has_bytes(&self, times: usize) -> bool {
+        let (own, limit) =
+            (self.counts.bytes(), self.server.max_bytes.load(SeqCst).saturating_mul(times));
+        let beyond_one_call =
+            own.saturating_sub(times * (BYTES_OF_ONE_CALL + self.longest_message.load(SeqCst)));
+        own >= limit
+            || self.is_crowded_out(
+                beyond_one_call,
+                self.server.counts.bytes(),
+                limit.saturating_mul(BYTES_OF_ALL),
+            )
     }
 
     /// How many unsent bytes pause its procedures that are under way. That is before its calls would be
@@ -184,6 +210,7 @@ impl Load {
 
     /// Counts a call, of whose request the server keeps `bytes`.
     pub(super) fn charge_call(self: &Arc<Self>, bytes: usize) -> Charge {
+        self.note_message(bytes);
         Charge::new(self, Kind::Call, bytes)
     }
 

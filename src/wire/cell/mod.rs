@@ -193,6 +193,12 @@ impl Cell {
         self.length_indicator() == CONTINUED
     }
 
+    /// It is 0 if the cell is continued, and has this [flow](Self::flow).
+    #[inline(always)]
+    pub(crate) fn departure_from_continued(&self, flow: u16) -> u16 {
+        self.flow() ^ flow | u16::from(self.length_indicator() ^ CONTINUED)
+    }
+
     /// The bytes of the payload that are in use.
     #[inline]
     pub fn payload(&self) -> &[u8] {

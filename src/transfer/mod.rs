@@ -1,0 +1,225 @@
+//! Moving long blocks of bytes from a sender's own memory to their final place at a peer.
+//!
+//! The sender makes an [`Offer`], which the layer above carries to the receiver in a message of its own.
+//! Nothing more moves until the receiver has a place for the bytes. A neighbour then reads them straight
+//! from the sender's process, if the system allows that. Any other receiver accepts the offer, and the bytes
+//! follow as requests that land in that place.
+//!
+//! Each end has a [`Lease`] on its memory, which gives the outcome. Dropping it cancels the transfer.
+//!
+//! A layer whose receives choose their messages by sender and tag pairs them up with [`matching`].
+
+mod direct;
+mod lease;
+mod matching;
+mod offer;
+mod receiving;
+mod sending;
+mod small_map;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+pub(crate) use lease::{Lease, Memory, Outcome};
+pub(crate) use matching::{Content, Index, Label, Message, Pattern, Unexpected};
+pub(crate) use offer::Offer;
+pub(crate) use small_map::SmallMap;
+
+use sending::Outgoing;
+
+use crate::{Body, Builder, Context, Event, Failure, Peer, RequestId, State};
+
+/// An offer's ID, and what its receiver has decided.
+const VERDICT: RequestId<[u32; 2]> = RequestId::named("amcell.transfer.verdict");
+const ACCEPTED: u32 = 0;
+const TAKEN: u32 = 1;
+const DECLINED: u32 = 2;
+/// The next bytes of the oldest accepted offer. With none, it says that the rest will not come.
+const DATA: RequestId<[u8]> = RequestId::named("amcell.transfer.data");
+
+/// Other requests to the same peer wait behind a piece. It is a whole number of cells.
+const PIECE_BYTES: usize = 256_000;
+/// The fewest offers among which the cancelled ones are looked for.
+const MIN_SWEEP: usize = 64;
+
+/// The transfers of one layer. `O` says whom each belongs to there.
+pub(crate) struct Transfers<O> {
+    /// The offers that have had no verdict, by their IDs.
+    offered: BTreeMap<u32, End<O>>,
+    last_id: u32,
+    sweep_at: usize,
+    /// Offers that are to be read directly, once this endpoint's queued requests have left.
+    to_read: Vec<(End<O>, Offer)>,
+    /// The neighbours whose memory could not be read.
+    unreadable: BTreeSet<Peer>,
+    /// The accepted transfers with each peer, which move in that order.
+    outgoing: BTreeMap<Peer, Outgoing<O>>,
+    incoming: BTreeMap<Peer, VecDeque<Progress<O>>>,
+    /// Where the bytes of a cancelled transfer land.
+    waste: Vec<u8>,
+    /// The owners of the transfers that have ended, until they are told.
+    ended: Vec<O>,
+    is_broken: bool,
+}
+
+/// This endpoint's end of a transfer.
+struct End<O> {
+    peer: Peer,
+    memory: Memory,
+    owner: O,
+}
+
+struct Progress<O> {
+    /// It is `None` for an offer that was accepted after it had been cancelled.
+    end: Option<End<O>>,
+    moved: usize,
+}
+
+impl<O> Default for Transfers<O> {
+    fn default() -> Self {
+        Self {
+            offered: BTreeMap::new(),
+            last_id: 0,
+            sweep_at: MIN_SWEEP,
+            to_read: Vec::new(),
+            unreadable: BTreeSet::new(),
+            outgoing: BTreeMap::new(),
+            incoming: BTreeMap::new(),
+            waste: Vec::new(),
+            ended: Vec::new(),
+            is_broken: false,
+        }
+    }
+}
+
+impl<O> End<O> {
+    fn finish(self, outcome: Outcome, ended: &mut Vec<O>) {
+        if self.memory.finish(outcome) {
+            ended.push(self.owner);
+        }
+    }
+}
+
+/// The state of a layer that has transfers.
+pub(crate) trait Host: Send + 'static {
+    type Owner;
+
+    fn transfers(&mut self) -> &mut Transfers<Self::Owner>;
+
+    /// Is called when a transfer's lease has got its outcome.
+    fn on_ended(&mut self, context: &mut Context, owner: Self::Owner);
+}
+
+/// Adds the handlers. The layer must itself see to [refused requests](Transfers::fail), as it has to tell the
+/// peer of those.
+pub(crate) fn install<H: Host>(builder: &mut Builder, key: State<H>) {
+    builder.on_request_with(VERDICT, key, |host, mut request, [id, verdict]| {
+        let peer = request.peer();
+        host.transfers().on_verdict(&mut request, peer, id, verdict);
+        announce(host, &mut request);
+        request.confirm_later();
+    });
+    builder.on_request_landing(
+        DATA,
+        key,
+        |host, peer, ()| host.transfers().place(peer),
+        |host, mut request, (), body| {
+            if let Body::Landed(bytes) = body {
+                host.transfers().on_landed(request.peer(), bytes);
+                announce(host, &mut request);
+            }
+        },
+    );
+    builder.intercept_returned_with(key, |host, context, returned| {
+        let is_lost = has_handler(returned.handler())
+            && matches!(returned.failure(), Failure::Disconnected(_));
+        if is_lost {
+            host.transfers().fail_with(context, |peer| peer == returned.peer());
+        }
+        is_lost
+    });
+    builder.on_event_with(key, |host, context, event| {
+        if let Event::Disconnected(peer, _) = event {
+            host.transfers().on_lost(context, peer);
+            announce(host, context);
+        }
+    });
+    builder.on_wake_with(key, |host, context| {
+        host.transfers().on_wake(context);
+        announce(host, context);
+    });
+}
+
+fn announce<H: Host>(host: &mut H, context: &mut Context) {
+    for owner in std::mem::take(&mut host.transfers().ended) {
+        host.on_ended(context, owner);
+    }
+}
+
+/// Whether the requests to this `handler` are those of transfers.
+pub(crate) fn has_handler(handler: u32) -> bool {
+    handler == VERDICT.number() || handler == DATA.number()
+}
+
+fn send_verdict(context: &mut Context, peer: Peer, offer: Offer, verdict: u32) {
+    // A peer that has gone has its own event.
+    _ = context.enqueue(peer, VERDICT, [bytemuck::bytes_of(&[offer.id, verdict])]);
+}
+
+/// Tells `peer` that its offer will never be fetched.
+pub(crate) fn decline(context: &mut Context, peer: Peer, offer: Offer) {
+    send_verdict(context, peer, offer, DECLINED);
+}
+
+impl<O> Transfers<O> {
+    fn on_wake(&mut self, context: &mut Context) {
+        self.outgoing.retain(|&peer, outgoing| outgoing.advance(context, peer, &mut self.ended));
+        for (end, offer) in std::mem::take(&mut self.to_read) {
+            self.read_directly(context, end, offer);
+        }
+    }
+
+    /// Ends a transfer outside this module's handlers. Its owner is told in the next poll.
+    fn finish_soon(&mut self, context: &mut Context, end: End<O>, outcome: Outcome) {
+        end.finish(outcome, &mut self.ended);
+        context.wake_at(context.now());
+    }
+
+    /// Fails the transfers with a peer that has gone, unless it has confirmed all of their bytes.
+    fn on_lost(&mut self, context: &mut Context, peer: Peer) {
+        if let Some(outgoing) = self.outgoing.get_mut(&peer) {
+            outgoing.end_confirmed(&mut self.ended);
+        }
+        self.unreadable.remove(&peer);
+        self.fail_with(context, |other| other == peer);
+    }
+
+    /// Fails all transfers, now and later. That is due at both ends once one of their requests has been
+    /// refused, as later pieces could land in the wrong place.
+    pub fn fail(&mut self, context: &mut Context) {
+        self.is_broken = true;
+        self.fail_with(context, |_| true);
+    }
+
+    #[cold]
+    fn fail_with(&mut self, context: &mut Context, is_chosen: impl Fn(Peer) -> bool) {
+        let mut failed = Vec::new();
+        let ids = Vec::from_iter(
+            self.offered.iter().filter(|(_, end)| is_chosen(end.peer)).map(|(&id, _)| id),
+        );
+        failed.extend(ids.iter().filter_map(|id| self.offered.remove(id)));
+        failed.extend(
+            self.to_read.extract_if(.., |(end, _)| is_chosen(end.peer)).map(|(end, _)| end),
+        );
+        for (_, outgoing) in self.outgoing.iter_mut().filter(|(peer, _)| is_chosen(**peer)) {
+            failed.extend(outgoing.unsent.drain(..).filter_map(|progress| progress.end));
+            failed.extend(outgoing.unconfirmed.drain(..));
+        }
+        for (_, incoming) in self.incoming.iter_mut().filter(|(peer, _)| is_chosen(**peer)) {
+            failed.extend(incoming.drain(..).filter_map(|progress| progress.end));
+        }
+        self.incoming.retain(|&peer, _| !is_chosen(peer));
+        for end in failed {
+            self.finish_soon(context, end, Outcome::Failed);
+        }
+    }
+}

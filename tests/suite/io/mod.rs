@@ -1,0 +1,4 @@
+//! The transports.
+
+#[cfg(target_os = "linux")]
+mod shared_memory;

@@ -1,0 +1,10 @@
+//! Jobs.
+
+mod collectives;
+mod hangs;
+mod hostile;
+mod lost_rank;
+mod tagged;
+pub mod teams;
+mod transfers;
+mod untyped;

@@ -1,0 +1,4 @@
+//! The bytes on the wire.
+
+mod cells;
+mod recordings;
