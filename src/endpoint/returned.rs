@@ -18,6 +18,7 @@ pub struct Returned {
     pub(super) outcome: Outcome,
     /// What a layer has said of the failure.
     pub(super) reason: Option<Box<str>>,
+    pub(super) is_from_layer: bool,
 }
 
 /// Sending more of the same to a peer stops once its unread returned requests take this much memory.
@@ -192,7 +193,8 @@ impl Returned {
         failure: Failure,
         outcome: Outcome,
     ) -> Self {
-        Self { peer, handler: id.number(), name: id.name(), bytes, failure, outcome, reason: None }
+        let (handler, name) = (id.number(), id.name());
+        Self { peer, handler, name, bytes, failure, outcome, reason: None, is_from_layer: true }
     }
 
     /// Adds the layer's own words for the failure.
@@ -243,6 +245,11 @@ impl Returned {
     /// Whether its handler ran.
     pub fn outcome(&self) -> Outcome {
         self.outcome
+    }
+
+    /// Whether a layer has [returned](crate::Context::return_request) it, and not the endpoint.
+    pub fn is_from_layer(&self) -> bool {
+        self.is_from_layer
     }
 }
 

@@ -310,7 +310,16 @@ impl Dispatcher {
         let name = self.context.names.of(handler);
         self.handlers.offer_back(
             &mut self.context,
-            Returned { peer, handler, name, bytes, failure, outcome, reason: None },
+            Returned {
+                peer,
+                handler,
+                name,
+                bytes,
+                failure,
+                outcome,
+                reason: None,
+                is_from_layer: false,
+            },
         )
     }
 }

@@ -3,6 +3,8 @@
 //! The first half of the limit is for anyone. The second is shared equally among the connections that
 //! want more. A message that may not grow waits: its cells stay in their lane, so its sender gets no more
 //! credit. One request and one reply can always go on to their end, so waiting cannot deadlock.
+//! Every other time, that is one whose connection has no other, so that a modest peer does not queue behind
+//! all the channels of greedy ones.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -24,6 +26,9 @@ struct LaneRations {
     messages: BTreeMap<Peer, Ration>,
     /// Those that wait, in that order. Some may have ended since.
     waiting: VecDeque<Peer>,
+    /// Those of them that were their connections' only unfinished messages, and whether one is next to finish.
+    modest: VecDeque<Peer>,
+    is_modest_next: bool,
     /// The one that may go on to its end.
     finishing: Option<Peer>,
 }
@@ -84,6 +89,7 @@ impl Rationing {
         ration.bytes = bytes;
 
         let (held, half) = (holding.bytes, self.max_bytes / 2);
+        let is_modest = holding.messages == 1;
         let has_right = ration.has_pass || held < half / self.by_connection.len();
         if total <= half || total < self.max_bytes && has_right {
             ration.is_waiting = false;
@@ -96,6 +102,7 @@ impl Rationing {
         if !ration.is_waiting {
             ration.is_waiting = true;
             rations.waiting.push_back(channel);
+            rations.modest.extend(is_modest.then_some(channel));
         }
         false
     }
@@ -124,7 +131,10 @@ impl Rationing {
             self.resumed.extend(is_waiting.then_some(channel));
         }
         if rations.finishing == Some(channel) {
-            rations.finishing = rations.take_first_waiting();
+            rations.is_modest_next = !rations.is_modest_next;
+            let modest =
+                rations.is_modest_next.then(|| rations.take_first_modest(&self.by_connection));
+            rations.finishing = modest.flatten().or_else(|| rations.take_first_waiting());
             self.resumed.extend(rations.finishing);
         }
         // Resuming all whenever there is any room would take time that grows with their square.
@@ -144,6 +154,7 @@ impl Rationing {
     fn resume_all(&mut self, has_pass: bool) {
         for lane in Lane::BOTH {
             let rations = &mut self.lanes[lane];
+            rations.modest.clear();
             while let Some(channel) = rations.take_first_waiting() {
                 rations.messages.get_mut(&channel).expect("it was waiting").has_pass = has_pass;
                 self.resumed.push(channel);
@@ -162,6 +173,19 @@ impl Rationing {
 }
 
 impl LaneRations {
+    fn take_first_modest(&mut self, by_connection: &BTreeMap<Peer, Holding>) -> Option<Peer> {
+        while let Some(channel) = self.modest.pop_front() {
+            if let Some(ration) = self.messages.get_mut(&channel)
+                && ration.is_waiting
+                && by_connection[&ration.connection].messages == 1
+            {
+                ration.is_waiting = false;
+                return Some(channel);
+            }
+        }
+        None
+    }
+
     fn take_first_waiting(&mut self) -> Option<Peer> {
         while let Some(channel) = self.waiting.pop_front() {
             if let Some(ration) = self.messages.get_mut(&channel).filter(|it| it.is_waiting) {

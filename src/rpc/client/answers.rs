@@ -7,7 +7,7 @@ use crate::rpc::error::Error;
 use crate::rpc::wire::{
     self, ANSWER, AnswerCode, CREDIT_OR_CANCEL, ITEM_MASK, LATE_ANSWER, UPLOAD,
 };
-use crate::{Builder, Cause, Context, Event, Failure, Outcome, Peer, Returned, State};
+use crate::{Builder, Cause, Context, Event, Failure, Outcome, Peer, RequestId, Returned, State};
 
 pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Calls> {
     let key = builder.state(Calls::new());
@@ -15,6 +15,9 @@ pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Calls> {
         on_message(key, reply.peer(), &mut reply, message)
     });
     builder.on_request(LATE_ANSWER, move |mut request, message| {
+        let calls = &mut request[key];
+        let entry = wire::split(message).and_then(|(number, ..)| calls.table.get(number));
+        calls.answered_late.extend(entry.map(|entry| entry.procedure));
         on_message(key, request.peer(), &mut request, message)
     });
     builder.intercept_returned(move |context, returned| {
@@ -119,7 +122,9 @@ impl Calls {
             let reason = format!("an item was not taken: {failure}");
             self.abort(context, number, Error::Failed { reason });
         }
-        [CREDIT_OR_CANCEL, UPLOAD, wire::LONG_ANSWERS_HERE].iter().any(|id| id.number() == handler)
+        let is_own = |id: &RequestId<[u8]>| id.number() == handler;
+        [CREDIT_OR_CANCEL, UPLOAD, wire::LONG_ANSWERS_HERE].iter().any(is_own)
+            || self.answered_late.contains(&handler) && !returned.is_from_layer()
     }
 
     fn on_lost(&mut self, context: &mut Context, peer: Peer, cause: Cause) {

@@ -51,6 +51,8 @@ pub struct StreamCall<A, T>(pub(super) Plan<A>, pub(super) Decoder<T>);
 enum CallSender<'a> {
     Endpoint(&'a mut Endpoint),
     Handler(&'a mut Context),
+    /// A handler's call that has a callback. It waits for room in the backlog.
+    Callback(&'a mut Context),
 }
 
 impl CallSender<'_> {
@@ -58,7 +60,7 @@ impl CallSender<'_> {
     fn context(&mut self) -> &mut Context {
         match self {
             Self::Endpoint(endpoint) => endpoint,
-            Self::Handler(context) => context,
+            Self::Handler(context) | Self::Callback(context) => context,
         }
     }
 }
@@ -76,9 +78,10 @@ impl<A: Serialize> Plan<A> {
     fn start(&self, mut sender: CallSender, peer: Peer, deadline: Option<Instant>) -> Result<Hold> {
         let mut message = Message::new();
         self.encode(NUMBER_BYTES, &mut message)?;
+        let may_wait = matches!(&sender, CallSender::Callback(context) if !context.has_room(peer));
         let (Terms { key, procedure, .. }, context) = (&self.terms, sender.context());
         let calls = context.state_mut(*key)?;
-        if !(self.terms.is_plain() && calls.is_plain()) {
+        if may_wait || !(self.terms.is_plain() && calls.is_plain()) {
             let number = self.terms.submit(&mut sender, peer, deadline, Taker::Ticket, &message)?;
             return Ok(Hold::new(number, Calls::remote(*key, sender.context())));
         }
@@ -90,7 +93,9 @@ impl<A: Serialize> Plan<A> {
         let message = message.numbered(number);
         let sent = match &mut sender {
             CallSender::Endpoint(endpoint) => endpoint.batch(peer, procedure.id, message),
-            CallSender::Handler(context) => context.post(peer, procedure.id, message),
+            CallSender::Handler(context) | CallSender::Callback(context) => {
+                context.post(peer, procedure.id, message)
+            }
         };
         match sent {
             Ok(()) => Ok(Hold::new(number, remote)),
@@ -149,7 +154,8 @@ impl Terms {
         if let CallSender::Endpoint(endpoint) = sender {
             wait_for_room(endpoint, key, peer, deadline, matches!(taker, Taker::Nobody))?;
         }
-        let (metadata, may_wait) = (self.metadata.clone(), false);
+        let (metadata, may_wait) =
+            (self.metadata.clone(), matches!(sender, CallSender::Callback(_)));
         let order = &mut Order { peer, procedure, metadata, deadline, taker, may_wait };
         let (context, arguments) = (sender.context(), &message.bytes()[NUMBER_BYTES..]);
         let number = context.with_state(key, |calls, cx| calls.submit(cx, order, arguments))??;
@@ -247,7 +253,7 @@ impl<A: Serialize, R> Call<A, R> {
     }
 
     /// [Posts](Self::post) the call, and has `callback` run with its result or any error, as a
-    /// handler of its own.
+    /// handler of its own. While the peer's post queue is full, the call waits its turn.
     pub fn then(
         &self,
         context: &mut Context,
@@ -255,7 +261,9 @@ impl<A: Serialize, R> Call<A, R> {
     ) where
         R: 'static,
     {
-        match self.post(context).or_else(|error| self.failed(context, error)) {
+        let (peer, deadline) = (self.0.terms.peer, self.0.terms.deadline(context));
+        let ticket = self.ticket(CallSender::Callback(context), peer, deadline);
+        match ticket.or_else(|error| self.failed(context, error)) {
             Ok(ticket) => ticket.then(context, callback),
             Err(error) => callback(context, Err(error)),
         }

@@ -30,6 +30,9 @@ pub(in crate::rpc) struct Calls {
     /// The peers that are being closed, each with the inbox of a ping that ends when the peer's
     /// last answers have come.
     pub(super) closing: BTreeMap<Peer, Arc<Inbox>>,
+    /// The procedures that have had late answers. Such an answer can overtake the confirmation of its
+    /// request, which then comes back if the peer is lost, though the call has ended.
+    pub(super) answered_late: BTreeSet<u32>,
     /// Changes whenever a call ends, so that a wait for any of many can skip its search.
     pub(super) endings: u32,
     remote: Arc<Remote>,
@@ -61,6 +64,7 @@ impl Calls {
             callbacks: Vec::new(),
             next_wake: Vec::new(),
             closing: BTreeMap::new(),
+            answered_late: BTreeSet::new(),
             endings: 0,
             remote: Arc::default(),
         }

@@ -156,6 +156,35 @@ fn senders_that_stop_halfway_are_found_out_together() {
 }
 
 #[test]
+fn a_peer_with_one_long_message_does_not_queue_behind_all_the_channels_of_greedy_ones() {
+    const BYTES: usize = 400_000;
+    let (rig, mut builder) =
+        (Rig::simulated(1, amcell::sim::Faults::none().latency(millis(1))), logging().0);
+    builder.max_reassembly_bytes(BYTES).encrypt(false);
+    let server = rig.serve(rig.bind(builder));
+    let connect = || {
+        let mut builder = logging().0;
+        builder.encrypt(false);
+        let mut client = rig.bind(builder);
+        let peer = client.connect(server.address).unwrap();
+        (client, peer)
+    };
+    let (mut modest, peer) = connect();
+    let _greedy = [(); 5].map(|()| connect()).map(|(mut client, peer)| {
+        for _ in 0..12 {
+            let channel = client.open_channel(peer).unwrap();
+            client.post(channel, ECHO, &vec![1; BYTES]).unwrap();
+        }
+        rig.serve(client)
+    });
+    idle(&mut modest, millis(30));
+    let started = modest.now();
+    modest.request(peer, ECHO, &vec![0; BYTES]).and_then(|()| modest.wait_handled(peer)).unwrap();
+    // Each of the 60 others takes over 5 ms.
+    assert!(modest.now() - started < millis(100), "{:?}", modest.now() - started);
+}
+
+#[test]
 fn no_host_can_fill_the_table_of_peers() {
     let (rig, mut server) = (Rig::perfect(), logging().0);
     server.max_peers(640).encrypt(false);

@@ -46,10 +46,9 @@ impl Findings {
 type Run = fn(u64, Option<Check>) -> BTreeMap<Check, String>;
 
 fn passes(run: Run, usual_seeds: u64) {
-    for seed in crate::rig::seeds(0..usual_seeds) {
-        let findings = run(seed, None);
-        assert!(findings.is_empty(), "seed {seed}: {findings:#?}");
-    }
+    let runs = crate::rig::seeds(0..usual_seeds).map(|seed| (seed, run(seed, None)));
+    let failed = BTreeMap::from_iter(runs.filter(|(_, findings)| !findings.is_empty()).take(5));
+    assert!(failed.is_empty(), "by seed: {failed:#?}");
 }
 
 fn each_check_can_fail(run: Run) {

@@ -13,6 +13,7 @@ service! {
     trait Post for PostClient {
         fn stamp(number: u32);
         deferred carry(number: u32);
+        fn parcel(bytes: usize) -> String;
     }
 }
 
@@ -30,6 +31,10 @@ impl Post for Office {
     fn carry(&mut self, _: &mut Caller, number: u32, responder: Responder<()>) {
         self.seen.push(number);
         self.carried.push_back(responder);
+    }
+
+    fn parcel(&mut self, _: &mut Caller, bytes: usize) -> String {
+        "x".repeat(bytes)
     }
 }
 
@@ -156,4 +161,47 @@ fn whatever_ends_the_server_each_call_has_run_or_come_back_with_a_true_outcome()
         }
     }
     assert!(not_run > 0 || seeds(0..200).count() < 200);
+}
+
+/// A late answer can arrive while its request's confirmation waits behind a lost reply.
+#[test]
+fn a_call_that_has_had_its_answer_does_not_come_back_when_the_server_is_lost() {
+    let rig = Rig::simulated(1, Faults::none().latency(millis(1)));
+    let (mut server, _, office) = office(&rig);
+    let (mut client, rpc, peer) = client_of(&rig, &server);
+    let address = server.local_addr();
+    let server = rig.spawn(move || {
+        while server.poll_for(millis(1)).is_ok() {
+            server[office].carried.drain(..).for_each(|responder| responder.respond(()));
+        }
+    });
+    let post = PostClient::new(rpc, peer);
+    rig.network().set_filter(|_, _, datagram| datagram.len() < 500);
+    let lost = post.parcel(1000).start(&mut client).unwrap();
+    idle(&mut client, millis(3));
+    post.carry(1).one_way(&mut client).unwrap();
+    post.carry(2).call(&mut client).unwrap();
+    rig.network().kill(address);
+    assert!(matches!(lost.wait(&mut client).map(drop), Err(Error::PeerLost { .. })));
+    client.poll().unwrap();
+    server();
+}
+
+#[test]
+fn calls_with_callbacks_wait_for_room_in_order() {
+    let rig = Rig::perfect();
+    let (server, _, office) = office(&rig);
+    let mut builder = builder();
+    let (rpc, answered) = (Rpc::install(builder.post_queue_cells(64)), builder.state(0));
+    let mut client = rig.bind(builder);
+    let post = PostClient::new(rpc, client.connect(server.local_addr()).unwrap());
+    for number in 0..5000 {
+        post.stamp(number).then(&mut client, move |cx, result| {
+            cx[answered] += u32::from(result.is_ok());
+        });
+    }
+    let server = rig.serve(server);
+    idle(&mut client, millis(1000));
+    assert_eq!(client[answered], 5000);
+    assert!(server.stop()[office].seen.iter().copied().eq(0..5000));
 }

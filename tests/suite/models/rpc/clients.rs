@@ -11,7 +11,7 @@ use fastrand::Rng;
 use futures_util::{future, stream};
 
 use super::servers::{asynchronous, polled};
-use super::{Fate, PATIENCE, VALUE_BYTES, Work, World, size};
+use super::{Check, Fate, PATIENCE, VALUE_BYTES, Work, World, size};
 
 type Values = rpc::Result<Vec<Vec<u8>>>;
 
@@ -60,11 +60,12 @@ impl Polled {
             (polled::LabClient::new(self.rpc, peer), work.id, *called_back);
         if rng.u8(..4) == 0 {
             let call = timeout.into_iter().fold(lab.items(work.clone()), rpc::StreamCall::timeout);
-            return (call.post(endpoint).map(Started::Stream), work.items);
+            let stream = if may_wait { call.start(endpoint) } else { call.post(endpoint) };
+            return (stream.map(Started::Stream), work.items);
         }
         let call = if rng.bool() { lab.quick(work.clone()) } else { lab.slow(work.clone()) };
         let call = timeout.into_iter().fold(call, rpc::Call::timeout);
-        let started = match rng.u8(..if may_wait { 4 } else { 2 }) {
+        let started = match rng.u8(if may_wait { 1..4 } else { 0..2 }) {
             0 => call.post(endpoint).map(Started::Ticket),
             1 => {
                 let note = move |context: &mut amcell::Context, result: rpc::Result<_>| {
@@ -186,7 +187,11 @@ fn run_polled(world: Arc<World>, host: u8, manner: Manner, rng: Rng) {
     let (rpc, called_back) = (Rpc::install(&mut builder), builder.state(Vec::new()));
     let told = Arc::clone(&world);
     builder.on_returned(move |_, returned| {
-        let id = id_of(&told, returned.bytes()).expect("only one-way calls come back");
+        let Some(id) = id_of(&told, returned.bytes()) else {
+            return told
+                .findings
+                .require(Check::Outcome, false, || format!("{returned:?} is no one-way call"));
+        };
         told.claim(id, 0..=u32::from(returned.outcome() != Outcome::NotRun), returned);
     });
     let mut endpoint = world.configure(&mut builder, host).bind_any().unwrap();
