@@ -47,6 +47,14 @@ impl<K: Ord + Copy, V> SmallMap<K, V> {
     }
 
     #[inline]
+    pub fn get_or_insert_with(&mut self, key: K, make: impl FnOnce() -> V) -> &mut V {
+        if self.get(&key).is_none() {
+            self.insert(key, make());
+        }
+        self.get_mut(&key).expect("it is there now")
+    }
+
+    #[inline]
     pub fn remove(&mut self, key: &K) -> Option<V> {
         match self.lone.take_if(|(known, _)| known == key) {
             Some((_, value)) => Some(value),

@@ -4,7 +4,7 @@
 //! copies each byte once.
 
 use std::ffi::c_int;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
 
 use amcell::EndpointGuard;
 use amcell::job::{self, Combine, Untyped};
@@ -81,9 +81,7 @@ pub struct Collective<'a> {
 impl<'a> Collective<'a> {
     /// All members must agree on `terms`, besides what the job checks itself. They begin with the kind of call.
     pub fn new(pe: &'a Pe, call: Call, team: &'a Team, terms: impl Hash) -> Self {
-        let mut hasher = DefaultHasher::new();
-        terms.hash(&mut hasher);
-        Self { pe, call, team, terms: hasher.finish() as u32 }
+        Self { pe, call, team, terms: rustc_hash::FxBuildHasher.hash_one(terms) as u32 }
     }
 
     fn run(&self, collective: impl FnOnce(Untyped, &mut EndpointGuard<'_>) -> job::Result<()>) {
@@ -169,7 +167,7 @@ extern "C" fn amcell_shmem_broadcast(
         let values = unsafe { slice(if is_root { source.cast_mut() } else { dest }, bytes) };
         it.run(|team, endpoint| team.broadcast(endpoint, root as usize, values));
         // Only a team's root gets a copy too.
-        if is_root && group.is_team {
+        if is_root && group.is_team && dest.cast_const() != source {
             it.pe.put(call, dest, source, *shape, it.pe.job.rank());
         }
     })

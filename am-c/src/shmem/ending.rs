@@ -29,9 +29,10 @@ impl Call {
     /// Stands for work that is done for other PEs.
     pub const SERVING: Self = Self(c"OpenSHMEM".as_ptr());
 
+    #[inline]
     pub fn name(self) -> &'static str {
-        // SAFETY: it is a string constant.
-        unsafe { CStr::from_ptr(self.0) }.to_str().expect("it is a name in C")
+        // SAFETY: it is a string constant of this library's, in ASCII.
+        unsafe { str::from_utf8_unchecked(CStr::from_ptr(self.0).to_bytes()) }
     }
 
     /// Says why, and ends this process. The launcher or the other PEs then end the rest.

@@ -17,7 +17,7 @@ use std::task::Poll;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::members::Members;
-use super::signature::{HEADER_BYTES, Header};
+use super::signature::{HEADER_BYTES, Header, IS_OFFER};
 use crate::job::combine::Combine;
 use crate::job::error::{Error, Result};
 use crate::transfer::{Lease, Memory, Offer};
@@ -139,10 +139,19 @@ impl Line {
         pause()
     }
 
-    pub(super) async fn finish(&self, sends: Sends<'_>) {
-        for (to, lease) in sends.0 {
-            self.take_step(Step::Await(to, lease.memory())).await;
-        }
+    /// Waits for each of `sends` to end. With short blocks there are none, and this costs next to nothing.
+    #[inline]
+    pub(super) fn finish(&self, mut sends: Sends<'_>) -> impl Future<Output = ()> {
+        let mut ended = 0;
+        std::future::poll_fn(move |_| {
+            let Some((to, lease)) = sends.0.get(ended) else {
+                sends.0.clear();
+                return Poll::Ready(());
+            };
+            ended += 1;
+            self.slot().step = Some(Step::Await(*to, lease.memory()));
+            Poll::Pending
+        })
     }
 
     /// Sends a block to a member that does not first wait for a send of its own.
@@ -169,9 +178,13 @@ impl Line {
     /// The length of the block that has been received, and its offer if it is not in the slot.
     #[inline]
     fn received(&self, from: usize) -> Result<(usize, Option<Offer>)> {
-        let message = &self.slot().incoming;
+        self.block_in(&self.slot().incoming, from)
+    }
+
+    #[inline]
+    fn block_in(&self, message: &[u8], from: usize) -> Result<(usize, Option<Offer>)> {
         let body = &message[HEADER_BYTES..];
-        if Header::of(message).is_some_and(|header| header.is_offer == 0) {
+        if Header::of(message).is_some_and(|header| !header.has(IS_OFFER)) {
             return Ok((body.len(), None));
         }
         let offer = Offer::decode(body).ok_or_else(|| self.wrong_length(from))?;
@@ -183,24 +196,31 @@ impl Line {
         Error::Mismatch(format!("rank {} sent another number of values", self.job_ranks[from]))
     }
 
-    /// Moves the block that has been received to `place`, which it must fill.
-    async fn land(&self, from: usize, place: &mut [u8]) -> Result<()> {
-        match self.received(from)? {
+    /// Copies the block that has been received to `place`, which it must fill, or returns its offer.
+    #[inline]
+    fn land(&self, from: usize, place: &mut [u8]) -> Result<Option<Offer>> {
+        let message = &self.slot().incoming;
+        match self.block_in(message, from)? {
             (length, _) if length != place.len() => return Err(self.wrong_length(from)),
-            (_, None) => place.copy_from_slice(&self.slot().incoming[HEADER_BYTES..]),
-            (_, Some(offer)) => {
-                // SAFETY: it is dropped with the algorithm, by a thread that has the endpoint.
-                let lease = unsafe { Lease::writable(place) };
-                self.take_step(Step::Fetch(from, offer, lease.memory())).await;
-            }
+            (_, None) => place.copy_from_slice(&message[HEADER_BYTES..]),
+            (_, offer) => return Ok(offer),
         }
-        Ok(())
+        Ok(None)
+    }
+
+    async fn fetch(&self, from: usize, offer: Offer, place: &mut [u8]) {
+        // SAFETY: it is dropped with the algorithm, by a thread that has the endpoint.
+        let lease = unsafe { Lease::writable(place) };
+        self.take_step(Step::Fetch(from, offer, lease.memory())).await;
     }
 
     /// Receives a block that must fill `values`.
     pub(super) async fn receive_into<T: Pod>(&self, from: usize, values: &mut [T]) -> Result<()> {
         self.take_step(Step::Receive(from)).await;
-        self.land(from, cast_slice_mut(values)).await
+        if let Some(offer) = self.land(from, cast_slice_mut(values))? {
+            self.fetch(from, offer, cast_slice_mut(values)).await;
+        }
+        Ok(())
     }
 
     /// Receives a block of any length.
@@ -209,7 +229,9 @@ impl Line {
         let count = self.received(from)?.0.checked_div(size_of::<T>()).unwrap_or(0);
         // Fresh zeroed pages take no memory until bytes land in them, whatever length was offered.
         let mut values = bytemuck::try_zeroed_vec(count).map_err(|()| self.wrong_length(from))?;
-        self.land(from, cast_slice_mut(&mut values)).await?;
+        if let Some(offer) = self.land(from, cast_slice_mut(&mut values))? {
+            self.fetch(from, offer, cast_slice_mut(&mut values)).await;
+        }
         Ok(values)
     }
 
@@ -252,7 +274,9 @@ impl Line {
             // An exit handler runs after its thread has lost its variables.
             let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
             scratch.resize(scratch.len().max(ours.len()), 0);
-            self.land(from, &mut scratch[..ours.len()]).await?;
+            if let Some(offer) = self.land(from, &mut scratch[..ours.len()])? {
+                self.fetch(from, offer, &mut scratch[..ours.len()]).await;
+            }
             self.finish(sends).await;
             op.combine(ours, &scratch[..ours.len()], is_theirs_first);
             if scratch.len() <= SEGMENT_BYTES {

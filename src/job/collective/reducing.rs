@@ -135,7 +135,9 @@ impl Line {
         }
         let (first, place) = (self.rank & !(run - 1), self.rank & (run - 1));
         let own = Row { first, step: 1, count: run.min(self.size - first), place };
-        self.combine_at_first(own, values, &op).await?;
+        if own.count > 1 {
+            self.combine_at_first(own, values, &op).await?;
+        }
         if place == 0 {
             let firsts = Row { first: 0, step: run, count: runs(run), place: first / run };
             if is_long {
@@ -148,7 +150,10 @@ impl Line {
                 self.combine_at_all(firsts, values, &op).await?;
             }
         }
-        self.spread((place, own.count), |place| first + place, values).await
+        if own.count > 1 {
+            self.spread((place, own.count), |place| first + place, values).await?;
+        }
+        Ok(())
     }
 
     /// The agreement that goes with every collective is a barrier already. Where runs of members share

@@ -1,16 +1,15 @@
 //! One collective from its start to its end: the steps of its algorithm, and the rounds of its agreement.
 
-use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::task::{Poll, Waker};
 
 use bytemuck::bytes_of;
 
 use super::line::{Line, MAX_SEGMENTS, Slot, Step};
-use super::signature::{HEADER_BYTES, Header, Kind, Signature};
+use super::signature::{AGREES, HEADER_BYTES, Header, IS_OFFER, Kind, Signature};
 use crate::job::error::{Error, Result};
 use crate::job::roster::{self, Owner, Roster};
-use crate::transfer::Outcome;
+use crate::transfer::{Outcome, SmallMap};
 use crate::{Context, Payload, RequestId};
 
 /// A header alone.
@@ -37,30 +36,40 @@ pub(super) struct Mail {
     /// The collective's number, and the sender's job rank.
     agreements: Vec<(u8, usize)>,
     /// By the sender's job rank, and then in their order.
-    pub pieces: BTreeMap<(usize, u64), Vec<u8>>,
+    pub pieces: SmallMap<(usize, u64), Vec<u8>>,
     arrivals: u64,
     /// The job ranks that have been sent something.
     pub owed: Vec<usize>,
 }
 
 impl Mail {
-    /// Keeps an agreement or a `piece`. Returns false if no job of so many `ranks` would have sent it.
+    /// Keeps an agreement, a `piece` or both. Returns false if no job of so many `ranks` would have sent it.
     #[inline]
-    pub fn keep(&mut self, from: usize, number: u8, piece: Option<Vec<u8>>, ranks: usize) -> bool {
-        self.arrivals += 1;
-        match piece {
-            None if self.agreements.len() == MAX_AGREEMENTS => return false,
-            None => self.agreements.push((number, from)),
-            Some(_) if self.pieces.len() >= MAX_PIECES * ranks => return false,
-            Some(piece) if piece.len() > roster::message_bytes(ranks) => return false,
-            Some(piece) => _ = self.pieces.insert((from, self.arrivals), piece),
+    pub fn keep(
+        &mut self,
+        from: usize,
+        header: &Header,
+        piece: Option<Vec<u8>>,
+        ranks: usize,
+    ) -> bool {
+        if piece.is_none() || header.has(AGREES) {
+            if self.agreements.len() == MAX_AGREEMENTS {
+                return false;
+            }
+            self.agreements.push((header.number, from));
         }
+        let Some(piece) = piece else { return true };
+        if self.pieces.len() >= MAX_PIECES * ranks || piece.len() > roster::message_bytes(ranks) {
+            return false;
+        }
+        self.arrivals += 1;
+        self.pieces.insert((from, self.arrivals), piece);
         true
     }
 
     #[inline]
     fn take_piece(&mut self, from: usize) -> Option<Vec<u8>> {
-        let (&key, _) = self.pieces.range((from, 0)..).next().filter(|(key, _)| key.0 == from)?;
+        let key = self.pieces.first_key_from((from, 0)).filter(|key| key.0 == from)?;
         self.pieces.remove(&key)
     }
 
@@ -89,12 +98,21 @@ impl Outbox<'_> {
     }
 }
 
+/// The member that is less than a whole turn ahead of this one. A division would take longer.
+#[inline]
+fn ahead(line: &Line, distance: usize) -> usize {
+    let member = line.rank + distance;
+    member.checked_sub(line.size).unwrap_or(member)
+}
+
 pub(super) struct Running {
     number: u64,
     signature: Signature,
     /// A barrier sends nothing before this rank's earlier accesses are complete, so that no rank can leave it
     /// before then. Until they are, this is its number among the rank's barriers.
     barrier: Option<u64>,
+    /// Whether the algorithm has had a turn, and whether it has finished.
+    has_begun: bool,
     has_moved_data: bool,
     /// In its current round, the agreement goes to the member this far ahead. The distance doubles each
     /// round, up to `last_distance`.
@@ -116,6 +134,7 @@ impl Running {
             number,
             signature,
             barrier,
+            has_begun: false,
             has_moved_data: false,
             distance: 1,
             // Two ranks that will hear from each other both start by sending.
@@ -174,9 +193,11 @@ impl Running {
         self.awaited = None;
         // The algorithm goes first, so a rank that finds its own arguments wrong agrees to nothing.
         while !self.has_moved_data {
-            self.awaited = self.take_step(line, &mut line.slot(), mail, outbox)?;
-            if self.awaited.is_some() {
-                break;
+            if std::mem::replace(&mut self.has_begun, true) {
+                self.awaited = self.take_step(line, &mut line.slot(), mail, outbox)?;
+                if self.awaited.is_some() {
+                    break;
+                }
             }
             self.has_moved_data = algorithm()?.is_ready();
         }
@@ -194,16 +215,15 @@ impl Running {
     }
 
     /// Carries out the step in `slot`, or returns the job rank that it waits for.
-    #[inline]
+    #[inline(never)]
     fn take_step(
-        &self,
+        &mut self,
         line: &Line,
         slot: &mut Slot,
         mail: &mut Mail,
         outbox: &mut Outbox<'_>,
     ) -> Result<Option<usize>> {
         let (id, owner) = (outbox.id, Owner::Team(outbox.id));
-        let header = |is_offer| Header::new(id, self.number, &self.signature, is_offer);
         let Some(step) = slot.step.take() else { return Ok(None) };
         let (Step::Send(member)
         | Step::Offer(member, _)
@@ -213,14 +233,16 @@ impl Running {
         let rank = line.job_ranks[member];
         match step {
             Step::Send(_) => {
-                slot.outgoing[..HEADER_BYTES].copy_from_slice(bytes_of(&header(false)));
+                slot.outgoing[..HEADER_BYTES]
+                    .copy_from_slice(bytes_of(&self.header_for(member, line, id, 0)));
                 outbox.post(rank, PIECE, &mut slot.outgoing)?;
                 mail.owe(rank);
             }
             Step::Offer(_, memory) => {
                 let peer = outbox.roster.live_peer(outbox.context, rank)?;
                 let offer = outbox.roster.transfers.offer(outbox.context, peer, memory, owner);
-                outbox.post(rank, PIECE, [bytes_of(&header(true)), &offer.encode()])?;
+                let header = self.header_for(member, line, id, IS_OFFER);
+                outbox.post(rank, PIECE, [bytes_of(&header), &offer.encode()])?;
                 mail.owe(rank);
             }
             Step::Receive(_) => match mail.take_piece(rank) {
@@ -242,13 +264,24 @@ impl Running {
         Ok(slot.step.is_some().then_some(rank))
     }
 
+    /// The header of a piece for `member`, which takes the place of an agreement that is due to it.
+    #[inline]
+    fn header_for(&mut self, member: usize, line: &Line, team: u64, mut flags: u8) -> Header {
+        let is_due = !self.is_round_sent && self.distance <= self.last_distance;
+        if is_due && member == ahead(line, self.distance) {
+            self.is_round_sent = true;
+            flags |= AGREES;
+        }
+        Header::new(team, self.number, &self.signature, flags)
+    }
+
     #[inline]
     fn agree(&mut self, line: &Line, mail: &mut Mail, outbox: &mut Outbox<'_>) -> Result<()> {
         while self.distance <= self.last_distance {
             let [to, from] = [self.distance, line.size - self.distance]
-                .map(|step| line.job_ranks[(line.rank + step) % line.size]);
+                .map(|step| line.job_ranks[ahead(line, step)]);
             if !self.is_round_sent {
-                let header = Header::new(outbox.id, self.number, &self.signature, false);
+                let header = Header::new(outbox.id, self.number, &self.signature, 0);
                 outbox.post(to, AGREE, [bytes_of(&header)])?;
                 self.is_round_sent = true;
                 mail.owe(to);

@@ -169,17 +169,20 @@ pub(in crate::job) struct Header {
     element: u32,
     /// The low bits of the collective's number. No rank is more than one ahead of another.
     pub number: u8,
-    /// Whether a transfer's offer follows, and not the block itself.
-    pub is_offer: u8,
+    flags: u8,
     kind: u8,
     operation: Operation,
 }
 
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+/// A transfer's offer follows, and not the block itself.
+pub(super) const IS_OFFER: u8 = 1;
+/// The piece is also its sender's round of the agreement, which saves a message.
+pub(super) const AGREES: u8 = 2;
 
 impl Header {
     #[inline]
-    pub fn new(team: u64, number: u64, signature: &Signature, is_offer: bool) -> Self {
+    pub fn new(team: u64, number: u64, signature: &Signature, flags: u8) -> Self {
         let Signature { kind, root, element, count, operation, .. } = *signature;
         Self {
             team,
@@ -187,7 +190,7 @@ impl Header {
             root,
             element,
             number: number as u8,
-            is_offer: is_offer.into(),
+            flags,
             kind: kind as u8,
             operation,
         }
@@ -196,6 +199,11 @@ impl Header {
     #[inline]
     pub fn of(message: &[u8]) -> Option<Self> {
         message.get(..HEADER_BYTES).map(bytemuck::pod_read_unaligned)
+    }
+
+    #[inline]
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 //! A team runs one collective at a time, and none ends at any rank before all have begun it. So no
 //! rank is more than one ahead of another, which bounds what waits here.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -15,6 +15,7 @@ use super::running::{Mail, Outbox, Resume, Running, resume};
 use super::signature::{Header, Kind, Signature};
 use crate::job::error::{Error, Result};
 use crate::job::roster::Roster;
+use crate::transfer::SmallMap;
 use crate::unwind::shielded;
 use crate::{Context, RequestId};
 
@@ -35,7 +36,7 @@ type Algorithm = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 #[derive(Default)]
 pub(in crate::job) struct Teams {
     /// By ID. A team's first messages can come before it is made.
-    teams: BTreeMap<u64, TeamState>,
+    teams: SmallMap<u64, TeamState>,
     /// The teams that have non-blocking collectives under way.
     busy: BTreeSet<u64>,
     /// The latest teams that a message has named before they were made, oldest first.
@@ -62,7 +63,7 @@ struct TeamState {
 
 impl Teams {
     pub fn insert(&mut self, id: u64, line: Line) {
-        self.teams.entry(id).or_default().line = Some(Arc::new(line));
+        self.teams.get_or_insert_with(id, TeamState::default).line = Some(Arc::new(line));
     }
 
     pub fn remove(&mut self, id: u64) {
@@ -87,7 +88,7 @@ impl Teams {
     }
 
     pub fn waiting_bytes(&self) -> usize {
-        self.teams.values().flat_map(|team| team.mail.pieces.values()).map(Vec::len).sum()
+        self.teams.iter().flat_map(|(_, team)| team.mail.pieces.iter()).map(|it| it.1.len()).sum()
     }
 
     /// The job rank that the team's collective waits for.
@@ -190,7 +191,7 @@ impl Teams {
                 Ok(false) => return team.queue.push_front((signature, algorithm)),
                 Err(error) => {
                     self.fail(roster, context, id, &error);
-                    self.teams.entry(id).or_default().error = Some(error);
+                    self.teams.get_or_insert_with(id, TeamState::default).error = Some(error);
                 }
             }
         }
@@ -229,7 +230,7 @@ impl Teams {
         {
             self.teams.remove(&oldest);
         }
-        self.teams.entry(id).or_insert_with(|| {
+        self.teams.get_or_insert_with(id, || {
             self.unmade.push_back(id);
             TeamState::default()
         })
@@ -260,7 +261,7 @@ impl Teams {
                 || team.early.iter().any(|(_, known)| *known == theirs) => {}
             _ => team.early.push((from, theirs)),
         }
-        if !team.mail.keep(from, header.number, piece, ranks) {
+        if !team.mail.keep(from, &header, piece, ranks) {
             self.on_abort(header.team, 0, format!("rank {from} sent more than a collective has"));
         }
     }
@@ -312,11 +313,11 @@ mod tests {
         let mut teams = Teams::default();
         for number in 0..5000 {
             let signature = Signature::new::<u8>(Kind::Scan, 0, number as usize);
-            teams.on_message(1, Header::new(number / 200, number, &signature, false), None, 2);
+            teams.on_message(1, Header::new(number / 200, number, &signature, 0), None, 2);
             teams.on_abort(1000 + number, 0, String::new());
         }
         assert!(teams.teams.len() <= MAX_UNMADE_TEAMS + 1);
-        assert!(teams.teams.values().all(|team| team.early.len() <= MAX_EARLY));
+        assert!(teams.teams.iter().all(|(_, team)| team.early.len() <= MAX_EARLY));
         let flooded = teams.teams.get(&24).and_then(|team| team.aborted.as_ref());
         assert!(flooded.is_some_and(|(_, why)| why.contains("more than a collective has")));
     }

@@ -116,18 +116,20 @@ impl Rank {
     fn move_floats(&mut self, count: usize) -> Result {
         let (job, bytes) = (self.job, 8 * count);
         let (rank, size, last) = (job.rank(), job.size(), count - 1);
-        let (own, mut values) = (rank as f64, vec![0.0; count]);
+        // Zeros that were never written would all be one page, which is quicker to read than real data.
+        let (own, mut values) = (rank as f64, vec![1.0; count]);
         self.time("broadcast", bytes, |endpoint| {
             values[last] = own + 1.0;
             Ok(job.broadcast(endpoint, 0, &mut values).map(|()| values[last] == 1.0)?)
         })?;
+        values.fill(0.0);
         self.time("all-reduce", bytes, |endpoint| {
             values[last] = 1.0;
             Ok(job
                 .all_reduce(endpoint, &mut values, op::sum)
                 .map(|()| values[last] == size as f64)?)
         })?;
-        let (parts, highest) = (vec![vec![own; count]; size], (size - 1) as f64);
+        let (parts, highest) = (vec![vec![own + 1.0; count]; size], size as f64);
         self.time("all-gather", bytes, |it| {
             Ok(job.all_gather(it, &parts[0])?.last() == Some(&highest))
         })?;
@@ -150,7 +152,7 @@ impl Rank {
                     job.receive_into(endpoint, sender, 0, &mut values)?;
                 }
             }
-            Ok(rank > 1 || values[last] == 1.0 - own)
+            Ok(rank > 1 || values[last] == 2.0 - own)
         })
     }
 
