@@ -81,10 +81,18 @@ impl Well for () {
 fn allowed_bytes(limit: usize) -> usize {
     let (connections, longest) = (CLIENTS + 1, MESSAGE_BYTES);
     let windows = connections * CHANNELS * 870_000 + limit;
+    let shared_memory = connections * (MIB + (32 << 10));
     let partly_received = limit + 2 * longest;
     let replies = limit + connections * (limit / 256 + longest);
     let pending = limit * 17 / 4 + connections * (5 * MIB + 3 * longest);
-    windows + partly_received + replies + pending + CLIENTS * CALLS * 2048 + 16 * MIB + 4 * longest
+    windows
+        + shared_memory
+        + partly_received
+        + replies
+        + pending
+        + CLIENTS * CALLS * 2048
+        + 16 * MIB
+        + 4 * longest
 }
 
 fn configure(builder: &mut Builder, limit: usize) -> &mut Builder {

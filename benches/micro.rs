@@ -55,7 +55,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
     builder.on_reply_with(ECHOED, total, |total, _, bytes| *total += u64::from(bytes[0]));
     builder.on_request_with(COUNT, total, |total, _, n| *total += n);
-    let mut endpoint = builder.bind("127.0.0.1:0")?;
+    let mut endpoint = builder.shared_memory(false).bind("127.0.0.1:0")?;
     let peer = endpoint.connect(endpoint.local_addr())?;
     let mut dispatch = |operations, send: &dyn Fn(&mut Endpoint) -> amcell::Result<()>| {
         time(operations, |n| {

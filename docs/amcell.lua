@@ -38,7 +38,9 @@ local f = {
     version = ProtoField.uint8("amcell.version", "Version"),
     newest = ProtoField.uint8("amcell.newest_format", "Newest format"),
     first_credit = ProtoField.uint16("amcell.first_credit", "First credit"),
-    features = ProtoField.uint16("amcell.features", "Features", base.DEC, FEATURES),
+    features = ProtoField.uint16("amcell.features", "Features", base.DEC, FEATURES, 0x07),
+    door = ProtoField.uint64("amcell.door", "Door for shared memory", base.HEX),
+    has_rings = ProtoField.bool("amcell.has_rings", "Shares memory", 16, nil, 0x08),
     noise = ProtoField.bytes("amcell.noise", "Part of a Noise message"),
     channel = ProtoField.uint32("amcell.channel", "Channel"),
     request_base = ProtoField.uint32("amcell.base.requests", "Request cells count from"),
@@ -181,8 +183,10 @@ local function add_control(tree, cell)
         tree:add(f.newest, cell(23, 1), math.max(1, cell(23, 1):uint()))
         tree:add(f.features, cell(24, 2))
     end
+    if name == "challenge" then tree:add(f.door, cell(27, 8)) end
     if (name == "join" or name == "welcome") and version == 2 then
         tree:add(f.features, cell(23, 2))
+        if name == "welcome" then tree:add(f.has_rings, cell(23, 2)) end
         tree:add(f.first_credit, cell(25, 2))
     end
     if name == "refusal" then tree:add(f.refusal, cell(22, 1)) end

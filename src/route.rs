@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use crate::record::{Label, RingId};
-use crate::wire::Piece;
 use crate::wire::cell::Cell;
+use crate::wire::{Offer, Piece};
 
 /// The addresses at both ends of a path. Routes are equal if those are, whatever carries them.
 #[derive(Clone, Copy, Debug, Eq)]
@@ -70,6 +70,20 @@ pub(crate) trait DatagramSink {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault>;
 
     fn capabilities(&self, route: &Route) -> Capabilities;
+
+    /// Brings new rings to the `door` of the endpoint at `route`, if that is on this host. Anyone may
+    /// be behind the door, so nothing is written to them until a welcome says that the callee has them.
+    fn call(&mut self, _door: u64, _: &Route, _ours: Offer) -> Option<RingId> {
+        None
+    }
+
+    /// Takes the rings, if there are any, that the sender of a join has brought to our door.
+    fn admit(&mut self, _: &Route, _theirs: Offer) -> Option<RingId> {
+        None
+    }
+
+    /// Lets go of a pair of rings. The neighbour can still read what has been written.
+    fn hang_up(&mut self, _: RingId) {}
 
     /// Writes one record with as many cells of `piece` as it can hold, and returns how many that
     /// is. It fails with [`Fault::Dropped`] if the ring is full, and then nothing is written. Only a

@@ -36,7 +36,8 @@ fn echoing() -> Builder {
 #[test]
 fn a_steady_round_trip_allocates_nothing_and_is_one_send_on_each_side() {
     let _turn = take_turn();
-    let [mut server, mut client] = [(); 2].map(|()| echoing().bind("127.0.0.1:0").unwrap());
+    let [mut server, mut client] =
+        [(); 2].map(|()| echoing().shared_memory(false).bind("127.0.0.1:0").unwrap());
     let peer = client.connect(server.local_addr()).unwrap();
     // A pause of this thread rightly causes an extra acknowledgement, so the best stretch counts.
     let stretches = (0..200).map(|_| {

@@ -83,9 +83,10 @@ fn fork<T>(given: T, body: impl FnOnce(T)) -> (T, impl FnOnce() -> bool) {
     })
 }
 
+/// A builder for UDP.
 fn echoing() -> Builder {
     let mut builder = Endpoint::builder();
-    builder.peer_timeout(Some(TIMEOUT));
+    builder.shared_memory(false).peer_timeout(Some(TIMEOUT));
     builder
         .on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes))
         .on_reply(ECHOED, |_, _| {});
@@ -511,7 +512,7 @@ fn serve_for_parent() {
 
 #[test]
 fn clients_beyond_what_a_server_can_share_memory_with_use_udp() {
-    // A new neighbour takes two descriptors for a moment, and either can be the one too many.
+    // The server keeps half of its descriptors for the program.
     if current_case().is_some() {
         limit(Resource::Nofile, 40);
         return serve_for_parent();
@@ -537,7 +538,7 @@ fn clients_beyond_what_a_server_can_share_memory_with_use_udp() {
             clients.iter().filter(|(client, peer)| client.uses_shared_memory(*peer)).count()
         });
         server.kill().and_then(|()| server.wait()).unwrap();
-        assert!(shared.is_ok_and(|count| (1..40).contains(&count)));
+        assert!(shared.is_ok_and(|count| (1..20).contains(&count)));
     }
 }
 
@@ -569,7 +570,6 @@ fn a_neighbour_that_answers_late_still_gets_shared_memory() {
         let mut client =
             echoing().peer_timeout(None).shared_memory(true).bind("127.0.0.1:0").unwrap();
         let peer = client.start_connect(address).unwrap();
-        // By the fifth hello, it has begun to try UDP.
         while client.counters().datagrams_sent < 5 {
             client.poll_for(Duration::from_millis(10)).unwrap();
         }
@@ -577,10 +577,121 @@ fn a_neighbour_that_answers_late_still_gets_shared_memory() {
         exchange(&mut client, peer);
         client.uses_shared_memory(peer)
     };
-    // Whether the answer by UDP comes before the one by the rings is a race, so this is repeated.
+    // The server answers all of the hellos at once, in a race with the join, so this is repeated.
     let shared = catch_unwind(|| (0..20).filter(|_| shares_memory()).count());
     server.kill().and_then(|()| server.wait()).unwrap();
     assert_eq!(shared.unwrap(), 20);
+}
+
+#[test]
+fn shared_memory_is_the_default_and_either_side_or_the_environment_turns_it_off() {
+    // The variable, what the server and the client say, and the outcome.
+    let cases = [
+        ("", [None, None], Some(true)),
+        ("auto", [Some(false), None], Some(false)),
+        ("auto", [None, Some(false)], Some(false)),
+        ("UDP ", [Some(true), Some(true)], Some(false)),
+        ("tcp", [None, None], None),
+    ];
+    in_own_processes(&cases, |&(variable, said, expected)| {
+        // SAFETY: this process runs one test, which has started no thread.
+        unsafe { std::env::set_var("AMCELL_TRANSPORT", variable) };
+        let [mut server, mut client] = said.map(|said| {
+            let mut builder = Endpoint::builder();
+            said.map(|allowed| builder.shared_memory(allowed));
+            builder
+        });
+        let outcome = server.bind("127.0.0.1:0").and_then(|server| {
+            let mut client = client.bind_any()?;
+            let peer = client.connect(serve(server))?;
+            Ok(client.uses_shared_memory(peer))
+        });
+        assert_eq!(outcome.as_ref().ok().copied(), expected);
+        assert!(outcome.err().is_none_or(|error| error.to_string().contains("AMCELL_TRANSPORT")));
+    });
+}
+
+/// The bytes of each piece of shared memory that an endpoint of this process has been given by another,
+/// and can only read.
+fn blocks_of_others() -> Vec<Vec<u8>> {
+    use std::os::unix::fs::FileExt;
+    let memory = std::fs::File::open("/proc/self/mem").unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let read = |line: &str| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        memory.read_exact_at(&mut bytes, start).unwrap();
+        bytes
+    };
+    maps.lines()
+        .filter(|line| line.contains("memfd:amcell") && line.contains("r--s"))
+        .map(read)
+        .collect()
+}
+
+#[test]
+fn a_neighbour_can_read_only_what_is_sent_to_it_and_that_is_given_back() {
+    in_own_processes(&[false, true], |&is_trusted| {
+        const NOTE: RequestId<[u8]> = RequestId::named("note");
+        let mut sender = echoing();
+        if is_trusted {
+            sender.trust_neighbours();
+        }
+        let mut sender = sender.shared_memory(true).bind_any().unwrap();
+        let peers = [(); 2].map(|()| {
+            let reader =
+                echoing().shared_memory(true).on_request(NOTE, |_, _| {}).bind("127.0.0.1:0");
+            sender.connect(serve(reader.unwrap())).unwrap()
+        });
+        let mut send = |peer, byte| {
+            sender.request(peer, NOTE, &[byte; 10_000]).unwrap();
+            sender.wait_handled(peer).unwrap();
+        };
+        while blocks_of_others().len() < 2 {
+            peers.iter().for_each(|&peer| send(peer, 1));
+        }
+        // The second may have mapped its blocks just now, and have yet to say so.
+        (0..20).for_each(|_| send(peers[1], 0x5E));
+        let readers = || {
+            let shows = |bytes: &&Vec<u8>| bytes.chunks(64).any(|line| line == [0x5E; 64]);
+            blocks_of_others().iter().filter(shows).count()
+        };
+        assert_eq!(readers(), if is_trusted { 2 } else { 1 });
+        while !is_trusted && readers() > 0 {
+            sender.poll_for(Duration::from_millis(300)).unwrap();
+        }
+    });
+}
+
+#[test]
+fn connections_that_end_leave_no_shared_memory_and_no_descriptor() {
+    in_own_process(|| {
+        let held = || {
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let sockets = std::fs::read_dir("/proc/self/fd").unwrap().count();
+            [maps.matches("memfd:amcell").count(), sockets]
+        };
+        let address = serve(echoing().shared_memory(true).bind("127.0.0.1:0").unwrap());
+        let mut client = echoing().shared_memory(true).bind_any().unwrap();
+        let before = held();
+        for round in 0..100 {
+            let peer = client.connect(address).unwrap();
+            client.request(peer, ECHO, &[7; 30_000]).unwrap();
+            client.wait_handled(peer).unwrap();
+            assert!(client.uses_shared_memory(peer) && held() > before);
+            if round % 2 == 0 {
+                client.close(peer).unwrap()
+            } else {
+                client.disconnect(peer)
+            }
+            client.poll().unwrap();
+        }
+        // The server's sleeps may have become naps, which keep one more descriptor.
+        while held()[0] > 0 || held()[1] > before[1] + 1 {
+            client.poll_for(Duration::from_millis(10)).unwrap();
+        }
+    });
 }
 
 #[test]

@@ -13,7 +13,8 @@ rust=$(cargo bench --quiet --no-run -p am-c --bench echo --message-format json |
 
 ../mpi/compare.sh --rows "$bin/oshrun" -n 2 "$scratch/openshmem"
 
-# trip PROGRAM: its median round trip, with each end on a core of its own.
+# trip PROGRAM: its median round trip over UDP, with each end on a core of its own.
+export AMCELL_TRANSPORT=udp
 trip() {
     coproc server { exec taskset -c 1 "$1" serve; }
     local id=$! port

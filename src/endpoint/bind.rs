@@ -10,6 +10,7 @@ use super::dispatch::{Admitter, Dispatcher, Reassembler, ReplyBudget};
 use super::error::Result;
 use super::outgoing::Answers;
 use super::peers::Peers;
+use super::sharing::new_door;
 use super::{Endpoint, resolve};
 use crate::io::{Transport, Udp, on_host};
 use crate::logging;
@@ -34,7 +35,9 @@ impl Builder {
             return self.bind_simulated(&network, address);
         }
         let udp = self.bind_udp(address)?;
-        self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None, true)
+        let accepts = self.accepts_connections.unwrap_or(true);
+        let door = if accepts { new_door()? } else { 0 };
+        self.assemble_on_host(udp, door, Arc::new(System::new()), None, accepts)
     }
 
     /// Binds a free port on every address, IPv4 and IPv6, as a client wants. Nobody can connect to
@@ -50,7 +53,8 @@ impl Builder {
         let mut udp = self.bind_udp(&any.map(|ip| SocketAddr::new(ip, 0))[..])?;
         let accepts = self.accepts_connections.unwrap_or(self.clients.is_some());
         udp.is_movable = !accepts && self.xdp.is_none();
-        self.assemble(on_host(udp, self.shared_memory), Arc::new(System::new()), None, accepts)
+        let door = if accepts { new_door()? } else { 0 };
+        self.assemble_on_host(udp, door, Arc::new(System::new()), None, accepts)
     }
 
     fn bind_udp(&self, address: impl ToSocketAddrs) -> Result<Udp> {
@@ -77,7 +81,7 @@ impl Builder {
             // Nothing leaves the process, so a test needs no feature that its program may lack.
             self.security.encrypts.get_or_insert(false);
         }
-        self.assemble(transport, network.host(), None, true)
+        self.assemble(transport, 0, network.host(), None, true)
     }
 
     /// Has every way to bind use a `host` of a simulated network. It is for amcell's own tests of async
@@ -93,10 +97,25 @@ impl Builder {
         std::mem::replace(self, Self { mistake, ..Self::default() })
     }
 
+    /// As [`Self::assemble`], with shared memory around `udp` if that is allowed.
+    pub(super) fn assemble_on_host(
+        &mut self,
+        udp: Udp,
+        door: u64,
+        host: Arc<dyn Host>,
+        member: Option<Member>,
+        accepts_by_default: bool,
+    ) -> Result<Endpoint> {
+        let sharing = self.sharing(door)?;
+        let door = sharing.map_or(0, |sharing| sharing.door);
+        self.assemble(on_host(udp, sharing), door, host, member, accepts_by_default)
+    }
+
     /// Makes the endpoint. The builder is spent only once nothing can fail any more.
-    pub(super) fn assemble(
+    fn assemble(
         &mut self,
         transport: Box<dyn Transport>,
+        door: u64,
         host: Arc<dyn Host>,
         member: Option<Member>,
         accepts_by_default: bool,
@@ -114,6 +133,7 @@ impl Builder {
             policy: self.policy(transport.local_addr().ip())?,
             epoch_bits: self.security.epoch_bits,
             member,
+            door,
             accepts_connections: self.accepts_connections.unwrap_or(accepts_by_default),
             window_cells,
             buffer_bytes: transport.buffer_bytes(),

@@ -33,6 +33,7 @@ pub struct Builder {
     pub(super) bare: Option<(VirtualCircuit, VirtualCircuit)>,
     pub(super) accepts_connections: Option<bool>,
     pub(super) shared_memory: bool,
+    pub(super) trusts_neighbours: bool,
     pub(super) xdp: Option<String>,
     pub(super) waiting: Waiting,
     pub(super) window_cells: Option<usize>,
@@ -62,7 +63,8 @@ impl Default for Builder {
             server_key: None,
             bare: None,
             accepts_connections: None,
-            shared_memory: false,
+            shared_memory: true,
+            trusts_neighbours: false,
             xdp: None,
             waiting: Waiting::default(),
             window_cells: None,
@@ -97,14 +99,6 @@ impl Builder {
     /// called can send it requests in any case.
     pub fn accept_connections(&mut self, accepts: bool) -> &mut Self {
         self.accepts_connections = Some(accepts);
-        self
-    }
-
-    /// Whether to use shared memory in place of UDP with endpoints that are called at a loopback
-    /// address, belong to the same user, and have this set too. It is off by default, and has no
-    /// effect outside Linux. A [`Job`](crate::job::Job) decides for itself.
-    pub fn shared_memory(&mut self, allowed: bool) -> &mut Self {
-        self.shared_memory = allowed;
         self
     }
 

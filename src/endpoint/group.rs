@@ -7,6 +7,7 @@ use super::Endpoint;
 use super::bind::bind_first;
 use super::builder::Builder;
 use super::error::{Error, Result};
+use super::sharing::new_door;
 use crate::io::Udp;
 use crate::key::Key;
 use crate::proto::{Member, STEERING_BYTE};
@@ -17,7 +18,7 @@ impl Endpoint {
     /// a thread. New clients are dealt out among them in turn. A client stays with its endpoint,
     /// also when its own address changes.
     ///
-    /// - The endpoints only accept connections, and use no shared memory or AF_XDP.
+    /// - The endpoints only accept connections, and use no AF_XDP.
     /// - The builders must have the same [`key`](Builder::key), [`identity`](Builder::identity) and
     ///   [`encrypt`](Builder::encrypt).
     /// - Keep all of them until the server ends. One that is dropped still gets its share of new
@@ -70,10 +71,18 @@ impl Endpoint {
             bind_first(address, |address| Udp::bind_group(address, &buffers, STEERING_BYTE))?;
         // Cookies expire by the clock, so the members must have the same one.
         let host: Arc<dyn Host> = Arc::new(System::new());
+        // The first member names the doors of all, so they differ only as its cookies do.
+        let door = new_door()?;
         let members = Member::all(builders.len(), Key::generate()?.into());
         (builders.iter_mut().zip(sockets).zip(members))
             .map(|((builder, udp), member)| {
-                builder.assemble(Box::new(udp), Arc::clone(&host), Some(member), true)
+                builder.assemble_on_host(
+                    udp,
+                    member.own(door),
+                    Arc::clone(&host),
+                    Some(member),
+                    true,
+                )
             })
             .collect()
     }

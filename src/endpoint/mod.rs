@@ -22,6 +22,7 @@ mod returned;
 mod security;
 mod send;
 mod shared;
+mod sharing;
 mod state;
 mod wait;
 mod waiter;

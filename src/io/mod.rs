@@ -49,6 +49,9 @@ pub(crate) enum Arrival<'a> {
     /// to wait for it.
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     Record(&'a Route, Record<'a>, bool),
+    /// The neighbour has let go of these rings, and all that it wrote has been read.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    HangUp(&'a Route),
     /// A datagram that is not a whole number of cells.
     Malformed,
     /// A datagram that was sent only to end a sleep.
@@ -107,11 +110,21 @@ pub(crate) trait Transport: DatagramSink + Send {
     fn buffer_bytes(&self) -> usize;
 }
 
+/// How an endpoint shares memory.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub(crate) struct Sharing {
+    /// The number of its door, or 0 if it only calls at others.
+    pub door: u64,
+    /// Whether neighbours may read each other's long messages.
+    pub trusts_neighbours: bool,
+}
+
 /// UDP, with shared memory to neighbours if that is wanted and the system has it.
-pub(crate) fn on_host(udp: Udp, shared_memory: bool) -> Box<dyn Transport> {
-    match shared_memory {
+pub(crate) fn on_host(udp: Udp, sharing: Option<Sharing>) -> Box<dyn Transport> {
+    match sharing {
         #[cfg(target_os = "linux")]
-        true => shm::SharedMemory::around(udp),
+        Some(sharing) => shm::SharedMemory::around(udp, sharing),
         _ => Box::new(udp),
     }
 }

@@ -15,10 +15,10 @@ pub(super) fn watch(registry: &Registry, fd: RawFd, token: Token) -> io::Result<
     SourceFd(&fd).register(registry, token, Interest::READABLE)
 }
 
-/// Has a watched `fd` announced again if it is readable now.
+/// Ends the watch. Closing `fd` does not, while a child of `fork` has a copy.
 #[cfg(target_os = "linux")]
-pub(super) fn watch_afresh(registry: &Registry, fd: RawFd, token: Token) -> io::Result<()> {
-    SourceFd(&fd).reregister(registry, token, Interest::READABLE)
+pub(super) fn unwatch(registry: &Registry, fd: RawFd) {
+    let _ = SourceFd(&fd).deregister(registry);
 }
 
 /// Has epoll watch a socket only while the endpoint sleeps often. Being watched slows each arrival.

@@ -36,6 +36,7 @@ pub(crate) use turn::{Opened, Turn, TurnInput};
 use crate::counters::Counters;
 use crate::key::{Clients, Identity, Secret};
 use crate::peer::Peer;
+use crate::record::RingId;
 use crate::route::DatagramSink;
 use crate::time::Nanos;
 use crate::wire::{Burst, Framing};
@@ -62,6 +63,8 @@ pub(crate) struct Config {
     pub epoch_bits: u32,
     /// Whether it answers callers that it is not calling itself.
     pub accepts_connections: bool,
+    /// Where callers on this host can offer shared memory, or 0.
+    pub door: u64,
     /// Set if the endpoint shares its address.
     pub member: Option<Member>,
     /// What each window has at least, and at most.
@@ -92,7 +95,7 @@ pub(crate) type Random = Box<dyn FnMut() -> Option<u64> + Send>;
 /// **Either the program's thread or the keeper** may run the protocol:
 ///
 /// 1. [`on_read`](Self::on_read), [`on_record`](Self::on_record),
-///    [`on_malformed`](Self::on_malformed) and
+///    [`on_malformed`](Self::on_malformed), [`on_hang_up`](Self::on_hang_up) and
 ///    [`on_fault`](Self::on_fault) take in what the transport has found.
 /// 2. [`on_timers`](Self::on_timers) acts on deadlines, at [`next_timer`](Self::next_timer) or
 ///    later.
@@ -154,6 +157,8 @@ pub(crate) struct Protocol {
     ready: TurnQueue,
     /// Timers have fired, and only a transmission sets them again.
     has_unset_timers: bool,
+    /// Rings that their connections have opened without. The next transmission hangs them up.
+    spare_rings: Vec<RingId>,
     /// Counts that belong to no current channel.
     strays: Counters,
 }
@@ -178,6 +183,7 @@ impl Protocol {
             dirty: Vec::new(),
             ready: TurnQueue::default(),
             has_unset_timers: false,
+            spare_rings: Vec::new(),
             strays: Counters::default(),
         })
     }

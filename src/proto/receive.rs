@@ -11,7 +11,7 @@ use crate::record::{Content, Record};
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
-use crate::wire::{Addressee, Datagram, Setup};
+use crate::wire::{Addressee, Datagram, FRAMED, Setup, Status};
 
 /// The one cell that answers a read which belongs to no connection.
 #[must_use = "pass it to `send_response`"]
@@ -55,33 +55,36 @@ impl Protocol {
         route: &Route,
         record: &Record<'_>,
         short_cut: Option<&mut ShortCut<'_>>,
-    ) -> Option<SetupResponse> {
-        let id = record.label.connection;
-        let Some(first) = self.table.with_id(id) else {
+    ) {
+        let Some(first) = self.table.with_id(record.label.connection) else {
             self.strays.drops.unknown_connection += 1;
-            return Some(SetupResponse(*route, Setup::Reset { id }));
+            return;
         };
         if !self.table.connection(first).takes_records_from(route) {
             self.strays.drops.unauthenticated +=
                 u64::from(self.table.connection(first).ended().is_none());
-            return None;
+            return;
         }
         let slot = match record.label.channel {
-            0 => first,
-            number => self.find_further(now, first, number, &[])?,
+            0 => Some(first),
+            number => self.find_further(now, first, number, &[]),
         };
-        let short_cut = self.short_cut_for(slot, short_cut);
-        self.mark_dirty(slot).on_record(now, record, short_cut);
-        self.schedule(slot);
-        None
+        if let Some(slot) = slot {
+            let short_cut = self.short_cut_for(slot, short_cut);
+            self.mark_dirty(slot).on_record(now, record, short_cut);
+            self.schedule(slot);
+        }
     }
 
     #[cold]
     pub fn send_response(
         &mut self,
-        SetupResponse(route, setup): SetupResponse,
+        SetupResponse(route, mut setup): SetupResponse,
         sink: &mut dyn DatagramSink,
     ) {
+        if let Setup::Welcome { offer, .. } = &mut setup {
+            *offer = offer.with_rings(self.admit_rings(offer.id, &route, sink));
+        }
         self.send_setup(&route, setup, &[], sink);
     }
 
@@ -178,7 +181,10 @@ impl Protocol {
         else {
             return;
         };
-        if let Some(ring) = from.ring.filter(|_| checked.is_newest) {
+        if let Some(ring) = from.ring
+            && checked.is_newest
+            && Status::decode(FRAMED, checked.cells).is_some_and(|status| status.is_in_ring)
+        {
             owner.connection.set_peers_ring(ring);
         }
         if !(owner.connection.is_open() && owner.connection.is_settled_at(&from)) {
@@ -226,6 +232,11 @@ impl Protocol {
             return None;
         }
         let id = match addressee {
+            // Rings belong to one connection, and its end hangs them up.
+            _ if route.ring.is_some() => {
+                self.strays.drops.unknown_connection += 1;
+                return None;
+            }
             Addressee::Setup(setup) => return self.on_setup(now, route, datagram.cells, setup),
             Addressee::Nobody => {
                 self.on_malformed();
@@ -247,6 +258,16 @@ impl Protocol {
     /// Counts a read that is not a whole number of cells.
     pub fn on_malformed(&mut self) {
         self.strays.drops.malformed += 1;
+    }
+
+    /// Takes in that a neighbour has let go of the rings in `route`, or has died.
+    #[cold]
+    pub fn on_hang_up(&mut self, now: Nanos, route: Route) {
+        for slot in Vec::from_iter(self.table.live_at(route.remote)) {
+            if route.ring.is_some_and(|ring| self.table.connection(slot).uses_ring(ring)) {
+                self.mark_dirty(slot).connection.on_fault(now, route.remote, Fault::PortClosed);
+            }
+        }
     }
 
     /// Takes in the network's report about datagrams to `remote`.

@@ -36,6 +36,9 @@ impl Protocol {
         while let Some(slot) = self.dirty.pop() {
             self.transmit_channel(now, slot, sink);
         }
+        while let Some(ring) = self.spare_rings.pop() {
+            sink.hang_up(ring);
+        }
     }
 
     #[inline(never)]
@@ -55,7 +58,9 @@ impl Protocol {
             }
             if self.table.connection(slot).ended().is_some() {
                 let Self { table, burst, handshake, .. } = self;
-                table.channel_mut(slot).say_farewell(&mut Outlet { now, burst, sink, handshake });
+                let mut first = table.channel_mut(slot);
+                first.say_farewell(&mut Outlet { now, burst, sink, handshake });
+                first.connection.hang_up_rings(sink);
             }
         } else {
             self.pass_to_first(slot);

@@ -292,8 +292,10 @@ fn feed(
                 Content::Fragment(it) if it.is_last && short_cut.is_some() => ENOUGH_CELLS,
                 Content::Fragment(it) => it.bytes.len() / PAYLOAD_BYTES,
             };
-            return Read { cells, response: protocol.on_record(now, route, &record, short_cut) };
+            protocol.on_record(now, route, &record, short_cut);
+            return Read { cells, response: None };
         }
+        Arrival::HangUp(&route) => protocol.on_hang_up(now, route),
         Arrival::Bell => {}
         Arrival::Malformed => protocol.on_malformed(),
         Arrival::Fault(remote, fault) => protocol.on_fault(now, remote, fault),

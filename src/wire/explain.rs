@@ -128,9 +128,10 @@ fn setup(setup: Setup) -> String {
         Setup::ForeignHello { from, .. } => {
             format!("hello in another version from connection {from:016x}")
         }
-        Setup::Challenge { to, cookie, newest, features, .. } => {
+        Setup::Challenge { to, cookie, newest, features, door, .. } => {
+            let near = if door == 0 { "" } else { ", can share memory" };
             format!(
-                "challenge to connection {to:016x}, cookie {cookie:016x}, format {newest}{}",
+                "challenge to connection {to:016x}, cookie {cookie:016x}, format {newest}{}{near}",
                 words(features)
             )
         }
@@ -142,7 +143,12 @@ fn setup(setup: Setup) -> String {
             )
         }
         Setup::Welcome { to, offer } => {
-            format!("welcome to connection {to:016x} from {:016x}, {}", offer.id, terms(offer))
+            let near = if offer.features.has_rings() { ", shares memory" } else { "" };
+            format!(
+                "welcome to connection {to:016x} from {:016x}, {}{near}",
+                offer.id,
+                terms(offer)
+            )
         }
         Setup::Refusal { to, reason, .. } => format!("refusal of connection {to:016x}: {reason:?}"),
         Setup::Reset { id } => format!("reset: connection {id:016x} is unknown"),

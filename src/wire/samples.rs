@@ -47,7 +47,14 @@ fn set_up_cells() {
             Setup::Hello { from: B, choice: 0, newest: 1, features: Features::NONE },
             "c101 0000000000000000 B",
         ),
-        (Setup::Challenge { to: A, cookie: B, choice: 5, newest: 2, features }, "ea01 A B 02 0007"),
+        (
+            Setup::Challenge { to: A, cookie: B, choice: 5, newest: 2, features, door: 0 },
+            "ea01 A B 02 0007",
+        ),
+        (
+            Setup::Challenge { to: A, cookie: B, choice: 5, newest: 2, features, door: A },
+            "ea01 A B 02 0007 00 A",
+        ),
         (
             Setup::Join { cookie: A, offer: framed, choice: 5 },
             "eb02 A B 0003 e1e2 c1c2c3c4 d1d2d3d4",

@@ -9,6 +9,8 @@ use super::format::{BARE, FRAMED, MIN_WINDOW_CELLS};
 /// The version byte of every set-up cell but a join, a welcome and the refusal of a version.
 const VERSION: u8 = 1;
 
+const DOOR_AT: usize = 27;
+
 /// How many of a host's addresses one set-up can try, as a `choice` has three bits.
 pub(crate) const MAX_CHOICES: usize = 8;
 
@@ -24,6 +26,17 @@ impl Features {
     pub const NEEDS_BUT_CANNOT_ENCRYPT: Self = Self(0b010);
     pub const ENCRYPTS: Self = Self(0b011);
     pub const IDENTIFIES: Self = Self(0b111);
+    /// Only a welcome has this. It is news for the caller, and no term of the connection.
+    const HAS_RINGS: u16 = 0b1000;
+
+    /// With or without the news that the callee has the rings which the caller has brought to its door.
+    pub fn with_rings(self, has_rings: bool) -> Self {
+        Self(self.0 & !Self::HAS_RINGS | if has_rings { Self::HAS_RINGS } else { 0 })
+    }
+
+    pub fn has_rings(self) -> bool {
+        self.0 & Self::HAS_RINGS != 0
+    }
 
     pub fn can_encrypt(self) -> bool {
         self.0 & 0b001 != 0
@@ -63,6 +76,11 @@ impl Offer {
     /// The offer with the features that `theirs` has.
     pub fn answering(self, theirs: Self) -> Self {
         Self { features: theirs.features, ..self }
+    }
+
+    /// As [`Features::with_rings`].
+    pub fn with_rings(self, has_rings: bool) -> Self {
+        Self { features: self.features.with_rings(has_rings), ..self }
     }
 
     /// The eight bytes after the ID.
@@ -133,6 +151,8 @@ pub(crate) enum Setup {
         /// The version of the format that the callee would use.
         newest: u8,
         features: Features,
+        /// Where a caller on the same host can offer shared memory, or 0.
+        door: u64,
     },
     Join {
         cookie: u64,
@@ -207,6 +227,9 @@ impl Setup {
             }
             _ => {}
         }
+        if let Self::Challenge { door, .. } = *self {
+            cell.put(DOOR_AT, door.to_be_bytes());
+        }
         cell
     }
 
@@ -225,7 +248,8 @@ impl Setup {
             (HELLO, true) => Self::Hello { from: second, choice, newest, features },
             (HELLO, false) => Self::ForeignHello { from: second, choice },
             (CHALLENGE, true) => {
-                Self::Challenge { to: first, cookie: second, choice, newest, features }
+                let door = word(cell, DOOR_AT);
+                Self::Challenge { to: first, cookie: second, choice, newest, features, door }
             }
             (JOIN, _) if is_known => Self::Join { cookie: first, offer, choice },
             (WELCOME, _) if is_known => Self::Welcome { to: first, offer },

@@ -17,6 +17,7 @@ const GONE: u8 = 8;
 const DUPLICATE: u8 = 16;
 const NO_CHANNEL: u8 = 32;
 const CUT_OTHERS: u8 = 64;
+const IN_RING: u8 = 128;
 
 const PROBE_AT: usize = 7;
 const ECHO_AT: usize = 9;
@@ -90,6 +91,8 @@ pub(crate) struct Status {
     pub farewell: Option<Farewell>,
     /// A cell has arrived twice since the last status, so perhaps it was resent too hastily.
     pub saw_duplicate: bool,
+    /// The sender has written this datagram to shared memory, so nobody else can have put it there.
+    pub is_in_ring: bool,
     /// The low bits of how many cells have ever arrived twice. Only a framed link has this.
     pub duplicates: u16,
     /// Each lane's ranges are in order. A lane that needs them gets at least half of the room.
@@ -140,6 +143,7 @@ impl Status {
         let flags = self.probe.map_or(0, |_| PROBE)
             | self.echo.map_or(0, |_| ECHO)
             | if self.saw_duplicate { DUPLICATE } else { 0 }
+            | if self.is_in_ring { IN_RING } else { 0 }
             | farewell;
         let mut cell = Cell::control(if format.is_bare() { BARE_STATUS } else { STATUS }, flags);
         cell.put(PROBE_AT, self.probe.unwrap_or(0).to_be_bytes());
@@ -180,6 +184,7 @@ impl Status {
             probe: (flags & PROBE != 0).then(|| half(PROBE_AT)),
             echo: (flags & ECHO != 0).then(|| half(ECHO_AT)),
             saw_duplicate: flags & DUPLICATE != 0,
+            is_in_ring: flags & IN_RING != 0,
             ..Self::default()
         };
         let (end, gone);

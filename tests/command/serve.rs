@@ -12,19 +12,27 @@ use crate::rig::*;
 fn ping_and_soak_reach_a_server_over_each_link() {
     let key = scratch("link.key");
     succeed(&format!("keygen {}", key.display()));
-    for link in [
+    let links = [
         "--peer-timeout never".into(),
         format!("--key-file {}", key.display()),
         format!("--key-file {} --encrypt", key.display()),
         "--bare 1/100:1/100".into(),
-    ] {
-        let (_server, address) = serve(&link);
-        let pings = succeed(&format!("ping {address} --count 3 --interval 0.01 {link}"));
+    ];
+    for (link, transport) in links.iter().flat_map(|link| [(link, "auto"), (link, "udp")]) {
+        let (_server, address) = serve(link);
+        let run = |arguments: String| {
+            stdout_of(amcell(&arguments).env("AMCELL_TRANSPORT", transport).output().unwrap())
+        };
+        let pings = run(format!("ping {address} --count 3 --interval 0.01 {link}"));
+        let can_share =
+            cfg!(target_os = "linux") && transport == "auto" && !link.contains("--bare");
+        assert!(pings.contains(if can_share { "by shared memory" } else { "by UDP" }), "{pings}");
         assert!(
             pings.contains("seq=3") && pings.contains("3 requests sent, 3 replies received"),
             "{pings}"
         );
-        let report = json(&format!("soak {address} --count 5000 --size 100 --json {link}"));
+        let report = run(format!("soak {address} --count 5000 --size 100 --json {link}"));
+        let report: Value = serde_json::from_str(&report).unwrap();
         for (field, value) in [
             ("sent", 5000),
             ("handled", 5000),
@@ -130,18 +138,13 @@ fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
     let mut sides = SideClient::connect(builder, &address);
     let (port, client) = (sides.open(SHARED_MEMORY_SIDE), &mut sides.endpoint);
     let neighbour = client.connect(("127.0.0.1", port)).unwrap();
-    let traces = || {
-        let has = |path, text: &str| std::fs::read_to_string(path).unwrap().contains(text);
-        [
-            has("/proc/net/unix", &format!("@amcell/1/127.0.0.1/{port}\n")),
-            has("/proc/self/maps", "memfd:amcell"),
-        ]
-    };
-    assert_eq!(traces(), [true, true]);
+    let rings = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:amcell");
+    assert!(client.uses_shared_memory(neighbour) && rings());
     drop(server);
     let lost = client.wait().on(neighbour).timeout(Duration::from_secs(60)).until(|_| false);
     assert!(matches!(lost, Err(Error::Disconnected { cause: Cause::PortClosed, .. })), "{lost:?}");
-    assert_eq!(traces(), [false, false]);
+    let _ = client.wait().on(sides.server).timeout(Duration::from_secs(60)).until(|_| false);
+    assert!(!rings());
 }
 
 #[test]

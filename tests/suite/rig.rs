@@ -28,10 +28,10 @@ pub fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
         .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }
 
-/// A builder whose fast path is off if `AMCELL_TEST_FAST_PATH` says so.
+/// A builder for UDP, whose fast path is off if `AMCELL_TEST_FAST_PATH` says so.
 pub fn builder() -> Builder {
     let mut builder = Endpoint::builder();
-    builder.fast_path(has_fast_path());
+    builder.shared_memory(false).fast_path(has_fast_path());
     builder
 }
 

@@ -78,7 +78,12 @@ impl Pinger {
     fn ping(&mut self, options: &Ping) -> Result {
         let (size, count) = (options.size, options.count.unwrap_or(u64::MAX));
         let address = self.endpoint.peer_addr(self.peer).ok_or("the server has gone")?;
-        writeln!(io::stdout(), "PING {} ({address}): {size} data bytes", options.client.server)?;
+        let way = if self.endpoint.uses_shared_memory(self.peer) { "shared memory" } else { "UDP" };
+        writeln!(
+            io::stdout(),
+            "PING {} ({address}): {size} data bytes, by {way}",
+            options.client.server
+        )?;
         let mut message = vec![0xA5; size];
         while self.sent < count && !self.interrupted.load(Ordering::Relaxed) {
             self.sent += 1;

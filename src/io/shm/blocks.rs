@@ -1,11 +1,10 @@
 //! The blocks that carry what is too long for a ring.
 //!
-//! An endpoint has one set for all of its neighbours, so a job's memory grows with its ranks and
-//! not with their pairs. Only the owner can write to them. It lends one with an entry in a ring,
-//! and has it back when that entry has been released.
+//! The owner of a set of blocks lends one with an entry in a ring, and has it back when that entry has
+//! been released.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::ring::SLOT_WORDS;
@@ -20,13 +19,17 @@ const WORDS: usize = BLOCKS * BLOCK_BYTES / 8;
 /// Those few are then used over and over, and stay in the caches.
 const WARM_BLOCKS: usize = 8;
 
+/// Sweeps without a long message, after which a set gives its memory back.
+const IDLE_SWEEPS: u32 = 10;
+
 pub(super) struct Blocks {
-    file: OwnedFd,
     mapping: Mapping,
     free: Vec<u8>,
     loans: Vec<Loan>,
     /// How many bytes of the next block are worth [claiming](Self::claim_next).
     to_claim: usize,
+    /// How many sweeps there have been since the last loan, or `None` if no block holds memory.
+    idle_sweeps: Option<u32>,
 }
 
 pub(super) struct Loan {
@@ -45,19 +48,26 @@ pub(super) enum Shortage {
 }
 
 impl Blocks {
-    pub fn new() -> io::Result<Self> {
-        let (file, mapping) = Mapping::create_read_only_for_others(WORDS)?;
-        Ok(Self {
-            file,
-            mapping,
-            free: (0..BLOCKS as u8).rev().collect(),
-            loans: Vec::new(),
-            to_claim: 0,
-        })
+    /// Makes a set and its file. Neighbours that share a set must not be able to write to it, and then
+    /// the kernel does not let its memory be given back either.
+    pub fn new(is_common: bool) -> io::Result<(OwnedFd, Self)> {
+        let create = if is_common { Mapping::create_read_only_for_others } else { Mapping::create };
+        let (file, mapping) = create(WORDS)?;
+        let free = (0..BLOCKS as u8).rev().collect();
+        Ok((file, Self { mapping, free, loans: Vec::new(), to_claim: 0, idle_sweeps: None }))
     }
 
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+    /// Gives the memory back if no block has been lent for a while, and none is still being read. Returns
+    /// whether it holds any.
+    pub fn sweep(&mut self, is_over: impl FnMut(&Loan) -> bool) -> bool {
+        let Some(sweeps) = &mut self.idle_sweeps else { return false };
+        *sweeps = sweeps.saturating_add(1);
+        if *sweeps >= IDLE_SWEEPS && self.loans.iter().all(is_over) {
+            self.mapping.give_back(0..WORDS);
+            self.idle_sweeps = None;
+            self.to_claim = 0;
+        }
+        self.idle_sweeps.is_some()
     }
 
     /// A block for the reader of `ring`, which stays free until it is [lent](Self::lend).
@@ -99,6 +109,7 @@ impl Blocks {
     /// Notes that `bytes` of the next block have been written for a neighbour.
     pub fn lend(&mut self, loan: Loan, bytes: usize) {
         self.to_claim = bytes.min(BLOCK_BYTES);
+        self.idle_sweeps = Some(0);
         let block = self.free.pop();
         debug_assert_eq!(block, Some(loan.block));
         self.loans.push(loan);

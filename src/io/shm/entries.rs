@@ -236,7 +236,7 @@ mod tests {
     fn no_word_that_the_peer_writes_moves_us_out_of_bounds() {
         let memory = Vec::from_iter((0..512).map(|_| AtomicU64::new(0)));
         let (ring, mut rng) = (Ring::new(&memory), fastrand::Rng::with_seed(2));
-        let blocks = blocks::open(Blocks::new().unwrap().file().try_clone_to_owned().unwrap());
+        let blocks = blocks::open(Blocks::new(false).unwrap().0);
         let (mut encoder, mut decoder, blocks) =
             (Encoder::new(), Decoder::default(), blocks.unwrap());
         let (mut buffer, mut outcomes) = (bytemuck::zeroed_vec(crate::io::READ_CELLS), [0; 5]);

@@ -1,8 +1,10 @@
 //! Shared memory to neighbours on this host that offer it, and UDP to everyone else.
 //!
-//! A connection is set up by the same datagrams either way, so one that cannot have shared memory
-//! gets UDP. Once it is open over rings, its messages cross as [records](crate::record).
+//! A connection is always set up over UDP, so one that cannot have shared memory just stays there.
+//! `proto/connection/rings.rs` says how it gets its rings. Its messages then cross as
+//! [records](crate::record).
 
+mod block_sets;
 mod blocks;
 mod door;
 mod entries;
@@ -11,7 +13,7 @@ mod neighbours;
 mod ring;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -19,15 +21,16 @@ use std::time::Duration;
 
 use super::socket_schedule::{SOCKET_INTERVAL, SPIN_LOOKS, SocketSchedule};
 use super::udp::Found;
-use super::{Arrival, Spin, Transport, Udp};
+use super::{Arrival, Sharing, Spin, Transport, Udp};
 use crate::logging::log_later;
 use crate::record::{Label, RingId};
-use crate::route::{Capabilities, DatagramSink, Fault, Route, canonical};
+use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MILLISECOND, Nanos};
-use crate::wire::cell::{CELL_BYTES, Cell};
-use crate::wire::{Piece, Setup};
-use blocks::{Blocks, Loan, Shortage};
-use door::Door;
+use crate::wire::cell::Cell;
+use crate::wire::{Offer, Piece};
+use block_sets::BlockSets;
+use blocks::{Loan, Shortage};
+use door::{Door, Meeting};
 use neighbour::Neighbour;
 use neighbours::Neighbours;
 use ring::Entry;
@@ -37,6 +40,9 @@ const MAX_NEIGHBOURS: usize = 1024;
 const FEW_NEIGHBOURS: usize = 8;
 const SWEEP_INTERVAL: Nanos = 100 * MILLISECOND;
 const DOOR_INTERVAL: Nanos = MILLISECOND;
+/// When the rings have been quiet for this long, every poll reads the socket too. So an idle neighbour
+/// costs the other peers nothing.
+const QUIET_TIME: Nanos = MILLISECOND;
 /// A longer piece goes in a block if there is one, so that a ring holds many.
 const MAX_BYTES_WITHOUT_BLOCK: usize = 512;
 
@@ -44,16 +50,18 @@ pub(crate) struct SharedMemory {
     udp: Udp,
     door: Door,
     neighbours: Neighbours,
-    /// These exist while there are neighbours, unless they cannot be made. Everything then goes
-    /// through the rings, and long messages are slower.
-    blocks: Option<Blocks>,
+    blocks: BlockSets,
     /// Which of the watched rings was read last.
     turn: usize,
     /// The place of the neighbour whose entry is lent out.
     lender: Option<usize>,
     /// Whether a neighbour has hung up, and has not been removed.
     has_hang_ups: bool,
+    /// The last one that has been removed for that.
+    gone: Route,
     now: Nanos,
+    /// When the last entry was read.
+    read_at: Nanos,
     udp_schedule: SocketSchedule,
     door_due_at: Nanos,
     sweep_due_at: Nanos,
@@ -61,95 +69,92 @@ pub(crate) struct SharedMemory {
 
 impl SharedMemory {
     /// Adds shared memory to `udp`, or leaves it as it is if that cannot be done.
-    pub fn around(udp: Udp) -> Box<dyn Transport> {
-        let door = Door::open(canonical(udp.local_addr()))
-            .and_then(|door| udp.wake_for(door.raw_fd()).map(|()| door));
+    pub fn around(udp: Udp, sharing: Sharing) -> Box<dyn Transport> {
+        let door =
+            Door::open(sharing.door).and_then(|door| udp.wake_for(door.raw_fd()).map(|()| door));
         let door = match door {
             Ok(door) => door,
             Err(error) => {
-                log_later!(Warn, "no shared memory, so UDP will be used: {error}");
+                log_later!(Debug, "no shared memory, so UDP will be used: {error}");
                 return Box::new(udp);
             }
         };
         Box::new(Self {
+            gone: Route::to(udp.local_addr()),
             udp,
             door,
             neighbours: Neighbours::default(),
-            blocks: None,
+            blocks: BlockSets::new(sharing.trusts_neighbours),
             turn: 0,
             lender: None,
             has_hang_ups: false,
             now: 0,
+            read_at: 0,
             udp_schedule: SocketSchedule::default(),
             door_due_at: 0,
             sweep_due_at: 0,
         })
     }
 
-    /// Takes in new neighbours, doorbells and hang-ups. Returns whether there were any.
+    /// Takes in doorbells and hang-ups. Returns whether there were any.
     #[cold]
     fn answer_door(&mut self) -> bool {
-        if self.neighbours.len() > FEW_NEIGHBOURS && self.now >= self.sweep_due_at {
+        if self.needs_sweeps() && self.now >= self.sweep_due_at {
             self.sweep_due_at = self.now + SWEEP_INTERVAL;
+            self.blocks.sweep(|loan| self.neighbours.has_returned(loan));
             self.neighbours.sweep();
         }
         let has_dormant = self.neighbours.watched.len() < self.neighbours.len();
         self.door_due_at = self.now + if has_dormant { SOCKET_INTERVAL } else { DOOR_INTERVAL };
-        let (mut has_news, mut has_callers) = (false, false);
+        let mut has_news = false;
         for (fd, has_hung_up) in self.door.events() {
-            has_callers |= !self.neighbours.on_doorbell(fd, has_hung_up);
+            self.neighbours.on_doorbell(fd, has_hung_up);
             self.has_hang_ups |= has_hung_up;
             has_news = true;
-        }
-        if has_callers {
-            self.make_blocks();
-            let (room, blocks) = (MAX_NEIGHBOURS - self.neighbours.len(), self.blocks.as_ref());
-            self.door.accept(room, blocks.map(Blocks::file), |meeting| {
-                if self.neighbours.len() < MAX_NEIGHBOURS {
-                    self.neighbours.add(meeting);
-                }
-            });
-            self.drop_needless_blocks();
         }
         has_news
     }
 
-    fn make_blocks(&mut self) {
-        if self.blocks.is_none() {
-            let log = |error: &_| log_later!(Debug, "no shared blocks for long messages: {error}");
-            self.blocks = Blocks::new().inspect_err(log).ok();
+    fn needs_sweeps(&self) -> bool {
+        self.neighbours.len() > FEW_NEIGHBOURS || self.blocks.needs_sweep()
+    }
+
+    fn add(&mut self, route: &Route, meeting: io::Result<Meeting>) -> Option<RingId> {
+        let log = |error: &_| log_later!(Debug, "no shared memory with {}: {error}", route.remote);
+        Some(self.neighbours.add(route, meeting.inspect_err(log).ok()?))
+    }
+
+    fn remove(&mut self, id: RingId) {
+        self.end_loan();
+        if let Some(neighbour) = self.neighbours.remove(id) {
+            neighbour.hang_up();
+            self.door.unwatch(neighbour.raw_fd());
+            self.blocks.remove(id);
+        }
+        if self.neighbours.is_empty() {
+            self.blocks.clear();
+            self.has_hang_ups = false;
         }
     }
 
-    fn drop_needless_blocks(&mut self) {
-        self.blocks.take_if(|_| self.neighbours.len() == 0);
-    }
-
-    /// Forgets a neighbour that has gone, and returns its address if it had been in use.
+    /// Forgets a neighbour that has gone, and returns whether there was one.
     #[cold]
-    fn remove_gone(&mut self) -> Option<SocketAddr> {
-        let Some(gone) = self.neighbours.remove_gone() else {
+    fn remove_gone(&mut self) -> bool {
+        let Some(route @ Route { ring: Some(id), .. }) = self.neighbours.find_gone() else {
             self.has_hang_ups = self.neighbours.iter().any(Neighbour::has_hung_up);
-            return None;
+            return false;
         };
-        self.drop_needless_blocks();
-        // One that hangs up without ever answering may only have had no room for our memory.
-        gone.has_answered().then_some(gone.route.remote)
+        self.remove(id);
+        self.gone = route;
+        true
     }
 
     #[inline(never)]
-    fn read_udp(&mut self, may_spin: bool) -> io::Result<Option<Found>> {
-        let found = self.udp.read(self.now, may_spin)?;
+    fn read_udp(&mut self) -> io::Result<Option<Found>> {
+        let found = self.udp.read(self.now, false)?;
         self.udp_schedule.on_read(self.now);
         if found.is_some() {
             self.udp_schedule.on_traffic(self.now);
-        }
-        // This may be the hello of a caller that has tired of waiting at the door. It stays with UDP
-        // unless its rings are mapped before it has our answer.
-        if matches!(found, Some(Found::Bytes(bytes)) if bytes as usize == CELL_BYTES)
-            && Setup::decode(&self.udp.buffer()[0]).is_some()
-        {
-            self.answer_door();
         }
         Ok(found)
     }
@@ -171,7 +176,7 @@ impl SharedMemory {
 
     #[inline(always)]
     fn spin_on_rings(&mut self) -> Option<Entry> {
-        if let Some(blocks) = &mut self.blocks {
+        if let Some(blocks) = self.blocks.last_used() {
             blocks.claim_next(|loan| self.neighbours.has_returned(loan));
         }
         match &self.neighbours.places[..] {
@@ -191,12 +196,16 @@ impl SharedMemory {
     #[inline(never)]
     fn write_piece(&mut self, id: RingId, label: &Label, piece: Piece<'_>) -> Result<usize, Fault> {
         let Self { neighbours, blocks, .. } = self;
-        let ring = neighbours.get(id).ok_or(Fault::PortClosed)?.outgoing();
-        let wants_block = piece.bytes().len() > MAX_BYTES_WITHOUT_BLOCK
-            && ring.reader_has_blocks.load(Ordering::Acquire) != 0;
+        let neighbour = neighbours.get(id).ok_or(Fault::PortClosed)?;
+        let is_long = piece.bytes().len() > MAX_BYTES_WITHOUT_BLOCK;
+        if is_long && !neighbour.was_offered_blocks {
+            blocks.offer(id, neighbour);
+        }
+        let wants_block =
+            is_long && neighbour.outgoing().reader_has_blocks.load(Ordering::Acquire) != 0;
+        let mut blocks = if wants_block { blocks.of(id) } else { None };
         let is_over = |loan: &Loan| neighbours.has_returned(loan);
-        let block = match blocks.as_mut().filter(|_| wants_block).map(|it| it.next_for(id, is_over))
-        {
+        let block = match blocks.as_mut().map(|blocks| blocks.next_for(id, is_over)) {
             Some(Ok(block)) => Some(block),
             Some(Err(Shortage::Behind)) => return Err(Fault::Dropped),
             Some(Err(Shortage::Taken)) | None => None,
@@ -231,6 +240,38 @@ impl DatagramSink for SharedMemory {
         neighbour.write(|encoder, ring| encoder.cell(ring, label, cell).map(|()| 1))
     }
 
+    fn call(&mut self, door: u64, route: &Route, ours: Offer) -> Option<RingId> {
+        if self.neighbours.len() == MAX_NEIGHBOURS {
+            return None;
+        }
+        let meeting =
+            self.door.call(door, self.udp.local_addr().port(), ours, self.neighbours.len());
+        self.add(route, meeting)
+    }
+
+    fn admit(&mut self, route: &Route, theirs: Offer) -> Option<RingId> {
+        if !self.door.accept() {
+            return None;
+        }
+        self.answer_door();
+        if self.neighbours.len() == MAX_NEIGHBOURS {
+            return None;
+        }
+        let meeting = self.door.admit(route.remote.port(), theirs);
+        self.add(route, meeting)
+    }
+
+    fn hang_up(&mut self, id: RingId) {
+        match self.neighbours.get(id) {
+            // Common blocks that it has yet to read must not be lent to another, so it stays until it
+            // has hung up too.
+            Some(neighbour) if self.blocks.is_common() && neighbour.was_offered_blocks => {
+                neighbour.hang_up()
+            }
+            _ => self.remove(id),
+        }
+    }
+
     fn capabilities(&self, route: &Route) -> Capabilities {
         self.udp.capabilities(route)
     }
@@ -242,67 +283,63 @@ impl DatagramSink for SharedMemory {
 
 impl Transport for SharedMemory {
     fn route_to(&mut self, remote: SocketAddr) -> io::Result<Route> {
-        let mut route = self.udp.route_to(remote)?;
-        if !route.remote.ip().is_loopback() {
-            return Ok(route);
-        }
-        // The neighbour may have called already, or have gone and left its port to another.
-        self.answer_door();
-        route.ring = self.neighbours.ring_to(route.remote);
-        if route.ring.is_none() && self.neighbours.len() < MAX_NEIGHBOURS {
-            let mut own = canonical(self.udp.local_addr());
-            if own.ip().is_unspecified() {
-                own.set_ip(Ipv4Addr::LOCALHOST.into());
-            }
-            self.make_blocks();
-            let blocks = self.blocks.as_ref().map(Blocks::file);
-            match self.door.call([own, route.remote], self.neighbours.len(), blocks) {
-                Ok(meeting) => route.ring = Some(self.neighbours.add(meeting)),
-                Err(error) => log_later!(Debug, "no shared memory with {remote}: {error}"),
-            }
-            self.drop_needless_blocks();
-        }
-        Ok(route)
+        self.udp.route_to(remote)
     }
 
     fn receive(&mut self, now: Nanos, spin: Spin) -> io::Result<Option<Arrival<'_>>> {
         self.now = now;
+        if self.neighbours.is_empty() {
+            return self.udp.receive(now, spin);
+        }
         self.end_loan();
         if now >= self.door_due_at {
             self.answer_door();
         }
-        if let Some(remote) = self.has_hang_ups.then(|| self.remove_gone()).flatten() {
-            return Ok(Some(Arrival::Fault(remote, Fault::PortClosed)));
+        if self.has_hang_ups && self.remove_gone() {
+            return Ok(Some(Arrival::HangUp(&self.gone)));
         }
 
         let count = self.neighbours.watched.len();
         if count == 0 || self.udp_schedule.is_due(now) {
-            let found = self.read_udp(spin == Spin::Now && count == 0)?;
+            let found = self.read_udp()?;
             if found.is_some() || count == 0 {
                 return Ok(found.map(|found| self.udp.arrival(found)));
             }
         }
-        let watches_udp = self.udp_schedule.is_active(now);
+        let watches_udp = self.udp_schedule.is_active(now) || now >= self.read_at + QUIET_TIME;
         let at_once = self.read_rings(count);
         let may_spin = spin != Spin::No && !watches_udp;
         if let Some(entry) = at_once.or_else(|| may_spin.then(|| self.spin_on_rings())?) {
+            self.read_at = now;
             let neighbour = self.lender.and_then(|place| self.neighbours.places[place].as_mut());
             return Ok(neighbour.map(|it| it.arrival(entry, at_once.is_none(), self.udp.buffer())));
         }
-        let found = if watches_udp { self.read_udp(false)? } else { None };
+        let found = if watches_udp { self.read_udp()? } else { None };
         Ok(found.map(|found| self.udp.arrival(found)))
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
+        if self.neighbours.is_empty() {
+            return self.udp.wait(timeout);
+        }
         self.end_loan();
         let is_idle = !self.has_hang_ups && self.neighbours.watched().all(Neighbour::may_sleep);
-        let sweep = (self.neighbours.len() > FEW_NEIGHBOURS).then_some(SWEEP_INTERVAL);
+        let sweep = self.needs_sweeps().then_some(SWEEP_INTERVAL);
         let timeout = timeout.into_iter().chain(sweep.map(Duration::from_nanos)).min();
         let udp_has_input = self.udp.wait(if is_idle { timeout } else { Some(Duration::ZERO) })?;
         if udp_has_input {
             self.udp_schedule.make_due();
         }
         Ok(self.answer_door() || udp_has_input || !is_idle)
+    }
+
+    fn nap(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        // A doorbell cannot end a nap.
+        if self.neighbours.is_empty() {
+            self.udp.nap(timeout)
+        } else {
+            self.wait(timeout).map(drop)
+        }
     }
 
     fn waker(&self) -> Waker {
@@ -318,17 +355,14 @@ impl Transport for SharedMemory {
     }
 
     fn leave_parent(&mut self) -> io::Result<()> {
-        self.neighbours = Neighbours::default();
-        self.blocks = None;
+        self.neighbours.clear();
+        self.blocks.clear();
         self.lender = None;
         self.turn = 0;
         self.has_hang_ups = false;
         self.udp.leave_parent()?;
-        if self.udp.is_movable {
-            self.door = Door::open(canonical(self.udp.local_addr()))?;
-            self.udp.wake_for(self.door.raw_fd())?;
-        }
-        Ok(())
+        self.door.leave_parent()?;
+        self.udp.wake_for(self.door.raw_fd())
     }
 
     fn buffer_bytes(&self) -> usize {

@@ -1,9 +1,9 @@
 //! A pair of rings to one neighbour, with the Unix socket that set them up.
 //!
-//! The socket then serves as the doorbell, and closes when the neighbour dies.
+//! The socket then serves as the doorbell, and closes when the connection ends or the neighbour dies.
 
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering;
 
 use mio::net::UnixStream;
@@ -17,25 +17,20 @@ use super::ring::{Corrupt, Entry, Ring};
 use crate::io::Arrival;
 use crate::logging::log_later;
 use crate::mapping::Mapping;
-use crate::record::RingId;
 use crate::route::{Fault, Route};
 use crate::wire::cell::Cell;
-
-/// A neighbour that is out of descriptors cannot even refuse our memory. So after this many sends
-/// with no word back through the rings, which is 35 ms, the handshake is tried over UDP. A neighbour
-/// that was only late maps the memory before it answers there, and so still gets the rings.
-const MAX_UNANSWERED_SENDS: u8 = 3;
 
 pub(super) struct Neighbour {
     /// Its UDP address, by which the protocol knows it, and the name of these rings.
     pub route: Route,
     doorbell: Doorbell,
-    /// Counts our sends until it is known to have mapped the memory.
-    unanswered_sends: Option<u8>,
     rings: Mapping,
     /// Which of the two rings we write.
     side: usize,
+    /// Its blocks, once it has had a long message for us.
     blocks: Option<Mapping>,
+    /// Whether we have tried to give it ours.
+    pub was_offered_blocks: bool,
     encoder: Encoder,
     decoder: Decoder,
     /// How many [sweeps](super::neighbours::Neighbours::sweep) have begun since its last record.
@@ -63,21 +58,31 @@ impl Doorbell {
 }
 
 impl Neighbour {
-    pub fn new(id: RingId, Meeting { socket, remote, rings, blocks, is_caller }: Meeting) -> Self {
-        let mut neighbour = Self {
-            route: Route { ring: Some(id), ..Route::to(remote) },
+    pub fn new(route: Route, Meeting { socket, rings, is_caller }: Meeting) -> Self {
+        Self {
+            route,
             doorbell: Doorbell { socket, has_hung_up: false, is_cut: false },
-            unanswered_sends: is_caller.then_some(0),
             rings,
             side: usize::from(!is_caller),
             blocks: None,
+            was_offered_blocks: false,
             encoder: Encoder::new(),
             decoder: Decoder::default(),
             quiet_sweeps: 0,
             given_back_at: 0,
-        };
-        neighbour.map_blocks(blocks);
-        neighbour
+        }
+    }
+
+    /// Gives it the `file` of our blocks. Until it has mapped them, everything goes through the ring.
+    pub fn offer_blocks(&self, file: BorrowedFd<'_>) {
+        if let Err(error) = door::send(&self.doorbell.socket, file) {
+            log_later!(Debug, "no shared blocks for {}: {error}", self.route.remote);
+        }
+    }
+
+    /// Tells it that we will write no more.
+    pub fn hang_up(&self) {
+        let _ = self.doorbell.socket.shutdown(Shutdown::Write);
     }
 
     /// If this fails, the neighbour puts everything in its ring.
@@ -103,11 +108,6 @@ impl Neighbour {
         ring(&self.rings, self.side)
     }
 
-    /// Whether it is known to have mapped the memory.
-    pub fn has_answered(&self) -> bool {
-        self.unanswered_sends.is_none()
-    }
-
     pub fn has_hung_up(&self) -> bool {
         self.doorbell.has_hung_up
     }
@@ -131,13 +131,6 @@ impl Neighbour {
     }
 
     pub fn send(&mut self, datagram: &[Cell]) -> Result<(), Fault> {
-        let has_mapped = || self.outgoing().reader_has_blocks.load(Ordering::Acquire) != 0;
-        match self.unanswered_sends {
-            Some(MAX_UNANSWERED_SENDS) if has_mapped() => {}
-            Some(MAX_UNANSWERED_SENDS) => return Err(Fault::PortClosed),
-            Some(sends) => self.unanswered_sends = Some(sends + 1),
-            None => {}
-        }
         self.write(|encoder, ring| encoder.datagram(ring, datagram))
     }
 
@@ -165,10 +158,7 @@ impl Neighbour {
         if self.doorbell.is_cut {
             return None;
         }
-        let entry =
-            self.decoder.next(ring).inspect_err(|_| self.doorbell.cut(&self.route)).ok()??;
-        self.unanswered_sends = None;
-        Some(entry)
+        self.decoder.next(ring).inspect_err(|_| self.doorbell.cut(&self.route)).ok()?
     }
 
     /// Lends out what `entry` holds.
@@ -226,11 +216,11 @@ impl Neighbour {
             && (self.doorbell.is_cut || !self.decoder.reader.has_entry(self.incoming()))
     }
 
-    /// Silences the doorbell. The first ring of one that we have called brings its blocks.
+    /// Silences the doorbell. One of its rings may bring its blocks.
     pub fn on_doorbell(&mut self, has_hung_up: bool) {
         // A read stops after bytes that came with a file, so there may be more behind them.
         for _ in 0..2 {
-            let [file, _] = door::receive(&self.doorbell.socket, &mut [0; 256]).unwrap_or_default();
+            let file = door::receive(&self.doorbell.socket);
             let has_file = file.is_some();
             self.map_blocks(file);
             if !has_file {

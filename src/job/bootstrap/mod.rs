@@ -155,13 +155,7 @@ impl Launch {
     /// Sets the job's key and transport. Returns the host of each rank, and whether all
     /// offer shared memory.
     fn configure(&mut self, builder: &mut Builder) -> Result<(Vec<String>, bool)> {
-        let shares_memory = match variable("AMCELL_TRANSPORT").as_deref() {
-            None | Some("auto") => true,
-            Some("udp") => false,
-            Some(other) => {
-                return Err(format!("AMCELL_TRANSPORT is {other:?}; it can be auto or udp"));
-            }
-        };
+        let shares_memory = builder.allows_shared_memory().map_err(|error| error.to_string())?;
         let secret = match self.place.rank {
             0 => Key::generate().map_err(|error| error.to_string())?.to_hex(),
             _ => String::new(),
@@ -169,7 +163,7 @@ impl Launch {
         let ours = format!("{}/{shares_memory}/{secret}", addresses::host_id());
         let words = self.exchange.trade("host", &ours)?;
         let (hosts, do_all_share, key) = parse::hosts(&words);
-        builder.key(key.parse().map_err(|_| "rank 0 gave no key")?).shared_memory(shares_memory);
+        builder.key(key.parse().map_err(|_| "rank 0 gave no key")?).trust_neighbours();
         Ok((hosts.into_iter().map(String::from).collect(), do_all_share))
     }
 

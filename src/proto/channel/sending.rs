@@ -73,7 +73,9 @@ impl ChannelMut<'_> {
         };
         let (has_link_cells, cells) = (path.link.has_link_cells(), path.pipe.size.cells());
         let has_report = channel.acks.has_report(&channel.lanes);
-        let has_status = channel.owes_status()
+        let is_in_ring = path.ring.is_some();
+        let has_status = is_in_ring
+            || channel.owes_status()
             || channel.acks.due_at() <= now && (has_report || !has_link_cells);
         path.link.start(burst, channel.number, cells);
         let acks =
@@ -86,7 +88,7 @@ impl ChannelMut<'_> {
             channel.counters.probes_sent += u64::from(probe.is_some());
             channel.wants_status = false;
             let report = channel.acks.take_report(&channel.lanes, path.link.format(), cells);
-            let status = Status { probe, acks: Some(acks), farewell, ..report };
+            let status = Status { probe, acks: Some(acks), farewell, is_in_ring, ..report };
             status.encode(path.link.format(), |cell| burst.push_control(cell));
         }
         let control_cells = burst.carried();
@@ -163,7 +165,9 @@ impl ChannelMut<'_> {
         let Some((path, route)) = self.connection.outlet() else { return };
         let acks = if number == 0 { self.channel.lanes.grant() } else { Acks::default() };
         path.link.start(outlet.burst, number, 1);
-        let status = Status { acks: Some(acks), farewell: Some(farewell), ..Status::default() };
+        let is_in_ring = path.ring.is_some();
+        let status =
+            Status { acks: Some(acks), farewell: Some(farewell), is_in_ring, ..Status::default() };
         status.encode(path.link.format(), |cell| outlet.burst.push_control(cell));
         path.link.seal(outlet.burst, number, acks);
         let outcome = send(outlet.burst, route, outlet.sink);

@@ -87,7 +87,7 @@ impl Connection {
             (self.source.local, self.route.local) = (from.local, from.local);
         }
         // Records that are in a ring could not be sent again by another way.
-        let can_move = !self.is_neighbour() && from.ring.is_none();
+        let can_move = !self.is_neighbour() && self.route.ring.or(from.ring).is_none();
         let is_exposed =
             must_encrypt && !self.remote_offer.is_some_and(|it| it.features.encrypts());
         let (Some(path), Some(position), true) = (self.path_mut(), checked.position, can_move)

@@ -16,6 +16,7 @@ mod liveness;
 mod migration;
 mod opening;
 mod path;
+mod rings;
 
 use std::net::SocketAddr;
 
@@ -30,11 +31,11 @@ use super::link::{Checked, Link, Rejection};
 use crate::counters::Drops;
 use crate::key::PublicKey;
 use crate::peer::Cause;
-use crate::record::RingId;
 use crate::route::{Fault, Route};
 use crate::time::{MILLISECOND, Nanos};
 use crate::wire::{Datagram, Offer};
 use liveness::Liveness;
+use rings::Rings;
 
 /// How long the peer has to show that a refusal, a reset or an ICMP error was false.
 const GRACE: Nanos = 200 * MILLISECOND;
@@ -93,6 +94,7 @@ pub(super) struct Connection {
     /// Where the peer's datagrams come from. A host with many addresses can answer from another
     /// than the one that was called.
     source: Route,
+    rings: Rings,
     local_offer: Offer,
     remote_offer: Option<Offer>,
     /// Whether it was dialed to this endpoint's own address.
@@ -117,6 +119,7 @@ impl Connection {
             state: State::New,
             route,
             source: route,
+            rings: Rings::default(),
             local_offer: offer,
             remote_offer: None,
             is_to_self: false,
@@ -162,24 +165,6 @@ impl Connection {
     #[inline(always)]
     pub fn ring(&mut self) -> Option<&mut Ring> {
         self.outlet()?.0.ring.as_mut()
-    }
-
-    /// Whether the peer writes to a ring.
-    #[inline(always)]
-    pub fn is_neighbour(&self) -> bool {
-        self.source.ring.is_some()
-    }
-
-    /// Records have no tag, so they are believed only from the ring that the peer is known to have.
-    #[inline(always)]
-    pub fn takes_records_from(&self, route: &Route) -> bool {
-        self.is_open() && self.source.ring == route.ring
-    }
-
-    /// Notes that the peer's newest datagram has come through `ring`. That is not the ring of the
-    /// set-up if two calls have crossed.
-    pub fn set_peers_ring(&mut self, ring: RingId) {
-        self.source.ring = Some(ring);
     }
 
     #[inline]

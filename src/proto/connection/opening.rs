@@ -180,6 +180,9 @@ impl Connection {
         if dial.retry_at() > now {
             return dial.retry_at();
         }
+        if let Some((door, route)) = dial.take_door() {
+            self.rings.called = sink.call(door, &route, self.local_offer);
+        }
         let must_hold_back = dial.is_retry() && sink.is_backed_up();
         let attempts = dial
             .attempt(now, self.local_offer, handshake.policy)

@@ -30,7 +30,7 @@ pub(in crate::proto) struct Ring {
     pub id: RingId,
     /// The connection ID that the peer chose.
     pub connection: u64,
-    /// Whether a datagram has gone into it. The peer takes records only after an authentic one.
+    /// Whether a datagram has gone into it. The peer takes records only after a status that says so.
     pub is_introduced: bool,
     /// Whether the last write of this transmission has found no room.
     pub is_full: bool,

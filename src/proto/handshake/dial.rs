@@ -20,6 +20,7 @@ pub(in crate::proto) struct Challenge {
     pub cookie: u64,
     /// The callee's, until the caller replaces them by those that the two agree on.
     pub features: Features,
+    pub door: u64,
 }
 
 impl Challenge {
@@ -36,6 +37,8 @@ pub(in crate::proto) struct Dial {
     challenge: Option<Challenge>,
     /// The key exchange, once the connection is known to be encrypted.
     pub initiator: Option<Box<Initiator>>,
+    /// The callee's door, from the first challenge until it is called at.
+    door: Option<u64>,
     retry_at: Nanos,
     interval: Nanos,
 }
@@ -48,6 +51,7 @@ impl Dial {
             rejected: 0,
             challenge: None,
             initiator: None,
+            door: None,
             retry_at: now,
             interval: FIRST_RETRY,
         }
@@ -100,13 +104,24 @@ impl Dial {
 
     /// Returns whether the challenge was news: the first, or a new cookie from the same address.
     pub fn on_challenge(&mut self, now: Nanos, challenge: Challenge) -> bool {
+        // A group answers a repeated hello with another member in the cookie's low byte. The caller
+        // stays with the first member, whose door it has called at.
+        let is_fresh = |old: Challenge| old.cookie >> 8 != challenge.cookie >> 8;
         let is_news = self.route(challenge.choice).is_some()
-            && (self.challenge)
-                .is_none_or(|it| it.choice == challenge.choice && it.cookie != challenge.cookie);
+            && self.challenge.is_none_or(|old| old.choice == challenge.choice && is_fresh(old));
         if is_news {
+            if self.challenge.is_none() && challenge.door != 0 {
+                self.door = Some(challenge.door);
+            }
             (self.challenge, self.retry_at, self.interval) = (Some(challenge), now, FIRST_RETRY);
         }
         is_news
+    }
+
+    /// The door to call at before the first join. There is one call at most, as a welcome does not
+    /// say which door it speaks of.
+    pub fn take_door(&mut self) -> Option<(u64, Route)> {
+        self.door.take().zip(self.chosen())
     }
 
     pub fn route(&self, choice: u8) -> Option<Route> {
@@ -121,7 +136,8 @@ impl Dial {
     /// Returns `None` unless this welcome answers the join. Otherwise it returns the session of an
     /// encrypted connection, from the Noise `message`.
     pub fn on_welcome(&mut self, theirs: Offer, message: &[u8]) -> Option<Option<Session>> {
-        self.challenge.filter(|challenge| challenge.features == theirs.features)?;
+        self.challenge
+            .filter(|challenge| challenge.features == theirs.features.with_rings(false))?;
         match theirs.features.encrypts() {
             true => self.initiator.as_mut()?.finish(theirs, message).map(Some),
             false => Some(None),
@@ -152,7 +168,7 @@ mod tests {
     };
 
     fn challenge(choice: u8, cookie: u64) -> Challenge {
-        Challenge { choice, cookie, features: Features::NONE }
+        Challenge { choice, cookie, features: Features::NONE, door: 0 }
     }
 
     fn routes() -> [Route; 2] {
@@ -169,11 +185,11 @@ mod tests {
         });
         assert_eq!(pauses, [5, 10, 20, 40, 80, 160, 320, 500, 500]);
 
-        let challenges = [(2, 5), (1, 5), (1, 5), (0, 6), (1, 6)];
+        let challenges = [(2, 0x500), (1, 0x500), (1, 0x501), (0, 0x600), (1, 0x600)];
         let news =
             challenges.map(|(choice, cookie)| dial.on_challenge(9, challenge(choice, cookie)));
         assert_eq!((news, dial.retry_at()), ([false, true, false, false, true], 9));
-        let join = Setup::Join { cookie: 6, offer: OFFER, choice: 1 };
+        let join = Setup::Join { cookie: 0x600, offer: OFFER, choice: 1 };
         assert_eq!(dial.attempt(9, OFFER, Policy::Never), [(routes()[1], join)]);
     }
 

@@ -43,9 +43,14 @@ impl Member {
         self.group.cookie_secret.clone()
     }
 
-    /// Turns a random number into a connection ID that leads to this member.
-    pub(in crate::proto) fn own(&self, id: u64) -> u64 {
+    /// Turns a random number into a connection ID or a door that leads to this member.
+    pub fn own(&self, id: u64) -> u64 {
         leading_to(self.index, id)
+    }
+
+    /// The door of the member that `cookie` leads to, given the `door` of any.
+    pub(super) fn door_for(cookie: u64, door: u64) -> u64 {
+        leading_to(cookie as u8, door)
     }
 
     /// Turns a cookie into one that leads to the member whose turn it is.

@@ -42,6 +42,8 @@ pub(super) struct Handshake {
     credentials: Credentials,
     epoch_bits: u32,
     cookies: Cookies,
+    door: u64,
+    is_in_group: bool,
 }
 
 /// What a set-up cell comes to, once its tag and cookie have been checked.
@@ -79,9 +81,11 @@ pub(super) enum Verdict {
 
 impl Handshake {
     pub fn new(config: &Config, cookies: Cookies) -> Self {
-        let Config { framing, policy, epoch_bits, .. } = *config;
+        let Config { framing, policy, epoch_bits, door, .. } = *config;
         let credentials = Credentials::new(config.key.as_ref(), config.identity.clone());
-        Self { framing, policy, key: config.key.clone(), credentials, epoch_bits, cookies }
+        let key = config.key.clone();
+        let is_in_group = config.member.is_some();
+        Self { framing, policy, key, credentials, epoch_bits, cookies, door, is_in_group }
     }
 
     /// The link for a connection to which the two sides have brought these offers. An encrypted one
@@ -117,7 +121,9 @@ impl Handshake {
         let challenge = |to, choice| {
             let cookie = self.cookies.make(now, sender, to);
             let features = our_features;
-            Verdict::Respond(Setup::Challenge { to, cookie, choice, newest: ours, features })
+            let is_dealt = self.is_in_group && self.door != 0;
+            let door = if is_dealt { Member::door_for(cookie, self.door) } else { self.door };
+            Verdict::Respond(Setup::Challenge { to, cookie, choice, newest: ours, features, door })
         };
         let unfit =
             |to, choice, reason| Verdict::Unfit(reason, Setup::Refusal { to, reason, choice });
@@ -161,8 +167,8 @@ impl Handshake {
                     challenge(offer.id, choice)
                 }
             }
-            (Setup::Challenge { to, cookie, choice, features, .. }, Ok(())) => {
-                Verdict::Challenge { to, challenge: Challenge { choice, cookie, features } }
+            (Setup::Challenge { to, cookie, choice, features, door, .. }, Ok(())) => {
+                Verdict::Challenge { to, challenge: Challenge { choice, cookie, features, door } }
             }
             (Setup::Welcome { to, offer }, Ok(())) => Verdict::Welcome { to, offer },
         }
@@ -187,13 +193,8 @@ impl Handshake {
         debug_assert_eq!(setup.has_noise(), !message.is_empty());
         let cells =
             &Vec::from_iter([self.seal(setup)].into_iter().chain(wire::cells_of_noise(message)));
-        match sink.send(route, cells, cells.len()) {
-            // Until a connection is open, whatever stops shared memory leaves it UDP.
-            Err(Fault::PortClosed) if route.ring.is_some() => {
-                sink.send(&Route { ring: None, ..*route }, cells, cells.len())
-            }
-            outcome => outcome,
-        }?;
+        debug_assert!(route.ring.is_none(), "set-up proves an address, so it goes by UDP");
+        sink.send(route, cells, cells.len())?;
         counters.datagrams_sent += 1;
         Ok(())
     }

@@ -39,7 +39,8 @@ impl Protocol {
         let Some(known) = self.table.linked_to(join.offer) else { return false };
         // An open connection has no welcome left to send, and its peer needs none.
         if let Some(message) = known.welcome().map(<[u8]>::to_vec) {
-            let offer = known.local_offer().answering(join.offer);
+            let has_rings = known.has_admitted(join.offer);
+            let offer = known.local_offer().answering(join.offer).with_rings(has_rings);
             self.send_setup(
                 &join.route,
                 Setup::Welcome { to: join.offer.id, offer },
@@ -104,11 +105,15 @@ impl Protocol {
         let Some((crossed, ours)) = self.place_for(join.route, responder.identity()) else {
             return self.refuse_join(now, join, (Refusal::Full, None), sink);
         };
-        let Some((session, message)) = responder.finish(ours.answering(join.offer)) else {
+        let rings = sink.admit(&join.route, join.offer);
+        let answer = ours.answering(join.offer).with_rings(rings.is_some());
+        let Some((session, message)) = responder.finish(answer) else {
+            self.spare_rings.extend(rings);
             return self.strays.drops.unauthenticated += 1;
         };
         let slot = crossed.unwrap_or_else(|| self.add_connection(now, join.route, ours));
         self.link(slot, [join.route; 2], join.offer, Some(session));
+        self.mark_dirty(slot).connection.keep_rings(rings, join.offer, sink);
         self.mark_dirty(slot).connection.keep_welcome(message);
         self.repeat_welcome(join, sink);
     }

@@ -14,7 +14,7 @@ use super::handshake::{Dial, Join, Session, Verdict};
 use super::recovery::INITIAL_WINDOW;
 use crate::key::PublicKey;
 use crate::peer::{Cause, Peer};
-use crate::route::Route;
+use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
 use crate::wire::cell::Cell;
 use crate::wire::{self, Features, MIN_WINDOW_CELLS, Offer, Refusal, Setup};
@@ -139,7 +139,11 @@ impl Protocol {
                 let connection = self.table.channel_mut(slot).connection;
                 let (called, session) =
                     connection.on_welcome(offer, &message.unwrap_or_default())?;
-                self.link(slot, [Route { remote: called.remote, ..route }, route], offer, session);
+                let routes = [Route { remote: called.remote, ..route }, route];
+                self.link(slot, routes, offer.with_rings(false), session);
+                if offer.features.has_rings() {
+                    self.table.channel_mut(slot).connection.use_called_rings();
+                }
                 self.open(now, slot);
                 // The probe shows the other side that our join was no replay.
                 self.mark_dirty(slot).channel.request_probe();
@@ -156,6 +160,23 @@ impl Protocol {
             }
         }
         None
+    }
+
+    /// Takes any rings that the caller at `route` has brought for the connection `id`, which is being
+    /// welcomed. Returns whether there are some.
+    pub(super) fn admit_rings(
+        &mut self,
+        id: u64,
+        route: &Route,
+        sink: &mut dyn DatagramSink,
+    ) -> bool {
+        let Some(slot) = self.table.with_id(id) else { return false };
+        let connection = self.table.channel_mut(slot).connection;
+        let Some(theirs) = connection.remote_offer() else { return false };
+        if connection.ended().is_none() && !connection.has_admitted(theirs) {
+            connection.keep_rings(sink.admit(route, theirs), theirs, sink);
+        }
+        connection.has_admitted(theirs)
     }
 
     /// The refusal of a call to an endpoint that accepts none. A call that crosses its own is answered.
@@ -241,6 +262,7 @@ impl Protocol {
         let mut first = self.table.channel_mut(slot);
         first.connection.open(now, &self.config);
         first.open();
+        self.spare_rings.extend(first.connection.take_spare_rings());
         let remote = first.connection.route().remote;
         self.table.set_addresses(slot, vec![remote]);
         self.mark_dirty(slot);

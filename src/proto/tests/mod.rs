@@ -2,6 +2,7 @@
 
 mod datagrams;
 mod lifecycle;
+mod rings;
 
 use std::net::SocketAddr;
 
@@ -58,6 +59,7 @@ pub(super) fn config() -> Config {
         max_peers: 10,
         peer_timeout: Some(30 * SECOND),
         has_fast_path: true,
+        door: 0,
     }
 }
 

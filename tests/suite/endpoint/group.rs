@@ -61,6 +61,25 @@ fn a_group_shares_its_clients_and_each_keeps_its_endpoint_when_it_moves() {
 }
 
 #[test]
+fn each_member_shares_memory_with_its_clients_but_not_past_a_relay() {
+    for mode in Mode::ALL {
+        let sharing = |side| std::mem::take(mode.logging(side).0.shared_memory(true));
+        let members = Endpoint::bind_group((0..3).map(|_| sharing(0)), "127.0.0.1:0").unwrap();
+        let servers = Vec::from_iter(members.into_iter().map(|member| Rig::Udp.serve(member)));
+        let outer = Arc::new(AtomicUsize::new(1));
+        let direct = servers[0].address;
+        for address in [direct; 9].into_iter().chain([relay(direct, Arc::clone(&outer))]) {
+            let mut client = sharing(1).bind_any().unwrap();
+            let peer = client.connect(address).unwrap();
+            client.request(peer, NOTE, 7).unwrap();
+            client.wait_handled(peer).unwrap();
+            assert_eq!(client.uses_shared_memory(peer), address == direct);
+        }
+        outer.store(usize::MAX, SeqCst);
+    }
+}
+
+#[test]
 fn a_group_refuses_what_it_cannot_do_and_keeps_its_port_to_itself() {
     let group = |count, address: &str| Endpoint::bind_group((0..count).map(|_| builder()), address);
     let is_mistake =

@@ -235,28 +235,28 @@ fn datagrams_for_absent_neighbours_do_not_block_a_healthy_peer() {
 #[cfg(target_os = "linux")]
 #[ignore = "needs root, to become another user"]
 fn shared_memory_is_closed_to_another_user() {
-    use std::io::Read;
-    use std::os::linux::net::SocketAddrExt;
-    use std::os::unix::net::{SocketAddr, UnixStream};
-
     let server = Rig::Udp.serve(Rig::SharedMemory.bind(logging().0));
-    let address = server.address;
-    // Whether an endpoint gets shared memory, and whether a bare caller is kept waiting.
-    let call = move || {
-        let mut client = Rig::SharedMemory.bind(logging().0);
-        let peer = client.connect(address).unwrap();
-        exchange(&mut client, peer);
-        let name = SocketAddr::from_abstract_name(format!("amcell/1/127.0.0.1/{}", address.port()));
-        let mut door = UnixStream::connect_addr(&name.unwrap()).unwrap();
-        door.set_read_timeout(Some(millis(2000))).unwrap();
-        (client.uses_shared_memory(peer), door.read(&mut [0]).is_err())
+    let as_user = |user, run: Box<dyn FnOnce() -> Endpoint + Send>| {
+        Rig::Udp.spawn(move || {
+            rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(user)).unwrap();
+            run()
+        })()
     };
-    assert_eq!(call(), (true, true));
-    let as_nobody = Rig::Udp.spawn(move || {
-        rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(65534)).unwrap();
-        call()
-    });
-    assert_eq!(as_nobody(), (false, false));
+    let call = |user, address| {
+        let connect = move || {
+            let mut client = Rig::SharedMemory.bind(logging().0);
+            let peer = client.connect(address).unwrap();
+            exchange(&mut client, peer);
+            client
+        };
+        let client = as_user(user, Box::new(connect));
+        client.uses_shared_memory(client.peers().next().unwrap())
+    };
+    assert_eq!([0, 1000].map(|user| call(user, server.address)), [true, false]);
+    // This server has opened its door as the other user, and runs as root. So the caller sees its own
+    // user behind the door, and it is the server that refuses.
+    let other = Rig::Udp.serve(as_user(1000, Box::new(|| Rig::SharedMemory.bind(logging().0))));
+    assert_eq!([0, 1000].map(|user| call(user, other.address)), [false, false]);
 }
 
 #[test]

@@ -23,8 +23,6 @@ pub fn play(script: &[u8]) -> bool {
     });
     let poll = |both: &mut [Endpoint; 2]| both.iter_mut().for_each(|it| _ = it.poll().unwrap());
     both[0].start_connect(both[1].local_addr()).unwrap();
-    // This has the callee look at its door at once.
-    both[1].prepare_to_sleep().unwrap();
     while both.iter().any(|endpoint| endpoint.peers().next().is_none()) {
         poll(&mut both);
     }

@@ -1,11 +1,12 @@
-//! What rings and blocks add: they can be full, and all neighbours share the blocks.
+//! What rings and blocks add: calls can cross, rings can be full, and the ranks of a job share their blocks.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
-use amcell::{Endpoint, Peer, RequestId};
+use amcell::{Builder, Endpoint, Peer, RequestId};
 
-use crate::rig::{ECHO, Log, NOTE, PATIENCE, Rig, logging};
+use crate::modes::Mode;
+use crate::rig::{ECHO, Log, NOTE, PATIENCE, Rig, logging, millis};
 
 /// Polls all of `endpoints` in turn on this thread, until none waits for an answer.
 fn settle(endpoints: &mut [Endpoint]) {
@@ -16,14 +17,57 @@ fn settle(endpoints: &mut [Endpoint]) {
     } {}
 }
 
+fn trusting(mut builder: Builder) -> Builder {
+    builder.trust_neighbours();
+    builder
+}
+
+#[test]
+fn calls_that_cross_in_any_order_become_one_connection_even_if_a_side_has_no_door() {
+    for (mode, seed) in Mode::ALL.iter().flat_map(|mode| (0..40).map(move |seed| (mode, seed))) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let has_doors = [true, seed % 2 == 0];
+        let mut both = [0, 1].map(|side| {
+            let mut builder = mode.logging(side).0;
+            builder.accept_connections(has_doors[usize::from(side)]);
+            Rig::SharedMemory.bind(builder)
+        });
+        let peers =
+            [1, 0].map(|side| both[side].start_connect(both[1 - side].local_addr()).unwrap());
+        let peers = [peers[1], peers[0]];
+        let message = vec![seed as u8; 50_000];
+        for side in [0, 1] {
+            both[side].try_request(peers[side], ECHO, &message).unwrap();
+        }
+        let started = Instant::now();
+        while (0..2).any(|side| both[side].unconfirmed(peers[side]) > 0) {
+            assert!(started.elapsed() < PATIENCE);
+            both[rng.usize(..2)].poll().unwrap();
+        }
+        for (endpoint, peer) in both.iter().zip(peers) {
+            assert!(endpoint[endpoint.find_state::<Log>().unwrap()].echoes == [&message[..]]);
+            assert!(endpoint.peers().eq([peer]));
+            assert!(endpoint.uses_shared_memory(peer) || !has_doors[1]);
+        }
+    }
+}
+
 #[test]
 fn neighbours_that_hold_all_the_blocks_and_read_nothing_hold_up_no_other() {
+    const IGNORED: RequestId<[u8]> = RequestId::named("ignored");
+    let reader = || std::mem::take(logging().0.on_request(IGNORED, |_, _| {}));
     let (builder, log) = logging();
-    let (_reader, mut sender, to_reader) = Rig::SharedMemory.pair(logging().0, builder);
-    let mut idlers = Vec::from_iter((0..3).map(|_| Rig::SharedMemory.bind(logging().0)));
+    let (_reader, mut sender, to_reader) = Rig::SharedMemory.pair(reader(), trusting(builder));
+    let mut idlers = Vec::from_iter((0..3).map(|_| Rig::SharedMemory.bind(reader())));
     let message = Vec::from_iter((0..2_000_000).map(|at| (at % 251) as u8));
     let to_idlers = idlers.iter().map(|idler| sender.connect(idler.local_addr()).unwrap());
-    for peer in Vec::from_iter(to_idlers) {
+    let to_idlers = Vec::from_iter(to_idlers);
+    // A neighbour is offered the blocks with its first long message, and its keeper maps them.
+    for &peer in to_idlers.iter().chain([&to_reader]) {
+        sender.try_request(peer, IGNORED, &[0; 1000]).unwrap();
+    }
+    sender.poll_for(millis(100)).unwrap();
+    for peer in to_idlers {
         sender.try_request(peer, ECHO, &message).unwrap();
     }
     sender.request(to_reader, ECHO, &message).unwrap();
@@ -63,7 +107,7 @@ fn shared_memory() -> HashMap<u64, usize> {
 
 /// So many endpoints, each of which has sent a long message to every other.
 fn all_to_all(ranks: usize) -> Vec<Endpoint> {
-    let mut all = Vec::from_iter((0..ranks).map(|_| Rig::SharedMemory.bind(logging().0)));
+    let mut all = Vec::from_iter((0..ranks).map(|_| Rig::SharedMemory.bind(trusting(logging().0))));
     for (caller, called) in (0..ranks).flat_map(|caller| (0..caller).map(move |to| (caller, to))) {
         let address = all[called].local_addr();
         let peer: Peer = all[caller].start_connect(address).unwrap();

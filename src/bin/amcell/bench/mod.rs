@@ -64,7 +64,10 @@ impl Common {
     fn builder(&self) -> Result<amcell::Builder> {
         let mut security = self.security.clone();
         security.leave_plain();
-        self.server_key.apply(&security, security.builder()?)
+        let mut builder = self.server_key.apply(&security, security.builder()?)?;
+        // Only the row that is named for it shares memory.
+        builder.shared_memory(false);
+        Ok(builder)
     }
 }
 

@@ -133,9 +133,11 @@ pub enum Contender {
 
 pub async fn connect(
     [tcp, usual, asleep, tarpc, tonic]: Addresses,
-) -> Result<[(&'static str, Contender); 5]> {
+) -> Result<[(&'static str, Contender); 6]> {
     let tcp = without_delay(TcpStream::connect(tcp).await?)?;
-    let asleep = Client::builder().address(asleep).spin(Duration::ZERO).connect().await?;
+    let by_udp = || Client::builder().configure(|endpoint| endpoint.shared_memory(false));
+    let udp = by_udp().address(usual).connect().await?;
+    let asleep = by_udp().address(asleep).spin(Duration::ZERO).connect().await?;
     let tarpc =
         Transport::from((without_delay(TcpStream::connect(tarpc).await?)?, Bincode::default()));
     let tonic = tonic::transport::Endpoint::new(format!("http://{tonic}"))?;
@@ -144,7 +146,8 @@ pub async fn connect(
     Ok([
         ("tokio-tcp", Contender::Tcp(Mutex::new((tcp, Vec::new())))),
         ("amcell", Contender::Amcell(AmcellClient::new(Client::connect(usual).await?))),
-        ("amcell-sleep", Contender::Amcell(AmcellClient::new(asleep))),
+        ("amcell-udp", Contender::Amcell(AmcellClient::new(udp))),
+        ("amcell-udp-sleep", Contender::Amcell(AmcellClient::new(asleep))),
         ("tarpc", Contender::Tarpc(TarpcClient::new(Default::default(), tarpc).spawn())),
         ("tonic", Contender::Tonic(grpc_client::GrpcClient::new(tonic.connect().await?))),
     ])

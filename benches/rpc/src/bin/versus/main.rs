@@ -66,7 +66,7 @@ async fn compare(addresses: contenders::Addresses) -> Result<()> {
             format!("echo of {} KiB", case.0 >> 10)
         };
         println!(
-            "{title:<16}{:>10}{:>10}{:>12}{:>24}",
+            "{title:<18}{:>10}{:>10}{:>12}{:>24}",
             "p50 us", "p99 us", "p50 / tcp", "calls/s, 1000 in flight"
         );
         let micros = |row: &Row, quantile| row.times.value_at_quantile(quantile) as f64 / 1e3;
@@ -75,7 +75,7 @@ async fn compare(addresses: contenders::Addresses) -> Result<()> {
             let (p50, p99) = (micros(&row, 0.5), micros(&row, 0.99));
             let rate =
                 if row.rates.is_empty() { "-".into() } else { format!("{:.0}", median(row.rates)) };
-            println!("{name:<16}{p50:>10.1}{p99:>10.1}{:>12.2}{rate:>24}", p50 / tcp);
+            println!("{name:<18}{p50:>10.1}{p99:>10.1}{:>12.2}{rate:>24}", p50 / tcp);
         }
     }
     Ok(())

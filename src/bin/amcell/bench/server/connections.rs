@@ -25,6 +25,7 @@ impl Server {
     ) -> Result<(Connection, Peer, T)> {
         let mut builder = self.options.builder()?;
         let installed = install(&mut builder);
+        builder.shared_memory(way == Way::SharedMemory);
         let address = match way {
             Way::Udp => self.address,
             Way::Xdp => {
@@ -32,7 +33,6 @@ impl Server {
                 self.address
             }
             Way::SharedMemory => {
-                builder.shared_memory(true);
                 self.open(SideRequest::new(Side::SharedMemory, 0, Duration::ZERO))?
             }
             Way::Keyed | Way::Encrypted => {
