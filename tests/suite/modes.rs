@@ -45,6 +45,7 @@ impl Mode {
         Self::ALL[rng.usize(..Self::ALL.len())]
     }
 
+    #[cfg(feature = "encryption")]
     pub fn is_encrypted(self) -> bool {
         self > Self::Keyed
     }

@@ -4,9 +4,11 @@ use std::fmt::Write;
 use std::net::SocketAddr;
 
 use amcell::cell::VirtualCircuit;
+#[cfg(feature = "encryption")]
 use amcell::sim::Faults;
 use amcell::{Builder, Cause, Error, RequestId};
 
+#[cfg(feature = "encryption")]
 use crate::modes::Mode;
 use crate::proto::hostile::reseal;
 use crate::rig::{Datagrams, ECHO, NOTE, Rig, idle, logging, millis};

@@ -42,7 +42,8 @@ impl v2::Kv for Front {
                 return Err(format!("a value can have at most {MAX_UPLOAD_BYTES} bytes"));
             }
         }
-        v2::Kv::put(self, caller, key, value, "uploaded".into()).await
+        // An old client could not read an entry that has a comment.
+        v2::Kv::put(self, caller, key, value, String::new()).await
     }
 }
 
