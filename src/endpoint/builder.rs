@@ -102,10 +102,11 @@ impl Builder {
         self
     }
 
-    /// Sends and receives on this Ethernet interface through AF_XDP, around most of the kernel.
-    /// Peers see ordinary UDP, and all that cannot go this way still goes through the socket.
+    /// Sends and receives short datagrams on this Ethernet interface through AF_XDP, around most of the
+    /// kernel. Peers see ordinary UDP, and all else still goes through the socket. A driver that has no
+    /// XDP needs a name like `eth0:generic`, which turns GRO off for all of that interface's traffic.
     ///
-    /// It needs Linux 5.9, and root or `CAP_NET_ADMIN`, `CAP_NET_RAW` and `CAP_BPF`. **These datagrams
+    /// It needs Linux 5.9, and root or the capabilities that the manual lists. **These datagrams
     /// bypass the host's firewall.** An interface serves one such endpoint, and `bind` fails if it
     /// has any XDP program already.
     #[cfg(feature = "xdp")]

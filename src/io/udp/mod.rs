@@ -2,7 +2,7 @@
 //!
 //! One main socket serves all peers. A peer that gets nearly all the traffic also gets the
 //! [`express`] socket, unless the endpoint is taking [naps](nap), which can watch only one.
-//! With [`xdp`], the datagrams on one interface go around the sockets.
+//! With [`xdp`], the short datagrams on one interface go around the sockets.
 
 mod bind;
 mod express;
@@ -281,7 +281,7 @@ impl DatagramSink for Udp {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
         let (bytes, segment) = (bytemuck::cast_slice(cells), per_datagram * CELL_BYTES);
         #[cfg(all(feature = "xdp", target_os = "linux"))]
-        if let Some(sent) = self.xdp.as_mut().and_then(|xdp| xdp.send(route, bytes, segment)) {
+        if let Some(sent) = self.send_by_xdp(route, bytes, segment) {
             return sent;
         }
         if let Some(express) = self.express.as_mut().filter(|express| express.serves(route)) {
@@ -338,7 +338,7 @@ impl Transport for Udp {
         // Looking at an empty socket first would only hold the other one's datagram up.
         self.main_is_due_at = if self.main.may_hold_more() { 0 } else { NEVER };
         #[cfg(all(feature = "xdp", target_os = "linux"))]
-        if self.xdp.as_ref().is_some_and(|xdp| xdp.needs_poll()) {
+        if self.xdp.as_mut().is_some_and(|xdp| xdp.needs_poll()) {
             return Ok(true);
         }
         Ok(self.may_hold_more())

@@ -2,9 +2,10 @@
 
 use std::io;
 
-use super::xdp::{RECEIVE_BYTES, Xdp, explain};
+use super::xdp::{Xdp, explain};
 use super::{Found, Source, Udp};
 use crate::io::socket_schedule::SPIN_LOOKS;
+use crate::route::{Fault, Route};
 use crate::time::Nanos;
 
 const HAS_XDP: &str = "only a transport that uses AF_XDP reads this way";
@@ -14,26 +15,28 @@ impl Udp {
     pub fn use_xdp(&mut self, name: &str) -> io::Result<()> {
         let xdp = Xdp::open(name, &self.bound, self.main.reads_local_address())
             .map_err(|error| explain(name, &error))?;
-        self.bound.receive_buffer_bytes = self.bound.receive_buffer_bytes.min(RECEIVE_BYTES);
         // A nap could watch only the UDP socket.
         (self.xdp, self.can_nap) = (Some(Box::new(xdp)), Some(false));
         Ok(())
     }
 
-    /// As [`Self::read`], from the ring and, when it is their turn, from the sockets.
+    /// As [`Self::read`], from the rings and, when it is their turn, from the sockets.
     #[inline(never)]
     pub(super) fn read_with_xdp(
         &mut self,
         now: Nanos,
         may_spin: bool,
     ) -> io::Result<Option<Found>> {
-        let is_udp_due = self.xdp().on_read(now);
+        // While the socket gets everything, what is left in the rings is older, and goes first.
+        let is_bulk = self.xdp().receives_bulk();
+        let is_udp_due = self.xdp().on_read(now) && !is_bulk;
         if is_udp_due && let Some(found) = self.read_beside_xdp(now)? {
             return Ok(Some(found));
         }
-        let is_udp_active = self.may_hold_more() || self.xdp().udp_schedule.is_active(now);
+        let is_udp_active =
+            is_bulk || self.may_hold_more() || self.xdp().udp_schedule.is_active(now);
         let (xdp, buffer) = (self.xdp.as_mut().expect(HAS_XDP), &mut self.buffer[..]);
-        if xdp.awaits_frame(if may_spin && !is_udp_active { SPIN_LOOKS } else { 1 })
+        if xdp.await_frame(if may_spin && !is_udp_active { SPIN_LOOKS } else { 1 })
             && let Some(bytes) = xdp.receive(bytemuck::cast_slice_mut(buffer), self.poll.registry())
         {
             self.source = Source::Xdp;
@@ -42,13 +45,26 @@ impl Udp {
         if is_udp_active && !is_udp_due { self.read_beside_xdp(now) } else { Ok(None) }
     }
 
+    /// Sends by AF_XDP, or returns `None` if `bytes` are for a socket.
+    #[inline(always)]
+    pub(super) fn send_by_xdp(
+        &mut self,
+        route: &Route,
+        bytes: &[u8],
+        segment: usize,
+    ) -> Option<Result<(), Fault>> {
+        let express = self.express.as_ref().map(|express| &express.socket);
+        let is_idle = || express.into_iter().chain([&self.main]).all(|it| it.unsent_bytes() == 0);
+        self.xdp.as_mut()?.send(route, (bytes, segment), is_idle)
+    }
+
     fn read_beside_xdp(&mut self, now: Nanos) -> io::Result<Option<Found>> {
         let found = self.read_sockets(now, false)?;
         match found {
-            Some(Found::Bytes(_)) => self.xdp().udp_schedule.on_traffic(now),
+            Some(Found::Bytes(bytes)) => self.xdp().on_socket_read(bytes as usize),
             // The report may have changed a route, or its MTU.
             Some(Found::Fault(_)) => self.xdp().forget_next_hops(),
-            None => {}
+            None => self.xdp().on_socket_drained(),
         }
         Ok(found)
     }

@@ -61,7 +61,8 @@ impl ChannelMut<'_> {
             // It sends into no socket's buffer, and has no wire to fill.
             return channel.lanes.share.set_bytes(None);
         }
-        channel.lanes.share.set_bytes(Some(active_peers.part()));
+        let part = active_peers.part_for(now, &channel.activity, path.pipe.shortest_round_trip());
+        channel.lanes.share.set_bytes(Some(part));
         if channel.lanes.is_tuning()
             || path.pipe.is_long() && channel.recent_cells() >= TUNED_FROM_CELLS
         {

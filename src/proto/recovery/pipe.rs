@@ -62,6 +62,12 @@ impl Pipe {
         self.round_trip.measured()
     }
 
+    /// It is 0 before there has been a sample.
+    #[inline]
+    pub fn shortest_round_trip(&self) -> Nanos {
+        self.round_trip.min()
+    }
+
     /// How long this side may hold an acknowledgement back, beyond what it would on a short path.
     #[inline]
     pub fn ack_hold_time(&self) -> Nanos {

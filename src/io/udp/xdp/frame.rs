@@ -13,7 +13,7 @@ use etherparse::{
 };
 
 const HOP_LIMIT: u8 = 64;
-pub(super) const ETHERNET_HEADER_BYTES: usize = 14;
+const ETHERNET_HEADER_BYTES: usize = 14;
 
 /// What a frame to one peer starts with. Each pair is ours, and then theirs.
 #[derive(Clone, Copy)]

@@ -1,42 +1,41 @@
 //! AF_XDP: a way around the kernel's network stack for the datagrams on one interface.
 //!
-//! The UDP socket stays. It holds the port, gets ICMP's reports, and carries whatever cannot go this
-//! way, so to the protocol this is only a quicker socket.
+//! The UDP socket stays. It holds the port, gets ICMP's reports, and carries batches and whatever cannot
+//! go this way, so to the protocol this is only a quicker socket.
 
 mod frame;
 mod netlink;
 mod next_hop;
 mod program;
+mod queues;
 mod socket;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use mio::Registry;
 use rustix::io::Errno;
 
-use super::WAKER;
 use super::bind::Bound;
-use crate::io::readiness::WatchForSleep;
 use crate::io::socket_schedule::SocketSchedule;
 use crate::logging::log_later;
 use crate::route::{Fault, Route, canonical};
 use crate::time::{MILLISECOND, Nanos};
 use next_hop::NextHops;
-use program::{MAX_ADDRESSES, Program};
-pub(super) use socket::RECEIVE_BYTES;
-use socket::{MAX_FRAME_BYTES, XdpSocket};
+use program::{Hook, MAX_ADDRESSES, MAX_SHORT_BYTES, Program, needs_generic};
+use queues::Queues;
 
 /// How long it trusts what the kernel has said of next hops and of the interface's addresses.
 const REFRESH_INTERVAL: Nanos = 250 * MILLISECOND;
 /// How soon frames that the driver had no room for are offered again.
 const RETRY_AFTER: Duration = Duration::from_millis(1);
+/// For this long after a long datagram, the short ones in its direction follow it through the UDP socket.
+const BULK_TIME: Nanos = MILLISECOND;
 
 pub(super) struct Xdp {
     program: Program,
-    socket: XdpSocket,
+    queues: Queues,
     next_hops: NextHops,
     bound: SocketAddr,
     is_dual_stack: bool,
@@ -46,7 +45,9 @@ pub(super) struct Xdp {
     addresses: Vec<IpAddr>,
     /// Who sent what the last read found.
     pub origin: Route,
-    watch: WatchForSleep,
+    /// Until when the UDP socket is to have all that is received, and all that is sent.
+    receives_bulk_until: Option<Nanos>,
+    sends_bulk_until: Option<Nanos>,
     is_down: bool,
     now: Nanos,
     refresh_at: Nanos,
@@ -54,24 +55,31 @@ pub(super) struct Xdp {
 }
 
 impl Xdp {
-    /// Takes the datagrams for the socket `udp` on the interface with this `name`.
+    /// Takes the datagrams for the socket `udp` on the interface with this `name`, which can end in `:generic`.
     pub fn open(name: &str, udp: &Bound, names_local_address: bool) -> io::Result<Self> {
         let bound = canonical(udp.address);
-        let next_hops = NextHops::new(name, bound)?;
-        let index = next_hops.interface.index;
-        let (program, socket) =
-            (Program::attach(&next_hops.interface, bound.port())?, XdpSocket::bind(index)?);
-        program.set_socket(socket.fd())?;
+        let generic = name.strip_suffix(":generic");
+        let next_hops = NextHops::new(generic.unwrap_or(name), bound)?;
+        let interface = &next_hops.interface;
+        let hook = match &interface.kind[..] {
+            _ if generic.is_some() => Hook::Generic,
+            // It has no GRO to lose. The driver's hook is slower, and costs the other end its offloads.
+            b"veth" => Hook::Generic,
+            b"bond" => return Err(needs_generic("a bond's driver cannot fill AF_XDP's rings")),
+            _ => Hook::Driver,
+        };
+        let program = Program::attach(interface, hook, bound.port())?;
         let mut xdp = Self {
+            queues: Queues::bind(interface, &program)?,
             program,
-            socket,
             next_hops,
             bound,
             is_dual_stack: udp.is_dual_stack,
             names_local_address,
             addresses: Vec::new(),
             origin: Route::to(bound),
-            watch: WatchForSleep::default(),
+            receives_bulk_until: None,
+            sends_bulk_until: None,
             is_down: false,
             now: 0,
             refresh_at: 0,
@@ -116,7 +124,7 @@ impl Xdp {
         }
         self.udp_schedule.on_read(now);
         // The kernel also sends what is queued when epoll asks it, so an empty queue must end `is_down` too.
-        if self.is_down || self.socket.has_queued() {
+        if self.is_down || self.queues.outgoing().has_queued() {
             self.transmit();
         }
         if now >= self.refresh_at {
@@ -129,10 +137,36 @@ impl Xdp {
         true
     }
 
-    /// Looks at the ring up to so many times, and returns whether a frame has come.
+    /// Looks at the rings about so many times, and returns whether a frame has come.
     #[inline(always)]
-    pub fn awaits_frame(&self, looks: usize) -> bool {
-        (0..looks).any(|_| self.socket.has_input())
+    pub fn await_frame(&mut self, looks: usize) -> bool {
+        self.queues.await_frame(looks)
+    }
+
+    /// Whether the interface's datagrams go to the UDP socket for now.
+    #[inline(always)]
+    pub fn receives_bulk(&self) -> bool {
+        self.program.is_passing()
+    }
+
+    /// Notes that the UDP socket has had so many `bytes`.
+    pub fn on_socket_read(&mut self, bytes: usize) {
+        self.udp_schedule.on_traffic(self.now);
+        if bytes > MAX_SHORT_BYTES {
+            self.receives_bulk_until = None;
+        }
+    }
+
+    /// Notes that the UDP socket is empty, so that nothing there can be overtaken.
+    pub fn on_socket_drained(&mut self) {
+        if self.receives_bulk()
+            && self.now >= *self.receives_bulk_until.get_or_insert(self.now + BULK_TIME)
+        {
+            self.receives_bulk_until = None;
+            self.program.resume();
+            // A last datagram can have been on its way there.
+            self.udp_schedule.make_due();
+        }
     }
 
     /// Has the next hops be looked up afresh.
@@ -144,9 +178,9 @@ impl Xdp {
     /// As with GRO, those that follow from the same sender are added while they have that length.
     #[inline(always)]
     pub fn receive(&mut self, buffer: &mut [u8], registry: &Registry) -> Option<usize> {
-        self.watch.before_read(registry, self.socket.fd().as_raw_fd());
+        let socket = self.queues.read(registry);
         let (mut filled, mut first) = (0, None);
-        while let Some(frame) = self.socket.peek() {
+        while let Some(frame) = socket.peek() {
             let is_ours = |[from, to]: &[SocketAddr; 2]| {
                 self.addresses.contains(&to.ip()) && !self.addresses.contains(&from.ip())
             };
@@ -156,10 +190,11 @@ impl Xdp {
                 break;
             }
             let payload = datagram.map_or(&[][..], |(_, payload)| payload);
-            buffer[filled..][..payload.len()].copy_from_slice(payload);
-            filled += payload.len();
-            self.socket.release();
-            if filled == 0 || filled + MAX_FRAME_BYTES > buffer.len() {
+            let payload_bytes = payload.len();
+            buffer[filled..][..payload_bytes].copy_from_slice(payload);
+            filled += payload_bytes;
+            socket.release();
+            if filled == 0 || filled + payload_bytes > buffer.len() {
                 break;
             }
         }
@@ -170,28 +205,33 @@ impl Xdp {
             let local = Some(local.ip()).filter(|_| self.names_local_address);
             self.origin = Route { local, ..Route::to(remote) };
         }
-        self.watch.after_read();
         Some(filled)
     }
 
-    /// Sends `bytes` as datagrams of `segment` bytes, or returns `None` if they are for the UDP socket.
+    /// Sends a few `bytes` as datagrams of `segment` bytes, or returns `None` if they are for the UDP socket.
+    /// `is_socket_idle` says whether all that the socket was given has left.
     #[inline(never)]
     pub fn send(
         &mut self,
         route: &Route,
-        bytes: &[u8],
-        segment: usize,
+        (bytes, segment): (&[u8], usize),
+        is_socket_idle: impl FnOnce() -> bool,
     ) -> Option<Result<(), Fault>> {
+        if bytes.len() > MAX_SHORT_BYTES {
+            self.sends_bulk_until = Some(self.now + BULK_TIME);
+        }
+        self.sends_bulk_until.take_if(|until| self.now >= *until && is_socket_idle());
         let fits = |hop: &&next_hop::NextHop| {
-            let packet = hop.headers.packet_bytes() + segment.min(bytes.len());
-            packet <= hop.mtu.min(MAX_FRAME_BYTES - frame::ETHERNET_HEADER_BYTES)
+            hop.headers.packet_bytes() + segment.min(bytes.len()) <= hop.mtu
         };
-        let Some(hop) = self.next_hops.find(route).filter(fits).filter(|_| !self.is_down) else {
+        let is_usable = self.sends_bulk_until.is_none() && !self.is_down;
+        let hop = if is_usable { self.next_hops.find(route).filter(fits) } else { None };
+        let Some(hop) = hop else {
             self.udp_schedule.on_traffic(self.now);
             return None;
         };
-        let mut datagrams = bytes.chunks(segment);
-        let are_queued = datagrams.all(|it| self.socket.queue(|room| hop.headers.write(it, room)));
+        let (socket, mut datagrams) = (self.queues.outgoing(), bytes.chunks(segment));
+        let are_queued = datagrams.all(|it| socket.queue(|room| hop.headers.write(it, room)));
         self.transmit();
         Some(if are_queued && !self.is_down { Ok(()) } else { Err(Fault::Dropped) })
     }
@@ -199,27 +239,30 @@ impl Xdp {
     /// While the interface is down, frames stay queued, and each attempt shows whether it still is.
     #[inline(always)]
     fn transmit(&mut self) {
-        self.is_down = self.socket.transmit().is_err();
+        self.is_down = self.queues.outgoing().transmit().is_err();
     }
 
-    /// Has epoll watch the socket, and returns how long the sleep may be.
+    /// Has epoll watch the sockets, and returns how long the sleep may be.
     pub fn before_sleep(
         &mut self,
         registry: &Registry,
         timeout: Option<Duration>,
     ) -> Option<Duration> {
-        // If this fails, `needs_poll` keeps the sleep short.
-        let _ = self.watch.before_sleep(registry, self.socket.fd().as_raw_fd(), WAKER);
-        match timeout {
-            _ if self.socket.has_input() => Some(Duration::ZERO),
-            _ if self.needs_poll() => Some(timeout.map_or(RETRY_AFTER, |it| it.min(RETRY_AFTER))),
-            _ => timeout,
+        self.queues.watch(registry);
+        if self.queues.await_frame(0) {
+            Some(Duration::ZERO)
+        } else if self.needs_poll() {
+            Some(timeout.map_or(RETRY_AFTER, |timeout| timeout.min(RETRY_AFTER)))
+        } else {
+            timeout
         }
     }
 
     /// Whether there is work for a poll that epoll will not announce.
-    pub fn needs_poll(&self) -> bool {
-        self.socket.has_input() || !self.watch.is_on() || self.socket.has_queued() && !self.is_down
+    pub fn needs_poll(&mut self) -> bool {
+        self.queues.await_frame(0)
+            || !self.queues.are_watched()
+            || self.queues.outgoing().has_queued() && !self.is_down
     }
 }
 
@@ -227,14 +270,14 @@ impl Xdp {
 pub(super) fn explain(interface: &str, error: &io::Error) -> io::Error {
     let why = match Errno::from_io_error(error) {
         Some(Errno::PERM | Errno::ACCESS) => {
-            "it needs root, or CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF"
+            "it needs root, or CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF, and on older kernels CAP_PERFMON"
         }
         Some(Errno::NODEV) => "there is no such interface",
         Some(Errno::BUSY | Errno::EXIST) => {
             "another XDP program or socket has it, and only one can"
         }
         Some(Errno::NOBUFS | Errno::NOMEM) => {
-            "it needs 5 MiB of locked memory (`ulimit -l`), or CAP_IPC_LOCK"
+            "it needs locked memory (`ulimit -l`) of 1,152 KiB for each queue and one more, or CAP_IPC_LOCK"
         }
         Some(_) => "it needs Linux 5.9 or later, with CONFIG_XDP_SOCKETS and CONFIG_BPF_SYSCALL",
         None => {

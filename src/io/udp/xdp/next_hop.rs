@@ -34,7 +34,10 @@ enum Entry {
 /// An Ethernet interface as it is now.
 pub(super) struct Interface {
     pub index: u32,
-    pub is_veth: bool,
+    /// Such as `veth` or `bond`. A card has none.
+    pub kind: Vec<u8>,
+    /// How many receive queues it can have. Fewer may be in use.
+    pub max_queues: u32,
     link_address: [u8; 6],
     mtu: u32,
 }
@@ -133,14 +136,13 @@ impl NextHops {
 fn interface(netlink: &Netlink, index: u32, attributes: &[(u16, &[u8])]) -> io::Result<Interface> {
     let link =
         netlink.ask::<16>(libc::RTM_GETLINK, bytemuck::cast([0, index, 0, 0]), attributes)?;
+    let kind = link.get(libc::IFLA_LINKINFO).and_then(|it| netlink::find(it, libc::IFLA_INFO_KIND));
     let describe = || {
         (link.header[2..4] == libc::ARPHRD_ETHER.to_ne_bytes()).then_some(())?;
         Some(Interface {
             index: number(&link.header[4..8])?,
-            is_veth: link
-                .get(libc::IFLA_LINKINFO)
-                .and_then(|it| netlink::find(it, libc::IFLA_INFO_KIND))
-                == Some(b"veth\0"),
+            kind: kind.map_or_else(Vec::new, |kind| kind.strip_suffix(&[0]).unwrap_or(kind).into()),
+            max_queues: link.get(libc::IFLA_NUM_RX_QUEUES).and_then(number).unwrap_or(1),
             link_address: link.get(libc::IFLA_ADDRESS)?.try_into().ok()?,
             mtu: number(link.get(libc::IFLA_MTU)?)?,
         })

@@ -1,4 +1,4 @@
-//! An AF_XDP socket: frames and four rings that are shared with the kernel.
+//! An AF_XDP socket for one queue: frames and four rings that are shared with the kernel.
 //!
 //! The first frames go round between the fill and the receive ring, and the rest between the transmit
 //! and the completion ring. A frame belongs to whoever has last taken its address from a ring.
@@ -17,16 +17,26 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
 use crate::mapping::Mapping;
 
-/// The receive queue of the interface that the socket serves.
-pub(super) const QUEUE: u32 = 0;
 const CHUNK_BYTES: usize = 2048;
 /// The kernel keeps the start of each chunk for itself.
-pub(super) const MAX_FRAME_BYTES: usize = CHUNK_BYTES - 256;
-const RECEIVE_FRAMES: u32 = 2048;
-const TRANSMIT_FRAMES: u32 = 512;
-pub const RECEIVE_BYTES: usize = RECEIVE_FRAMES as usize * CHUNK_BYTES;
-/// The kernel frees a queue a little after its last socket has closed.
+const MAX_FRAME_BYTES: usize = CHUNK_BYTES - 256;
+const RECEIVE_FRAMES: u32 = 512;
+const TRANSMIT_FRAMES: u32 = 64;
+const RECEIVE_BYTES: usize = RECEIVE_FRAMES as usize * CHUNK_BYTES;
+/// The kernel frees a queue, and its locked memory, a little after its last socket has closed.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
+
+/// Repeats `attempt` while it fails with the `error` that a socket which has just closed can cause.
+fn once_released(error: Errno, attempt: impl Fn() -> Result<(), Errno>) -> Result<(), Errno> {
+    let started = Instant::now();
+    loop {
+        let outcome = attempt();
+        if outcome != Err(error) || started.elapsed() >= RELEASE_TIME {
+            return outcome;
+        }
+        std::thread::sleep(RELEASE_TIME / 200);
+    }
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -118,7 +128,8 @@ pub(super) struct XdpSocket {
 }
 
 impl XdpSocket {
-    pub fn bind(interface: u32) -> io::Result<Self> {
+    /// Returns `None` if the interface has no such `queue`.
+    pub fn bind(interface: u32, queue: u32) -> io::Result<Option<Self>> {
         let fd = rustix::net::socket_with(
             AddressFamily::XDP,
             SocketType::RAW,
@@ -135,7 +146,7 @@ impl XdpSocket {
             flags: xdp::XdpUmemRegFlags::empty(),
             tx_metadata_len: 0,
         };
-        sockopt::set_xdp_umem_reg(&fd, registration)?;
+        once_released(Errno::NOBUFS, || sockopt::set_xdp_umem_reg(&fd, registration))?;
         sockopt::set_xdp_umem_fill_ring_size(&fd, RECEIVE_FRAMES)?;
         sockopt::set_xdp_rx_ring_size(&fd, RECEIVE_FRAMES)?;
         sockopt::set_xdp_tx_ring_size(&fd, TRANSMIT_FRAMES)?;
@@ -161,15 +172,11 @@ impl XdpSocket {
             fill,
         };
         // Every driver can copy, and all of them behave alike when they do.
-        let address = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_COPY, interface, QUEUE);
-        let started = Instant::now();
-        loop {
-            match rustix::net::bind(&socket.fd, &address) {
-                Err(Errno::BUSY) if started.elapsed() < RELEASE_TIME => {
-                    std::thread::sleep(RELEASE_TIME / 200)
-                }
-                bound => return Ok(bound.map(|()| socket)?),
-            }
+        let address = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_COPY, interface, queue);
+        match once_released(Errno::BUSY, || rustix::net::bind(&socket.fd, &address)) {
+            Ok(()) => Ok(Some(socket)),
+            Err(Errno::INVAL) if queue > 0 => Ok(None),
+            Err(error) => Err(error.into()),
         }
     }
 
