@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::cell::{CELL_BYTES, Cell, HeaderBytes, copy_numbered, copy_sealed, seal_continued};
+use super::cell::{Body, CELL_BYTES, Cell, HeaderBytes, copy_sealed, seal_continued};
 use super::format::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
 use super::framing::Framing;
 use super::lane::{Base, Lane, PerLane};
 use super::message::{Fragment, Piece};
+use super::packing::Packed;
 
 /// One segmented send takes 65,507 bytes, which is 45 datagrams for an MTU of 1500.
 const BUFFER_CELLS: usize = 65_507 / CELL_BYTES;
@@ -25,8 +26,11 @@ pub(crate) struct Burst {
     /// How many cells at the head of each datagram are the link's: 1, or 0 on a bare link.
     link_cells: usize,
     header: HeaderBytes,
-    /// Whether the link will write the headers and checksums of all cells, as encryption must.
-    pub is_sealed_later: bool,
+    /// Whether it is to be encrypted. Its cells are then [packed](Packed) into the next two, and the link
+    /// makes the datagrams from those.
+    is_packed: bool,
+    hidden: Vec<Body>,
+    bits: Vec<u8>,
     /// The most cells that it can carry at the current size.
     capacity: usize,
     /// The number of the first cell of each lane in it, which decides the base for the rest.
@@ -47,7 +51,9 @@ impl Burst {
             per_datagram: 1,
             link_cells: 0,
             header: Framing::data_header(0),
-            is_sealed_later: false,
+            is_packed: false,
+            hidden: Vec::new(),
+            bits: Vec::new(),
             capacity: 0,
             firsts: PerLane::default(),
         }
@@ -68,6 +74,58 @@ impl Burst {
         (self.carried, self.firsts) = (0, PerLane::default());
         let datagrams = MAX_DATAGRAMS.min(BUFFER_CELLS / self.per_datagram);
         self.capacity = Self::FULL_CELLS.min(datagrams * carried_per_datagram);
+        self.is_packed = false;
+    }
+
+    /// Has an empty burst pack its cells for a cipher.
+    #[inline]
+    pub fn pack(&mut self) {
+        debug_assert_eq!(self.carried, 0);
+        self.is_packed = true;
+        if self.bits.is_empty() {
+            self.hidden = bytemuck::zeroed_vec(Self::FULL_CELLS);
+            self.bits = vec![0; Self::FULL_CELLS];
+        }
+    }
+
+    /// Claims so many `cells` of a packed burst.
+    #[inline]
+    fn claim_packed(&mut self, cells: usize) -> Packed<'_> {
+        let range = self.carried..self.carried + cells;
+        while self.carried < range.end {
+            self.claim(range.end - self.carried);
+        }
+        Packed { hidden: &mut self.hidden[range.clone()], bits: &mut self.bits[range] }
+    }
+
+    #[inline(never)]
+    fn push_packed(&mut self, piece: Piece<'_>, sequence: u16) {
+        match piece {
+            Piece::Cells(cells) => self.claim_packed(cells.len()).fill(cells, sequence),
+            Piece::Fragment(fragment @ Fragment { kind, handler, .. }) => {
+                let (continued, last) = fragment.payloads();
+                let mut packed = self.claim_packed(continued.len());
+                packed.fill_continued(continued, (kind, handler), sequence);
+                if let Some(payload) = last {
+                    let mut cell = Cell::zeroed();
+                    cell.fill_last(kind, handler, payload);
+                    let sequence = sequence.wrapping_add(continued.len() as u16);
+                    self.claim_packed(1).fill(&[cell], sequence);
+                }
+            }
+        }
+    }
+
+    /// Gives `seal` each datagram, with what has been packed for it, which may be nothing.
+    #[inline(always)]
+    pub fn for_each_datagram(&mut self, mut seal: impl FnMut(&mut [Cell], Packed<'_>)) {
+        let mut start = 0;
+        for datagram in self.buffer[..self.length].chunks_mut(self.per_datagram) {
+            let end = if self.is_packed { start + datagram.len() - self.link_cells } else { 0 };
+            let (hidden, bits) = (&mut self.hidden[start..end], &mut self.bits[start..end]);
+            seal(datagram, Packed { hidden, bits });
+            start = end;
+        }
     }
 
     /// How many cells have been pushed.
@@ -102,9 +160,7 @@ impl Burst {
         debug_assert!(first + piece.cells() as u64 <= self.reach(lane).end);
         let (header, sequence) = (self.header, first as u16);
         match piece {
-            Piece::Cells(cells) if self.is_sealed_later => {
-                self.push_each(cells, sequence, copy_numbered)
-            }
+            _ if self.is_packed => self.push_packed(piece, sequence),
             Piece::Cells(cells) => self.push_each(cells, sequence, |slots, cells, sequence| {
                 copy_sealed(slots, cells, header, sequence)
             }),
@@ -147,7 +203,11 @@ impl Burst {
     }
 
     pub fn push_control(&mut self, cell: Cell) {
-        self.claim(1)[0] = cell.sealed(self.header);
+        if self.is_packed {
+            self.claim_packed(1).fill(&[cell], 0);
+        } else {
+            self.claim(1)[0] = cell.sealed(self.header);
+        }
     }
 
     /// The next free cells of the current datagram, or of a new one if that is full.

@@ -33,7 +33,7 @@ pub(crate) use lane::{Base, Lane, PerLane, continued_run_length, run_length};
 pub(crate) use link_cell::{Ack, Acks, ENCRYPTED, LaneFields, LinkCell};
 pub(crate) use message::{Fragment, Piece, Receipt, cells_for, handler_number, push_message};
 pub(crate) use noise_cells::{cells_of_noise, noise_in};
-pub(crate) use packing::{decrypt_cells, encrypt_cells};
+pub(crate) use packing::{Packed, Readable, decrypt_cells};
 pub(crate) use path_cell::PathCell;
 pub(crate) use setup::{Features, MAX_CHOICES, Offer, Refusal, Setup};
 pub(crate) use status::{Farewell, SackRange, Status, widen};

@@ -6,82 +6,116 @@
 
 use std::cell::RefCell;
 
-use super::cell::{Body, Cell, HEADER_BYTES, HeaderBytes, seal_bodies};
+use super::cell::{Body, Cell, HEADER_BYTES, Kind, PAYLOAD_BYTES, SEQUENCE_MASK, open_bodies};
 use super::control::TAG_AT;
 use super::format::MAX_CARRIED_CELLS;
 
 /// The link cell's bytes from its header to its tag, and one for its length indicator.
 const LINK_BYTES: usize = TAG_AT - HEADER_BYTES + 1;
 
-/// A datagram as a cipher takes it.
-#[repr(C, align(64))]
-struct Packed {
-    hidden: [Body; MAX_CARRIED_CELLS],
-    /// The link cell's fields, and then a byte with the readable bits of each cell.
-    readable: [u8; LINK_BYTES + MAX_CARRIED_CELLS],
+/// Cells as a cipher takes them.
+pub(crate) struct Packed<'a> {
+    pub hidden: &'a mut [Body],
+    /// A byte with the readable bits of each.
+    pub bits: &'a mut [u8],
 }
+
+impl Packed<'_> {
+    /// Fills it with `cells`, which are numbered from `sequence` on. The numbers are ORed in.
+    #[inline(always)]
+    pub fn fill(&mut self, cells: &[Cell], sequence: u16) {
+        self.fill_with(cells, sequence, |cell, body| {
+            *body = cell.body();
+            (cell.flow(), cell.length_indicator())
+        });
+    }
+
+    /// As [`Self::fill`], with cells of a long message that goes on after each of these `payloads`.
+    #[inline(always)]
+    pub fn fill_continued(
+        &mut self,
+        payloads: &[[u8; PAYLOAD_BYTES]],
+        (kind, handler): (Kind, u32),
+        sequence: u16,
+    ) {
+        let blank = Cell::full(kind, handler, &[0; PAYLOAD_BYTES], false);
+        self.fill_with(payloads, sequence, |payload, body| {
+            body[2..6].copy_from_slice(&handler.to_be_bytes());
+            body[6..].copy_from_slice(payload);
+            (blank.flow(), blank.length_indicator())
+        });
+    }
+
+    /// `write` makes a body but for its flow control, and returns that and the length indicator.
+    #[inline(always)]
+    fn fill_with<T>(
+        &mut self,
+        items: &[T],
+        mut sequence: u16,
+        write: impl Fn(&T, &mut Body) -> (u16, u8),
+    ) {
+        debug_assert!(items.len() == self.hidden.len() && items.len() == self.bits.len());
+        for ((item, body), bits) in items.iter().zip(&mut *self.hidden).zip(&mut *self.bits) {
+            let (flow, length_indicator) = write(item, body);
+            let flow = flow | sequence & SEQUENCE_MASK;
+            body[..2].copy_from_slice(&(flow & !0x3F | u16::from(length_indicator)).to_be_bytes());
+            *bits = flow as u8 & 0x3F;
+            sequence = sequence.wrapping_add(1);
+        }
+    }
+}
+
+/// A datagram's associated data: its link cell's fields, and then the readable bits of each cell.
+pub(crate) struct Readable([u8; LINK_BYTES + MAX_CARRIED_CELLS]);
+
+impl Readable {
+    #[inline(always)]
+    pub fn new(link_cell: &Cell) -> Self {
+        let mut bytes = [0; _];
+        bytes[..LINK_BYTES - 1].copy_from_slice(&link_cell.0[HEADER_BYTES..TAG_AT]);
+        bytes[LINK_BYTES - 1] = link_cell.length_indicator();
+        Self(bytes)
+    }
+
+    /// The place for the bits of so many `cells`.
+    #[inline(always)]
+    pub fn bits(&mut self, cells: usize) -> &mut [u8] {
+        &mut self.0[LINK_BYTES..][..cells]
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self, cells: usize) -> &[u8] {
+        &self.0[..LINK_BYTES + cells]
+    }
+}
+
+#[repr(align(64))]
+struct Bodies([Body; MAX_CARRIED_CELLS]);
 
 thread_local! {
     /// Packing cells within their own memory would take twice as long as the cipher, and a buffer on
     /// the stack would have to be cleared for each datagram.
-    static PACKED: RefCell<Packed> =
-        const { RefCell::new(Packed { hidden: [[0; _]; _], readable: [0; _] }) };
+    static HIDDEN: RefCell<Bodies> = const { RefCell::new(Bodies([[0; _]; _])) };
 }
 
-/// Gives `work` the hidden and the readable parts of up to [`MAX_CARRIED_CELLS`] that follow
-/// `link_cell`.
-#[inline(always)]
-fn with_packed<T>(
-    link_cell: &Cell,
-    cells: &mut [Cell],
-    is_plain: bool,
-    work: impl FnOnce(&mut [Cell], &mut [Body], &[u8]) -> T,
-) -> T {
-    PACKED.with_borrow_mut(|packed| {
-        let hidden = &mut packed.hidden[..cells.len()];
-        let readable = &mut packed.readable[..LINK_BYTES + cells.len()];
-        readable[..LINK_BYTES - 1].copy_from_slice(&link_cell.0[HEADER_BYTES..TAG_AT]);
-        readable[LINK_BYTES - 1] = link_cell.length_indicator();
-        for ((cell, body), bits) in cells.iter().zip(&mut *hidden).zip(&mut readable[LINK_BYTES..])
-        {
-            (*body, *bits) = (cell.body(), cell.length_indicator());
-            if is_plain {
-                (body[1], *bits) = exchanged(cell.0[HEADER_BYTES + 1], *bits);
-            }
-        }
-        work(cells, hidden, readable)
-    })
-}
-
-/// Has `cipher` change the hidden bytes of `cells` in place, given the associated data, and seals
-/// them with `header`.
-#[inline(always)]
-pub(crate) fn encrypt_cells<T>(
-    link_cell: &Cell,
-    cells: &mut [Cell],
-    header: HeaderBytes,
-    cipher: impl FnOnce(&mut [u8], &[u8]) -> T,
-) -> T {
-    with_packed(link_cell, cells, true, |cells, hidden, readable| {
-        let tag = cipher(hidden.as_flattened_mut(), readable);
-        seal_bodies(cells, hidden, &readable[LINK_BYTES..], header);
-        tag
-    })
-}
-
-/// Undoes [`encrypt_cells`], but for the CRC-10s. If `cipher` returns false, so does this, and the
-/// cells stay as they are.
+/// Has `cipher` decrypt the hidden bytes of up to [`MAX_CARRIED_CELLS`] that follow `link_cell`, given
+/// the associated data, and puts them back without CRC-10s. If one of those is wrong, or `cipher` returns
+/// false, so does this, and the cells stay as they are.
 #[inline(always)]
 pub(crate) fn decrypt_cells(
     link_cell: &Cell,
     cells: &mut [Cell],
     cipher: impl FnOnce(&mut [u8], &[u8]) -> bool,
 ) -> bool {
-    with_packed(link_cell, cells, false, |cells, hidden, readable| {
-        if !cipher(hidden.as_flattened_mut(), readable) {
+    HIDDEN.with_borrow_mut(|Bodies(hidden)| {
+        let (hidden, mut readable) = (&mut hidden[..cells.len()], Readable::new(link_cell));
+        if !open_bodies(cells, hidden, readable.bits(cells.len()))
+            || !cipher(hidden.as_flattened_mut(), readable.bytes(cells.len()))
+        {
             return false;
         }
-        for ((cell, body), &bits) in cells.iter_mut().zip(&*hidden).zip(&readable[LINK_BYTES..]) {
+        let all_bits = readable.bits(cells.len());
+        for ((cell, body), &mut bits) in cells.iter_mut().zip(&*hidden).zip(all_bits) {
             let (byte, length_indicator) = exchanged(body[1], bits);
             cell.set_body(body, length_indicator);
             cell.0[HEADER_BYTES + 1] = byte;
@@ -107,18 +141,23 @@ mod tests {
             let mut cells = vec![Cell([0; 53]); count];
             rng.fill(bytemuck::cast_slice_mut(&mut cells));
             cells.iter_mut().for_each(|cell| (cell.put(0, [1; 5]), cell.clear_crc()).1);
-            let sent = cells.clone();
-            let mut parts = Vec::new();
-            let mut cipher = |hidden: &mut [u8], readable: &[u8]| {
-                hidden.iter_mut().for_each(|byte| *byte ^= 0xA5);
-                parts.push(readable.to_vec());
-                true
-            };
-            encrypt_cells(&link_cell, &mut cells, [1; 5], &mut cipher);
-            assert!(decrypt_cells(&link_cell, &mut cells, &mut cipher));
-            assert!(cells == sent && parts[0] == parts[1]);
+            let (first, mut sent) = (rng.u16(..), cells.clone());
+            for (index, (cell, numbered)) in (0..).zip(cells.iter_mut().zip(&mut sent)) {
+                cell.set_flow(cell.kind(), 0);
+                numbered.set_flow(cell.kind(), first.wrapping_add(index));
+            }
+            let flip = |hidden: &mut [u8]| hidden.iter_mut().for_each(|byte| *byte ^= 0xA5);
+            let (mut hidden, mut bits) = (vec![[0; _]; count], vec![0; count]);
+            Packed { hidden: &mut hidden, bits: &mut bits }.fill(&cells, first);
+            flip(hidden.as_flattened_mut());
+            crate::wire::cell::seal_bodies(&mut cells, &hidden, &bits, [1; 5]);
+            assert!(decrypt_cells(&link_cell, &mut cells, |hidden, readable| {
+                flip(hidden);
+                readable[LINK_BYTES..] == bits
+            }));
+            assert!(cells == sent);
             let low_bits = sent.iter().map(|cell| cell.sequence() as u8 & 0x3F);
-            assert!(low_bits.eq(parts[0][LINK_BYTES..].iter().copied()));
+            assert!(low_bits.eq(bits));
         }
     }
 }

@@ -5,8 +5,10 @@ use aegis::aegis128x2::Aegis128X2;
 use zeroize::Zeroizing;
 
 use crate::key::Secret;
-use crate::wire::cell::Cell;
-use crate::wire::{self, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Tag};
+use crate::wire::cell::{Cell, seal_bodies};
+use crate::wire::{
+    self, Framing, LinkCell, MAX_CARRIED_CELLS, MAX_SHORT_MAC_BYTES, Packed, Readable, Tag,
+};
 
 const PURPOSE: &str = "amcell 2 encrypted datagrams";
 
@@ -47,28 +49,30 @@ impl Cipher {
         Self { keys: Keys::of(&secret, 0), secret, epoch_bits }
     }
 
-    /// Encrypts the cells after the first, and makes that `link_cell`. Its position is the nonce,
+    /// Makes `datagram` of `link_cell` and the `packed` cells, encrypted. Its position is the nonce,
     /// which no two datagrams share.
     #[inline(never)]
-    pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) {
+    pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell], packed: Packed<'_>) {
         let epoch = link_cell.position >> self.epoch_bits;
         if epoch != self.keys.epoch {
             self.keys = Keys::of(&self.secret, epoch);
         }
         let (key, nonce, is_long) = self.keys.for_datagram(link_cell.position, datagram);
-        let (untagged, header) =
-            (link_cell.encode(Tag::default()), Framing::data_header(link_cell.lanes.channel));
-        let tag = wire::encrypt_cells(&untagged, &mut datagram[1..], header, |hidden, readable| {
-            match is_long {
-                true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
-                false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(hidden, readable),
-            }
-        });
+        let Packed { hidden, bits } = packed;
+        let mut readable = Readable::new(&link_cell.encode(Tag::default()));
+        readable.bits(bits.len()).copy_from_slice(bits);
+        let (bytes, readable) = (hidden.as_flattened_mut(), readable.bytes(bits.len()));
+        let tag = match is_long {
+            true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(bytes, readable),
+            false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(bytes, readable),
+        };
+        let header = Framing::data_header(link_cell.lanes.channel);
+        seal_bodies(&mut datagram[1..], hidden, bits, header);
         datagram[0].seal_from(&link_cell.encode(tag), Framing::LINK_HEADER, 0);
     }
 
-    /// Decrypts the cells after the first, which says `link_cell`. If the datagram is not authentic,
-    /// this returns false, and the cells stay as they are.
+    /// Decrypts the cells after the first, which says `link_cell`. If the datagram is damaged or not
+    /// authentic, this returns false, and the cells stay as they are.
     #[inline(never)]
     pub fn open(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) -> bool {
         if datagram.len() > 1 + MAX_CARRIED_CELLS {

@@ -100,19 +100,20 @@ impl Link {
     #[inline]
     pub fn start(&self, burst: &mut Burst, channel: u32, cells: usize) {
         burst.restart(self.framing, channel, cells);
-        burst.is_sealed_later = self.framed.as_ref().is_some_and(|it| it.version & ENCRYPTED != 0);
+        if self.framed.as_ref().is_some_and(|framed| framed.version & ENCRYPTED != 0) {
+            burst.pack();
+        }
     }
 
     /// Writes the link cell of each datagram in `burst`.
     #[inline]
     pub fn seal(&mut self, burst: &mut Burst, channel: u32, acks: Acks) {
         let Some(framed) = &mut self.framed else { return };
-        let (per_datagram, bases) = (burst.per_datagram(), burst.bases());
-        for datagram in burst.cells().chunks_mut(per_datagram) {
-            let link_cell =
-                framed.next_link_cell(datagram.len(), LaneFields { channel, acks, bases });
-            framed.protection.seal(&link_cell, datagram);
-        }
+        let lanes = LaneFields { channel, acks, bases: burst.bases() };
+        burst.for_each_datagram(|datagram, packed| {
+            let link_cell = framed.next_link_cell(datagram.len(), lanes);
+            framed.protection.seal(&link_cell, datagram, packed);
+        });
     }
 
     /// The part that writes link cells, for sealing a datagram that is not in a burst.
@@ -124,9 +125,11 @@ impl Link {
     /// Checks a datagram's checksums, its sender and its age, and decrypts it.
     #[inline(always)]
     pub fn check<'a>(&mut self, datagram: Datagram<'a>) -> Result<Checked<'a>, Rejection> {
-        // A MAC covers every other bit, so the cells' own checksums only tell damage from forgery.
-        let has_mac = matches!(&self.framed, Some(Framed { protection: Protection::Mac(_), .. }));
-        if has_mac { datagram.check_link_cell() } else { datagram.check() }
+        // A MAC covers every other bit, so the cells' own checksums only tell damage from forgery. A
+        // cipher checks them as it takes the cells in.
+        let has_key = (self.framed.as_ref())
+            .is_some_and(|framed| !matches!(framed.protection, Protection::SenderId { .. }));
+        if has_key { datagram.check_link_cell() } else { datagram.check() }
             .map_err(Rejection::Flaw)?;
         let Some(framed) = &mut self.framed else {
             let (lanes, cells) = (LaneFields::default(), datagram.cells);
@@ -162,7 +165,7 @@ impl Link {
             datagram.check().ok()?;
             (framed.authenticate(datagram.cells).ok().filter(|it| framed.is_newest(it))?, choice)
         } else {
-            datagram.check().ok()?;
+            datagram.check_link_cell().ok()?;
             let mut copy = [datagram.cells[0], datagram.cells[1]];
             let link_cell =
                 framed.authenticate(&mut copy).ok().filter(|it| framed.is_newest(it))?;

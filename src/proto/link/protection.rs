@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 use super::cipher::Cipher;
 use crate::key::Secret;
 use crate::wire::cell::{Cell, seal_pair};
-use crate::wire::{self, Framing, LinkCell, MAX_SHORT_MAC_BYTES, Offer, Tag};
+use crate::wire::{self, Framing, LinkCell, MAX_SHORT_MAC_BYTES, Offer, Packed, Tag};
 
 /// The names under which the keys of the MACs for short and for long datagrams are derived.
 const MAC_PURPOSES: [&str; 2] = ["amcell 2 short datagrams", "amcell 2 long datagrams"];
@@ -56,16 +56,16 @@ impl Protection {
         }))
     }
 
-    /// Writes `link_cell` at the head of `datagram`, whose other cells are sealed.
+    /// Writes `link_cell` at the head of `datagram`, whose other cells are sealed, or else `packed`.
     #[inline(always)]
-    pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell]) {
+    pub fn seal(&mut self, link_cell: &LinkCell, datagram: &mut [Cell], packed: Packed<'_>) {
         match self {
             Self::SenderId { local, .. } => {
                 let tagged = link_cell.encode(link_cell.plain_tag(*local));
                 datagram[0].seal_from(&tagged, Framing::LINK_HEADER, 0);
             }
             Self::Mac(macs) => macs.outgoing.sign(link_cell, datagram),
-            Self::Encrypted(ciphers) => ciphers.outgoing.seal(link_cell, datagram),
+            Self::Encrypted(ciphers) => ciphers.outgoing.seal(link_cell, datagram, packed),
         }
     }
 
@@ -79,14 +79,22 @@ impl Protection {
         sequence: u16,
     ) {
         let header = Framing::data_header(link_cell.lanes.channel);
-        if let Self::SenderId { local, .. } = *self {
-            // This tag does not depend on the other cell, so both CRCs can be computed at once.
-            let tagged = link_cell.encode(link_cell.plain_tag(local));
-            let headers = [Framing::LINK_HEADER, header];
-            return seal_pair(datagram, [&tagged, cell], headers, sequence);
+        match self {
+            Self::SenderId { local, .. } => {
+                // This tag does not depend on the other cell, so both CRCs can be computed at once.
+                let tagged = link_cell.encode(link_cell.plain_tag(*local));
+                seal_pair(datagram, [&tagged, cell], [Framing::LINK_HEADER, header], sequence);
+            }
+            Self::Mac(macs) => {
+                datagram[1].seal_from(cell, header, sequence);
+                macs.outgoing.sign(link_cell, datagram);
+            }
+            Self::Encrypted(ciphers) => {
+                let mut packed = Packed { hidden: &mut [[0; _]], bits: &mut [0] };
+                packed.fill(std::slice::from_ref(cell), sequence);
+                ciphers.outgoing.seal(link_cell, datagram, packed);
+            }
         }
-        datagram[1].seal_from(cell, header, sequence);
-        self.seal(link_cell, datagram);
     }
 
     /// Whether the tag is right. If so, an encrypted datagram is decrypted.

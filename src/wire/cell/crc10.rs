@@ -54,7 +54,7 @@ pub(crate) fn copy_sealed(to: &mut [Cell], from: &[Cell], header: HeaderBytes, s
 
 /// As [`copy_sealed`], without the headers and the CRC-10s.
 #[inline(always)]
-pub(crate) fn copy_numbered(to: &mut [Cell], from: &[Cell], sequence: u16) {
+fn copy_numbered(to: &mut [Cell], from: &[Cell], sequence: u16) {
     to.copy_from_slice(from);
     for (index, (cell, source)) in to.iter_mut().zip(from).enumerate() {
         let flow = source.flow() | sequence.wrapping_add(index as u16) & SEQUENCE_MASK;
@@ -107,6 +107,25 @@ pub(crate) fn seal_bodies(to: &mut [Cell], bodies: &[Body], lengths: &[u8], head
         return width.seal_bodies(to, bodies, lengths, header);
     }
     seal_bodies_by_table(to, bodies, lengths, header);
+}
+
+/// Undoes [`seal_bodies`], and returns whether every CRC-10 is right.
+#[inline(always)]
+pub(crate) fn open_bodies(cells: &[Cell], bodies: &mut [Body], lengths: &mut [u8]) -> bool {
+    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    if let Some(width) = super::clmul::Width::best_for(cells.len()) {
+        return width.open_bodies(cells, bodies, lengths);
+    }
+    open_bodies_by_table(cells, bodies, lengths)
+}
+
+#[inline(never)]
+fn open_bodies_by_table(cells: &[Cell], bodies: &mut [Body], lengths: &mut [u8]) -> bool {
+    for ((cell, body), length) in cells.iter().zip(bodies).zip(lengths) {
+        *body = cell.body();
+        *length = cell.length_indicator();
+    }
+    check_by_table(cells)
 }
 
 #[inline(always)]
@@ -199,6 +218,16 @@ mod tests {
             seal_bodies(&mut cells, &bodies, &lengths, [7; 5]);
             seal_bodies_by_table(&mut expected, &bodies, &lengths, [7; 5]);
             assert!(cells == expected && check_by_table(&cells));
+            for open in [open_bodies, open_bodies_by_table] {
+                let (mut opened, mut their_lengths) = (vec![[0; _]; count], vec![0; count]);
+                assert!(open(&cells, &mut opened, &mut their_lengths));
+                assert!(opened == bodies && their_lengths == lengths);
+                for damaged in 0..count {
+                    let mut cells = cells.clone();
+                    cells[damaged].0[rng.usize(HEADER_BYTES..53)] ^= 1 << rng.u8(..8);
+                    assert!(!open(&cells, &mut opened, &mut their_lengths));
+                }
+            }
         }
     }
 

@@ -30,7 +30,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use crc10::crc10;
 pub(crate) use crc10::{
-    copy_numbered, copy_sealed, have_valid_crcs, seal_bodies, seal_continued, seal_pair,
+    copy_sealed, have_valid_crcs, open_bodies, seal_bodies, seal_continued, seal_pair,
 };
 pub use header::{Header, VirtualCircuit, hec};
 

@@ -213,6 +213,29 @@ macro_rules! kernel {
                 }
             }
 
+            /// The copies cost next to nothing here, as they overlap the multiplications.
+            #[target_feature(enable = $features)]
+            pub fn open_bodies(cells: &[Cell], bodies: &mut [Body], lengths: &mut [u8]) -> bool {
+                let (last, mut at) = (cells.len() - $width, 0);
+                let mut any = Zeroable::zeroed();
+                while let (Some(cells), Some(bodies), Some(lengths)) = (
+                    cells[at..].first_chunk::<$width>(),
+                    bodies[at..].first_chunk_mut::<$width>(),
+                    lengths[at..].first_chunk_mut::<$width>(),
+                ) {
+                    any = $or(any, remainders(thirds(cells.each_ref())));
+                    for lane in 0..$width {
+                        bodies[lane] = cells[lane].body();
+                        lengths[lane] = cells[lane].length_indicator();
+                    }
+                    if at == last {
+                        return cast::<_, [u128; $width]>(any) == [0; $width];
+                    }
+                    at = last.min(at + $width);
+                }
+                false
+            }
+
             #[target_feature(enable = $features)]
             pub fn check(cells: &[Cell]) -> bool {
                 let Some((_, last)) = cells.split_last_chunk() else { return cells.is_empty() };

@@ -70,6 +70,12 @@ impl Width {
         call!(self, seal_bodies(to, bodies, lengths, header))
     }
 
+    /// As [`super::open_bodies`].
+    #[inline(always)]
+    pub fn open_bodies(self, cells: &[Cell], bodies: &mut [Body], lengths: &mut [u8]) -> bool {
+        call!(self, open_bodies(cells, bodies, lengths))
+    }
+
     /// Whether each cell's CRC-10 is right.
     #[inline(always)]
     pub fn check(self, cells: &[Cell]) -> bool {
