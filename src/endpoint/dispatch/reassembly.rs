@@ -16,6 +16,8 @@ const MAX_SPARE_BYTES: usize = 8 << 10;
 /// Only the bytes in use count against the limit, so just this many unfinished messages may have a
 /// used buffer, which can be larger than they need.
 const MAX_REUSING: usize = 4;
+/// Those few get a new buffer of the last message's length if there is no used one, up to this.
+const MAX_GUESSED_BYTES: usize = 128 << 10;
 
 /// A message that has less than this part of the limit never waits, and is never dropped.
 const SMALL_PART: usize = 4096;
@@ -317,7 +319,11 @@ impl Reassembler {
         let held = self.partial(owner)?.bytes.len();
         let used = match held {
             _ if self.partials.len() > MAX_REUSING => None,
-            0 => self.used_buffer(added.max(self.last_length)),
+            0 => self.used_buffer(added.max(self.last_length)).or_else(|| {
+                // Handlers that keep their buffers leave none to use again.
+                let guess = added.max(self.last_length.min(MAX_GUESSED_BYTES));
+                Some(Vec::with_capacity(Pool::rounded_up(guess)))
+            }),
             // It is longer than was guessed, and nothing says by how much.
             _ => self.pool.reuse_at_least(held + added),
         };

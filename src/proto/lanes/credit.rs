@@ -1,4 +1,7 @@
 //! Dividing the socket's buffer among the peers that send, so that together they cannot overrun it.
+//!
+//! A short message waits behind all that is in the buffer. So while some channel exchanges only short ones,
+//! those that send batches get little of it.
 
 use crate::time::{MILLISECOND, Nanos};
 
@@ -12,11 +15,27 @@ const DATAGRAM_COST_BYTES: u64 = 780;
 const CELL_COST_BYTES: u64 = 60;
 const MIN_SHARE_CELLS: u64 = 4;
 
-/// What one peer has sent in the current period.
+/// A datagram of up to this many cells is short, and a longer one is taken for part of a batch.
+const SHORT_CELLS: usize = 8;
+/// For this long after a batch, a channel's short datagrams are the ends of batches.
+const BATCH_TIME: Nanos = 20 * MILLISECOND;
+/// Batches count as bulk once they have brought this many cells with no such pause.
+const BULK_CELLS: u64 = 4096;
+/// For this long after any other short datagram, bulk makes way for the next.
+const YIELD_TIME: Nanos = 2 * MILLISECOND;
+/// It then gets about one burst's bytes of the buffer, and what a quick host sends in a round trip.
+const YIELDING_BYTES: u64 = 48 << 10;
+const BYTES_PER_NANOSECOND: u64 = 4;
+
+/// What one peer has sent in the current period, and until when it counts as sending batches.
 #[derive(Default)]
 pub(in crate::proto) struct Activity {
     period: u64,
     cells: u64,
+    batches_until: Nanos,
+    batched_cells: u64,
+    /// Until when its last short datagram has made others yield.
+    asked_until: Nanos,
 }
 
 /// How many of an endpoint's peers are sending.
@@ -32,6 +51,7 @@ pub(in crate::proto) struct ActivePeers {
     undrained_bytes: u64,
     /// The longest that a crowded buffer has lately gone without being emptied, and when that was.
     crowding: Option<(Nanos, Nanos)>,
+    yields_until: Nanos,
 }
 
 impl ActivePeers {
@@ -54,7 +74,16 @@ impl ActivePeers {
             (self.period, self.current, self.previous) = (period, 0, previous);
         }
         if activity.period != period {
-            *activity = Activity { period, cells: 0 };
+            activity.period = period;
+            activity.cells = 0;
+        }
+        if cells > SHORT_CELLS {
+            let earlier = if now < activity.batches_until { activity.batched_cells } else { 0 };
+            activity.batched_cells = earlier + cells as u64;
+            activity.batches_until = now + BATCH_TIME;
+        } else if cells > 0 && now >= activity.batches_until {
+            activity.asked_until = now + YIELD_TIME;
+            self.yields_until = activity.asked_until;
         }
         self.undrained_bytes += DATAGRAM_COST_BYTES + CELL_COST_BYTES * cells as u64;
         if self.undrained_bytes > self.usable_bytes / 2 {
@@ -85,9 +114,20 @@ impl ActivePeers {
         self.crowding.filter(|&(_, at)| now < at + PERIOD).map(|(wait, _)| wait)
     }
 
+    /// The part of the buffer for a peer with this `activity` and shortest `round_trip`, in bytes.
+    #[inline]
+    pub fn part_for(&self, now: Nanos, activity: &Activity, round_trip: Nanos) -> u64 {
+        let is_asked = now < self.yields_until && self.yields_until != activity.asked_until;
+        if is_asked && now < activity.batches_until && activity.batched_cells >= BULK_CELLS {
+            self.part().min(YIELDING_BYTES + BYTES_PER_NANOSECOND * round_trip)
+        } else {
+            self.part()
+        }
+    }
+
     /// One peer's part of the buffer, in bytes.
     #[inline]
-    pub fn part(&self) -> u64 {
+    fn part(&self) -> u64 {
         let peers = self.current.max(self.previous);
         if peers > 1 { self.usable_bytes / peers } else { self.usable_bytes }
     }
@@ -146,6 +186,25 @@ mod tests {
         assert_eq!(peers.part(), 1000);
         peers.on_cells(2 * PERIOD, &mut activities[0], 1);
         assert_eq!(peers.part(), 4000);
+    }
+
+    #[test]
+    fn batches_make_way_only_while_another_channel_has_short_messages_and_only_on_a_short_path() {
+        let (mut peers, whole) = (ActivePeers::new(8 << 20), 5 << 20);
+        let [mut bulk, mut calls] = [(); 2].map(|()| Activity::default());
+        for (now, cells) in [(0, 1), (1, BULK_CELLS as usize), (2, 1)] {
+            peers.on_cells(now, &mut bulk, cells);
+        }
+        peers.on_cells(3, &mut calls, 0);
+        assert_eq!(peers.part_for(3, &bulk, 0), whole);
+        peers.on_cells(4, &mut calls, 1);
+        assert_eq!(peers.part_for(4, &bulk, 0), YIELDING_BYTES);
+        assert_eq!(peers.part_for(4, &calls, 0), whole);
+        assert_eq!(peers.part_for(4, &bulk, 2 * MILLISECOND), whole);
+        assert_eq!(peers.part_for(4 + YIELD_TIME, &bulk, 0), whole);
+        peers.on_cells(2 * BATCH_TIME, &mut bulk, 26);
+        peers.on_cells(2 * BATCH_TIME, &mut calls, 1);
+        assert_eq!(peers.part_for(2 * BATCH_TIME, &bulk, 0), whole);
     }
 
     #[test]
