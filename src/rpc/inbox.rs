@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 
+use super::codec::Encoded;
 use super::error::{Error, Result};
 use super::window::{MAX_BYTES, MAX_ITEMS};
 use super::wire::ITEM_MASK;
@@ -28,6 +29,8 @@ pub(super) struct Inbox {
 #[derive(Default)]
 struct State {
     items: VecDeque<Vec<u8>>,
+    /// The one result of a call that has no stream.
+    result: Option<Encoded>,
     bytes: usize,
     received: u32,
     /// The items and bytes that have been read since credit was last given.
@@ -35,8 +38,10 @@ struct State {
     is_accepted: bool,
     has_ended: bool,
     /// The reader gets this once, after the items.
-    error: Option<Error>,
-    wakers: Vec<Waker>,
+    error: Option<Box<Error>>,
+    /// The first that waits, which is usually the only one, and the others.
+    waker: Option<Waker>,
+    more_wakers: Vec<Waker>,
     meter: Option<Box<Meter>>,
 }
 
@@ -62,7 +67,7 @@ impl Drop for Meter {
 }
 
 /// A value, and how many items its reader must now give credit for.
-pub(super) type Item = (Vec<u8>, u32);
+pub(super) type Item = (Encoded, u32);
 
 impl Default for Inbox {
     fn default() -> Self {
@@ -113,16 +118,13 @@ impl Inbox {
         wake(state);
     }
 
-    /// Ends it with a last value, none or an error, unless it has ended.
-    pub fn end(&self, verdict: Result<Option<Vec<u8>>>) {
+    /// Ends it with a result, none or an error, unless it has ended.
+    pub fn end(&self, verdict: Result<Option<&[u8]>>) {
         let mut state = lock(&self.state);
         if !std::mem::replace(&mut state.has_ended, true) {
             match verdict {
-                Ok(value) => {
-                    state.bytes += value.as_ref().map_or(0, Vec::len);
-                    state.items.extend(value);
-                }
-                Err(error) => state.error = Some(error),
+                Ok(value) => state.result = value.map(Encoded::from),
+                Err(error) => state.error = Some(Box::new(error)),
             }
         }
         wake(state);
@@ -145,7 +147,8 @@ impl Inbox {
         let state = &mut *lock(&self.state);
         let Some(value) = state.items.pop_front() else {
             if state.has_ended {
-                return Poll::Ready(state.error.take().map_or(Ok(None), Err));
+                let result = state.result.take().map(|value| (value, 0));
+                return Poll::Ready(state.take_error().map(|()| result));
             }
             state.watch(waker);
             return Poll::Pending;
@@ -155,7 +158,7 @@ impl Inbox {
         state.read = (state.read.0 + 1, state.read.1 + value.len());
         let is_due = state.read.0 >= CREDIT_ITEMS || state.read.1 >= CREDIT_BYTES;
         let credit = if is_due && !state.has_ended { take(&mut state.read).0 } else { 0 };
-        Poll::Ready(Ok(Some((value, credit))))
+        Poll::Ready(Ok(Some((value.into(), credit))))
     }
 
     /// Is ready when there is a result or the stream has begun, or the call has failed before that.
@@ -165,24 +168,42 @@ impl Inbox {
         if state.is_accepted || state.received > 0 {
             Poll::Ready(Ok(()))
         } else if state.has_ended {
-            Poll::Ready(state.error.take().map_or(Ok(()), Err))
+            Poll::Ready(state.take_error())
         } else {
             state.watch(Some(waker));
             Poll::Pending
         }
     }
 
+    /// Is ready when the call has ended, with its result if it has one. An error stays here.
+    #[cfg(feature = "tokio")]
+    pub fn poll_ended(&self, waker: &Waker) -> Poll<Option<Encoded>> {
+        let state = &mut *lock(&self.state);
+        if state.has_ended {
+            return Poll::Ready(state.result.take());
+        }
+        state.watch(Some(waker));
+        Poll::Pending
+    }
+
     /// Throws the unread items away, and ends it as cancelled. Returns whether it was still open.
     pub fn discard(&self) -> bool {
         let mut state = lock(&self.state);
         let was_open = !std::mem::replace(&mut state.has_ended, true);
-        (state.items, state.bytes, state.error) = (VecDeque::new(), 0, Some(Error::Cancelled));
+        state.items = VecDeque::new();
+        state.result = None;
+        state.bytes = 0;
+        state.error = Some(Box::new(Error::Cancelled));
         wake(state);
         was_open
     }
 }
 
 impl State {
+    fn take_error(&mut self) -> Result<()> {
+        self.error.take().map_or(Ok(()), |error| Err(*error))
+    }
+
     fn update_meter(&mut self) {
         if let Some(meter) = &mut self.meter {
             meter.set(self.bytes + self.items.len() * size_of::<Vec<u8>>());
@@ -192,18 +213,24 @@ impl State {
     fn watch(&mut self, waker: Option<&Waker>) {
         /// A stream has one reader, but it can have made several promises, for several tasks.
         const MAX_WAKERS: usize = 1024;
-        if let Some(waker) = waker.filter(|new| !self.wakers.iter().any(|old| old.will_wake(new))) {
-            if self.wakers.len() == MAX_WAKERS {
+        let Some(waker) = waker else { return };
+        let Some(first) = &self.waker else { return self.waker = Some(waker.clone()) };
+        if !self.more_wakers.iter().chain([first]).any(|known| known.will_wake(waker)) {
+            if self.more_wakers.len() == MAX_WAKERS {
                 // Most are of tasks that have ended. The others will poll again.
-                self.wakers.drain(..).for_each(Waker::wake);
+                self.more_wakers.drain(..).for_each(Waker::wake);
             }
-            self.wakers.push(waker.clone());
+            self.more_wakers.push(waker.clone());
         }
     }
 }
 
 fn wake(mut state: MutexGuard<'_, State>) {
-    let wakers = take(&mut state.wakers);
+    let Some(first) = state.waker.take() else { return };
+    let others = take(&mut state.more_wakers);
     drop(state);
-    wakers.into_iter().for_each(|waker| _ = shielded(|| waker.wake()));
+    shielded(|| first.wake());
+    for waker in others {
+        shielded(|| waker.wake());
+    }
 }

@@ -61,9 +61,19 @@ impl<T> Mailbox<T> {
     }
 
     pub fn take(&self) -> Vec<T> {
+        let mut taken = Vec::new();
+        self.swap(&mut taken);
+        taken
+    }
+
+    /// Takes all items, and keeps the memory of `empty` for the next.
+    pub fn swap(&self, empty: &mut Vec<T>) {
+        debug_assert!(empty.is_empty());
         let mut items = lock(&self.items);
         self.has_items.store(false, Ordering::Relaxed);
-        items.as_mut().map(std::mem::take).unwrap_or_default()
+        if let Some(items) = &mut *items {
+            std::mem::swap(items, empty);
+        }
     }
 
     /// Drops what it holds, and all that is put later.

@@ -54,7 +54,12 @@ impl Metadata {
 
     /// Its bytes on the wire, which are none if it is empty: a count, and then each key and value
     /// after a 16-bit length.
+    #[inline]
     pub(super) fn encode(&self) -> Result<Vec<u8>> {
+        if self.is_empty() { Ok(Vec::new()) } else { self.encode_pairs() }
+    }
+
+    fn encode_pairs(&self) -> Result<Vec<u8>> {
         let texts = || self.iter().flat_map(<[_; 2]>::from);
         let length: usize = texts().map(str::len).sum();
         if self.0.len() > MAX_PAIRS || length > MAX_BYTES {
@@ -63,7 +68,7 @@ impl Metadata {
                 self.0.len()
             )));
         }
-        let mut bytes = Vec::from_iter((!self.is_empty()).then_some(self.0.len() as u8));
+        let mut bytes = vec![self.0.len() as u8];
         for text in texts() {
             bytes.extend((text.len() as u16).to_be_bytes());
             bytes.extend(text.as_bytes());

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
@@ -12,12 +13,13 @@ use super::client::{Client, RetryLimit, UNIT_BYTES, UNITS};
 use super::dialer::Connection;
 use crate::rpc::answer::Answer;
 use crate::rpc::client::{InboxTaker, Note, Order, Reader, Taker};
+use crate::rpc::codec::Encoded;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::window::Window;
 use crate::rpc::wire::{AnswerCode, HEADER_BYTES, LONG_BYTES};
-use crate::rpc::{CallInfo, Error, Result};
+use crate::rpc::{Error, Metadata, Result};
 use crate::unwind::{lock, shielded};
-use crate::{Cause, Outcome};
+use crate::{Cause, Outcome, Peer};
 
 /// Gives the next encoded item of an upload, after room for a header.
 pub(super) type Items = Box<dyn FnMut(&mut Context) -> Poll<Option<Result<Vec<u8>>>> + Send>;
@@ -27,50 +29,86 @@ pub(super) struct Attempts {
     pub client: Client,
     pub procedure: &'static Procedure,
     /// The arguments.
-    pub message: Arc<Vec<u8>>,
+    pub message: Encoded,
+    pub metadata: Metadata,
+    pub deadline: Option<std::time::Instant>,
     pub is_stream: bool,
     pub is_idempotent: bool,
     /// The items are taken only when a procedure has started. After that, nothing is tried again.
     pub upload: Option<Arc<Mutex<Option<Items>>>>,
     pub retry_limit: RetryLimit,
+    /// Its room among the client's calls under way.
+    pub permit: Option<OwnedSemaphorePermit>,
+    /// An attempt that has been made ahead of [`Self::run`].
+    pub first: Option<Attempt>,
 }
 
 /// A call that has been handed to the endpoint. Dropping it cancels that.
 pub(super) struct Attempt {
     pub reader: Reader,
     uploader: Option<JoinHandle<()>>,
+    /// The first channel of its connection.
+    connection: Peer,
+    /// Whether its result has been taken, so that there is nothing to cancel.
+    pub is_done: bool,
     /// It keeps the endpoint running.
     _client: Client,
 }
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        self.reader.cancel();
+        if !self.is_done {
+            self.reader.cancel();
+        }
         self.uploader.iter().for_each(JoinHandle::abort);
     }
 }
 
 impl Attempts {
+    /// The limit that the call counts against, and how many of its units it takes.
+    fn room(&self) -> (Arc<Semaphore>, u32) {
+        let client = &self.client.0;
+        let room = if self.is_long() { &client.long_calls } else { &client.short_calls };
+        (Arc::clone(room), self.message.len().div_ceil(UNIT_BYTES).min(UNITS) as u32)
+    }
+
+    fn is_long(&self) -> bool {
+        self.message.len() > LONG_BYTES
+    }
+
+    /// Makes the first attempt now, unless that has to wait for a connection or for room.
+    pub fn try_start(&mut self) {
+        let Some(connection) = self.client.0.current_connection() else { return };
+        let (room, units) = self.room();
+        self.permit = room.try_acquire_many_owned(units).ok();
+        if self.permit.is_some() {
+            self.first = Some(self.start(&connection));
+        }
+    }
+
     /// Returns the attempt whose result has come, or whose stream has begun.
     ///
     /// A call's future is moved several times, so rare waits are boxed to keep it small.
-    pub async fn run(mut self, info: CallInfo) -> Result<Attempt> {
+    pub async fn run(mut self) -> Result<Attempt> {
         let (client, mut backoff) = (Arc::clone(&self.client.0), Backoff::new());
-        let is_long = self.message.len() > LONG_BYTES;
-        let units = self.message.len().div_ceil(UNIT_BYTES).min(UNITS) as u32;
-        let room = if is_long { &client.long_calls } else { &client.short_calls };
-        let _permit = room.acquire_many(units).await;
+        if self.permit.is_none() {
+            let (room, units) = self.room();
+            self.permit = room.acquire_many_owned(units).await.ok();
+        }
         // Why a server was lost that may have run the procedure.
         let mut lost = None;
         let error = loop {
-            let connection = match client.connection(&mut self.retry_limit).await {
-                Ok(connection) => connection,
-                Err(error) => break error,
+            let attempt = match self.first.take() {
+                Some(attempt) => attempt,
+                None => match client.connection(&mut self.retry_limit).await {
+                    Ok(connection) => self.start(&connection),
+                    Err(error) => break error,
+                },
             };
-            let attempt = self.start(connection, is_long, &info);
             let inbox = &attempt.reader.inbox;
             let outcome = poll_fn(|context| inbox.poll_begun(context.waker())).await;
             let Err(error) = outcome else { return Ok(attempt) };
+            let connection = attempt.connection;
             drop(attempt);
             if matches!(error, Error::Draining | Error::PeerLost { .. }) {
                 client.retire(connection);
@@ -104,7 +142,7 @@ impl Attempts {
             }
     }
 
-    fn start(&self, connection: Connection, is_long: bool, info: &CallInfo) -> Attempt {
+    fn start(&self, connection: &Connection) -> Attempt {
         let (client, procedure) = (&self.client.0, self.procedure);
         let reader = Reader { remote: Arc::clone(&client.remote), inbox: Arc::default() };
         let mut taker = InboxTaker::new(&reader.inbox, self.is_stream);
@@ -112,17 +150,18 @@ impl Attempts {
             let window = taker.upload.insert(Arc::new(Window::new(0)));
             tokio::spawn(upload(items, Arc::clone(window), reader.clone()))
         });
-        let is_bulk = is_long || self.is_stream || uploader.is_some();
+        let is_bulk = self.is_long() || self.is_stream || uploader.is_some();
         let order = Order {
             peer: if is_bulk { connection.bulk } else { connection.first },
             procedure,
-            metadata: info.metadata.clone(),
-            deadline: info.deadline,
+            metadata: self.metadata.clone(),
+            deadline: self.deadline,
             taker: Taker::Inbox(taker),
             may_wait: true,
         };
-        client.remote.notes.put(Note::Order(order, Arc::clone(&self.message)));
-        Attempt { reader, uploader, _client: self.client.clone() }
+        client.remote.notes.put(Note::Order(order, self.message.clone()));
+        let _client = self.client.clone();
+        Attempt { reader, uploader, connection: connection.first, is_done: false, _client }
     }
 }
 

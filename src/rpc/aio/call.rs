@@ -4,17 +4,19 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::Sleep;
 
 use super::attempts::{Attempt, Attempts, Items};
 use super::caller::inherited_deadline;
 use super::client::RetryLimit;
 use super::{BoxFuture, Client, Stream, Streaming};
-use crate::rpc::codec::Schema;
+use crate::rpc::client::read_value;
+use crate::rpc::codec::{Decoder, Encoded, Message, Schema};
 use crate::rpc::intercept::Observation;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::wire::HEADER_BYTES;
@@ -27,6 +29,8 @@ use crate::rpc::{CallInfo, Error, Metadata, Result};
 #[must_use = "a call does nothing until it is awaited"]
 pub struct Call<T> {
     draft: Option<Draft>,
+    /// For a procedure that has one result.
+    decode: Option<Decoder<T>>,
     start: fn(Draft) -> BoxFuture<Result<T>>,
     running: Option<BoxFuture<Result<T>>>,
 }
@@ -37,14 +41,16 @@ impl<T> Call<T> {
     /// procedure makes also ends at that procedure's own deadline. If the time goes by with no server
     /// to send the call to, the error is [`Error::Unavailable`], which says why.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.draft.iter_mut().for_each(|draft| draft.timeout = Some(timeout));
+        if let Some(draft) = self.unsent() {
+            draft.timeout = Some(timeout);
+        }
         self
     }
 
     /// Adds a pair to the call's [`Metadata`].
     pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        if let Some(draft) = &mut self.draft {
-            draft.metadata.insert(key, value);
+        if let Some(draft) = self.unsent() {
+            draft.attempts.metadata.insert(key, value);
         }
         self
     }
@@ -52,8 +58,14 @@ impl<T> Call<T> {
     /// Marks this call as safe to repeat, as `idempotent` does for all of a procedure's. It is then
     /// sent again if its server is lost, though it may have run.
     pub fn idempotent(mut self) -> Self {
-        self.draft.iter_mut().for_each(|draft| draft.is_idempotent = true);
+        if let Some(draft) = self.unsent() {
+            draft.attempts.is_idempotent = true;
+        }
         self
+    }
+
+    fn unsent(&mut self) -> Option<&mut Draft> {
+        self.draft.as_mut().filter(|draft| !draft.is_awaited)
     }
 }
 
@@ -61,50 +73,75 @@ impl<T> Future for Call<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        if let Some(draft) = self.draft.take() {
-            self.running = Some((self.start)(draft));
+        let call = &mut *self;
+        if let Some(draft) = &mut call.draft {
+            if !draft.is_awaited {
+                draft.set_off();
+            }
+            if let Some(decode) = call.decode
+                && let Some(outcome) = ready!(draft.poll_first_attempt(context))
+            {
+                call.draft = None;
+                return Poll::Ready(outcome.and_then(|result| read_value(decode, &result)));
+            }
+            call.running = call.draft.take().map(call.start);
         }
-        self.running.as_mut().map_or(Poll::Pending, |running| running.as_mut().poll(context))
+        call.running.as_mut().map_or(Poll::Pending, |running| running.as_mut().poll(context))
     }
 }
 
 impl<T> fmt::Debug for Call<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Call").field(&self.draft.as_ref().map(|it| it.procedure.name)).finish()
+        let name = self.draft.as_ref().map(|draft| draft.attempts.procedure.name);
+        f.debug_tuple("Call").field(&name).finish()
     }
 }
 
-/// A call that has not been awaited yet.
+/// A call that has needed no future of its own yet. Most end so, as their first attempt has a result.
 #[expect(missing_debug_implementations, reason = "only the macro sees it")]
 pub struct Draft {
-    client: Client,
-    procedure: &'static Procedure,
-    message: Result<Vec<u8>>,
-    upload: Option<Items>,
-    metadata: Metadata,
+    attempts: Attempts,
+    /// Why its arguments could not be encoded.
+    flaw: Option<Box<Error>>,
     timeout: Option<Duration>,
-    /// That of the procedure which makes the call. It is read here, as the call may be spawned.
-    inherited: Option<Instant>,
-    is_idempotent: bool,
+    is_awaited: bool,
+    /// When it was first awaited, if anything needs that.
+    started_at: Option<Instant>,
+    timer: Timer,
 }
 
 impl Draft {
     /// Encodes the arguments.
+    #[inline]
     pub fn new(
         client: &Client,
         procedure: &'static Procedure,
         is_idempotent: bool,
         arguments: impl Serialize,
     ) -> Self {
-        Self {
+        let mut message = Message::new();
+        let flaw = procedure.arguments.encode(&arguments, 0, &mut message).err();
+        let attempts = Attempts {
             client: client.clone(),
             procedure,
-            message: procedure.arguments.to_vec(&arguments, 0).map_err(Error::invalid_arguments),
-            upload: None,
+            message: message.into_encoded(),
             metadata: Metadata::new(),
-            timeout: None,
-            inherited: inherited_deadline(),
+            // That of the procedure which makes the call is read here, as the call may be spawned.
+            deadline: inherited_deadline(),
+            is_stream: false,
             is_idempotent,
+            upload: None,
+            retry_limit: RetryLimit::Untried(None),
+            permit: None,
+            first: None,
+        };
+        Self {
+            attempts,
+            flaw: flaw.map(|flaw| Box::new(Error::invalid_arguments(flaw))),
+            timeout: None,
+            is_awaited: false,
+            started_at: None,
+            timer: Timer { deadline: None, sleep: None },
         }
     }
 
@@ -114,109 +151,142 @@ impl Draft {
         items: impl Stream<Item = T> + Send + 'static,
     ) -> Self {
         let (mut items, schema) =
-            (Box::pin(items), Schema::of::<T>(self.procedure.arguments.encoding()));
+            (Box::pin(items), Schema::of::<T>(self.attempts.procedure.arguments.encoding()));
         let encode =
             move |item: T| schema.to_vec(&item, HEADER_BYTES).map_err(Error::invalid_arguments);
-        self.upload =
-            Some(Box::new(move |cx| items.as_mut().poll_next(cx).map(|it| it.map(encode))));
+        let items: Items =
+            Box::new(move |cx| items.as_mut().poll_next(cx).map(|it| it.map(encode)));
+        self.attempts.upload = Some(Arc::new(Mutex::new(Some(items))));
         self
     }
 
     /// The call of a procedure that has one result.
+    #[inline]
     pub fn with_result<R: Serialize + DeserializeOwned + 'static>(self) -> Call<R> {
         let start = |draft: Self| -> BoxFuture<Result<R>> {
-            let decode = draft.procedure.result.encoding().decoder();
+            let decode = draft.decoder();
             Box::pin(async move {
-                let (attempt, mut observation) = draft.begin(false).await?;
+                let (attempt, mut observation) = draft.begin().await?;
                 let result =
                     poll_fn(|context| attempt.reader.poll_result(decode, context.waker())).await;
                 observation.finish_with(result.as_ref().err());
                 result
             })
         };
-        Call { draft: Some(self), start, running: None }
+        Call { decode: Some(self.decoder()), draft: Some(self), start, running: None }
     }
 
     /// The call of a `stream` procedure.
-    pub fn with_stream<T: Serialize + DeserializeOwned + 'static>(self) -> Call<Streaming<T>> {
+    pub fn with_stream<T: Serialize + DeserializeOwned + 'static>(mut self) -> Call<Streaming<T>> {
+        self.attempts.is_stream = true;
         let start = |draft: Self| -> BoxFuture<Result<Streaming<T>>> {
-            let decode = draft.procedure.result.encoding().decoder();
-            Box::pin(async move { Ok(Streaming::new(draft.begin(true).await?, decode)) })
+            let decode = draft.decoder();
+            Box::pin(async move { Ok(Streaming::new(draft.begin().await?, decode)) })
         };
-        Call { draft: Some(self), start, running: None }
+        Call { draft: Some(self), decode: None, start, running: None }
+    }
+
+    fn decoder<T: Serialize + DeserializeOwned>(&self) -> Decoder<T> {
+        self.attempts.procedure.result.encoding().decoder()
+    }
+
+    /// Starts the call's time, and sends it if nothing has to see it first.
+    fn set_off(&mut self) {
+        self.is_awaited = true;
+        let attempts = &mut self.attempts;
+        let (shared, has_upload) = (&attempts.client.0, attempts.upload.is_some());
+        let timeout = self.timeout.or(shared.timeout);
+        self.started_at = (timeout.is_some() || !shared.interceptors.is_empty()).then(super::now);
+        let own = self.started_at.zip(timeout).and_then(|(now, timeout)| now.checked_add(timeout));
+        let inherited = earliest(attempts.deadline, inherited_deadline());
+        let start_by = earliest(own, inherited);
+        // The client's timeout is only for the start of what can rightly last for any time.
+        let may_last = self.timeout.is_none() && (attempts.is_stream || has_upload);
+        attempts.deadline = if may_last { inherited } else { start_by };
+        attempts.retry_limit = RetryLimit::Untried(start_by);
+        self.timer.deadline = if has_upload { attempts.deadline } else { start_by };
+        if self.flaw.is_none() && shared.interceptors.is_empty() && shared.layers.is_empty() {
+            attempts.try_start();
+        }
+    }
+
+    /// Gives the result of an attempt that has been made at once, or `None` if [`Self::begin`] must go on.
+    fn poll_first_attempt(&mut self, context: &mut Context) -> Poll<Option<Result<Encoded>>> {
+        let Some(attempt) = &mut self.attempts.first else { return Poll::Ready(None) };
+        let Poll::Ready(result) = attempt.reader.inbox.poll_ended(context.waker()) else {
+            return self.timer.poll(context).map(|()| Some(Err(Error::TimedOut)));
+        };
+        attempt.is_done = result.is_some();
+        Poll::Ready(result.map(Ok))
     }
 
     /// Takes the call through the interceptors, the layers and its attempts.
-    async fn begin(self, is_stream: bool) -> Result<(Attempt, Observation)> {
-        let Self { client, procedure, message, upload, metadata, is_idempotent, .. } = self;
-        let shared = Arc::clone(&client.0);
-        let timeout = self.timeout.or(shared.timeout);
-        let started_at = (timeout.is_some() || !shared.interceptors.is_empty()).then(super::now);
-        let own = started_at.zip(timeout).and_then(|(now, timeout)| now.checked_add(timeout));
-        let earliest =
-            |own| [own, self.inherited, inherited_deadline()].into_iter().flatten().min();
-        // The client's timeout is only for the start of what can rightly last for any time.
-        let may_last = self.timeout.is_none() && (is_stream || upload.is_some());
-        let (start_by, deadline) = (earliest(own), earliest(own.filter(|_| !may_last)));
-        let answer_by = if upload.is_some() { deadline } else { start_by };
-
-        let mut retry_limit = RetryLimit::Untried(start_by);
-        let connection = match &message {
-            Ok(_) => shared.connection(&mut retry_limit).await.map(Some),
-            Err(_) => Ok(None),
+    async fn begin(self) -> Result<(Attempt, Observation)> {
+        let Self { mut attempts, flaw, started_at, mut timer, .. } = self;
+        if attempts.first.is_some() {
+            return Ok((timer.limit(pin!(attempts.run())).await?, Observation::default()));
+        }
+        let shared = Arc::clone(&attempts.client.0);
+        let connection = match flaw {
+            None => shared.connection(&mut attempts.retry_limit).await,
+            Some(error) => Err(*error),
         };
-        let known = connection.as_ref().ok().copied().flatten();
+        let known = connection.as_ref().ok();
         let mut info = CallInfo {
-            procedure: procedure.name,
+            procedure: attempts.procedure.name,
             is_incoming: false,
             peer: known.map(|connection| connection.first),
             peer_addr: known.map(|connection| connection.address),
             peer_identity: known.and_then(|connection| connection.identity),
-            deadline,
-            metadata,
+            deadline: attempts.deadline,
+            metadata: std::mem::take(&mut attempts.metadata),
             trace: Default::default(),
         };
         let start = || (shared.clock.clone(), started_at.unwrap_or_else(super::now));
         let begun = shared.interceptors.begin(&mut info, start);
         let mut observation = begun.map_err(|reason| Error::Refused { reason })?;
-        let outcome = match connection.and(message) {
-            Ok(message) => {
-                let (message, upload) =
-                    (Arc::new(message), upload.map(|it| Arc::new(Mutex::new(Some(it)))));
-                let attempts = Attempts {
-                    client,
-                    procedure,
-                    message,
-                    is_stream,
-                    is_idempotent,
-                    upload,
-                    retry_limit,
-                };
-                if shared.layers.is_empty() {
-                    within(answer_by, pin!(attempts.run(info))).await
-                } else {
-                    let mut run = Box::pin(shared.layers.around(info, |info| attempts.run(info)));
-                    within(answer_by, run.as_mut()).await
-                }
-            }
+        let run = move |info: CallInfo| {
+            attempts.metadata = info.metadata;
+            attempts.deadline = info.deadline;
+            attempts.run()
+        };
+        let outcome = match connection {
             Err(error) => Err(error),
+            Ok(_) if shared.layers.is_empty() => timer.limit(pin!(run(info))).await,
+            Ok(_) => timer.limit(Box::pin(shared.layers.around(info, run)).as_mut()).await,
         };
         let attempt = outcome.inspect_err(|error| observation.finish_with(Some(error)))?;
         Ok((attempt, observation))
     }
 }
 
-/// As [`tokio::time::timeout_at`], but the timer is made only if `work` has to wait.
-fn within<T>(
+fn earliest(first: Option<Instant>, second: Option<Instant>) -> Option<Instant> {
+    match (first, second) {
+        (Some(first), Some(second)) => Some(first.min(second)),
+        _ => first.or(second),
+    }
+}
+
+/// Ends a call at its deadline. Tokio's timer is made only if the call has to wait.
+struct Timer {
     deadline: Option<Instant>,
-    mut work: Pin<&mut impl Future<Output = Result<T>>>,
-) -> impl Future<Output = Result<T>> {
-    let mut timer = None;
-    poll_fn(move |context| match (work.as_mut().poll(context), deadline) {
-        (Poll::Pending, Some(at)) => {
-            let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at.into())));
-            timer.as_mut().poll(context).map(|()| Err(Error::TimedOut))
-        }
-        (outcome, _) => outcome,
-    })
+    sleep: Option<Pin<Box<Sleep>>>,
+}
+
+impl Timer {
+    fn poll(&mut self, context: &mut Context) -> Poll<()> {
+        let Some(at) = self.deadline else { return Poll::Pending };
+        let sleep = self.sleep.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at.into())));
+        sleep.as_mut().poll(context)
+    }
+
+    fn limit<T>(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = Result<T>>>,
+    ) -> impl Future<Output = Result<T>> {
+        poll_fn(move |context| match work.as_mut().poll(context) {
+            Poll::Pending => self.poll(context).map(|()| Err(Error::TimedOut)),
+            outcome => outcome,
+        })
+    }
 }

@@ -21,13 +21,23 @@ pub(super) fn inherited_deadline() -> Option<Instant> {
     DEADLINE.try_with(|deadline| *deadline).ok().flatten()
 }
 
-/// Runs `future` with a call's deadline and trace.
-pub(super) async fn inherit<F: Future>(
-    (deadline, trace): (Option<Instant>, Trace),
-    future: F,
-) -> F::Output {
-    let mut future = std::pin::pin!(DEADLINE.scope(deadline, future));
-    poll_fn(|context| trace.in_scope(|| future.as_mut().poll(context))).await
+/// A call's deadline and trace, for the calls that its procedure makes.
+pub(super) struct Inheritance(Option<Instant>, Trace);
+
+impl Inheritance {
+    pub fn of(call: &CallInfo) -> Self {
+        Self(call.deadline, call.trace.clone())
+    }
+
+    #[inline]
+    pub fn in_scope<R>(&self, body: impl FnOnce() -> R) -> R {
+        DEADLINE.sync_scope(self.0, || self.1.in_scope(body))
+    }
+
+    pub async fn scope<F: Future>(self, future: F) -> F::Output {
+        let mut future = std::pin::pin!(future);
+        poll_fn(|context| self.in_scope(|| future.as_mut().poll(context))).await
+    }
 }
 
 /// When a server must have finished draining. It is `None` until that begins.
@@ -65,16 +75,7 @@ impl Caller {
     /// Has the calls that `future` makes inherit this call's deadline and trace, as those of the
     /// procedure itself do. It is for a future that is spawned.
     pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
-        inherit(self.inheritance(), future)
-    }
-
-    pub(super) fn inheritance(&self) -> (Option<Instant>, Trace) {
-        (self.deadline(), self.info.trace.clone())
-    }
-
-    /// As [`Self::scope`], for code that is not async.
-    pub(super) fn in_scope<R>(&self, body: impl FnOnce() -> R) -> R {
-        DEADLINE.sync_scope(self.deadline(), || self.info.trace.in_scope(body))
+        Inheritance::of(&self.info).scope(future)
     }
 }
 

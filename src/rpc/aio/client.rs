@@ -17,7 +17,7 @@ use super::spinner::DEFAULT_SPIN;
 use crate::rpc::client::{Calls, Remote};
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::{Error, Interceptor, Result, Rpc};
-use crate::{Builder, Clock, PublicKey};
+use crate::{Builder, Clock, Peer, PublicKey};
 
 /// Limits the calls that a client has under way. A call takes a unit for each 4 KiB of its arguments,
 /// and at least one. Short calls share this many units, and long calls share as many more.
@@ -49,8 +49,8 @@ pub(super) struct Shared {
     pub layers: Layers,
     pub timeout: Option<Duration>,
     retry_for: Option<Duration>,
-    pub short_calls: Semaphore,
-    pub long_calls: Semaphore,
+    pub short_calls: Arc<Semaphore>,
+    pub long_calls: Arc<Semaphore>,
     status: Arc<watch::Sender<DialState>>,
     is_dropped: Arc<AtomicBool>,
 }
@@ -85,7 +85,7 @@ impl Client {
 }
 
 impl Shared {
-    fn current_connection(&self) -> Option<Connection> {
+    pub fn current_connection(&self) -> Option<Connection> {
         if let DialState::Up(connection) = *self.status.borrow() { Some(connection) } else { None }
     }
 
@@ -135,10 +135,10 @@ impl Shared {
         }
     }
 
-    /// Keeps further calls off `connection`, and has the dialer look for another server.
-    pub fn retire(&self, connection: Connection) {
+    /// Keeps further calls off the connection whose `first` channel that is, and has the dialer look for another server.
+    pub fn retire(&self, first: Peer) {
         self.status.send_if_modified(|status| {
-            let is_current = matches!(status, DialState::Up(current) if *current == connection);
+            let is_current = matches!(status, DialState::Up(current) if current.first == first);
             if is_current {
                 *status = DialState::Connecting;
             }
@@ -277,8 +277,8 @@ impl ClientBuilder {
             layers: self.layers.build(),
             timeout: self.timeout,
             retry_for: self.retry_for,
-            short_calls: Semaphore::new(UNITS),
-            long_calls: Semaphore::new(UNITS),
+            short_calls: Arc::new(Semaphore::new(UNITS)),
+            long_calls: Arc::new(Semaphore::new(UNITS)),
             status: Arc::new(watch::Sender::new(DialState::Connecting)),
             is_dropped: Arc::default(),
         };

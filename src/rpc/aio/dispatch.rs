@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::BoxFuture;
-use super::caller::{Caller, DrainBy, inherit};
+use super::caller::{Caller, DrainBy, Inheritance};
 use super::invocation::Invocation;
 use super::layers::Layers;
 use crate::rpc::answer::Answer;
@@ -107,13 +107,18 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         upload: upload.clone(),
         has_begun: None,
     };
-    let future: BoxFuture<_> = match host.layers.is_empty() {
-        true => Box::pin(run.invoke(info)),
-        false => Box::pin(run.through_layers(info)),
+    let is_quick = entry.is_quick.load(Ordering::Relaxed) && !(is_stream || has_upload);
+    let mut inheritance = None;
+    let future: BoxFuture<_> = if !host.layers.is_empty() {
+        Box::pin(run.through_layers(info))
+    } else if is_quick && let Some(place) = run.try_take_place() {
+        inheritance = Some(Inheritance::of(&info));
+        run.start(place, info)
+    } else {
+        Box::pin(run.invoke(info))
     };
-    let mut work = Work { future: Some(future), is_timed: false };
-    if entry.is_quick.load(Ordering::Relaxed)
-        && !(is_stream || has_upload)
+    let mut work = Work { future: Some(future), inheritance, is_timed: false };
+    if is_quick
         && let Poll::Ready(answer) = work.poll(entry, &mut Context::from_waker(Waker::noop()))
     {
         return reply(request, rpc.pending, number, answer, &mut observation);
@@ -146,6 +151,8 @@ async fn finish(entry: Arc<Entry>, mut work: Work, mut handle: ReplyHandle) {
 /// A procedure's future, whose panics fail only its own call.
 struct Work {
     future: Option<BoxFuture<Answer>>,
+    /// It is `None` if the future sees to that itself.
+    inheritance: Option<Inheritance>,
     is_timed: bool,
 }
 
@@ -153,7 +160,10 @@ impl Work {
     fn poll(&mut self, entry: &Entry, context: &mut Context) -> Poll<Answer> {
         let started_at = (!std::mem::replace(&mut self.is_timed, true)).then(super::now);
         let future = self.future.as_mut().expect("it is there until it is dropped");
-        let outcome = shielded(|| future.as_mut().poll(context));
+        let outcome = shielded(|| match &self.inheritance {
+            Some(inheritance) => inheritance.in_scope(|| future.as_mut().poll(context)),
+            None => future.as_mut().poll(context),
+        });
         if let Some(is_quick) = started_at.map(|at| super::now() - at < QUICK)
             && is_quick != entry.is_quick.load(Ordering::Relaxed)
         {
@@ -203,16 +213,26 @@ impl Execution {
         }
     }
 
-    async fn invoke(self, info: CallInfo) -> Answer {
+    fn try_take_place(&self) -> Option<Place> {
         let load = &self.token.load;
         let free = self.host.places.try_take(&load.turns);
-        let place = match free.filter(|_| load.has_room(MAX_UNSENT_BYTES, &self.token)) {
+        free.filter(|_| load.has_room(MAX_UNSENT_BYTES, &self.token))
+    }
+
+    async fn invoke(self, info: CallInfo) -> Answer {
+        let place = match self.try_take_place() {
             Some(place) => place,
             None => Box::pin(wait_for_place(&self.host, &self.token)).await,
         };
         if info.deadline.is_some_and(|deadline| deadline <= super::now()) {
             return Answer::bare(AnswerCode::TimedOut);
         }
+        Inheritance::of(&info).scope(self.start(place, info)).await
+    }
+
+    /// The procedure's future, which runs none of its code before it is polled.
+    #[inline]
+    fn start(self, place: Place, info: CallInfo) -> BoxFuture<Answer> {
         let Self { entry, host, token, request, upload, has_begun } = self;
         let caller =
             Caller { info, token: Arc::clone(&token), drain_by: Arc::clone(&host.drain_by) };
@@ -226,8 +246,7 @@ impl Execution {
             has_begun,
             drain_by,
         };
-        let inheritance = caller.inheritance();
-        inherit(inheritance, (entry.start)(invocation, caller)).await
+        (entry.start)(invocation, caller)
     }
 }
 

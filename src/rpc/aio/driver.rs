@@ -13,7 +13,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, Sleep};
 
 use super::spinner::Spinner;
-use crate::rpc::client::{Calls, update};
+use crate::rpc::client::{Note, update};
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::server::Pending;
 use crate::rpc::{Result, Rpc, warn};
@@ -22,6 +22,10 @@ use crate::{Endpoint, Error};
 
 /// How long a close waits for its peers.
 const CLOSE_TIME: Duration = Duration::from_secs(10);
+/// Calls are sent on after this many, so that the server starts on them while the rest are prepared.
+const CALLS_PER_BATCH: usize = 256;
+/// A list of notes keeps its memory if it has room for no more than this.
+const KEPT_NOTES: usize = 1024;
 
 pub(super) struct Driver {
     /// Declared first, so that it leaves the runtime before the endpoint closes its sockets. A simulated
@@ -30,6 +34,8 @@ pub(super) struct Driver {
     pub endpoint: Endpoint,
     pub rpc: Rpc,
     bell: Arc<Bell>,
+    /// It is empty between polls, and changes places with the mailbox's list.
+    notes: Vec<Note>,
     timer: Pin<Box<Sleep>>,
     spinner: Spinner,
 }
@@ -79,7 +85,15 @@ impl Driver {
             descriptor => Some(AsyncFd::with_interest(descriptor?, Interest::READABLE)?),
         };
         let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
-        Ok(Self { descriptor, endpoint, rpc, bell, timer, spinner: Spinner::new(spin) })
+        Ok(Self {
+            descriptor,
+            endpoint,
+            rpc,
+            bell,
+            notes: Vec::new(),
+            timer,
+            spinner: Spinner::new(spin),
+        })
     }
 
     /// Runs the endpoint until `done` says so. It can be dropped at any point, and called again.
@@ -116,7 +130,15 @@ impl Driver {
         let was_rung = self.bell.is_rung.swap(false, Ordering::SeqCst);
         if was_rung {
             // A poll would do this too, but only after a read.
-            update(rpc.calls, endpoint, Calls::read_notes)?;
+            endpoint[rpc.calls].take_notes(&mut self.notes);
+            let mut notes = self.notes.drain(..);
+            while notes.len() > 0 {
+                let batch = notes.by_ref().take(CALLS_PER_BATCH);
+                update(rpc.calls, endpoint, |calls, context| calls.act_on(context, batch))?;
+                endpoint.flush();
+            }
+            drop(notes);
+            self.notes.shrink_to(KEPT_NOTES);
             endpoint.with_state(rpc.pending, Pending::read_mailbox)?;
             let now = endpoint.now();
             endpoint.wake_at(now);

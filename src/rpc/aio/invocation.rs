@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::caller::DrainBy;
+use super::caller::{DrainBy, Inheritance};
 use super::{Caller, Incoming, Stream};
 use crate::rpc::answer::Answer;
 use crate::rpc::codec::Arguments;
@@ -75,7 +75,7 @@ impl Invocation {
                 return Answer::bare(AnswerCode::Cancelled);
             }
             self.begin();
-            self.result(caller.in_scope(|| run(caller.clone())))
+            self.result(Inheritance::of(&caller).in_scope(|| run(caller)))
         };
         tokio::task::spawn_blocking(run)
             .await

@@ -79,11 +79,14 @@ impl Calls {
             let peer = entry.peer;
             return self.one_way.on_begun(peer, number);
         }
-        let extras = entry.extras();
-        let stream = extras.inbox.as_ref().filter(|_| extras.is_stream);
+        let is_stream = entry.extras.as_ref().is_some_and(|extras| extras.is_stream);
+        if code == AnswerCode::Done && !is_stream {
+            return self.close(number, Ok(Some(value)));
+        }
+        let extras = entry.extras.get_or_insert_default();
+        let stream = entry.inbox.as_ref().filter(|_| is_stream);
         let is_in_step = stream.is_some_and(|inbox| inbox.is_in_step(word));
         let is_expected = match (code, stream, &extras.upload) {
-            (AnswerCode::Done, None, _) => return self.close(number, Ok(Some(value))),
             (AnswerCode::End, ..) if is_in_step => return self.close(number, Ok(None)),
             (AnswerCode::Accepted, Some(inbox), _) => (inbox.accept(), true).1,
             (AnswerCode::Item, Some(inbox), _) => is_in_step && inbox.push(value),

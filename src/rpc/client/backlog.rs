@@ -3,8 +3,10 @@
 //! Here they can still be taken back, and their timeouts are stated only when they leave.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::time::Instant;
 
+use crate::rpc::codec::Encoded;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::wire::{self, HAS_METADATA, HEADER_BYTES, NUMBER_BYTES};
 use crate::{Context, Peer, RequestId};
@@ -12,6 +14,14 @@ use crate::{Context, Peer, RequestId};
 /// Beyond either of these, calls fail with [`Error::Busy`].
 const MAX_CALLS: usize = 1 << 20;
 const MAX_BYTES: usize = 1 << 30;
+
+/// Encoded arguments, which a call that has to wait keeps. Borrowed ones are copied for that.
+pub(in crate::rpc) trait Keepable:
+    Deref<Target = [u8]> + Clone + Into<Encoded>
+{
+}
+
+impl<T: Deref<Target = [u8]> + Clone + Into<Encoded>> Keepable for T {}
 
 /// A call that is ready to be sent. `B` holds its arguments.
 pub(super) struct Unsent<B> {
@@ -22,7 +32,7 @@ pub(super) struct Unsent<B> {
     pub arguments: B,
 }
 
-impl<B: AsRef<[u8]>> Unsent<B> {
+impl<B: Keepable> Unsent<B> {
     /// Posts the call. [`crate::Error::Full`] means that it must wait.
     pub fn post(&self, context: &mut Context, peer: Peer) -> crate::Result<()> {
         context.check_peer(peer)?;
@@ -34,7 +44,7 @@ impl<B: AsRef<[u8]>> Unsent<B> {
         let word = wire::timeout_word(timeout) | if metadata.is_empty() { 0 } else { HAS_METADATA };
         let header = wire::header(self.number, word);
         let header = if word == 0 { &header[..NUMBER_BYTES] } else { &header };
-        context.post_from(peer, self.id, [header, metadata, self.arguments.as_ref()])
+        context.post_from(peer, self.id, [header, metadata, &self.arguments])
     }
 
     /// Whether the call must wait in the backlog until it can leave at once, even if its caller would
@@ -44,14 +54,14 @@ impl<B: AsRef<[u8]>> Unsent<B> {
     }
 
     fn bytes(&self) -> usize {
-        HEADER_BYTES + self.metadata.len() + self.arguments.as_ref().len()
+        HEADER_BYTES + self.metadata.len() + self.arguments.len()
     }
 }
 
 #[derive(Default)]
 pub(super) struct Backlog {
     /// By peer, and then in the order made.
-    calls: BTreeMap<Peer, BTreeMap<u64, Unsent<Vec<u8>>>>,
+    calls: BTreeMap<Peer, BTreeMap<u64, Unsent<Encoded>>>,
     count: usize,
     bytes: usize,
     last_key: u64,
@@ -72,19 +82,19 @@ impl Backlog {
     }
 
     /// Adds a call, and returns its key.
-    pub fn push(&mut self, peer: Peer, call: Unsent<&[u8]>) -> Result<u64> {
+    pub fn push(&mut self, peer: Peer, call: Unsent<impl Keepable>) -> Result<u64> {
         if self.count >= MAX_CALLS || self.bytes >= MAX_BYTES {
             return Err(Error::Busy);
         }
         (self.count, self.bytes) = (self.count + 1, self.bytes + call.bytes());
         self.last_key += 1;
         let Unsent { number, id, deadline, metadata, arguments } = call;
-        let call = Unsent { number, id, deadline, metadata, arguments: arguments.to_vec() };
+        let call = Unsent { number, id, deadline, metadata, arguments: arguments.into() };
         self.calls.entry(peer).or_default().insert(self.last_key, call);
         Ok(self.last_key)
     }
 
-    pub fn first(&self, peer: Peer) -> Option<(u64, &Unsent<Vec<u8>>)> {
+    pub fn first(&self, peer: Peer) -> Option<(u64, &Unsent<Encoded>)> {
         self.calls.get(&peer)?.first_key_value().map(|(&key, call)| (key, call))
     }
 

@@ -105,7 +105,7 @@ impl Calls {
     /// The open call that fills `inbox`.
     pub(super) fn entry_of(&mut self, inbox: &Arc<Inbox>) -> Option<&mut Entry> {
         let entry = self.table.get_mut(inbox.number())?;
-        Arc::ptr_eq(entry.extras.as_ref()?.inbox.as_ref()?, inbox).then_some(entry)
+        Arc::ptr_eq(entry.inbox.as_ref()?, inbox).then_some(entry)
     }
 
     /// Has `callback` run at the next change of the call `number`, after any that is set already.
@@ -180,16 +180,23 @@ impl Calls {
         if std::mem::replace(&mut entry.has_ended, true) {
             return;
         }
-        let extras = entry.extras();
-        extras.observation.finish_with(verdict.as_ref().err());
-        let (callback, deadline) = (extras.callback.take(), extras.deadline);
-        match (&extras.inbox, verdict) {
-            (Some(inbox), verdict) => inbox.end(verdict.map(|value| value.map(<[u8]>::to_vec))),
-            (None, Ok(value)) => entry.set_result(value.unwrap_or_default()),
-            (None, Err(error)) => extras.error = Some(error),
+        let (mut callback, mut deadline) = (None, None);
+        if let Some(extras) = &mut entry.extras {
+            extras.observation.finish_with(verdict.as_ref().err());
+            callback = extras.callback.take();
+            deadline = extras.deadline;
         }
-        deadline.inspect(|&deadline| _ = self.deadlines.remove(&(deadline, number)));
-        self.callbacks.extend(callback);
+        match (entry.inbox.take(), verdict) {
+            (Some(inbox), verdict) => inbox.end(verdict),
+            (None, Ok(value)) => entry.set_result(value.unwrap_or_default()),
+            (None, Err(error)) => entry.extras().error = Some(error),
+        }
+        if let Some(deadline) = deadline {
+            self.deadlines.remove(&(deadline, number));
+        }
+        if let Some(callback) = callback {
+            self.callbacks.push(callback);
+        }
         self.endings = self.endings.wrapping_add(1);
     }
 
@@ -201,7 +208,8 @@ impl Calls {
         self.conclude(number, verdict);
         let entry = self.entry(number);
         entry.is_open = false;
-        if let (peer, Some(key)) = (entry.peer, entry.extras().queued_as.take()) {
+        if let Some(key) = entry.extras.as_mut().and_then(|extras| extras.queued_as.take()) {
+            let peer = entry.peer;
             self.backlog.remove(peer, key);
         }
         self.recycle_if_done(number);
@@ -246,7 +254,19 @@ impl Calls {
     }
 
     pub fn read_notes(&mut self, context: &mut Context) {
-        for note in self.remote.notes.take() {
+        if self.remote.notes.has_items() {
+            self.act_on(context, self.remote.notes.take().into_iter());
+        }
+    }
+
+    /// Moves all notes to the empty list `notes`, for a caller that will [act on](Self::act_on) them.
+    #[cfg(feature = "tokio")]
+    pub fn take_notes(&self, notes: &mut Vec<Note>) {
+        self.remote.notes.swap(notes);
+    }
+
+    pub fn act_on(&mut self, context: &mut Context, notes: impl Iterator<Item = Note>) {
+        for note in notes {
             match note {
                 Note::Dropped(number) => self.release(number),
                 Note::Credit(inbox, items) => {
@@ -260,7 +280,7 @@ impl Calls {
                     }
                 }
                 #[cfg(feature = "tokio")]
-                Note::Order(order, arguments) => self.submit_to_inbox(context, order, &arguments),
+                Note::Order(order, arguments) => self.submit_to_inbox(context, order, arguments),
                 #[cfg(feature = "tokio")]
                 Note::Upload(inbox, item) => self.upload(context, &inbox, item),
             }

@@ -30,6 +30,8 @@ pub(super) struct Entry {
     short_result: [u8; SHORT_BYTES],
     short_length: u8,
     pub extras: Option<Box<Extras>>,
+    /// Where a stream, or a call from another thread, delivers to, until it has ended.
+    pub inbox: Option<Arc<Inbox>>,
     /// The next free place, while this one is free.
     pub next_free: u32,
     /// The reference that this place's last ticket held. Reusing it saves two atomic operations.
@@ -49,6 +51,7 @@ impl Entry {
             short_result: [0; _],
             short_length: 0,
             extras: None,
+            inbox: None,
             next_free,
             spare_remote: None,
         }
@@ -99,8 +102,6 @@ pub(super) struct Extras {
     // A ticket's call keeps its outcome here.
     pub long_result: Option<Vec<u8>>,
     pub error: Option<Error>,
-    // A stream, or a call from another thread, delivers to an inbox.
-    pub inbox: Option<Arc<Inbox>>,
     pub is_stream: bool,
     pub upload: Option<Upload>,
 }
@@ -111,7 +112,7 @@ pub(super) struct Upload {
     pub items_sent: u32,
 }
 
-impl Drop for Extras {
+impl Drop for Entry {
     fn drop(&mut self) {
         // It is still open only if the endpoint is being dropped.
         self.inbox.iter().for_each(|inbox| inbox.end(Err(Error::Stopped)));

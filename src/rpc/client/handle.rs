@@ -15,7 +15,7 @@ use super::stream::Stream;
 use super::submit::{InboxTaker, Order, Taker};
 use super::timer::Timer;
 use crate::Endpoint;
-use crate::rpc::codec::Message;
+use crate::rpc::codec::{Encoded, Message};
 use crate::rpc::error::{Error, Result};
 use crate::unwind::shielded;
 
@@ -97,7 +97,7 @@ impl Handle {
         &self,
         plan: Plan<A>,
         is_stream: bool,
-    ) -> Result<(Order, Vec<u8>, Reader)> {
+    ) -> Result<(Order, Encoded, Reader)> {
         let deadline =
             plan.terms.timeout.and_then(|timeout| self.0.timer.now().checked_add(timeout));
         let remote = self.0.remote.clone().filter(|remote| remote.key() == plan.terms.key);
@@ -109,7 +109,7 @@ impl Handle {
         let taker = Taker::Inbox(InboxTaker::new(&reader.inbox, is_stream));
         Ok((
             Order { peer, procedure, metadata, deadline, taker, may_wait: true },
-            message.into_vec(),
+            message.into_encoded(),
             reader,
         ))
     }
@@ -128,7 +128,7 @@ impl<A: Serialize + Send + 'static, R: Send + 'static> Call<A, R> {
         let (key, deadline) = (reader.remote.key(), order.deadline);
         handle.0.shared.tasks.put(Box::new(move |endpoint| {
             _ = update(key, endpoint, |calls, context| {
-                calls.submit_to_inbox(context, order, &message)
+                calls.submit_to_inbox(context, order, message)
             });
         }));
         let read = Box::new(move |reader: &Reader, waker: &_| reader.poll_result(decode, waker));
@@ -149,7 +149,7 @@ impl<A: Serialize + Send + 'static, T: 'static> StreamCall<A, T> {
                 return Err(Error::TimedOut);
             }
             update(reader.remote.key(), endpoint, |calls, context| {
-                calls.submit(context, &mut order, &message)
+                calls.submit(context, &mut order, message)
             })??;
             Ok(Stream::new(reader, decode, order.deadline))
         })

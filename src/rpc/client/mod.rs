@@ -24,7 +24,7 @@ pub(super) use calls::update;
 pub use handle::Handle;
 pub use promise::Promise;
 #[cfg(feature = "tokio")]
-pub(super) use remote::{Note, Reader, Remote};
+pub(super) use remote::{Note, Reader, Remote, read_value};
 pub use stream::Stream;
 #[cfg(feature = "tokio")]
 pub(super) use submit::{InboxTaker, Order, Taker};

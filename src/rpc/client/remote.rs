@@ -27,7 +27,7 @@ pub(in crate::rpc) enum Note {
     Cancel(Arc<Inbox>),
     /// A call to make, and its arguments.
     #[cfg(feature = "tokio")]
-    Order(super::Order, Arc<Vec<u8>>),
+    Order(super::Order, crate::rpc::codec::Encoded),
     /// The next item of the call's upload, or its end.
     #[cfg(feature = "tokio")]
     Upload(Arc<Inbox>, crate::rpc::answer::Answer),
@@ -44,6 +44,12 @@ impl Remote {
     pub(super) fn key(&self) -> State<Calls> {
         *self.key.wait()
     }
+}
+
+/// Decodes a result or an item, with the program's code.
+#[inline]
+pub(in crate::rpc) fn read_value<T>(decode: Decoder<T>, bytes: &[u8]) -> Result<T> {
+    shielded(|| decode(bytes)).ok_or(Error::Panicked)?.map_err(Error::invalid_result)
 }
 
 /// Reads the values of one call from its inbox.
@@ -65,8 +71,7 @@ impl Reader {
             if credit > 0 {
                 self.remote.notes.put(Note::Credit(Arc::clone(&self.inbox), credit));
             }
-            let decoded = shielded(|| decode(&bytes)).ok_or(Error::Panicked)?;
-            decoded.map(Some).map_err(Error::invalid_result)
+            read_value(decode, &bytes).map(Some)
         })
     }
 

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::backlog::Unsent;
+use super::backlog::{Keepable, Unsent};
 use super::calls::Calls;
-use super::entry::{Extras, Upload};
+use super::entry::Upload;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{CallInfo, Observation};
@@ -61,8 +61,40 @@ impl Calls {
         &mut self,
         context: &mut Context,
         order: &mut Order,
-        arguments: &[u8],
+        arguments: impl Keepable,
     ) -> Result<u32> {
+        let is_observed = !self.interceptors.is_empty() && order.procedure.id != PING.id;
+        let mut observation =
+            if is_observed { self.intercept(context, order)? } else { Observation::default() };
+        let sent = self.send(context, order, arguments);
+        let (number, queued_as) = sent.inspect_err(|error| observation.finish_with(Some(error)))?;
+        // Nobody waits for a one-way call, so only its server watches its deadline once it is sent.
+        let deadline = order.deadline.filter(|_| !wire::is_one_way(number));
+        let entry = self.entry(number);
+        if is_observed || deadline.is_some() || queued_as.is_some() {
+            let extras = entry.extras();
+            extras.deadline = deadline;
+            extras.queued_as = queued_as;
+            extras.observation = observation;
+        }
+        if let Taker::Inbox(taker) = std::mem::replace(&mut order.taker, Taker::Nobody) {
+            taker.inbox.set_number(number);
+            entry.inbox = Some(taker.inbox);
+            if taker.is_stream || taker.upload.is_some() {
+                let extras = entry.extras();
+                extras.is_stream = taker.is_stream;
+                extras.upload = taker.upload.map(|window| Upload { window, items_sent: 0 });
+            }
+        }
+        if let Some(deadline) = deadline {
+            self.deadlines.insert((deadline, number));
+            context.wake_at(deadline);
+        }
+        Ok(number)
+    }
+
+    /// Shows `order` to the interceptors, which can change its metadata.
+    fn intercept(&self, context: &Context, order: &mut Order) -> Result<Observation> {
         let mut info = CallInfo {
             procedure: order.procedure.name,
             is_incoming: false,
@@ -73,47 +105,30 @@ impl Calls {
             metadata: std::mem::take(&mut order.metadata),
             trace: Default::default(),
         };
-        let mut observation = if order.procedure.id == PING.id {
-            Observation::default()
-        } else {
-            let begun = self.interceptors.begin(&mut info, || (context.clock(), context.now()));
-            begun.map_err(|reason| Error::Refused { reason })?
-        };
-        let sent = self.send(context, order, &info.metadata, arguments);
-        let (number, queued_as) = sent.inspect_err(|error| observation.finish_with(Some(error)))?;
-        let mut extras = Extras::default();
-        // Nobody waits for a one-way call, so only its server watches its deadline once it is sent.
-        let deadline = order.deadline.filter(|_| !wire::is_one_way(number));
-        extras.deadline = deadline;
-        extras.queued_as = queued_as;
-        extras.observation = observation;
-        if let Taker::Inbox(taker) = std::mem::replace(&mut order.taker, Taker::Nobody) {
-            taker.inbox.set_number(number);
-            extras.is_stream = taker.is_stream;
-            extras.upload = taker.upload.map(|window| Upload { window, items_sent: 0 });
-            extras.inbox = Some(taker.inbox);
-        }
-        self.entry(number).extras = Some(Box::new(extras));
-        if let Some(deadline) = deadline {
-            self.deadlines.insert((deadline, number));
-            context.wake_at(deadline);
-        }
-        Ok(number)
+        let begun = self.interceptors.begin(&mut info, || (context.clock(), context.now()));
+        order.metadata = info.metadata;
+        begun.map_err(|reason| Error::Refused { reason })
     }
 
     /// As [`Self::submit`], for an order from another thread, which hears of a failure through its
     /// inbox.
-    pub fn submit_to_inbox(&mut self, context: &mut Context, mut order: Order, arguments: &[u8]) {
+    pub fn submit_to_inbox(
+        &mut self,
+        context: &mut Context,
+        mut order: Order,
+        arguments: impl Keepable,
+    ) {
         let Taker::Inbox(InboxTaker { inbox, .. }) = &order.taker else {
             unreachable!("only the endpoint's own thread has tickets")
         };
-        let inbox = Arc::clone(inbox);
         let submitted = match order.deadline {
             _ if inbox.has_ended() => return,
             Some(deadline) if deadline <= context.now() => Err(Error::TimedOut),
             _ => self.submit(context, &mut order, arguments),
         };
-        submitted.err().into_iter().for_each(|error| inbox.end(Err(error)));
+        if let (Err(error), Taker::Inbox(taker)) = (submitted, &order.taker) {
+            taker.inbox.end(Err(error));
+        }
     }
 
     /// Numbers a call, and posts it or puts it in the backlog. Returns its number and its key there.
@@ -121,10 +136,9 @@ impl Calls {
         &mut self,
         context: &mut Context,
         order: &Order,
-        metadata: &Metadata,
-        arguments: &[u8],
+        arguments: impl Keepable,
     ) -> Result<(u32, Option<u64>)> {
-        let (peer, id, metadata) = (order.peer, order.procedure.id, metadata.encode()?);
+        let (peer, id, metadata) = (order.peer, order.procedure.id, order.metadata.encode()?);
         context.check_peer(peer).map_err(Error::of_unsent)?;
         let is_plain = order.deadline.is_none() && metadata.is_empty();
         let header_bytes = if is_plain { NUMBER_BYTES } else { HEADER_BYTES };
@@ -140,7 +154,8 @@ impl Calls {
             entry.number |= ONE_WAY;
         }
         let number = entry.number;
-        let call = Unsent { number, id, deadline: order.deadline, metadata, arguments };
+        let call =
+            Unsent { number, id, deadline: order.deadline, metadata, arguments: arguments.clone() };
         // A call must not overtake those that wait.
         let is_behind = self.backlog.has(peer);
         let posted = if is_behind { Err(crate::Error::Full) } else { call.post(context, peer) };
@@ -154,7 +169,7 @@ impl Calls {
         match (&outcome, &order.taker) {
             (Ok(_), Taker::Ticket) => {}
             (Ok(_), Taker::Nobody) => {
-                self.one_way.add(peer, number, id, arguments);
+                self.one_way.add(peer, number, id, &arguments);
                 self.release(number);
             }
             (Ok(_), Taker::Inbox(_)) => self.release(number),
@@ -241,7 +256,7 @@ impl Calls {
             may_wait: true,
         };
         let arguments = PING.arguments.to_vec(&(), 0).expect("nothing can always be encoded");
-        self.submit_to_inbox(context, order, &arguments);
+        self.submit_to_inbox(context, order, &arguments[..]);
         inbox
     }
 }

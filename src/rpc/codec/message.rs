@@ -1,5 +1,7 @@
 //! The buffer that a value is encoded into.
 
+use super::Encoded;
+
 const SHORT_BYTES: usize = 48;
 
 /// A header and a value: on the stack if they are not much more than a cell, and else on the heap.
@@ -30,6 +32,14 @@ impl Message {
 
     pub fn into_vec(self) -> Vec<u8> {
         self.short.get(..self.length).map_or(self.long, <[u8]>::to_vec)
+    }
+
+    #[inline]
+    pub fn into_encoded(self) -> Encoded {
+        match self.short.get(..self.length) {
+            Some(short) => short.into(),
+            None => self.long.into(),
+        }
     }
 
     /// Fills in a word of the room.

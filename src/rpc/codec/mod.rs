@@ -10,6 +10,7 @@
 mod arguments;
 mod block;
 mod de;
+mod encoded;
 mod fingerprint;
 mod flaw;
 mod message;
@@ -27,6 +28,7 @@ use serde::de::DeserializeOwned;
 
 pub use arguments::{ArgumentReader, Arguments};
 use arguments::{BorrowedList, List};
+pub(super) use encoded::Encoded;
 pub(super) use flaw::Flaw;
 pub(super) use message::Message;
 
