@@ -80,6 +80,7 @@ pub use key::{
 pub use locator::Locator;
 pub use peer::{Cause, Peer};
 pub use runtime::Waiting;
+pub use runtime::give_way;
 pub use thread::spawn_thread;
 pub use wire::{cell, explain, explain_all};
 

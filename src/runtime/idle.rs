@@ -2,7 +2,7 @@
 
 use super::clock::Clock;
 use crate::io::{MAX_NAP, Spin};
-use crate::time::{MICROSECOND, MILLISECOND, Nanos};
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 
 /// How an endpoint passes the time in a wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,9 +27,19 @@ const SPIN_TIME: Nanos = 300 * MICROSECOND;
 const YIELD_INTERVAL: Nanos = 40 * MICROSECOND;
 /// A yield that takes this long has let another thread run.
 const SHARED_YIELD: Nanos = 4 * MICROSECOND;
-/// One that takes this long has met a thread that keeps the core. A sleeper gets it back sooner.
-const HOGGED_YIELD: Nanos = MILLISECOND;
-const MAX_SPIN_BAN: Nanos = 50 * MILLISECOND;
+/// One that takes this long has met a thread that keeps the core, and has cost a whole time slice. For a
+/// while, waits then sleep in place of yielding, as a sleeper gets the core back when its message comes.
+pub(super) const HOGGED_YIELD: Nanos = MILLISECOND;
+/// That while grows each time that the core turns out to be still hogged, within the last of these times.
+const FIRST_HOGGED_TIME: Nanos = 16 * MILLISECOND;
+const MAX_HOGGED_TIME: Nanos = SECOND;
+const STILL_HOGGED_TIME: Nanos = 100 * MILLISECOND;
+/// Such a wait spins for this long first, which outlasts a peer's wake-up. So two peers go at full speed
+/// whenever both have a core.
+const HOGGED_SPIN_TIME: Nanos = 30 * MICROSECOND;
+/// That is futile if the peer needs this very core. Each futile spin in a row doubles the number of waits
+/// that then have none, up to this.
+const MAX_SKIPPED_SPINS: u32 = 63;
 /// A slow yield adds this to the crowding, and a quick one takes 1 off. The core counts as shared
 /// from the second slow yield, since one can be a mere interrupt.
 const SLOW_YIELD_WEIGHT: u32 = 3;
@@ -41,14 +51,51 @@ pub(crate) struct Idler {
     stretch: Option<(Nanos, Nanos)>,
     /// How often yields have lately let another thread run.
     crowding: u32,
-    /// Spinning is off until then, as another thread has kept the core.
-    no_spin_until: Nanos,
+    hog: Hog,
+}
+
+/// What is known of a thread that keeps this core.
+#[derive(Default)]
+struct Hog {
+    /// Until when it is taken to be there, and how long that is after it was last met.
+    until: Nanos,
+    time: Nanos,
+    /// Whether the current stretch is still spinning.
+    is_spinning: bool,
+    /// How many more stretches are to have no spin, and how many after the next futile one.
+    skips: u32,
+    next_skips: u32,
+}
+
+impl Hog {
+    fn on_met(&mut self, now: Nanos) {
+        let has_stayed = self.time > 0 && now < self.until + STILL_HOGGED_TIME;
+        self.time = if has_stayed { MAX_HOGGED_TIME.min(8 * self.time) } else { FIRST_HOGGED_TIME };
+        self.until = now + self.time;
+    }
+
+    /// Whether a stretch that has `lasted` so long is to go on spinning.
+    fn allows_spin(&mut self, is_new: bool, lasted: Nanos) -> bool {
+        if is_new {
+            // The last stretch has ended in work if it was still spinning.
+            if self.is_spinning {
+                self.next_skips = 0;
+            }
+            self.is_spinning = self.skips == 0;
+            self.skips = self.skips.saturating_sub(1);
+        } else if self.is_spinning && lasted >= HOGGED_SPIN_TIME {
+            self.is_spinning = false;
+            self.skips = self.next_skips;
+            self.next_skips = MAX_SKIPPED_SPINS.min(2 * self.next_skips + 1);
+        }
+        self.is_spinning
+    }
 }
 
 impl Idler {
     pub fn new(waiting: Waiting, clock: &Clock) -> Self {
         let waiting = if clock.is_simulated() { Waiting::Sleep } else { waiting };
-        Self { waiting, stretch: None, crowding: 0, no_spin_until: 0 }
+        Self { waiting, stretch: None, crowding: 0, hog: Hog::default() }
     }
 
     #[inline]
@@ -75,9 +122,13 @@ impl Idler {
     /// Spins once, or returns false if it is time to sleep.
     #[inline]
     pub fn spin(&mut self, now: Nanos, clock: &Clock) -> bool {
+        let is_new = self.stretch.is_none();
         let (since, yield_at) = self.stretch.get_or_insert((now, now + YIELD_INTERVAL));
         let keeps_spinning = match self.waiting {
-            Waiting::SpinThenSleep => now - *since < SPIN_TIME && now >= self.no_spin_until,
+            Waiting::SpinThenSleep if now < self.hog.until => {
+                return self.hog.allows_spin(is_new, now - *since);
+            }
+            Waiting::SpinThenSleep => now - *since < SPIN_TIME,
             Waiting::Spin => true,
             Waiting::Sleep => false,
         };
@@ -93,9 +144,35 @@ impl Idler {
                 self.crowding.saturating_sub(1)
             };
             if away > HOGGED_YIELD {
-                self.no_spin_until = after + (8 * away).min(MAX_SPIN_BAN);
+                self.hog.on_met(after);
             }
         }
         keeps_spinning
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beside_a_hog_a_wait_spins_only_while_that_ends_in_work() {
+        let mut hog = Hog::default();
+        let mut spins = |lasted| {
+            let mut wait = || hog.allows_spin(true, 0).then(|| hog.allows_spin(false, lasted));
+            (0..1000).filter_map(|_| wait()).count()
+        };
+        assert_eq!(spins(HOGGED_SPIN_TIME / 2), 1000);
+        assert!((10..30).contains(&spins(HOGGED_SPIN_TIME)));
+        assert!(spins(HOGGED_SPIN_TIME / 2) >= 1000 - MAX_SKIPPED_SPINS as usize);
+    }
+
+    #[test]
+    fn only_a_hog_that_stays_is_avoided_for_long() {
+        let mut hog = Hog::default();
+        (0..10).for_each(|_| hog.on_met(hog.until + MILLISECOND));
+        assert_eq!(hog.time, MAX_HOGGED_TIME);
+        hog.on_met(hog.until + SECOND);
+        assert_eq!(hog.time, FIRST_HOGGED_TIME);
     }
 }

@@ -3,6 +3,7 @@
 
 mod clock;
 mod engine;
+mod giving_way;
 mod host;
 mod idle;
 mod keeper;
@@ -12,6 +13,7 @@ mod wake;
 
 pub(crate) use clock::Clock;
 pub(crate) use engine::{Engine, Intake};
+pub use giving_way::give_way;
 pub(crate) use host::{Host, System};
 pub(crate) use idle::Idler;
 pub use idle::Waiting;

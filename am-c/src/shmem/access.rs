@@ -9,6 +9,7 @@ use super::ending::Call;
 use super::memory::{Place, Use, copy};
 use super::pe::Pe;
 use super::teams::ContextHandle;
+use super::waits::on_finding;
 
 /// Elements that are evenly spaced at both ends of an access. Strides count elements.
 #[derive(Clone, Copy)]
@@ -138,6 +139,7 @@ impl Pe {
             let old = atomic.apply(word);
             if !into.is_null() {
                 copy(old.as_ptr(), into, atomic.width as usize);
+                on_finding(word.addr(), u64::from_ne_bytes(old));
             }
         }
     }

@@ -8,11 +8,12 @@ use amcell::{Context, EndpointGuard, Error, SharedEndpoint};
 use super::ending::{Call, leave_if_exiting};
 use super::fork::refuse_child;
 
-/// A wait that no message need end spins for the first of these, yields until the second, and then
-/// sleeps for the third at a time. Only a wait that outlasts the second is named in hang reports.
-const SPIN_TIME: Duration = Duration::from_micros(10);
+/// A wait that no message need end spins and gives way for the first of these, and then sleeps for the
+/// second at a time. Only a wait that outlasts the first is named in hang reports.
 const YIELD_TIME: Duration = Duration::from_millis(5);
 const SLEEP_STEP: Duration = Duration::from_millis(1);
+/// A poll can take a system call, and costs about as much as this many looks at a variable.
+const LOOKS_PER_POLL: usize = 128;
 
 pub struct Link {
     pub endpoint: SharedEndpoint,
@@ -65,19 +66,8 @@ impl Link {
     /// Waits for a change in memory, which another thread or a neighbour can make with no message.
     /// `is_done` must not use the endpoint.
     pub fn wait_for_memory(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        if is_done() {
+        if is_done() || self.spin(call, || (0..LOOKS_PER_POLL).any(|_| is_done())) {
             return;
-        }
-        let since = Instant::now();
-        while since.elapsed() < YIELD_TIME {
-            self.poll(call);
-            if (0..16).any(|_| is_done()) {
-                return;
-            }
-            if since.elapsed() > SPIN_TIME {
-                leave_if_exiting();
-                std::thread::yield_now();
-            }
         }
         self.wait_named(call, || {
             match self.lock(call).wait_until(Some(SLEEP_STEP), |_| is_done()) {
@@ -89,23 +79,29 @@ impl Link {
 
     /// Waits until `is_done`, which can use the endpoint, and lets other threads run meanwhile.
     pub fn wait_by_asking(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        let mut ask = |pause: fn()| {
+        if is_done() || self.spin(call, &mut is_done) {
+            return;
+        }
+        self.wait_named(call, || {
+            leave_if_exiting();
+            std::thread::sleep(SLEEP_STEP / 5);
+            self.poll(call);
+            is_done()
+        });
+    }
+
+    /// Returns whether `is_done` has said so in time. It polls, as whoever holds this PE up may wait for it.
+    fn spin(&self, call: Call, mut is_done: impl FnMut() -> bool) -> bool {
+        let since = Instant::now();
+        while since.elapsed() < YIELD_TIME {
+            self.poll(call);
             if is_done() {
                 return true;
             }
-            // Whoever holds this PE up may be waiting for it.
-            self.poll(call);
             leave_if_exiting();
-            pause();
-            false
-        };
-        let since = Instant::now();
-        while since.elapsed() < YIELD_TIME {
-            if ask(std::thread::yield_now) {
-                return;
-            }
+            amcell::give_way(since);
         }
-        self.wait_named(call, || ask(|| std::thread::sleep(SLEEP_STEP / 5)));
+        false
     }
 
     fn wait_named(&self, call: Call, mut is_done: impl FnMut() -> bool) {

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::time::Instant;
 
 use super::ending::Call;
 use super::memory::{Use, copy};
@@ -11,8 +12,8 @@ use super::pe::Pe;
 const ALL: c_int = 0;
 const ANY: c_int = 1;
 
-/// A thread that has failed this many tests lets others run, as it may be waiting for one of them.
-const TESTS_BEFORE_YIELDING: usize = 64;
+/// A loop of the program's own is taken for a wait once it has found the same thing this often.
+const SAME_FINDINGS: u32 = 64;
 
 #[repr(C)]
 struct Watch {
@@ -32,7 +33,23 @@ struct Watch {
     found: *mut u64,
 }
 
-thread_local!(static FAILED_TESTS: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    /// What the thread has last found, how many times in a row, and since when that has been a wait.
+    static FINDING: Cell<(u64, u32, Option<Instant>)> = const { Cell::new((0, 0, None)) };
+}
+
+/// Notes that the program has found `value` at `address`, and gives way if it does that over and over.
+#[inline]
+pub fn on_finding(address: usize, value: u64) {
+    let finding = value ^ (address as u64).rotate_left(32);
+    let (last, times, mut since) = FINDING.get();
+    if finding != last {
+        return FINDING.set((finding, 1, None));
+    } else if times.is_multiple_of(SAME_FINDINGS) {
+        amcell::give_way(*since.get_or_insert_with(Instant::now));
+    }
+    FINDING.set((finding, times.wrapping_add(1), since));
+}
 
 impl Watch {
     fn load(&self, first: *const u8, index: usize) -> i128 {
@@ -104,12 +121,8 @@ extern "C" fn amcell_shmem_watch(call: Call, watch: &Watch, is_blocking: bool) -
         pe.messages.link.wait_for_memory(call, look);
     } else if !look() {
         pe.messages.link.poll(call);
-        if FAILED_TESTS
-            .replace(FAILED_TESTS.get().wrapping_add(1))
-            .is_multiple_of(TESTS_BEFORE_YIELDING)
-        {
-            std::thread::yield_now();
-        }
+        // A loop can test several variables in turn, so all failed tests count as one finding.
+        on_finding(0, 0);
     }
     result.unwrap_or(nothing)
 }
