@@ -227,8 +227,8 @@ impl Context {
         body: impl FnOnce(&mut T, &mut Self) -> R,
     ) -> Result<R> {
         /// Puts the value back even if `body` panics.
-        struct StateLoan<'a>(&'a mut Context, Option<Lent>);
-        impl StateLoan<'_> {
+        struct StateLoan<'a, T>(&'a mut Context, Option<Lent<T>>);
+        impl<T> StateLoan<'_, T> {
             #[inline(always)]
             fn repay(&mut self) {
                 if let Some(lent) = self.1.take() {
@@ -236,14 +236,14 @@ impl Context {
                 }
             }
         }
-        impl Drop for StateLoan<'_> {
+        impl<T> Drop for StateLoan<'_, T> {
             fn drop(&mut self) {
                 self.repay();
             }
         }
         let lent = self.states.lend(key);
         let mut loan = StateLoan(self, lent);
-        let Some(value) = loan.1.as_mut().and_then(Lent::value) else {
+        let Some(value) = loan.1.as_mut().map(Lent::value) else {
             return Err(Error::StateUnavailable);
         };
         let outcome = body(value, loan.0);

@@ -29,7 +29,10 @@ impl Endpoint {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        self.stage_when_room(peer, id, A::as_bytes(&args))?;
+        let bytes = A::as_bytes(&args);
+        if self.stage(peer, id, bytes, 0).is_err() {
+            self.stage_when_room(peer, id, bytes)?;
+        }
         self.wait_sent(peer)
     }
 

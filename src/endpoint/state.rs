@@ -1,4 +1,5 @@
 //! The values that an endpoint owns for its handlers.
+#![allow(unsafe_code)]
 
 use std::any::{Any, TypeId};
 use std::fmt;
@@ -43,63 +44,44 @@ impl<T> fmt::Debug for State<T> {
     }
 }
 
-/// A value with its type's ID beside it. Asking `Any` for that is a virtual call, and a pipelined
+/// The place of a value, with its type's ID. Asking `Any` for that is a virtual call, and a pipelined
 /// remote call would make three.
-struct AnyValue(TypeId, Box<dyn Any + Send>);
-
-#[allow(unsafe_code)]
-impl AnyValue {
-    fn new<T: Send + 'static>(value: T) -> Self {
-        Self(TypeId::of::<T>(), Box::new(value))
-    }
-
-    #[inline(always)]
-    fn downcast_ref<T: 'static>(&self) -> Option<&T> {
-        // SAFETY: the ID is that of the value's type.
-        (self.0 == TypeId::of::<T>()).then(|| unsafe { &*(&raw const *self.1).cast() })
-    }
-
-    #[inline(always)]
-    fn downcast_mut<T: 'static>(&mut self) -> Option<&mut T> {
-        // SAFETY: as above.
-        (self.0 == TypeId::of::<T>()).then(|| unsafe { &mut *(&raw mut *self.1).cast() })
-    }
+struct Slot {
+    type_id: TypeId,
+    /// `None` while a handler has it.
+    value: Option<Box<dyn Any + Send>>,
 }
 
 pub(super) struct States {
     owner: u64,
-    /// `None` while a handler has the value.
-    values: Vec<Option<AnyValue>>,
+    slots: Vec<Slot>,
     /// The place of the first value of each type. A program has few types, however many values.
     types: Vec<(TypeId, usize)>,
 }
 
-/// A value that has been taken out, and its place.
-pub(super) struct Lent(usize, AnyValue);
+/// A value that has been taken out, and its key.
+pub(super) struct Lent<T>(State<T>, Box<dyn Any + Send>);
 
-impl Lent {
+impl<T> Lent<T> {
     #[inline(always)]
-    pub fn value<T: 'static>(&mut self) -> Option<&mut T> {
-        self.1.downcast_mut()
+    pub fn value(&mut self) -> &mut T {
+        // SAFETY: `States::lend` has checked its type.
+        unsafe { &mut *(&raw mut *self.1).cast() }
     }
 }
 
 impl States {
     pub fn new() -> Self {
         static OWNERS: AtomicU64 = AtomicU64::new(0);
-        Self {
-            owner: OWNERS.fetch_add(1, Ordering::Relaxed),
-            values: Vec::new(),
-            types: Vec::new(),
-        }
+        Self { owner: OWNERS.fetch_add(1, Ordering::Relaxed), slots: Vec::new(), types: Vec::new() }
     }
 
     pub fn add<T: Send + 'static>(&mut self, value: T) -> State<T> {
         if self.find::<T>().is_none() {
-            self.types.push((TypeId::of::<T>(), self.values.len()));
+            self.types.push((TypeId::of::<T>(), self.slots.len()));
         }
-        self.values.push(Some(AnyValue::new(value)));
-        State { owner: self.owner, index: self.values.len() - 1, value: PhantomData }
+        self.slots.push(Slot { type_id: TypeId::of::<T>(), value: Some(Box::new(value)) });
+        State { owner: self.owner, index: self.slots.len() - 1, value: PhantomData }
     }
 
     pub fn find<T: 'static>(&self) -> Option<State<T>> {
@@ -107,28 +89,40 @@ impl States {
         Some(State { owner: self.owner, index, value: PhantomData })
     }
 
+    /// The place of the value behind `key`, if that is one of ours, and has the type `T`.
+    #[inline(always)]
+    fn place<T: 'static>(&mut self, key: State<T>) -> Option<&mut Option<Box<dyn Any + Send>>> {
+        let slot = self.slots.get_mut(key.index)?;
+        (key.owner == self.owner && slot.type_id == TypeId::of::<T>()).then_some(&mut slot.value)
+    }
+
     #[inline(always)]
     pub fn get<T: 'static>(&self, key: State<T>) -> Option<&T> {
-        self.values.get(key.index).filter(|_| key.owner == self.owner)?.as_ref()?.downcast_ref()
+        let slot = self.slots.get(key.index)?;
+        if key.owner != self.owner || slot.type_id != TypeId::of::<T>() {
+            return None;
+        }
+        // SAFETY: its type has just been checked.
+        slot.value.as_deref().map(|value| unsafe { &*(&raw const *value).cast() })
     }
 
     #[inline(always)]
     pub fn get_mut<T: 'static>(&mut self, key: State<T>) -> Option<&mut T> {
-        self.values.get_mut(key.index).filter(|_| key.owner == self.owner)?.as_mut()?.downcast_mut()
+        // SAFETY: `place` has checked its type.
+        self.place(key)?.as_deref_mut().map(|value| unsafe { &mut *(&raw mut *value).cast() })
     }
 
     #[inline(always)]
-    pub fn lend<T>(&mut self, key: State<T>) -> Option<Lent> {
-        Some(Lent(
-            key.index,
-            self.values.get_mut(key.index).filter(|_| key.owner == self.owner)?.take()?,
-        ))
+    pub fn lend<T: 'static>(&mut self, key: State<T>) -> Option<Lent<T>> {
+        Some(Lent(key, self.place(key)?.take()?))
     }
 
+    /// Puts a value back. A handler can swap two endpoints' contexts, and the value is then dropped.
     #[inline(always)]
-    pub fn restore(&mut self, Lent(index, value): Lent) {
-        if let Some(slot @ None) = self.values.get_mut(index) {
-            *slot = Some(value);
+    pub fn restore<T>(&mut self, Lent(key, value): Lent<T>) {
+        if key.owner == self.owner {
+            // The place is empty, and this spares the code that would drop its value.
+            std::mem::forget(self.slots[key.index].value.replace(value));
         }
     }
 }

@@ -47,7 +47,15 @@ pub(super) fn wait(
     key: State<Layer>,
     mut is_done: impl FnMut(&mut Layer, &mut Context) -> Result<bool>,
 ) -> Result<()> {
-    wait_in_context(waiter, key, |context| context.with_state(key, &mut is_done)?)
+    // Copying a whole `Result` that has just been written stalls the CPU, so only an error is moved.
+    wait_in_context(waiter, key, |context| {
+        let mut failure = None;
+        let note = |layer: &mut Layer, cx: &mut Context| {
+            is_done(layer, cx).map_err(|error| failure = Some(error)) == Ok(true)
+        };
+        let is_done = context.with_state(key, note)?;
+        failure.map_or(Ok(is_done), Err)
+    })
 }
 
 /// Polls until what has been sent to a job rank has left. Otherwise the rest would leave only at the

@@ -26,6 +26,15 @@ pub(crate) struct Pattern {
     pub tag: Option<u32>,
 }
 
+impl Pattern {
+    #[inline]
+    fn takes(self, label: Label) -> bool {
+        self.team == label.team
+            && self.from.is_none_or(|from| from == label.from)
+            && self.tag.is_none_or(|tag| tag == label.tag)
+    }
+}
+
 impl Label {
     /// All the patterns that take it.
     #[inline]
@@ -63,12 +72,11 @@ impl Index {
     /// Takes out the oldest entry whose pattern matches `label`.
     #[inline]
     pub fn take_first_for(&mut self, label: Label) -> Option<u64> {
-        let patterns = label.patterns();
         if self.0.is_inline() {
-            return self.0.remove_inline_if(|key| patterns.contains(&key.0)).map(|key| key.1);
+            return self.0.remove_inline_if(|key| key.0.takes(label)).map(|key| key.1);
         }
         let (serial, pattern) =
-            patterns.into_iter().filter_map(|it| Some((self.first(it)?, it))).min()?;
+            label.patterns().into_iter().filter_map(|it| Some((self.first(it)?, it))).min()?;
         self.remove(pattern, serial);
         Some(serial)
     }
@@ -125,6 +133,7 @@ impl Unexpected {
         self.messages.values()
     }
 
+    #[inline]
     pub fn take_first(&mut self, pattern: Pattern) -> Option<Message<Vec<u8>>> {
         let serial = self.index.first(pattern)?;
         let message = self.messages.remove(&serial).expect("the index has only waiting messages");

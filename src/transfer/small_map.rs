@@ -34,6 +34,7 @@ impl<K: Ord + Copy, V> SmallMap<K, V> {
     pub fn get(&self, key: &K) -> Option<&V> {
         match &self.lone {
             Some((known, value)) if known == key => Some(value),
+            _ if self.is_inline() => None,
             _ => self.rest.get(key),
         }
     }
@@ -77,6 +78,9 @@ impl<K: Ord + Copy, V> SmallMap<K, V> {
     #[inline]
     pub fn first_key_from(&self, start: K) -> Option<K> {
         let lone = self.lone.as_ref().map(|(key, _)| *key).filter(|key| *key >= start);
+        if self.is_inline() {
+            return lone;
+        }
         lone.into_iter().chain(self.rest.range(start..).next().map(|(key, _)| *key)).min()
     }
 

@@ -43,15 +43,15 @@ impl Dispatcher {
             self.charge_replies(peer);
             // If the handler has posted requests, the answer can share a datagram with them.
             self.holds_receipt = self.context.answers.can_wait();
-            let is_all = !self.context.peers.has_staged() && !self.holds_receipt;
+            let is_all = !self.context.peers.has_staged();
             let mut engine = shared.lock();
             let Engine { protocol, transport, now, .. } = &mut *engine;
             let (mut channel, burst) = protocol.known_channel_and_burst(peer);
-            let outlet = is_all.then_some((burst, &mut **transport as &mut dyn DatagramSink));
-            self.context
-                .answers
-                .hand_over(|answer| channel.finish_lone_request(*now, answer, outlet));
-            if self.holds_receipt && channel.let_receipt_wait(*now) {
+            let answers = &mut self.context.answers;
+            if !self.holds_receipt {
+                let outlet = is_all.then_some((burst, &mut **transport as &mut dyn DatagramSink));
+                answers.hand_over(|answer| channel.finish_lone_request(*now, answer, outlet));
+            } else if answers.hand_over(|receipt| channel.let_receipt_wait(*now, receipt)) {
                 engine.stay_on_fast_path();
             }
             return engine;

@@ -179,10 +179,8 @@ impl SharedMemory {
         if let Some(blocks) = self.blocks.last_used() {
             blocks.claim_next(|loan| self.neighbours.has_returned(loan));
         }
-        match &self.neighbours.places[..] {
-            [Some(only)] => only.awaits_entry(SPIN_LOOKS).then(|| self.read_rings(1))?,
-            _ => self.read_rings(SPIN_LOOKS / 8),
-        }
+        // A look here takes about as long as 8 bare loads. A tighter loop is no quicker to see an entry.
+        self.read_rings(SPIN_LOOKS / 8)
     }
 
     /// Gives the entry of the last read back to its writer.

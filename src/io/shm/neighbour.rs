@@ -145,12 +145,6 @@ impl Neighbour {
         self.encoder.writer.is_read(ring(&self.rings, self.side), position)
     }
 
-    /// Spins until it has written an entry, or returns false after so many `looks`.
-    #[inline(always)]
-    pub fn awaits_entry(&self, looks: usize) -> bool {
-        self.decoder.reader.awaits_entry(self.incoming(), looks)
-    }
-
     /// Takes its next entry, which must later be [released](Self::release).
     #[inline(always)]
     pub fn next(&mut self) -> Option<Entry> {
@@ -233,6 +227,6 @@ impl Neighbour {
 
 #[inline(always)]
 fn ring(rings: &Mapping, side: usize) -> Ring<'_> {
-    let (first, second) = rings.words().split_at(rings.words().len() / 2);
-    Ring::new(if side == 0 { first } else { second })
+    let words = rings.words().len() / 2;
+    Ring::new(&rings.words()[side * words..][..words])
 }

@@ -200,13 +200,6 @@ impl Reader {
         self.first_word(ring).is_some()
     }
 
-    /// Spins until it [has an entry](Self::has_entry), or returns false after so many `looks`.
-    #[inline(always)]
-    pub fn awaits_entry(&self, ring: Ring<'_>, looks: usize) -> bool {
-        let (word, stamp) = (&ring.slots[self.next.slot][0], self.next.stamp());
-        (0..looks).any(|_| word.load(Ordering::Relaxed) as u8 == stamp)
-    }
-
     #[inline(always)]
     pub fn read(&mut self, ring: Ring<'_>) -> Result<Option<Entry>, Corrupt> {
         // A filler ends at the first slot, where no other can begin.

@@ -9,9 +9,8 @@
 //! it. So an algorithm that both sends and receives starts its sends first, and finishes them last.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell, RefMut};
 use std::ops::Deref;
-use std::sync::{Mutex, MutexGuard};
 use std::task::Poll;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -21,7 +20,6 @@ use super::signature::{HEADER_BYTES, Header, IS_OFFER};
 use crate::job::combine::Combine;
 use crate::job::error::{Error, Result};
 use crate::transfer::{Lease, Memory, Offer};
-use crate::unwind::lock;
 
 /// A long block is cut into at most so many segments.
 pub(super) const MAX_SEGMENTS: usize = 64;
@@ -57,8 +55,12 @@ pub(super) struct Slot {
 /// A team's members, and the slot through which its running algorithm reaches them.
 pub(in crate::job) struct Line {
     members: Members,
-    slot: Mutex<Slot>,
+    slot: RefCell<Slot>,
 }
+
+// SAFETY: only `Teams` and the algorithms that it resumes use the slot, and so only the one thread that has
+// the endpoint. A mutex in its place would take a fifth of a short collective's time.
+unsafe impl Sync for Line {}
 
 /// The long sends that have been started, and whom each is to.
 #[derive(Default)]
@@ -91,15 +93,15 @@ pub(super) fn segments(bytes: &mut [u8], length: usize) -> impl Iterator<Item = 
 
 impl Line {
     pub fn new(members: Members) -> Self {
-        Self { members, slot: Mutex::default() }
+        Self { members, slot: RefCell::default() }
     }
 
     #[inline]
-    pub(super) fn slot(&self) -> MutexGuard<'_, Slot> {
-        lock(&self.slot)
+    pub(super) fn slot(&self) -> RefMut<'_, Slot> {
+        self.slot.borrow_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_step(&self, step: Step) -> impl Future<Output = ()> {
         let earlier = self.slot().step.replace(step);
         debug_assert!(earlier.is_none(), "the previous step has been carried out");
@@ -176,7 +178,7 @@ impl Line {
     }
 
     /// The length of the block that has been received, and its offer if it is not in the slot.
-    #[inline]
+    #[inline(always)]
     fn received(&self, from: usize) -> Result<(usize, Option<Offer>)> {
         self.block_in(&self.slot().incoming, from)
     }

@@ -44,7 +44,7 @@ impl Line {
     async fn combine_at_all(&self, row: Row, values: &mut [u8], op: &impl Combine) -> Result<()> {
         for distance in distances(row.count) {
             let left = row.place & !(2 * distance - 1);
-            let (right, offset) = (left + distance, row.place % distance);
+            let (right, offset) = (left + distance, row.place & (distance - 1));
             // The right block can be short, and its members then answer several of the left.
             let width = distance.min(row.count.saturating_sub(right));
             if row.place >= right {

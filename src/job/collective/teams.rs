@@ -290,17 +290,19 @@ impl TeamState {
         let (Some(line), Some(running)) = (&self.line, &mut self.running) else {
             return Err(Error::NotJoined);
         };
-        let outcome = running.advance(line, &mut self.mail, outbox, algorithm);
-        match (&outcome, &self.aborted) {
-            (Ok(true), _) => (self.finished, self.running) = (self.finished + 1, None),
-            (Ok(false) | Err(Error::RankLost { .. } | Error::Aborted(_)), Some((from, why)))
-                if *from <= self.finished =>
-            {
-                return Err(Error::Aborted(why.clone()));
+        let aborted = self.aborted.as_ref().filter(|(from, _)| *from <= self.finished);
+        match (running.advance(line, &mut self.mail, outbox, algorithm), aborted) {
+            (Ok(true), _) => {
+                self.finished += 1;
+                self.running = None;
+                Ok(true)
             }
-            _ => {}
+            (Ok(false) | Err(Error::RankLost { .. } | Error::Aborted(_)), Some((_, why))) => {
+                Err(Error::Aborted(why.clone()))
+            }
+            (Ok(false), None) => Ok(false),
+            (Err(error), _) => Err(error),
         }
-        outcome
     }
 }
 

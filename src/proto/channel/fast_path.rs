@@ -149,23 +149,31 @@ impl ChannelMut<'_> {
         if is_sent { answer.clear() } else { self.on_handled(now, answer) }
     }
 
-    /// On a connection through shared memory, holds back the receipt that has just been queued, so
-    /// that several leave together. A receipt cannot share a cache line with a lone request, so
-    /// sending it at once would double that request's time. Returns whether the receipt waits.
+    /// As [`Self::finish_lone_request`], if all of the answer is a `receipt` that can wait. On a
+    /// connection through shared memory it is held back, so that several leave together. A receipt
+    /// cannot share a cache line with a lone request, so sending it at once would double that
+    /// request's time. Returns whether it waits.
     #[inline(always)]
-    pub fn let_receipt_wait(&mut self, now: Nanos) -> bool {
-        let Channel { lanes, fast_path, .. } = &mut *self.channel;
+    pub fn let_receipt_wait(&mut self, now: Nanos, receipt: &mut Messages) -> bool {
+        let Channel { lanes, fast_path, state, .. } = &mut *self.channel;
         let (next, back) = (lanes.send.replies.next(), lanes.send.replies.back());
-        if self.connection.ring().is_some()
-            && back == next.max(fast_path.receipts_end) + 1
-            && back - next < MAX_WAITING_RECEIPTS
-        {
-            fast_path.receipts_end = back;
-            if back == next + 1 {
-                fast_path.receipts_due_at = now + MAX_RECEIPT_WAIT;
-            }
+        let may_wait = self.connection.ring().is_some()
+            && matches!(state, State::Open)
+            && back == next.max(fast_path.receipts_end)
+            && back + 1 - next < MAX_WAITING_RECEIPTS;
+        let Some(cell) = receipt.only_cell().filter(|_| may_wait) else {
+            self.finish_lone_request(now, receipt, None);
+            return false;
+        };
+        lanes.receive.requests.end_loan(1);
+        lanes.send.replies.push(cell);
+        receipt.clear();
+        fast_path.receipts_end = back + 1;
+        if back == next {
+            fast_path.receipts_due_at = now + MAX_RECEIPT_WAIT;
         }
-        fast_path.receipts_end == back
+        self.channel.on_consumed(now);
+        true
     }
 
     /// Ends the handling of a lone answer.
@@ -176,9 +184,10 @@ impl ChannelMut<'_> {
         channel.on_consumed(now);
         // If every request has been sent and answered, none will be left, and no check can fail.
         let requests = &channel.lanes.send.requests;
-        let can_defer = confirmation.are_all && confirmation.are_sound && requests.next() == requests.back()
-    // The program may be waiting to have its memory back.
-    && (confirmation.are_short || !requests.has_borrowed());
+        let is_settled = confirmation.are_all && requests.next() == requests.back();
+        // The program may be waiting to have its memory back.
+        let is_owned = confirmation.are_short || !requests.has_borrowed();
+        let can_defer = is_settled && is_owned && confirmation.are_sound;
         match &mut channel.fast_path.deferred {
             Some(deferred) if can_defer => {
                 deferred.confirmed = confirmation.requests;
