@@ -107,6 +107,18 @@ def converse(listener, port, client, target):
     return results
 
 
+def crowd(listener, port):
+    """Returns whether 256 connections at once are served, one more is refused, and a later one is served."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(256):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
+            stack.enter_context(listener.accept()[0])
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as extra:
+            is_refused = read_all(extra) == (b"", True)
+    time.sleep(1)
+    return is_refused and converse(listener, port, ask, answer_and_end) == [(ANSWER, False), None]
+
+
 CASES = [
     ("the target answers and closes", 100, ask, answer_and_close, [(ANSWER, True), None]),
     ("the target ends its answer first", 100, ask, answer_and_end, [(ANSWER, False), None]),
@@ -132,7 +144,9 @@ def main():
                 ]
                 print(f"{name}: of {rounds}, {counts[0]} are right directly and {counts[1]} through the tunnel")
                 is_right &= counts == [rounds, rounds]
-    sys.exit(not is_right)
+            is_refused = crowd(listener, near)
+            print(f"a connection too many is refused: {is_refused}")
+    sys.exit(not (is_right and is_refused))
 
 
 main()

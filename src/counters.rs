@@ -24,6 +24,8 @@ pub struct Counters {
     pub send_calls: u64,
     /// Times that a peer was asked what it has received, or whether it is alive.
     pub probes_sent: u64,
+    /// Bytes of requests and replies that are queued or on their way now, counted in whole cells.
+    pub queued_bytes: u64,
     /// What was thrown away, by cause.
     pub drops: Drops,
     /// The smoothed round trip, once measured. For an endpoint, the mean over its peers.
@@ -69,6 +71,7 @@ impl Counters {
         self.datagrams_received += other.datagrams_received;
         self.send_calls += other.send_calls;
         self.probes_sent += other.probes_sent;
+        self.queued_bytes += other.queued_bytes;
         self.drops.damaged += other.drops.damaged;
         self.drops.malformed += other.drops.malformed;
         self.drops.stale += other.drops.stale;

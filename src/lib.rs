@@ -33,6 +33,7 @@
 //!   authenticates peers.
 //! - [`rpc`], [`job`] and [`splitc`] are layers on that API: remote calls, parallel jobs with
 //!   collectives, and global memory. They can share one endpoint.
+//! - [`publish`] sends each message to many subscribers, of which none holds up the others.
 //! - [`sim`] is a seeded faulty network for tests.
 //! - [`cell`] is the 53-byte unit that everything travels in.
 
@@ -53,6 +54,7 @@ mod mapping;
 mod peer;
 mod pool;
 mod proto;
+pub mod publish;
 mod record;
 mod route;
 pub mod rpc;
@@ -70,9 +72,9 @@ pub use borrowed::Borrowed;
 pub use bytemuck;
 pub use counters::{Counters, Drops};
 pub use endpoint::{
-    Args, Body, Builder, Clock, Context, Endpoint, EndpointGuard, Error, Event, Failure, Outcome,
-    Payload, Reply, ReplyId, Request, RequestId, Result, Returned, SharedEndpoint, State, Wait,
-    Waiter,
+    Args, Body, Builder, Clock, Closing, Context, Endpoint, EndpointGuard, Error, Event, Failure,
+    Outcome, Payload, Reply, ReplyId, Request, RequestId, Result, Returned, SharedEndpoint, State,
+    Wait, Waiter,
 };
 pub use key::{
     Clients, Identity, Key, ParseClientsError, ParseKeyError, ParsePublicKeyError, PublicKey,

@@ -159,6 +159,9 @@ pub enum Cause {
     /// [budget](crate::Builder::reply_budget_bytes) for those was used up.
     #[error("the peer took none of its replies for 10 s, while memory for them was short")]
     Stalled,
+    /// An async client has given a call up, to make it at another server. No connection ends for this.
+    #[error("the peer's program has stopped polling")]
+    NotPolling,
     /// The peer is of a later release, and has refused the connection for a reason that this release
     /// does not know.
     #[error("the peer refused the connection, for a reason that this release does not know")]

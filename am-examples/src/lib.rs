@@ -1,6 +1,7 @@
 //! What several of the example programs share.
 
 pub mod calculator;
+pub mod name;
 pub mod tcp;
 
 use std::time::Duration;

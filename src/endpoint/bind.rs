@@ -1,7 +1,7 @@
 //! Making an endpoint out of a builder.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
 
 use super::builder::{BASE_WINDOW_CELLS, Builder};
@@ -12,7 +12,7 @@ use super::outgoing::Answers;
 use super::peers::Peers;
 use super::sharing::new_door;
 use super::{Endpoint, resolve};
-use crate::io::{Transport, Udp, on_host};
+use crate::io::{Port, Transport, Udp, on_host};
 use crate::logging;
 use crate::pool::Pool;
 use crate::proto::{Config, Member, Protocol};
@@ -35,6 +35,23 @@ impl Builder {
             return self.bind_simulated(&network, address);
         }
         let udp = self.bind_udp(address)?;
+        self.serve_on(udp)
+    }
+
+    /// Takes a socket that is bound already, such as one from systemd. Its owner can keep it open from one
+    /// server to the next, and what arrives between the two then waits in it. Only one server at a time may
+    /// use the socket.
+    ///
+    /// # Errors
+    /// As for [`bind`](Self::bind), and [`Error::Io`](crate::Error::Io) if it is no UDP socket, is not bound or
+    /// is connected.
+    pub fn bind_socket(&mut self, socket: UdpSocket) -> Result<Endpoint> {
+        self.validate()?;
+        let udp = self.add_xdp(Udp::bind(Port::Socket(socket), self.receive_buffer_bytes)?)?;
+        self.serve_on(udp)
+    }
+
+    fn serve_on(&mut self, udp: Udp) -> Result<Endpoint> {
         let accepts = self.accepts_connections.unwrap_or(true);
         let door = if accepts { new_door()? } else { 0 };
         self.assemble_on_host(udp, door, Arc::new(System::new()), None, accepts)
@@ -59,8 +76,12 @@ impl Builder {
 
     fn bind_udp(&self, address: impl ToSocketAddrs) -> Result<Udp> {
         self.validate()?;
-        #[cfg_attr(not(feature = "xdp"), expect(unused_mut))]
-        let mut udp = bind_first(address, |address| Udp::bind(address, self.receive_buffer_bytes))?;
+        let bind = |address| Udp::bind(Port::Address(address), self.receive_buffer_bytes);
+        self.add_xdp(bind_first(address, bind)?)
+    }
+
+    #[cfg_attr(not(feature = "xdp"), expect(unused_mut))]
+    fn add_xdp(&self, mut udp: Udp) -> Result<Udp> {
         #[cfg(feature = "xdp")]
         self.xdp.iter().try_for_each(|interface| udp.use_xdp(interface))?;
         Ok(udp)

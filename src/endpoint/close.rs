@@ -1,20 +1,18 @@
 //! Ending connections: closing, disconnecting, and dropping the endpoint.
 
-use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
 use super::Endpoint;
-use super::error::{Error, Result};
+use super::closing::Closing;
+use super::error::Result;
 use crate::logging::log_now;
 use crate::peer::{Cause, Peer};
 use crate::proto::{Channel, ChannelMut};
-use crate::time::{NEVER, Nanos, SECOND, nanos};
+use crate::time::{Nanos, SECOND, nanos};
 
-/// A dropped endpoint gives up on a peer that has taken nothing for this long.
-const STALL_TIME: Nanos = SECOND;
-/// About how many peers the layers are asked about for each busy poll of a close.
-const ASKED_PER_POLL: usize = 64;
+/// An endpoint that is leaving gives up on a peer that has taken nothing for this long.
+pub(super) const STALL_TIME: Nanos = SECOND;
 
 impl Endpoint {
     /// Closes a connection once both sides have handled all that the other has sent, polling
@@ -30,7 +28,7 @@ impl Endpoint {
     pub fn close(&mut self, peer: Peer) -> Result<()> {
         let mut all = self.engine.lock().protocol.with_channels(peer);
         all.retain(|&other| other == peer || self.peers.get(other).is_some());
-        let closed = self.close_each(&all);
+        let closed = Closing::new(self, all.clone(), None).finish(self);
         all.iter().try_for_each(|&each| self.report_returned(Some(each))).and(closed)?;
         let has_failed = |each: &Peer| {
             let departure = self.peers.departures.of(*each);
@@ -46,10 +44,19 @@ impl Endpoint {
     /// [`Error::Returned`] with any requests that were not confirmed, [`Error::TimedOut`], and
     /// [`Error::Io`] if the socket is broken.
     pub fn close_all(&mut self) -> Result<()> {
+        Closing::new(self, self.all_peers(), None).wait(self)
+    }
+
+    /// Starts to close every connection, for a program that is leaving and must not be held up. A peer that
+    /// takes nothing for a second is disconnected: at any time if it has all that it was sent, and otherwise
+    /// once `grace` is over. With less than a second of `grace` that time is shorter, down to 0.25 s.
+    pub fn start_leaving(&mut self, grace: Duration) -> Closing {
+        Closing::new(self, self.all_peers(), Some(nanos(grace)))
+    }
+
+    fn all_peers(&self) -> Vec<Peer> {
         let connected = self.peers.iter().map(|state| state.peer);
-        let peers = Vec::from_iter(connected.chain(self.peers.departures.under_way()));
-        let closed = self.close_each(&peers);
-        self.report_returned(None).and(closed)
+        connected.chain(self.peers.departures.under_way()).collect()
     }
 
     /// Starts to [close](Self::close), for a program that must not wait. Later polls finish it, and
@@ -57,70 +64,23 @@ impl Endpoint {
     /// [`before_close`](crate::Builder::before_close) handlers.
     pub fn start_close(&mut self, peer: Peer) {
         let all = self.engine.lock().protocol.with_channels(peer);
+        self.dispatcher.on_closing(&all);
         self.change_channels(&all, |channel| channel.close());
     }
 
     /// Ends a connection or a channel at once, and runs no more of its requests. The next poll
     /// returns the unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
-        let all = self.engine.lock().protocol.with_channels(peer);
-        self.change_channels(&all, |channel| channel.abandon(Cause::Closed));
-        for peer in all.into_iter().rev() {
-            if let Some(state) = self.peers.get_mut(peer).filter(|state| !state.is_disconnected) {
-                state.is_disconnected = true;
-                self.engine.lock().protocol.serve_first(peer);
-            }
-        }
-    }
-
-    fn close_each(&mut self, peers: &[Peer]) -> Result<()> {
-        let (mut open, mut left) = (peers.to_vec(), peers.to_vec());
-        let mut have_all_departed = |endpoint: &mut Self| {
-            while left.pop_if(|peer| endpoint.peers.has_departed(*peer)).is_some() {}
-            Ok(left.is_empty())
-        };
-        let mut polls = 0;
-        let deadline = self.clock.now() + nanos(self.close_timeout);
-        let closed = self.drive(deadline, |endpoint, was_busy| {
-            // Asking about all peers after each busy poll would take time that grows with their square.
-            polls += 1;
-            if !was_busy || polls * ASKED_PER_POLL >= open.len() {
-                endpoint.close_ready(&mut open);
-                polls = 0;
-            }
-            have_all_departed(endpoint)
-        });
-        match closed {
-            Err(Error::TimedOut) => {}
-            outcome => return outcome,
-        }
-        let mut is_done = true;
-        self.change_channels(peers, |channel| {
-            is_done &= channel.is_all_but_closed();
-            channel.abandon(Cause::Closed);
-        });
-        self.drive(NEVER, |endpoint, _| have_all_departed(endpoint))?;
-        if is_done { Ok(()) } else { Err(Error::TimedOut) }
-    }
-
-    /// Starts closing those of `open` that the layers are done with, and leaves the others in it.
-    /// The channels of a connection start together, as a layer may use them for one another.
-    fn close_ready(&mut self, open: &mut Vec<Peer>) {
-        if open.is_empty() {
-            return;
-        }
-        let mut held = HashSet::new();
-        for &peer in open.iter() {
-            let connection = self.peers.get(peer).map(|state| state.connection);
-            held.extend(connection.filter(|_| !self.dispatcher.may_close(peer)));
-        }
-        let is_held = |peer| self.connection_of(peer).is_some_and(|it| held.contains(&it));
-        let ready = Vec::from_iter(open.extract_if(.., |peer| !is_held(*peer)));
-        self.change_channels(&ready, |channel| channel.close());
+        self.dispatcher.context.disconnects.push(peer);
+        self.dispatcher.apply_disconnects(&mut self.engine.lock());
     }
 
     /// Applies `change` to the channels that `peers` still have, after what was staged for them.
-    fn change_channels(&mut self, peers: &[Peer], mut change: impl FnMut(&mut ChannelMut<'_>)) {
+    pub(super) fn change_channels(
+        &mut self,
+        peers: &[Peer],
+        mut change: impl FnMut(&mut ChannelMut<'_>),
+    ) {
         self.flush();
         let mut engine = self.engine.lock();
         for &peer in peers {
@@ -174,6 +134,8 @@ impl Drop for Endpoint {
         if self.engine.is_inherited() {
             return;
         }
+        self.dispatcher.apply_disconnects(&mut self.engine.lock());
+        self.dispatcher.on_closing(&Vec::from_iter(self.peers()));
         self.flush();
         let lingered = self.linger();
         self.change_channels(&self.channels(|channel| channel.is_first()), |channel| {

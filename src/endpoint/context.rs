@@ -51,6 +51,8 @@ pub struct Context {
     pub(super) waiting_at: Option<&'static Location<'static>>,
     /// What layers have returned since the wake handlers last ran.
     pub(super) returned_by_layers: Vec<Returned>,
+    /// The peers that are to be disconnected when the running handler has returned.
+    pub(super) disconnects: Vec<Peer>,
     waker: Waker,
     unread: UnreadReturns,
 }
@@ -77,6 +79,7 @@ impl Context {
             stops,
             waiting_at: None,
             returned_by_layers: Vec::new(),
+            disconnects: Vec::new(),
             post_cells,
             waker,
             unread: UnreadReturns::default(),
@@ -137,6 +140,17 @@ impl Context {
     #[inline]
     pub fn excess_bytes(&self, peer: Peer) -> usize {
         self.peers.get(peer).map_or(0, |state| state.excess_cells() * PAYLOAD_BYTES)
+    }
+
+    /// [Disconnects](crate::Endpoint::disconnect) a peer when the running handler has returned, or else at the
+    /// next poll. None of its further requests runs.
+    pub fn disconnect(&mut self, peer: Peer) {
+        if self.peers.get(peer).is_some() {
+            self.disconnects.push(peer);
+            // This ends the current turn, which may be the peer's.
+            self.answers.room = 0;
+            self.waker.wake_by_ref();
+        }
     }
 
     /// Gives back a buffer that a handler has [kept](crate::Builder::on_request_owned), so that a later
@@ -316,6 +330,13 @@ impl Context {
     #[inline]
     pub fn unconfirmed(&self, peer: Peer) -> usize {
         self.peers.get(peer).map_or(0, |state| state.unconfirmed)
+    }
+
+    /// How many requests to `peer` have been confirmed or returned. Together with those that are
+    /// [unconfirmed](Self::unconfirmed), that is the place of the latest among all that it has been sent.
+    #[inline]
+    pub fn confirmed(&self, peer: Peer) -> u64 {
+        self.peers.get(peer).map_or(0, |state| state.confirmed)
     }
 
     /// How many requests this endpoint has accepted for sending, to all peers.

@@ -1,6 +1,7 @@
 //! Binding several endpoints to one address.
 
-use std::net::ToSocketAddrs;
+use std::io;
+use std::net::{ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
 
 use super::Endpoint;
@@ -8,7 +9,7 @@ use super::bind::bind_first;
 use super::builder::Builder;
 use super::error::{Error, Result};
 use super::sharing::new_door;
-use crate::io::Udp;
+use crate::io::{Port, Udp};
 use crate::key::Key;
 use crate::proto::{Member, STEERING_BYTE};
 use crate::runtime::{Host, System};
@@ -23,7 +24,6 @@ impl Endpoint {
     ///   [`encrypt`](Builder::encrypt).
     /// - Keep all of them until the server ends. One that is dropped still gets its share of new
     ///   clients, who then hear nothing, and the first is needed to admit any.
-    /// - A client that has died may be noticed only at the [peer timeout](Builder::peer_timeout).
     ///
     /// ```
     /// # #[cfg(target_os = "linux")] {
@@ -45,9 +45,50 @@ impl Endpoint {
         address: impl ToSocketAddrs,
     ) -> Result<Vec<Self>> {
         let mut builders = Vec::from_iter(builders.into_iter().take(Member::MAX + 1));
+        if let [only] = &mut builders[..] {
+            return Ok(vec![only.bind(address)?]);
+        }
+        Self::form_group(builders, |buffers| {
+            bind_first(address, |address| {
+                Udp::bind_group(Port::Address(address), buffers, STEERING_BYTE)
+            })
+        })
+    }
+
+    /// As [`bind_group`](Self::bind_group), at the address of a socket that is
+    /// [bound already](Builder::bind_socket). The first endpoint gets that socket.
+    ///
+    /// # Errors
+    /// As for `bind_group` and `bind_socket`. Linux lets more than one endpoint join only a socket that this
+    /// process's user owns.
+    pub fn bind_group_socket(
+        builders: impl IntoIterator<Item = Builder>,
+        socket: UdpSocket,
+    ) -> Result<Vec<Self>> {
+        let mut builders = Vec::from_iter(builders.into_iter().take(Member::MAX + 1));
+        if let [only] = &mut builders[..] {
+            return Ok(vec![only.bind_socket(socket)?]);
+        }
+        Self::form_group(builders, |buffers| {
+            Udp::bind_group(Port::Socket(socket), buffers, STEERING_BYTE).map_err(|error| {
+                if error.kind() != io::ErrorKind::AddrInUse {
+                    return error;
+                }
+                io::Error::new(
+                    error.kind(),
+                    "a group can join only a socket that its own user has made",
+                )
+            })
+        })
+    }
+
+    /// `bind` gets the size of each member's receive buffer.
+    fn form_group(
+        mut builders: Vec<Builder>,
+        bind: impl FnOnce(&[usize]) -> io::Result<Vec<Udp>>,
+    ) -> Result<Vec<Self>> {
         let refuse = |why: &str| Err(Error::Config(why.into()));
-        match &mut builders[..] {
-            [only] => return Ok(vec![only.bind(address)?]),
+        match &builders[..] {
             all if !(1..=Member::MAX).contains(&all.len()) => {
                 return refuse("a group has from 1 to 256 endpoints");
             }
@@ -67,8 +108,7 @@ impl Endpoint {
             all => all.iter().try_for_each(Builder::validate)?,
         }
         let buffers = Vec::from_iter(builders.iter().map(|builder| builder.receive_buffer_bytes));
-        let sockets =
-            bind_first(address, |address| Udp::bind_group(address, &buffers, STEERING_BYTE))?;
+        let sockets = bind(&buffers)?;
         // Cookies expire by the clock, so the members must have the same one.
         let host: Arc<dyn Host> = Arc::new(System::new());
         // The first member names the doors of all, so they differ only as its cookies do.

@@ -5,6 +5,7 @@ mod bind;
 mod builder;
 mod clock;
 mod close;
+mod closing;
 mod connect;
 mod context;
 mod departures;
@@ -35,6 +36,7 @@ use std::{fmt, io};
 pub use args::{Args, ReplyId, RequestId};
 pub use builder::Builder;
 pub use clock::Clock;
+pub use closing::Closing;
 pub use context::Context;
 pub use error::{Error, Result};
 pub use handlers::{Event, Reply, Request};
@@ -57,7 +59,7 @@ use crate::runtime::{Idler, SharedEngine, Waiting};
 /// Handlers run only inside calls that poll or wait. An endpoint dereferences to its [`Context`],
 /// which has what handlers can do too, such as `endpoint[key]`. It can move to another thread.
 ///
-/// Dropping it runs no handler. It waits while the peers receive what was sent, and tells them that it
+/// Dropping it runs no handler of a message. It waits while the peers receive what was sent, and tells them that it
 /// has gone. It gives up on a peer that has taken nothing for a second, and on all at the
 /// [close timeout](Builder::close_timeout). [`close_all`](Self::close_all) also confirms that they
 /// handled it.

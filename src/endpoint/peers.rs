@@ -30,7 +30,7 @@ pub(super) struct PeerState {
     pub max_message_bytes: usize,
     /// Requests whose answers have not been handled, staged ones included.
     pub unconfirmed: usize,
-    confirmed: u64,
+    pub confirmed: u64,
     /// How many requests had been made at the last hand-over.
     handed_over: u64,
     /// The cells of those that the protocol has. It is never below the request lane's own count.

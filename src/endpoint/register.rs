@@ -24,6 +24,11 @@ impl Builder {
         self.states.find()
     }
 
+    /// The value behind `key`, if that is this builder's.
+    pub fn state_mut<T: 'static>(&mut self, key: State<T>) -> Option<&mut T> {
+        self.states.get_mut(key)
+    }
+
     /// Runs `handler` for each request to `id`.
     ///
     /// If it panics, the request goes back to its sender and the endpoint carries on.
@@ -166,6 +171,16 @@ impl Builder {
         handler: impl FnMut(&mut Context, Peer) -> bool + Send + 'static,
     ) -> &mut Self {
         self.handlers.closes.push(Box::new(handler));
+        self
+    }
+
+    /// Lets a layer queue what it is holding back for a peer. `handler` runs just before any kind of close
+    /// stops requests to that peer, and also when the endpoint is dropped. There can be any number of these.
+    pub fn on_closing(
+        &mut self,
+        handler: impl FnMut(&mut Context, Peer) + Send + 'static,
+    ) -> &mut Self {
+        self.handlers.closings.push(Box::new(handler));
         self
     }
 

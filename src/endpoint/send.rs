@@ -6,7 +6,7 @@ use super::error::{Error, Result};
 use super::payload::Payload;
 use crate::peer::Peer;
 use crate::proto::Channel;
-use crate::time::NEVER;
+use crate::time::{NEVER, Nanos};
 use crate::wire::Burst;
 
 /// A batch goes out by itself once it fills one send call.
@@ -14,7 +14,7 @@ const FULL_BATCH_CELLS: usize = Burst::FULL_CELLS;
 
 impl Endpoint {
     /// Sends a request, which is on the wire when this returns. While the peer's window is full
-    /// it polls, so handlers may run.
+    /// it polls, so handlers may run. [`Wait::request`](crate::Wait::request) does that with a timeout.
     ///
     /// A request that is accepted either runs once or comes back as [`Returned`](crate::Returned).
     ///
@@ -31,7 +31,7 @@ impl Endpoint {
     ) -> Result<()> {
         let bytes = A::as_bytes(&args);
         if self.stage(peer, id, bytes, 0).is_err() {
-            self.stage_when_room(peer, id, bytes)?;
+            self.stage_when_room(peer, id, bytes, NEVER)?;
         }
         self.wait_sent(peer)
     }
@@ -81,7 +81,7 @@ impl Endpoint {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        if self.stage_when_room(peer, id, A::as_bytes(&args))? >= FULL_BATCH_CELLS {
+        if self.stage_when_room(peer, id, A::as_bytes(&args), NEVER)? >= FULL_BATCH_CELLS {
             self.flush_staged();
         }
         Ok(())
@@ -144,7 +144,7 @@ impl Endpoint {
         id: RequestId<A>,
         payload: impl Payload,
     ) -> Result<()> {
-        self.wait_for_room(peer, id, payload.length())?;
+        self.wait_for_room(peer, id, payload.length(), NEVER)?;
         if self.peers.stage_allowed(peer, id.number(), payload) >= FULL_BATCH_CELLS {
             self.flush_staged();
         }
@@ -166,17 +166,18 @@ impl Endpoint {
 
     /// Returns how many cells are now staged for the peer.
     #[inline(always)]
-    fn stage_when_room<A: ?Sized>(
+    pub(super) fn stage_when_room<A: ?Sized>(
         &mut self,
         peer: Peer,
         id: RequestId<A>,
         bytes: &[u8],
+        deadline: Nanos,
     ) -> Result<usize> {
         loop {
             if let Some(staged) = self.peers.stage(peer, id.number(), bytes) {
                 return Ok(staged);
             }
-            self.wait_for_room(peer, id, bytes.len())?;
+            self.wait_for_room(peer, id, bytes.len(), deadline)?;
         }
     }
 
@@ -186,11 +187,14 @@ impl Endpoint {
         peer: Peer,
         id: RequestId<A>,
         bytes: usize,
+        deadline: Nanos,
     ) -> Result<()> {
         loop {
             match self.make_room(peer, id, bytes, 0) {
                 Err(Error::Full) => {
-                    self.wait().on(peer).keep_returned().until(|context| context.has_room(peer))?
+                    let mut wait = self.wait().on(peer).keep_returned();
+                    wait.deadline = deadline;
+                    wait.until(|context| context.has_room(peer))?
                 }
                 // This wait fails with the same error, once the peer's requests have all come back.
                 Err(Error::Disconnected { .. }) => {
@@ -207,6 +211,11 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Io`] if the socket is broken.
     pub fn wait_sent(&mut self, peer: Peer) -> Result<()> {
+        self.wait_sent_until(peer, NEVER)
+    }
+
+    #[inline(always)]
+    pub(super) fn wait_sent_until(&mut self, peer: Peer, deadline: Nanos) -> Result<()> {
         let mut engine = self.engine.lock();
         if self.peers.has_staged() {
             self.dispatcher.flush(&mut engine);
@@ -215,7 +224,7 @@ impl Endpoint {
             return Ok(());
         };
         drop(engine);
-        self.drive(NEVER, |endpoint, _| {
+        self.drive(deadline, |endpoint, _| {
             let has_left = |channel: &Channel| channel.has_sent(end);
             Ok(endpoint.engine.lock().protocol.channel(peer).is_none_or(has_left))
         })

@@ -5,6 +5,7 @@ use std::panic::Location;
 use std::time::Duration;
 
 use super::Endpoint;
+use super::args::{Args, RequestId};
 use super::context::Context;
 use super::error::{Error, Result};
 use crate::io::Spin;
@@ -164,7 +165,7 @@ impl Endpoint {
 pub struct Wait<'a> {
     endpoint: &'a mut Endpoint,
     peer: Option<Peer>,
-    deadline: Nanos,
+    pub(super) deadline: Nanos,
     reports_returned: bool,
 }
 
@@ -212,6 +213,25 @@ impl Wait<'_> {
         });
         endpoint.waiting_at = None;
         outcome
+    }
+
+    /// As [`Endpoint::request`], but waits for room in the peer's window only until the timeout. A request
+    /// that has been accepted by then, and is still not on the wire, leaves with later polls.
+    ///
+    /// # Errors
+    /// [`Error::TimedOut`], which means that the request was not accepted. Otherwise as for `request`.
+    pub fn request<A: Args + ?Sized>(
+        self,
+        peer: Peer,
+        id: RequestId<A>,
+        args: A::Value<'_>,
+    ) -> Result<()> {
+        let (endpoint, deadline, bytes) = (self.endpoint, self.deadline, A::as_bytes(&args));
+        endpoint.stage_when_room(peer, id, bytes, deadline)?;
+        match endpoint.wait_sent_until(peer, deadline) {
+            Err(Error::TimedOut) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Polls until every request, or every request to the chosen peer, has been handled, and the

@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 use std::task::Waker;
 use std::time::Duration;
 
-pub(crate) use udp::Udp;
+pub(crate) use udp::{Port, Udp};
 
 use crate::record::Record;
 use crate::route::{DatagramSink, Fault, Route};

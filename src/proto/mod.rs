@@ -273,10 +273,16 @@ impl Protocol {
 
     /// The counters of one channel, with the round trip of its connection.
     pub fn peer_counters(&self, peer: Peer) -> Option<Counters> {
-        let counters = self.channel(peer)?.counters;
+        let channel = self.channel(peer)?;
+        let counters = Counters { queued_bytes: channel.queued_bytes(), ..channel.counters };
         let round_trip =
             self.table.connection(peer.index()).path().and_then(|path| path.pipe.round_trip());
         Some(Counters { round_trip: round_trip.map(Duration::from_nanos), ..counters })
+    }
+
+    /// How long `peer`, which is known, can take to answer a probe.
+    pub fn time_to_answer(&self, peer: Peer) -> Nanos {
+        self.table.connection(peer.index()).time_to_answer()
     }
 
     /// The counters of all channels, past and present.

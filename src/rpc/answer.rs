@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::codec::{Flaw, Schema};
-use super::error::Error;
+use super::error::{Error, Refusal};
 use super::wire::{AnswerCode, HEADER_BYTES, NUMBER_BYTES, is_one_way};
 
 const MAX_REASON_BYTES: usize = 1000;
@@ -46,8 +46,10 @@ impl Answer {
         Self::with_reason(AnswerCode::InvalidResult, reason)
     }
 
-    pub(super) fn refused(reason: &str) -> Self {
-        Self::with_reason(AnswerCode::Refused, reason)
+    pub(super) fn refused(kind: Refusal, reason: &str) -> Self {
+        let mut answer = Self::with_reason(AnswerCode::Refused, reason);
+        answer.message.insert(HEADER_BYTES, kind as u8);
+        answer
     }
 
     pub(super) fn draining() -> Self {
@@ -66,12 +68,11 @@ impl Answer {
     }
 
     /// The answer for which a caller sees `error`, or the nearest that there is.
-    #[cfg(feature = "tokio")]
     pub(super) fn of_error(error: &Error) -> Self {
         match error {
             Error::InvalidArguments { reason } => Self::invalid_arguments(reason),
             Error::InvalidResult { reason } => Self::invalid_result(reason),
-            Error::Refused { reason } => Self::refused(reason),
+            Error::Refused { kind, reason } => Self::refused(*kind, reason),
             Error::Failed { reason } => Self::failed(reason),
             Error::Panicked => Self::bare(AnswerCode::Panicked),
             other => Self::failed(&other.to_string()),
@@ -110,8 +111,9 @@ impl Answer {
 
 /// The error for an answer that is a failure, or is of a kind that its call cannot have.
 #[cold]
-pub(super) fn error_of(code: AnswerCode, value: &[u8]) -> Error {
+pub(super) fn error_of(code: AnswerCode, mut value: &[u8]) -> Error {
     use AnswerCode::*;
+    let kind = if code == Refused { value.split_off_first().copied() } else { None };
     let reason = String::from_utf8_lossy(&value[..value.len().min(MAX_REASON_BYTES)]).into_owned();
     match code {
         InvalidArguments => Error::InvalidArguments { reason },
@@ -119,7 +121,7 @@ pub(super) fn error_of(code: AnswerCode, value: &[u8]) -> Error {
         Done | Item | End | Accepted | Credit => {
             Error::invalid_result("an answer has come that does not belong to such a call")
         }
-        Refused => Error::Refused { reason },
+        Refused => Error::Refused { kind: Refusal::of_byte(kind.unwrap_or(0)), reason },
         Failed => Error::Failed { reason },
         Draining => Error::Draining,
         Busy => Error::Busy,

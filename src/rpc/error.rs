@@ -73,6 +73,8 @@ pub enum Error {
     #[error("the call was refused: {reason}")]
     #[non_exhaustive]
     Refused {
+        /// What sort of reason it is.
+        kind: Refusal,
         /// The reason that the interceptor or the layer gave.
         reason: String,
     },
@@ -105,6 +107,28 @@ pub enum Error {
         /// How many calls and streams were still under way.
         calls: usize,
     },
+}
+
+/// What sort of reason a call was [refused](Error::Refused) for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// Only the text says.
+    #[default]
+    Other = 0,
+    /// There is too much to do. The same call may succeed later, or at another server.
+    Overloaded = 1,
+    /// The caller has not shown who it is, as with a missing or wrong token.
+    Unauthenticated = 2,
+    /// The caller is known, and may not do this.
+    Forbidden = 3,
+}
+
+impl Refusal {
+    pub(super) fn of_byte(byte: u8) -> Self {
+        let all = [Self::Overloaded, Self::Unauthenticated, Self::Forbidden];
+        all.into_iter().find(|&kind| kind as u8 == byte).unwrap_or_default()
+    }
 }
 
 impl Error {

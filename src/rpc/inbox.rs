@@ -36,6 +36,9 @@ struct State {
     /// The items and bytes that have been read since credit was last given.
     read: (u32, usize),
     is_accepted: bool,
+    /// Its call may be taken from a server that hangs, to be made again.
+    #[cfg(feature = "tokio")]
+    is_movable: bool,
     has_ended: bool,
     /// The reader gets this once, after the items.
     error: Option<Box<Error>>,
@@ -130,6 +133,12 @@ impl Inbox {
         wake(state);
     }
 
+    #[cfg(feature = "tokio")]
+    pub fn is_movable(&self) -> bool {
+        let state = lock(&self.state);
+        state.is_movable && !state.is_accepted && state.received == 0
+    }
+
     pub fn has_ended(&self) -> bool {
         lock(&self.state).has_ended
     }
@@ -137,6 +146,14 @@ impl Inbox {
 
 /// The reader's end.
 impl Inbox {
+    #[cfg(feature = "tokio")]
+    pub fn new(is_movable: bool) -> Self {
+        Self {
+            state: Mutex::new(State { is_movable, ..State::default() }),
+            number: u32::MAX.into(),
+        }
+    }
+
     pub fn is_ready(&self) -> bool {
         let state = lock(&self.state);
         state.has_ended || !state.items.is_empty()

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::error::Error;
+use super::error::{Error, Refusal};
 use super::metadata::Metadata;
 use crate::unwind::shielded;
-use crate::{Clock, Peer, PublicKey};
+use crate::{Clock, Context, Peer, PublicKey};
 
 /// A timeout travels in whole milliseconds, rounded up. So a caller gives up, and cancels, a little
 /// before the deadline that its server has.
@@ -19,12 +19,12 @@ const DEADLINE_MARGIN: Duration = Duration::from_millis(3);
 /// `&mut CallInfo` is an interceptor that has only [`before`](Self::before).
 ///
 /// ```
-/// use amcell::rpc::{CallInfo, Interceptor};
+/// use amcell::rpc::{CallInfo, Interceptor, Refusal};
 ///
 /// fn require_token(token: String) -> impl Interceptor {
 ///     move |call: &mut CallInfo| match call.metadata().get("token") {
 ///         Some(given) if given == token => Ok(()),
-///         _ => Err("wrong token".into()),
+///         _ => Err(call.refuse(Refusal::Unauthenticated, "wrong token")),
 ///     }
 /// }
 /// ```
@@ -34,6 +34,7 @@ pub trait Interceptor: Send + Sync + 'static {
     ///
     /// # Errors
     /// A reason refuses the call, which then ends with [`Error::Refused`]. So does a panic.
+    /// [`CallInfo::refuse`] gives the reason a kind.
     fn before(&self, call: &mut CallInfo) -> Result<(), String> {
         let _ = call;
         Ok(())
@@ -64,9 +65,45 @@ pub struct CallInfo {
     pub(super) deadline: Option<Instant>,
     pub(super) metadata: Metadata,
     pub(super) trace: super::trace::Trace,
+    refusal: Refusal,
+    /// Whether it is in the gauge of calls that are under way.
+    #[cfg(feature = "metrics")]
+    pub(super) is_gauged: bool,
 }
 
 impl CallInfo {
+    /// A call whose peer is not known yet, and that has no deadline.
+    #[inline]
+    pub(super) fn new(procedure: &'static str, is_incoming: bool, metadata: Metadata) -> Self {
+        Self {
+            procedure,
+            is_incoming,
+            peer: None,
+            peer_addr: None,
+            peer_identity: None,
+            deadline: None,
+            metadata,
+            trace: Default::default(),
+            refusal: Refusal::Other,
+            #[cfg(feature = "metrics")]
+            is_gauged: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_peer(&mut self, context: &Context, peer: Peer) {
+        self.peer = Some(peer);
+        self.peer_addr = context.peer_addr(peer);
+        self.peer_identity = context.peer_identity(peer);
+    }
+
+    /// The error with which an interceptor refuses this call for a reason of this `kind`.
+    #[must_use = "the call is refused only if `before` returns this"]
+    pub fn refuse(&mut self, kind: Refusal, reason: impl Into<String>) -> String {
+        self.refusal = kind;
+        reason.into()
+    }
+
     /// The procedure, as `Trait.name`.
     pub fn procedure(&self) -> &'static str {
         self.procedure
@@ -124,12 +161,12 @@ impl Interceptors {
     }
 
     /// Runs each `before`, and returns the observation that will run each `after`. If an interceptor
-    /// refuses the call, each `after` runs at once, and the reason is the error.
+    /// refuses the call, each `after` runs at once.
     pub fn begin(
         &self,
         call: &mut CallInfo,
-        start: impl FnOnce() -> (Clock, Instant),
-    ) -> Result<Observation, String> {
+        start: impl FnOnce() -> (Time, Instant),
+    ) -> Result<Observation, Error> {
         let Some(all) = &self.0 else { return Ok(Observation(None)) };
         let (clock, started_at) = start();
         let verdict = shielded(|| all.iter().try_for_each(|each| each.before(call)));
@@ -138,9 +175,27 @@ impl Interceptors {
         match verdict.unwrap_or_else(|| Err("an interceptor panicked".into())) {
             Ok(()) => Ok(observation),
             Err(reason) => {
-                observation.finish(|| Some(Error::Refused { reason: reason.clone() }));
-                Err(reason)
+                let error = Error::Refused { kind: call.refusal, reason };
+                observation.finish_with(Some(&error));
+                Err(error)
             }
+        }
+    }
+}
+
+/// The clock that a call's times are by.
+pub(super) enum Time {
+    Endpoint(Clock),
+    #[cfg(feature = "tokio")]
+    Tokio,
+}
+
+impl Time {
+    fn now(&self) -> Instant {
+        match self {
+            Self::Endpoint(clock) => clock.now(),
+            #[cfg(feature = "tokio")]
+            Self::Tokio => tokio::time::Instant::now().into_std(),
         }
     }
 }
@@ -152,7 +207,7 @@ pub(super) struct Observation(Option<Box<Observed>>);
 struct Observed {
     all: Arc<[Arc<dyn Interceptor>]>,
     call: CallInfo,
-    clock: Clock,
+    clock: Time,
     started_at: Instant,
 }
 

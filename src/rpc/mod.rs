@@ -45,8 +45,11 @@ mod codec;
 mod error;
 mod inbox;
 mod intercept;
+mod list;
 mod mailbox;
 mod metadata;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod procedure;
 mod server;
 mod trace;
@@ -60,18 +63,20 @@ use std::time::Duration;
 
 pub use client::{Call, Handle, Promise, Stream, StreamCall, Ticket, wait_all, wait_any};
 pub use codec::Encoding;
-pub use error::{Error, Result};
+pub use error::{Error, Refusal, Result};
 pub use intercept::{CallInfo, Interceptor};
 pub use metadata::Metadata;
+#[cfg(feature = "metrics")]
+pub use metrics::Metrics;
 pub use server::{Caller, Responder, Sink};
 #[cfg(feature = "tracing")]
 pub use trace::Tracing;
 
 #[doc(inline)]
 pub use crate::__rpc_service as service;
-use crate::{Builder, Context, Endpoint, State};
+use crate::{Builder, Context, Endpoint, Peer, State};
 
-/// What the code from `service!` needs. It is no part of the API.
+/// What the code from `service!`, and the `amcell` command, need. It is no part of the API.
 #[doc(hidden)]
 pub mod __macros {
     pub use serde::de::SeqAccess;
@@ -79,6 +84,7 @@ pub mod __macros {
 
     pub use super::answer::Answer;
     pub use super::codec::{ArgumentReader, Arguments, Kind};
+    pub use super::list::{LIST, Listed};
     pub use super::procedure::Procedure;
     pub use super::server::Later;
 }
@@ -155,19 +161,27 @@ impl Rpc {
         Ok(())
     }
 
+    /// A call that every endpoint with this layer answers when it polls, past all interceptors. It fails with
+    /// [`Error::Draining`] if the peer is shutting down.
+    pub fn ping(self, peer: Peer) -> Call<(), ()> {
+        Call::ping(self, peer)
+    }
+
     /// Shuts the server down: from now on it refuses calls with [`Error::Draining`], which is safe to
-    /// retry. It polls until those under way have been answered, and then
-    /// [closes all connections](Endpoint::close_all).
+    /// retry. It polls until those under way have been answered, and then closes all connections. A client that has
+    /// stopped [does not hold that up](Endpoint::start_leaving).
     ///
     /// # Errors
     /// [`Error::NotDrained`] if calls were still under way after `grace`. They have then been ended
-    /// with [`Error::Failed`]. Otherwise as for `close_all`.
+    /// with [`Error::Failed`]. Otherwise as for [`Endpoint::close_all`].
     pub fn drain(self, endpoint: &mut Endpoint, grace: Duration) -> Result<()> {
         endpoint.state_mut(self.pending)?.start_draining();
+        let began_at = endpoint.now();
         let wait = endpoint.wait().keep_returned().timeout(grace);
         let drained = wait.until(|context| context[self.pending].is_drained());
         let calls = endpoint.with_state(self.pending, server::Pending::cut_all_short)?;
-        let closed = endpoint.close_all();
+        let left = grace.saturating_sub(endpoint.now() - began_at);
+        let closed = endpoint.start_leaving(left).wait(endpoint);
         match drained {
             _ if calls > 0 => Err(Error::NotDrained { calls }),
             Ok(_) | Err(crate::Error::TimedOut) => Ok(closed?),

@@ -1,9 +1,10 @@
 //! What both sides know of a procedure.
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, SeqAccess};
+use serde::ser::SerializeTuple;
 
-use super::codec::{Arguments, Encoding, Kind, Schema};
+use super::codec::{ArgumentReader, Arguments, Encoding, Kind, Schema};
 use crate::RequestId;
 
 /// One procedure of a service. `service!` makes a constant of it.
@@ -16,6 +17,9 @@ pub struct Procedure {
     pub(super) arguments: Schema,
     /// That of its result, or of each item of its stream.
     pub(super) result: Schema,
+    /// The text of each argument, and of the upload and the result.
+    pub(super) declared_arguments: &'static [&'static str],
+    pub(super) declared_types: [&'static str; 2],
 }
 
 impl Procedure {
@@ -26,6 +30,7 @@ impl Procedure {
         handler: &'static str,
         encoding: Encoding,
         kind: Kind,
+        declared_types: [&'static str; 2],
     ) -> Self {
         Self {
             name,
@@ -33,17 +38,57 @@ impl Procedure {
             kind,
             arguments: Schema::of_arguments::<A>(encoding, kind),
             result: Schema::of::<R>(encoding),
+            declared_arguments: A::DECLARED,
+            declared_types,
         }
+    }
+
+    /// A MessagePack procedure that is known only by its `name`, and whose values are any `T` that has been
+    /// read from text. Its arguments are one list, of names and values in turns. It is never freed.
+    #[cfg(feature = "msgpack")]
+    pub fn by_name<T: Serialize + DeserializeOwned>(name: &str, kind: Kind) -> &'static Self {
+        Box::leak(Box::new(Self {
+            name: name.to_owned().leak(),
+            id: RequestId::named(format!("{name}/MessagePack").leak()),
+            kind,
+            arguments: Schema::of_text::<T>(kind),
+            result: Schema::of::<T>(Encoding::MessagePack),
+            declared_arguments: &[],
+            declared_types: ["", ""],
+        }))
+    }
+}
+
+/// The arguments of the layer's own procedures.
+pub(super) struct NoArguments;
+
+impl Arguments for NoArguments {
+    type Tuple = ();
+
+    const NAMES: &[&str] = &[];
+    const DECLARED: &[&str] = &[];
+
+    fn read<'de, S: SeqAccess<'de>>(_: &mut ArgumentReader<S>) -> Result<(), S::Error> {
+        Ok(())
+    }
+
+    fn write<S: SerializeTuple>((): &(), _: &mut S) -> Result<(), S::Error> {
+        Ok(())
     }
 }
 
 /// A procedure that every server has. Its answer follows all answers that were ready before, and says
 /// whether the server is draining.
 pub(super) const PING: &Procedure = {
-    crate::__rpc_shared! { @arguments }
     const KIND: Kind = Kind { is_stream: false, has_upload: false };
     const HANDLER: &str = "amcell.rpc.ping/Postcard";
-    &Procedure::new::<__Arguments, ()>("amcell.rpc.ping", HANDLER, Encoding::Postcard, KIND)
+    &Procedure::new::<NoArguments, ()>(
+        "amcell.rpc.ping",
+        HANDLER,
+        Encoding::Postcard,
+        KIND,
+        ["", ""],
+    )
 };
 
 /// The [`Encoding`] that a service names.
@@ -77,7 +122,7 @@ macro_rules! __rpc_shared {
     (@result $result:ty) => { $result };
 
     // Needs `__Arguments`.
-    (@procedure $service:ident $name:ident $encoding:ident $kind:tt [$($upload:ident)?] [$($result:ty)?]) => {
+    (@procedure $service:ident $name:ident $encoding:ident $kind:tt [$($upload:ident: $item:ty)?] [$($result:ty)?]) => {
         &const {
             $crate::rpc::__macros::Procedure::new::<__Arguments, $crate::__rpc_shared!(@result $($result)?)>(
                 ::core::concat!(::core::stringify!($service), ".", ::core::stringify!($name)),
@@ -87,6 +132,10 @@ macro_rules! __rpc_shared {
                     is_stream: $crate::__rpc_shared!(@is_stream $kind),
                     has_upload: !<[&str]>::is_empty(&[$(::core::stringify!($upload))?]),
                 },
+                [
+                    ::core::concat!($(::core::stringify!($upload), ": ", ::core::stringify!($item))?),
+                    ::core::concat!($(::core::stringify!($result))?),
+                ],
             )
         }
     };
@@ -102,6 +151,9 @@ macro_rules! __rpc_shared {
             type Tuple = ($($type,)*);
 
             const NAMES: &[&str] = &[$(::core::stringify!($arg)),*];
+            const DECLARED: &[&str] = &[$(::core::concat!(
+                ::core::stringify!($arg), ": ", ::core::stringify!($type) $(, " = ", ::core::stringify!($default))?
+            )),*];
 
             #[inline(always)]
             fn read<'de, __List: $crate::rpc::__macros::SeqAccess<'de>>(

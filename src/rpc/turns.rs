@@ -4,6 +4,7 @@
 //! back, and each connection can have one of those. So a client whose calls never end shuts nobody out.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -22,11 +23,28 @@ pub(super) struct ConnectionTurns {
     common: Semaphore,
     /// Is held by the one call that has a reserved place, or waits for one.
     reserved: Arc<Semaphore>,
+    waiting: AtomicUsize,
+}
+
+impl ConnectionTurns {
+    /// How many of its calls wait for a place.
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Ordering::Relaxed)
+    }
+}
+
+/// Counts a call as waiting until it is dropped.
+struct Waiting<'a>(&'a ConnectionTurns);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Default for ConnectionTurns {
     fn default() -> Self {
-        Self { common: Semaphore::new(1), reserved: Arc::new(Semaphore::new(1)) }
+        Self { common: Semaphore::new(1), reserved: Arc::new(Semaphore::new(1)), waiting: 0.into() }
     }
 }
 
@@ -56,6 +74,8 @@ impl Places {
     }
 
     pub async fn take(&self, turns: &ConnectionTurns) -> Place {
+        turns.waiting.fetch_add(1, Ordering::Relaxed);
+        let _waiting = Waiting(turns);
         let common = async {
             let _turn = turns.common.acquire().await.expect("it is never closed");
             Place { _permit: acquire(&self.common).await, _turn: None }

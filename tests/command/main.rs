@@ -3,6 +3,8 @@
 
 mod arguments;
 mod bench;
+mod call;
 mod decode;
+mod health;
 mod rig;
 mod serve;

@@ -8,7 +8,8 @@ use crate::guarantees::read_all;
 const CORE: &str = "time unwind thread logging locator mapping account borrowed pool peer key wire counters record route \
                     proto io runtime sim endpoint";
 /// All that a layer may use besides the crate's root. `unwind` and `mapping` know nothing of endpoints.
-const LAYERS: [(&str, &str); 4] = [
+const LAYERS: [(&str, &str); 5] = [
+    ("publish", "cell unwind"),
     ("rpc", "cell sim unwind"),
     ("transfer", "unwind"),
     ("job", "cell sim transfer unwind"),

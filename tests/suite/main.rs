@@ -9,6 +9,7 @@ mod layering;
 mod models;
 mod modes;
 mod proto;
+mod publish;
 mod rig;
 mod rpc;
 mod splitc;

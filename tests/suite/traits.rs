@@ -43,6 +43,7 @@ const _: &[fn()] = &[
 const _: &[fn()] = &[
     is_shared::<rpc::aio::Client>,
     is_shared::<rpc::aio::Server>,
+    is_shared::<rpc::aio::PeerStatus>,
     is_shared::<rpc::aio::Caller>,
     is_shared::<rpc::aio::Streaming<u8>>,
     is_shared::<rpc::aio::Incoming<u8>>,

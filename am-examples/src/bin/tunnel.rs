@@ -9,7 +9,8 @@
 //! round trip, and holds up only its own stream. Without a key, traffic is open, and anyone who can
 //! reach the far end can reach its target.
 //!
-//! A connection that is reset at one end is reset at the other, after the bytes that came before.
+//! A connection that is reset at one end is reset at the other, after the bytes that came before. Up to
+//! 256 connections are carried at once. A further one waits for a second, and is then reset.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use am_examples::Outcome;
+use am_examples::name::Name;
 use am_examples::tcp::unacknowledged_bytes;
 use amcell::{Builder, Context, Endpoint, Error, Event, Key, Peer, RequestId, State};
 use clap::Parser;
@@ -43,6 +45,8 @@ const RESET_PATIENCE: Duration = Duration::from_secs(10);
 /// How soon to look again at what no event announces: a TCP connection that has found no channel or no
 /// descriptor, and a reset that waits.
 const RETRY_AFTER: Duration = Duration::from_millis(10);
+/// How long TCP connections wait while all channels are in use and none ends.
+const CHANNEL_PATIENCE: Duration = Duration::from_secs(1);
 /// The token of the endpoint and of the listener. A socket's is its descriptor.
 const OTHER: Token = Token(usize::MAX);
 
@@ -65,15 +69,15 @@ enum End {
     Serve {
         #[arg(long, value_parser = address)]
         listen: SocketAddr,
-        #[arg(long, value_parser = address)]
-        target: SocketAddr,
+        #[arg(long, value_parser = Name::new)]
+        target: Name,
     },
     /// The near end: take TCP connections, and forward them to the far end
     Connect {
         #[arg(long, value_parser = address)]
         listen: SocketAddr,
-        #[arg(long, value_parser = address)]
-        to: SocketAddr,
+        #[arg(long, value_parser = Name::new)]
+        to: Name,
     },
 }
 
@@ -306,12 +310,13 @@ struct Tunnel {
     failed: Vec<Peer>,
 }
 
-fn install(builder: &mut Builder, target: Option<SocketAddr>, registry: Registry) -> State<Tunnel> {
+fn install(builder: &mut Builder, target: Option<Name>, registry: Registry) -> State<Tunnel> {
     let tunnel = builder.state(Tunnel::default());
     builder.on_request_with(OPEN, tunnel, move |tunnel, request, ()| {
         let socket = target
+            .as_ref()
             .ok_or(ErrorKind::Unsupported.into())
-            .and_then(TcpStream::connect)
+            .and_then(|target| TcpStream::connect(target.addresses()[0]))
             .and_then(prepare);
         match socket.and_then(|socket| Stream::new(socket, &registry)) {
             Ok(stream) => _ = tunnel.streams.insert(request.peer(), stream),
@@ -382,8 +387,11 @@ impl Tunnel {
 /// The near end's listener, and its connection to the far end.
 struct Entrance {
     listener: TcpListener,
-    far_end: SocketAddr,
-    connection: Option<Peer>,
+    far_end: Name,
+    /// With the addresses that it was made to.
+    connection: Option<(Peer, Vec<SocketAddr>)>,
+    /// Since when no channel has been free.
+    full_since: Option<Instant>,
     /// A TCP connection that waits for a channel. Those behind it wait in the listener's queue.
     waiting: Option<TcpStream>,
 }
@@ -399,20 +407,39 @@ impl Entrance {
             if self.waiting.is_none() {
                 let accepted = unless_blocked(self.listener.accept())?;
                 self.waiting = accepted.map(|(socket, _)| prepare(socket)).transpose()?;
-                self.connection.take_if(|it| endpoint.check_peer(*it).is_err());
+                let addresses = self.far_end.addresses();
+                // The streams of a connection to where the far end used to be go on by themselves.
+                self.connection.take_if(|(peer, old)| {
+                    endpoint.check_peer(*peer).is_err()
+                        || !old.iter().all(|it| addresses.contains(it))
+                });
             }
             let Some(socket) = self.waiting.take() else { return Ok(()) };
             let connection = match self.connection {
-                Some(connection) => connection,
-                None => *self.connection.insert(endpoint.start_connect(self.far_end)?),
+                Some((connection, _)) => connection,
+                None => {
+                    let addresses = self.far_end.addresses();
+                    self.connection.insert((endpoint.start_connect(&addresses[..])?, addresses)).0
+                }
             };
             endpoint.check_peer(connection)?;
             // It waits while the connection is being made, or has all the channels that it can have.
-            let opened = endpoint.is_open(connection).then(|| endpoint.open_channel(connection));
-            let Some(Ok(channel)) = opened else {
-                self.waiting = Some(socket);
-                return Ok(());
-            };
+            let channel =
+                match endpoint.is_open(connection).then(|| endpoint.open_channel(connection)) {
+                    Some(Ok(channel)) => channel,
+                    Some(Err(error))
+                        if self.full_since.get_or_insert_with(Instant::now).elapsed()
+                            > CHANNEL_PATIENCE =>
+                    {
+                        eprintln!("tunnel: a connection is refused: {error}");
+                        continue;
+                    }
+                    _ => {
+                        self.waiting = Some(socket);
+                        return Ok(());
+                    }
+                };
+            self.full_since = None;
             let stream =
                 Stream::new(socket, registry).inspect_err(|_| endpoint.disconnect(channel))?;
             endpoint.post(channel, OPEN, ())?;
@@ -430,7 +457,7 @@ fn run(Options { end, key_file, no_encrypt }: Options) -> Outcome {
         builder.encrypt(false);
     }
     builder.max_peers(MAX_CONNECTIONS * (1 + Endpoint::MAX_CHANNELS)).max_message_bytes(READ_BYTES);
-    let target = if let End::Serve { target, .. } = end { Some(target) } else { None };
+    let target = if let End::Serve { target, .. } = &end { Some(target.clone()) } else { None };
     let tunnel = install(&mut builder, target, poll.registry().try_clone()?);
     let (mut endpoint, mut entrance) = match end {
         End::Serve { listen, .. } => (builder.bind(listen)?, None),
@@ -439,9 +466,18 @@ fn run(Options { end, key_file, no_encrypt }: Options) -> Outcome {
                 .map_err(|it| format!("cannot listen on {listen}: {it}"))?;
             poll.registry().register(&mut listener, OTHER, Interest::READABLE)?;
             builder.accept_connections(false);
-            let endpoint =
-                if to.ip().is_loopback() { builder.bind((to.ip(), 0)) } else { builder.bind_any() };
-            (endpoint?, Some(Entrance { listener, far_end: to, connection: None, waiting: None }))
+            let endpoint = match to.fixed.filter(|to| to.ip().is_loopback()) {
+                Some(to) => builder.bind((to.ip(), 0))?,
+                None => builder.bind_any()?,
+            };
+            let entrance = Entrance {
+                listener,
+                far_end: to,
+                connection: None,
+                full_since: None,
+                waiting: None,
+            };
+            (endpoint, Some(entrance))
         }
     };
     let listening =

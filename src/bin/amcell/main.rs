@@ -2,11 +2,13 @@
 
 mod address;
 mod bench;
+mod call;
 mod decode;
 mod host;
 #[cfg(test)]
 mod hostile;
 mod input;
+mod json;
 mod keygen;
 #[cfg(target_os = "linux")]
 mod mailbox;
@@ -36,6 +38,7 @@ type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result:
   amcell bench latency             compare round trips with TCP on this machine
   amcell serve                     answer ping, soak and bench
   amcell ping 127.0.0.1:5348       check that a server answers
+  amcell call 127.0.0.1:7000       list the procedures of a service
   amcell run -n 4 -- PROGRAM       start a parallel job
 
 Set AMCELL_LOG=info or debug to see connection events."
@@ -49,6 +52,7 @@ struct Cli {
 enum Command {
     Serve(serve::Serve),
     Ping(ping::Ping),
+    Call(call::Call),
     #[command(subcommand)]
     Bench(bench::Bench),
     Run(run::Run),
@@ -66,7 +70,8 @@ enum Command {
 fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(serve) => serve.run()?,
-        Command::Ping(ping) => ping.run()?,
+        Command::Ping(ping) => return ping.run(),
+        Command::Call(call) => call.run()?,
         Command::Bench(bench) => return bench.run(),
         Command::Run(run) => return run.run(),
         Command::Soak(soak) => soak.run()?,

@@ -1,5 +1,6 @@
 //! Options that several commands share.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use amcell::cell::VirtualCircuit;
@@ -70,10 +71,17 @@ impl ClientOptions {
         self.server_key.apply(&self.link.security, self.link.builder()?)
     }
 
-    pub fn connect(&self, mut builder: Builder) -> Result<(Endpoint, Peer)> {
+    pub fn connect(&self, builder: Builder) -> Result<(Endpoint, Peer)> {
+        let (mut endpoint, server) = self.bind(builder)?;
+        let peer = endpoint.connect(&server[..])?;
+        Ok((endpoint, peer))
+    }
+
+    /// An endpoint that can reach the server, and the server's addresses.
+    pub fn bind(&self, mut builder: Builder) -> Result<(Endpoint, Vec<SocketAddr>)> {
         let server = resolve(&self.server)?;
         builder.accept_connections(false);
-        let mut endpoint = match &self.listen {
+        let endpoint = match &self.listen {
             // A port alone means loopback, from which a server on another host cannot be reached.
             Some(address) => match port_alone(address) {
                 Some(port) if !server.iter().all(|it| it.ip().is_loopback()) => builder.bind(
@@ -84,8 +92,7 @@ impl ClientOptions {
             },
             None => bind_towards(builder, &server)?,
         };
-        let peer = endpoint.connect(&server[..])?;
-        Ok((endpoint, peer))
+        Ok((endpoint, server))
     }
 }
 

@@ -43,6 +43,7 @@ impl Dispatcher {
         stop_at: Nanos,
     ) -> Result<(), Violation> {
         let peer = cells.peer;
+        self.context.answers.room = cells.reply_room;
         if let Some(opened @ Opened { address, max_message_bytes, connection, .. }) = cells.opened {
             let limit = max_message_bytes.min(self.reassembler.max_message_bytes());
             let state = self.context.peers.ensure(peer, address, limit);
@@ -102,7 +103,7 @@ impl Dispatcher {
         }
         let (peer, mut pace) = (cells.peer, Pace::new(&self.context.clock, stop_at));
         while let rest @ [first, ..] = &cells.inboxes[lane][cells.used[lane]..]
-            && (lane == Lane::Replies || self.context.answers.len() < cells.reply_room)
+            && (lane == Lane::Replies || self.context.answers.has_room())
             && let Some(mut most) = pace.allowance()
         {
             let (is_mid_message, before) =
@@ -135,7 +136,6 @@ impl Dispatcher {
                 let run = Run {
                     following: &rest[1..most.min(rest.len())],
                     watch: pace.watch(),
-                    reply_room: cells.reply_room,
                     ..Run::of_one(peer, first.handler(), first.payload())
                 };
                 self.run(lane, shared, delivery, run)?;

@@ -29,7 +29,7 @@ use super::context::Context;
 use super::error::Result;
 use crate::io::Spin;
 use crate::logging;
-use crate::peer::Peer;
+use crate::peer::{Cause, Peer};
 use crate::proto::{Turn, TurnInput};
 use crate::runtime::{Engine, Intake, Locked, SharedEngine};
 use crate::time::{MILLISECOND, NEVER, Nanos};
@@ -100,6 +100,7 @@ impl Dispatcher {
         if self.context.peers.has_staged() {
             self.flush(&mut engine);
         }
+        self.apply_disconnects(&mut engine);
         if let Some(admitter) = &self.admitter {
             engine = admitter.run(shared, engine);
         }
@@ -152,6 +153,7 @@ impl Dispatcher {
             self.offer_back_for_layers();
             engine = shared.lock();
             engine.read_clock();
+            self.apply_disconnects(&mut engine);
             if let Some(admitter) = &self.admitter {
                 engine = admitter.run(shared, engine);
             }
@@ -186,6 +188,45 @@ impl Dispatcher {
     /// Whether every layer has sent `peer` all that it must before a close.
     pub fn may_close(&mut self, peer: Peer) -> bool {
         self.handlers.may_close(&mut self.context, peer)
+    }
+
+    /// Has the layers queue what they hold back for `peers`, which are about to take no more requests.
+    pub fn on_closing(&mut self, peers: &[Peer]) {
+        for &peer in peers {
+            if self.context.peers.get(peer).is_some() {
+                self.handlers.on_closing(&mut self.context, peer);
+            }
+        }
+    }
+
+    /// Ends the connections and channels that [`Context::disconnect`] has been asked to.
+    #[inline(always)]
+    pub fn apply_disconnects(&mut self, engine: &mut Engine) {
+        if !self.context.disconnects.is_empty() {
+            self.disconnect_each(engine);
+        }
+    }
+
+    #[cold]
+    fn disconnect_each(&mut self, engine: &mut Engine) {
+        self.flush(engine);
+        for peer in std::mem::take(&mut self.context.disconnects) {
+            let all = engine.protocol.with_channels(peer);
+            for &each in &all {
+                if let Some(mut channel) = engine.protocol.channel_mut(each) {
+                    channel.abandon(Cause::Closed);
+                }
+            }
+            engine.read_clock();
+            engine.transmit();
+            for each in all.into_iter().rev() {
+                let state = self.context.peers.get_mut(each);
+                if let Some(state) = state.filter(|state| !state.is_disconnected) {
+                    state.is_disconnected = true;
+                    engine.protocol.serve_first(each);
+                }
+            }
+        }
     }
 
     /// Sends the staged requests, and all else that can be sent.
@@ -227,6 +268,7 @@ impl Dispatcher {
                     *messages += delivery.messages;
                     engine = shared.lock();
                     self.finish_turn(&mut engine, cells, delivery.confirmed, is_sound);
+                    self.apply_disconnects(&mut engine);
                     // A turn has at most an inbox of answers, and after `disconnect` all are due.
                     let is_hurried = stop_at == NEVER && engine.protocol.serve_first(peer);
                     if is_hurried || engine.protocol.is_end_next(peer) {
@@ -237,6 +279,7 @@ impl Dispatcher {
                 Turn::End(peer, cause) => {
                     let is_hurried = self.deadline_for(peer, stop_at) == NEVER;
                     engine = self.run_end(shared, engine, peer, cause, stop_at);
+                    self.apply_disconnects(&mut engine);
                     // The ends of its connection and that one's other channels may be next.
                     if is_hurried {
                         turns += 1;

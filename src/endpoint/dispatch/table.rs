@@ -20,6 +20,7 @@ pub(in crate::endpoint) type Handler =
 type EventHandler = Box<dyn FnMut(&mut Context, Event) + Send>;
 type WakeHandler = Box<dyn FnMut(&mut Context) + Send>;
 type CloseHandler = Box<dyn FnMut(&mut Context, Peer) -> bool + Send>;
+type ClosingHandler = Box<dyn FnMut(&mut Context, Peer) + Send>;
 type ReturnedHandler = Box<dyn FnMut(&mut Context, Returned) + Send>;
 type Interceptor = Box<dyn FnMut(&mut Context, &Returned) -> bool + Send>;
 
@@ -42,8 +43,6 @@ pub(in crate::endpoint) struct Run<'a> {
     /// The cells after it, of which the run takes as many as fit, and as the pace has time for.
     pub(super) following: &'a [Cell],
     pub(super) watch: BeatWatch<'a>,
-    /// Requests stop once this many cells of answers have been made.
-    pub(super) reply_room: usize,
     /// How many handlers have returned.
     pub(super) done: usize,
 }
@@ -58,7 +57,6 @@ impl<'a> Run<'a> {
             long: None,
             following: &[],
             watch: BeatWatch::unused(),
-            reply_room: 0,
             done: 0,
         }
     }
@@ -92,11 +90,11 @@ impl<'a> Run<'a> {
         context: &mut Context,
         mut handler: impl FnMut(Request<'_>, &[u8]) -> Option<()>,
     ) -> Option<()> {
-        let (peer, reply_room) = (self.peer, self.reply_room);
+        let peer = self.peer;
         self.each(Kind::Request, |bytes| {
             handler(Request { context, peer }, bytes)?;
             context.answers.finish();
-            Some(context.answers.len() < reply_room)
+            Some(context.answers.has_room())
         })
     }
 
@@ -189,6 +187,7 @@ pub(in crate::endpoint) struct Handlers {
     pub events: Vec<EventHandler>,
     pub wakes: Vec<WakeHandler>,
     pub closes: Vec<CloseHandler>,
+    pub closings: Vec<ClosingHandler>,
     pub interceptors: Vec<Interceptor>,
     pub returned: Option<ReturnedHandler>,
 }
@@ -218,6 +217,12 @@ impl Handlers {
     pub(super) fn may_close(&mut self, context: &mut Context, peer: Peer) -> bool {
         let answers = self.closes.iter_mut().map(|handler| shielded(|| handler(context, peer)));
         answers.filter(|&is_ready| is_ready == Some(false)).count() == 0
+    }
+
+    pub(super) fn on_closing(&mut self, context: &mut Context, peer: Peer) {
+        for handler in &mut self.closings {
+            shielded(|| handler(context, peer));
+        }
     }
 
     /// Whether any handler looks at returned requests.

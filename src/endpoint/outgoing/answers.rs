@@ -14,6 +14,8 @@ pub(in crate::endpoint) struct Answers {
     messages: Messages,
     /// The longest reply that the current peer can be sent.
     pub max_reply_bytes: usize,
+    /// The turn's requests stop once this many cells have been made.
+    pub room: usize,
     /// Requests in a row that were handled without a reply. They will share one receipt.
     silent: u32,
     /// How many of those have said that their receipt can wait, and whether all did that the last
@@ -30,6 +32,7 @@ impl Answers {
         Self {
             messages: Messages::default(),
             max_reply_bytes: 0,
+            room: 0,
             silent: 0,
             deferrable: 0,
             is_receipt_deferrable: false,
@@ -42,6 +45,12 @@ impl Answers {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.messages.len()
+    }
+
+    /// Whether the turn may run another request.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.len() < self.room
     }
 
     /// How many of those cells are of long replies.

@@ -11,6 +11,22 @@ const SEND_BUFFER_BYTES: usize = 4 << 20;
 /// Stands in for the size of a buffer that the system will not tell. None is known to be smaller.
 const ASSUMED_BUFFER_BYTES: usize = 40 << 10;
 
+/// Where an endpoint's socket comes from.
+pub(crate) enum Port {
+    Address(SocketAddr),
+    /// A socket that is bound already. It may outlive the endpoint, in its owner's hands.
+    Socket(UdpSocket),
+}
+
+impl Port {
+    pub(super) fn open(self, wanted_receive_bytes: usize) -> io::Result<(UdpSocket, Bound)> {
+        match self {
+            Self::Address(address) => bind(address, wanted_receive_bytes, false),
+            Self::Socket(socket) => adopt(socket, wanted_receive_bytes),
+        }
+    }
+}
+
 /// What the system has given the main socket.
 pub(super) struct Bound {
     pub address: SocketAddr,
@@ -32,7 +48,7 @@ pub(super) fn unbound(address: SocketAddr, receive_buffer_bytes: usize) -> io::R
 }
 
 /// Binds a socket, which `joins` the group that has the port, or has it alone.
-pub(super) fn bind(
+fn bind(
     address: SocketAddr,
     wanted_receive_bytes: usize,
     joins: bool,
@@ -41,11 +57,42 @@ pub(super) fn bind(
     if joins {
         socket.set_reuse_port(true)?;
     }
-    // If the option is refused, the system's default holds, and that is usually what we want.
-    let is_dual_stack = address.is_ipv6()
-        && address.ip().is_unspecified()
-        && (socket.set_only_v6(false).is_ok() || !socket.only_v6().unwrap_or(false));
+    if address.is_ipv6() && address.ip().is_unspecified() {
+        // If the option is refused, the system's default holds, and that is usually what we want.
+        _ = socket.set_only_v6(false);
+    }
     socket.bind(&address.into())?;
+    describe(socket, wanted_receive_bytes)
+}
+
+/// Takes a socket that another has bound, after checking that it can serve.
+fn adopt(socket: UdpSocket, wanted_receive_bytes: usize) -> io::Result<(UdpSocket, Bound)> {
+    let socket = Socket::from(socket);
+    let refuse =
+        |why| Err(io::Error::new(io::ErrorKind::InvalidInput, format!("the socket {why}")));
+    match socket.local_addr().map(|address| address.as_socket()) {
+        Ok(Some(address)) if socket.r#type()? == Type::DGRAM && address.port() == 0 => {
+            return refuse("is not bound");
+        }
+        Ok(Some(_)) if socket.r#type()? == Type::DGRAM => {}
+        _ => return refuse("is no UDP socket; systemd makes one for `ListenDatagram=PORT`"),
+    }
+    if socket.peer_addr().is_ok() {
+        return refuse("is connected, and so would hear only one peer");
+    }
+    socket.set_nonblocking(true)?;
+    // Its owner may have given it larger buffers than this process could ask for.
+    if socket.recv_buffer_size().is_ok_and(|bytes| bytes < wanted_receive_bytes) {
+        set_largest(wanted_receive_bytes, |bytes| socket.set_recv_buffer_size(bytes).is_ok());
+    }
+    if socket.send_buffer_size().is_ok_and(|bytes| bytes < SEND_BUFFER_BYTES) {
+        set_largest(SEND_BUFFER_BYTES, |bytes| socket.set_send_buffer_size(bytes).is_ok());
+    }
+    describe(socket, wanted_receive_bytes)
+}
+
+fn describe(socket: Socket, wanted_receive_bytes: usize) -> io::Result<(UdpSocket, Bound)> {
+    let is_v6_only = socket.only_v6().unwrap_or(false);
     let [receive_buffer_bytes, send_buffer_bytes] =
         [socket.recv_buffer_size(), socket.send_buffer_size()]
             .map(|size| size.unwrap_or(ASSUMED_BUFFER_BYTES));
@@ -53,7 +100,7 @@ pub(super) fn bind(
     let address = socket.local_addr()?;
     let bound = Bound {
         address,
-        is_dual_stack,
+        is_dual_stack: address.is_ipv6() && address.ip().is_unspecified() && !is_v6_only,
         receive_buffer_bytes,
         send_buffer_bytes,
         wanted_receive_bytes,
@@ -61,18 +108,18 @@ pub(super) fn bind(
     Ok((socket, bound))
 }
 
-/// The first socket is bound alone, so that this fails if another group has the port.
+/// Binds a socket for each of `receive_buffers` at the address of `first`, which has had it alone.
 #[cfg(target_os = "linux")]
-pub(super) fn bind_group(
-    address: SocketAddr,
+pub(super) fn form_group(
+    first: (UdpSocket, Bound),
     receive_buffers: &[usize],
     steering_byte: u32,
 ) -> io::Result<Vec<(UdpSocket, Bound)>> {
     use std::os::fd::AsFd;
 
-    let mut sockets = vec![bind(address, receive_buffers[0], false)?];
+    let mut sockets = vec![first];
     socket2::SockRef::from(&sockets[0].0).set_reuse_port(true)?;
-    for &bytes in &receive_buffers[1..] {
+    for &bytes in receive_buffers {
         sockets.push(bind(sockets[0].1.address, bytes, true)?);
     }
     super::syscalls::steer_by_byte(sockets[0].0.as_fd(), steering_byte)?;
@@ -80,8 +127,8 @@ pub(super) fn bind_group(
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn bind_group(
-    _: SocketAddr,
+pub(super) fn form_group(
+    _: (UdpSocket, Bound),
     _: &[usize],
     _: u32,
 ) -> io::Result<Vec<(UdpSocket, Bound)>> {

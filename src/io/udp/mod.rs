@@ -6,6 +6,7 @@
 
 mod bind;
 mod express;
+mod group;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
@@ -36,7 +37,9 @@ use crate::route::{Capabilities, DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
 use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
+pub(crate) use bind::Port;
 use express::{BusiestPeer, Express};
+use group::Membership;
 use nap::{Bell, STEADY_SLEEPS, SleepWaker};
 pub(super) use socket::Found;
 use socket::Socket;
@@ -58,6 +61,7 @@ const SPIN_READS: u32 = 16;
 enum Source {
     Main,
     Express,
+    Group,
     #[cfg(all(feature = "xdp", target_os = "linux"))]
     Xdp,
 }
@@ -83,36 +87,46 @@ pub(crate) struct Udp {
     bound: bind::Bound,
     /// Nobody calls its port, so a child of `fork` can have another.
     pub is_movable: bool,
-    /// The sockets of its group. They stay open together, as the kernel renumbers them when one
-    /// closes. An express socket would join them too, so a member has none.
-    group: Option<Arc<[UdpSocket]>>,
+    group: Option<Membership>,
+    /// Whether it may add an express socket. That would join a group, and would take datagrams that must
+    /// wait in an inherited socket for the next owner.
+    may_share_port: bool,
 }
 
 impl Udp {
-    pub fn bind(address: SocketAddr, receive_buffer_bytes: usize) -> io::Result<Self> {
-        let (socket, bound) = bind::bind(address, receive_buffer_bytes, false)?;
-        Self::new(socket, bound, None)
+    pub fn bind(port: Port, receive_buffer_bytes: usize) -> io::Result<Self> {
+        let is_own = matches!(port, Port::Address(_));
+        let mut udp = Self::new(port.open(receive_buffer_bytes)?)?;
+        udp.may_share_port = is_own;
+        Ok(udp)
     }
 
-    /// Binds a socket for each of `receive_buffers`, all at one address. A datagram goes to the one
-    /// whose index is its byte `steering_byte`.
+    /// Has a socket for each of `receive_buffers`, all at one address. A datagram goes to the one whose index
+    /// is its byte `steering_byte`.
     pub fn bind_group(
-        address: SocketAddr,
+        port: Port,
         receive_buffers: &[usize],
         steering_byte: u32,
     ) -> io::Result<Vec<Self>> {
-        let sockets = bind::bind_group(address, receive_buffers, steering_byte)?;
-        let copies = sockets.iter().map(|(socket, _)| socket.try_clone());
-        let group: Arc<[_]> = copies.collect::<io::Result<_>>()?;
-        let join = |(socket, bound)| Self::new(socket, bound, Some(Arc::clone(&group)));
-        sockets.into_iter().map(join).collect()
+        // The first socket is bound alone, so that this fails if another group has the port.
+        let first = port.open(receive_buffers[0])?;
+        let address = first.1.address;
+        let (mut all, mut members) = (Vec::new(), Vec::new());
+        for (socket, bound) in bind::form_group(first, &receive_buffers[1..], steering_byte)? {
+            let copy = socket.try_clone()?;
+            let udp = Self::new((socket, bound))?;
+            members.push((copy, udp.waker()));
+            all.push(udp);
+        }
+        for (udp, membership) in all.iter_mut().zip(Membership::all(address, members)) {
+            udp.group = Some(membership);
+            // The datagram that ends a nap would go to the group's first socket.
+            udp.can_nap = Some(false);
+        }
+        Ok(all)
     }
 
-    fn new(
-        socket: UdpSocket,
-        bound: bind::Bound,
-        group: Option<Arc<[UdpSocket]>>,
-    ) -> io::Result<Self> {
+    fn new((socket, bound): (UdpSocket, bind::Bound)) -> io::Result<Self> {
         let main = Socket::new(socket, bound.address)?;
         let poll = Poll::new()?;
         readiness::watch(poll.registry(), main.raw_fd(), MAIN)?;
@@ -130,9 +144,9 @@ impl Udp {
                 bell: Bell::default(),
             }),
             steady_sleeps: 0,
-            // The datagram that ends a nap would go to the group's first socket.
-            can_nap: group.as_ref().map(|_| false),
-            group,
+            can_nap: None,
+            group: None,
+            may_share_port: false,
             found_in_nap: None,
             poll,
             events: Events::with_capacity(16),
@@ -184,6 +198,7 @@ impl Udp {
         let other = match self.source {
             Source::Main => None,
             Source::Express => self.express.as_ref().map(|express| express.socket.origin()),
+            Source::Group => self.group.as_ref().map(|group| &group.origin),
             #[cfg(all(feature = "xdp", target_os = "linux"))]
             Source::Xdp => self.xdp.as_ref().map(|xdp| &xdp.origin),
         };
@@ -191,7 +206,14 @@ impl Udp {
         match found {
             Found::Bytes(0) if origin.remote == self.bound.own_address() => Arrival::Bell,
             Found::Bytes(bytes) => Arrival::of_bytes(origin, &mut self.buffer, bytes as usize),
-            Found::Fault(fault) => Arrival::Fault(origin.remote, fault),
+            Found::Fault(fault) => {
+                if let (Some(group), Source::Main, Fault::PortClosed) =
+                    (&self.group, self.source, fault)
+                {
+                    group.pass_on(origin.remote, fault);
+                }
+                Arrival::Fault(origin.remote, fault)
+            }
         }
     }
 
@@ -202,7 +224,13 @@ impl Udp {
             return Ok(self.found_in_nap.take());
         }
         let buffer = bytemuck::cast_slice_mut(&mut self.buffer);
-        let Some(express) = &mut self.express else { return self.main.receive(buffer, false) };
+        let Some(express) = &mut self.express else {
+            if let Some(group) = self.group.as_mut().filter(|group| group.has_reports()) {
+                self.source = Source::Group;
+                return Ok(group.take_report().map(Found::Fault));
+            }
+            return self.main.receive(buffer, false);
+        };
         express.before_read(self.poll.registry());
         // After a read from one socket the other goes first, so neither can starve.
         let main_goes_first = now >= self.main_is_due_at;
@@ -273,6 +301,7 @@ impl Udp {
 
     fn may_hold_more(&self) -> bool {
         self.main.may_hold_more()
+            || self.group.as_ref().is_some_and(Membership::has_reports)
             || self.express.as_ref().is_some_and(|express| express.socket.may_hold_more())
     }
 }
@@ -290,7 +319,7 @@ impl DatagramSink for Udp {
             self.busiest.end_streak();
             return express.socket.send(route, bytes, segment);
         }
-        if self.group.is_none() {
+        if self.may_share_port {
             self.busiest.on_send(route);
         }
         self.main.send(route, bytes, segment)
@@ -378,7 +407,7 @@ impl Transport for Udp {
         self.found_in_nap = None;
         if self.is_movable {
             let address = SocketAddr::new(self.bound.address.ip(), 0);
-            *self = Self::bind(address, self.bound.receive_buffer_bytes)?;
+            *self = Self::bind(Port::Address(address), self.bound.receive_buffer_bytes)?;
             self.is_movable = true;
         }
         Ok(())
@@ -418,7 +447,9 @@ mod tests {
     #[test]
     fn a_steady_exchange_gives_up_the_express_socket_for_naps_which_a_waker_ends() {
         for address in ["127.0.0.1:0", "0.0.0.0:0", "[::]:0"] {
-            let Ok(mut udp) = Udp::bind(address.parse().unwrap(), 1 << 20) else { continue };
+            let Ok(mut udp) = Udp::bind(Port::Address(address.parse().unwrap()), 1 << 20) else {
+                continue;
+            };
             let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
             let local = Some(Ipv4Addr::LOCALHOST.into());
             let route = Route { local, ..Route::to(peer.local_addr().unwrap()) };

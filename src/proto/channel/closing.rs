@@ -150,6 +150,12 @@ impl ChannelMut<'_> {
         self.has_nothing_outstanding() && self.channel.lanes.receive.requests.is_idle()
     }
 
+    /// Whether the peer has received all that it ever will.
+    pub fn has_delivered(&mut self) -> bool {
+        self.apply_deferred();
+        self.channel.is_delivered()
+    }
+
     /// Ends the channel now, and runs no more of the peer's requests.
     pub fn abandon(&mut self, cause: Cause) {
         self.end(End::Abandoned(cause));

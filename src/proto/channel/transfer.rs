@@ -7,7 +7,7 @@ use crate::proto::lanes::{ActivePeers, Arrivals, Messages, UnconfirmedRequest};
 use crate::proto::link::Checked;
 use crate::route::Route;
 use crate::time::Nanos;
-use crate::wire::cell::{Cell, Kind};
+use crate::wire::cell::{Cell, Kind, PAYLOAD_BYTES};
 use crate::wire::{Acks, Farewell, Lane, PathCell, PerLane, Status};
 
 /// How full a channel's request lane is, in cells.
@@ -246,6 +246,12 @@ impl Channel {
     /// How many cells of both lanes the peer has received.
     pub fn cells_delivered(&self) -> u64 {
         self.lanes.send.requests.received() + self.lanes.send.replies.received()
+    }
+
+    /// How many bytes the cells of both lanes hold that the peer has not received.
+    pub fn queued_bytes(&self) -> u64 {
+        let queued = self.lanes.send.requests.back() + self.lanes.send.replies.back();
+        (queued - self.cells_delivered()) * PAYLOAD_BYTES as u64
     }
 
     /// Whether there is surely nothing to send, and nothing left to handle.

@@ -10,8 +10,9 @@ const FIRST_CHECK: Nanos = 250 * MILLISECOND;
 /// meanwhile be told that our old port is closed.
 const QUICK_RETRIES: u64 = 3;
 const QUICK_RETRY: Nanos = 100 * MILLISECOND;
-/// Sets the pace of checks when there is no timeout.
-const PACE_WITHOUT_TIMEOUT: Nanos = 30 * SECOND;
+/// Sets the pace of checks when there is no timeout. A quarter of it is the least time that RFC 8085 (section
+/// 3.5) wants between keep-alives.
+const PACE_WITHOUT_TIMEOUT: Nanos = 60 * SECOND;
 /// A timer that is later than this shows that this process was stopped. That time is not counted as
 /// the peer's silence.
 const MAX_TIMER_LAG: Nanos = 100 * MILLISECOND;
@@ -91,7 +92,7 @@ impl Liveness {
 
     #[inline]
     fn interval(&self) -> Nanos {
-        let pace = self.timeout.map_or(PACE_WITHOUT_TIMEOUT, |t| t.min(PACE_WITHOUT_TIMEOUT));
+        let pace = self.timeout.unwrap_or(PACE_WITHOUT_TIMEOUT);
         match (self.doubt, self.checks) {
             (Some(_), _) => DOUBT_INTERVAL,
             (None, 0) => self.quiet_interval.min(pace / 4),
@@ -110,7 +111,7 @@ impl Liveness {
         let counted = (now - self.since).min(self.interval() + MAX_TIMER_LAG);
         (self.since, self.silence) = (now, self.silence + counted);
         (self.checks, self.time_to_answer) = (self.checks + 1, time_to_answer);
-        self.quiet_interval = (2 * self.quiet_interval).min(PACE_WITHOUT_TIMEOUT);
+        self.quiet_interval = self.quiet_interval.saturating_mul(2);
         match &mut self.doubt {
             Some((cause, 1)) => return Err(*cause),
             Some((_, checks_left)) => *checks_left -= 1,
@@ -160,6 +161,19 @@ mod tests {
             pause / MILLISECOND
         });
         assert_eq!(pauses, [250, 500, 1000, 2000, 2000]);
+    }
+
+    #[test]
+    fn a_long_timeout_or_none_has_few_checks() {
+        for (timeout, expected) in [(Some(3600 * SECOND), 900 * SECOND), (None, 15 * SECOND)] {
+            let mut liveness = Liveness::new(0, timeout);
+            for _ in 0..100 {
+                let now = liveness.deadline();
+                liveness.check(now, 0).unwrap();
+                liveness.on_heard(now);
+            }
+            assert_eq!(liveness.interval(), expected);
+        }
     }
 
     #[test]

@@ -264,7 +264,7 @@ impl Connection {
     }
 
     /// How long the peer can take to answer a probe, allowing for the loss of a first one.
-    fn time_to_answer(&self) -> Nanos {
+    pub fn time_to_answer(&self) -> Nanos {
         self.path().map_or(0, |path| 2 * path.pipe.probe_timeout())
     }
 }

@@ -9,18 +9,19 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::Sleep;
 
 use super::attempts::{Attempt, Attempts, Items};
 use super::caller::inherited_deadline;
 use super::client::RetryLimit;
+use super::timer::Timer;
 use super::{BoxFuture, Client, Stream, Streaming};
 use crate::rpc::client::read_value;
-use crate::rpc::codec::{Decoder, Encoded, Message, Schema};
-use crate::rpc::intercept::Observation;
+use crate::rpc::codec::{Decoder, Encoded, Message};
+use crate::rpc::intercept::{Observation, Time};
 use crate::rpc::procedure::Procedure;
 use crate::rpc::wire::HEADER_BYTES;
 use crate::rpc::{CallInfo, Error, Metadata, Result};
+use crate::unwind::lock;
 
 /// A call from a service's async client, which gives `T` when it is awaited. For a `stream`
 /// procedure, that is a [`Streaming`], as soon as the procedure has begun it.
@@ -132,6 +133,8 @@ impl Draft {
             is_idempotent,
             upload: None,
             retry_limit: RetryLimit::Untried(None),
+            start_by: None,
+            moves: 0,
             permit: None,
             first: None,
         };
@@ -141,7 +144,7 @@ impl Draft {
             timeout: None,
             is_awaited: false,
             started_at: None,
-            timer: Timer { deadline: None, sleep: None },
+            timer: Timer::default(),
         }
     }
 
@@ -151,7 +154,7 @@ impl Draft {
         items: impl Stream<Item = T> + Send + 'static,
     ) -> Self {
         let (mut items, schema) =
-            (Box::pin(items), Schema::of::<T>(self.attempts.procedure.arguments.encoding()));
+            (Box::pin(items), self.attempts.procedure.arguments.of_upload::<T>());
         let encode =
             move |item: T| schema.to_vec(&item, HEADER_BYTES).map_err(Error::invalid_arguments);
         let items: Items =
@@ -181,7 +184,8 @@ impl Draft {
         self.attempts.is_stream = true;
         let start = |draft: Self| -> BoxFuture<Result<Streaming<T>>> {
             let decode = draft.decoder();
-            Box::pin(async move { Ok(Streaming::new(draft.begin().await?, decode)) })
+            let timer = Timer::new(draft.attempts.deadline);
+            Box::pin(async move { Ok(Streaming::new(draft.begin().await?, timer, decode)) })
         };
         Call { draft: Some(self), decode: None, start, running: None }
     }
@@ -204,7 +208,11 @@ impl Draft {
         let may_last = self.timeout.is_none() && (attempts.is_stream || has_upload);
         attempts.deadline = if may_last { inherited } else { start_by };
         attempts.retry_limit = RetryLimit::Untried(start_by);
-        self.timer.deadline = if has_upload { attempts.deadline } else { start_by };
+        attempts.start_by = start_by;
+        self.timer = Timer::new(start_by);
+        if let Some(items) = attempts.upload.clone().filter(|_| may_last) {
+            self.timer.extend_if(Box::new(move || lock(&items).is_none()), inherited);
+        }
         if self.flaw.is_none() && shared.interceptors.is_empty() && shared.layers.is_empty() {
             attempts.try_start();
         }
@@ -216,7 +224,10 @@ impl Draft {
         let Poll::Ready(result) = attempt.reader.inbox.poll_ended(context.waker()) else {
             return self.timer.poll(context).map(|()| Some(Err(Error::TimedOut)));
         };
-        attempt.is_done = result.is_some();
+        if result.is_some() {
+            attempt.is_done = true;
+            attempt.on_outcome(None);
+        }
         Poll::Ready(result.map(Ok))
     }
 
@@ -224,36 +235,33 @@ impl Draft {
     async fn begin(self) -> Result<(Attempt, Observation)> {
         let Self { mut attempts, flaw, started_at, mut timer, .. } = self;
         if attempts.first.is_some() {
-            return Ok((timer.limit(pin!(attempts.run())).await?, Observation::default()));
+            return Ok((timer.limit(pin!(attempts.run(None))).await?, Observation::default()));
         }
         let shared = Arc::clone(&attempts.client.0);
-        let connection = match flaw {
-            None => shared.connection(&mut attempts.retry_limit).await,
+        let link = match flaw {
+            None => shared.link(&mut attempts.retry_limit).await,
             Some(error) => Err(*error),
         };
-        let known = connection.as_ref().ok();
-        let mut info = CallInfo {
-            procedure: attempts.procedure.name,
-            is_incoming: false,
-            peer: known.map(|connection| connection.first),
-            peer_addr: known.map(|connection| connection.address),
-            peer_identity: known.and_then(|connection| connection.identity),
-            deadline: attempts.deadline,
-            metadata: std::mem::take(&mut attempts.metadata),
-            trace: Default::default(),
-        };
-        let start = || (shared.clock.clone(), started_at.unwrap_or_else(super::now));
-        let begun = shared.interceptors.begin(&mut info, start);
-        let mut observation = begun.map_err(|reason| Error::Refused { reason })?;
+        let metadata = std::mem::take(&mut attempts.metadata);
+        let mut info = CallInfo::new(attempts.procedure.name, false, metadata);
+        info.deadline = attempts.deadline;
+        if let Ok(link) = &link {
+            info.peer = Some(link.first);
+            info.peer_addr = Some(link.address);
+            info.peer_identity = link.identity;
+        }
+        let start = || (Time::Tokio, started_at.unwrap_or_else(super::now));
+        let mut observation = shared.interceptors.begin(&mut info, start)?;
+        let chosen = link.as_ref().ok().cloned();
         let run = move |info: CallInfo| {
             attempts.metadata = info.metadata;
             attempts.deadline = info.deadline;
-            attempts.run()
+            attempts.run(chosen)
         };
-        let outcome = match connection {
+        let outcome = match link.map(drop) {
             Err(error) => Err(error),
-            Ok(_) if shared.layers.is_empty() => timer.limit(pin!(run(info))).await,
-            Ok(_) => timer.limit(Box::pin(shared.layers.around(info, run)).as_mut()).await,
+            Ok(()) if shared.layers.is_empty() => timer.limit(pin!(run(info))).await,
+            Ok(()) => timer.limit(Box::pin(shared.layers.around(info, run)).as_mut()).await,
         };
         let attempt = outcome.inspect_err(|error| observation.finish_with(Some(error)))?;
         Ok((attempt, observation))
@@ -264,29 +272,5 @@ fn earliest(first: Option<Instant>, second: Option<Instant>) -> Option<Instant> 
     match (first, second) {
         (Some(first), Some(second)) => Some(first.min(second)),
         _ => first.or(second),
-    }
-}
-
-/// Ends a call at its deadline. Tokio's timer is made only if the call has to wait.
-struct Timer {
-    deadline: Option<Instant>,
-    sleep: Option<Pin<Box<Sleep>>>,
-}
-
-impl Timer {
-    fn poll(&mut self, context: &mut Context) -> Poll<()> {
-        let Some(at) = self.deadline else { return Poll::Pending };
-        let sleep = self.sleep.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at.into())));
-        sleep.as_mut().poll(context)
-    }
-
-    fn limit<T>(
-        &mut self,
-        mut work: Pin<&mut impl Future<Output = Result<T>>>,
-    ) -> impl Future<Output = Result<T>> {
-        poll_fn(move |context| match work.as_mut().poll(context) {
-            Poll::Pending => self.poll(context).map(|()| Err(Error::TimedOut)),
-            outcome => outcome,
-        })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -10,10 +10,13 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::YEARS;
-use super::dialer::{Connection, DialState, Dialer, Target};
-use super::driver::Driver;
+use super::dialer::{Dialer, Settings, Status, Switchboard};
+use super::driver::{Driver, Errands};
 use super::layers::{LayerList, Layers};
+use super::link::{Link, choose};
 use super::spinner::DEFAULT_SPIN;
+use super::status::{ClientState, PeerStatus};
+use super::target::Target;
 use crate::rpc::client::{Calls, Remote};
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::{Error, Interceptor, Result, Rpc};
@@ -35,7 +38,8 @@ pub(super) enum RetryLimit {
     Until(Instant),
 }
 
-/// A connection to one of a service's servers, which is made again whenever it ends.
+/// A connection to one of a service's servers, or to [all](ClientBuilder::balance), which is made again
+/// whenever it ends.
 ///
 /// It is cheap to clone, and any number of tasks and of [services'](super::service!) clients can
 /// share it. When the last clone, call and stream are gone, it closes.
@@ -51,8 +55,9 @@ pub(super) struct Shared {
     retry_for: Option<Duration>,
     pub short_calls: Arc<Semaphore>,
     pub long_calls: Arc<Semaphore>,
-    status: Arc<watch::Sender<DialState>>,
-    is_dropped: Arc<AtomicBool>,
+    pub balances: bool,
+    board: Arc<Switchboard>,
+    errands: Errands,
 }
 
 impl Client {
@@ -64,7 +69,11 @@ impl Client {
             interceptors: Interceptors::default(),
             layers: LayerList::default(),
             timeout: None,
-            connect_timeout: Duration::from_secs(3),
+            settings: Settings {
+                balances: false,
+                connect_timeout: Duration::from_secs(3),
+                resolve_interval: Duration::from_secs(10),
+            },
             retry_for: None,
             spin: DEFAULT_SPIN,
         }
@@ -78,32 +87,44 @@ impl Client {
         Self::builder().address(address).connect().await
     }
 
-    /// The address of the server that calls now go to, if there is one.
+    /// The address of a server that calls now go to, if there is one.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.0.current_connection().map(|connection| connection.address)
+        self.0.current_link(&[]).map(|link| link.address)
+    }
+
+    /// Whether it is connected, and to whom. The receiver sees each change.
+    pub fn state(&self) -> watch::Receiver<ClientState> {
+        self.0.board.state.subscribe()
+    }
+
+    /// The servers that it is connected to, among which are those that it is leaving.
+    pub async fn peers(&self) -> Vec<PeerStatus> {
+        self.0.errands.run(PeerStatus::of_all).await.unwrap_or_default()
     }
 }
 
 impl Shared {
-    pub fn current_connection(&self) -> Option<Connection> {
-        if let DialState::Up(connection) = *self.status.borrow() { Some(connection) } else { None }
+    /// A link to call on, other than those whose first channels are to be `passed_over`.
+    pub fn current_link(&self, passed_over: &[Peer]) -> Option<Arc<Link>> {
+        choose(&self.board.status.borrow().links, passed_over).cloned()
     }
 
-    /// The connection to call on, which is waited for if need be.
-    pub async fn connection(&self, retry_limit: &mut RetryLimit) -> Result<Connection> {
-        match self.current_connection() {
-            Some(connection) => Ok(connection),
-            None => Box::pin(self.wait_for_connection(self.give_up_at(retry_limit))).await,
+    /// A link to call on, which is waited for if need be.
+    pub async fn link(&self, retry_limit: &mut RetryLimit) -> Result<Arc<Link>> {
+        match self.current_link(&[]) {
+            Some(link) => Ok(link),
+            None => Box::pin(self.wait_for_link(self.give_up_at(retry_limit))).await,
         }
     }
 
-    async fn wait_for_connection(&self, give_up_at: Instant) -> Result<Connection> {
-        let is_settled = |status: &DialState| {
-            !matches!(status, DialState::Connecting | DialState::Down { is_lasting: false, .. })
+    async fn wait_for_link(&self, give_up_at: Instant) -> Result<Arc<Link>> {
+        let (mut status, mut outcome) = (self.board.status.subscribe(), None);
+        let is_settled = |status: &Status| {
+            let found = outcome.insert(outcome_of(status));
+            !matches!(found, Err(Error::Unavailable { is_lasting: false, .. }))
         };
-        let mut status = self.status.subscribe();
         _ = tokio::time::timeout_at(give_up_at, status.wait_for(is_settled)).await;
-        self.outcome()
+        outcome.unwrap_or_else(|| outcome_of(&status.borrow()))
     }
 
     /// When a call stops waiting and trying again. The time counts from the first use of this.
@@ -121,36 +142,22 @@ impl Shared {
         *retry_limit = RetryLimit::Until(time);
         time
     }
+}
 
-    fn outcome(&self) -> Result<Connection> {
-        match &*self.status.borrow() {
-            DialState::Up(connection) => Ok(*connection),
-            DialState::Connecting => {
-                Err(Error::Unavailable { reason: "still connecting".into(), is_lasting: false })
-            }
-            &DialState::Down { ref reason, is_lasting } => {
-                Err(Error::Unavailable { reason: reason.clone(), is_lasting })
-            }
-            DialState::Stopped => Err(Error::Stopped),
+fn outcome_of(status: &Status) -> Result<Arc<Link>> {
+    choose(&status.links, &[]).cloned().ok_or_else(|| match status.state {
+        ClientState::Unavailable { ref reason, is_lasting } => {
+            Error::Unavailable { reason: reason.clone(), is_lasting }
         }
-    }
-
-    /// Keeps further calls off the connection whose `first` channel that is, and has the dialer look for another server.
-    pub fn retire(&self, first: Peer) {
-        self.status.send_if_modified(|status| {
-            let is_current = matches!(status, DialState::Up(current) if current.first == first);
-            if is_current {
-                *status = DialState::Connecting;
-            }
-            is_current
-        });
-    }
+        ClientState::Stopped => Error::Stopped,
+        _ => Error::Unavailable { reason: "still connecting".into(), is_lasting: false },
+    })
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.is_dropped.store(true, Ordering::SeqCst);
-        self.status.send_modify(|_| {});
+        self.board.is_dropped.store(true, Ordering::SeqCst);
+        self.board.alert.0.notify_one();
     }
 }
 
@@ -162,35 +169,49 @@ pub struct ClientBuilder {
     interceptors: Interceptors,
     pub(super) layers: LayerList,
     timeout: Option<Duration>,
-    connect_timeout: Duration,
+    settings: Settings,
     retry_for: Option<Duration>,
     spin: Duration,
 }
 
 impl ClientBuilder {
-    /// Adds a server, as `HOST:PORT`. A name is resolved again for each attempt to connect.
+    /// Adds a server, as `HOST:PORT`. Each address of a name is a server, and the name is
+    /// [resolved again](Self::resolve_every) from time to time.
     ///
-    /// The client uses one server at a time: the first that answers, and then the next when that one
-    /// drains or is lost.
+    /// Unless it [balances](Self::balance), the client uses one server at a time: the first that answers, and
+    /// then the next when that one drains, hangs or is lost.
     pub fn address(mut self, address: impl ToString) -> Self {
-        self.targets.push(Target::Name(address.to_string(), None));
+        self.targets.push(Target::of_name(address.to_string(), None));
         self
     }
 
     /// As [`address`](Self::address), for a server that must have the public key `key`. The client
     /// then needs an [identity](Builder::identity).
     pub fn address_with_server_key(mut self, address: impl ToString, key: PublicKey) -> Self {
-        self.targets.push(Target::Name(address.to_string(), Some(key)));
+        self.targets.push(Target::of_name(address.to_string(), Some(key)));
         self
     }
 
-    /// Adds the servers that `resolve` gives, which is asked again for each attempt to connect. It
-    /// may block. Its addresses are tried at once, as those of one name are.
+    /// Adds the servers that `resolve` gives, which is asked as a name is resolved. It may block.
     pub fn resolver(
         mut self,
         resolve: impl Fn() -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
     ) -> Self {
-        self.targets.push(Target::Resolver(Arc::new(resolve)));
+        self.targets.push(Target::new("the resolver".into(), Some(Arc::new(resolve))));
+        self
+    }
+
+    /// Connects to all of the servers, and spreads calls over them. A server gets fewer while it is slower or
+    /// has more of them under way, and a call that one is too busy for goes to another.
+    pub fn balance(mut self) -> Self {
+        self.settings.balances = true;
+        self
+    }
+
+    /// How often names are resolved again: every 10 s by default, and within 2 s while a server is missing.
+    /// A server that is no longer listed gets no new calls once a listed one is connected.
+    pub fn resolve_every(mut self, interval: Duration) -> Self {
+        self.settings.resolve_interval = interval.clamp(Duration::from_millis(10), YEARS);
         self
     }
 
@@ -208,8 +229,7 @@ impl ClientBuilder {
 
     /// The timeout of calls that are [given none](super::Call::timeout). By default there is none.
     ///
-    /// Streams and uploads can rightly last for any time. So a stream has this long to begin, and a
-    /// call with an upload has this long to find a server.
+    /// Streams and uploads can rightly last for any time. So they have this long to begin.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -217,7 +237,7 @@ impl ClientBuilder {
 
     /// How long to try one server before the next. The default is 3 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
+        self.settings.connect_timeout = timeout.min(YEARS);
         self
     }
 
@@ -244,9 +264,11 @@ impl ClientBuilder {
     /// [`start_connect`](Self::start_connect).
     pub async fn connect(self) -> Result<Client> {
         let client = self.start_connect()?;
-        let mut status = client.0.status.subscribe();
-        _ = status.wait_for(|status| !matches!(status, DialState::Connecting)).await;
-        client.0.outcome()?;
+        let mut status = client.0.board.status.subscribe();
+        let settled = status.wait_for(|status| status.state != ClientState::Connecting).await;
+        if let Some(status) = settled.ok().filter(|status| status.links.is_empty()) {
+            outcome_of(&status)?;
+        }
         Ok(client)
     }
 
@@ -264,10 +286,14 @@ impl ClientBuilder {
         if self.targets.is_empty() {
             return Err(mistake("the client has no server; give it one with `address`"));
         }
-        if let Some(url) = self.targets.iter().map(Target::name).find(|name| name.contains("://")) {
+        if let Some(url) = self.targets.iter().map(|it| &it.name).find(|name| name.contains("://"))
+        {
             return Err(mistake(&format!("the address {url:?} is a URL; expected HOST:PORT")));
         }
         let rpc = Rpc::install(&mut self.endpoint);
+        let board = Arc::new(Switchboard::new());
+        let alert = Arc::clone(&board.alert);
+        self.endpoint.on_event(move |_, _| alert.0.notify_one());
         let driver =
             Driver::new(self.endpoint.bind_any()?, rpc, self.spin, Interceptors::default())?;
         let shared = Shared {
@@ -279,26 +305,18 @@ impl ClientBuilder {
             retry_for: self.retry_for,
             short_calls: Arc::new(Semaphore::new(UNITS)),
             long_calls: Arc::new(Semaphore::new(UNITS)),
-            status: Arc::new(watch::Sender::new(DialState::Connecting)),
-            is_dropped: Arc::default(),
+            balances: self.settings.balances,
+            board: Arc::clone(&board),
+            errands: driver.errands.clone(),
         };
-        let dialer = Dialer {
-            driver,
-            targets: self.targets,
-            connect_timeout: self.connect_timeout,
-            status: Arc::clone(&shared.status),
-            is_dropped: Arc::clone(&shared.is_dropped),
-            draining: Vec::new(),
-            dialing: None,
-        };
-        runtime.spawn(dialer.run());
+        runtime.spawn(Dialer::new(driver, board, self.settings, self.targets).run());
         Ok(Client(Arc::new(shared)))
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Client").field(&*self.0.status.borrow()).finish()
+        f.debug_tuple("Client").field(&*self.0.board.state.borrow()).finish()
     }
 }
 

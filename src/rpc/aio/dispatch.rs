@@ -3,10 +3,9 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::ControlFlow::{Break, Continue};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -17,6 +16,7 @@ use super::layers::Layers;
 use crate::rpc::answer::Answer;
 use crate::rpc::codec::Kind;
 use crate::rpc::inbox::Inbox;
+use crate::rpc::list::{LIST, list};
 use crate::rpc::procedure::Procedure;
 use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
 use crate::rpc::turns::{Place, Places};
@@ -26,9 +26,6 @@ use crate::rpc::{CallInfo, Rpc};
 use crate::unwind::shielded;
 use crate::{Builder, Request};
 
-/// A procedure whose first poll takes less than this is begun in its handler, where it can answer
-/// with the request's reply. A slower one is worth a task of its own, which can run on another core.
-const QUICK: Duration = Duration::from_micros(30);
 /// None of a connection's procedures starts while this many bytes of answers wait to be sent to it.
 const MAX_UNSENT_BYTES: usize = 32 << 20;
 
@@ -39,8 +36,6 @@ pub struct Service(Vec<Arc<Entry>>);
 struct Entry {
     procedure: &'static Procedure,
     start: Box<dyn Fn(Invocation, Caller) -> BoxFuture<Answer> + Send + Sync>,
-    /// Whether the first poll of its latest call was [`QUICK`].
-    is_quick: AtomicBool,
 }
 
 /// What all procedures of a server share.
@@ -49,6 +44,9 @@ pub(super) struct Host {
     pub layers: Layers,
     pub drain_by: Arc<watch::Receiver<DrainBy>>,
     pub runtime: tokio::runtime::Handle,
+    /// Whether a procedure begins in its handler, where it can answer with the request's reply. With several
+    /// threads it does not: it might block its own, and must not take the endpoint with it.
+    pub begins_in_handler: bool,
 }
 
 impl Service {
@@ -64,7 +62,17 @@ impl Service {
         start: impl Fn(Invocation, Caller) -> F + Send + Sync + 'static,
     ) {
         let start = Box::new(move |invocation, caller| Box::pin(start(invocation, caller)) as _);
-        self.0.push(Arc::new(Entry { procedure, start, is_quick: true.into() }));
+        self.0.push(Arc::new(Entry { procedure, start }));
+    }
+
+    /// The service that gives the list of `procedures`, which are known by the time of its first call.
+    pub(super) fn listing(procedures: Arc<OnceLock<Vec<&'static Procedure>>>) -> Self {
+        let mut service = Self::empty();
+        service.add(LIST, move |invocation, _| {
+            let procedures = Arc::clone(&procedures);
+            async move { invocation.result(list(procedures.wait())) }
+        });
+        service
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -74,6 +82,7 @@ impl Service {
     pub(super) fn install(&self, builder: &mut Builder, rpc: Rpc, host: &Arc<Host>) {
         for entry in &self.0 {
             let (entry, host) = (Arc::clone(entry), Arc::clone(host));
+            rpc.add_procedure(builder, entry.procedure);
             builder.on_request_owned(entry.procedure.id, move |request, message| {
                 on_call(rpc, &entry, &host, request, message);
             });
@@ -83,9 +92,10 @@ impl Service {
 
 fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>, message: Vec<u8>) {
     let Some((mut request, call)) = rpc.admit(request, entry.procedure, &message) else { return };
-    let Admitted { number, info, mut observation, arguments_at } = call;
+    let Admitted { number, mut info, mut observation, arguments_at } = call;
     let (peer, deadline, Kind { is_stream, has_upload }) =
         (request.peer(), info.deadline, entry.procedure.kind);
+    info.deadline = deadline.map(|at| super::now() + at.saturating_duration_since(request.now()));
     if has_upload && wire::is_one_way(number) {
         // Such a call outlives its caller, so it could wait for ever.
         let refusal = Answer::invalid_arguments("a one-way call cannot have an upload");
@@ -107,32 +117,30 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         upload: upload.clone(),
         has_begun: None,
     };
-    let is_quick = entry.is_quick.load(Ordering::Relaxed) && !(is_stream || has_upload);
+    let begins_here = host.begins_in_handler && !(is_stream || has_upload);
     let mut inheritance = None;
     let future: BoxFuture<_> = if !host.layers.is_empty() {
         Box::pin(run.through_layers(info))
-    } else if is_quick && let Some(place) = run.try_take_place() {
+    } else if begins_here && let Some(place) = run.try_take_place() {
         inheritance = Some(Inheritance::of(&info));
         run.start(place, info)
     } else {
         Box::pin(run.invoke(info))
     };
-    let mut work = Work { future: Some(future), inheritance, is_timed: false };
-    if is_quick
-        && let Poll::Ready(answer) = work.poll(entry, &mut Context::from_waker(Waker::noop()))
-    {
+    let mut work = Work { future: Some(future), inheritance };
+    if begins_here && let Poll::Ready(answer) = work.poll(&mut Context::from_waker(Waker::noop())) {
         return reply(request, rpc.pending, number, answer, &mut observation);
     }
     let entered = request.with_state(rpc.pending, |pending, context| {
         pending.enter(context, token, kept_bytes, deadline, observation, upload)
     });
     let handle = entered.expect("no handler runs while another has the layer's state");
-    host.runtime.spawn(finish(Arc::clone(entry), work, handle));
+    host.runtime.spawn(finish(work, handle));
 }
 
 /// Runs a procedure until it has an answer, or its call has ended without it. It pauses while its
 /// client is far behind with the answers, as nothing else keeps many long results from coming at once.
-async fn finish(entry: Arc<Entry>, mut work: Work, mut handle: ReplyHandle) {
+async fn finish(mut work: Work, mut handle: ReplyHandle) {
     let token = &handle.token;
     let answer = poll_fn(|context| {
         token.window.watch(context.waker());
@@ -141,7 +149,7 @@ async fn finish(entry: Arc<Entry>, mut work: Work, mut handle: ReplyHandle) {
         }
         let has_room = token.load.has_room(token.load.procedures_pause_at(), token);
         token.is_paused.store(!has_room, Ordering::SeqCst);
-        if has_room { work.poll(&entry, context) } else { Poll::Pending }
+        if has_room { work.poll(context) } else { Poll::Pending }
     });
     let answer = answer.await;
     drop(work);
@@ -153,22 +161,15 @@ struct Work {
     future: Option<BoxFuture<Answer>>,
     /// It is `None` if the future sees to that itself.
     inheritance: Option<Inheritance>,
-    is_timed: bool,
 }
 
 impl Work {
-    fn poll(&mut self, entry: &Entry, context: &mut Context) -> Poll<Answer> {
-        let started_at = (!std::mem::replace(&mut self.is_timed, true)).then(super::now);
+    fn poll(&mut self, context: &mut Context) -> Poll<Answer> {
         let future = self.future.as_mut().expect("it is there until it is dropped");
         let outcome = shielded(|| match &self.inheritance {
             Some(inheritance) => inheritance.in_scope(|| future.as_mut().poll(context)),
             None => future.as_mut().poll(context),
         });
-        if let Some(is_quick) = started_at.map(|at| super::now() - at < QUICK)
-            && is_quick != entry.is_quick.load(Ordering::Relaxed)
-        {
-            entry.is_quick.store(is_quick, Ordering::Relaxed);
-        }
         outcome.unwrap_or_else(|| Poll::Ready(Answer::bare(AnswerCode::Panicked)))
     }
 }

@@ -15,13 +15,12 @@ use tokio::time::{Instant, Sleep};
 use super::spinner::Spinner;
 use crate::rpc::client::{Note, update};
 use crate::rpc::intercept::Interceptors;
+use crate::rpc::mailbox::Mailbox;
 use crate::rpc::server::Pending;
 use crate::rpc::{Result, Rpc, warn};
 use crate::unwind::lock;
 use crate::{Endpoint, Error};
 
-/// How long a close waits for its peers.
-const CLOSE_TIME: Duration = Duration::from_secs(10);
 /// Calls are sent on after this many, so that the server starts on them while the rest are prepared.
 const CALLS_PER_BATCH: usize = 256;
 /// A list of notes keeps its memory if it has room for no more than this.
@@ -34,10 +33,35 @@ pub(super) struct Driver {
     pub endpoint: Endpoint,
     pub rpc: Rpc,
     bell: Arc<Bell>,
+    pub errands: Errands,
     /// It is empty between polls, and changes places with the mailbox's list.
     notes: Vec<Note>,
     timer: Pin<Box<Sleep>>,
     spinner: Spinner,
+}
+
+type Errand = Box<dyn FnOnce(&mut Endpoint, Rpc) + Send>;
+
+/// The way for other tasks to look at the endpoint, or change it.
+#[derive(Clone, Default)]
+pub(super) struct Errands(Arc<Mailbox<Errand>>);
+
+impl Errands {
+    /// Runs `errand` between two polls. The result is `None` if the endpoint has stopped.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        errand: impl FnOnce(&mut Endpoint, Rpc) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (sender, result) = tokio::sync::oneshot::channel();
+        self.0.put(Box::new(move |endpoint, rpc| _ = sender.send(errand(endpoint, rpc))));
+        result.await.ok()
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.errands.0.close();
+    }
 }
 
 /// Wakes the task. The endpoint's own waker would do that too, but by way of the kernel.
@@ -78,6 +102,8 @@ impl Driver {
         let bell = Arc::<Bell>::default();
         endpoint[rpc.calls].attach(Arc::clone(&bell).into());
         endpoint[rpc.pending].attach(Arc::clone(&bell).into(), interceptors);
+        let errands = Errands::default();
+        errands.0.attach(|| Arc::clone(&bell).into());
         // Tokio objects to owners that can close or swap their descriptor, which this one cannot.
         #[allow(deprecated)]
         let descriptor = match endpoint.descriptor() {
@@ -90,6 +116,7 @@ impl Driver {
             endpoint,
             rpc,
             bell,
+            errands,
             notes: Vec::new(),
             timer,
             spinner: Spinner::new(spin),
@@ -140,6 +167,9 @@ impl Driver {
             drop(notes);
             self.notes.shrink_to(KEPT_NOTES);
             endpoint.with_state(rpc.pending, Pending::read_mailbox)?;
+            if self.errands.0.has_items() {
+                self.errands.0.take().into_iter().for_each(|errand| errand(endpoint, rpc));
+            }
             let now = endpoint.now();
             endpoint.wake_at(now);
         }
@@ -186,19 +216,15 @@ impl Driver {
         .await
     }
 
-    /// Closes the connections that the endpoint has now, and then its port.
-    pub async fn close(mut self) -> Result<()> {
-        let closed = tokio::time::timeout(CLOSE_TIME, async {
-            self.run_until(|endpoint| crate::rpc::has_posted_all(endpoint)).await?;
-            let mut peers = Vec::from_iter(self.endpoint.peers());
-            peers.iter().for_each(|&peer| self.endpoint.start_close(peer));
-            self.run_until(|endpoint| {
-                while peers.pop_if(|peer| endpoint.check_peer(*peer).is_err()).is_some() {}
-                peers.is_empty()
-            })
-            .await
-        });
-        let closed = closed.await.unwrap_or(Err(Error::TimedOut.into()));
+    /// Closes the connections that the endpoint has now, and then its port. A peer that has stopped is waited
+    /// for only within `grace`, and only if it lacks something.
+    pub async fn close(mut self, grace: Duration) -> Result<()> {
+        let (mut closing, mut outcome) = (self.endpoint.start_leaving(grace), Ok(true));
+        let is_over = |endpoint: &mut Endpoint| {
+            outcome = closing.advance(endpoint);
+            !matches!(outcome, Ok(false))
+        };
+        let closed = self.run_until(is_over).await.and(outcome.map(drop).map_err(Into::into));
         if self.descriptor.is_some() && self.endpoint.peers().next().is_some() {
             // Dropping the endpoint blocks until the remaining peers have what was sent to them.
             _ = tokio::task::spawn_blocking(move || drop(self)).await;

@@ -35,16 +35,22 @@ mod attempts;
 mod backoff;
 mod call;
 mod caller;
+mod candidate;
 mod client;
 mod dialer;
 mod dispatch;
 mod driver;
+mod health;
 mod invocation;
 mod layers;
+mod link;
 mod server;
 mod service;
 mod spinner;
+mod status;
 mod streaming;
+mod target;
+mod timer;
 #[cfg(feature = "tower")]
 pub mod tower;
 
@@ -55,6 +61,7 @@ pub use dispatch::Service;
 /// The trait of the `futures` crate, for the streams that procedures take and give.
 pub use futures_core::Stream;
 pub use server::{Server, ServerBuilder};
+pub use status::{ClientState, PeerStatus};
 pub use streaming::{Incoming, Streaming};
 
 #[doc(inline)]

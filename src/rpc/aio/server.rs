@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use tokio::runtime::RuntimeFlavor;
 use tokio::sync::{Barrier, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -13,9 +14,10 @@ use tokio::time::Instant;
 use super::YEARS;
 use super::caller::DrainBy;
 use super::dispatch::{Host, Service};
-use super::driver::Driver;
+use super::driver::{Driver, Errands};
 use super::layers::LayerList;
 use super::spinner::DEFAULT_SPIN;
+use super::status::PeerStatus;
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::server::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS, Pending, PolledService};
 use crate::rpc::turns::Places;
@@ -26,12 +28,14 @@ use crate::{Builder, Endpoint};
 ///
 /// Dropping it ends the calls that are under way, and closes in the background, so its address is free
 /// only a little later. [`drain`](Self::drain) lets the calls finish, and waits for the address.
-#[derive(Debug)]
 #[must_use = "a dropped server stops"]
 pub struct Server {
     local_addr: SocketAddr,
     drain_by: watch::Sender<DrainBy>,
     tasks: Vec<JoinHandle<Result<()>>>,
+    errands: Vec<Errands>,
+    /// Why the first of its endpoints has stopped before a drain.
+    failure: watch::Receiver<Option<String>>,
 }
 
 impl Server {
@@ -42,6 +46,7 @@ impl Server {
             changes: Vec::new(),
             interceptors: Interceptors::default(),
             layers: LayerList::default(),
+            offers_list: false,
             endpoints: 1,
             max_running: 1024,
             max_pending: DEFAULT_MAX_CALLS,
@@ -55,14 +60,60 @@ impl Server {
         self.local_addr
     }
 
+    /// The clients that are connected, with what the server holds and does for each.
+    pub async fn peers(&self) -> Vec<PeerStatus> {
+        let mut all = Vec::new();
+        for errands in &self.errands {
+            all.extend(errands.run(PeerStatus::of_all).await.unwrap_or_default());
+        }
+        all
+    }
+
+    /// Disconnects the client at `address`, and cancels its calls. Returns whether there was one. Nothing keeps
+    /// it from connecting again, as an async client does by itself.
+    pub async fn disconnect(&self, address: SocketAddr) -> bool {
+        let disconnect = move |endpoint: &mut Endpoint, _| {
+            let is_there = |peer: &_| endpoint.peer_addr(*peer) == Some(address);
+            let peers =
+                endpoint.peers().filter(is_there).filter_map(|it| endpoint.connection_of(it));
+            let connections = HashSet::<_>::from_iter(peers);
+            connections.iter().for_each(|&connection| endpoint.disconnect(connection));
+            !connections.is_empty()
+        };
+        let mut was_there = false;
+        for errands in &self.errands {
+            was_there |= errands.run(disconnect).await.unwrap_or(false);
+        }
+        was_there
+    }
+
+    /// Is ready if the server can no longer serve all its clients: a socket has broken, or its runtime has
+    /// shut down. Await it beside the signal to [drain](Self::drain).
+    pub fn failed(&self) -> impl Future<Output = Error> + Send + use<> {
+        let mut failure = self.failure.clone();
+        let drain_by = self.drain_by.subscribe();
+        async move {
+            match failure.wait_for(Option::is_some).await.map(|reason| reason.clone()) {
+                Ok(reason) => return std::io::Error::other(reason.unwrap_or_default()).into(),
+                // Its tasks have ended though nobody has drained or dropped it.
+                Err(_) if drain_by.has_changed().is_ok() && drain_by.borrow().is_none() => {
+                    return Error::Stopped;
+                }
+                Err(_) => {}
+            }
+            std::future::pending().await
+        }
+    }
+
     /// Shuts down: from now on it refuses calls with [`Error::Draining`], which clients take to
     /// another server or to this one's successor. It finishes the calls that are under way, and
-    /// closes. When this returns, the address is free.
+    /// closes. When this returns, the address is free. A client that has stopped
+    /// [does not hold that up](Endpoint::start_leaving).
     ///
     /// # Errors
     /// [`Error::NotDrained`] if calls were still under way after `grace`. They have then been ended
     /// with [`Error::Failed`]. [`Error::Endpoint`] if a socket had broken, or a client did not
-    /// answer the close within 10 s. The server has stopped all the same.
+    /// take all of its answers. The server has stopped all the same.
     pub async fn drain(mut self, grace: Duration) -> Result<()> {
         self.drain_by.send_replace(Some(Instant::now() + grace.min(YEARS)));
         let (mut outcome, mut calls) = (Ok(()), 0);
@@ -85,6 +136,7 @@ pub struct ServerBuilder {
     changes: Vec<Change>,
     interceptors: Interceptors,
     pub(super) layers: LayerList,
+    offers_list: bool,
     endpoints: usize,
     max_running: usize,
     max_pending: usize,
@@ -113,6 +165,13 @@ impl ServerBuilder {
     /// Adds an interceptor.
     pub fn intercept(mut self, interceptor: impl Interceptor) -> Self {
         self.interceptors.add(interceptor);
+        self
+    }
+
+    /// Tells any caller which procedures the server has, as `amcell call` asks. That is a call like any other,
+    /// named `amcell.rpc.list`, so an interceptor or a layer can refuse it.
+    pub fn offer_list(mut self) -> Self {
+        self.offers_list = true;
         self
     }
 
@@ -166,16 +225,36 @@ impl ServerBuilder {
             std::io::Error::new(error.kind(), text)
         };
         let addresses = Vec::from_iter(tokio::net::lookup_host(address).await.map_err(explain)?);
+        self.start(|builders| Endpoint::bind_group(builders, &addresses[..]))
+    }
+
+    /// Starts serving on a socket that is [bound already](Builder::bind_socket), such as one from systemd.
+    ///
+    /// # Errors
+    /// As for [`bind`](Self::bind), and for [`Endpoint::bind_group_socket`].
+    pub async fn bind_socket(self, socket: UdpSocket) -> Result<Server> {
+        self.start(|builders| Endpoint::bind_group_socket(builders, socket))
+    }
+
+    fn start(
+        mut self,
+        bind: impl FnOnce(&mut dyn Iterator<Item = Builder>) -> crate::Result<Vec<Endpoint>>,
+    ) -> Result<Server> {
         self.check().map_err(crate::Error::Config)?;
+        let (runtime, procedures) = (tokio::runtime::Handle::current(), Arc::new(OnceLock::new()));
+        if self.offers_list {
+            self.services.push(Service::listing(Arc::clone(&procedures)));
+        }
         let (drain_by, watched) = watch::channel(None);
         let host = Arc::new(Host {
             places: Places::new(self.max_running),
             layers: self.layers.build(),
             drain_by: Arc::new(watched.clone()),
-            runtime: tokio::runtime::Handle::current(),
+            begins_in_handler: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
+            runtime,
         });
         let mut rpcs = Vec::new();
-        let builders = (0..self.endpoints).map(|_| {
+        let mut builders = (0..self.endpoints).map(|_| {
             let mut builder = Endpoint::builder();
             let rpc = Rpc::install(&mut builder);
             self.changes.iter().for_each(|change| _ = change(&mut builder));
@@ -183,7 +262,8 @@ impl ServerBuilder {
             rpcs.push(rpc);
             builder
         });
-        let endpoints = Endpoint::bind_group(builders, &addresses[..])?;
+        let endpoints = bind(&mut builders)?;
+        procedures.get_or_init(|| endpoints[0][rpcs[0].pending].procedures.clone());
         let is_polled = |endpoint: &Endpoint| endpoint.find_state::<PolledService>().is_some();
         if !host.layers.is_empty() && endpoints.iter().any(is_polled) {
             let mistake = "a polled service would run without the server's tower layers, as it cannot wait for them; declare it with `aio::service!`, or use an interceptor";
@@ -191,14 +271,17 @@ impl ServerBuilder {
         }
         let (local_addr, all_drained) =
             (endpoints[0].local_addr(), Arc::new(Barrier::new(self.endpoints)));
-        let mut tasks = Vec::new();
+        let (mut tasks, mut errands) = (Vec::new(), Vec::new());
+        let (report, failure) = watch::channel(None);
         for (mut endpoint, rpc) in endpoints.into_iter().zip(rpcs) {
             rpc.set_max_pending(&mut endpoint, self.max_pending)?;
             rpc.set_max_pending_bytes(&mut endpoint, self.max_pending_bytes)?;
             let driver = Driver::new(endpoint, rpc, self.spin, self.interceptors.clone())?;
-            tasks.push(tokio::spawn(serve(driver, watched.clone(), Arc::clone(&all_drained))));
+            errands.push(driver.errands.clone());
+            let all_drained = Arc::clone(&all_drained);
+            tasks.push(tokio::spawn(serve(driver, watched.clone(), all_drained, report.clone())));
         }
-        Ok(Server { local_addr, drain_by, tasks })
+        Ok(Server { local_addr, drain_by, tasks, errands, failure })
     }
 
     fn check(&self) -> Result<(), String> {
@@ -221,11 +304,14 @@ async fn serve(
     mut driver: Driver,
     mut drain_by: watch::Receiver<DrainBy>,
     all_drained: Arc<Barrier>,
+    failure: watch::Sender<Option<String>>,
 ) -> Result<()> {
     let told = async { drain_by.wait_for(Option::is_some).await.ok().and_then(|time| *time) };
     let deadline = driver.run_during(told).await.inspect_err(|error| {
         crate::rpc::warn(format_args!("an endpoint of the server has stopped: {error}"));
+        failure.send_replace(Some(format!("an endpoint of the server has stopped: {error}")));
     })?;
+    let deadline = deadline.unwrap_or_else(Instant::now);
     let pending = driver.rpc.pending;
     driver.endpoint[pending].start_draining();
     let drained = async {
@@ -233,10 +319,16 @@ async fn serve(
         // A new client can reach any endpoint of the group, so each refuses calls until all are done.
         driver.run_during(all_drained.wait()).await.map(drop)
     };
-    let drained = tokio::time::timeout_at(deadline.unwrap_or_else(Instant::now), drained).await;
+    let drained = tokio::time::timeout_at(deadline, drained).await;
     let calls = driver.endpoint.with_state(pending, Pending::cut_all_short)?;
-    let closed = driver.close().await;
+    let closed = driver.close(deadline - Instant::now()).await;
     if calls > 0 { Err(Error::NotDrained { calls }) } else { drained.unwrap_or(Ok(())).and(closed) }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("local_addr", &self.local_addr).finish_non_exhaustive()
+    }
 }
 
 impl fmt::Debug for ServerBuilder {

@@ -183,7 +183,7 @@ macro_rules! __aio_service {
             <__Service: $service>(this: &::std::sync::Arc<__Service>, all: &mut $crate::rpc::aio::Service) {
                 $($($crate::__rpc_shared! { @allow_default $encoding $default })?)*
                 $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
-                let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [$($upload)?] [$($result)?]);
+                let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [$($upload: $item)?] [$($result)?]);
                 let this = ::std::sync::Arc::clone(this);
                 all.add(procedure, move |mut invocation, caller| {
                     let this = ::std::sync::Arc::clone(&this);
@@ -223,7 +223,7 @@ macro_rules! __aio_service {
             $($upload: impl $crate::rpc::aio::Stream<Item = $item> + ::core::marker::Send + 'static)?
         ) -> $crate::rpc::aio::Call<$crate::__aio_service!(@output $kind $crate::__rpc_shared!(@result $($result)?))> {
             $crate::__rpc_shared! { @arguments $($arg: $type $(= $default)?),* }
-            let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [$($upload)?] [$($result)?]);
+            let procedure = $crate::__rpc_shared!(@procedure $service $name $encoding $kind [$($upload: $item)?] [$($result)?]);
             let draft = $crate::rpc::aio::__macros::Draft::new(&self.0, procedure, $repeats, ($($arg,)*));
             $crate::__aio_service!(@finish $kind draft $(.upload($upload))?)
         }

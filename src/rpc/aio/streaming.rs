@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use super::Stream;
 use super::attempts::Attempt;
+use super::timer::Timer;
 use crate::rpc::answer::Answer;
 use crate::rpc::codec::Decoder;
 use crate::rpc::inbox::Inbox;
@@ -23,12 +24,13 @@ use crate::rpc::{Error, Result};
 pub struct Streaming<T> {
     /// `None` once it has ended.
     call: Option<(Attempt, Observation)>,
+    timer: Timer,
     decode: Decoder<T>,
 }
 
 impl<T> Streaming<T> {
-    pub(super) fn new(call: (Attempt, Observation), decode: Decoder<T>) -> Self {
-        Self { call: Some(call), decode }
+    pub(super) fn new(call: (Attempt, Observation), timer: Timer, decode: Decoder<T>) -> Self {
+        Self { call: Some(call), timer, decode }
     }
 
     /// The next item, as `StreamExt::next` gives it. Dropping the future loses none.
@@ -41,9 +43,12 @@ impl<T> Stream for Streaming<T> {
     type Item = Result<T>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
-        let decode = self.decode;
-        let Some((attempt, observation)) = &mut self.call else { return Poll::Ready(None) };
-        let next = ready!(attempt.reader.poll_next(decode, Some(context.waker())));
+        let Self { call, timer, decode } = &mut *self;
+        let Some((attempt, observation)) = call else { return Poll::Ready(None) };
+        let next = match attempt.reader.poll_next(*decode, Some(context.waker())) {
+            Poll::Ready(next) => next,
+            Poll::Pending => ready!(timer.poll(context).map(|()| Err(Error::TimedOut))),
+        };
         if !matches!(next, Ok(Some(_))) {
             observation.finish_with(next.as_ref().err());
             self.call = None;

@@ -12,7 +12,8 @@
 //! that is all attempts of the call.
 //!
 //! A layer's error is [`Error::Refused`] if the call had not got through, and otherwise
-//! [`Error::Failed`]. A [`Request`] cannot be cloned, so no layer can make a procedure run twice.
+//! [`Error::Failed`]. [`Request::refuse`] gives a refusal its kind, and that of `load_shed` is
+//! [`Overloaded`](Refusal::Overloaded). A [`Request`] cannot be cloned, so no layer can make a procedure run twice.
 
 use std::any::Any;
 use std::fmt;
@@ -24,13 +25,20 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
 use super::{BoxFuture, ClientBuilder, ServerBuilder};
-use crate::rpc::{CallInfo, Error, Result};
+use crate::rpc::{CallInfo, Error, Refusal, Result};
 use crate::unwind::lock;
 
 /// A call on its way through the layers. It dereferences to [`CallInfo`].
 pub struct Request {
     info: CallInfo,
     run: Box<dyn FnOnce(CallInfo) -> BoxFuture<Result<Response>> + Send>,
+}
+
+impl Request {
+    /// The error with which a layer refuses this call for a reason of this `kind`.
+    pub fn refuse(&self, kind: Refusal, reason: impl Into<String>) -> BoxError {
+        Error::Refused { kind, reason: reason.into() }.into()
+    }
 }
 
 /// A call that has succeeded. Its value is not for the layers to see.
@@ -109,9 +117,15 @@ impl Layers {
             let stage = Arc::clone(&stage);
             move |info| -> BoxFuture<Result<Response>> { Box::pin(pass(stage, || run(info))) }
         });
-        let outcome: BoxFuture<_> = Box::pin(layers.oneshot(Request { info, run }));
+        let outcome: BoxFuture<_> = Box::pin(async move {
+            // Many calls can share a task. When they had used its budget up, tokio's channels would say that
+            // they are not ready, which `load_shed` takes for overload.
+            let mut layers = tokio::task::coop::unconstrained(layers.ready_oneshot()).await?;
+            layers.call(Request { info, run }).await
+        });
         let outcome = outcome.await.map_err(|error: BoxError| error.downcast::<Error>());
         let stage = std::mem::replace(&mut *lock(&stage), Stage::Over);
+        let mut kind = Refusal::Other;
         let reason = match outcome {
             Ok(Response(value)) => match value.downcast() {
                 Ok(value) => return Ok(*value),
@@ -122,11 +136,21 @@ impl Layers {
             Err(Ok(error)) if stage == Stage::MayHaveRun && !error.is_safe_to_retry() => {
                 return Err(*error);
             }
+            Err(Ok(error))
+                if stage == Stage::InLayers && matches!(*error, Error::Refused { .. }) =>
+            {
+                return Err(*error);
+            }
             Err(Ok(error)) => error.to_string(),
-            Err(Err(error)) => error.to_string(),
+            Err(Err(error)) => {
+                if error.is::<tower::load_shed::error::Overloaded>() {
+                    kind = Refusal::Overloaded;
+                }
+                error.to_string()
+            }
         };
         Err(if stage == Stage::InLayers {
-            Error::Refused { reason }
+            Error::Refused { kind, reason }
         } else {
             Error::Failed { reason }
         })

@@ -15,7 +15,7 @@ use super::ticket::{Hold, Ticket};
 use crate::rpc::codec::{Arguments, Decoder, Encoder, Message, Schema};
 use crate::rpc::error::{Error, Result};
 use crate::rpc::metadata::Metadata;
-use crate::rpc::procedure::Procedure;
+use crate::rpc::procedure::{NoArguments, PING, Procedure};
 use crate::rpc::wire::NUMBER_BYTES;
 use crate::rpc::{Rpc, wire};
 use crate::{Context, Endpoint, Peer, State};
@@ -327,6 +327,13 @@ impl<A: Serialize, R> Call<A, R> {
         deadline: Option<Instant>,
     ) -> Result<Ticket<R>> {
         Ok(Ticket { hold: self.0.start(sender, peer, deadline)?, decode: self.1 })
+    }
+}
+
+impl Call<(), ()> {
+    /// A ping's answer has no value to decode.
+    pub(in crate::rpc) fn ping(rpc: Rpc, peer: Peer) -> Self {
+        Self(Self::new::<NoArguments>(rpc, peer, PING, ()).0, |_| Ok(()))
     }
 }
 

@@ -238,6 +238,27 @@ impl Calls {
         self.conclude(number, Err(error));
     }
 
+    /// How many calls to `peer` have not ended, pings aside.
+    #[cfg(feature = "tokio")]
+    pub fn under_way(&mut self, peer: Peer) -> usize {
+        let is_counted = |entry: &&Entry| {
+            !entry.has_ended && entry.procedure != crate::rpc::procedure::PING.id.number()
+        };
+        let numbers = self.table.open_calls(peer);
+        numbers.into_iter().filter_map(|number| self.table.get(number)).filter(is_counted).count()
+    }
+
+    /// Gives up those calls to `peer` that can be made again at another server, as this one does not poll.
+    #[cfg(feature = "tokio")]
+    pub fn move_from(&mut self, context: &mut Context, peer: Peer) {
+        for number in self.table.open_calls(peer) {
+            if self.entry(number).inbox.as_ref().is_some_and(|inbox| inbox.is_movable()) {
+                let (cause, outcome) = (crate::Cause::NotPolling, crate::Outcome::MayHaveRun);
+                self.abort(context, number, Error::PeerLost { cause, outcome });
+            }
+        }
+    }
+
     pub(super) fn on_wake(&mut self, context: &mut Context) {
         self.callbacks.append(&mut self.next_wake);
         while let Some(&(deadline, number)) = self.deadlines.first()

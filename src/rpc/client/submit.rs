@@ -9,7 +9,7 @@ use super::calls::Calls;
 use super::entry::Upload;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
-use crate::rpc::intercept::{CallInfo, Observation};
+use crate::rpc::intercept::{CallInfo, Observation, Time};
 use crate::rpc::metadata::Metadata;
 use crate::rpc::procedure::{PING, Procedure};
 use crate::rpc::window::Window;
@@ -95,19 +95,14 @@ impl Calls {
 
     /// Shows `order` to the interceptors, which can change its metadata.
     fn intercept(&self, context: &Context, order: &mut Order) -> Result<Observation> {
-        let mut info = CallInfo {
-            procedure: order.procedure.name,
-            is_incoming: false,
-            peer: Some(order.peer),
-            peer_addr: context.peer_addr(order.peer),
-            peer_identity: context.peer_identity(order.peer),
-            deadline: order.deadline,
-            metadata: std::mem::take(&mut order.metadata),
-            trace: Default::default(),
-        };
-        let begun = self.interceptors.begin(&mut info, || (context.clock(), context.now()));
+        let metadata = std::mem::take(&mut order.metadata);
+        let mut info = CallInfo::new(order.procedure.name, false, metadata);
+        info.set_peer(context, order.peer);
+        info.deadline = order.deadline;
+        let start = || (Time::Endpoint(context.clock()), context.now());
+        let begun = self.interceptors.begin(&mut info, start);
         order.metadata = info.metadata;
-        begun.map_err(|reason| Error::Refused { reason })
+        begun
     }
 
     /// As [`Self::submit`], for an order from another thread, which hears of a failure through its

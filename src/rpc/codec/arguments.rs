@@ -16,6 +16,9 @@ pub trait Arguments {
     /// Their names, in order.
     const NAMES: &[&str];
 
+    /// Each as it is declared, with its type and any default.
+    const DECLARED: &[&str];
+
     /// Reads each with [`ArgumentReader::next`].
     fn read<'de, S: SeqAccess<'de>>(
         reader: &mut ArgumentReader<S>,

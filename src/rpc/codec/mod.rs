@@ -61,6 +61,15 @@ pub struct Kind {
     pub has_upload: bool,
 }
 
+impl Kind {
+    /// The bits that the check word of its arguments has.
+    const fn flags(self) -> u32 {
+        let stream = if self.is_stream { IS_STREAM } else { 0 };
+        let upload = if self.has_upload { HAS_UPLOAD } else { 0 };
+        IS_CHECK | stream | upload
+    }
+}
+
 /// Reads a result or an item. As a function, it spares its holders the bounds that it needs.
 pub(super) type Decoder<T> = fn(&[u8]) -> Result<T, Flaw>;
 
@@ -105,9 +114,24 @@ impl Schema {
 
     /// The schema of the arguments of a procedure of this `kind`.
     pub(super) const fn of_arguments<A: Arguments>(encoding: Encoding, kind: Kind) -> Self {
-        let stream = if kind.is_stream { IS_STREAM } else { 0 };
-        let upload = if kind.has_upload { HAS_UPLOAD } else { 0 };
-        Self::new::<List<A>>(encoding, Some(A::NAMES), IS_CHECK | stream | upload)
+        Self::new::<List<A>>(encoding, Some(A::NAMES), kind.flags())
+    }
+
+    /// The same for arguments that have been read from text, whose numbers have no types.
+    #[cfg(feature = "msgpack")]
+    pub(super) fn of_text<T: Serialize + DeserializeOwned>(kind: Kind) -> Self {
+        let codec = Codec::MessagePack(named::Codec::of_text::<T>());
+        Self { codec, flags: kind.flags(), seed: fingerprint::EMPTY }
+    }
+
+    /// The schema of the items that are uploaded after these arguments.
+    #[cfg(feature = "tokio")]
+    pub(super) fn of_upload<T: Serialize + DeserializeOwned>(&self) -> Self {
+        match self.codec {
+            #[cfg(feature = "msgpack")]
+            Codec::MessagePack(codec) if codec.is_text => Self { flags: IS_CHECK, ..*self },
+            _ => Self::of::<T>(self.encoding()),
+        }
     }
 
     const fn new<T: Serialize + DeserializeOwned>(

@@ -4,7 +4,7 @@
 use super::pending::Pending;
 use crate::rpc::Rpc;
 use crate::rpc::answer::Answer;
-use crate::rpc::intercept::{CallInfo, Observation};
+use crate::rpc::intercept::{CallInfo, Observation, Time};
 use crate::rpc::metadata::Metadata;
 use crate::rpc::procedure::Procedure;
 use crate::rpc::wire::{self, ANSWER, AnswerCode, HAS_METADATA, LONG_BYTES};
@@ -42,21 +42,15 @@ impl Rpc {
             reply(request, self.pending, number, answer, &mut Observation::default());
             return None;
         };
-        let mut info = CallInfo {
-            procedure: procedure.name,
-            is_incoming: true,
-            peer: Some(peer),
-            peer_addr: request.peer_addr(peer),
-            peer_identity: request.peer_identity(peer),
-            deadline: wire::timeout_of(word).map(|timeout| request.arrived_at() + timeout),
-            metadata,
-            trace: Default::default(),
-        };
+        let mut info = CallInfo::new(procedure.name, true, metadata);
+        info.set_peer(&request, peer);
+        info.deadline = wire::timeout_of(word).map(|timeout| request.arrived_at() + timeout);
         let pending = &request[self.pending];
-        let begun =
-            pending.interceptors.begin(&mut info, || (request.clock(), request.arrived_at()));
+        let begun = pending
+            .interceptors
+            .begin(&mut info, || (Time::Endpoint(request.clock()), request.arrived_at()));
         let (mut observation, refusal) = match begun {
-            Err(reason) => (Observation::default(), Answer::refused(&reason)),
+            Err(error) => (Observation::default(), Answer::of_error(&error)),
             Ok(observation) if pending.is_draining => (observation, Answer::draining()),
             Ok(observation) if info.deadline.is_some_and(|deadline| deadline <= request.now()) => {
                 (observation, Answer::bare(AnswerCode::TimedOut))

@@ -104,6 +104,11 @@ impl Load {
         })
     }
 
+    #[cfg(feature = "tokio")]
+    pub fn calls_and_bytes(&self) -> [usize; 2] {
+        [self.counts.calls.load(SeqCst), self.counts.bytes()]
+    }
+
     pub(super) fn unsent(&self) -> usize {
         self.unsent.load(SeqCst)
     }

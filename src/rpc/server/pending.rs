@@ -12,6 +12,7 @@ use crate::rpc::answer::Answer;
 use crate::rpc::error::Error;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{Interceptor, Interceptors, Observation};
+use crate::rpc::procedure::Procedure;
 use crate::rpc::window::Window;
 use crate::rpc::wire::{AnswerCode, ONE_WAY};
 use crate::unwind::shielded;
@@ -28,6 +29,8 @@ pub(in crate::rpc) struct Pending {
     /// The connections that have room again, and calls that may not have been woken yet.
     pub(super) resuming: Vec<Arc<Load>>,
     pub(super) interceptors: Interceptors,
+    /// All that the endpoint serves.
+    pub procedures: Vec<&'static Procedure>,
     pub(super) is_draining: bool,
     /// Whether there is no interceptor and no draining. It is all that `serve_fn`'s fast path
     /// reads of this table.
@@ -86,6 +89,7 @@ impl Pending {
             backed_up: BTreeMap::new(),
             resuming: Vec::new(),
             interceptors: Interceptors::default(),
+            procedures: Vec::new(),
             is_draining: false,
             is_plain: Arc::new(true.into()),
         }
@@ -118,6 +122,12 @@ impl Pending {
     /// Whether every call has been answered.
     pub fn is_drained(&self) -> bool {
         self.entries.is_empty() && self.has_posted_all()
+    }
+
+    /// What the server holds for a connection, if it has held anything.
+    #[cfg(feature = "tokio")]
+    pub fn load_of(&self, connection: Peer) -> Option<&Load> {
+        self.channels.get(&connection).map(|channel| &*channel.load)
     }
 
     /// The record of a channel that is connected.

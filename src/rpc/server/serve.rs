@@ -13,7 +13,8 @@ use super::token::ReplyHandle;
 use crate::rpc::answer::Answer;
 use crate::rpc::codec::{Arguments, Message, Schema};
 use crate::rpc::intercept::Observation;
-use crate::rpc::procedure::{PING, Procedure};
+use crate::rpc::list::{LIST, list};
+use crate::rpc::procedure::{NoArguments, PING, Procedure};
 use crate::rpc::window::POLLED_ITEMS;
 use crate::rpc::wire::{self, ANSWER, AnswerCode, LONG_BYTES, NUMBER_BYTES};
 use crate::rpc::{Metadata, Rpc};
@@ -67,12 +68,6 @@ fn on_ping(pending: &mut Pending, mut request: Request<'_>, message: &[u8]) {
 /// Is among the states of an endpoint that serves a polled procedure.
 pub(in crate::rpc) struct PolledService;
 
-fn mark_polled(builder: &mut Builder) {
-    if builder.find_state::<PolledService>().is_none() {
-        builder.state(PolledService);
-    }
-}
-
 /// Becomes a procedure's responder or sink.
 #[doc(hidden)]
 #[expect(missing_debug_implementations, reason = "only the macro sees it")]
@@ -91,6 +86,36 @@ impl<T: Serialize> From<Later> for Sink<T> {
 }
 
 impl Rpc {
+    /// Has the endpoint tell any caller which procedures it serves, as `amcell call` asks. That is a call like
+    /// any other, named `amcell.rpc.list`, so an interceptor can refuse it.
+    pub fn offer_list(self, builder: &mut Builder) {
+        let key = builder.state(());
+        self.serve_fn::<_, NoArguments, _>(
+            builder,
+            || LIST,
+            key,
+            move |(), caller, ()| list(&caller[self.pending].procedures),
+        );
+    }
+
+    /// Notes a procedure for the list.
+    pub(in crate::rpc) fn add_procedure(
+        self,
+        builder: &mut Builder,
+        procedure: &'static Procedure,
+    ) {
+        if let Some(pending) = builder.state_mut(self.pending) {
+            pending.procedures.push(procedure);
+        }
+    }
+
+    fn add_polled(self, builder: &mut Builder, procedure: &'static Procedure) {
+        self.add_procedure(builder, procedure);
+        if builder.find_state::<PolledService>().is_none() {
+            builder.state(PolledService);
+        }
+    }
+
     #[doc(hidden)]
     pub fn serve_fn<S: 'static, A: Arguments, R: Serialize>(
         self,
@@ -99,7 +124,7 @@ impl Rpc {
         key: State<S>,
         run: impl Fn(&mut S, &mut Caller<'_>, A::Tuple) -> R + Send + 'static,
     ) {
-        mark_polled(builder);
+        self.add_polled(builder, procedure());
         let (mut answer, mut is_plain) = (Message::new(), None::<Arc<AtomicBool>>);
         builder.on_request_with(procedure().id, key, move |service, mut request, message| {
             // `procedure` is a function so that the compiler sees its encoding as a constant here.
@@ -171,7 +196,7 @@ impl Rpc {
         key: State<S>,
         run: impl Fn(&mut S, &mut Caller<'_>, A::Tuple, Later) + Send + 'static,
     ) {
-        mark_polled(builder);
+        self.add_polled(builder, procedure);
         builder.on_request_with(procedure.id, key, move |service, request, message| {
             let Some((mut request, mut call, arguments)) =
                 self.unpack::<A>(request, procedure, message)

@@ -1,7 +1,8 @@
 //! Spans for calls, joined across hosts by the W3C's `traceparent`.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::Span;
@@ -10,6 +11,9 @@ use tracing::field::Empty;
 use crate::rpc::{CallInfo, Error, Interceptor};
 
 const KEY: &str = "traceparent";
+const STATE_KEY: &str = "tracestate";
+/// W3C Trace Context asks that 512 characters be passed on. Much more could crowd a call's own metadata out.
+const MAX_STATE_BYTES: usize = 1024;
 const TARGET: &str = "amcell::rpc";
 
 /// An [`Interceptor`] that gives each call a [`tracing`] span, in a trace that continues across
@@ -21,7 +25,8 @@ const TARGET: &str = "amcell::rpc";
 /// info, but for a failure, which is a warning. Calls that a procedure makes stay in its trace.
 ///
 /// The IDs travel as the metadata `traceparent`, in the form of W3C Trace Context. To continue a trace
-/// from elsewhere, such as an HTTP request, give a call that metadata.
+/// from elsewhere, such as an HTTP request, give a call that metadata. A `tracestate` beside it is passed on
+/// too, as far as its first entries fit in 1,024 bytes.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Tracing {}
@@ -40,9 +45,16 @@ struct Ids {
     flags: u8,
 }
 
+/// What the calls of a procedure take from its own.
+#[derive(Clone, Debug)]
+struct Parent {
+    ids: Ids,
+    state: Option<Arc<str>>,
+}
+
 thread_local! {
-    /// Those of the procedure that is running on this thread.
-    static CURRENT: Cell<Option<Ids>> = const { Cell::new(None) };
+    /// That of the procedure that is running on this thread.
+    static CURRENT: RefCell<Option<Parent>> = const { RefCell::new(None) };
     static RANDOM: RefCell<fastrand::Rng> =
         RefCell::new(fastrand::Rng::with_seed(RandomState::new().hash_one(())));
 }
@@ -69,27 +81,40 @@ impl Ids {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(in crate::rpc) struct Trace(Option<(Ids, Span)>);
+pub(in crate::rpc) struct Trace(Option<(Parent, Span)>);
 
 impl Trace {
     /// Runs `body` inside the call's span, and has the calls that it makes join the trace.
     pub fn in_scope<R>(&self, body: impl FnOnce() -> R) -> R {
-        struct Restore(Option<Ids>);
+        struct Restore(Option<Parent>);
         impl Drop for Restore {
             fn drop(&mut self) {
-                CURRENT.set(self.0);
+                CURRENT.set(self.0.take());
             }
         }
-        let Some((ids, span)) = &self.0 else { return body() };
-        let _restore = Restore(CURRENT.replace(Some(*ids)));
+        let Some((parent, span)) = &self.0 else { return body() };
+        let _restore = Restore(CURRENT.replace(Some(parent.clone())));
         span.in_scope(body)
     }
+}
+
+/// As many whole entries of a `tracestate` as may be passed on.
+fn first_entries(mut state: &str) -> Option<&str> {
+    while state.len() > MAX_STATE_BYTES {
+        state = state.rsplit_once(',')?.0;
+    }
+    Some(state)
 }
 
 impl Interceptor for Tracing {
     fn before(&self, call: &mut CallInfo) -> Result<(), String> {
         let given = call.metadata.get(KEY).and_then(Ids::parse);
-        let parent = given.or(CURRENT.get().filter(|_| !call.is_incoming));
+        let current = CURRENT.with_borrow(Option::clone).filter(|_| !call.is_incoming);
+        let state = match given {
+            Some(_) => call.metadata.get(STATE_KEY).and_then(first_entries).map(Arc::from),
+            None => current.as_ref().and_then(|current| current.state.clone()),
+        };
+        let parent = given.or(current.map(|current| current.ids));
         let ids = Ids::under(parent);
         macro_rules! span {
             ($($head:tt)*) => {
@@ -112,8 +137,12 @@ impl Interceptor for Tracing {
         if !call.is_incoming {
             let Ids { trace, span, flags } = ids;
             call.metadata.insert(KEY, format!("00-{trace:032x}-{span:016x}-{flags:02x}"));
+            if let Some(state) = state.as_deref().filter(|_| call.metadata.get(STATE_KEY).is_none())
+            {
+                call.metadata.insert(STATE_KEY, state);
+            }
         }
-        call.trace = Trace(Some((ids, span)));
+        call.trace = Trace(Some((Parent { ids, state }, span)));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use amcell::{Endpoint, Error, Key};
+use amcell::{Cause, Endpoint, Error, Event, Key};
 
 use crate::modes::Mode;
 use crate::rig::{NOTE, PATIENCE, Rig, builder};
@@ -76,6 +76,42 @@ fn each_member_shares_memory_with_its_clients_but_not_past_a_relay() {
             assert_eq!(client.uses_shared_memory(peer), address == direct);
         }
         outer.store(usize::MAX, SeqCst);
+    }
+}
+
+#[test]
+fn every_member_hears_that_the_port_of_its_client_is_closed() {
+    // The portable calls get no such reports.
+    if std::env::var("AMCELL_UDP").is_ok_and(|calls| calls == "portable") {
+        return;
+    }
+    let lost = Arc::new(AtomicUsize::new(0));
+    let members = (0..4).map(|_| {
+        let (mut builder, lost) = (builder(), Arc::clone(&lost));
+        builder.peer_timeout(None).on_request(NOTE, |_, _| {}).on_event(move |_, event| {
+            lost.fetch_add(
+                matches!(event, Event::Disconnected(_, Cause::PortClosed)).into(),
+                SeqCst,
+            );
+        });
+        builder
+    });
+    let members = Endpoint::bind_group(members, "127.0.0.1:0").unwrap();
+    let servers = Vec::from_iter(members.into_iter().map(|member| Rig::Udp.serve(member)));
+    let outer = Arc::new(AtomicUsize::new(1));
+    let _clients = [(); 12].map(|()| {
+        let mut client = Rig::Udp.bind(builder());
+        let peer = client.connect(relay(servers[0].address, Arc::clone(&outer))).unwrap();
+        client.request(peer, NOTE, 0).unwrap();
+        client.wait_handled(peer).unwrap();
+        client
+    });
+    // The relays end, and their ports close with no farewell.
+    outer.store(usize::MAX, SeqCst);
+    let since = std::time::Instant::now();
+    while lost.load(SeqCst) < 12 {
+        assert!(since.elapsed() < PATIENCE / 3, "{lost:?} of 12 were noticed");
+        std::thread::sleep(crate::rig::millis(10));
     }
 }
 

@@ -9,6 +9,7 @@ mod fast_path;
 #[cfg(target_os = "linux")]
 mod group;
 mod handlers;
+mod leaving;
 mod load;
 mod long_messages;
 mod sockets;

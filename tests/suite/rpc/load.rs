@@ -386,6 +386,25 @@ async fn timeouts_hold_while_the_handles_thread_is_busy() {
 }
 
 #[test]
+fn a_promise_is_cancelled_though_the_handles_queue_is_full() {
+    let (_server, handle, mill) = with_handle();
+    let sent = || handle.run(|endpoint| endpoint.requests_sent()).wait().unwrap();
+    let (before, (release, released)) = (sent(), std::sync::mpsc::channel::<()>());
+    let (enter, entered) = std::sync::mpsc::channel();
+    let busy =
+        handle.run(move |_| enter.send(()).is_ok() && released.recv_timeout(PATIENCE).is_ok());
+    entered.recv().unwrap();
+    let call = mill.work(0).via(&handle);
+    (0..70_000).for_each(|_| drop(handle.run(|_| ())));
+    assert!(matches!(handle.run(|_| ()).wait(), Err(Error::Busy)));
+    call.cancel();
+    release.send(()).unwrap();
+    assert!(busy.wait().unwrap());
+    while handle.run(|_| ()).wait().is_err() {}
+    assert_eq!(sent(), before + 2, "the call, and its cancellation");
+}
+
+#[test]
 fn a_connection_has_one_share_for_all_its_channels_and_no_crowd_shuts_a_newcomer_out() {
     let rig = Rig::perfect();
     let (mut server, rpc, _) = mill(&rig);

@@ -52,6 +52,7 @@ pub struct Raw {
     /// The channel that it sends on, and the call's number. A call that it receives sets both.
     peer: Option<Peer>,
     pub number: u32,
+    skips_checks: bool,
 }
 
 impl Raw {
@@ -74,7 +75,13 @@ impl Raw {
                 move |all, it, bytes| all.push_back((name, it.peer(), bytes.to_vec())),
             );
         }
-        Self { endpoint: rig.bind(builder), received, peer: None, number: 0x0102_0304 }
+        Self {
+            endpoint: rig.bind(builder),
+            received,
+            peer: None,
+            number: 0x0102_0304,
+            skips_checks: false,
+        }
     }
 
     pub fn connect(rig: &Rig, address: std::net::SocketAddr) -> Self {
@@ -105,7 +112,20 @@ impl Raw {
     #[track_caller]
     pub fn expect(&mut self, handler: &str, sample: &str) -> Peer {
         let key = self.received;
-        self.endpoint.wait().timeout(PATIENCE).until(|it| !it[key].is_empty()).unwrap();
+        // An async client also pings, on its first channel, a server that keeps it waiting.
+        let has_next = |context: &mut amcell::Context| {
+            let is_first = |peer| context.connection_of(peer) == Some(peer);
+            let mut checks = context[key].iter().map(|it| it.0 == PING && is_first(it.1));
+            checks.position(|is_check| !(is_check && self.skips_checks))
+        };
+        let mut next = None;
+        let wait = self.endpoint.wait().timeout(PATIENCE);
+        wait.until(|context| {
+            next = has_next(context);
+            next.is_some()
+        })
+        .unwrap();
+        self.endpoint[key].drain(..next.unwrap());
         let (name, peer, mut bytes) = self.endpoint[key].pop_front().unwrap();
         if ![ANSWER, LATE, UPLOAD, STEER, LONG].contains(&name) {
             (self.peer, self.number) =
@@ -189,7 +209,7 @@ fn a_server_reads_and_writes_the_samples() {
         (
             "Wire.read/Postcard",
             format!("N 400003e8 01 0002 'no' 0003 'why' {read} 00"),
-            "N 0d 000000 'why'",
+            "N 0d 000000 00 'why'",
         ),
         ("Wire.zeros/Postcard", format!("N {zeros} 80808008"), "N 0a 000000"),
     ] {
@@ -248,7 +268,8 @@ fn a_client_writes_and_reads_the_samples() {
         ("06 000000", "Err(Abandoned)"),
         ("0f 000000 'why'", r#"Err(Failed { reason: "why" })"#),
         ("07 000000", "Err(Busy)"),
-        ("0d 000000 'why'", r#"Err(Refused { reason: "why" })"#),
+        ("0d 000000 01 'why'", r#"Err(Refused { kind: Overloaded, reason: "why" })"#),
+        ("0d 000000 7f 'why'", r#"Err(Refused { kind: Other, reason: "why" })"#),
         ("0e 000000", "Err(Draining)"),
         ("08 000000", "Err(TimedOut)"),
         ("09 000000", "Err(Cancelled)"),
@@ -370,6 +391,7 @@ mod uploads {
     #[test]
     fn an_async_client_writes_and_reads_the_samples() {
         let (runtime, raw) = (tokio::runtime::Runtime::new().unwrap(), &mut Raw::new(&Rig::Udp));
+        raw.skips_checks = true;
         let client = Client::builder().address(raw.endpoint.local_addr()).connect_timeout(PATIENCE);
         let call = runtime.spawn(async {
             WireClient::new(client.connect().await?).sum(stream::iter([7, 8])).await

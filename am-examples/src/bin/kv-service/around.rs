@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use amcell::rpc::{CallInfo, Error, Interceptor};
+use amcell::rpc::{CallInfo, Error, Interceptor, Refusal};
 
 pub fn send_token(token: &'static str) -> impl Interceptor {
     move |call: &mut CallInfo| {
@@ -18,7 +18,7 @@ pub fn require_token(token: &'static str) -> impl Interceptor {
         Some(given) if constant_time_eq::constant_time_eq(given.as_bytes(), token.as_bytes()) => {
             Ok(())
         }
-        _ => Err("wrong token".into()),
+        _ => Err(call.refuse(Refusal::Unauthenticated, "wrong token")),
     }
 }
 

@@ -51,6 +51,9 @@ impl<'a> Comparison<'a> {
             (Array(list), Binary(bytes)) | (Binary(bytes), Array(list)) => {
                 list.iter().map(ValueRef::as_u64).eq(bytes.iter().map(|&byte| Some(byte.into())))
             }
+            (Integer(_) | F64(_), F32(_) | F64(_)) if self.defaults.is_from_text() => {
+                sent.to_string() == kept.to_string()
+            }
             (F32(_) | F64(_), F32(_) | F64(_)) => bits_of(sent) == bits_of(kept),
             // An enum has taken the name by an alias, or by `#[serde(other)]`.
             (String(_), String(_)) if sent != kept => {

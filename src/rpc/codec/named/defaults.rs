@@ -28,6 +28,9 @@ pub(super) enum Place {
 
 type Hash = [u8; 4];
 
+/// Stands alone in place of the hashes, if the value has been read from text.
+const FROM_TEXT: Hash = *b"text";
+
 /// What has been found out about one type.
 #[derive(Default)]
 struct Learned {
@@ -52,6 +55,11 @@ impl<'a> Defaults<'a> {
         Ok((value, Self(hashes.as_chunks().0)))
     }
 
+    /// Whether the value has been read from text, so that its numbers stand for their digits.
+    pub fn is_from_text(&self) -> bool {
+        self.0 == [FROM_TEXT]
+    }
+
     /// Whether nothing is lost if `value` is dropped.
     pub fn has(&self, place: Place, name: &str, value: &ValueRef) -> bool {
         *value == ValueRef::Nil || self.0.contains(&hash(place, name, value))
@@ -69,6 +77,11 @@ pub(super) fn append(root: usize, message: &mut Message) {
     let hashes = types.get(&root).map_or(&[][..], |learned| &learned.hashes);
     message.extend(hashes.as_flattened());
     message.extend(&[hashes.len() as u8]);
+}
+
+pub(super) fn mark_as_text(message: &mut Message) {
+    message.extend(&FROM_TEXT);
+    message.extend(&[1]);
 }
 
 /// Finds the defaults of `fields`, which the value in `bytes` is the first to have.

@@ -27,13 +27,20 @@ pub(super) struct Codec {
     arguments: Option<&'static [&'static str]>,
     /// Decodes the type and encodes it again, which shows the defaults of what was left out.
     rewrite: fn(&Self, &[u8]) -> Result<Vec<u8>, Flaw>,
+    /// Whether the values have been read from text, such as JSON.
+    pub is_text: bool,
 }
 
 impl Codec {
     pub const fn of<T: Serialize + DeserializeOwned>(
         arguments: Option<&'static [&'static str]>,
     ) -> Self {
-        Self { arguments, rewrite: |codec, bytes| codec.to_vec(&read::<T>(bytes, None)?) }
+        let rewrite = |codec: &Self, bytes: &[u8]| codec.to_vec(&read::<T>(bytes, None)?);
+        Self { arguments, rewrite, is_text: false }
+    }
+
+    pub fn of_text<T: Serialize + DeserializeOwned>() -> Self {
+        Self { is_text: true, ..Self::of::<T>(None) }
     }
 
     /// Adds `value` and its type's [defaults] to `message`, and returns its fingerprint.
@@ -52,7 +59,11 @@ impl Codec {
         if !new_fields.is_empty() {
             defaults::learn(self, root, &message.bytes()[start..], &new_fields);
         }
-        defaults::append(root, message);
+        if self.is_text {
+            defaults::mark_as_text(message);
+        } else {
+            defaults::append(root, message);
+        }
         Ok(fingerprint)
     }
 

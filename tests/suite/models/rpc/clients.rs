@@ -11,7 +11,7 @@ use fastrand::Rng;
 use futures_util::{future, stream};
 
 use super::servers::{asynchronous, polled};
-use super::{Check, Fate, PATIENCE, VALUE_BYTES, Work, World, size};
+use super::{Check, Fate, HANGING_SERVER, PATIENCE, VALUE_BYTES, Work, World, size};
 
 type Values = rpc::Result<Vec<Vec<u8>>>;
 
@@ -258,7 +258,9 @@ async fn call_async(
         if is_dropped { Duration::from_millis(size(&mut rng, 50) as u64) } else { 10 * PATIENCE };
     let Ok(values) = tokio::time::timeout(kept_for, call).await else { return };
     let values: Result<_, Error> = values;
-    if manner == Manner::Polite && timeout.is_none() {
+    // Only a call that can be repeated is taken from a server that hangs, and only before its stream.
+    let may_be_held = world.has_hanging_server && !(is_repeated && kind < 2);
+    if manner == Manner::Polite && timeout.is_none() && !may_be_held {
         // It follows a server that drains to its successor, and repeats what a killed one may have run.
         let may_fail = world.fate == Fate::IsKilled && !(is_repeated && kind < 2);
         world.on_polite_call(since, values.as_ref().err(), may_fail);
@@ -272,8 +274,14 @@ async fn call_async(
 }
 
 async fn run_async(world: Arc<World>, host: u8, has_uploads: bool, manner: Manner, mut rng: Rng) {
-    let client =
-        aio::Client::builder().address(world.address()).retry_for(PATIENCE).spin(Duration::ZERO);
+    let mut client = aio::Client::builder().retry_for(PATIENCE).spin(Duration::ZERO);
+    if world.has_hanging_server {
+        client = client.address(HANGING_SERVER);
+    }
+    if rng.bool() {
+        client = client.balance();
+    }
+    let client = client.address(world.address());
     let client = client.configure(|builder| world.configure(builder, host));
     let lab = asynchronous::LabClient::new(client.start_connect().unwrap());
     let count = if manner == Manner::Polite { 6 } else { rng.usize(5..20) };

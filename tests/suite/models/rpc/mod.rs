@@ -1,5 +1,6 @@
 //! Polled and async calls. A server with small limits meets polite, greedy, stalled and killed clients, and
-//! may itself be drained or killed, and replaced. A ledger of what really ran checks what callers are told.
+//! may itself be drained or killed, and replaced. Async clients may balance, and may first meet another
+//! server that hangs. A ledger of what really ran checks what callers are told.
 
 mod clients;
 mod servers;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::{Check, Findings, faults, size};
 
 const SERVER: &str = "10.0.0.1:5348";
+const HANGING_SERVER: &str = "10.0.0.7:5348";
 const MESSAGE_BYTES: usize = 24 << 10;
 /// Leaves room in a message for what surrounds a value.
 const VALUE_BYTES: usize = MESSAGE_BYTES - 200;
@@ -68,6 +70,7 @@ struct World {
     network: Arc<Network>,
     sabotage: Option<Check>,
     fate: Fate,
+    has_hanging_server: bool,
     max_pending: usize,
     max_pending_bytes: usize,
     last_id: AtomicU64,
@@ -78,6 +81,7 @@ struct World {
     /// What the polled server's endpoint has last accounted for.
     accounted: AtomicUsize,
     busy_clients: AtomicUsize,
+    other_servers: AtomicUsize,
     is_over: AtomicBool,
     findings: Findings,
 }
@@ -199,10 +203,12 @@ fn run(seed: u64, sabotage: Option<Check>) -> BTreeMap<Check, String> {
         .build()
         .unwrap();
     let network = Arc::new(Network::new(seed, faults(&mut rng)));
+    let is_async = rng.bool();
     let world = Arc::new(World {
         network: Arc::clone(&network),
         sabotage,
         fate: [Fate::Lives, Fate::Lives, Fate::Drains, Fate::IsKilled][rng.usize(..4)],
+        has_hanging_server: !is_async && rng.u8(..3) == 0,
         max_pending: rng.usize(2..6),
         max_pending_bytes: MESSAGE_BYTES * rng.usize(6..12),
         last_id: 0.into(),
@@ -211,6 +217,7 @@ fn run(seed: u64, sabotage: Option<Check>) -> BTreeMap<Check, String> {
         gauges: Mutex::default(),
         accounted: 0.into(),
         busy_clients: CLIENTS.into(),
+        other_servers: 0.into(),
         is_over: false.into(),
         findings: Findings::default(),
     });
@@ -220,23 +227,27 @@ fn run(seed: u64, sabotage: Option<Check>) -> BTreeMap<Check, String> {
     network.set_filter(move |_, _, _| counted.fetch_add(1, SeqCst) < u64::MAX);
 
     let tasks = runtime.block_on(async {
-        let is_async = rng.bool();
         let (server, has_ended) = servers::start(&world, is_async, rng.fork());
         let mut tasks = clients::start(&world, is_async, &mut rng);
         tasks.extend(server);
+        if world.has_hanging_server {
+            tasks.push(servers::start_hanging(&world, rng.fork()));
+        }
         let is_late = |limit| network.elapsed() > limit;
         let are_done = || world.busy_clients.load(SeqCst) == 0;
         pass_time(&world, &clock, &sent, || are_done() || is_late(5 * PATIENCE)).await;
         world.findings.require(Check::Progress, are_done(), || "a client hangs".into());
 
         // A killed client's share is freed when its loss is noticed.
-        let limit = network.elapsed() + PATIENCE;
+        // A server that hangs holds its calls until it wakes.
+        let limit = network.elapsed() + PATIENCE * if world.has_hanging_server { 3 } else { 1 };
         pass_time(&world, &clock, &sent, || world.held() == 0 || is_late(limit)).await;
         world
             .findings
             .require(Check::Leak, world.held() == 0, || format!("{} are held", world.held()));
         world.is_over.store(true, SeqCst);
         pass_time(&world, &clock, &sent, || has_ended.load(SeqCst)).await;
+        pass_time(&world, &clock, &sent, || world.other_servers.load(SeqCst) == 0).await;
         tasks
     });
     drop(runtime);

@@ -11,8 +11,8 @@ use fastrand::Rng;
 use futures_util::stream;
 
 use super::{
-    CLIENTS, Check, Fate, MESSAGE_BYTES, PATIENCE, REASSEMBLY_BYTES, REPLY_BUDGET_BYTES, SERVER,
-    Work, World, size,
+    CLIENTS, Check, Fate, HANGING_SERVER, MESSAGE_BYTES, PATIENCE, REASSEMBLY_BYTES,
+    REPLY_BUDGET_BYTES, SERVER, Work, World, size,
 };
 
 const GRACE: Duration = Duration::from_secs(2);
@@ -112,13 +112,19 @@ impl World {
         self.configure(builder, 1)
     }
 
+    /// After its grace, a drain waits only for answers that are still crossing.
+    fn on_drained(&self, since: Duration) {
+        let took = self.network.elapsed() - since;
+        self.findings
+            .require(Check::Progress, took < 3 * GRACE, || format!("a drain took {took:?}"));
+    }
+
     fn pending_limit(&self) -> usize {
         if self.sabotage == Some(Check::Limit) { usize::MAX } else { self.max_pending }
     }
 }
 
-/// Serves until the run is over, or until `ends_at`, when the server meets its fate.
-fn serve_polled(world: &Arc<World>, ends_at: Duration) -> rpc::Result<()> {
+fn bind_polled(world: &Arc<World>, address: &str) -> rpc::Result<(Endpoint, Rpc)> {
     let mut builder = Endpoint::builder();
     let (rpc, due) = (Rpc::install(&mut builder), builder.state(Due::new()));
     polled::Lab::serve(Polled(Arc::clone(world), due), &mut builder);
@@ -128,9 +134,31 @@ fn serve_polled(world: &Arc<World>, ends_at: Duration) -> rpc::Result<()> {
         }
         due.iter().for_each(|call| context.wake_at(call.0));
     });
-    let mut endpoint = world.configure_server(&mut builder).bind(SERVER)?;
+    let mut endpoint = world.configure_server(&mut builder).bind(address)?;
     rpc.set_max_pending(&mut endpoint, world.pending_limit())?;
     rpc.set_max_pending_bytes(&mut endpoint, world.max_pending_bytes)?;
+    Ok((endpoint, rpc))
+}
+
+/// Starts a server that soon stops polling, for longer than a polite call may take.
+pub fn start_hanging(world: &Arc<World>, mut rng: Rng) -> Task<()> {
+    let own = Arc::clone(world);
+    world.other_servers.fetch_add(1, SeqCst);
+    world.network.spawn(move || {
+        let (mut endpoint, _) = bind_polled(&own, HANGING_SERVER).unwrap();
+        endpoint.poll_for(Duration::from_millis(size(&mut rng, 100) as u64)).unwrap();
+        own.network.sleep(PATIENCE * 5 / 4).unwrap();
+        while !own.is_over.load(SeqCst) {
+            endpoint.poll_for(Duration::from_millis(100)).unwrap();
+        }
+        own.network.kill(endpoint.local_addr());
+        own.other_servers.fetch_sub(1, SeqCst);
+    })
+}
+
+/// Serves until the run is over, or until `ends_at`, when the server meets its fate.
+fn serve_polled(world: &Arc<World>, ends_at: Duration) -> rpc::Result<()> {
+    let (mut endpoint, rpc) = bind_polled(world, SERVER)?;
     while !world.is_over.load(SeqCst) && world.network.elapsed() < ends_at {
         // It looks at the accounts after every poll that has had work.
         let mut polls = 0..;
@@ -148,7 +176,9 @@ fn serve_polled(world: &Arc<World>, ends_at: Duration) -> rpc::Result<()> {
     }
     world.accounted.store(0, SeqCst);
     if world.fate == Fate::Drains && !world.is_over.load(SeqCst) {
+        let since = world.network.elapsed();
         _ = rpc.drain(&mut endpoint, GRACE);
+        world.on_drained(since);
     } else {
         world.network.kill(world.address());
     }
@@ -169,7 +199,9 @@ async fn serve_async(world: &Arc<World>, ends_at: Duration) -> rpc::Result<()> {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     if world.fate == Fate::Drains && !world.is_over.load(SeqCst) {
+        let since = world.network.elapsed();
         _ = server.drain(GRACE).await;
+        world.on_drained(since);
     } else {
         world.network.kill(world.address());
     }

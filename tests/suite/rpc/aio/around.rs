@@ -63,7 +63,8 @@ async fn tower_layers_work_on_both_sides_and_say_whether_the_call_ran() {
     let call = tokio::spawn(lab.wait());
     probe.until_running(1).await;
     let shed = lab.zeros(1).await;
-    assert!(matches!(shed, Err(Error::Refused { reason, .. }) if reason.contains("overloaded")));
+    let Err(Error::Refused { kind, reason, .. }) = shed else { panic!("{shed:?}") };
+    assert!(kind == amcell::rpc::Refusal::Overloaded && reason.contains("overloaded"));
     probe.gate.add_permits(1);
     call.await.unwrap().unwrap();
 
@@ -90,11 +91,11 @@ async fn a_trace_continues_from_client_to_server_and_on_to_the_next() {
             Ok(())
         }
     }
-    aio::service! { trait Relay for RelayClient { async fn relay(); } }
+    aio::service! { trait Relay for RelayClient { async fn relay() -> Option<String>; } }
     impl Relay for LabClient {
-        async fn relay(&self, _: Caller) {
+        async fn relay(&self, _: Caller) -> Option<String> {
             tokio::task::yield_now().await;
-            self.zeros(1).await.unwrap();
+            self.read("tracestate".into()).await.unwrap()
         }
     }
     let lines = Lines::default();
@@ -116,7 +117,9 @@ async fn a_trace_continues_from_client_to_server_and_on_to_the_next() {
         .serve(Relay::into_service(LabClient::new(traced(&back).await)));
     let front = front.bind("127.0.0.1:0").await.unwrap();
     let parent = format!("00-{:032x}-{:016x}-01", 0xABC, 7);
-    RelayClient::new(traced(&front).await).relay().metadata("traceparent", parent).await.unwrap();
+    let call = RelayClient::new(traced(&front).await).relay().metadata("traceparent", parent);
+    let state = call.metadata("tracestate", format!("a=1,b=2,c={}", "3".repeat(2000))).await;
+    assert_eq!(state.unwrap().as_deref(), Some("a=1,b=2"));
 
     let text = String::from_utf8(lines.0.lock().unwrap().clone()).unwrap();
     let field = |line: &str, name, digits| line.rsplit(name).next().unwrap()[..digits].to_string();

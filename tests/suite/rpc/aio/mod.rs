@@ -1,9 +1,12 @@
 //! Async clients and servers, over loopback.
 
 mod around;
+mod balance;
 mod calls;
+mod inside;
 mod load;
 mod outcomes;
+mod runtime;
 mod staying_up;
 mod streams;
 
@@ -198,6 +201,17 @@ fn until(mut is_so: impl FnMut() -> bool) -> impl Future<Output = ()> {
     let (start, place) = (Instant::now(), std::panic::Location::caller());
     async move {
         while !is_so() {
+            assert!(start.elapsed() < PATIENCE / 3, "waited in vain at {place}");
+            tokio::time::sleep(millis(1)).await;
+        }
+    }
+}
+
+#[track_caller]
+fn until_async(mut is_so: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
+    let (start, place) = (Instant::now(), std::panic::Location::caller());
+    async move {
+        while !is_so().await {
             assert!(start.elapsed() < PATIENCE / 3, "waited in vain at {place}");
             tokio::time::sleep(millis(1)).await;
         }
