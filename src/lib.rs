@@ -101,6 +101,7 @@ mod manual {
         tutorial "../docs/tutorial.md",
         handlers "../docs/handlers.md",
         rpc "../docs/rpc.md",
+        publish "../docs/publish.md",
         layers "../docs/layers.md",
         jobs "../docs/jobs.md",
         global_memory "../docs/global-memory.md",
@@ -109,6 +110,11 @@ mod manual {
     #[cfg(all(feature = "tower", feature = "tracing"))]
     pages! {
         async_services "../docs/async.md",
+    }
+
+    #[cfg(all(feature = "tokio", feature = "metrics", feature = "msgpack"))]
+    pages! {
+        operations "../docs/operations.md",
     }
 
     #[cfg(feature = "xdp")]

@@ -1,33 +1,6 @@
 //! Sending each message to many subscribers, of which none holds up the others.
 //!
 //! A subscriber needs nothing from this module. It is a peer with a handler for the topic's ID.
-//!
-//! ```
-//! use amcell::publish::Topic;
-//! use amcell::{Endpoint, RequestId};
-//!
-//! const SUBSCRIBE: RequestId<()> = RequestId::named("subscribe");
-//! const PRICE: RequestId<[u64; 2]> = RequestId::named("price");
-//!
-//! let mut builder = Endpoint::builder();
-//! let prices = Topic::install(&mut builder, PRICE, 1 << 20);
-//! builder.on_request(SUBSCRIBE, move |mut request, ()| {
-//!     let peer = request.peer();
-//!     prices.subscribe(&mut request, peer).expect("its request is running");
-//! });
-//! let last = builder.state(0);
-//! builder.on_request_with(PRICE, last, |last, _, [_stock, price]| *last = price);
-//! let mut endpoint = builder.bind("127.0.0.1:0")?;
-//!
-//! let publisher = endpoint.connect(endpoint.local_addr())?;
-//! endpoint.request(publisher, SUBSCRIBE, ())?;
-//! endpoint.wait_handled(publisher)?;
-//! for price in 1..=1000 {
-//!     prices.publish_newest(&mut endpoint, 7, [7, price])?;
-//! }
-//! endpoint.poll_until(|context| context[last] == 1000)?;
-//! # Ok::<(), amcell::Error>(())
-//! ```
 
 mod pace;
 mod subscriber;
