@@ -12,9 +12,11 @@ use super::{CallInfo, Error, Interceptor, Refusal};
 /// | `amcell_rpc_calls_total` | counter | `side`, `procedure`, `outcome` |
 /// | `amcell_rpc_duration_seconds` | histogram | the same |
 /// | `amcell_rpc_calls_under_way` | gauge | `side`, `procedure` |
+/// | `amcell_rpc_blocked_milliseconds_total` | counter | `procedure` |
 ///
 /// `side` is `client` or `server`. `outcome` is `ok`, or the name of the [`Error`], as in `timed_out`, with
 /// a refusal's kind, as in `refused_overloaded`. All labels come from this program, so no peer can add one.
+/// The last counts each time of over 10 ms for which an async procedure has kept its thread.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Metrics {}
@@ -50,6 +52,31 @@ impl Interceptor for Metrics {
         let labels = [("side", side(call)), ("procedure", call.procedure), ("outcome", outcome)];
         metrics::counter!("amcell_rpc_calls_total", &labels).increment(1);
         metrics::histogram!("amcell_rpc_duration_seconds", &labels).record(duration);
+    }
+}
+
+/// Times one poll of an async procedure, until it is dropped.
+#[cfg(feature = "tokio")]
+pub(super) struct PollTimer(&'static str, std::time::Instant);
+
+#[cfg(feature = "tokio")]
+impl PollTimer {
+    /// A shorter time may only be that of other threads on its core.
+    const BLOCKED: Duration = Duration::from_millis(10);
+
+    pub fn start(procedure: &'static str) -> Self {
+        Self(procedure, std::time::Instant::now())
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Drop for PollTimer {
+    fn drop(&mut self) {
+        let time = self.1.elapsed();
+        if time > Self::BLOCKED {
+            metrics::counter!("amcell_rpc_blocked_milliseconds_total", "procedure" => self.0)
+                .increment(time.as_millis() as u64);
+        }
     }
 }
 

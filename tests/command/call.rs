@@ -128,6 +128,13 @@ async fn procedures_are_listed_and_called_with_json_as_people_type_it() {
     let misspelt = r#"[{"side": "Buy", "price": 1, "blob": [], "lots": {}, "colour": 1}]"#;
     for (arguments, input, expected) in [
         (&["Shop.nothing"][..], "", "has no `Shop.nothing`"),
+        (&["divide"], "", "the nearest is `Shop.divide`"),
+        (&["Shop.divide", "[1, 2, 3]"], "", "too many"),
+        (
+            &["Shop.count", r#"["7"]"#],
+            "",
+            "do not fit Shop.count(to: u64) -> stream u64: a value has the wrong type",
+        ),
         (&["Old.add", "[1, 2]"], "", "as MessagePack"),
         (&["Shop.divide", "{a: 1}"], "", "not JSON"),
         (&["Shop.divide", "[1]"], "", "\"b\" is missing: Shop.divide(a: f64, b: f64)"),
@@ -154,6 +161,8 @@ async fn the_list_is_a_call_like_any_other_and_a_procedure_needs_none() {
         (serve(|it| it.offer_list().intercept(check)).await, serve(|it| it).await);
     assert!(call(guarded.local_addr(), &[], "").unwrap_err().ends_with("refused: who\u{FFFD}?"));
     assert!(call(guarded.local_addr(), &["-H", "user=ada"], "").unwrap().contains("Shop.sum"));
+    let hidden = call(guarded.local_addr(), &["Shop.divide", "[1, 2]"], "").unwrap_err();
+    assert!(hidden.contains("refused: who"), "{hidden}");
     assert!(call(mute.local_addr(), &[], "").unwrap_err().contains("offer_list"));
     for address in [guarded.local_addr(), mute.local_addr()] {
         assert_eq!(call(address, &["Shop.divide", r#"{"a": 1, "b": 2}"#], "").unwrap(), "0.5");

@@ -29,7 +29,7 @@ fn a_plain_endpoint_is_serving_while_it_polls() {
     }
     let silent = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
     let (status, text) = check(silent.local_addr().unwrap(), "-W 100ms");
-    assert!(status == 1 && text.contains("timed out"), "{status}: {text}");
+    assert!(status == 1 && text.contains("no answer"), "{status}: {text}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

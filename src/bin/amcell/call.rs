@@ -28,7 +28,8 @@ const TIMEOUT: Duration = Duration::from_secs(30);
   seq 3 | amcell call 127.0.0.1:7000 Store.sum
 
 A server lists its procedures only if it has `offer_list`, and only those of a MessagePack service can be
-called. Each result or item is printed as a line of JSON. The items of an upload are read from stdin."#)]
+called. Each result or item is printed as a line of JSON. The items of an upload are read from stdin.
+The exit status is 0 if the procedure has returned, whatever it has returned."#)]
 pub struct Call {
     /// The server, as HOST:PORT
     #[arg(value_name = "ADDR")]
@@ -92,12 +93,19 @@ impl Call {
             Ok(all) => {
                 let found =
                     all.iter().filter(|it| it.0 == *name).max_by_key(|it| it.1 == "MessagePack");
-                let found =
-                    found.ok_or(format!("the server has no `{name}`; leave it out for a list"))?;
-                self.call(&client, name, Some(found)).await
+                let found = found.ok_or_else(|| unknown(name, &all))?;
+                self.call(&client, name, Some(found)).await.map_err(|error| explain(error, found))
             }
-            Err(Error::UnknownProcedure | Error::Refused { .. }) => {
-                self.call(&client, name, None).await
+            Err(Error::UnknownProcedure) => self.call(&client, name, None).await,
+            // The refusal may be why the call cannot be made, as when a token is wrong.
+            Err(refusal @ Error::Refused { .. }) => {
+                self.call(&client, name, None).await.map_err(|error| match error.downcast_ref() {
+                    Some(Error::Refused { .. }) => error,
+                    _ if error.is::<io::Error>() => error,
+                    _ => {
+                        format!("{error}; the list of procedures is not known, as {refusal}").into()
+                    }
+                })
             }
             Err(error) => Err(error.into()),
         }
@@ -173,6 +181,27 @@ impl Call {
             Ok(error) = flaw => Err(format!("an item on stdin is not JSON: {error}").into()),
         }
     }
+}
+
+/// The error for a procedure that is not among `all`.
+fn unknown(name: &str, all: &[Listed]) -> String {
+    let likeness = |listed: &&Listed| {
+        let [ours, theirs] = [name, &listed.0].map(|it| it.rsplit('.').next().unwrap_or(it));
+        (1e3 * strsim::jaro(&ours.to_lowercase(), &theirs.to_lowercase())) as u32
+    };
+    let nearest = all.iter().max_by_key(likeness).map(|it| format!("the nearest is `{}`; ", it.0));
+    format!("the server has no `{name}`; {}leave it out for a list", nearest.unwrap_or_default())
+}
+
+/// Words an error about the arguments for someone who has typed them, and has no definition that could differ.
+fn explain(
+    error: Box<dyn std::error::Error + Send + Sync>,
+    listed: &Listed,
+) -> Box<dyn std::error::Error + Send + Sync> {
+    let Some(Error::InvalidArguments { reason, .. }) = error.downcast_ref() else { return error };
+    let reason = reason.replace("the two sides' definitions differ: ", "");
+    let reason = reason.replace("wrong msgpack marker", "a value has the wrong type:");
+    format!("the arguments do not fit {}: {reason}", signature(listed)).into()
 }
 
 fn print(value: Value) -> Result {

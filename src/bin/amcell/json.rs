@@ -72,11 +72,8 @@ pub fn arguments(given: Option<Value>, declared: Option<&[String]>) -> Result<Va
         (Some(Value::Array(list)), Some(declared)) if list.len() <= declared.len() => {
             declared.iter().map(|each| name_of(each).into()).zip(list).collect()
         }
-        _ => {
-            return Err(
-                "expected an object with the arguments by name, as in '{\"key\": 7}'".into()
-            );
-        }
+        (Some(Value::Array(_)), Some(_)) => return Err("there are too many arguments".into()),
+        _ => return Err("expected an object with the arguments by name: {\"NAME\": VALUE}".into()),
     };
     let Some(declared) = declared else { return Ok(in_turns(given)) };
     let names = Vec::from_iter(declared.iter().map(|each| Value::from(name_of(each))));

@@ -40,7 +40,7 @@ pub struct Ping {
     interval: Duration,
     /// Wait this long for the connection, and for each answer [default: 3 for a server that does not poll, and
     /// otherwise the peer timeout]
-    #[arg(short = 'W', long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(short = 'W', short_alias = 't', long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
     /// Bytes in each request, if the server echoes them as `amcell serve` does
     #[arg(short, long, value_name = "BYTES", default_value = "40", value_parser = size)]
@@ -94,6 +94,10 @@ impl Ping {
             Error::Disconnected { cause, .. } => {
                 format!("cannot connect to {}: {cause}", server[0])
             }
+            Error::TimedOut => format!(
+                "cannot connect to {}: no answer; its process is stopped, or its host or the path is down",
+                server[0]
+            ),
             other => format!("cannot connect to {}: {other}", server[0]),
         })?;
         let interrupted = Arc::default();

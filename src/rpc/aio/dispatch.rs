@@ -119,6 +119,8 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
     };
     let begins_here = host.begins_in_handler && !(is_stream || has_upload);
     let mut inheritance = None;
+    #[cfg(feature = "metrics")]
+    let metered = info.is_gauged.then_some(info.procedure);
     let future: BoxFuture<_> = if !host.layers.is_empty() {
         Box::pin(run.through_layers(info))
     } else if begins_here && let Some(place) = run.try_take_place() {
@@ -127,7 +129,12 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
     } else {
         Box::pin(run.invoke(info))
     };
-    let mut work = Work { future: Some(future), inheritance };
+    let mut work = Work {
+        future: Some(future),
+        inheritance,
+        #[cfg(feature = "metrics")]
+        metered,
+    };
     if begins_here && let Poll::Ready(answer) = work.poll(&mut Context::from_waker(Waker::noop())) {
         return reply(request, rpc.pending, number, answer, &mut observation);
     }
@@ -161,11 +168,16 @@ struct Work {
     future: Option<BoxFuture<Answer>>,
     /// It is `None` if the future sees to that itself.
     inheritance: Option<Inheritance>,
+    /// The procedure's name, if the server keeps metrics.
+    #[cfg(feature = "metrics")]
+    metered: Option<&'static str>,
 }
 
 impl Work {
     fn poll(&mut self, context: &mut Context) -> Poll<Answer> {
         let future = self.future.as_mut().expect("it is there until it is dropped");
+        #[cfg(feature = "metrics")]
+        let _timer = self.metered.map(crate::rpc::metrics::PollTimer::start);
         let outcome = shielded(|| match &self.inheritance {
             Some(inheritance) => inheritance.in_scope(|| future.as_mut().poll(context)),
             None => future.as_mut().poll(context),

@@ -62,7 +62,11 @@ impl Health {
             && let Poll::Ready(outcome) = inbox.poll_next(Some(alert))
         {
             self.ping = None;
-            self.is_hung = false;
+            // Calls that timed out while it hung say nothing of it now.
+            if std::mem::take(&mut self.is_hung) {
+                link.timeouts.store(0, Relaxed);
+                self.avoided_until = None;
+            }
             if let Err(Error::Draining) = outcome {
                 link.retire();
             }

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
+use std::task::{Poll, ready};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -92,17 +92,35 @@ impl Invocation {
         // Dropping the server wakes what waits for a drain, which can end a stream before the server does.
         let is_dropped = || drain_by.has_changed().is_err() && drain_by.borrow().is_none();
         let mut items = std::pin::pin!(items);
+        let mut watcher = watch::Receiver::clone(&drain_by);
+        let mut drain = std::pin::pin!(async move { _ = watcher.wait_for(Option::is_some).await });
+        let (mut is_draining, mut held) = (false, None);
         while !token.is_cancelled() {
             let next = poll_fn(|context| {
                 token.window.watch(context.waker());
-                if !token.has_room() {
-                    return Poll::Pending;
+                let has_room = token.has_room();
+                // A drain may have ended a stream that nobody reads, which shows only when it is asked for more.
+                if !has_room {
+                    is_draining = is_draining || drain.as_mut().poll(context).is_ready();
+                    if !is_draining || held.is_some() {
+                        return Poll::Pending;
+                    }
                 }
-                items.as_mut().poll_next(context).map(|item| match item {
-                    Some(item) => Answer::item(&procedure.result, &item),
-                    None if is_dropped() => Answer::failed("the server stopped before it ended"),
-                    None => Answer::bare(AnswerCode::End),
-                })
+                let next = match held.take() {
+                    Some(item) => item,
+                    None => match ready!(items.as_mut().poll_next(context)) {
+                        Some(item) => Answer::item(&procedure.result, &item),
+                        None if is_dropped() => {
+                            Answer::failed("the server stopped before it ended")
+                        }
+                        None => Answer::bare(AnswerCode::End),
+                    },
+                };
+                if has_room || next.code.is_final() {
+                    return Poll::Ready(next);
+                }
+                held = Some(next);
+                Poll::Pending
             });
             match next.await {
                 last if last.code.is_final() => return last,

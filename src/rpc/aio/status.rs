@@ -18,6 +18,8 @@ pub struct PeerStatus {
     pub identity: Option<PublicKey>,
     /// The network's smoothed round trip, once measured. Shared memory is measured only by keep-alives.
     pub round_trip: Option<Duration>,
+    /// How many cells have come from it. A short call is one.
+    pub cells_received: u64,
     /// How many cells have been sent to it.
     pub cells_sent: u64,
     /// How many of those were sent again, as they were taken for lost.
@@ -51,12 +53,14 @@ impl PeerStatus {
                     identity: endpoint.peer_identity(connection),
                     round_trip: counters.round_trip,
                     cells_sent: 0,
+                    cells_received: 0,
                     cells_resent: 0,
                     calls,
                     waiting_calls: load.map_or(0, |load| load.turns.waiting()),
                     held_bytes,
                 }
             });
+            status.cells_received += counters.cells_received;
             status.cells_sent += counters.cells_sent;
             status.cells_resent += counters.cells_retransmitted;
             // A server's load has counted the answers that lie beyond the window.
@@ -73,7 +77,7 @@ impl PeerStatus {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ClientState {
-    /// It has no connection, and has not yet tried every address.
+    /// It has no connection, and has not tried every address since it last had one.
     Connecting,
     /// New calls go to these servers.
     Connected(Vec<SocketAddr>),

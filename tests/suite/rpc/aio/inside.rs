@@ -181,7 +181,8 @@ async fn metrics_count_calls_by_procedure_and_outcome_and_no_peer_adds_a_label()
         };
         format!("{} {labels} {value}", key.key().name())
     });
-    let mut all = Vec::from_iter(all);
+    // A busy machine can make any procedure look blocked.
+    let mut all = Vec::from_iter(all.filter(|line| !line.contains("blocked")));
     all.sort();
     assert_eq!(
         all,
@@ -194,4 +195,56 @@ async fn metrics_count_calls_by_procedure_and_outcome_and_no_peer_adds_a_label()
             "amcell_rpc_duration_seconds server Lab.zeros refused 3",
         ]
     );
+}
+
+aio::service! {
+    trait Odd for OddClient {
+        async fn block(millis: u64);
+        stream endless() -> u64;
+        stream finite(count: u64) -> u64;
+    }
+}
+
+impl Odd for () {
+    async fn block(&self, _: Caller, time: u64) {
+        std::thread::sleep(millis(time));
+    }
+
+    async fn endless(&self, caller: Caller) -> impl Stream<Item = u64> {
+        stream::iter(0..).take_until(caller.draining())
+    }
+
+    async fn finite(&self, _: Caller, count: u64) -> impl Stream<Item = u64> {
+        stream::iter(0..count)
+    }
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test]
+async fn metrics_name_the_procedure_that_blocks_its_thread() {
+    use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+
+    let recorder = DebuggingRecorder::new();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let server =
+        Server::builder().serve(Odd::into_service(())).intercept(amcell::rpc::Metrics::new());
+    let server = server.bind("127.0.0.1:0").await.unwrap();
+    OddClient::new(Client::connect(server.local_addr()).await.unwrap()).block(50).await.unwrap();
+    let all = recorder.snapshotter().snapshot().into_vec();
+    let (key, .., value) = all.iter().find(|it| it.0.key().name().contains("blocked")).unwrap();
+    assert_eq!(key.key().labels().next().unwrap().value(), "Odd.block");
+    assert!(matches!(value, DebugValue::Counter(50..)), "{value:?}");
+}
+
+#[tokio::test]
+async fn a_stream_that_ends_at_a_drain_does_so_unread_and_another_loses_no_item() {
+    let server = Server::builder().serve(Odd::into_service(())).bind("127.0.0.1:0").await.unwrap();
+    let odd = OddClient::new(Client::connect(server.local_addr()).await.unwrap());
+    let (endless, finite) = (odd.endless().await.unwrap(), odd.finite(5000).await.unwrap());
+    until_async(async || server.peers().await[0].cells_sent > 2048).await;
+    let drain = tokio::spawn(server.drain(PATIENCE));
+    tokio::time::sleep(millis(20)).await;
+    assert!(finite.map(Result::unwrap).collect::<Vec<_>>().await == Vec::from_iter(0..5000));
+    drain.await.unwrap().unwrap();
+    assert!(endless.map(Result::unwrap).collect::<Vec<_>>().await == Vec::from_iter(0..1024));
 }
