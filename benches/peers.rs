@@ -47,7 +47,7 @@ impl Crowd {
         };
         let server = bind(0)?;
         let call = |host| {
-            let mut client = bind(host)?;
+            let client = bind(host)?;
             client.start_connect(server.local_addr()).map(|peer| (client, peer))
         };
         let clients = (1..=count).map(call).collect::<Result<_>>()?;

@@ -38,8 +38,7 @@ fn registering(register: impl FnOnce(&mut Builder)) -> Result<Duration> {
 /// An endpoint that is calling `count` addresses at which nobody answers.
 fn calling(network: &Network, count: usize) -> Result<(Endpoint, Vec<Peer>)> {
     network.set_filter(|_, _, _| false);
-    let mut endpoint =
-        Endpoint::builder().max_peers(count).bind_simulated(network, "10.0.0.1:1")?;
+    let endpoint = Endpoint::builder().max_peers(count).bind_simulated(network, "10.0.0.1:1")?;
     let peers =
         (0..count).map(|index| endpoint.start_connect(address(index))).collect::<Result<_>>()?;
     Ok((endpoint, peers))

@@ -97,4 +97,13 @@ pub(crate) trait DatagramSink {
     fn is_backed_up(&self) -> bool {
         false
     }
+
+    /// Asks the host of `remote` whether it is there, in a way that its kernel answers. A transport does that
+    /// only if it would hear of a closed port, so that an answer shows that the silent peer still exists.
+    fn knock(&self, _remote: SocketAddr) -> Option<Knock> {
+        None
+    }
 }
+
+/// Tells whether a host has answered.
+pub(crate) type Knock = Box<dyn Fn() -> bool + Send>;

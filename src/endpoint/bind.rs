@@ -4,8 +4,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
 
+use super::builder::DEFAULT_PEER_TIMEOUT;
 use super::builder::{BASE_WINDOW_CELLS, Builder};
 use super::context::Context;
+use super::dial::Dialer;
 use super::dispatch::{Admitter, Dispatcher, Reassembler, ReplyBudget};
 use super::error::Result;
 use super::outgoing::Answers;
@@ -162,8 +164,9 @@ impl Builder {
             max_carried_cells: (self.max_datagram_bytes / CELL_BYTES - 1).min(MAX_CARRIED_CELLS),
             icmp_grace: self.icmp_grace.map(nanos),
             max_message_bytes: self.max_message_bytes as u32,
-            max_peers: self.max_peers,
-            peer_timeout: self.peer_timeout.map(nanos),
+            max_peers: self.max_peers + self.extra_peers,
+            peer_timeout: self.peer_timeout.unwrap_or(Some(DEFAULT_PEER_TIMEOUT)).map(nanos),
+            outlasts_stops: self.outlasts_stops && self.peer_timeout.is_none(),
             has_fast_path: self.has_fast_path,
         };
         let (source, clock, pool) = (Arc::clone(&host), host.clock(), Pool::default());
@@ -178,28 +181,26 @@ impl Builder {
         let Self { max_message_bytes, post_queue_cells, close_timeout, .. } = spent;
         let idler = Idler::new(spent.waiting, &clock);
         let (peers, answers) = (
-            Peers::new(pool.clone(), spent.max_peers, window_cells[0]),
+            Peers::new(pool.clone(), spent.max_peers + spent.extra_peers, window_cells[0]),
             Answers::new(pool.clone()),
         );
         let admitter =
             spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
         let replies = ReplyBudget::new(spent.reply_budget_bytes, waker.clone());
+        let dialer = Dialer {
+            engine: engine.clone(),
+            is_in_group,
+            has_identity: spent.security.identity.is_some(),
+            server_key: spent.server_key,
+            max_message_bytes,
+        };
         let context =
-            Context::new(spent.states, peers, answers, clock, stops, waker, post_queue_cells);
+            Context::new(dialer, spent.states, peers, answers, stops, waker, post_queue_cells);
         let max_total_bytes =
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
         let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, replies, admitter);
-        let (has_identity, server_key) = (spent.security.identity.is_some(), spent.server_key);
-        Ok(Endpoint {
-            engine,
-            dispatcher,
-            idler,
-            close_timeout,
-            is_in_group,
-            has_identity,
-            server_key,
-        })
+        Ok(Endpoint { engine, dispatcher, idler, close_timeout })
     }
 }
 

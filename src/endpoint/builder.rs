@@ -44,13 +44,18 @@ pub struct Builder {
     pub(super) max_reassembly_bytes: Option<usize>,
     pub(super) reply_budget_bytes: usize,
     pub(super) max_peers: usize,
+    pub(super) extra_peers: usize,
     pub(super) receive_buffer_bytes: usize,
-    pub(super) peer_timeout: Option<Duration>,
+    /// `None` if the program has not set it.
+    pub(super) peer_timeout: Option<Option<Duration>>,
+    pub(super) outlasts_stops: bool,
     pub(super) close_timeout: Duration,
     pub(super) icmp_grace: Option<Duration>,
     pub(super) has_fast_path: bool,
     pub(super) simulation: Option<(std::sync::Arc<crate::sim::Network>, std::net::IpAddr)>,
 }
+
+pub(super) const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Default for Builder {
     fn default() -> Self {
@@ -75,8 +80,10 @@ impl Default for Builder {
             max_reassembly_bytes: None,
             reply_budget_bytes: 256 << 20,
             max_peers: 1 << 14,
+            extra_peers: 0,
             receive_buffer_bytes: 4 << 20,
-            peer_timeout: Some(Duration::from_secs(30)),
+            peer_timeout: None,
+            outlasts_stops: false,
             close_timeout: Duration::from_secs(10),
             icmp_grace: None,
             has_fast_path: true,
@@ -183,6 +190,12 @@ impl Builder {
         self
     }
 
+    /// Allows so many connections on top of [`max_peers`](Self::max_peers), for a layer that makes its own.
+    pub fn allow_more_peers(&mut self, peers: u32) -> &mut Self {
+        self.extra_peers += peers as usize;
+        self
+    }
+
     /// The socket receive buffer to ask for, 4 MiB by default. The system may give less, and
     /// senders on a short path are held to what it gives. Windows do not depend on it.
     pub fn receive_buffer_bytes(&mut self, bytes: usize) -> &mut Self {
@@ -193,7 +206,16 @@ impl Builder {
     /// How long a peer may be silent before it is given up: at least 200 ms, 30 s by default, or
     /// `None` for never, which suits a debugger. A peer that is only busy is not silent.
     pub fn peer_timeout(&mut self, timeout: Option<Duration>) -> &mut Self {
-        self.peer_timeout = timeout;
+        self.peer_timeout = Some(timeout);
+        self
+    }
+
+    /// Waits for a silent peer for as long as its host answers, so that a debugger can stop it. A peer that has
+    /// died, or whose host has, is still noticed. The host is asked by a TCP call to the peer's port, for which
+    /// a refusal is answer enough. This needs Linux, and does nothing if the
+    /// [`peer_timeout`](Self::peer_timeout) is set. A [`Job`](crate::job::Job) uses it.
+    pub fn outlast_stops(&mut self) -> &mut Self {
+        self.outlasts_stops = true;
         self
     }
 
@@ -248,9 +270,11 @@ impl Builder {
             .or(reserved
                 .map(|circuit| format!("circuit {circuit} is reserved; use a VCI of 32 or more")))
             .or(self.security_mistake().map(String::from))
-            .or((self.peer_timeout.filter(|timeout| *timeout < MIN_PEER_TIMEOUT)).map(|timeout| {
-                format!("peer_timeout is {timeout:?}; it must be at least {MIN_PEER_TIMEOUT:?}")
-            }));
+            .or((self.peer_timeout.flatten().filter(|timeout| *timeout < MIN_PEER_TIMEOUT)).map(
+                |timeout| {
+                    format!("peer_timeout is {timeout:?}; it must be at least {MIN_PEER_TIMEOUT:?}")
+                },
+            ));
         mistake.map_or(Ok(()), |message| Err(Error::Config(message)))
     }
 }

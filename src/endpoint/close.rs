@@ -44,17 +44,20 @@ impl Endpoint {
     /// [`Error::Returned`] with any requests that were not confirmed, [`Error::TimedOut`], and
     /// [`Error::Io`] if the socket is broken.
     pub fn close_all(&mut self) -> Result<()> {
-        Closing::new(self, self.all_peers(), None).wait(self)
+        let peers = self.all_peers();
+        Closing::new(self, peers, None).wait(self)
     }
 
     /// Starts to close every connection, for a program that is leaving and must not be held up. A peer that
     /// takes nothing for a second is disconnected: at any time if it has all that it was sent, and otherwise
     /// once `grace` is over. With less than a second of `grace` that time is shorter, down to 0.25 s.
     pub fn start_leaving(&mut self, grace: Duration) -> Closing {
-        Closing::new(self, self.all_peers(), Some(nanos(grace)))
+        let peers = self.all_peers();
+        Closing::new(self, peers, Some(nanos(grace)))
     }
 
-    fn all_peers(&self) -> Vec<Peer> {
+    fn all_peers(&mut self) -> Vec<Peer> {
+        self.peers.adopt_dialed();
         let connected = self.peers.iter().map(|state| state.peer);
         connected.chain(self.peers.departures.under_way()).collect()
     }

@@ -1,13 +1,12 @@
 //! Opening connections, and further channels on them.
 
-use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::ToSocketAddrs;
 
 use super::error::{Error, Result};
 use super::{Endpoint, resolve};
 use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::proto::MAX_CHANNELS;
-use crate::wire::MAX_CHOICES;
 
 impl Endpoint {
     /// Connects to the endpoint at `address`, which may be this one, polling meanwhile. All the
@@ -44,69 +43,6 @@ impl Endpoint {
             Err(Error::Disconnected { cause, .. }) => Err(Error::Connect { address, cause }),
             outcome => outcome,
         }
-    }
-
-    /// Starts connecting, and returns without waiting for the peer. Requests queue until the
-    /// connection opens, and come back if it cannot be made.
-    ///
-    /// # Errors
-    /// [`Error::Connect`] at the limit of peers, or [`Error::Io`] for an address that cannot be
-    /// used.
-    pub fn start_connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
-        self.dial(address, self.server_key)
-    }
-
-    /// As [`start_connect`](Self::start_connect), to a server that must have the public key `server`.
-    ///
-    /// # Errors
-    /// As for `start_connect`, and [`Error::Config`] if this endpoint has no
-    /// [identity](crate::Builder::identity).
-    pub fn start_connect_with_server_key(
-        &mut self,
-        address: impl ToSocketAddrs,
-        server: PublicKey,
-    ) -> Result<Peer> {
-        self.dial(address, Some(server))
-    }
-
-    fn dial(&mut self, address: impl ToSocketAddrs, server: Option<PublicKey>) -> Result<Peer> {
-        if self.has_identity != server.is_some() {
-            return Err(Error::Config(String::from(match server {
-                Some(_) => "only an endpoint that has an `identity` can name a server's public key",
-                None => {
-                    "an endpoint that has an identity must name the server's public key, by `server_key`, `connect_with_server_key` or an async client's `address_with_server_key`"
-                }
-            })));
-        } else if self.is_in_group {
-            // A peer takes a second connection from one address for a restart, and ends the first.
-            return Err(Error::Config(
-                "an endpoint of a group only accepts connections; connect from another".into(),
-            ));
-        }
-        let addresses = resolve(address)?;
-        let engine = &mut *self.engine.lock();
-        let (mut routes, mut obstacle) = (Vec::new(), None);
-        for address in addresses {
-            match engine.transport.route_to(address) {
-                Ok(route) if routes.len() < MAX_CHOICES && !routes.contains(&route) => {
-                    routes.push(route)
-                }
-                Ok(_) => {}
-                Err(error) => obstacle = obstacle.or(Some(error)),
-            }
-        }
-        if let Some(error) = obstacle.filter(|_| routes.is_empty()) {
-            return Err(error.into());
-        }
-        let (address, now) = (routes[0].remote, engine.read_clock());
-        let is_to_self =
-            routes.iter().any(|route| is_own(engine.transport.local_addr(), route.remote));
-        let dialed = engine.protocol.dial(now, routes, is_to_self, server);
-        let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
-        engine.transmit();
-        let limit = self.dispatcher.reassembler.max_message_bytes();
-        self.dispatcher.context.peers.ensure(peer, address, limit);
-        Ok(peer)
     }
 
     /// How many further channels each side can have open on one connection.
@@ -159,15 +95,4 @@ impl Endpoint {
         self.dispatcher.context.identities.extend(identity.map(|identity| (channel, identity)));
         Ok(channel)
     }
-}
-
-/// Whether `remote` reaches the endpoint bound to `local`. Only this host's addresses can be bound.
-fn is_own(local: SocketAddr, remote: SocketAddr) -> bool {
-    let on_any_port = |mut address: SocketAddr| {
-        address.set_port(0);
-        address
-    };
-    local.port() == remote.port()
-        && (local.ip().to_canonical() == remote.ip()
-            || local.ip().is_unspecified() && UdpSocket::bind(on_any_port(remote)).is_ok())
 }

@@ -10,6 +10,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::args::{Args, RequestId};
+use super::dial::Dialer;
 use super::error::{Error, Result};
 use super::outgoing::Answers;
 use super::payload::Payload;
@@ -22,7 +23,8 @@ use crate::runtime::{Clock, Stops};
 use crate::time::{NEVER, Nanos};
 use crate::wire::cell::PAYLOAD_BYTES;
 
-/// The part of an endpoint that handlers can use: its state, its peers, and [`post`](Self::post).
+/// The part of an endpoint that handlers can use: its state, its peers, [`post`](Self::post) and
+/// [`start_connect`](Self::start_connect).
 ///
 /// [`Endpoint`](crate::Endpoint), [`Request`](crate::Request) and [`Reply`](crate::Reply) all
 /// dereference to it, so a function that takes `&mut Context` can be called from anywhere. It
@@ -35,6 +37,8 @@ use crate::wire::cell::PAYLOAD_BYTES;
 /// });
 /// ```
 pub struct Context {
+    /// It comes first, so that the port is free before the program's state is dropped.
+    pub(super) dialer: Dialer,
     pub(super) states: States,
     pub(super) peers: Peers,
     /// Those of the peers that have one. Each stays until its peer's end has been announced.
@@ -59,15 +63,17 @@ pub struct Context {
 
 impl Context {
     pub(super) fn new(
+        dialer: Dialer,
         states: States,
         peers: Peers,
         answers: Answers,
-        clock: Clock,
         stops: Arc<Stops>,
         waker: Waker,
         post_cells: usize,
     ) -> Self {
+        let clock = dialer.engine.clock();
         Self {
+            dialer,
             states,
             peers,
             answers,

@@ -9,6 +9,7 @@ mod closing;
 mod connect;
 mod context;
 mod departures;
+mod dial;
 mod dispatch;
 mod error;
 mod group;
@@ -49,7 +50,6 @@ pub use wait::Wait;
 pub use waiter::Waiter;
 
 use crate::counters::Counters;
-use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::runtime::{Idler, SharedEngine, Waiting};
 
@@ -72,11 +72,6 @@ pub struct Endpoint {
     dispatcher: dispatch::Dispatcher,
     idler: Idler,
     close_timeout: Duration,
-    /// Whether it shares its address with others.
-    is_in_group: bool,
-    has_identity: bool,
-    /// Who a server must be, unless a call says otherwise.
-    server_key: Option<PublicKey>,
 }
 
 impl Endpoint {

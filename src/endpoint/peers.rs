@@ -5,6 +5,8 @@
 
 use std::net::SocketAddr;
 
+use elsa::FrozenMap;
+
 use super::args::Args;
 use super::departures::{Departure, Departures};
 use super::error::{Error, Result};
@@ -40,8 +42,15 @@ pub(super) struct PeerState {
     staged: Staged,
 }
 
+/// The handler and the bytes of a connection's first request.
+pub(super) type Greeting = (u32, Vec<u8>);
+
 pub(super) struct Peers {
     slots: Vec<Option<PeerState>>,
+    /// The peers that have been dialed, which takes no `&mut`, and have not been given their slots yet.
+    dialed: FrozenMap<Peer, Box<(PeerState, Option<Greeting>)>>,
+    /// How many greetings have been staged.
+    greetings: u64,
     /// The window of a peer that the protocol has said nothing of yet.
     first_window: usize,
     staging: Staging,
@@ -64,6 +73,8 @@ impl Peers {
     pub fn new(pool: Pool, max_peers: usize, first_window: usize) -> Self {
         Self {
             slots: Vec::new(),
+            dialed: FrozenMap::new(),
+            greetings: 0,
             first_window,
             staging: Staging::new(pool),
             departures: Departures::new(max_peers),
@@ -73,6 +84,45 @@ impl Peers {
         }
     }
 
+    /// Makes a record of a `peer` that has been dialed, unless there is one.
+    pub fn note_dialed(
+        &self,
+        peer: Peer,
+        address: SocketAddr,
+        max_message_bytes: usize,
+        greeting: Option<Greeting>,
+    ) {
+        if self.get(peer).is_none() {
+            let state = PeerState::new(peer, address, max_message_bytes, self.first_window);
+            self.dialed.insert(peer, Box::new((state, greeting)));
+        }
+    }
+
+    /// Gives the peers that have been dialed their slots, and stages their greetings.
+    #[cold]
+    pub fn adopt_dialed(&mut self) {
+        let mut all = Vec::from_iter(std::mem::take(self.dialed.as_mut()).into_values());
+        // A simulation must not depend on a hash.
+        all.sort_by_key(|each| each.0.peer);
+        for (state, greeting) in all.into_iter().map(|each| *each) {
+            let peer = state.peer;
+            let earlier = self.slot(peer).replace(state);
+            debug_assert!(earlier.is_none(), "a slot is reused only after its peer has departed");
+            if let Some((handler, bytes)) = greeting {
+                self.make_room_for_one(peer, bytes.len(), 0).expect("one cell always fits");
+                self.stage_allowed(peer, handler, [&bytes[..]]);
+                self.greetings += 1;
+            }
+        }
+    }
+
+    fn slot(&mut self, peer: Peer) -> &mut Option<PeerState> {
+        if self.slots.len() <= peer.index() {
+            self.slots.resize_with(peer.index() + 1, || None);
+        }
+        &mut self.slots[peer.index()]
+    }
+
     /// The record of `peer`, which is made if there is none.
     pub fn ensure(
         &mut self,
@@ -80,26 +130,10 @@ impl Peers {
         address: SocketAddr,
         max_message_bytes: usize,
     ) -> &mut PeerState {
-        if self.slots.len() <= peer.index() {
-            self.slots.resize_with(peer.index() + 1, || None);
-        }
-        let state = self.slots[peer.index()].get_or_insert_with(|| PeerState {
-            peer,
-            connection: peer,
-            address,
-            is_open: false,
-            is_disconnected: false,
-            wants_room: false,
-            is_encrypted: false,
-            uses_shared_memory: false,
-            max_message_bytes,
-            unconfirmed: 0,
-            confirmed: 0,
-            handed_over: 0,
-            backlog: 0,
-            window: self.first_window,
-            staged: Staged::default(),
-        });
+        self.adopt_dialed();
+        let window = self.first_window;
+        let new = || PeerState::new(peer, address, max_message_bytes, window);
+        let state = self.slot(peer).get_or_insert_with(new);
         debug_assert_eq!(state.peer, peer, "a slot is reused only after its peer has departed");
         state
     }
@@ -115,14 +149,26 @@ impl Peers {
 
     #[inline]
     pub fn get(&self, peer: Peer) -> Option<&PeerState> {
-        self.slots.get(peer.index())?.as_ref().filter(|state| state.peer == peer)
+        match self.slots.get(peer.index()) {
+            Some(Some(state)) if state.peer == peer => Some(state),
+            _ => self.get_dialed(peer),
+        }
+    }
+
+    #[cold]
+    fn get_dialed(&self, peer: Peer) -> Option<&PeerState> {
+        Some(&self.dialed.get(&peer)?.0)
     }
 
     #[inline]
     pub fn get_mut(&mut self, peer: Peer) -> Option<&mut PeerState> {
+        if find(&mut self.slots, peer).is_none() {
+            self.adopt_dialed();
+        }
         find(&mut self.slots, peer)
     }
 
+    /// Those that have slots.
     pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
         self.slots.iter().flatten()
     }
@@ -185,6 +231,9 @@ impl Peers {
     /// staged.
     #[inline]
     pub fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
+        if find(&mut self.slots, peer).is_none() {
+            self.adopt_dialed();
+        }
         let Some(state) = find(&mut self.slots, peer) else { return Err(self.gone(peer)) };
         if bytes > state.max_message_bytes {
             return Err(Error::TooLarge { bytes, limit: state.max_message_bytes });
@@ -217,6 +266,7 @@ impl Peers {
         let with_staged = self.staging.peers().iter().filter_map(|&peer| self.get(peer));
         self.requests_handed_over
             + with_staged.map(|state| state.requests_sent() - state.handed_over).sum::<u64>()
+            - self.greetings
     }
 
     /// Whether every request has been confirmed or returned.
@@ -280,6 +330,26 @@ impl Peers {
 }
 
 impl PeerState {
+    fn new(peer: Peer, address: SocketAddr, max_message_bytes: usize, window: usize) -> Self {
+        Self {
+            peer,
+            connection: peer,
+            address,
+            is_open: false,
+            is_disconnected: false,
+            wants_room: false,
+            is_encrypted: false,
+            uses_shared_memory: false,
+            max_message_bytes,
+            unconfirmed: 0,
+            confirmed: 0,
+            handed_over: 0,
+            backlog: 0,
+            window,
+            staged: Staged::default(),
+        }
+    }
+
     #[inline]
     pub fn requests_sent(&self) -> u64 {
         self.confirmed + self.unconfirmed as u64

@@ -78,6 +78,8 @@ pub(crate) struct Config {
     pub max_message_bytes: u32,
     pub max_peers: usize,
     pub peer_timeout: Option<Nanos>,
+    /// Whether a silent peer is waited for while its host answers.
+    pub outlasts_stops: bool,
     /// `None` has it suit the path.
     pub icmp_grace: Option<Nanos>,
     /// Whether lone messages may skip the queues. Only tests turn this off.

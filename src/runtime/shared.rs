@@ -1,7 +1,7 @@
 //! The lock around an engine, which the program's thread shares with the keeper.
 
-use std::cell::Cell;
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::clock::Clock;
@@ -18,18 +18,19 @@ use crate::unwind::lock;
 pub(crate) type Locked<'a> = MutexGuard<'a, Engine>;
 
 /// The endpoint's handle to its engine.
+#[derive(Clone)]
 pub(crate) struct SharedEngine {
     kept: Arc<KeptEngine>,
     /// Declared after `kept`, so that it is dropped after it.
-    _release: Release,
+    _release: Arc<Release>,
     host: Arc<dyn Host>,
-    /// The count of [`forks`] in the process whose keeper visits this engine.
-    kept_at_fork: Cell<u64>,
 }
 
 /// All that the keeper can reach of an endpoint.
 struct KeptEngine {
     engine: Mutex<Engine>,
+    /// The count of [`forks`] in the process whose keeper visits this engine.
+    kept_at_fork: AtomicU64,
     pool: Pool,
     // The engine has these too, but is locked while the program sleeps.
     clock: Clock,
@@ -56,20 +57,24 @@ impl SharedEngine {
     pub fn new(engine: Engine, pool: Pool, host: Arc<dyn Host>) -> io::Result<Self> {
         let life = Arc::new(());
         let shared = Self {
-            _release: Release(Arc::downgrade(&life)),
+            _release: Arc::new(Release(Arc::downgrade(&life))),
             kept: Arc::new(KeptEngine {
                 pool,
                 clock: engine.clock.clone(),
                 stops: Arc::clone(&engine.stops),
                 wake_flag: Arc::clone(&engine.wake_flag),
                 engine: Mutex::new(engine),
+                kept_at_fork: forks().into(),
                 _life: life,
             }),
             host,
-            kept_at_fork: Cell::new(forks()),
         };
         shared.keep()?;
         Ok(shared)
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.kept.clock.clone()
     }
 
     fn keep(&self) -> io::Result<()> {
@@ -80,7 +85,7 @@ impl SharedEngine {
     /// parent's, and nothing may be sent or read for it here.
     #[inline(always)]
     pub fn is_inherited(&self) -> bool {
-        self.kept_at_fork.get() != forks()
+        self.kept.kept_at_fork.load(Relaxed) != forks()
     }
 
     /// Locks the engine to use it. A child that uses an inherited one takes it over, as a program
@@ -101,7 +106,7 @@ impl SharedEngine {
 
     #[cold]
     fn take_over(&self) {
-        self.kept_at_fork.set(forks());
+        self.kept.kept_at_fork.store(forks(), Relaxed);
         if let Err(error) = self.inspect().leave_parent() {
             log_later!(Warn, "this process shares its port with its parent: {error}");
         }

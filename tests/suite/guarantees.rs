@@ -208,7 +208,7 @@ fn the_default_limits_are_those_of_the_manual() {
     let rig = Rig::perfect();
     let mut client = rig.bind(logging().0);
     rig.network().set_filter(|_, _, _| false);
-    let mut call = |port| client.start_connect(SocketAddr::from(([10, 9, 9, 9], port)));
+    let call = |port| client.start_connect(SocketAddr::from(([10, 9, 9, 9], port)));
     let peers = Vec::from_iter((1..).map_while(|port| call(port).ok()));
     assert!(
         peers.len() == 16_384

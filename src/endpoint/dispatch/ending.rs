@@ -81,6 +81,7 @@ impl Dispatcher {
     }
 
     fn begin_end(&mut self, engine: &mut Engine, peer: Peer, cause: Cause) -> Returning {
+        self.context.peers.adopt_dialed();
         // This puts the peer's staged requests with the rest, and sends its farewell.
         self.flush(engine);
         let mut channel = engine.protocol.known_channel(peer);

@@ -209,6 +209,7 @@ impl Dispatcher {
 
     #[cold]
     fn disconnect_each(&mut self, engine: &mut Engine) {
+        self.context.peers.adopt_dialed();
         self.flush(engine);
         for peer in std::mem::take(&mut self.context.disconnects) {
             let all = engine.protocol.with_channels(peer);

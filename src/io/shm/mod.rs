@@ -277,6 +277,10 @@ impl DatagramSink for SharedMemory {
     fn is_backed_up(&self) -> bool {
         self.udp.is_backed_up()
     }
+
+    fn knock(&self, remote: SocketAddr) -> Option<crate::route::Knock> {
+        self.udp.knock(remote)
+    }
 }
 
 impl Transport for SharedMemory {

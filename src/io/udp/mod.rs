@@ -33,7 +33,7 @@ use mio::{Events, Poll, Token};
 
 use super::{Arrival, READ_CELLS, Spin, Transport, readiness};
 use crate::logging::log_later;
-use crate::route::{Capabilities, DatagramSink, Fault, Route};
+use crate::route::{Capabilities, DatagramSink, Fault, Knock, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
 use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
@@ -333,6 +333,20 @@ impl DatagramSink for Udp {
 
     fn is_backed_up(&self) -> bool {
         self.main.unsent_bytes() > self.bound.send_buffer_bytes / 4
+    }
+
+    /// A TCP call has an answer whether it is taken or refused. An ICMP error would do too, but a host sends only
+    /// one of those a second to each other host.
+    fn knock(&self, remote: SocketAddr) -> Option<Knock> {
+        let call =
+            self.main.hears_faults().then(|| mio::net::TcpStream::connect(remote))?.map(Some);
+        let is_refusal = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        let call = call.or_else(|error| is_refusal(error).then_some(None).ok_or(())).ok()?;
+        Some(Box::new(move || {
+            call.as_ref().is_none_or(|call| {
+                call.peer_addr().is_ok() || call.take_error().ok().flatten().is_some_and(is_refusal)
+            })
+        }))
     }
 }
 

@@ -50,6 +50,11 @@ impl Socket {
         Ok(Self { calls, may_hold_more: false })
     }
 
+    /// Whether it hears of closed ports.
+    pub fn hears_faults(&self) -> bool {
+        !matches!(self.calls, Calls::Portable(_))
+    }
+
     /// Sends `bytes` as datagrams of `segment` bytes.
     #[inline(always)]
     pub fn send(&mut self, route: &Route, bytes: &[u8], segment: usize) -> Result<(), Fault> {

@@ -109,6 +109,7 @@ impl ChannelMut<'_> {
 
     /// Gives a quiet peer up, or asks whether it is there.
     fn check_liveness(&mut self, now: Nanos, sink: &dyn DatagramSink) {
+        self.connection.ask_host(sink);
         if let Err(cause) = self.connection.check_liveness(now) {
             return self.end(End::Lost(cause));
         }

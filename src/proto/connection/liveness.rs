@@ -75,6 +75,16 @@ impl Liveness {
         }
     }
 
+    /// Whether the peer has been silent for half of the timeout, and nobody has said that it is gone.
+    pub fn is_long_silent(&self) -> bool {
+        self.doubt.is_none() && self.timeout.is_some_and(|timeout| self.silence >= timeout / 2)
+    }
+
+    /// Starts the timeout again.
+    pub fn excuse_silence(&mut self) {
+        self.silence = 0;
+    }
+
     /// Whether the peer has let a check go unanswered.
     pub fn is_overdue(&self) -> bool {
         self.checks > 1

@@ -31,7 +31,7 @@ use super::link::{Checked, Link, Rejection};
 use crate::counters::Drops;
 use crate::key::PublicKey;
 use crate::peer::Cause;
-use crate::route::{Fault, Route};
+use crate::route::{DatagramSink, Fault, Knock, Route};
 use crate::time::{MILLISECOND, Nanos};
 use crate::wire::{Datagram, Offer};
 use liveness::Liveness;
@@ -108,6 +108,9 @@ pub(super) struct Connection {
     /// When this side first sent its join or its welcome.
     set_up_at: Nanos,
     icmp_grace: Option<Nanos>,
+    outlasts_stops: bool,
+    /// The questions to a silent peer's host that have had no answer yet.
+    knocks: Vec<Knock>,
     pub liveness: Liveness,
     /// Its further channels, once it has had any.
     pub directory: Option<Box<Directory>>,
@@ -128,6 +131,8 @@ impl Connection {
             welcome: None,
             set_up_at: now,
             icmp_grace: config.icmp_grace,
+            outlasts_stops: config.outlasts_stops,
+            knocks: Vec::new(),
             liveness: Liveness::new(now, config.peer_timeout),
             directory: None,
         }
@@ -243,6 +248,22 @@ impl Connection {
     /// Ends the connection for `cause` shortly, unless the peer is heard first.
     pub fn doubt(&mut self, now: Nanos, cause: Cause) {
         self.liveness.doubt(now, cause, GRACE + self.time_to_answer());
+    }
+
+    /// Has a peer's silence not count while its host answers for it.
+    pub fn ask_host(&mut self, sink: &dyn DatagramSink) {
+        if !(self.outlasts_stops && self.liveness.is_long_silent()) {
+            self.knocks = Vec::new();
+        } else if self.knocks.is_empty() {
+            let routes = match &self.state {
+                State::Dialing { dial, .. } => dial.routes(),
+                _ => std::slice::from_ref(&self.route),
+            };
+            self.knocks.extend(routes.iter().filter_map(|route| sink.knock(route.remote)));
+        } else if self.knocks.iter().any(|has_answered| has_answered()) {
+            self.liveness.excuse_silence();
+            self.knocks.clear();
+        }
     }
 
     /// Called when the peer has been quiet for too long. Unless this gives the peer up, an open

@@ -57,6 +57,10 @@ impl Dial {
         }
     }
 
+    pub fn routes(&self) -> &[Route] {
+        &self.routes
+    }
+
     /// When the next [attempt](Self::attempt) is due.
     pub fn retry_at(&self) -> Nanos {
         self.retry_at

@@ -58,6 +58,7 @@ pub(super) fn config() -> Config {
         max_message_bytes: 1000,
         max_peers: 10,
         peer_timeout: Some(30 * SECOND),
+        outlasts_stops: false,
         has_fast_path: true,
         door: 0,
     }

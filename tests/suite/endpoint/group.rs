@@ -125,7 +125,7 @@ fn a_group_refuses_what_it_cannot_do_and_keeps_its_port_to_itself() {
     keyed.key(Key::generate().unwrap());
     assert!(is_mistake(Endpoint::bind_group([keyed, builder()], "127.0.0.1:0")));
 
-    let mut members = group(2, "127.0.0.1:0").unwrap();
+    let members = group(2, "127.0.0.1:0").unwrap();
     let address = members[0].local_addr();
     assert!(matches!(members[1].start_connect(address), Err(Error::Config(_))));
     assert!(matches!(group(2, &address.to_string()), Err(Error::Io(_))));

@@ -80,7 +80,7 @@ fn a_job_hides_what_goes_between_its_hosts() {
 fn calls_that_cross_between_hosts_make_one_encrypted_connection() {
     for seed in crate::rig::seeds(0..30) {
         let rig = Rig::simulated(seed, Faults::hostile());
-        let mut ends = [("10.0.0.1", None), ("10.0.0.2", (seed % 2 == 0).then_some(false))]
+        let ends = [("10.0.0.1", None), ("10.0.0.2", (seed % 2 == 0).then_some(false))]
             .map(|(host, said)| bind(&rig, host, said));
         let addresses = [ends[1].local_addr(), ends[0].local_addr()];
         let peers = [0, 1].map(|side| ends[side].start_connect(addresses[side]).unwrap());

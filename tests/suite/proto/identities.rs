@@ -270,7 +270,7 @@ fn handshakes_cost_nothing_from_unproven_addresses_and_a_flood_of_them_is_paced(
     let started = network.elapsed();
     let mut crowd = Vec::from_iter((0..300).map(|index| {
         let address = std::net::SocketAddr::from(([10, 2, 0, (index % 20) as u8], 0));
-        let mut end = client(2).bind_simulated(network, address).unwrap();
+        let end = client(2).bind_simulated(network, address).unwrap();
         end.start_connect(server.address).unwrap();
         end
     }));

@@ -77,7 +77,7 @@ fn pair(
         rpc.intercept_incoming(&mut server, guard).unwrap();
     }
     let (server, rpc) = (rig.serve(server), Rpc::install(&mut client));
-    let mut endpoint = rig.bind(client);
+    let endpoint = rig.bind(client);
     let peer = endpoint.start_connect(server.address).unwrap();
     (server, endpoint, rpc, DeskClient::new(rpc, peer))
 }
