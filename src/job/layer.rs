@@ -5,13 +5,12 @@ use bytemuck::{bytes_of, pod_read_unaligned};
 use super::bootstrap;
 use super::collective::{ABORT, AGREE, Header, PIECE, Teams};
 use super::error::{Error, Result};
-use super::roster::{Owner, Roster};
+use super::loss::{self, LOST};
+use super::roster::{INTRODUCE, Owner, Roster};
 use super::tagged::{CREDIT, Envelope, OFFER, SHORT, Senders, Tagged};
 use super::watch::{ANSWER, ASK, View, Watch};
 use crate::transfer::{self, Pattern, Transfers};
 use crate::{Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
-
-pub(super) const INTRODUCE: RequestId<u64> = RequestId::named("amcell.job.introduce");
 
 /// In an abort, this stands for all tagged messages and transfers in place of a team.
 const TAGGED: u64 = u64::MAX;
@@ -27,14 +26,27 @@ pub(super) struct Layer {
     pub watch: Watch,
     /// Whether the job was joined through a launcher, and is not simulated.
     pub is_launched: bool,
+    /// Whether every rank is known to be in `finish`, so that those which leave are no news.
+    pub is_parting: bool,
     /// Whether the launcher has been told that another rank failed first.
     is_excused: bool,
 }
 
 pub(super) fn install(builder: &mut Builder) -> State<Layer> {
     let key = builder.state(Layer::default());
-    builder.on_request_with(INTRODUCE, key, |layer, request, rank| {
-        layer.roster.introduce(rank as usize, request.peer());
+    builder.on_request_with(INTRODUCE, key, |layer, mut request, [from, to]| {
+        let peer = request.peer();
+        // An address that several hosts have can lead to the wrong rank, whose handlers must not run.
+        if to as usize == layer.roster.rank {
+            layer.roster.introduce(from as usize, peer);
+        } else {
+            request.disconnect(peer);
+        }
+    });
+    builder.on_request_with(LOST, key, |layer, mut request, message| {
+        if let Some((rank, cause)) = loss::read(message).filter(|it| it.0 != layer.roster.rank) {
+            layer.on_lost(&mut request, rank, cause);
+        }
     });
 
     builder.on_request_with(AGREE, key, |layer, mut request, message| {
@@ -95,6 +107,7 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         if let Event::Disconnected(peer, cause) = event
             && let Some(rank) = layer.roster.rank_of(peer)
         {
+            layer.roster.contact(rank).inspect(|contact| contact.has_ended.set(true));
             layer.on_lost(context, rank, cause);
         }
     });
@@ -150,14 +163,20 @@ impl Layer {
             self.tagged.fail(&why);
             self.roster.transfers.fail(context);
         } else {
-            self.teams.on_abort(team, number, why);
+            if self.teams.on_abort(team, number, why) {
+                self.teams.spread_abort(&self.roster, context, team);
+            }
             self.teams.progress(&mut self.roster, context, team);
         }
     }
 
     fn on_lost(&mut self, context: &mut Context, rank: usize, cause: Cause) {
-        self.roster.lost.push((rank, cause));
-        self.excuse();
+        if self.roster.note_loss(rank, cause) && !self.is_parting {
+            self.excuse();
+            loss::spread(&self.roster, context, rank, cause);
+            // Other layers have had no event if this rank was not connected to that one.
+            context.waker().wake();
+        }
         self.teams.progress_all(&mut self.roster, context);
         let Self { roster, teams, tagged, .. } = self;
         tagged.fail_each(|senders| Self::check_senders(roster, teams, senders).err());
@@ -183,18 +202,20 @@ impl Layer {
         }
         is_collective
             || is_tagged
-            || [ABORT.number(), INTRODUCE.number(), ASK.number()].contains(&returned.handler())
+            || [ABORT.number(), INTRODUCE.number(), LOST.number(), ASK.number()]
+                .contains(&returned.handler())
     }
 
     /// Fails if any of `senders` has gone.
     #[inline]
     pub fn check_senders(roster: &Roster, teams: &Teams, senders: Senders) -> Result<()> {
-        let is_sender = |rank| match senders {
-            Senders::Rank(sender) => rank == sender,
-            // The members of a released team are forgotten, so any rank may have been one.
-            Senders::Team(id) => teams.line(id).ok().is_none_or(|it| it.job_ranks.contains(&rank)),
+        let id = match senders {
+            Senders::Rank(rank) => return roster.check(rank),
+            Senders::Team(id) => id,
         };
-        let lost = roster.lost.iter().find(|(rank, _)| is_sender(*rank));
+        // The members of a released team are forgotten, so any rank may have been one.
+        let is_member = |rank| teams.line(id).ok().is_none_or(|it| it.member_of(rank).is_some());
+        let lost = roster.lost.iter().find(|(rank, _)| is_member(*rank));
         lost.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
     }
 

@@ -1,4 +1,4 @@
-//! Parallel jobs: ranks that are all connected to each other, and their collectives.
+//! Parallel jobs: ranks that connect to each other as they need to, and their collectives.
 //!
 //! ```
 //! use amcell::Endpoint;
@@ -23,6 +23,7 @@ mod delivery;
 mod element;
 mod error;
 mod layer;
+mod loss;
 pub mod op;
 mod pending;
 mod roster;
@@ -34,9 +35,10 @@ mod watch;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use accesses::Accesses;
+pub use bootstrap::LauncherHold;
 pub use calls::Untyped;
 pub use combine::Combine;
 pub use error::{Error, Result};
@@ -45,10 +47,10 @@ pub use tagged::{Envelope, Match};
 pub use team::Team;
 
 use crate::sim::Network;
-use crate::{Builder, Context, Endpoint, State};
-use bootstrap::Directory;
-use collective::{Line, Members, WHOLE_JOB};
-use layer::{INTRODUCE, Layer};
+use crate::{Builder, Cause, Context, Endpoint};
+use calls::Start;
+use collective::WHOLE_JOB;
+use layer::Layer;
 use waiting::{wait_in_context, watched};
 use watch::{Awaited, WaitSite};
 
@@ -57,7 +59,7 @@ use watch::{Awaited, WaitSite};
 pub struct Job(Team);
 
 impl Job {
-    /// Binds the builder's endpoint with the job's random key, and connects it to every rank.
+    /// Binds the builder's endpoint with the job's random key, and waits for all ranks to do so.
     ///
     /// No request from another rank is handled before this returns, so state that depends on the
     /// rank can be set up straight after it.
@@ -67,11 +69,10 @@ impl Job {
     /// [`Error::Endpoint`] if the builder cannot be bound.
     pub fn join(mut builder: Builder) -> Result<(Endpoint, Self)> {
         let key = layer::install(&mut builder);
-        let mut launch = bootstrap::Launch::detect().map_err(Error::Join)?;
+        let launch = bootstrap::Launch::detect().map_err(Error::Join)?;
         let hang_timeout = bootstrap::seconds("AMCELL_HANG_TIMEOUT").map_err(Error::Join)?;
-        let (mut endpoint, directory) = launch.bind(builder)?;
-        let timeout = launch.place.deadline.saturating_duration_since(Instant::now());
-        let job = Self::connect(&mut endpoint, key, launch.place.rank, &directory, timeout)?;
+        let (mut endpoint, start) = launch.bind(builder)?;
+        let job = Self::connect(&mut endpoint, key, start)?;
         launch.finish().map_err(Error::Join)?;
         endpoint.with_state(key, |layer, context| {
             layer.is_launched = true;
@@ -115,20 +116,26 @@ impl Job {
         let bind = |&host: &u16| {
             let mut builder = Endpoint::builder();
             let (installed, key) = (install(&mut builder), layer::install(&mut builder));
+            builder.allow_more_peers(2 * hosts.len() as u32);
             let address = SocketAddr::from((Ipv4Addr::from(0x0A00_0001 + u32::from(host)), 0));
             Ok((builder.bind_simulated(network, address)?, key, installed))
         };
         let ranks = hosts.iter().map(bind).collect::<Result<Vec<_>>>()?;
-        let directory = Arc::new(Directory {
-            addresses: ranks.iter().map(|(endpoint, ..)| vec![endpoint.local_addr()]).collect(),
-            hosts: hosts.iter().map(|&host| host.into()).collect(),
-            shares_memory: false,
-        });
+        let addresses: Arc<[_]> =
+            ranks.iter().map(|(endpoint, ..)| endpoint.local_addr()).collect();
         let joining = Vec::from_iter(ranks.into_iter().enumerate().map(
             |(rank, (mut endpoint, key, installed))| {
-                let directory = Arc::clone(&directory);
+                let addresses = Arc::clone(&addresses);
+                let start = Start {
+                    rank,
+                    size: hosts.len(),
+                    host: hosts[rank].into(),
+                    offers_memory: false,
+                    look_up: Box::new(move |rank| Ok(vec![addresses[rank]])),
+                    timeout: Duration::MAX,
+                };
                 network.spawn(move || {
-                    let job = Self::connect(&mut endpoint, key, rank, &directory, Duration::MAX)?;
+                    let job = Self::connect(&mut endpoint, key, start)?;
                     endpoint.with_state(key, |layer, context| layer.watch.start(context, false))?;
                     Ok((endpoint, job, installed))
                 })
@@ -145,52 +152,6 @@ impl Job {
         Ok(running.into_iter().map(|task| task.join()).collect())
     }
 
-    /// Calls the ranks up to this one, and is called by the rest.
-    fn connect(
-        endpoint: &mut Endpoint,
-        key: State<Layer>,
-        rank: usize,
-        Directory { addresses, hosts, shares_memory }: &Directory,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let (size, roster) = (addresses.len(), &mut endpoint[key].roster);
-        (roster.rank, roster.peers) = (rank, vec![None; size]);
-        (roster.hosts, roster.shares_memory) = (hosts.clone(), *shares_memory);
-        roster.message_bytes = crate::cell::PAYLOAD_BYTES;
-        for (other, addresses) in addresses.iter().enumerate().take(rank + 1) {
-            let peer = endpoint.start_connect(&addresses[..])?;
-            endpoint.post(peer, INTRODUCE, rank as u64)?;
-            endpoint[key].roster.introduce(other, peer);
-        }
-        // The lowest rank whose connection is not yet known to work.
-        let mut missing = 0;
-        let waited = endpoint.wait().timeout(timeout).until(|context| {
-            let roster = &context[key].roster;
-            let is_there = |peer: &&Option<_>| peer.is_some_and(|it| context.unconfirmed(it) == 0);
-            missing += roster.peers[missing..].iter().take_while(is_there).count();
-            missing == size || !roster.lost.is_empty()
-        });
-        let failure = match (endpoint[key].roster.lost.first(), waited) {
-            (Some((lost, cause)), _) => Some((*lost, cause.to_string())),
-            (None, Err(error)) => Some((missing.min(size - 1), error.to_string())),
-            (None, Ok(())) => None,
-        };
-        if let Some((other, why)) = failure {
-            let tried = &addresses[other];
-            return Err(Error::Join(format!(
-                "no connection to rank {other} at {tried:?}: {why}; AMCELL_INTERFACE chooses the network"
-            )));
-        }
-        let limits =
-            endpoint[key].roster.peers.iter().flatten().map(|&it| endpoint.max_message_bytes(it));
-        let message_bytes = limits.fold(roster::message_bytes(size), usize::min);
-        let Layer { roster, teams, watch, .. } = &mut endpoint[key];
-        roster.message_bytes = roster.message_bytes.max(message_bytes);
-        teams.insert(WHOLE_JOB, Line::new(Members::new(roster, (0..size).collect(), rank)));
-        watch.timeout = Some(watch::DEFAULT_HANG_TIMEOUT);
-        Ok(Self(Team { key, id: WHOLE_JOB, rank, size }))
-    }
-
     /// The job that an endpoint has joined, for handlers, which are added before there is one.
     ///
     /// # Errors
@@ -198,7 +159,7 @@ impl Job {
     pub fn of(context: &Context) -> Result<Self> {
         let key = context.find_state::<Layer>().ok_or(Error::NotJoined)?;
         let roster = &context.state(key)?.roster;
-        Ok(Self(Team { key, id: WHOLE_JOB, rank: roster.rank, size: roster.peers.len() }))
+        Ok(Self(Team { key, id: WHOLE_JOB, rank: roster.rank, size: roster.size() }))
     }
 
     /// Succeeds while no rank has gone. Check this in a wait for something that any rank may send.
@@ -209,6 +170,18 @@ impl Job {
     pub fn check_ranks(self, context: &Context) -> Result<()> {
         let first = context.state(self.key)?.roster.lost.first();
         first.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
+    }
+
+    /// A length of message that every rank takes. A connection that has opened may
+    /// [allow more](Context::max_message_bytes).
+    pub fn max_message_bytes(self, context: &Context) -> usize {
+        context.state(self.key).map_or(0, |layer| layer.roster.message_bytes)
+    }
+
+    /// The ranks that are known to have gone, in that order. The endpoint's wake handlers run when there is a
+    /// new one, as it has had an event only if it was connected to that rank.
+    pub fn lost_ranks(self, context: &Context) -> &[(usize, Cause)] {
+        context.state(self.key).map_or(&[], |layer| &layer.roster.lost)
     }
 
     /// Polls until `is_done` says so or fails. A layer that is built on a job should wait with this:

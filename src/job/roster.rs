@@ -1,15 +1,28 @@
 //! A rank's view of its job: who is who, where they are, and who has gone.
+//!
+//! A rank is connected to when it is first needed, which a shared reference must be able to do.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 use super::accesses::Outstanding;
 use super::error::{Error, Result};
 use crate::transfer::Transfers;
 use crate::{Cause, Context, Peer, RequestId};
 
+/// The caller's rank, and the rank that it means to call.
+pub(super) const INTRODUCE: RequestId<[u32; 2]> = RequestId::named("amcell.job.introduce");
+
 /// The longest message in a job of `size` ranks, transfers aside. Large jobs use less, so that one from every
 /// rank at once takes little memory.
 pub(super) fn message_bytes(size: usize) -> usize {
     ((64 << 20) / size).clamp(32 << 10, 65 << 10)
 }
+
+/// Gives a rank's addresses, or says why it cannot.
+pub(super) type LookUp = Box<dyn Fn(usize) -> Result<Vec<SocketAddr>, String> + Send>;
 
 /// What a transfer belongs to: a team's collective, or a tagged send or receive, by their IDs.
 #[derive(Clone, Copy)]
@@ -18,20 +31,37 @@ pub(super) enum Owner {
     Tagged(u64),
 }
 
+/// A rank that this one has called, or has been called by.
+pub(super) struct Contact {
+    /// The connection that this rank's requests go on.
+    pub peer: Peer,
+    /// The one that the other's come on. It differs only if their calls have crossed by different addresses.
+    pub incoming: Cell<Peer>,
+    /// How many contacts were made before it.
+    pub number: usize,
+    /// Whether a connection has ended, so that all its requests have been handled.
+    pub has_ended: Cell<bool>,
+}
+
 #[derive(Default)]
 pub(super) struct Roster {
     pub rank: usize,
-    pub peers: Vec<Option<Peer>>,
-    /// Ranks by [`Peer::index`].
-    ranks: Vec<usize>,
-    /// For each rank, a number that stands for its host.
-    pub hosts: Vec<usize>,
-    /// Whether ranks on one host talk through shared memory.
+    look_up: Option<LookUp>,
+    /// By rank.
+    contacts: Box<[OnceCell<Box<Contact>>]>,
+    contacts_made: Cell<usize>,
+    /// By [`Peer::index`].
+    ranks: RefCell<Vec<Option<(Peer, usize)>>>,
+    /// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
+    pub hosts: Arc<[u32]>,
+    /// Whether this rank offers shared memory, and whether all do.
+    pub offers_memory: bool,
     pub shares_memory: bool,
     /// The longest message that every rank takes.
     pub message_bytes: usize,
-    /// The ranks that have gone, in that order.
+    /// The ranks that are known to have gone, in that order, and the same by rank.
     pub lost: Vec<(usize, Cause)>,
+    causes: BTreeMap<usize, Cause>,
     /// Requests of collectives and surveys, which are not the program's traffic.
     pub own_requests: u64,
     /// The accesses of other layers, which barriers complete.
@@ -40,30 +70,97 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub fn size(&self) -> usize {
-        self.peers.len()
+    pub fn start(&mut self, rank: usize, size: usize, look_up: LookUp) {
+        (self.rank, self.look_up) = (rank, Some(look_up));
+        self.contacts = (0..size).map(|_| OnceCell::new()).collect();
+        self.message_bytes = crate::cell::PAYLOAD_BYTES;
     }
 
-    /// Notes that `peer` is `rank`, unless that is known or there is no such rank.
-    pub fn introduce(&mut self, rank: usize, peer: Peer) {
-        if let Some(slot @ None) = self.peers.get_mut(rank) {
-            *slot = Some(peer);
-            self.ranks.resize(self.ranks.len().max(peer.index() + 1), usize::MAX);
-            self.ranks[peer.index()] = rank;
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.contacts.len()
+    }
+
+    #[inline]
+    pub fn contact(&self, rank: usize) -> Option<&Contact> {
+        Some(self.contacts.get(rank)?.get()?)
+    }
+
+    pub fn addresses(&self, rank: usize) -> Result<Vec<SocketAddr>> {
+        let look_up = self.look_up.as_ref().filter(|_| rank < self.size());
+        let unknown = |why| std::io::Error::other(format!("cannot find rank {rank}: {why}"));
+        Ok(look_up.ok_or(Error::NotJoined)?(rank).map_err(unknown)?)
+    }
+
+    /// The connection to a rank, which is started if there has been none.
+    #[inline]
+    pub fn peer(&self, context: &Context, rank: usize) -> Result<Peer> {
+        match self.contact(rank) {
+            Some(contact) => Ok(contact.peer),
+            None => self.call(context, rank),
         }
+    }
+
+    #[cold]
+    fn call(&self, context: &Context, rank: usize) -> Result<Peer> {
+        let (addresses, ranks) = (self.addresses(rank)?, [self.rank as u32, rank as u32]);
+        let peer = context.start_connect_with_greeting(&addresses[..], INTRODUCE, ranks)?;
+        self.introduce(rank, peer);
+        Ok(peer)
+    }
+
+    /// Notes that `peer` is `rank`, unless the peer is known or there is no such rank.
+    pub fn introduce(&self, rank: usize, peer: Peer) {
+        let Some(slot) = self.contacts.get(rank).filter(|_| self.rank_of(peer).is_none()) else {
+            return;
+        };
+        let new = || {
+            let number = self.contacts_made.replace(self.contacts_made.get() + 1);
+            Box::new(Contact { peer, incoming: peer.into(), number, has_ended: false.into() })
+        };
+        slot.get_or_init(new).incoming.set(peer);
+        let ranks = &mut *self.ranks.borrow_mut();
+        ranks.resize(ranks.len().max(peer.index() + 1), None);
+        ranks[peer.index()] = Some((peer, rank));
     }
 
     #[inline]
     pub fn rank_of(&self, peer: Peer) -> Option<usize> {
-        let &rank = self.ranks.get(peer.index())?;
-        (self.peers.get(rank) == Some(&Some(peer))).then_some(rank)
+        let (known, rank) = (*self.ranks.borrow().get(peer.index())?)?;
+        (known == peer).then_some(rank)
     }
 
-    /// The connection to a rank, unless it has ended.
+    /// As [`Self::peer`], unless the rank has gone. A rank that is waited for is asked for too, so that its
+    /// loss is noticed here, whatever the others are doing.
     #[inline]
     pub fn live_peer(&self, context: &Context, rank: usize) -> Result<Peer> {
-        let Some(&Some(peer)) = self.peers.get(rank) else { return Err(Error::NotJoined) };
+        let Some(&Contact { peer, .. }) = self.contact(rank) else {
+            self.check(rank)?;
+            return self.call(context, rank);
+        };
         context.check_peer(peer).map(|()| peer).map_err(|error| Error::of_sending(rank, error))
+    }
+
+    /// Notes that a rank has gone, and returns whether that is news.
+    pub fn note_loss(&mut self, rank: usize, cause: Cause) -> bool {
+        let is_news = rank < self.size() && !self.causes.contains_key(&rank);
+        if is_news {
+            self.causes.insert(rank, cause);
+            self.lost.push((rank, cause));
+        }
+        is_news
+    }
+
+    /// Fails if no more can come from `rank`. Word of its loss may overtake its last messages, so a connection
+    /// to it has the last word.
+    #[inline]
+    pub fn check(&self, rank: usize) -> Result<()> {
+        match self.causes.get(&rank) {
+            Some(&cause) if self.contact(rank).is_none_or(|it| it.has_ended.get()) => {
+                Err(Error::RankLost { rank, cause })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The error for a transfer with `rank` that has failed.
@@ -81,8 +178,17 @@ impl Roster {
     /// Queues a request. One to a rank that has gone is dropped, as the loss has its own event.
     #[inline]
     pub fn post(&self, cx: &mut Context, to: usize, id: RequestId<[u8]>, parts: [&[u8]; 2]) {
-        let peer = self.peers[to].expect("only ranks that have been introduced are sent anything");
-        let queued = cx.enqueue(peer, id, parts);
-        debug_assert!(matches!(queued, Ok(()) | Err(crate::Error::Disconnected { .. })));
+        if let Ok(peer) = self.live_peer(cx, to) {
+            let queued = cx.enqueue(peer, id, parts);
+            debug_assert!(queued.is_ok());
+        }
     }
+}
+
+/// The places to which `place` passes news on among `count`: its parent in the tree by which they have joined,
+/// and those that are a power of two ahead. So many ways lead to each that ranks which compute seldom hold it up.
+pub(super) fn audience(place: usize, count: usize) -> impl Iterator<Item = usize> {
+    let distances = (0..usize::BITS).map(|bit| 1 << bit).take_while(move |&it| it < count);
+    let parent = place.checked_sub(1).map(|before| place & before);
+    distances.map(move |distance| (place + distance) % count).chain(parent)
 }

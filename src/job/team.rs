@@ -3,6 +3,7 @@
 use super::collective::WHOLE_JOB;
 use super::error::{Error, Result};
 use super::layer::Layer;
+use super::roster::Roster;
 use crate::{Context, Peer, State};
 
 /// Some of a job's ranks, numbered from 0, that call collectives together and send each other
@@ -32,28 +33,38 @@ impl Team {
         self.size
     }
 
-    /// The connection to a member, this rank included, for requests and RPC.
+    /// The connection to a member, this rank included, for requests and RPC. The first call for a member
+    /// starts to connect, and requests queue until that is done.
     ///
     /// # Errors
-    /// [`Error::NoSuchRank`], or [`Error::NotJoined`] with another endpoint.
+    /// [`Error::NoSuchRank`], [`Error::NotJoined`] with another endpoint, and [`Error::Endpoint`] if the
+    /// member cannot be looked up or called.
     #[inline]
     pub fn peer(self, context: &Context, rank: usize) -> Result<Peer> {
         let layer = context.state(self.key)?;
-        match layer.roster.peers.get(self.job_rank(layer, rank)?) {
-            Some(&Some(peer)) => Ok(peer),
-            _ => Err(Error::NotJoined),
-        }
+        layer.roster.peer(context, self.job_rank(layer, rank)?)
     }
 
-    /// The member that `peer` is connected to, if any.
+    /// The member that `peer` is connected to, if any. A member that has called this rank is known from its
+    /// first request on.
     pub fn rank_of(self, context: &Context, peer: Peer) -> Option<usize> {
         let layer = context.state(self.key).ok()?;
         let rank = layer.roster.rank_of(peer)?;
         if self.id == WHOLE_JOB {
             Some(rank)
         } else {
-            layer.teams.line(self.id).ok()?.job_ranks.iter().position(|&member| member == rank)
+            layer.teams.line(self.id).ok()?.member_of(rank)
         }
+    }
+
+    /// Whether a member is another rank on this host, and this rank offers shared memory. It makes no
+    /// connection.
+    pub fn is_neighbour(self, context: &Context, rank: usize) -> bool {
+        context.state(self.key).is_ok_and(|layer| {
+            let Roster { hosts, rank: own, offers_memory, .. } = &layer.roster;
+            let is_near = |rank| rank != *own && hosts.get(rank) == hosts.get(*own);
+            *offers_memory && self.job_rank(layer, rank).is_ok_and(is_near)
+        })
     }
 
     #[inline]
@@ -63,7 +74,7 @@ impl Team {
         } else if self.id == WHOLE_JOB {
             Ok(rank)
         } else {
-            Ok(layer.teams.line(self.id)?.job_ranks[rank])
+            Ok(layer.teams.line(self.id)?.job_rank(rank))
         }
     }
 

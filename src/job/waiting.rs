@@ -62,7 +62,8 @@ pub(super) fn wait(
 /// keeper's pace, once the program computes.
 #[inline]
 pub(super) fn send_all_to(endpoint: &mut Endpoint, key: State<Layer>, rank: usize) -> Result<()> {
-    Ok(endpoint[key].roster.peers[rank].map_or(Ok(()), |peer| endpoint.wait_sent(peer))?)
+    let peer = endpoint[key].roster.contact(rank).map(|contact| contact.peer);
+    Ok(peer.map_or(Ok(()), |peer| endpoint.wait_sent(peer))?)
 }
 
 /// As [`send_all_to`], for all that a team's collectives have sent.

@@ -152,15 +152,21 @@ impl Memory {
         let part = shared.check(access.at, access.shape.extent())?;
         let (type_tag, is_direct) =
             (part.type_tag, access.may_be_direct() && shared.segment(part, access.at).is_some());
-        let (peer, is_local) =
-            (shared.targets[rank].peer, shared.job.is_some_and(|job| job.rank() == rank));
+        let is_local = shared.job.is_some_and(|job| job.rank() == rank);
+        let mut message = std::mem::take(&mut shared.message);
+        let peer = match shared.targets.get(rank) {
+            _ if is_local || is_direct => None,
+            Some(target) => Some(target.peer),
+            None => Some(self.add_target(endpoint, rank)?),
+        };
         let wants_reply =
             self.counter != PLAIN || !matches!(access.destination, Destination::Nowhere);
-        let mut message = std::mem::take(&mut shared.message);
         let most = match count {
             0 | 1 => 1,
             _ => {
-                (endpoint.max_message_bytes(peer).clamp(HEADER_BYTES + 16, PIECE_BYTES)
+                (peer
+                    .map_or(PIECE_BYTES, |peer| self.message_bytes(endpoint, peer))
+                    .clamp(HEADER_BYTES + 16, PIECE_BYTES)
                     - HEADER_BYTES
                     - 16)
                     / if let Shape::Indexed(_) = access.shape { size + 8 } else { size.max(1) }
@@ -193,18 +199,14 @@ impl Memory {
             if values.len() <= PAYLOAD_BYTES || message.len() > HEADER_BYTES {
                 message.extend_from_slice(std::mem::take(&mut values));
             }
-            if is_local || is_direct {
-                let neighbour = Some(rank).filter(|_| !is_local);
-                let body = if values.is_empty() { &message[HEADER_BYTES..] } else { values };
-                endpoint.state_mut(self.key)?.execute_here(
-                    neighbour,
-                    &header,
-                    body,
-                    access.destination,
-                )?;
-            } else {
+            if let Some(peer) = peer {
                 let (message, wants_reply) = ([&message, values], header.wants_reply == 1);
                 self.send(endpoint, rank, peer, message, wants_reply, access.destination)?;
+            } else {
+                let neighbour = Some(rank).filter(|_| !is_local);
+                let body = if values.is_empty() { &message[HEADER_BYTES..] } else { values };
+                let shared = endpoint.state_mut(self.key)?;
+                shared.execute_here(neighbour, &header, body, access.destination)?;
             }
             if let Destination::Local(_, offset) | Destination::Foreign(offset, _) =
                 &mut access.destination
@@ -221,6 +223,22 @@ impl Memory {
             1
         };
         if shared.unpolled >= POLL_AFTER { self.poll(endpoint) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn add_target(self, endpoint: &mut Endpoint, rank: usize) -> Result<crate::Peer> {
+        let peer = self.job(endpoint)?.peer(endpoint, rank)?;
+        endpoint[self.key].targets.add(rank, peer);
+        Ok(peer)
+    }
+
+    /// The longest message to `peer`. Until it is connected, its own limit is not known.
+    #[inline]
+    fn message_bytes(self, endpoint: &Endpoint, peer: crate::Peer) -> usize {
+        match endpoint[self.key].job.filter(|_| !endpoint.is_open(peer)) {
+            Some(job) => job.max_message_bytes(endpoint),
+            None => endpoint.max_message_bytes(peer),
+        }
     }
 
     #[inline]
@@ -305,10 +323,8 @@ impl Memory {
     /// Asks `rank` for a reply, if its last access will give none.
     #[inline]
     pub(super) fn ping(self, endpoint: &mut Endpoint, rank: usize) -> Result<()> {
-        let target = &endpoint[self.key].targets[rank];
-        if target.unfenced_since.is_none() {
-            return Ok(());
-        }
+        let target = endpoint[self.key].targets.get(rank);
+        let Some(target) = target.filter(|it| it.unfenced_since.is_some()) else { return Ok(()) };
         let (plain, peer) = (Self { counter: PLAIN, ..self }, target.peer);
         // Sending may poll, so a barrier must still find the accesses unfenced until it has returned.
         let sent =

@@ -124,11 +124,8 @@ impl Memory {
         let is_suitable =
             (1..=PIECE_BYTES).contains(&size_of::<T>()) && align_of::<T>() <= align_of::<u128>();
         let bytes = length.checked_mul(size_of::<T>()).filter(|_| is_suitable);
-        let is_neighbour = |endpoint: &Endpoint, rank| {
-            rank != job.rank()
-                && job.peer(endpoint, rank).is_ok_and(|it| endpoint.uses_shared_memory(it))
-        };
-        let has_neighbours = is_mapped && (0..job.size()).any(|rank| is_neighbour(endpoint, rank));
+        let has_neighbours =
+            is_mapped && (0..job.size()).any(|rank| job.is_neighbour(endpoint, rank));
         let mut file = None;
         let part = bytes.and_then(|bytes| {
             if !is_mapped {
@@ -165,7 +162,7 @@ impl Memory {
         });
         let all = all.inspect_err(|_| _ = endpoint[self.key].heap.parts.remove(&number))?;
         let open = |(rank, theirs): (usize, &Allocate)| {
-            is_neighbour(endpoint, rank)
+            job.is_neighbour(endpoint, rank)
                 .then(|| Segment::open(theirs.locator, theirs.length as usize * size_of::<T>()))?
         };
         let neighbours = all.iter().enumerate().filter(|_| has_neighbours).map(open).collect();

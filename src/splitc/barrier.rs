@@ -40,7 +40,8 @@ impl Shared {
     fn complete(&mut self, context: &mut Context, barrier: u64) -> Option<usize> {
         let precedes = |since: Option<u64>| since.is_some_and(|epoch| epoch < barrier);
         let mut awaited = None;
-        for rank in 0..self.targets.len() {
+        for place in 0..self.targets.ranks.len() {
+            let rank = self.targets.ranks[place];
             if precedes(self.targets[rank].unfenced_since) {
                 self.ping(context, rank);
             }

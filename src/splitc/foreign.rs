@@ -118,13 +118,15 @@ impl Memory {
     /// Starts completing the accesses that have been made to `rank`. Returns `None` if all are done.
     #[inline]
     pub fn mark(self, endpoint: &mut Endpoint, rank: usize) -> Result<Option<Mark>> {
-        self.job(endpoint)?.peer(endpoint, rank)?;
-        self.ping(endpoint, rank)?;
-        let target = &endpoint[self.key].targets[rank];
-        let answers = target.answered + target.awaited.len() as u64;
-        if answers == target.answered {
-            return endpoint[self.key].report(PLAIN).map(|()| None);
+        let size = self.job(endpoint)?.size();
+        if rank >= size {
+            return Err(crate::job::Error::NoSuchRank { rank, size }.into());
         }
+        self.ping(endpoint, rank)?;
+        let busy = endpoint[self.key].targets.get(rank).filter(|it| !it.awaited.is_empty());
+        let Some(answers) = busy.map(|it| it.answered + it.awaited.len() as u64) else {
+            return endpoint[self.key].report(PLAIN).map(|()| None);
+        };
         Ok(Some(Mark { key: self.key, rank, answers }))
     }
 }

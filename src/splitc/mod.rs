@@ -73,8 +73,9 @@ impl Memory {
         if let Some(job) = context.state(self.key)?.job {
             return Ok(job);
         }
+        // The layer is installed before there is a job.
         let job = Job::of(context)?;
-        context.with_state(self.key, |shared, context| shared.attach(context, job))??;
+        context[self.key].job = Some(job);
         job.complete_in_barriers(context, barrier::Accesses(self.key))?;
         Ok(job)
     }

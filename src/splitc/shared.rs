@@ -1,7 +1,8 @@
 //! The layer's state in an endpoint: the heap, and the accesses that are under way.
 
 use std::any::TypeId;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::{Index, IndexMut};
 
 use bytemuck::{Contiguous, pod_read_unaligned};
 
@@ -13,7 +14,7 @@ use super::segment::Segment;
 use super::wire::{ACCESS, AccessHeader, Action, DONE, HEADER_BYTES, REFUSED, SIGNALLED};
 use crate::cell::PAYLOAD_BYTES;
 use crate::job::{self, Job};
-use crate::{Body, Builder, Context, Event, Failure, Peer, Returned, State};
+use crate::{Body, Builder, Event, Failure, Peer, Returned, State};
 
 /// The counter of split-phase accesses through the handle from `Memory::install`.
 pub(super) const PLAIN: u64 = 0;
@@ -63,8 +64,47 @@ pub(super) struct Target {
     /// If the last accesses wanted no reply, so that nothing on its way will show that they are done: the
     /// [epoch](Shared::epoch) of the first of them.
     pub unfenced_since: Option<u64>,
-    /// How many elements that rank has put here for its next signal.
-    signalled: u64,
+}
+
+/// The ranks that have been sent an access. Indexing by any other panics.
+#[derive(Default)]
+pub(super) struct Targets {
+    by_rank: Vec<Option<Box<Target>>>,
+    /// In the order of their first accesses.
+    pub ranks: Vec<usize>,
+    by_peer_index: Vec<usize>,
+}
+
+impl Targets {
+    #[inline]
+    pub fn get(&self, rank: usize) -> Option<&Target> {
+        self.by_rank.get(rank)?.as_deref()
+    }
+
+    #[cold]
+    pub fn add(&mut self, rank: usize, peer: Peer) {
+        self.by_rank.resize_with(self.by_rank.len().max(rank + 1), || None);
+        self.by_peer_index.resize(self.by_peer_index.len().max(peer.index() + 1), usize::MAX);
+        let target = Target { peer, awaited: VecDeque::new(), answered: 0, unfenced_since: None };
+        (self.by_rank[rank], self.by_peer_index[peer.index()]) = (Some(Box::new(target)), rank);
+        self.ranks.push(rank);
+    }
+}
+
+impl Index<usize> for Targets {
+    type Output = Target;
+
+    #[inline]
+    fn index(&self, rank: usize) -> &Target {
+        self.get(rank).expect("it has been sent an access")
+    }
+}
+
+impl IndexMut<usize> for Targets {
+    #[inline]
+    fn index_mut(&mut self, rank: usize) -> &mut Target {
+        self.by_rank[rank].as_mut().expect("it has been sent an access")
+    }
 }
 
 #[derive(Default)]
@@ -73,9 +113,11 @@ pub(super) struct Shared {
     pub job: Option<Job>,
     /// Whether there has ever been a mapped region.
     pub has_mapped: bool,
-    pub targets: Vec<Target>,
-    /// Ranks by [`Peer::index`].
-    ranks: Vec<usize>,
+    pub targets: Targets,
+    /// How many elements each peer has put here for its next signal.
+    signalled: HashMap<Peer, u64>,
+    /// How many of the job's lost ranks have been unmapped.
+    losses: usize,
     /// How many replies are awaited in all, by the blocking access, and by each own counter.
     pub awaited: usize,
     pub blocking: usize,
@@ -109,11 +151,8 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
                 }
                 Body::Unplaced(body) => shared.heap.execute(None, &header, body, &mut output),
             };
-            if header.number == SIGNALLED
-                && outcome.is_ok()
-                && let Some(rank) = shared.rank_of(request.peer())
-            {
-                let signalled = &mut shared.targets[rank].signalled;
+            if header.number == SIGNALLED && outcome.is_ok() {
+                let signalled = shared.signalled.entry(request.peer()).or_default();
                 *signalled = signalled.saturating_add(header.count.into());
             }
             match outcome {
@@ -144,12 +183,16 @@ pub(super) fn install(builder: &mut Builder) -> State<Shared> {
         if let Event::Disconnected(peer, cause) = event
             && let Some(rank) = shared.rank_of(peer)
         {
-            shared.heap.unmap(rank);
             // Unanswered requests have been returned by now. Any access that is left got a wrong answer.
             while !shared.targets[rank].awaited.is_empty() {
                 shared.on_answer(peer, true, Err(job::Error::RankLost { rank, cause }.into()));
             }
         }
+    });
+    builder.on_wake_with(key, |shared, context| {
+        let lost = shared.job.map_or(&[][..], |job| job.lost_ranks(context));
+        lost.iter().skip(shared.losses).for_each(|&(rank, _)| shared.heap.unmap(rank));
+        shared.losses = shared.losses.max(lost.len());
     });
     builder.intercept_returned_with(key, |shared, _, returned| {
         let header = returned.bytes().get(..HEADER_BYTES).map(pod_read_unaligned::<AccessHeader>);
@@ -170,24 +213,6 @@ fn out_of_range(rank: usize, index: usize, extent: usize, length: Option<&usize>
 }
 
 impl Shared {
-    /// Notes the job, which is looked up at first use because the layer is installed before it exists.
-    pub fn attach(&mut self, context: &Context, job: Job) -> Result<()> {
-        for rank in 0..job.size() {
-            let peer = job.peer(context, rank)?;
-            self.ranks.resize(self.ranks.len().max(peer.index() + 1), usize::MAX);
-            self.ranks[peer.index()] = rank;
-            self.targets.push(Target {
-                peer,
-                awaited: VecDeque::new(),
-                answered: 0,
-                unfenced_since: None,
-                signalled: 0,
-            });
-        }
-        self.job = Some(job);
-        Ok(())
-    }
-
     /// The part that `pointer` is into, if it has `extent` elements from there on. The owner checks
     /// too, but checking here keeps an access of several messages from being half done.
     #[inline]
@@ -220,9 +245,9 @@ impl Shared {
         if self.job?.rank() == rank {
             return Some(own);
         }
-        let target = self.targets.get(rank)?;
-        part.segment_of(Some(rank))
-            .filter(|_| target.awaited.is_empty() && target.unfenced_since.is_none())
+        let is_idle =
+            |target: &Target| target.awaited.is_empty() && target.unfenced_since.is_none();
+        part.segment_of(Some(rank)).filter(|_| self.targets.get(rank).is_none_or(is_idle))
     }
 
     #[cold]
@@ -232,8 +257,7 @@ impl Shared {
         header: AccessHeader,
         expected: &[u8],
     ) -> Result<(), AccessRefusal> {
-        let arrived = self.rank_of(peer).map(|it| std::mem::take(&mut self.targets[it].signalled));
-        if arrived.is_none_or(|arrived| arrived.to_ne_bytes() != expected) {
+        if self.signalled.remove(&peer).unwrap_or(0).to_ne_bytes() != expected {
             return Err(AccessRefusal::Unsignalled);
         }
         let header = AccessHeader { action: Action::Add as u8, number: u64::CODE, ..header };
@@ -286,7 +310,8 @@ impl Shared {
 
     #[inline]
     fn rank_of(&self, peer: Peer) -> Option<usize> {
-        self.ranks
+        self.targets
+            .by_peer_index
             .get(peer.index())
             .copied()
             .filter(|&rank| self.targets.get(rank).is_some_and(|target| target.peer == peer))

@@ -39,7 +39,8 @@ impl Memory {
     #[track_caller]
     pub fn quiet(self, endpoint: &mut Endpoint) -> Result<()> {
         let mut pinged = Ok(());
-        for rank in 0..endpoint.state(self.key)?.targets.len() {
+        for place in 0..endpoint.state(self.key)?.targets.ranks.len() {
+            let rank = endpoint[self.key].targets.ranks[place];
             pinged = pinged.and(self.ping(endpoint, rank));
         }
         self.await_until(endpoint, "sync", None, |shared, _| Ok(shared.awaited == 0))?;

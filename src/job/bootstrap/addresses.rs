@@ -2,19 +2,25 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::parse::MAX_ADDRESSES;
-use super::{Result, variable};
+use super::environment::variable;
+use super::parse::{MAX_ADDRESSES, Result};
 
 /// The same for ranks that share a loopback interface: one kernel, one network namespace.
-pub(super) fn host_id() -> String {
+pub(super) fn host_id() -> u64 {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
     let namespace = std::fs::read_link("/proc/self/ns/net").ok();
+    let mut ips = own_ips();
+    // Without /proc, the host's addresses are the best sign of it.
+    ips.truncate(if boot.is_some() && namespace.is_some() { 0 } else { usize::MAX });
+    let hash = blake3::hash(format!("{boot:?}{namespace:?}{ips:?}").as_bytes());
+    bytemuck::pod_read_unaligned(&hash.as_bytes()[..8])
+}
+
+pub(super) fn own_ips() -> Vec<IpAddr> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let mut ips: Vec<_> = interfaces.iter().map(if_addrs::Interface::ip).collect();
     ips.sort();
-    // Without /proc, the host's addresses are the best sign of it.
-    ips.truncate(if boot.is_some() && namespace.is_some() { 0 } else { usize::MAX });
-    blake3::hash(format!("{boot:?}{namespace:?}{ips:?}").as_bytes()).to_hex()[..16].into()
+    ips
 }
 
 /// The port and this host's addresses, with commas between.

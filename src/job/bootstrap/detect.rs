@@ -4,38 +4,26 @@
 //! does a shell that a launcher has started.
 
 use std::io::Write;
+use std::time::Instant;
 
-use super::{Result, number, variable};
+use super::environment::{number, variable};
+use super::exchange::Exchange;
+use super::folder::Folder;
+use super::parse::Result;
+use super::pmi::Pmi;
+use super::pmix::Pmix;
 
-#[derive(Clone, Copy)]
-pub(super) struct Launcher {
-    /// The variable that shows it.
-    sign: &'static str,
-    pub rank: &'static str,
-    pub size: &'static str,
-    /// The variables that tell its jobs apart. It has none if it speaks PMI-1.
-    pub job: &'static [&'static str],
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Launcher {
+    Pmi,
+    Pmix,
+    /// An `srun` that speaks neither.
+    Slurm,
 }
 
-const LAUNCHERS: [Launcher; 3] = [
-    Launcher { sign: "PMI_FD", rank: "PMI_RANK", size: "PMI_SIZE", job: &[] },
-    Launcher {
-        sign: "OMPI_COMM_WORLD_RANK",
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: "OMPI_COMM_WORLD_SIZE",
-        job: &[
-            "PMIX_NAMESPACE",
-            "OMPI_MCA_ess_base_jobid",
-            "OMPI_MCA_orte_precondition_transports",
-        ],
-    },
-    Launcher {
-        sign: "SLURM_STEP_NUM_TASKS",
-        rank: "SLURM_PROCID",
-        size: "SLURM_STEP_NUM_TASKS",
-        job: &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
-    },
-];
+/// The variables that tell Slurm's jobs apart.
+const SLURM_JOB: [&str; 4] =
+    ["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"];
 
 fn is_set(name: &str) -> bool {
     variable(name).is_some()
@@ -43,15 +31,15 @@ fn is_set(name: &str) -> bool {
 
 /// The innermost launcher, or `None` for a job of one.
 pub(super) fn launcher() -> Result<Option<Launcher>> {
-    let found = LAUNCHERS.into_iter().filter(|launcher| is_set(launcher.sign));
+    let found = [Launcher::Pmi, Launcher::Pmix, Launcher::Slurm].into_iter();
+    let found = found.filter(|launcher| is_set(launcher.variables()[0]));
     // `srun --mpi=pmi2` sets two kinds at once, and the first of equals is the better.
     match found.min_by_key(Launcher::generations) {
-        launcher
-            if is_set("PMI_PORT") && launcher.is_none_or(|it| it.sign.starts_with("SLURM")) =>
-        {
+        launcher if is_set("PMI_PORT") && launcher.is_none_or(|it| it == Launcher::Slurm) => {
             Err("the launcher offers PMI on a port; start it without -pmi-port".into())
         }
-        Some(launcher) if launcher.has_started_our_shell() => match number(launcher.size)? {
+        Some(launcher) if launcher.has_started_our_shell() => match number("SLURM_STEP_NUM_TASKS")?
+        {
             1 => Ok(None),
             size => Err(format!(
                 "it was started from the shell of `srun --pty`, so the step's other {} tasks will not \
@@ -65,10 +53,10 @@ pub(super) fn launcher() -> Result<Option<Launcher>> {
 }
 
 fn check_none_is_meant() -> Result<()> {
-    let hints = ["PMI_RANK", "PMI_SIZE", "PMIX_RANK", "PMI_ID", "OMPI_COMM_WORLD_SIZE"];
+    let hints = ["PMI_RANK", "PMI_SIZE", "PMI_ID", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
     if let Some(name) = hints.into_iter().find(|name| is_set(name)) {
         return Err(format!(
-            "{name} is set, but the launcher gives no PMI_FD; use one that speaks PMI-1, or unset it"
+            "{name} is set, but the launcher gives no PMI_FD or PMIX_RANK; use one that speaks PMI-1 or PMIx, or unset it"
         ));
     }
     if let (true, Ok(size @ 2..)) = (is_set("RANK"), number("WORLD_SIZE")) {
@@ -82,9 +70,26 @@ fn check_none_is_meant() -> Result<()> {
 }
 
 impl Launcher {
+    pub fn open(self, deadline: Instant) -> Result<Box<dyn Exchange>> {
+        Ok(match self {
+            Self::Pmi => Box::new(Pmi::open(deadline)?),
+            Self::Pmix => Box::new(Pmix::open(deadline)?),
+            Self::Slurm => Box::new(Folder::open(&SLURM_JOB, deadline)?),
+        })
+    }
+
+    /// Those that it sets for each rank. The first shows the launcher.
+    fn variables(self) -> Vec<&'static str> {
+        match self {
+            Self::Pmi => vec!["PMI_FD", "PMI_RANK", "PMI_SIZE"],
+            Self::Pmix => vec!["PMIX_RANK", "PMIX_NAMESPACE"],
+            Self::Slurm => [&["SLURM_STEP_NUM_TASKS", "SLURM_PROCID"][..], &SLURM_JOB].concat(),
+        }
+    }
+
     /// Through how many of this process's ancestors its variables have come down.
     fn generations(&self) -> usize {
-        let names = [self.sign, self.rank, self.size].into_iter().chain(self.job.iter().copied());
+        let names = self.variables().into_iter();
         let ours =
             Vec::from_iter(names.filter_map(|name| Some(format!("{name}={}", variable(name)?))));
         let has_them = |id: &u32| {
@@ -105,7 +110,7 @@ impl Launcher {
         let is_ours = |field| theirs(field) == status_field(std::process::id(), field);
         let has_terminal = theirs(TERMINAL).is_some_and(|device| device != 0);
         // A launcher inside that shell has set its variables later than Slurm.
-        let is_slurms = || self.generations() >= LAUNCHERS[2].generations();
+        let is_slurms = || self.generations() >= Self::Slurm.generations();
         is_set("SLURM_PTY_PORT") && has_terminal && !is_ours(GROUP) && is_slurms()
     }
 }

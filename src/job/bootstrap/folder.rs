@@ -1,29 +1,39 @@
-//! A rendezvous in a private folder that all hosts can see, for launchers without PMI-1.
+//! A rendezvous in a private folder that all hosts can see, for an `srun` with neither PMI-1 nor PMIx.
 //!
 //! In each round every rank writes a line, and rank 0 writes them all to one file. The folder may hold
 //! the files of an attempt that was interrupted. So rank 0 empties it first, the others write again
 //! what has vanished, and each line starts with a random number by which its writer knows it.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Exchange, LATE, Place, Result, parse, variable};
+use super::claim::claim_rank;
+use super::environment::{place, variable};
+use super::exchange::{Exchange, LATE};
+use super::parse::{self, Result};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(super) struct Folder {
     path: PathBuf,
-    place: Place,
+    rank: usize,
+    size: usize,
+    deadline: Instant,
     nonce: u64,
+    /// The rounds of the join that is under way.
     rounds: Vec<String>,
+    /// Each rank's word in each round of the latest join, as the files are gone once it is over.
+    words: HashMap<String, Vec<String>>,
 }
 
 impl Folder {
     /// The values of the variables `names` tell this job from others.
-    pub fn open(names: &[&str], place: Place) -> Result<Self> {
+    pub fn open(names: &[&str], deadline: Instant) -> Result<Self> {
+        let (rank, size) = place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
         let values: Vec<_> = names.iter().map(|name| variable(name)).collect();
         if values.iter().all(Option::is_none) {
             return Err(format!(
@@ -39,11 +49,11 @@ impl Folder {
         )?;
         let job = blake3::hash(format!("{values:?}").as_bytes()).to_hex();
         let path = base.join(format!("job-{}", &job[..24]));
-        #[cfg(target_os = "linux")]
-        claim(&path, place.rank)?;
+        claim_rank(&path.to_string_lossy(), rank)?;
         let nonce = getrandom::u64().map_err(|error| error.to_string())?;
-        let folder = Self { path, place, nonce, rounds: Vec::new() };
-        if place.rank == 0 {
+        let folder =
+            Self { path, rank, size, deadline, nonce, rounds: Vec::new(), words: HashMap::new() };
+        if rank == 0 {
             folder.empty();
         }
         Ok(folder)
@@ -83,8 +93,7 @@ impl Folder {
         match self.try_write(file, text) {
             Ok(()) => Ok(true),
             Err(error)
-                if error.kind() == io::ErrorKind::NotFound
-                    && Instant::now() < self.place.deadline =>
+                if error.kind() == io::ErrorKind::NotFound && Instant::now() < self.deadline =>
             {
                 Ok(false)
             }
@@ -102,7 +111,7 @@ impl Folder {
     /// All ranks' lines of a round, once rank 0 has written them with this rank's.
     fn summary(&self, round: &str) -> Option<String> {
         let all = fs::read_to_string(self.file(round, "all")).ok()?;
-        parse::has_own_line(&all, self.place.rank, self.nonce).then_some(all)
+        parse::has_own_line(&all, self.rank, self.nonce).then_some(all)
     }
 
     /// Gives `word`, and waits until `look` finds something.
@@ -113,13 +122,13 @@ impl Folder {
         mut look: impl FnMut(&Self) -> Option<T>,
     ) -> Result<T> {
         self.rounds.push(round.into());
-        let (own, line) = (self.file(round, self.place.rank), self.line(word));
+        let (own, line) = (self.file(round, self.rank), self.line(word));
         self.write(&own, &line)?;
         loop {
             if let Some(found) = look(self) {
                 return Ok(found);
-            } else if Instant::now() >= self.place.deadline {
-                let missing = (0..self.place.size).find(|&rank| !self.file(round, rank).exists());
+            } else if Instant::now() >= self.deadline {
+                let missing = (0..self.size).find(|&rank| !self.file(round, rank).exists());
                 let (rank, path) = (missing.unwrap_or(0), self.path.display());
                 return Err(format!("rank {rank} did not join {LATE}; can all hosts see {path}?"));
             } else if !own.exists() {
@@ -136,61 +145,60 @@ impl Folder {
         let mut lines = Vec::new();
         self.offer(round, word, |folder| {
             let next = |rank| fs::read_to_string(folder.file(round, rank)).ok();
-            lines.extend((lines.len()..folder.place.size).map_while(next));
-            (lines.len() == folder.place.size).then(|| lines.concat())
+            lines.extend((lines.len()..folder.size).map_while(next));
+            (lines.len() == folder.size).then(|| lines.concat())
         })
     }
-}
 
-/// Fails if a live process has joined as this rank. Its children have its variables, and would wait
-/// for ranks that never come.
-#[cfg(target_os = "linux")]
-fn claim(folder: &Path, rank: usize) -> Result<()> {
-    use std::os::linux::net::SocketAddrExt;
-    use std::os::unix::net::{SocketAddr, UnixDatagram};
-
-    let name = blake3::hash(format!("{folder:?} {rank}").as_bytes()).to_hex();
-    let address = SocketAddr::from_abstract_name(format!("amcell/rank/{name}"));
-    match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
-        Ok(claim) => std::mem::forget(claim),
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-            return Err(format!("another process is rank {rank} already; {}", super::CHILD));
-        }
-        Err(_) => {}
-    }
-    Ok(())
-}
-
-impl Exchange for Folder {
     fn trade(&mut self, round: &str, word: &str) -> Result<Vec<String>> {
-        let all = if self.place.rank == 0 {
+        let all = if self.rank == 0 {
             let all = self.gather(round, word)?;
             while !self.write(&self.file(round, "all"), &all)? {}
             all
         } else {
             self.offer(round, word, |folder| folder.summary(round))?
         };
-        parse::folder_words(&all, self.place.size)
-    }
-
-    /// Rank 0 empties the folder once all are ready, which is the others' signal to go.
-    fn finish(mut self: Box<Self>) -> Result<()> {
-        if self.place.rank == 0 {
-            return self.gather("ready", "").map(drop);
-        }
-        let first = self.rounds[0].clone();
-        self.offer("ready", "", |folder| folder.summary(&first).is_none().then_some(()))
+        parse::folder_words(&all, self.size)
     }
 }
 
-impl Drop for Folder {
+impl Exchange for Folder {
+    fn place(&self) -> (usize, usize) {
+        (self.rank, self.size)
+    }
+
+    fn share(&mut self, round: &str, word: &str, deadline: Instant) -> Result<()> {
+        self.deadline = deadline;
+        if self.rounds.is_empty() {
+            self.words.clear();
+        }
+        let words = self.trade(round, word)?;
+        self.words.insert(round.into(), words);
+        Ok(())
+    }
+
+    fn get(&mut self, round: &str, rank: usize, _: Instant) -> Result<String> {
+        let word = self.words.get(round).and_then(|words| words.get(rank));
+        word.cloned().ok_or_else(|| format!("the folder had no {round} for rank {rank}"))
+    }
+
+    /// Rank 0 empties the folder once all are ready, which is the others' signal to go.
+    fn finish(&mut self, _: Instant) -> Result<()> {
+        let first = self.rounds[0].clone();
+        match self.rank {
+            0 => self.gather("ready", "").map(drop),
+            _ => self.offer("ready", "", |folder| folder.summary(&first).is_none().then_some(())),
+        }
+    }
+
     /// Leaves no key behind. On NFS a file that another host has open lingers, so every rank tries to
     /// remove the folder, and none minds if that fails.
-    fn drop(&mut self) {
-        if self.place.rank == 0 {
+    fn clean_up(&mut self) {
+        if self.rank == 0 {
             self.empty();
         }
-        let own = self.rounds.iter().map(|round| self.file(round, self.place.rank));
+        let rounds = std::mem::take(&mut self.rounds);
+        let own = rounds.iter().map(|round| self.file(round, self.rank));
         own.chain([self.file("draft", self.nonce)]).for_each(|file| _ = fs::remove_file(file));
         let _ = fs::remove_dir(&self.path);
     }

@@ -47,46 +47,21 @@ pub(super) fn folder_words(file: &str, size: usize) -> Result<Vec<String>> {
     })
 }
 
-/// Reads each rank's `HOST/SHARES_MEMORY/KEY`. Returns the hosts, whether all ranks offer shared memory,
-/// and the key, which only rank 0 gives.
-pub(super) fn hosts(words: &[String]) -> (Vec<&str>, bool, &str) {
-    let fields = |index| words.iter().map(move |it| it.split('/').nth(index).unwrap_or_default());
-    (fields(0).collect(), fields(1).all(|it| it == "true"), fields(2).next().unwrap_or_default())
-}
-
-/// The addresses at which `own_rank` should call each rank. An offer is a port and then addresses, with
-/// commas between.
-pub(super) fn addresses(
-    hosts: &[&str],
-    offers: &[String],
-    own_rank: usize,
-) -> Result<Vec<Vec<SocketAddr>>> {
-    debug_assert!(hosts.len() == offers.len() && own_rank < hosts.len());
-    let ips = |offer: &String| {
-        Vec::from_iter(offer.split(',').filter_map(|part| part.parse::<IpAddr>().ok()))
+/// The addresses at which to call a rank. A rank's word is its host, a slash, and then its port and addresses
+/// with commas between.
+pub(super) fn addresses(theirs: &str, ours: &str, own_ips: &[IpAddr]) -> Result<Vec<SocketAddr>> {
+    let (host, offer) = theirs.split_once('/').unwrap_or_default();
+    let port = offer.split(',').next().and_then(|port| port.parse().ok());
+    let ips = if ours.split('/').next() == Some(host) {
+        vec![Ipv4Addr::LOCALHOST.into()]
+    } else {
+        // An address that both hosts have, as docker0 does, leads back here.
+        let ips = offer.split(',').filter_map(|part| part.parse().ok());
+        ips.filter(|ip| !own_ips.contains(ip)).take(MAX_ADDRESSES).collect()
     };
-    // An address that several hosts have, as docker0 does, leads to none of them.
-    let mut owners = HashMap::new();
-    for (host, offer) in hosts.iter().zip(offers) {
-        for ip in ips(offer) {
-            let owner = owners.entry(ip).or_insert(Some(host));
-            *owner = owner.filter(|&owner| owner == host);
-        }
-    }
-    let addresses = |(rank, offer): (usize, &String)| {
-        let port = offer.split(',').next().and_then(|port| port.parse().ok());
-        let mut ips = if hosts[rank] == hosts[own_rank] {
-            vec![Ipv4Addr::LOCALHOST.into()]
-        } else {
-            ips(offer)
-        };
-        ips.retain(|ip| hosts[rank] == hosts[own_rank] || owners[ip].is_some());
-        let port = port.filter(|_| !ips.is_empty()).ok_or_else(|| {
-            format!("rank {rank} has no address of its own; set AMCELL_INTERFACE")
-        })?;
-        Ok(ips.into_iter().take(MAX_ADDRESSES).map(|ip| SocketAddr::new(ip, port)).collect())
-    };
-    offers.iter().enumerate().map(addresses).collect()
+    let port = port.filter(|_| !ips.is_empty());
+    let port = port.ok_or("it has no address of its own; set AMCELL_INTERFACE")?;
+    Ok(ips.into_iter().map(|ip| SocketAddr::new(ip, port)).collect())
 }
 
 #[cfg(test)]
@@ -95,14 +70,11 @@ mod tests {
 
     #[test]
     fn neighbours_use_loopback_and_shared_addresses_are_skipped() {
-        let offers =
-            ["1,172.17.0.1,10.0.0.1", "2,172.17.0.1,10.0.0.1", "3,172.17.0.1,10.0.0.2,fd00::2"]
-                .map(String::from);
-        let chosen = addresses(&["a", "a", "b"], &offers, 0).unwrap();
-        assert_eq!(
-            format!("{chosen:?}"),
-            "[[127.0.0.1:1], [127.0.0.1:2], [10.0.0.2:3, [fd00::2]:3]]"
-        );
-        assert!(addresses(&["a", "b"], &offers[..2], 0).unwrap_err().contains("rank 1"));
+        let own_ips = ["172.17.0.1", "10.0.0.1"].map(|ip| ip.parse().unwrap());
+        let chosen =
+            |theirs| format!("{:?}", addresses(theirs, "a/1,172.17.0.1,10.0.0.1", &own_ips));
+        assert_eq!(chosen("a/2,172.17.0.1,10.0.0.1"), "Ok([127.0.0.1:2])");
+        assert_eq!(chosen("b/3,172.17.0.1,10.0.0.2,fd00::2"), "Ok([10.0.0.2:3, [fd00::2]:3])");
+        assert!(chosen("b/3,172.17.0.1").contains("AMCELL_INTERFACE"));
     }
 }

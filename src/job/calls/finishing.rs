@@ -57,7 +57,7 @@ impl Job {
         // leaves in the meantime has received them.
         let _ = endpoint.wait().keep_returned().timeout(PARTING_TIME).until_handled();
         if endpoint[self.key].is_launched {
-            bootstrap::finalize();
+            bootstrap::on_finished();
         }
         match unreceived {
             Some(message) => Err(message.into()),
@@ -89,6 +89,8 @@ impl Job {
                 line.all_reduce(cast_slice_mut(&mut total), Typed::new(op::sum::<u64>)).await
             })?;
             let requests = total[0] >> RANK_BITS;
+            // No rank can leave before another round.
+            endpoint[key].is_parting = endpoint[key].watch.is_finishing;
             if previous.replace(requests) == Some(requests) {
                 break total[0] % (1 << RANK_BITS);
             }

@@ -2,9 +2,11 @@
 
 mod collectives;
 mod finishing;
+mod joining;
 mod non_blocking;
 mod running;
 mod tagged;
 mod untyped;
 
+pub(super) use joining::Start;
 pub use untyped::Untyped;

@@ -144,12 +144,12 @@ impl Team {
         };
         let Layer { teams, roster, .. } = layer;
         match teams.line(id) {
-            Ok(known) if known.job_ranks == job_ranks => {}
+            Ok(known) if known.job_ranks().eq(job_ranks.iter().copied()) => {}
             Ok(_) => return Err(Error::Mismatch("two different teams have one name".into())),
             Err(_) if BTreeSet::from_iter(members).len() < members.len() => {
                 return Err(Error::Mismatch("the team has a rank twice".into()));
             }
-            Err(_) => teams.insert(id, Line::new(Members::new(roster, job_ranks, rank))),
+            Err(_) => teams.insert(id, Line::new(Members::of_part(roster, &job_ranks, rank))),
         }
         Ok(Self { id, rank, size: members.len(), ..self })
     }

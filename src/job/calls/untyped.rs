@@ -71,6 +71,20 @@ impl Untyped {
         self.run(endpoint, Kind::Scan, 0, length, async |line| line.scan(bytes, op).await)
     }
 
+    /// As [`Team::exclusive_scan`], with zeros for the first member.
+    pub fn exclusive_scan(
+        self,
+        endpoint: &mut impl Waiter,
+        bytes: &mut [u8],
+        op: impl Combine,
+    ) -> Result<()> {
+        let length = bytes.len();
+        self.run(endpoint, Kind::ExclusiveScan, 0, length, async |line| {
+            line.scan(bytes, op).await?;
+            line.pass_on(bytes, 0).await
+        })
+    }
+
     #[inline]
     fn run(
         self,

@@ -195,7 +195,7 @@ impl Line {
 
     #[cold]
     fn wrong_length(&self, from: usize) -> Error {
-        Error::Mismatch(format!("rank {} sent another number of values", self.job_ranks[from]))
+        Error::Mismatch(format!("rank {} sent another number of values", self.job_rank(from)))
     }
 
     /// Copies the block that has been received to `place`, which it must fill, or returns its offer.

@@ -5,6 +5,7 @@
 //! the next rank. Where the data alone would let a rank finish without hearing from all, further
 //! rounds make that a dissemination barrier. This *agreement* runs beside the data, not before it.
 
+mod layout;
 mod line;
 mod members;
 mod moving;
@@ -14,8 +15,10 @@ mod running;
 mod signature;
 mod teams;
 
+pub(super) use layout::Terms;
 pub(super) use line::Line;
 pub(super) use members::Members;
+pub(super) use moving::children;
 pub(super) use running::{AGREE, PIECE, Resume, resume};
 pub(super) use signature::{Header, Kind, Signature};
-pub(super) use teams::{ABORT, Teams, WHOLE_JOB};
+pub(super) use teams::{ABORT, JOINING, Teams, WHOLE_JOB};

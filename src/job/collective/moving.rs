@@ -38,7 +38,10 @@ pub(super) fn distances(count: usize) -> impl DoubleEndedIterator<Item = usize> 
 }
 
 /// The children of a place in a binomial tree, nearest first. Its parent lacks its lowest bit.
-pub(super) fn children(place: usize, count: usize) -> impl DoubleEndedIterator<Item = usize> {
+pub(in crate::job) fn children(
+    place: usize,
+    count: usize,
+) -> impl DoubleEndedIterator<Item = usize> {
     let span = if place == 0 { count } else { 1 << place.trailing_zeros() };
     distances(span.min(count - place)).map(move |distance| place + distance)
 }
@@ -178,16 +181,21 @@ impl Line {
             return self.share(all, bytes, start, Some(root)).await;
         }
         // The bytes reach each host once, and are spread there.
-        let (first, own) = (self.hosts[root], self.hosts[self.rank]);
-        let leader = |host: usize| if host == first { root } else { self.leaders[host] };
+        let (first, own) = (self.hosts[root] as usize, self.hosts[self.rank] as usize);
+        let leader = |host: usize| if host == first { root } else { self.leaders[host] as usize };
         if self.rank == leader(own) {
             let place = (own + hosts - first) % hosts;
             self.spread((place, hosts), |place| leader((first + place) % hosts), bytes).await?;
         }
         let (here, count) = (&self.neighbours, self.neighbours.len());
-        let [top, ours] = [leader(own), self.rank].map(|it| here.partition_point(|&n| n < it));
-        self.spread(((ours + count - top) % count, count), |it| here[(top + it) % count], bytes)
-            .await
+        let [top, ours] =
+            [leader(own), self.rank].map(|it| here.partition_point(|&n| n < it as u32));
+        self.spread(
+            ((ours + count - top) % count, count),
+            |it| here[(top + it) % count] as usize,
+            bytes,
+        )
+        .await
     }
 
     /// Gives every member all parts of `values`, of which each has its own in place.

@@ -239,6 +239,11 @@ impl Line {
         op: impl Fn(T, T) -> T,
     ) -> Result<()> {
         self.scan(cast_slice_mut(values), Typed::new(op)).await?;
+        self.pass_on(values, initial).await
+    }
+
+    /// Gives each member the `values` of the one before it, and the first member `initial` ones.
+    pub(in crate::job) async fn pass_on<T: Pod>(&self, values: &mut [T], initial: T) -> Result<()> {
         self.shift(1, cast_slice_mut(values), &Typed::new(|theirs: u8, _| theirs)).await?;
         if self.rank == 0 {
             values.fill(initial);

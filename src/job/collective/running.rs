@@ -158,8 +158,8 @@ impl Running {
             self.barrier = None;
             return true;
         };
-        if let Some(&Some(peer)) = roster.peers.get(owner) {
-            context.wake_on_room(peer);
+        if let Some(contact) = roster.contact(owner) {
+            context.wake_on_room(contact.peer);
         }
         false
     }
@@ -230,7 +230,7 @@ impl Running {
         | Step::Receive(member)
         | Step::Fetch(member, ..)
         | Step::Await(member, _)) = step;
-        let rank = line.job_ranks[member];
+        let rank = line.job_rank(member);
         match step {
             Step::Send(_) => {
                 slot.outgoing[..HEADER_BYTES]
@@ -250,7 +250,8 @@ impl Running {
                 None => slot.step = Some(step),
             },
             Step::Fetch(_, offer, memory) => {
-                let peer = outbox.roster.live_peer(outbox.context, rank)?;
+                outbox.roster.live_peer(outbox.context, rank)?;
+                let peer = outbox.roster.contact(rank).expect("it has offered").incoming.get();
                 outbox.roster.transfers.fetch(outbox.context, peer, offer, memory.clone(), owner);
                 slot.step = Some(Step::Await(member, memory));
                 mail.owe(rank);
@@ -279,7 +280,7 @@ impl Running {
     fn agree(&mut self, line: &Line, mail: &mut Mail, outbox: &mut Outbox<'_>) -> Result<()> {
         while self.distance <= self.last_distance {
             let [to, from] = [self.distance, line.size - self.distance]
-                .map(|step| line.job_ranks[ahead(line, step)]);
+                .map(|step| line.job_rank(ahead(line, step)));
             if !self.is_round_sent {
                 let header = Header::new(outbox.id, self.number, &self.signature, 0);
                 outbox.post(to, AGREE, [bytes_of(&header)])?;

@@ -34,6 +34,7 @@ kinds! {
     AllToAllInto "all_to_all_into",
     Split "split",
     Quiesce "quiesce or finish",
+    Join "join",
 }
 
 impl Kind {

@@ -14,13 +14,15 @@ use super::line::{Line, Slot};
 use super::running::{Mail, Outbox, Resume, Running, resume};
 use super::signature::{Header, Kind, Signature};
 use crate::job::error::{Error, Result};
-use crate::job::roster::Roster;
+use crate::job::roster::{Roster, audience};
 use crate::transfer::SmallMap;
 use crate::unwind::shielded;
 use crate::{Context, RequestId};
 
 /// The ID of the team of all ranks.
 pub(in crate::job) const WHOLE_JOB: u64 = 0;
+/// The ID of the same ranks while they join, and do not know their hosts yet.
+pub(in crate::job) const JOINING: u64 = 1;
 
 /// A team's ID, the number of the collective that has failed, and why.
 pub(in crate::job) const ABORT: RequestId<[u8]> = RequestId::named("amcell.job.abort");
@@ -201,7 +203,7 @@ impl Teams {
         self.busy.clone().into_iter().for_each(|id| self.progress(roster, context, id));
     }
 
-    /// Fails a team for good, and tells its members, as they may be waiting for this rank. Every rank
+    /// Fails a team for good, and tells the members that may be waiting for this rank. Every rank
     /// passes the first cause on, so that no rank blames a member that has only left because of it.
     #[cold]
     pub fn fail(&mut self, roster: &mut Roster, context: &mut Context, id: u64, error: &Error) {
@@ -210,11 +212,10 @@ impl Teams {
             Error::Aborted(why) => why.clone(),
             _ => format!("at rank {}, {error}", roster.rank),
         };
-        let (head, line) = ([id, team.finished], team.line.take().expect("`team` has checked"));
-        let text = &why.as_bytes()[..why.len().min(roster.message_bytes - size_of_val(&head))];
-        for &rank in line.job_ranks.iter().filter(|&&rank| rank != line.job_ranks[line.rank]) {
-            roster.post(context, rank, ABORT, [bytes_of(&head), text]);
-        }
+        let line = team.line.take().expect("`team` has checked");
+        let contacts = line.job_ranks().filter(|&rank| roster.contact(rank).is_some());
+        let told = BTreeSet::from_iter(contacts.chain(audience_in(&line)));
+        send_abort(roster, context, told, [id, team.finished], &why);
         *line.slot() = Slot::default();
         let (line, finished, aborted) = (Some(line), team.finished, Some((team.finished, why)));
         *team = TeamState { line, finished, aborted, has_failed: true, ..TeamState::default() };
@@ -236,11 +237,22 @@ impl Teams {
         })
     }
 
-    /// Notes that the collective `number` cannot finish, and no later one.
-    pub fn on_abort(&mut self, id: u64, number: u64, why: String) {
+    /// Notes that the collective `number` cannot finish, and no later one. Returns whether that is news.
+    pub fn on_abort(&mut self, id: u64, number: u64, why: String) -> bool {
         let team = self.named_by_message(id);
-        if !team.has_failed && team.aborted.as_ref().is_none_or(|known| number < known.0) {
+        let is_news = !team.has_failed && team.aborted.as_ref().is_none_or(|it| number < it.0);
+        if is_news {
             team.aborted = Some((number, why));
+        }
+        is_news
+    }
+
+    /// Passes the news of an abort on, as this rank may be long in coming to that collective.
+    pub fn spread_abort(&self, roster: &Roster, context: &mut Context, id: u64) {
+        if let Some(TeamState { line: Some(line), aborted: Some((number, why)), .. }) =
+            self.teams.get(&id)
+        {
+            send_abort(roster, context, audience_in(line).collect(), [id, *number], why);
         }
     }
 
@@ -264,6 +276,23 @@ impl Teams {
         if !team.mail.keep(from, &header, piece, ranks) {
             self.on_abort(header.team, 0, format!("rank {from} sent more than a collective has"));
         }
+    }
+}
+
+fn audience_in(line: &Line) -> impl Iterator<Item = usize> {
+    audience(line.rank, line.size).map(|member| line.job_rank(member))
+}
+
+fn send_abort(
+    roster: &Roster,
+    context: &mut Context,
+    ranks: BTreeSet<usize>,
+    head: [u64; 2],
+    why: &str,
+) {
+    let text = &why.as_bytes()[..why.len().min(roster.message_bytes - size_of_val(&head))];
+    for rank in ranks.into_iter().filter(|&rank| rank != roster.rank) {
+        roster.post(context, rank, ABORT, [bytes_of(&head), text]);
     }
 }
 

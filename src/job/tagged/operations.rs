@@ -74,7 +74,7 @@ pub(in crate::job) struct Tagged {
     last_id: u64,
     posted: Index,
     unexpected: Unexpected,
-    /// By job rank.
+    /// By the number of the rank's contact.
     accounts: Vec<Account>,
     /// Why no message can be trusted to arrive any more.
     failure: Option<String>,
@@ -100,11 +100,12 @@ impl Tagged {
     }
 
     #[inline]
-    fn account(&mut self, rank: usize) -> &mut Account {
-        if rank >= self.accounts.len() {
-            self.accounts.resize_with(rank + 1, Account::default);
+    fn account(&mut self, roster: &Roster, rank: usize) -> &mut Account {
+        let number = roster.contact(rank).expect("a message has crossed, or is about to").number;
+        if number >= self.accounts.len() {
+            self.accounts.resize_with(number + 1, Account::default);
         }
-        &mut self.accounts[rank]
+        &mut self.accounts[number]
     }
 
     #[inline]
@@ -134,7 +135,7 @@ impl Tagged {
             element: element.tag,
             element_bytes: element.bytes,
         };
-        let (bytes, spent) = (buffer.bytes(), &mut self.account(to).spent);
+        let (bytes, spent) = (buffer.bytes(), &mut self.account(roster, to).spent);
         let (length, cost) = (bytes.len(), bytes.len() + OVERHEAD_BYTES);
         if length <= MAX_SHORT_BYTES.min(roster.message_bytes - size_of::<Label>())
             && *spent + cost <= credit(roster)
@@ -170,12 +171,15 @@ impl Tagged {
         self.check()?;
         match self.unexpected.first(pattern) {
             Some(message) => fit(&mut buffer, element, message)?,
-            None => can_come(roster)?,
+            None => {
+                can_come(roster)?;
+                from.map(|rank| roster.peer(context, rank)).transpose()?;
+            }
         }
         let id = self.add(Operation { stage: Stage::Posted(pattern, element), buffer, rank: from });
         match self.unexpected.take_first(pattern) {
             Some(message) => {
-                let (total, amount) = self.account(message.rank).total_for(&message);
+                let (total, amount) = self.account(roster, message.rank).total_for(&message);
                 *total -= amount;
                 self.accept(roster, context, id, &message);
             }
@@ -260,7 +264,7 @@ impl Tagged {
             Content::Short(bytes) => {
                 operation.buffer.bytes_mut()[..message.bytes()].copy_from_slice(bytes.as_ref());
                 self.end(id, Ok(envelope));
-                let freed = &mut self.account(rank).freed;
+                let freed = &mut self.account(roster, rank).freed;
                 *freed += message.bytes() + OVERHEAD_BYTES;
                 if *freed >= credit(roster) / 4 {
                     roster.post(context, rank, CREDIT, [bytes_of(&std::mem::take(freed)), &[]]);
@@ -269,7 +273,7 @@ impl Tagged {
             &Content::Offer(offer) => {
                 // SAFETY: as in `send`.
                 let lease = unsafe { operation.buffer.lease(Some(offer.bytes)) };
-                let peer = roster.peers[rank].expect("it has sent a message");
+                let peer = roster.contact(rank).expect("it has sent a message").incoming.get();
                 roster.transfers.fetch(context, peer, offer, lease.memory(), Owner::Tagged(id));
                 operation.stage = Stage::Moving(lease, envelope);
                 operation.rank = Some(rank);
@@ -286,7 +290,7 @@ impl Tagged {
         (id, bytes): (RequestId<[u8]>, &[u8]),
     ) -> Option<()> {
         if id == CREDIT {
-            let account = self.account(rank);
+            let account = self.account(roster, rank);
             account.spent = account.spent.saturating_sub(split(bytes)?.0);
             return Some(());
         }
@@ -341,7 +345,7 @@ impl Tagged {
         if self.failure.is_some() {
             return;
         }
-        let account = self.account(message.rank);
+        let account = self.account(roster, message.rank);
         let (total, amount) = account.total_for(&message);
         *total += amount;
         // The offer of a send that has failed stays here, so offers get some slack.
@@ -384,7 +388,8 @@ fn decline(
     message: &Message<impl AsRef<[u8]>>,
 ) -> Option<Unreceived> {
     let Content::Offer(offer) = message.content else { return None };
-    let peer = roster.live_peer(context, message.rank).ok()?;
+    let peer = roster.contact(message.rank)?.incoming.get();
+    context.check_peer(peer).ok()?;
     transfer::decline(context, peer, offer);
     Some(Unreceived::at(roster.rank, message))
 }

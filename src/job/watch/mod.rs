@@ -3,7 +3,8 @@
 //! A blocking call only records where it waits, which costs next to nothing. Twice a second, at a *tick*,
 //! each rank checks whether it has begun another wait or sent a request. A rank that has stood still for
 //! long enough *surveys* the others: it asks each where it is. Ranks that poll answer, and the rest are
-//! taken to be computing.
+//! taken to be computing. Asking takes a connection, so it asks the nearest ranks below it first, and stops
+//! as soon as their answers show that it need not go on.
 
 mod report;
 mod signal;
@@ -28,6 +29,8 @@ pub(super) const ANSWER: ReplyId<[u8]> = ReplyId::named("amcell.job.answer");
 pub(super) const DEFAULT_HANG_TIMEOUT: Duration = Duration::from_secs(300);
 const TICK: Duration = Duration::from_millis(500);
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+/// A survey asks this many ranks first, and each further round multiplies those asked by as much.
+const FIRST_ASKED: usize = 8;
 
 /// The call that a rank is blocked in, and the line of the program that made it.
 #[derive(Clone, Copy)]
@@ -67,10 +70,20 @@ struct Standing {
     /// The job rank that it waits for, or [`NOBODY`].
     awaited: u32,
     survey: u16,
-    /// It computes, or has waited in one place for half of the hang timeout.
-    is_quiet: u8,
-    /// It is in `finish`, and all that it has sent has been handled.
-    is_through: u8,
+    flags: u16,
+}
+
+/// It computes, or has waited in one place for half of the hang timeout.
+const IS_QUIET: u16 = 1;
+/// It is in `finish`, and all that it has sent has been handled.
+const IS_THROUGH: u16 = 2;
+/// It, or a lower rank, has a survey of the same purpose under way.
+const IS_SURVEYING: u16 = 4;
+
+impl Standing {
+    fn has(&self, flag: u16) -> bool {
+        self.flags & flag != 0
+    }
 }
 
 const NOBODY: u32 = u32::MAX;
@@ -83,7 +96,11 @@ const STRANDING: u16 = 2;
 
 struct Survey {
     purpose: u16,
+    /// How many other ranks its rounds have covered so far, and when the last of those rounds ends.
+    asked: usize,
     ends_at: Instant,
+    /// A lower rank will report.
+    has_yielded: bool,
     answers: BTreeMap<usize, (Standing, String)>,
     /// How many requests the job had sent at the previous survey, if all other ranks were through then.
     sent_before: Option<u64>,
@@ -165,7 +182,7 @@ impl Watch {
         self.ticks_to_rest = self.ticks_to_rest.saturating_sub(1);
         if let Some(survey) = &self.survey {
             if now >= survey.ends_at {
-                self.conclude(view, context);
+                self.end_round(view, context);
             }
             return;
         }
@@ -202,21 +219,46 @@ impl Watch {
         debug_assert!(self.survey.is_none(), "a rank runs one survey at a time");
         self.surveys = self.surveys.wrapping_add(1);
         let own = (view.roster.rank, self.standing(view, context, self.surveys));
-        let ends_at = context.now() + TIME_TO_ANSWER;
-        self.survey = Some(Survey { purpose, ends_at, answers: [own].into(), sent_before });
-        let asks_all = purpose == SIGNAL || sent_before.is_some();
-        for rank in (0..view.roster.size()).filter(|&rank| rank != view.roster.rank) {
-            let peer = view.roster.live_peer(context, rank).ok();
+        let (ends_at, answers) = (context.now(), [own].into());
+        self.survey =
+            Some(Survey { purpose, asked: 0, ends_at, has_yielded: false, answers, sent_before });
+        self.end_round(view, context);
+    }
+
+    /// Asks more ranks, unless all have been asked or their answers can change nothing.
+    fn end_round(&mut self, view: &mut View<'_>, context: &mut Context) {
+        let has_stood_still = self.progress(view, context) == self.progress;
+        let Some(mut survey) = self.survey.take().filter(|it| !it.has_yielded) else { return };
+        let (own, size, asked) = (view.roster.rank, view.roster.size(), survey.asked);
+        let others_with =
+            |flag| survey.answers.iter().filter(|it| *it.0 != own && it.1.0.has(flag)).count();
+        let goes_on = match survey.purpose {
+            STRANDING => {
+                has_stood_still && self.waiting.is_some() && others_with(IS_THROUGH) == asked
+            }
+            SIGNAL => true,
+            _ => has_stood_still && survey.answers.values().all(|it| it.0.has(IS_QUIET)),
+        };
+        if !goes_on {
+            return;
+        } else if asked + 1 == size {
+            return self.conclude(view, context, survey);
+        }
+        survey.asked = (FIRST_ASKED * asked.max(1)).min(size - 1);
+        let asks_all = survey.purpose == SIGNAL || survey.sent_before.is_some();
+        for rank in (asked + 1..=survey.asked).map(|distance| (own + size - distance) % size) {
             // This rank has sent nothing for a while, so a rank with unconfirmed requests is not
             // polling, and further questions would only pile up there.
-            let peer = peer.filter(|&peer| asks_all || context.unconfirmed(peer) == 0);
-            if peer.is_some_and(|peer| context.post(peer, ASK, [self.surveys, purpose]).is_ok()) {
+            let is_behind =
+                view.roster.contact(rank).is_some_and(|it| context.unconfirmed(it.peer) > 0);
+            if (asks_all || !is_behind)
+                && let Ok(peer) = view.roster.live_peer(context, rank)
+                && context.post(peer, ASK, [self.surveys, survey.purpose]).is_ok()
+            {
                 view.roster.own_requests += 1;
             }
         }
-        if view.roster.size() == 1 {
-            self.conclude(view, context);
-        }
+        self.survey = Some(Survey { ends_at: context.now() + TIME_TO_ANSWER, ..survey });
     }
 
     fn standing(&self, view: &View<'_>, context: &Context, survey: u16) -> (Standing, String) {
@@ -239,8 +281,8 @@ impl Watch {
             sent: progress.1,
             awaited: awaited.map_or(NOBODY, |rank| rank as u32),
             survey,
-            is_quiet: (is_still || words.is_empty()).into(),
-            is_through: (self.is_finishing && is_settled).into(),
+            flags: (IS_QUIET * u16::from(is_still || words.is_empty()))
+                | (IS_THROUGH * u16::from(self.is_finishing && is_settled)),
         };
         (standing, words)
     }
@@ -259,10 +301,13 @@ impl Watch {
             SIGNAL => _ = self.has_new_signal(),
             _ => {}
         }
-        self.survey.take_if(|own| {
-            own.purpose == purpose && purpose != STRANDING && from < view.roster.rank
-        });
-        let (standing, words) = self.standing(view, context, survey);
+        let (mut standing, words) = self.standing(view, context, survey);
+        if let Some(own) =
+            self.survey.as_mut().filter(|it| it.purpose == purpose && purpose != STRANDING)
+        {
+            own.has_yielded |= from < view.roster.rank;
+            standing.flags |= IS_SURVEYING;
+        }
         let mut answer = [bytes_of(&standing), words.as_bytes()].concat();
         answer.truncate(view.roster.message_bytes);
         answer
@@ -281,33 +326,28 @@ impl Watch {
         let standing: Standing = pod_read_unaligned(standing);
         if let Some(survey) = self.survey.as_mut().filter(|_| standing.survey == self.surveys) {
             survey.answers.insert(from, (standing, String::from_utf8_lossy(words).into()));
-            if survey.answers.len() == view.roster.size() {
-                self.conclude(view, context);
+            survey.has_yielded |= standing.has(IS_SURVEYING) && from < view.roster.rank;
+            // Many ranks take a while to connect to.
+            survey.ends_at = context.now() + TIME_TO_ANSWER;
+            if survey.answers.len() > survey.asked && !survey.has_yielded {
+                self.end_round(view, context);
             }
         }
     }
 
-    fn conclude(&mut self, view: &mut View<'_>, context: &mut Context) {
-        let Some(Survey { purpose, answers, sent_before, .. }) = self.survey.take() else { return };
-        let has_stood_still = self.progress(view, context) == self.progress;
+    fn conclude(&mut self, view: &mut View<'_>, context: &mut Context, survey: Survey) {
+        let Survey { purpose, answers, sent_before, .. } = survey;
         let headline = match purpose {
             STRANDING => {
                 // If all were through at two surveys with no request between, no handler is left to run.
-                let through = answers.values().filter(|it| it.0.is_through == 1).count();
                 let sent = answers.values().fold(0_u64, |sum, it| sum.wrapping_add(it.0.sent));
-                if has_stood_still && self.waiting.is_some() && through + 1 == view.roster.size() {
-                    match sent_before {
-                        None => self.begin(view, context, STRANDING, Some(sent)),
-                        Some(before) => self.is_stranded = before == sent,
-                    }
-                }
-                return;
+                return match sent_before {
+                    None => self.begin(view, context, STRANDING, Some(sent)),
+                    Some(before) => self.is_stranded = before == sent,
+                };
             }
             SIGNAL => "where the job's ranks are".into(),
-            _ if has_stood_still && answers.values().all(|it| it.0.is_quiet == 1) => {
-                format!("no rank has moved on for {:?}", self.timeout.unwrap_or_default())
-            }
-            _ => return,
+            _ => format!("no rank has moved on for {:?}", self.timeout.unwrap_or_default()),
         };
         let lines = (0..view.roster.size()).map(|rank| match answers.get(&rank) {
             Some((standing, words)) if !words.is_empty() => {

@@ -25,7 +25,9 @@ fn work(
     let (rank, mut values) = (job.rank(), vec![0_u64; 5000]);
     let (team, ours) = (job.split(endpoint, rank as u64 % 3, 0)?, values.clone());
     let counts = memory.allocate_mapped::<u64>(endpoint, VICTIM)?;
-    let is_near = endpoint.uses_shared_memory(job.peer(endpoint, VICTIM)?);
+    let victim = job.peer(endpoint, VICTIM)?;
+    endpoint.poll_until(|context| context.is_open(victim))?;
+    let is_near = endpoint.uses_shared_memory(victim);
     assert!(rank == VICTIM || counts.is_direct(endpoint, VICTIM) == is_near);
     let mut has_told = false;
     loop {
@@ -103,7 +105,9 @@ fn be_a_rank() {
     let mut builder = Endpoint::builder();
     let memory = Memory::install(&mut builder);
     let (mut endpoint, job) = Job::join(builder).unwrap();
-    let is_near = endpoint.uses_shared_memory(job.peer(&endpoint, 0).unwrap());
+    let first = job.peer(&endpoint, 0).unwrap();
+    endpoint.poll_until(|context| context.is_open(first)).unwrap();
+    let is_near = endpoint.uses_shared_memory(first);
     let offers_memory = std::env::var("AMCELL_TRANSPORT").unwrap() == "auto";
     assert_eq!(is_near, offers_memory && cfg!(target_os = "linux"));
     println!("\nerrors: {}", errors(&mut endpoint, job, memory, || println!("\nbusy")));
@@ -111,7 +115,7 @@ fn be_a_rank() {
     _ = std::io::stdin().read(&mut [0]);
 }
 
-/// The ranks are copies of this test. They meet in a folder, as under Open MPI, because a launcher that
+/// The ranks are copies of this test. They meet in a folder, as under plain `srun`, because a launcher that
 /// speaks PMI would end the survivors itself.
 #[test]
 fn every_real_rank_learns_which_was_killed() {
@@ -130,8 +134,8 @@ fn every_real_rank_learns_which_was_killed() {
                     "--nocapture",
                 ])
                 .envs([("AMCELL_TEST_IS_RANK", "1"), ("AMCELL_TRANSPORT", transport)])
-                .envs([("OMPI_COMM_WORLD_RANK", &*rank.to_string()), ("OMPI_COMM_WORLD_SIZE", "7")])
-                .env("PMIX_NAMESPACE", victims_transport)
+                .envs([("SLURM_PROCID", &*rank.to_string()), ("SLURM_STEP_NUM_TASKS", "7")])
+                .env("SLURM_JOB_ID", victims_transport)
                 .env("AMCELL_RENDEZVOUS", &folder);
             Rank(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
         };

@@ -4,6 +4,7 @@ mod collectives;
 mod hangs;
 mod hostile;
 mod lost_rank;
+mod on_demand;
 mod tagged;
 pub mod teams;
 mod transfers;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use amcell::job::{self, Job, Match, Team};
 use amcell::sim::Network;
 use amcell::splitc::{self, Lock, Memory, Region, Stride};
-use amcell::{Builder, Endpoint};
+use amcell::{Builder, Endpoint, RequestId, State};
 use fastrand::Rng;
 
 use super::{Check, Findings, faults, size};
@@ -20,6 +20,12 @@ const SLOT: usize = 300;
 /// What a sender's short messages may take at their receiver, as `docs/jobs.md` says.
 const CREDIT_BYTES: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A step's salt, the rank that began a chain, and how many hops that has made.
+const HOP: RequestId<[u64; 3]> = RequestId::named("hop");
+const HOPS: u64 = 4;
+/// Each hop that has come, with the rank that its peer was known as.
+type Hops = Vec<([u64; 3], Option<usize>)>;
 
 struct Plan {
     seed: u64,
@@ -44,11 +50,28 @@ fn values(salt: u64, from: usize, to: usize, count: usize) -> Vec<u64> {
     (0..count).map(|_| rng.u64(..) | 1).collect()
 }
 
+/// The rank that a chain has reached after its hops. The first pairs the ranks off, so that their calls cross.
+fn stop_of([salt, first, hops]: [u64; 3], ranks: usize) -> usize {
+    match hops {
+        0 => first as usize,
+        1 => (salt as u32 as usize + ranks - first as usize) % ranks,
+        _ => Rng::with_seed(salt ^ first << 8 ^ hops).usize(..ranks),
+    }
+}
+
+fn pass_on(context: &mut amcell::Context, [salt, first, hops]: [u64; 3]) {
+    let (job, next) = (Job::of(context).unwrap(), [salt, first, hops + 1]);
+    let peer = job.peer(context, stop_of(next, job.size())).unwrap();
+    // It fails only if that rank has been killed.
+    _ = context.enqueue(peer, HOP, [bytemuck::bytes_of(&next)]);
+}
+
 struct Rank<'a> {
     plan: &'a Plan,
     endpoint: Endpoint,
     job: Job,
     memory: Memory,
+    hops: State<Hops>,
     /// Choices that all ranks make alike, and those of this rank.
     common: Rng,
     own: Rng,
@@ -203,6 +226,23 @@ impl Rank<'_> {
         Ok(())
     }
 
+    /// Handlers pass chains of requests on, often to ranks that they have never talked to.
+    fn relay(&mut self) -> job::Result<()> {
+        let (salt, job) = (self.common.u64(..), self.job);
+        pass_on(&mut self.endpoint, [salt, job.rank() as u64, 0]);
+        job.quiesce(&mut self.endpoint)?;
+        let all = (0..job.size() as u64)
+            .flat_map(|first| (1..=HOPS).map(move |hops| [salt, first, hops]));
+        let ours = all.filter(|&hop| stop_of(hop, job.size()) == job.rank());
+        let with_sender =
+            |hop: [u64; 3]| (hop, Some(stop_of([salt, hop[1], hop[2] - 1], job.size())));
+        let mut found =
+            Vec::from_iter(self.endpoint[self.hops].extract_if(.., |it| it.0[0] == salt));
+        found.sort_unstable();
+        self.expect("a relay", found, ours.map(with_sender).collect());
+        Ok(())
+    }
+
     /// One greedy rank sends to another, which polls for a while before it receives.
     fn flood(&mut self, tag: u32) -> job::Result<()> {
         let (salt, job) = (self.common.u64(..), self.job);
@@ -284,6 +324,10 @@ impl Rank<'_> {
 
     fn follow_the_program(&mut self) -> splitc::Result<()> {
         let Self { plan, job, memory, .. } = *self;
+        self.common = Rng::with_seed(!plan.seed);
+        if self.common.bool() {
+            self.relay()?;
+        }
         let region = memory.allocate(&mut self.endpoint, job.size() * SLOT + 2)?;
         let order = Rng::with_seed(plan.seed + job.rank() as u64).i64(..);
         let half = job.split(&mut self.endpoint, job.rank() as u64 % 2, order)?;
@@ -305,11 +349,12 @@ impl Rank<'_> {
             }
             // Teams of different sizes draw differently, so each step starts afresh.
             self.common = Rng::with_seed(Rng::with_seed(plan.seed).u64(..) ^ step);
-            match self.common.u8(..10) {
+            match self.common.u8(..11) {
                 0..4 => self.collective(*job)?,
                 4 => self.collective(half)?,
                 5 | 6 => self.exchange_in_a_ring(step as u32)?,
                 7 => self.flood(step as u32)?,
+                8 => self.relay()?,
                 _ => self.access_memory(region)?,
             }
             self.check_limit();
@@ -330,7 +375,9 @@ impl Rank<'_> {
 
 fn run(seed: u64, sabotage: Option<Check>) -> BTreeMap<Check, String> {
     let mut rng = Rng::with_seed(seed);
-    let (ranks, host_count) = (rng.usize(1..=6), rng.u16(1..=6));
+    // In a small job, nearly all ranks are soon connected.
+    let most_ranks = if seed % 5 == 4 { 16 } else { 6 };
+    let (ranks, host_count) = (rng.usize(1..=most_ranks), rng.u16(1..=6));
     let hosts = Vec::from_iter((0..ranks).map(|_| rng.u16(..host_count)));
     let plan = Arc::new(Plan {
         seed,
@@ -348,14 +395,22 @@ fn run(seed: u64, sabotage: Option<Check>) -> BTreeMap<Check, String> {
             builder.window_cells(64).post_queue_cells(16);
             builder.max_reassembly_bytes(2 * plan.message_bytes.min(256 << 10));
         }
-        Memory::install(builder)
+        let hops = builder.state(Hops::new());
+        builder.on_request_with(HOP, hops, |hops, mut request, hop| {
+            hops.push((hop, Job::of(&request).unwrap().rank_of(&request, request.peer())));
+            if hop[2] < HOPS {
+                pass_on(&mut request, hop);
+            }
+        });
+        (Memory::install(builder), hops)
     };
     let shared = Arc::clone(&plan);
-    let body = move |mut endpoint: Endpoint, job: Job, memory| {
+    let body = move |mut endpoint: Endpoint, job: Job, (memory, hops)| {
         job.set_hang_timeout(&mut endpoint, None).unwrap();
         let own = Rng::with_seed(seed << 8 | job.rank() as u64);
         let plan = &*shared;
-        let mut rank = Rank { plan, endpoint, job, memory, common: own.clone(), own, counters: 0 };
+        let mut rank =
+            Rank { plan, endpoint, job, memory, hops, common: own.clone(), own, counters: 0 };
         let outcome = rank.follow_the_program().and_then(|()| Ok(job.finish(rank.endpoint)?));
         let is_true = match &outcome {
             Ok(()) => true,
