@@ -165,6 +165,7 @@ impl Builder {
             icmp_grace: self.icmp_grace.map(nanos),
             max_message_bytes: self.max_message_bytes as u32,
             max_peers: self.max_peers + self.extra_peers,
+            extra_peers: self.extra_peers,
             peer_timeout: self.peer_timeout.unwrap_or(Some(DEFAULT_PEER_TIMEOUT)).map(nanos),
             outlasts_stops: self.outlasts_stops && self.peer_timeout.is_none(),
             has_fast_path: self.has_fast_path,

@@ -191,6 +191,7 @@ impl Builder {
     }
 
     /// Allows so many connections on top of [`max_peers`](Self::max_peers), for a layer that makes its own.
+    /// More of their encrypted handshakes are then answered at once.
     pub fn allow_more_peers(&mut self, peers: u32) -> &mut Self {
         self.extra_peers += peers as usize;
         self

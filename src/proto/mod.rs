@@ -77,6 +77,8 @@ pub(crate) struct Config {
     pub max_carried_cells: usize,
     pub max_message_bytes: u32,
     pub max_peers: usize,
+    /// How many of those are a layer's own.
+    pub extra_peers: usize,
     pub peer_timeout: Option<Nanos>,
     /// Whether a silent peer is waited for while its host answers.
     pub outlasts_stops: bool,
@@ -171,7 +173,7 @@ impl Protocol {
         let cookies = Cookies::new(Secret::random(&mut random)?, config.member.clone());
         Some(Self {
             handshake: Handshake::new(&config, cookies),
-            joins: JoinQueue::new(),
+            joins: JoinQueue::new(config.extra_peers),
             applicants: Vec::new(),
             refusals: RefusalLog::default(),
             active_peers: ActivePeers::new(config.buffer_bytes),

@@ -11,6 +11,8 @@ use crate::wire::Offer;
 /// One join is taken in each `INTERVAL`, and up to `BURST` at once after a pause.
 const INTERVAL: Nanos = MILLISECOND;
 const BURST: u64 = 4;
+/// So many more are taken at once for a layer whose own peers call together.
+const MAX_EXTRA_BURST: usize = 28;
 /// Joins beyond these limits are dropped, and their callers ask again. The second limit stops one
 /// host from crowding the others out.
 const MAX_JOINS: usize = 256;
@@ -30,11 +32,13 @@ pub(in crate::proto) struct JoinQueue {
     /// The time up to which those that have been taken have used the allowance.
     spent_until: Nanos,
     due_at: Nanos,
+    burst: u64,
 }
 
 impl JoinQueue {
-    pub fn new() -> Self {
-        Self { joins: VecDeque::new(), spent_until: 0, due_at: NEVER }
+    pub fn new(extra_peers: usize) -> Self {
+        let burst = BURST + extra_peers.min(MAX_EXTRA_BURST) as u64;
+        Self { joins: VecDeque::new(), spent_until: 0, due_at: NEVER, burst }
     }
 
     /// When the next can be taken.
@@ -64,7 +68,7 @@ impl JoinQueue {
     }
 
     fn schedule(&mut self) {
-        let allowed_at = self.spent_until.saturating_sub((BURST - 1) * INTERVAL);
+        let allowed_at = self.spent_until.saturating_sub((self.burst - 1) * INTERVAL);
         self.due_at = if self.joins.is_empty() { NEVER } else { allowed_at };
     }
 }
@@ -83,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_host_that_floods_gets_a_bounded_part_of_a_bounded_pace() {
-        let mut queue = JoinQueue::new();
+        let mut queue = JoinQueue::new(0);
         let from = |host, port| Join {
             route: Route::to(([10, 0, 0, host], port).into()),
             offer: Offer::default(),

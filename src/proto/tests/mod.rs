@@ -57,6 +57,7 @@ pub(super) fn config() -> Config {
         icmp_grace: None,
         max_message_bytes: 1000,
         max_peers: 10,
+        extra_peers: 0,
         peer_timeout: Some(30 * SECOND),
         outlasts_stops: false,
         has_fast_path: true,
