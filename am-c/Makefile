@@ -51,9 +51,9 @@ install: all
 	install -m 644 $(out)/libamcell.a $(out)/libamcell.so.0 '$(root)/lib'
 	ln -sf libamcell.so.0 '$(root)/lib/libamcell.so'
 	install $(rust)/amcell bin/oshcc bin/oshrun '$(root)/bin'
-	ln -sf oshcc '$(root)/bin/oshc++'
+	for name in oshc++ oshcxx oshCC; do ln -sf oshcc '$(root)'/bin/$$name; done
 	for name in amcell shmem; do \
-		printf '%s\n' 'prefix=$(prefix)' "Name: $$name" 'Description: Active Messages and OpenSHMEM 1.5 over UDP' \
+		printf '%s\n' 'prefix=$(prefix)' "Name: $$name" 'Description: Active Messages and OpenSHMEM 1.6 over UDP' \
 			'Version: $(version)' 'Cflags: -I"$${prefix}/include"' 'Libs.private: $(system)' \
 			'Libs: -L"$${prefix}/lib" -Wl,-rpath,"$${prefix}/lib" -lamcell' >'$(root)'/lib/pkgconfig/$$name.pc; \
 	done

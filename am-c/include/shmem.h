@@ -1,4 +1,4 @@
-/* OpenSHMEM 1.5, on amcell. The specification at openshmem.org says what each function does. */
+/* OpenSHMEM 1.6, on amcell. The specification at openshmem.org says what each function does. */
 #ifndef AMCELL_SHMEM_H
 #define AMCELL_SHMEM_H
 
@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define SHMEM_MAJOR_VERSION 1
-#define SHMEM_MINOR_VERSION 5
+#define SHMEM_MINOR_VERSION 6
 #define SHMEM_MAX_NAME_LEN 256
 #define SHMEM_VENDOR_STRING "amcell"
 
@@ -31,6 +31,12 @@ typedef struct amcell_shmem_ctx *shmem_ctx_t;
 #define SHMEM_CTX_SERIALIZED 1L
 #define SHMEM_CTX_PRIVATE 2L
 #define SHMEM_CTX_NOSTORE 4L
+
+typedef struct {
+    size_t total_ops;
+} shmem_ctx_session_config_t;
+#define SHMEM_CTX_SESSION_TOTAL_OPS 1L
+#define SHMEM_CTX_SESSION_BATCH 1L
 
 #define SHMEM_MALLOC_ATOMICS_REMOTE 1L
 #define SHMEM_MALLOC_SIGNAL_REMOTE 2L

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "pshmem.h"
 
@@ -12,6 +13,7 @@
 struct shape {
     size_t count, size;
     ptrdiff_t dest_stride, source_stride;
+    size_t block;
 };
 enum { FETCH, SWAP, COMPARE_SWAP, ADD, AND, OR, XOR };
 struct atomic {
@@ -37,6 +39,7 @@ struct group {
     int start, log_stride, size;
     const long *sync;
 };
+enum { EVERY_MEMBER, THOSE_UP_TO_IT, THOSE_BEFORE_IT };
 struct facts {
     int my_pe, n_pes, num_contexts;
 };
@@ -45,6 +48,8 @@ typedef void combine_t(void *ours, const void *theirs, size_t count, bool is_the
 
 void amcell_shmem_init(name_t);
 void amcell_shmem_finalize(name_t);
+void amcell_shmem_at_exit(name_t, int status);
+bool amcell_shmem_is_initialized(void);
 _Noreturn void amcell_shmem_global_exit(name_t, int status);
 size_t amcell_shmem_heap_bytes(name_t);
 void *amcell_shmem_allocate(name_t, size_t count, size_t size, size_t alignment, bool is_zeroed);
@@ -58,6 +63,8 @@ void amcell_shmem_put_signal(name_t, shmem_ctx_t, void *, const void *, const st
                              uint64_t value, int operation, int pe);
 void amcell_shmem_atomic(name_t, shmem_ctx_t, const void *, const struct atomic *, void *into, int pe, bool is_blocking);
 void amcell_shmem_quiet(name_t);
+void amcell_shmem_pe_quiet(name_t, shmem_ctx_t, const int *pes, size_t count);
+void amcell_shmem_set_batching(name_t, bool);
 void amcell_shmem_fence(name_t);
 size_t amcell_shmem_watch(name_t, const struct watch *, bool is_blocking);
 void amcell_shmem_set_lock(name_t, long *);
@@ -74,7 +81,8 @@ int amcell_shmem_sync(name_t, const struct group *);
 int amcell_shmem_broadcast(name_t, const struct group *, void *, const void *, const struct shape *, int root);
 int amcell_shmem_collect(name_t, const struct group *, void *, const void *, const struct shape *, bool is_fixed);
 int amcell_shmem_all_to_all(name_t, const struct group *, void *, const void *, const struct shape *);
-int amcell_shmem_reduce(name_t, const struct group *, void *, const void *, const struct shape *, combine_t *);
+int amcell_shmem_reduce(name_t, const struct group *, void *, const void *, const struct shape *, combine_t *,
+                        int extent);
 
 #define DEFINE(RESULT, NAME, PARAMETERS) \
     extern __typeof__(p##NAME) NAME __attribute__((weak, alias("p" #NAME))); \
@@ -85,15 +93,18 @@ int amcell_shmem_reduce(name_t, const struct group *, void *, const void *, cons
 #define SET (&(struct group){false, NULL, PE_start, logPE_stride, PE_size, pSync})
 
 /* The body of each kind of function in the tables. BYTES(T) is the size of an element. */
-#define SHAPE(T, count, dst, sst) (&(struct shape){count, BYTES(T), dst, sst})
+#define SHAPE(T, count, dst, sst) (&(struct shape){count, BYTES(T), dst, sst, 1})
+#define BLOCKS(T) (&(struct shape){nblocks, BYTES(T), dst, sst, bsize})
 #define ROW(T) SHAPE(T, nelems, 1, 1)
 #define BODY_put(T) amcell_shmem_put(CALL, ctx, dest, source, ROW(T), pe)
 #define BODY_iput(T) amcell_shmem_put(CALL, ctx, dest, source, SHAPE(T, nelems, dst, sst), pe)
+#define BODY_ibput(T) amcell_shmem_put(CALL, ctx, dest, source, BLOCKS(T), pe)
 #define BODY_p(T) amcell_shmem_put(CALL, ctx, dest, &value, SHAPE(T, 1, 1, 1), pe)
 #define BODY_put_signal(T) amcell_shmem_put_signal(CALL, ctx, dest, source, ROW(T), sig_addr, signal, sig_op, pe)
 #define BODY_get(T) amcell_shmem_get(CALL, ctx, dest, source, ROW(T), pe, true)
 #define BODY_get_nbi(T) amcell_shmem_get(CALL, ctx, dest, source, ROW(T), pe, false)
 #define BODY_iget(T) amcell_shmem_get(CALL, ctx, dest, source, SHAPE(T, nelems, dst, sst), pe, true)
+#define BODY_ibget(T) amcell_shmem_get(CALL, ctx, dest, source, BLOCKS(T), pe, true)
 #define BODY_g(T) \
     T value; \
     amcell_shmem_get(CALL, ctx, &value, source, SHAPE(T, 1, 1, 1), pe, true); \
@@ -193,11 +204,16 @@ int amcell_shmem_reduce(name_t, const struct group *, void *, const void *, cons
         } \
     } \
     DEFINE(int, shmem##N##OP##_reduce, (shmem_team_t team, T *dest, const T *source, size_t nelems)) { \
-        return amcell_shmem_reduce(CALL, TEAM(team), dest, source, ROW(T), combine##N##OP); \
+        return amcell_shmem_reduce(CALL, TEAM(team), dest, source, ROW(T), combine##N##OP, EVERY_MEMBER); \
     } \
     DEFINE(void, shmem##N##OP##_to_all, (T *dest, const T *source, int nelems, AMCELL_ACTIVE_SET, T *pWrk, long *pSync)) { \
-        amcell_shmem_reduce(CALL, SET, dest, source, ROW(T), combine##N##OP); \
+        amcell_shmem_reduce(CALL, SET, dest, source, ROW(T), combine##N##OP, EVERY_MEMBER); \
     }
+#define SCAN(N, NAME, T, extent) \
+    DEFINE(int, shmem##N##NAME, (shmem_team_t team, T *dest, const T *source, size_t nelems)) { \
+        return amcell_shmem_reduce(CALL, TEAM(team), dest, source, ROW(T), combine##N##_sum, extent); \
+    }
+#define AMCELL_SCANS(N, T) SCAN(N, _sum_inscan, T, THOSE_UP_TO_IT) SCAN(N, _sum_exscan, T, THOSE_BEFORE_IT)
 
 #define BYTES(T) sizeof(T)
 AMCELL_DISTINCT_FUNCTIONS AMCELL_ALIAS_FUNCTIONS
@@ -225,7 +241,7 @@ static void init(name_t call) {
     amcell_shmem_init(call);
     if (pshmem_my_pe() != 0 || __atomic_exchange_n(&has_spoken, true, __ATOMIC_RELAXED)) return;
     bool wants_info = is_set("SHMEM_INFO", "SMA_INFO"), wants_debug = is_set("SHMEM_DEBUG", "SMA_DEBUG");
-    if (wants_info || is_set("SHMEM_VERSION", "SMA_VERSION")) printf("%s, OpenSHMEM 1.5\n", SHMEM_VENDOR_STRING);
+    if (wants_info || is_set("SHMEM_VERSION", "SMA_VERSION")) printf("%s, OpenSHMEM 1.6\n", SHMEM_VENDOR_STRING);
     if (wants_info)
         puts("SHMEM_SYMMETRIC_SIZE  each PE's heap, such as 512M; 1G by default\n"
              "SHMEM_VERSION         print the version\n"
@@ -238,16 +254,23 @@ static void init(name_t call) {
     fflush(stdout);
 }
 
-/* Older programs never finalize. One that fails must not wait for the others. */
-static void finalize_at_exit(int status, void *unused) {
-    if (status == 0) amcell_shmem_finalize("exit");
+static void at_exit(int status, void *unused) { amcell_shmem_at_exit("exit", status); }
+
+__attribute__((constructor(101))) static void at_start(void) {
+    /* Exit handlers run in the reverse order, so this one follows all of the program's, which may use the library. */
+    on_exit(at_exit, NULL);
+    /* MPICH's and Slurm's launchers give a pipe even if their own output is a terminal. Lines must not wait in a
+     * buffer then, to be lost at a crash. */
+    struct stat output;
+    bool is_launched = getenv("MPI_LOCALNRANKS") || getenv("SLURM_STEP_NUM_TASKS");
+    if (is_launched && fstat(1, &output) == 0 && !S_ISREG(output.st_mode)) setvbuf(stdout, NULL, _IOLBF, 0);
 }
 
-/* Exit handlers run in the reverse order, so this one follows all of the program's, which may use the library. */
-__attribute__((constructor(101))) static void add_exit_handler(void) { on_exit(finalize_at_exit, NULL); }
-
 DEFINE(void, shmem_init, (void)) { init(CALL); }
-DEFINE(void, start_pes, (int npes)) { init(CALL); }
+DEFINE(void, start_pes, (int npes)) {
+    if (!amcell_shmem_is_initialized()) init(CALL);
+}
+DEFINE(void, shmem_query_initialized, (int *initialized)) { *initialized = amcell_shmem_is_initialized(); }
 DEFINE(void, shmem_query_thread, (int *provided)) { *provided = SHMEM_THREAD_MULTIPLE; }
 DEFINE(int, shmem_init_thread, (int requested, int *provided)) {
     init(CALL);
@@ -264,6 +287,9 @@ DEFINE(int, _num_pes, (void)) { return amcell_shmem_team_facts(CALL, SHMEM_TEAM_
 DEFINE(int, shmem_pe_accessible, (int pe)) { return amcell_shmem_is_same_build(CALL, pe); }
 DEFINE(int, shmem_addr_accessible, (const void *addr, int pe)) { return amcell_shmem_is_symmetric(CALL, addr, pe); }
 DEFINE(void *, shmem_ptr, (const void *dest, int pe)) { return amcell_shmem_pointer(CALL, dest, pe); }
+DEFINE(void *, shmem_team_ptr, (shmem_team_t team, const void *dest, int pe)) {
+    return amcell_shmem_pointer(CALL, dest, amcell_shmem_translate(CALL, team, pe, SHMEM_TEAM_WORLD));
+}
 DEFINE(void, shmem_info_get_version, (int *major, int *minor)) { *major = SHMEM_MAJOR_VERSION, *minor = SHMEM_MINOR_VERSION; }
 DEFINE(void, shmem_info_get_name, (char *name)) { strcpy(name, SHMEM_VENDOR_STRING); }
 /* It is for a profiler to define. */
@@ -324,6 +350,19 @@ DEFINE(void, shmem_fence, (void)) { amcell_shmem_fence(CALL); }
 DEFINE(void, shmem_ctx_fence, (shmem_ctx_t ctx)) { amcell_shmem_fence(CALL); }
 DEFINE(void, shmem_quiet, (void)) { amcell_shmem_quiet(CALL); }
 DEFINE(void, shmem_ctx_quiet, (shmem_ctx_t ctx)) { amcell_shmem_quiet(CALL); }
+DEFINE(void, shmem_pe_quiet, (const int *target_pes, size_t npes)) {
+    amcell_shmem_pe_quiet(CALL, SHMEM_CTX_DEFAULT, target_pes, npes);
+}
+DEFINE(void, shmem_ctx_pe_quiet, (shmem_ctx_t ctx, const int *target_pes, size_t npes)) {
+    amcell_shmem_pe_quiet(CALL, ctx, target_pes, npes);
+}
+DEFINE(void, shmem_ctx_session_start,
+       (shmem_ctx_t ctx, long options, const shmem_ctx_session_config_t *config, long config_mask)) {
+    if (ctx != SHMEM_CTX_INVALID && (options & SHMEM_CTX_SESSION_BATCH)) amcell_shmem_set_batching(CALL, true);
+}
+DEFINE(void, shmem_ctx_session_stop, (shmem_ctx_t ctx)) {
+    if (ctx != SHMEM_CTX_INVALID) amcell_shmem_set_batching(CALL, false);
+}
 DEFINE(int, shmem_team_sync, (shmem_team_t team)) { return amcell_shmem_sync(CALL, TEAM(team)); }
 DEFINE(void, shmem_sync_all, (void)) { amcell_shmem_sync(CALL, TEAM(SHMEM_TEAM_WORLD)); }
 DEFINE(void, shmem_sync, (AMCELL_ACTIVE_SET, long *pSync)) { amcell_shmem_sync(CALL, SET); }
@@ -336,6 +375,8 @@ DEFINE(void, shmem_barrier, (AMCELL_ACTIVE_SET, long *pSync)) {
     amcell_shmem_sync(CALL, SET);
 }
 
+AMCELL_WITH_CTX(void, , _signal_set, _set, uint64_t, (uint64_t *dest, uint64_t value, int pe), )
+AMCELL_WITH_CTX(void, , _signal_add, _add, uint64_t, (uint64_t *dest, uint64_t value, int pe), )
 DEFINE(uint64_t, shmem_signal_wait_until, (uint64_t *sig_addr, int cmp, uint64_t cmp_value)) {
     uint64_t found;
     amcell_shmem_watch(CALL, &(struct watch){sig_addr, 1, 8, false, NULL, cmp, &cmp_value, false, ALL, NULL, &found}, true);

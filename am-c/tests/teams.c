@@ -54,7 +54,7 @@ int main(void) {
     setenv("SHMEM_SYMMETRIC_SIZE", "64M", 1);
     start();
     shmem_info_get_name(name), shmem_info_get_version(&major, &minor);
-    CHECK(!strcmp(name, SHMEM_VENDOR_STRING) && major == 1 && minor == 5);
+    CHECK(!strcmp(name, SHMEM_VENDOR_STRING) && major == 1 && minor == 6);
     CHECK(shmem_pe_accessible(pes - 1) && !shmem_pe_accessible(pes) && !shmem_pe_accessible(-1));
     teams();
     heap();

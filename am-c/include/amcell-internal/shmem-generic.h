@@ -11,11 +11,15 @@ extern "C++" {
         return shmem_ctx##N##NAME(ctx, AMCELL_UNPACK ARGUMENTS); \
     }
 #define AMCELL_REDUCTION(N, OP, T) AMCELL_ON_TEAM(AMCELL_PLAIN, N, OP##_reduce, , T)
+#define AMCELL_SCANS(N, T) AMCELL_ON_TEAM(AMCELL_PLAIN, N, _sum_inscan, , T) AMCELL_ON_TEAM(AMCELL_PLAIN, N, _sum_exscan, , T)
 AMCELL_DISTINCT_FUNCTIONS
 #undef AMCELL_PLAIN
 #undef AMCELL_WITH_CTX
 #undef AMCELL_REDUCTION
+#undef AMCELL_SCANS
 inline int shmem_sync(shmem_team_t team) { return shmem_team_sync(team); }
+inline void shmem_signal_set(shmem_ctx_t ctx, uint64_t *at, uint64_t signal, int pe) { shmem_ctx_signal_set(ctx, at, signal, pe); }
+inline void shmem_signal_add(shmem_ctx_t ctx, uint64_t *at, uint64_t signal, int pe) { shmem_ctx_signal_add(ctx, at, signal, pe); }
 }
 
 #elif defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L
@@ -66,6 +70,12 @@ void amcell_shmem_has_no_form_for_this_type(void);
 #define shmem_put_signal_nbi(...) AMCELL_ANY_CTX(AMCELL_RMA_CASES, _put_signal_nbi, __VA_ARGS__)
 #define shmem_iput(...) AMCELL_ANY_CTX(AMCELL_RMA_CASES, _iput, __VA_ARGS__)
 #define shmem_iget(...) AMCELL_ANY_CTX(AMCELL_RMA_CASES, _iget, __VA_ARGS__)
+#define shmem_ibput(...) AMCELL_ANY_CTX(AMCELL_RMA_CASES, _ibput, __VA_ARGS__)
+#define shmem_ibget(...) AMCELL_ANY_CTX(AMCELL_RMA_CASES, _ibget, __VA_ARGS__)
+#define AMCELL_SIGNAL(NAME, ...) \
+    _Generic(AMCELL_FIRST(__VA_ARGS__, ), shmem_ctx_t : shmem_ctx##NAME, default : (shmem##NAME))(__VA_ARGS__)
+#define shmem_signal_set(...) AMCELL_SIGNAL(_signal_set, __VA_ARGS__)
+#define shmem_signal_add(...) AMCELL_SIGNAL(_signal_add, __VA_ARGS__)
 #define shmem_atomic_fetch(...) AMCELL_ANY_CTX(AMCELL_EXTENDED_CASES, _atomic_fetch, __VA_ARGS__)
 #define shmem_atomic_fetch_nbi(...) AMCELL_ANY_CTX(AMCELL_EXTENDED_CASES, _atomic_fetch_nbi, __VA_ARGS__)
 #define shmem_atomic_swap(...) AMCELL_ANY_CTX(AMCELL_EXTENDED_CASES, _atomic_swap, __VA_ARGS__)
@@ -111,6 +121,8 @@ void amcell_shmem_has_no_form_for_this_type(void);
 #define shmem_max_reduce(...) AMCELL_BY_SECOND(AMCELL_RMA_CASES, _max_reduce, __VA_ARGS__)
 #define shmem_min_reduce(...) AMCELL_BY_SECOND(AMCELL_RMA_CASES, _min_reduce, __VA_ARGS__)
 #define shmem_sum_reduce(...) AMCELL_BY_SECOND(AMCELL_NUMBER_CASES, _sum_reduce, __VA_ARGS__)
+#define shmem_sum_inscan(...) AMCELL_BY_SECOND(AMCELL_NUMBER_CASES, _sum_inscan, __VA_ARGS__)
+#define shmem_sum_exscan(...) AMCELL_BY_SECOND(AMCELL_NUMBER_CASES, _sum_exscan, __VA_ARGS__)
 #define shmem_prod_reduce(...) AMCELL_BY_SECOND(AMCELL_NUMBER_CASES, _prod_reduce, __VA_ARGS__)
 #define shmem_and_reduce(...) AMCELL_BY_SECOND(AMCELL_INTEGER_CASES, _and_reduce, __VA_ARGS__)
 #define shmem_or_reduce(...) AMCELL_BY_SECOND(AMCELL_INTEGER_CASES, _or_reduce, __VA_ARGS__)

@@ -1,4 +1,4 @@
-/* The typed functions of OpenSHMEM 1.5 as tables, from which shmem.h makes its declarations and the library its
+/* The typed functions of OpenSHMEM 1.6 as tables, from which shmem.h makes its declarations and the library its
  * definitions. Programs include shmem.h, not this.
  *
  * A list of types calls X(TYPENAME, TYPE). A table calls F for each function of one type:
@@ -42,7 +42,12 @@
     F(void, N, _iput##S, _iput, T, (T *dest, const T *source, ptrdiff_t dst, ptrdiff_t sst, size_t nelems, int pe), \
       (dest, source, dst, sst, nelems, pe)) \
     F(void, N, _iget##S, _iget, T, (T *dest, const T *source, ptrdiff_t dst, ptrdiff_t sst, size_t nelems, int pe), \
-      (dest, source, dst, sst, nelems, pe))
+      (dest, source, dst, sst, nelems, pe)) \
+    AMCELL_BLOCKS(F, N, _ibput##S, _ibput, T) AMCELL_BLOCKS(F, N, _ibget##S, _ibget, T)
+#define AMCELL_BLOCKS(F, N, NAME, BODY, T) \
+    F(void, N, NAME, BODY, T, \
+      (T *dest, const T *source, ptrdiff_t dst, ptrdiff_t sst, size_t bsize, size_t nblocks, int pe), \
+      (dest, source, dst, sst, bsize, nblocks, pe))
 #define AMCELL_SIZED(F, S) AMCELL_CONTIGUOUS(F, , S, void) AMCELL_STRIDED(F, , S, void)
 #define AMCELL_RMA(F, N, T) \
     AMCELL_CONTIGUOUS(F, N, , T) AMCELL_STRIDED(F, N, , T) \
@@ -81,7 +86,7 @@
       (ivars, nelems, indices, status, cmp, value))
 #define AMCELL_WATCH(F, N, T, RESULT, OP) \
     F(RESULT, N, OP, OP, T, (T *ivar, int cmp, T value), (ivar, cmp, value)) \
-    AMCELL_WATCH_MANY(F, N, T, RESULT, OP, , T) AMCELL_WATCH_MANY(F, N, T, RESULT, OP, _vector, T *)
+    AMCELL_WATCH_MANY(F, N, T, RESULT, OP, , T) AMCELL_WATCH_MANY(F, N, T, RESULT, OP, _vector, const T *)
 #define AMCELL_WAITS(F, N, T) \
     AMCELL_WATCH(F, N, T, void, _wait_until) AMCELL_WATCH(F, N, T, int, _test) \
     F(void, N, _wait, _wait, T, (T *ivar, T value), (ivar, value))
@@ -98,7 +103,7 @@
       (team, dest, source, dst, sst, nelems))
 
 /* These call R(TYPENAME, operation, TYPE), for shmem_TYPENAME_sum_reduce, shmem_TYPENAME_sum_to_all and so on. */
-#define AMCELL_COMPLEX_REDUCTIONS(R, N, T) R(N, _sum, T) R(N, _prod, T)
+#define AMCELL_COMPLEX_REDUCTIONS(R, N, T) R(N, _sum, T) R(N, _prod, T) AMCELL_SCANS(N, T)
 #define AMCELL_REAL_REDUCTIONS(R, N, T) AMCELL_COMPLEX_REDUCTIONS(R, N, T) R(N, _max, T) R(N, _min, T)
 #define AMCELL_INTEGER_REDUCTIONS(R, N, T) AMCELL_REAL_REDUCTIONS(R, N, T) R(N, _and, T) R(N, _or, T) R(N, _xor, T)
 
@@ -127,7 +132,8 @@
     F(T, N, _cswap, _compare_swap, T, (T *dest, T cond, T value, int pe), (dest, cond, value, pe))
 
 /* Which types have which tables. Whoever uses these defines what is done with a function that has a context form
- * (AMCELL_WITH_CTX), with one that has none (AMCELL_PLAIN), and with a reduction (AMCELL_REDUCTION). */
+ * (AMCELL_WITH_CTX), with one that has none (AMCELL_PLAIN), with a reduction (AMCELL_REDUCTION), and with
+ * the two scans (AMCELL_SCANS). */
 #define AMCELL_FOR_RMA(N, T) AMCELL_RMA(AMCELL_WITH_CTX, N, T) AMCELL_COLLECTIVES(AMCELL_PLAIN, N, , T)
 #define AMCELL_FOR_INTEGER(N, T) AMCELL_FOR_RMA(N, T) AMCELL_INTEGER_REDUCTIONS(AMCELL_REDUCTION, N, T)
 #define AMCELL_FOR_REAL(N, T) AMCELL_FOR_RMA(N, T) AMCELL_REAL_REDUCTIONS(AMCELL_REDUCTION, N, T)

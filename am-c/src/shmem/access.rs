@@ -1,5 +1,6 @@
 //! Puts, gets and atomics: directly where this process reaches the memory, and otherwise by message.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::{Ordering, fence};
@@ -11,7 +12,7 @@ use super::pe::Pe;
 use super::teams::ContextHandle;
 use super::waits::on_finding;
 
-/// Elements that are evenly spaced at both ends of an access. Strides count elements.
+/// Blocks of elements that are evenly spaced at both ends of an access. Strides count elements.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Shape {
@@ -19,19 +20,34 @@ pub struct Shape {
     pub size: usize,
     pub dest_stride: isize,
     pub source_stride: isize,
+    /// How many elements a block has.
+    pub block: usize,
 }
 
 impl Shape {
-    /// The same bytes in as few elements as can be.
+    /// The same bytes in as few blocks as can be.
     #[inline]
     fn joined(self, call: Call) -> Self {
-        match (self.dest_stride, self.source_stride) {
-            (1, 1) => Self { count: 1, size: call.bytes(self.count, self.size), ..self },
-            _ => self,
+        let bytes = call.bytes(self.block, self.size);
+        if [self.dest_stride, self.source_stride] == [self.block as isize; 2] {
+            Self { count: 1, size: call.bytes(self.count, bytes), block: 1, ..self }
+        } else {
+            self
         }
     }
 
-    /// Each element's offset at the destination and at the source.
+    #[inline]
+    fn is_empty(self) -> bool {
+        self.count == 0 || self.block == 0
+    }
+
+    /// The length of a block of a shape that has been [joined](Self::joined), which checks it.
+    #[inline]
+    fn block_bytes(self) -> usize {
+        self.block * self.size
+    }
+
+    /// Each block's offset at the destination and at the source.
     #[inline]
     fn offsets(self) -> impl Iterator<Item = [isize; 2]> {
         let strides = [self.dest_stride, self.source_stride];
@@ -48,7 +64,7 @@ impl Shape {
     unsafe fn copy(self, source: *const u8, dest: *mut u8) {
         for [to, from] in self.offsets() {
             // SAFETY: the caller vouches for it.
-            unsafe { copy(source.offset(from), dest.offset(to), self.size) };
+            unsafe { copy(source.offset(from), dest.offset(to), self.block_bytes()) };
         }
     }
 }
@@ -72,7 +88,7 @@ impl Pe {
     ) -> Place {
         let span = call.bytes(call.bytes(shape.count - 1, stride.unsigned_abs()), shape.size);
         let before = if stride < 0 { span } else { 0 };
-        self.place(call, address.wrapping_sub(before), span + shape.size, wanted)
+        self.place(call, address.wrapping_sub(before), span + shape.block_bytes(), wanted)
             .moved(before as isize)
     }
 
@@ -86,7 +102,7 @@ impl Pe {
         shape: Shape,
         rank: usize,
     ) -> bool {
-        if shape.count == 0 {
+        if shape.is_empty() {
             return false;
         } else if source.is_null() {
             call.fail("the source is null");
@@ -102,7 +118,7 @@ impl Pe {
         for [to, from] in shape.offsets() {
             // SAFETY: as above.
             batch.put(place.moved(to), unsafe {
-                std::slice::from_raw_parts(source.offset(from), shape.size)
+                std::slice::from_raw_parts(source.offset(from), shape.block_bytes())
             });
         }
         batch.finish(false);
@@ -170,7 +186,7 @@ extern "C" fn amcell_shmem_get(
 ) {
     let pe = Pe::get(call);
     let rank = pe.rank(call, context, number);
-    if shape.count == 0 {
+    if shape.is_empty() {
         return;
     } else if dest.is_null() {
         call.fail("the destination is null");
@@ -182,9 +198,9 @@ extern "C" fn amcell_shmem_get(
         return unsafe { shape.copy(source, dest) };
     }
     let mut batch = pe.batch_for(call, place, rank);
-    shape
-        .offsets()
-        .for_each(|[to, from]| batch.get(place.moved(from), dest.wrapping_offset(to), shape.size));
+    shape.offsets().for_each(|[to, from]| {
+        batch.get(place.moved(from), dest.wrapping_offset(to), shape.block_bytes())
+    });
     batch.finish(is_blocking);
 }
 
@@ -237,6 +253,32 @@ extern "C" fn amcell_shmem_put_signal(
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_quiet(call: Call) {
     Pe::get(call).quiet(call);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_pe_quiet(
+    call: Call,
+    context: ContextHandle,
+    numbers: *const c_int,
+    count: usize,
+) {
+    if count == 0 || context.is_null() {
+        return;
+    } else if numbers.is_null() {
+        call.fail("the list of PEs is null");
+    }
+    // SAFETY: the program vouches for its list.
+    let (pe, numbers) = (Pe::get(call), unsafe { std::slice::from_raw_parts(numbers, count) });
+    let ranks = BTreeSet::from_iter(numbers.iter().map(|&number| pe.rank(call, context, number)));
+    pe.messages.complete(call, |rank| ranks.contains(&rank));
+    fence(Ordering::SeqCst);
+}
+
+/// Starts or ends a session in which accesses wait to share datagrams. One context's session is that of all, as
+/// they share a queue.
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_set_batching(call: Call, is_batching: bool) {
+    Pe::get(call).messages.set_batching(call, is_batching);
 }
 
 #[unsafe(no_mangle)]

@@ -8,16 +8,24 @@ use super::collectives::Collective;
 use super::ending::Call;
 use super::heap;
 use super::pe::Pe;
+use super::start::is_initialized;
 
 impl Pe {
     fn allocator(&self) -> MutexGuard<'_, Allocator> {
         self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn block_at(&self, offset: Option<usize>) -> *mut u8 {
-        offset.map_or(null_mut(), |offset| {
-            with_exposed_provenance_mut(self.memory.heap().start + offset)
-        })
+    /// The address of a new block of so many `bytes`, which this makes accessible.
+    fn block_at(&self, call: Call, offset: Option<usize>, bytes: usize) -> *mut u8 {
+        let Some(offset) = offset else { return null_mut() };
+        let _alone = self.allocator();
+        call.check(
+            self.memory
+                .heaps
+                .grow(offset + bytes)
+                .map_err(|it| format!("cannot grow the heap: {it}")),
+        );
+        with_exposed_provenance_mut(self.memory.heap().start + offset)
     }
 }
 
@@ -32,13 +40,15 @@ extern "C" fn amcell_shmem_allocate(
     let (pe, bytes) = (Pe::get(call), count.saturating_mul(size));
     if bytes == 0 {
         return null_mut();
+    } else if !is_initialized() {
+        call.fail("shmem_finalize has been called");
     }
     let is_possible = alignment.is_power_of_two() && alignment <= heap::ALIGNMENT;
-    let block =
-        pe.block_at(is_possible.then(|| pe.allocator().allocate(bytes, alignment)).flatten());
+    let offset = is_possible.then(|| pe.allocator().allocate(bytes, alignment)).flatten();
+    let block = pe.block_at(call, offset, bytes);
     if is_zeroed && !block.is_null() {
         // SAFETY: it has just been allocated.
-        unsafe { block.write_bytes(0, bytes) };
+        unsafe { pe.memory.heaps.clear(block.addr()..block.addr() + bytes) };
     }
     Collective::new(pe, call, &pe.world, ("allocate", bytes, alignment)).barrier();
     block
@@ -51,6 +61,9 @@ extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *
         return amcell_shmem_allocate(call, 1, bytes, 1, false);
     }
     let pe = Pe::get(call);
+    if !is_initialized() {
+        call.fail("shmem_finalize has been called");
+    }
     let offset = block.addr().wrapping_sub(pe.memory.heap().start);
     let resized = match bytes {
         0 => pe.allocator().free(offset).map(|length| (length, None)),
@@ -59,10 +72,12 @@ extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *
     let (length, moved) = resized.unwrap_or_else(|| {
         call.fail(format_args!("{block:p} is no block of the symmetric heap, or has been freed"))
     });
-    let (all, moved) =
-        (Collective::new(pe, call, &pe.world, ("resize", bytes, offset)), pe.block_at(moved));
+    let (all, moved) = (
+        Collective::new(pe, call, &pe.world, ("resize", bytes, offset)),
+        pe.block_at(call, moved, bytes),
+    );
     all.barrier();
-    if !moved.is_null() {
+    if !moved.is_null() && moved != block {
         // SAFETY: both are in the heap, and no PE uses either between the barriers.
         unsafe { block.copy_to(moved, length.min(bytes)) };
         all.sync();

@@ -223,6 +223,10 @@ extern "C" fn amcell_shmem_all_to_all(
     })
 }
 
+/// Whose values each member gets the combination of, if not of all members.
+const THOSE_UP_TO_IT: c_int = 1;
+const THOSE_BEFORE_IT: c_int = 2;
+
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_reduce(
     call: Call,
@@ -231,6 +235,7 @@ extern "C" fn amcell_shmem_reduce(
     source: *const u8,
     shape: &Shape,
     function: CombineFunction,
+    extent: c_int,
 ) -> c_int {
     let bytes = call.bytes(shape.count, shape.size);
     // The name has the type and the operation.
@@ -243,6 +248,10 @@ extern "C" fn amcell_shmem_reduce(
         let operation = Operation { function, element_bytes: shape.size };
         // SAFETY: as above.
         let values = unsafe { slice(dest, bytes) };
-        it.run(|team, endpoint| team.all_reduce(endpoint, values, operation));
+        it.run(|team, endpoint| match extent {
+            THOSE_UP_TO_IT => team.scan(endpoint, values, operation),
+            THOSE_BEFORE_IT => team.exclusive_scan(endpoint, values, operation),
+            _ => team.all_reduce(endpoint, values, operation),
+        });
     })
 }

@@ -5,35 +5,36 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, Once, PoisonError};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use super::ending::Call;
 
-static SHARED_HEAPS: OnceLock<Vec<Range<usize>>> = OnceLock::new();
+static SHARED_HEAPS: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
-/// Keeps these heaps, each of which is a whole mapping, from every later child. It is called once.
+/// Keeps these heaps, each of which is a whole mapping, from every later child, in place of any earlier ones.
 pub fn withhold(shared_heaps: Vec<Range<usize>>) -> io::Result<()> {
-    for heap in SHARED_HEAPS.get_or_init(|| shared_heaps) {
+    static ONCE: Once = Once::new();
+    for heap in &shared_heaps {
         let start = std::ptr::with_exposed_provenance_mut(heap.start);
         // SAFETY: this changes nothing in this process.
         unsafe { madvise(start, heap.len(), Advice::LinuxDontFork)? };
     }
+    *SHARED_HEAPS.lock().unwrap_or_else(PoisonError::into_inner) = shared_heaps;
+    let mut error = 0;
     // SAFETY: the handler is a plain function that does not unwind.
-    match unsafe { libc::pthread_atfork(None, None, Some(in_child)) } {
-        0 => Ok(()),
-        error => Err(io::Error::from_raw_os_error(error)),
-    }
+    ONCE.call_once(|| error = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    if error == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(error)) }
 }
 
 /// Sets the heaps' addresses aside, or the child's pointers could come to lead into its own later mappings.
 extern "C" fn in_child() {
     IS_CHILD.store(true, Ordering::Relaxed);
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
-    for heap in SHARED_HEAPS.get().into_iter().flatten() {
+    for heap in SHARED_HEAPS.try_lock().as_deref().into_iter().flatten() {
         let start = std::ptr::with_exposed_provenance_mut(heap.start);
         // SAFETY: it replaces no mapping. It fails in a grandchild, which has the addresses set aside already.
         let _ = unsafe { mmap_anonymous(start, heap.len(), ProtFlags::empty(), flags) };

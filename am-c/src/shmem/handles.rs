@@ -82,7 +82,10 @@ extern "C" fn amcell_shmem_translate(
 ) -> c_int {
     let pe = Pe::get(call);
     let rank = pe.team(from).and_then(|team| team.ranks.get(number as usize));
-    let place = pe.team(to).and_then(|team| team.ranks.iter().position(|it| Some(it) == rank));
+    let place = match to.addr() {
+        WORLD => rank.copied(),
+        _ => pe.team(to).and_then(|team| team.ranks.iter().position(|it| Some(it) == rank)),
+    };
     place.map_or(-1, |place| place as c_int)
 }
 
@@ -109,6 +112,7 @@ extern "C" fn amcell_shmem_split(
         let mut team = Team::new(call.check(of_job), parent.ranks_of(&members));
         team.wanted_contexts = wanted_contexts;
         *part = Box::into_raw(Box::new(team));
+        pe.splits().insert(part.expose_provenance());
     }
     0
 }
@@ -118,6 +122,7 @@ extern "C" fn amcell_shmem_team_destroy(call: Call, team: TeamHandle) {
     match team.addr() {
         0 => {}
         WORLD | SHARED => call.fail("a predefined team cannot be destroyed"),
+        address if !Pe::get(call).splits().remove(&address) => call.fail("there is no such team"),
         _ => {
             // SAFETY: it is a box from a split, which the program uses no more.
             let (pe, team) = (Pe::get(call), unsafe { Box::from_raw(team) });

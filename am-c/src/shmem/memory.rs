@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use super::heap::Heaps;
+
 /// The segment that is the heap. The others are the program's.
 pub const HEAP: usize = 0;
 
@@ -26,8 +28,7 @@ type Segment = (Range<usize>, Use);
 
 pub struct Memory {
     pub segments: Vec<Segment>,
-    /// Where each PE's heap is in this process, if it is.
-    pub heaps: Vec<Option<usize>>,
+    pub heaps: Heaps,
     rank: usize,
 }
 
@@ -55,15 +56,15 @@ fn segments(heap: Range<usize>) -> Vec<Segment> {
 }
 
 impl Memory {
-    pub fn new(heap: Range<usize>, heaps: Vec<Option<usize>>, rank: usize) -> Self {
-        Self { segments: segments(heap), heaps, rank }
+    pub fn new(heaps: Heaps, rank: usize) -> Self {
+        Self { segments: segments(heaps.own.clone()), heaps, rank }
     }
 
     pub fn heap(&self) -> &Range<usize> {
         &self.segments[HEAP].0
     }
 
-    /// The place of `bytes` at `address`, if they are all in one segment.
+    /// The place of `bytes` at `address`, if they are all in one segment, and in the heap within its part in use.
     #[inline]
     pub fn place_of(&self, address: usize, bytes: usize, wanted: Use) -> Option<Place> {
         let segment = self.segments.iter().position(|(range, most)| {
@@ -71,14 +72,16 @@ impl Memory {
                 && bytes <= range.end - address
                 && (wanted == Use::Read || *most == wanted)
         })?;
-        Some(Place { segment, offset: address - self.segments[segment].0.start })
+        let offset = address - self.segments[segment].0.start;
+        (segment != HEAP || offset + bytes <= self.heaps.usable())
+            .then_some(Place { segment, offset })
     }
 
     /// Where this process reaches `place` at the PE `rank`, if it does.
     #[inline]
     pub fn reach(&self, place: Place, rank: usize) -> Option<*mut u8> {
         let start = match place.segment {
-            HEAP => self.heaps[rank]?,
+            HEAP => self.heaps.starts[rank]?,
             segment if rank == self.rank => self.segments[segment].0.start,
             _ => return None,
         };

@@ -113,6 +113,14 @@ impl Messages {
         }
     }
 
+    /// Takes the accesses up to the next wait for a stream, or else sends those that are queued.
+    pub fn set_batching(&self, call: Call, is_batching: bool) {
+        self.streak.store(if is_batching { PROMPT_ACCESSES } else { 0 }, Ordering::Relaxed);
+        if !is_batching && self.has_listed.load(Ordering::Relaxed) {
+            self.link.lock(call).flush();
+        }
+    }
+
     /// Has the next few accesses go at once.
     #[inline]
     pub fn end_streak(&self) {

@@ -9,6 +9,7 @@ mod allocator;
 mod atomics;
 mod build;
 mod collectives;
+mod dump;
 mod ending;
 mod fork;
 mod handles;

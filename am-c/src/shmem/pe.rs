@@ -1,8 +1,9 @@
 //! This process as a PE.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
-use std::sync::atomic::{Ordering, fence};
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::{AtomicPtr, Ordering, fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use amcell::job::Job;
 
@@ -12,7 +13,8 @@ use super::memory::{HEAP, Memory, Place, Use};
 use super::messages::{Batch, Messages};
 use super::teams::Team;
 
-pub static PE: OnceLock<Pe> = OnceLock::new();
+/// A box, or null. It outlasts `shmem_finalize`, as programs ask for their number after that.
+static PE: AtomicPtr<Pe> = AtomicPtr::new(std::ptr::null_mut());
 
 pub struct Pe {
     pub job: Job,
@@ -24,12 +26,38 @@ pub struct Pe {
     pub world: Team,
     /// The PEs whose heaps this one reaches.
     pub shared: Team,
+    /// The addresses of the boxes of the teams that the program has made.
+    pub splits: Mutex<BTreeSet<usize>>,
+}
+
+impl Drop for Pe {
+    fn drop(&mut self) {
+        for &team in &*self.splits() {
+            // SAFETY: a team that is destroyed leaves the set.
+            drop(unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Team>(team)) });
+        }
+    }
 }
 
 impl Pe {
     #[inline]
     pub fn get(call: Call) -> &'static Self {
-        PE.get().unwrap_or_else(|| call.fail("shmem_init has not been called"))
+        // SAFETY: it is freed only by `install`, when the program may make no other call.
+        let pe = unsafe { PE.load(Ordering::Acquire).as_ref() };
+        pe.unwrap_or_else(|| call.fail("shmem_init has not been called"))
+    }
+
+    /// Takes the place of the PE that has been finalized, if there is one.
+    pub fn install(self) {
+        let old = PE.swap(Box::into_raw(Box::new(self)), Ordering::AcqRel);
+        if !old.is_null() {
+            // SAFETY: as in `get`.
+            drop(unsafe { Box::from_raw(old) });
+        }
+    }
+
+    pub fn splits(&self) -> MutexGuard<'_, BTreeSet<usize>> {
+        self.splits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline]
@@ -37,6 +65,7 @@ impl Pe {
         self.memory.place_of(address.addr(), bytes, wanted).unwrap_or_else(|| {
             let why = match self.memory.place_of(address.addr(), 1, Use::Read) {
                 None if address.is_null() => "are at a null pointer; if shmem_malloc gave that, raise SHMEM_SYMMETRIC_SIZE",
+                None if self.memory.heap().contains(&address.addr()) => "are in no block of the heap, or shmem_finalize has released that",
                 None => "are not symmetric: use a global or static variable, or memory from shmem_malloc",
                 Some(_) => "are constant, or run past the end of symmetric memory",
             };
@@ -86,7 +115,7 @@ impl Pe {
     /// Messages keep their order, so only a direct access could overtake one.
     #[inline]
     pub fn fence(&self, call: Call) {
-        self.messages.complete(call, |rank| self.memory.heaps[rank].is_some());
+        self.messages.complete(call, |rank| self.memory.heaps.starts[rank].is_some());
         fence(Ordering::SeqCst);
     }
 }

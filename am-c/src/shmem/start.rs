@@ -2,21 +2,22 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, Once};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use amcell::job::Job;
-use amcell::{Builder, Endpoint, Event, Locator, RequestId};
+use amcell::job::{Job, LauncherHold};
+use amcell::{Builder, Endpoint, Locator, RequestId};
 use bytemuck::{Pod, Zeroable};
 
 use super::allocator::Allocator;
+use super::build;
 use super::collectives::Collective;
 use super::ending::{Call, RANK, STATUS, exit, flush_output, leave};
+use super::heap::{self, Heaps};
 use super::memory::Memory;
 use super::messages::{self, Messages};
-use super::pe::{PE, Pe};
+use super::pe::Pe;
 use super::teams::{FOR_SHARED, Team, hash};
-use super::{build, fork, heap};
 
 /// A status, and then 0 to say that the job is to end with it, or 1 once all PEs know.
 const EXIT: RequestId<[c_int; 2]> = RequestId::named("amcell.shmem.exit");
@@ -24,6 +25,23 @@ const EXIT_TIME: Duration = Duration::from_secs(2);
 
 /// The process that is a PE, until it finalizes. A child that it forks is none.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
+/// How many calls of `shmem_init` have had no `shmem_finalize` yet.
+static DEPTH: Mutex<u64> = Mutex::new(0);
+/// A PE can be initialized again at any time, and its exit handlers can need the other PEs' addresses.
+static HOLD: Mutex<Option<LauncherHold>> = Mutex::new(None);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// It is also so in a child of `fork`, whose calls then say that it is no PE.
+pub fn is_initialized() -> bool {
+    PROCESS.load(Ordering::SeqCst) != 0
+}
+
+fn is_pe() -> bool {
+    PROCESS.load(Ordering::SeqCst) == std::process::id()
+}
 
 /// What each PE tells the others as it joins.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,10 +58,10 @@ fn install(builder: &mut Builder) {
         // The launcher may kill this PE as soon as another has ended.
         if is_known == 0 { flush_output() } else { leave(status) }
     });
-    builder.on_event(|context, event| {
-        if let Event::Disconnected(peer, cause) = event
-            && let Some(rank) = Job::of(context).ok().and_then(|job| job.rank_of(context, peer))
-            && PROCESS.load(Ordering::SeqCst) != 0
+    builder.on_wake(|context| {
+        if let Ok(job) = Job::of(context)
+            && let Some((rank, cause)) = job.lost_ranks(context).first()
+            && is_initialized()
         {
             Call::SERVING.fail(format_args!("PE {rank} has gone: {cause}"));
         }
@@ -59,15 +77,14 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     let (bytes, mut builder) = (heap::size()?, Endpoint::builder());
     let installed = messages::install(&mut builder);
     install(&mut builder);
+    lock(&HOLD).get_or_insert_default();
     let (mut endpoint, job) = Job::join(builder)?;
     let rank = *RANK.get_or_init(|| job.rank());
 
-    let is_neighbour =
-        |other| job.peer(&endpoint, other).is_ok_and(|it| endpoint.uses_shared_memory(it));
     let neighbours =
-        Vec::from_iter((0..job.size()).map(|other| other != rank && is_neighbour(other)));
-    let (start, locator, file) =
-        heap::create(bytes, neighbours.contains(&true)).map_err(|error| {
+        Vec::from_iter((0..job.size()).filter(|&other| job.is_neighbour(&endpoint, other)));
+    let (mut heaps, locator) = Heaps::create(bytes, [rank, job.size()], !neighbours.is_empty())
+        .map_err(|error| {
             format!("cannot make a heap of {bytes} bytes, which SHMEM_SYMMETRIC_SIZE sets: {error}")
         })?;
     let ours = Introduction { locator, heap_bytes: bytes as u64, build: build::identify() };
@@ -75,26 +92,18 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
     if let Some(other) = all.iter().position(|theirs| theirs.heap_bytes != ours.heap_bytes) {
         return Err(format!("PE {other} has another SHMEM_SYMMETRIC_SIZE").into());
     }
-    let mut heaps = Vec::from_iter(
-        neighbours
-            .iter()
-            .zip(&all)
-            .map(|(is_near, theirs)| is_near.then(|| heap::open(theirs.locator, bytes))?),
-    );
-    let shared_heaps = heaps.iter().flatten().copied().chain(file.is_some().then_some(start));
-    fork::withhold(shared_heaps.map(|heap| heap..heap + bytes).collect())?;
-    heaps[rank] = Some(start);
+    neighbours.into_iter().for_each(|other| _ = heaps.open(other, all[other].locator));
+    heaps.withhold()?;
     // SHMEM_TEAM_SHARED must have the same members at each of them. If neighbours differ in which heaps
     // they could map, each PE gets a team of its own.
-    let reached = Vec::from_iter((0..job.size()).filter(|&other| heaps[other].is_some()));
+    let reached = Vec::from_iter((0..job.size()).filter(|&other| heaps.starts[other].is_some()));
     let views = job.all_gather(&mut endpoint, &[hash(reached.iter().map(|&it| it as u64))])?;
     let shared =
         if reached.iter().all(|&other| views[other] == views[rank]) { reached } else { vec![rank] };
-    drop(file);
 
     let shared =
         Team::new(job.part(&mut endpoint, hash([FOR_SHARED, shared[0] as u64]), &shared)?, shared);
-    let memory = Memory::new(start..start + bytes, heaps, rank);
+    let memory = Memory::new(heaps, rank);
     let pe = Pe {
         job,
         messages: Messages::new(endpoint, job, installed, &memory.segments)?,
@@ -103,8 +112,10 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
         allocator: Mutex::new(Allocator::new(bytes)),
         world: Team::new(*job, (0..job.size()).collect()),
         shared,
+        splits: Mutex::default(),
     };
-    let pe = PE.get_or_init(|| pe);
+    pe.install();
+    let pe = Pe::get(call);
     PROCESS.store(std::process::id(), Ordering::SeqCst);
     Collective::new(pe, call, &pe.world, "sync").sync();
     Ok(())
@@ -112,11 +123,16 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_init(call: Call) {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| call.check(join(call)));
-    if PROCESS.load(Ordering::SeqCst) == 0 {
-        call.fail("shmem_finalize has been called, and a job is joined only once");
+    let mut depth = lock(&DEPTH);
+    if *depth == 0 {
+        call.check(join(call));
     }
+    *depth += 1;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_is_initialized() -> bool {
+    is_pe()
 }
 
 #[unsafe(no_mangle)]
@@ -124,23 +140,48 @@ extern "C" fn amcell_shmem_heap_bytes(call: Call) -> usize {
     Pe::get(call).memory.heap().len()
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn amcell_shmem_finalize(call: Call) {
-    if PROCESS.load(Ordering::SeqCst) != std::process::id() || STATUS.get().is_some() {
-        return;
-    }
+/// Waits for all PEs, and leaves the job if this `is_last`.
+fn finalize(call: Call, is_last: bool) {
     let pe = Pe::get(call);
     Collective::new(pe, call, &pe.world, "finalize").barrier();
-    PROCESS.store(0, Ordering::SeqCst);
-    if let Ok(endpoint) = pe.messages.link.endpoint.take() {
-        call.check(pe.job.finish(endpoint));
+    if is_last {
+        PROCESS.store(0, Ordering::SeqCst);
+        if let Ok(endpoint) = pe.messages.link.endpoint.take() {
+            call.check(pe.job.finish(endpoint));
+        }
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_finalize(call: Call) {
+    if !is_pe() || STATUS.get().is_some() {
+        return;
+    }
+    let mut depth = lock(&DEPTH);
+    let Some(left) = depth.checked_sub(1) else { return };
+    *depth = left;
+    finalize(call, left == 0);
+    if left == 0 {
+        // SAFETY: the endpoint has gone, and the standard forbids the program to use the heap again.
+        unsafe { Pe::get(call).memory.heaps.release() };
+    }
+}
+
+/// Older programs never finalize. One that fails must not wait for the others. The heap stays, as threads may
+/// still be using it.
+#[unsafe(no_mangle)]
+extern "C" fn amcell_shmem_at_exit(call: Call, status: c_int) {
+    if status == 0 && is_pe() && STATUS.get().is_none() {
+        finalize(call, true);
+    }
+    drop(HOLD.try_lock().map(|mut hold| hold.take()));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_global_exit(call: Call, status: c_int) -> ! {
     let status = *STATUS.get_or_init(|| status);
-    if let Some(pe) = PE.get().filter(|_| PROCESS.load(Ordering::SeqCst) == std::process::id()) {
+    if is_pe() {
+        let pe = Pe::get(call);
         flush_output();
         let mut endpoint = pe.messages.link.lock(call);
         for is_known in [0, 1] {
