@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Output, Stdio};
 
 use amcell::Endpoint;
-use amcell::job::{Job, op};
+use amcell::job::{Job, LauncherHold, op};
 use amcell::splitc::Memory;
 
 fn run(options: &str, command: &[&str]) -> Command {
@@ -31,6 +31,8 @@ fn rank_command() -> [String; 3] {
 
 #[test]
 fn a_rank_joins_whatever_job_there_is() {
+    let _hold =
+        std::env::var("AMCELL_TEST_RANK").is_ok_and(|it| it == "again").then(LauncherHold::default);
     let mut builder = Endpoint::builder();
     let memory = Memory::install(&mut builder);
     let (mut endpoint, job) = Job::join(builder).unwrap_or_else(|error| panic!("{error}"));
@@ -40,6 +42,7 @@ fn a_rank_joins_whatever_job_there_is() {
     assert_eq!(job.all_reduce_one(&mut endpoint, 1, op::sum).unwrap(), job.size());
     let wants_udp = std::env::var("AMCELL_TRANSPORT").is_ok_and(|name| name == "udp");
     let neighbour = job.peer(&endpoint, 0).unwrap();
+    endpoint.poll_until(|context| context.is_open(neighbour)).unwrap();
     assert_eq!(endpoint.uses_shared_memory(neighbour), cfg!(target_os = "linux") && !wants_udp);
     let wants_encryption = std::env::var("AMCELL_ENCRYPT").is_ok_and(|value| value == "1");
     assert_eq!(endpoint.is_encrypted(neighbour), wants_encryption);
@@ -68,6 +71,27 @@ fn play(part: &str, mut endpoint: Endpoint, job: Job, memory: Memory) {
             let [program, arguments @ ..] = rank_command();
             let output = Command::new(program).args(arguments).output().unwrap();
             assert!(text(&output.stderr).contains("a program that a rank starts"), "{output:?}");
+        }
+        ("again", _) => {
+            assert!(Job::join(Endpoint::builder()).unwrap_err().to_string().contains("already"));
+            job.finish(endpoint).unwrap();
+            let (mut endpoint, job) = Job::join(Endpoint::builder()).unwrap();
+            assert_eq!(job.all_reduce_one(&mut endpoint, 1, op::sum).unwrap(), job.size());
+            return job.finish(endpoint).unwrap();
+        }
+        ("all-to-all", rank) => {
+            let parts = Vec::from_iter((0..job.size()).map(|to| vec![[rank, to]]));
+            let found = job.all_to_all(&mut endpoint, &parts).unwrap().concat();
+            assert_eq!(found, Vec::from_iter((0..job.size()).map(|from| [from, rank])));
+        }
+        // One rank stops, as at a breakpoint, until whoever runs this lets it go on. Some call it meanwhile.
+        ("stop", rank) => {
+            if rank == 1 {
+                println!("\nstopping {}", std::process::id());
+                signal_hook::low_level::raise(libc::SIGSTOP).unwrap();
+            }
+            pause(1000);
+            job.all_to_all(&mut endpoint, &vec![vec![rank]; job.size()]).unwrap();
         }
         ("stuck", rank) => {
             println!("\nwaiting");
@@ -268,9 +292,9 @@ fn a_ranks_child_cannot_join_and_an_outer_launcher_is_passed_over() {
     assert!(output.status.success(), "{output:?}");
 
     let folder = format!("{}/nested-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    let inner = r#"export OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=1
-        OMPI_COMM_WORLD_RANK=1 "$0" "$@" & OMPI_COMM_WORLD_RANK=0 "$0" "$@" && wait $!"#;
-    for part in ["child", "none"] {
+    let inner = r#"export SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=1
+        SLURM_PROCID=1 "$0" "$@" & SLURM_PROCID=0 "$0" "$@" && wait $!"#;
+    for part in ["child", "again", "none"] {
         let mut outer = run("-n 1", &["sh", "-c", inner]);
         outer.args(rank_command()).env("AMCELL_RENDEZVOUS", &folder).env("AMCELL_TEST_RANK", part);
         let output = outer.env("AMCELL_JOIN_TIMEOUT", "20").output().unwrap();
@@ -424,29 +448,101 @@ fn start_ranks(variables: &[Vec<(&str, String)>]) -> Vec<Output> {
 #[test]
 fn ranks_join_through_a_folder_and_leave_it_empty() {
     let folder = format!("{}/rendezvous-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    for [rank_name, size_name, job_name] in [
-        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"],
-        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID"],
-    ] {
-        let rank = |rank: usize| {
-            vec![
-                (rank_name, rank.to_string()),
-                (size_name, "3".into()),
-                (job_name, "../7".into()),
-                ("AMCELL_RENDEZVOUS", folder.clone()),
-            ]
-        };
-        let outputs = start_ranks(&[rank(0), rank(1), rank(2)]);
-        assert!(
-            outputs
-                .iter()
-                .all(|output| output.status.success() && text(&output.stdout).contains("of 3")),
-            "{outputs:?}"
-        );
-        let lonely = start_ranks(&[[rank(0), vec![("AMCELL_JOIN_TIMEOUT", "1".into())]].concat()]);
-        assert!(text(&lonely[0].stderr).contains("rank 1 did not join"));
-    }
+    let rank = |rank: usize| {
+        vec![
+            ("SLURM_PROCID", rank.to_string()),
+            ("SLURM_STEP_NUM_TASKS", "3".into()),
+            ("SLURM_JOB_ID", "../7".into()),
+            ("AMCELL_RENDEZVOUS", folder.clone()),
+        ]
+    };
+    let outputs = start_ranks(&[rank(0), rank(1), rank(2)]);
+    let has_joined =
+        |output: &Output| output.status.success() && text(&output.stdout).contains("of 3");
+    assert!(outputs.iter().all(has_joined), "{outputs:?}");
+    let lonely = start_ranks(&[[rank(0), vec![("AMCELL_JOIN_TIMEOUT", "1".into())]].concat()]);
+    assert!(text(&lonely[0].stderr).contains("rank 1 did not join"));
     std::fs::remove_dir(folder).unwrap();
+}
+
+#[test]
+fn a_process_that_holds_its_launcher_can_join_again() {
+    let output = playing("again", "-n 3").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+#[test]
+fn ranks_that_all_call_each_other_at_once_are_connected() {
+    for transport in ["auto", "udp"] {
+        let output =
+            playing("all-to-all", "-n 12").env("AMCELL_TRANSPORT", transport).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+}
+
+#[test]
+fn one_rank_can_run_under_another_program() {
+    let mut launcher = run("-n 2 --tag -x SHOWN=a=b", &["sh", "-c", "echo $SHOWN $WRAPPED"]);
+    let arguments = Vec::from_iter(launcher.get_args().map(ToOwned::to_owned));
+    let mut wrapped = Command::new(launcher.get_program());
+    wrapped
+        .args(["run", "--under", "1=env WRAPPED='x y'"])
+        .args(&arguments[1..])
+        .stdin(Stdio::null());
+    let lines = |launcher: &mut Command| {
+        let output = launcher.output().unwrap();
+        std::collections::BTreeSet::from_iter(text(&output.stdout).lines().map(String::from))
+    };
+    assert_eq!(lines(&mut launcher), ["[0] a=b".into(), "[1] a=b".into()].into());
+    assert_eq!(lines(&mut wrapped), ["[0] a=b".into(), "[1] a=b x y".into()].into());
+}
+
+#[test]
+fn a_job_on_other_hosts_goes_to_an_installed_launcher_with_its_words_unchanged() {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = format!("{}/hosts '{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::write(format!("{folder}/hosts"), "\u{FEFF}# two\r\nleft slots=2\r\nright:3 # big\r\n")
+        .unwrap();
+    let start = |options: &str| {
+        let mut launcher = run(options, &["printf", "%s|", ":", "it's $HOME"]);
+        launcher.current_dir(&folder).env_clear().env("PATH", &folder).env("SHMEM_DEBUG", "1");
+        launcher.output().unwrap()
+    };
+    assert!(text(&start("--hostfile hosts").stderr).contains("install MPICH or Open MPI"));
+    assert!(text(&start("--hostfile none").stderr).contains("cannot use the host file none"));
+
+    for (name, version, options, expected) in [
+        (
+            "mpirun",
+            "mpirun (Open MPI) 4.1",
+            "--hostfile hosts -x A=b",
+            "-n 5 --host left:2,right:3 --bind-to none -x SHMEM_DEBUG -x A",
+        ),
+        (
+            "mpiexec",
+            "HYDRA build details",
+            "--hostfile hosts -n 3 --tag",
+            "-n 3 -hosts left:2,right:1 -prepend-rank",
+        ),
+        ("mpiexec", "HYDRA build details", "--hostfile hosts --host right", "-n 3 -hosts right:3"),
+    ] {
+        // A shell writes it, as a file that this process has open cannot be run while another test forks.
+        let script = format!(
+            r#"#!/bin/sh
+            [ "$1" = --version ] && echo "{version}" && exit
+            while [ "$1" != sh ]; do printf '%s ' "$1"; shift; done
+            cd / && exec /bin/sh -c "PATH=/usr/bin:/bin; $3""#
+        );
+        let path = format!("{folder}/{name}");
+        let written =
+            Command::new("sh").args(["-c", r#"printf %s "$1" >"$0""#, &path, &script]).status();
+        assert!(written.unwrap().success());
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o755)).unwrap();
+        let output = start(options);
+        assert_eq!(text(&output.stdout), format!("{expected} :|it's $HOME|"), "{output:?}");
+    }
+    std::fs::remove_dir_all(folder).unwrap();
 }
 
 #[test]
@@ -486,7 +582,7 @@ fn a_launcher_that_cannot_be_used_is_an_error_and_not_a_job_of_one() {
         (&[("PMI_FD", "987"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")], "PMI_FD is 987"),
         (&[("PMI_RANK", "0")], "no PMI_FD"),
         (&[("PMIX_RANK", "0")], "PMIX_RANK"),
-        (&[("OMPI_COMM_WORLD_RANK", "0")], "OMPI_COMM_WORLD_SIZE"),
+        (&[("OMPI_COMM_WORLD_RANK", "0")], "no PMI_FD or PMIX_RANK"),
         (&[("SLURM_PROCID", "5"), ("SLURM_STEP_NUM_TASKS", "2")], "SLURM_PROCID is 5"),
     ];
     for (variables, cause) in cases {

@@ -30,6 +30,19 @@ pub fn descendants() -> Vec<i32> {
     found.split_off(1)
 }
 
+/// Whether a process is dumping core, or is giving its memory back as it exits.
+pub fn is_dying(id: i32) -> bool {
+    /// `PF_EXITING` and `PF_DUMPCORE`, in the kernel's flags for a task.
+    const FLAGS: u32 = 0x4 | 0x200;
+    let read = |name| std::fs::read(format!("/proc/{id}/{name}")).unwrap_or_default();
+    let (stat, status) = (read("stat"), read("status"));
+    let stat = String::from_utf8_lossy(&stat);
+    let flags = stat.rsplit_once(") ").and_then(|it| it.1.split(' ').nth(6)?.parse::<u32>().ok());
+    // The flags are those of the first thread, which need not be the one that dumps.
+    flags.is_some_and(|it| it & FLAGS != 0)
+        || String::from_utf8_lossy(&status).contains("CoreDumping:\t1")
+}
+
 /// Kills all descendants but the `spared`, even those that start meanwhile. It gives up on a process
 /// that does not die.
 pub fn kill_descendants(spared: &[i32]) {

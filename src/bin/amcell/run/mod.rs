@@ -7,14 +7,16 @@
 
 mod family;
 mod front;
+mod hosts;
 mod output;
 pub mod pmi;
+mod remote;
 mod supervisor;
 mod sys;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -24,22 +26,42 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::Builder as Thread;
 
 use crate::{Result, warn};
+use hosts::Hosts;
 use output::Output;
 use supervisor::{Event, Supervisor};
 
-/// Run a program as a job of several ranks on this machine.
+/// Run a program as a job of several ranks.
 #[derive(clap::Args)]
 #[command(after_help = "Rank 0 gets stdin. If a rank fails, the job ends with that rank's status.
 Signals are passed on to the ranks. A second Ctrl-C ends even ranks that ignore the first.
 SIGUSR1 makes the job report what each rank is waiting for.
+A job on other hosts is handed to `mpiexec` or `mpirun`, which must be installed on all of them.
 
 Examples:
   amcell run -n 4 -- target/release/histogram
-  amcell run -n 2 --tag -- ./solver --steps 100")]
+  amcell run -n 2 --tag -- ./solver --steps 100
+  amcell run -n 4 --under 2='gdb --args' -- ./solver
+  amcell run --host left:8,right:8 -- ./solver")]
 pub struct Run {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = crate::values::count::<1, u16>)]
-    ranks: u16,
+    /// How many ranks to start [default: as many as the hosts have slots]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::values::count::<1, u32>)]
+    #[arg(required_unless_present_any = ["host", "hostfile"], overrides_with = "ranks")]
+    ranks: Option<u32>,
+    /// The hosts to run on, as in a,b:4, where b has four slots for ranks
+    #[arg(short = 'H', long, value_name = "HOSTS", alias = "hosts")]
+    host: Vec<String>,
+    /// A file with a line for each host: HOST, HOST:4 or HOST slots=4
+    #[arg(long, value_name = "FILE", alias = "machinefile")]
+    hostfile: Option<PathBuf>,
+    /// MPICH's or Open MPI's launcher, for other hosts [default: mpiexec, or else mpirun]
+    #[arg(long, value_name = "PROGRAM")]
+    launcher: Option<OsString>,
+    /// Give every rank this variable; those of amcell and OpenSHMEM go to all anyway
+    #[arg(short = 'x', long, value_name = "NAME[=VALUE]")]
+    export: Vec<String>,
+    /// Run one rank under a debugger or a checker, which gets the terminal; the others wait for it
+    #[arg(long, value_name = "RANK=COMMAND", value_parser = wrapper)]
+    under: Option<(usize, String)>,
     /// Start each line of output with its rank
     #[arg(long)]
     tag: bool,
@@ -57,9 +79,62 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
+/// The most ranks on this machine.
+const MAX_LOCAL_RANKS: u64 = u16::MAX as u64;
+
+fn wrapper(text: &str) -> Result<(usize, String), &'static str> {
+    let parts = text.split_once('=').filter(|(_, command)| !command.trim().is_empty());
+    let parts = parts.and_then(|(rank, command)| Some((rank.trim().parse().ok()?, command.into())));
+    parts.ok_or("expected RANK=COMMAND, as in 0=valgrind")
+}
+
 impl Run {
-    #[allow(unsafe_code)]
     pub fn run(self) -> Result<ExitCode> {
+        let list = (!self.host.is_empty()).then(|| Hosts::of_list(&self.host.join(",")));
+        let list = list.transpose().map_err(|why| format!("cannot use --host: {why}"))?;
+        let hosts = match (self.hostfile.as_deref().map(Hosts::of_file).transpose()?, list) {
+            (Some(all), Some(chosen)) => Some(all.only(&chosen)?),
+            (file, list) => file.or(list),
+        };
+        let ranks = self.ranks.map(u64::from).or(hosts.as_ref().map(Hosts::slots)).unwrap_or(1);
+        match (hosts.map(|it| it.deal(ranks)).filter(|it| !it.are_all_local()), &self.under) {
+            (Some(hosts), None) => self.hand_over(&hosts),
+            (Some(_), Some(_)) => {
+                Err("--under is for a job on this machine; elsewhere, attach with `gdb -p`".into())
+            }
+            (None, Some((rank, _))) if *rank as u64 >= ranks => {
+                Err(format!("there is no rank {rank} among {ranks}").into())
+            }
+            _ if ranks > MAX_LOCAL_RANKS => {
+                Err(format!("one machine runs at most {MAX_LOCAL_RANKS} ranks").into())
+            }
+            _ => self.run_here(ranks as usize),
+        }
+    }
+
+    /// The variables that the options give the ranks.
+    fn variables(&self) -> Result<Vec<(OsString, OsString)>> {
+        let mut all = Vec::new();
+        for text in &self.export {
+            let (name, value) =
+                text.split_once('=').map_or((&**text, None), |it| (it.0, Some(it.1.into())));
+            let value = value.or_else(|| std::env::var_os(name)).filter(|_| !name.is_empty());
+            all.push((
+                name.into(),
+                value.ok_or(format!("-x {text} names no variable that is set"))?,
+            ));
+        }
+        let encrypt = self.encrypt.then_some("1").or(self.no_encrypt.then_some("0"));
+        all.extend(encrypt.map(|value| ("AMCELL_ENCRYPT".into(), value.into())));
+        // A debugger starts its rank only when it is told to.
+        if self.under.is_some() && std::env::var_os("AMCELL_JOIN_TIMEOUT").is_none() {
+            all.insert(0, ("AMCELL_JOIN_TIMEOUT".into(), "1e9".into()));
+        }
+        Ok(all)
+    }
+
+    #[allow(unsafe_code)]
+    fn run_here(self, ranks: usize) -> Result<ExitCode> {
         let (front, back) = UnixStream::pair()?;
         // A process that ignores SIGCHLD cannot wait for its children.
         sys::set_ignored(libc::SIGCHLD, false);
@@ -74,12 +149,12 @@ impl Run {
             }
             None => {
                 drop(front);
-                self.supervise(back).inspect_err(|_| family::kill_descendants(&[]))
+                self.supervise(ranks, back).inspect_err(|_| family::kill_descendants(&[]))
             }
         }
     }
 
-    fn supervise(self, front: UnixStream) -> Result<ExitCode> {
+    fn supervise(self, ranks: usize, front: UnixStream) -> Result<ExitCode> {
         let (group, ignores_ttou) = (sys::group_of(0), sys::is_ignored(libc::SIGTTOU));
         // A signal may be sent to every process at once. The supervisor must survive it, and must not
         // pass it on as well as the front does, so it gets handlers that do nothing.
@@ -94,11 +169,12 @@ impl Run {
         let (events, inbox) = mpsc::channel();
         let (mut supervisor, mut output) = (Supervisor::new(group), Output::default());
         let notices = events.clone();
-        let server =
-            pmi::Server::new(self.ranks.into(), move |it| _ = notices.send(Event::Pmi(it)));
-        for rank in 0..self.ranks.into() {
-            let mut command = self.command(rank)?;
-            sys::prepare_rank(command.process_group(group), ignores_ttou);
+        let server = pmi::Server::new(ranks, move |it| _ = notices.send(Event::Pmi(it)));
+        // Each rank takes three descriptors here.
+        let descriptors = sys::set_descriptor_limit(libc::RLIM_INFINITY);
+        for rank in 0..ranks {
+            let mut command = self.command(rank, ranks)?;
+            sys::prepare_rank(command.process_group(group), ignores_ttou, descriptors);
             let started = self.start(command, rank, &server, &mut output);
             let id = started.map_err(|error| {
                 format!("cannot start {:?} as rank {rank}: {error}", self.command[0])
@@ -115,18 +191,34 @@ impl Run {
         Ok(failures.first().map_or(ExitCode::SUCCESS, |failure| failure.status.into()))
     }
 
-    fn command(&self, rank: usize) -> Result<Command> {
+    fn wrapper_of(&self, rank: usize) -> Option<&str> {
+        self.under.as_ref().filter(|it| it.0 == rank).map(|it| &*it.1)
+    }
+
+    /// Whether a user may type at the rank, which then has the terminal itself.
+    fn is_interactive(&self, rank: usize) -> bool {
+        self.wrapper_of(rank).is_some() && io::stdin().is_terminal()
+    }
+
+    fn command(&self, rank: usize, ranks: usize) -> Result<Command> {
         let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).stdin(if rank == 0 {
+        if let Some(wrapper) = self.wrapper_of(rank) {
+            command = Command::new("sh");
+            command.args(["-c", &format!("exec {wrapper} \"$@\""), "sh"]).arg(&self.command[0]);
+        }
+        let has_stdin = rank == 0 || self.is_interactive(rank);
+        command.args(&self.command[1..]).stdin(if has_stdin {
             Stdio::inherit()
         } else {
             Stdio::null()
         });
         command
+            .envs(self.variables()?)
             .env("PMI_RANK", rank.to_string())
-            .env("PMI_SIZE", self.ranks.to_string())
-            .envs(self.encrypt.then_some(("AMCELL_ENCRYPT", "1")))
-            .envs(self.no_encrypt.then_some(("AMCELL_ENCRYPT", "0")));
+            .env("PMI_SIZE", ranks.to_string());
+        if self.is_interactive(rank) {
+            return Ok(command);
+        }
         if let Some(folder) = &self.output {
             let create = |ending| {
                 let path = folder.join(format!("rank-{rank}.{ending}"));
@@ -151,9 +243,19 @@ impl Run {
         let (ours, theirs) = UnixStream::pair()?;
         // Only this thread starts processes, so no other rank can inherit the socket.
         socket2::SockRef::from(&theirs).set_cloexec(false)?;
+        // C's stdout is buffered by lines only on a terminal, and what is still buffered is lost at a crash.
+        let is_piped = self.output.is_none() && !self.is_interactive(rank);
+        let terminal = is_piped.then(sys::terminal_like_stdout).flatten().map(|[ours, theirs]| {
+            command.stdout(theirs);
+            ours
+        });
         let mut child = command.env("PMI_FD", theirs.as_raw_fd().to_string()).spawn()?;
-        drop(theirs);
-        output.forward(&mut child, rank, self.tag)?;
+        drop((theirs, command));
+        if let Some(streams) =
+            terminal.or(child.stdout.take().map(Into::into)).zip(child.stderr.take())
+        {
+            output.forward([streams.0, streams.1.into()], rank, self.tag)?;
+        }
         server.serve(rank, ours).map(|()| child.id() as i32)
     }
 }

@@ -1,8 +1,8 @@
 //! Passing the ranks' output on: byte for byte, and in whole lines where those come soon enough.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
-use std::process::Child;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -45,7 +45,7 @@ struct Sink<W> {
 }
 
 impl<W: Write> Sink<W> {
-    fn copy(&mut self, mut from: impl Read + AsFd) -> io::Result<()> {
+    fn copy(&mut self, mut from: File) -> io::Result<()> {
         let (mut buffer, mut held, mut since) = (vec![0; 64 << 10], Vec::new(), Instant::now());
         loop {
             let left = HOLD_TIME.saturating_sub(since.elapsed());
@@ -55,6 +55,8 @@ impl<W: Write> Sink<W> {
             }
             let read = match from.read(&mut buffer) {
                 Ok(0) => break,
+                // A terminal ends so.
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => break,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 length => &buffer[..length?],
             };
@@ -92,15 +94,18 @@ impl<W: Write> Sink<W> {
 }
 
 impl Output {
-    /// Passes on those of the rank's streams that are pipes.
-    pub fn forward(&mut self, child: &mut Child, rank: usize, is_tagged: bool) -> io::Result<()> {
-        if let Some((stdout, stderr)) = child.stdout.take().zip(child.stderr.take()) {
-            let written = || Arc::clone(&self.written);
-            let mut out = Sink { to: io::stdout(), stream: 0, rank, is_tagged, written: written() };
-            let mut err = Sink { to: io::stderr(), stream: 1, rank, is_tagged, written: written() };
-            self.threads.push(std::thread::Builder::new().spawn(move || out.copy(stdout))?);
-            self.threads.push(std::thread::Builder::new().spawn(move || err.copy(stderr))?);
-        }
+    /// Passes on a rank's stdout and stderr.
+    pub fn forward(
+        &mut self,
+        streams: [OwnedFd; 2],
+        rank: usize,
+        is_tagged: bool,
+    ) -> io::Result<()> {
+        let ([stdout, stderr], written) = (streams.map(File::from), || Arc::clone(&self.written));
+        let mut out = Sink { to: io::stdout(), stream: 0, rank, is_tagged, written: written() };
+        let mut err = Sink { to: io::stderr(), stream: 1, rank, is_tagged, written: written() };
+        self.threads.push(std::thread::Builder::new().spawn(move || out.copy(stdout))?);
+        self.threads.push(std::thread::Builder::new().spawn(move || err.copy(stderr))?);
         Ok(())
     }
 

@@ -17,6 +17,8 @@ use super::{family, sys};
 const SETTLE_TIME: Duration = Duration::from_millis(100);
 /// The same, while all ranks that have failed are bystanders, so that the cause is still to come.
 const BYSTANDER_SETTLE_TIME: Duration = Duration::from_millis(900);
+/// A rank that is dumping core is waited for, as its dump would be cut short, and it may be the cause.
+const DUMP_TIME: Duration = Duration::from_secs(120);
 /// How long ranks have between SIGTERM and SIGKILL.
 const GRACE_TIME: Duration = Duration::from_millis(900);
 /// A signal that comes again sooner than this is the same one, sent to us and to our group.
@@ -69,11 +71,24 @@ impl Supervisor {
             Some(*failed_at.get_or_insert_with(Instant::now) + settle_time)
         });
         let mut failures = std::mem::take(&mut self.failures);
+        let dying =
+            Vec::from_iter(self.ranks.iter().filter(|it| family::is_dying(*it.0)).map(|it| *it.1));
         for signal in [SIGTERM, SIGCONT] {
             self.everyone().for_each(|id| sys::kill(id, signal));
         }
-        let deadline = Instant::now() + GRACE_TIME;
-        self.wait(&events, |_| Some(deadline));
+        let since = Instant::now();
+        self.wait(&events, |_| Some(since + GRACE_TIME));
+        while self.ranks.values().any(|rank| dying.contains(rank))
+            && since.elapsed() < DUMP_TIME
+            && self.failures.iter().all(|it| it.rank.is_some())
+        {
+            let deadline = Instant::now() + SETTLE_TIME;
+            self.wait(&events, |_| Some(deadline));
+        }
+        // Those ranks have failed by themselves, and not for our signals.
+        failures.extend(
+            self.failures.extract_if(.., |it| it.rank.is_some_and(|rank| dying.contains(&rank))),
+        );
         self.everyone().for_each(|id| sys::kill(id, SIGKILL));
         family::kill_descendants(&[]);
         // The likeliest cause is a rank that a signal has killed, then one that has exited, then a

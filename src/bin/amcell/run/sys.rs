@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
@@ -71,6 +71,45 @@ pub fn is_readable(file: impl AsFd, timeout: Duration) -> bool {
     unsafe { libc::poll(&mut entry, 1, timeout.as_millis() as i32) > 0 }
 }
 
+/// Our end and a rank's of a new terminal, if stdout is one and the system has another. It passes bytes on
+/// unchanged.
+pub fn terminal_like_stdout() -> Option<[OwnedFd; 2]> {
+    // SAFETY: all zeros is valid for both structures, and the two descriptors are new.
+    unsafe {
+        let (mut modes, mut size): (libc::termios, libc::winsize) = std::mem::zeroed();
+        check(libc::tcgetattr(libc::STDOUT_FILENO, &mut modes)).ok()?;
+        libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size);
+        modes.c_oflag &= !libc::OPOST;
+        let [mut ours, mut theirs] = [0; 2];
+        check(libc::openpty(
+            &mut ours,
+            &mut theirs,
+            std::ptr::null_mut(),
+            &raw mut modes,
+            &raw mut size,
+        ))
+        .ok()?;
+        Some([ours, theirs].map(|end| {
+            libc::fcntl(end, libc::F_SETFD, libc::FD_CLOEXEC);
+            OwnedFd::from_raw_fd(end)
+        }))
+    }
+}
+
+/// Sets the limit on descriptors as near to `limit` as is allowed, and returns the old one.
+pub fn set_descriptor_limit(limit: libc::rlim_t) -> libc::rlim_t {
+    let mut old = libc::rlimit { rlim_cur: limit, rlim_max: limit };
+    // SAFETY: each is given one structure.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut old);
+        libc::setrlimit(
+            libc::RLIMIT_NOFILE,
+            &libc::rlimit { rlim_cur: limit.min(old.rlim_max), ..old },
+        );
+    }
+    old.rlim_cur
+}
+
 /// Makes this process the parent of each of its descendants that loses its own.
 pub fn adopt_orphans() {
     #[cfg(target_os = "linux")]
@@ -78,14 +117,15 @@ pub fn adopt_orphans() {
 }
 
 /// Makes the rank die when the calling thread does. It also restores the rank's action for SIGTTOU,
-/// which the supervisor ignores.
-pub fn prepare_rank(command: &mut Command, ignores_ttou: bool) {
+/// and its limit on `descriptors`, which the supervisor has changed.
+pub fn prepare_rank(command: &mut Command, ignores_ttou: bool, descriptors: libc::rlim_t) {
     let prepare = move || {
         set_ignored(libc::SIGTTOU, ignores_ttou);
+        set_descriptor_limit(descriptors);
         #[cfg(target_os = "linux")]
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         Ok(())
     };
-    // SAFETY: between fork and exec the closure makes two system calls, and touches no memory.
+    // SAFETY: between fork and exec the closure makes only system calls.
     unsafe { command.pre_exec(prepare) };
 }
