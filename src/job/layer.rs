@@ -210,6 +210,7 @@ impl Layer {
     #[inline]
     pub fn check_senders(roster: &Roster, teams: &Teams, senders: Senders) -> Result<()> {
         let id = match senders {
+            _ if roster.lost.is_empty() => return Ok(()),
             Senders::Rank(rank) => return roster.check(rank),
             Senders::Team(id) => id,
         };

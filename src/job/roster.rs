@@ -130,10 +130,27 @@ impl Roster {
         (known == peer).then_some(rank)
     }
 
-    /// As [`Self::peer`], unless the rank has gone. A rank that is waited for is asked for too, so that its
-    /// loss is noticed here, whatever the others are doing.
-    #[inline]
+    /// Fails if a rank that is waited for has gone. It is connected to, so that its loss is noticed here
+    /// whatever the others are doing.
+    #[inline(always)]
+    pub fn watch(&self, context: &Context, rank: usize) -> Result<()> {
+        if self.lost.is_empty() && self.contact(rank).is_some() {
+            return Ok(());
+        }
+        self.unopened_peer(context, rank).map(drop)
+    }
+
+    /// As [`Self::peer`], unless the rank has gone.
+    #[inline(always)]
     pub fn live_peer(&self, context: &Context, rank: usize) -> Result<Peer> {
+        match self.contact(rank) {
+            Some(&Contact { peer, .. }) if context.is_open(peer) => Ok(peer),
+            _ => self.unopened_peer(context, rank),
+        }
+    }
+
+    #[cold]
+    fn unopened_peer(&self, context: &Context, rank: usize) -> Result<Peer> {
         let Some(&Contact { peer, .. }) = self.contact(rank) else {
             self.check(rank)?;
             return self.call(context, rank);
@@ -178,9 +195,10 @@ impl Roster {
     /// Queues a request. One to a rank that has gone is dropped, as the loss has its own event.
     #[inline]
     pub fn post(&self, cx: &mut Context, to: usize, id: RequestId<[u8]>, parts: [&[u8]; 2]) {
-        if let Ok(peer) = self.live_peer(cx, to) {
+        let contact = self.contact(to).map(|contact| contact.peer);
+        if let Some(peer) = contact.or_else(|| self.unopened_peer(cx, to).ok()) {
             let queued = cx.enqueue(peer, id, parts);
-            debug_assert!(queued.is_ok());
+            debug_assert!(matches!(queued, Ok(()) | Err(crate::Error::Disconnected { .. })));
         }
     }
 }

@@ -91,7 +91,10 @@ pub(super) struct Outbox<'a> {
 impl Outbox<'_> {
     #[inline]
     fn post(&mut self, rank: usize, id: RequestId<[u8]>, payload: impl Payload) -> Result<()> {
-        let peer = self.roster.live_peer(self.context, rank)?;
+        let peer = match self.roster.contact(rank) {
+            Some(contact) => contact.peer,
+            None => self.roster.live_peer(self.context, rank)?,
+        };
         self.context.enqueue(peer, id, payload).map_err(|error| Error::of_sending(rank, error))?;
         self.roster.own_requests += 1;
         Ok(())
@@ -211,7 +214,7 @@ impl Running {
             debug_assert!(self.has_moved_data && self.distance > self.last_distance);
             return Ok(true);
         };
-        outbox.roster.live_peer(outbox.context, rank).map(|_| false)
+        outbox.roster.watch(outbox.context, rank).map(|()| false)
     }
 
     /// Carries out the step in `slot`, or returns the job rank that it waits for.
@@ -289,7 +292,7 @@ impl Running {
             }
             let Some(at) = mail.agreements.iter().position(|&it| it == (self.number as u8, from))
             else {
-                outbox.roster.live_peer(outbox.context, from)?;
+                outbox.roster.watch(outbox.context, from)?;
                 self.awaited.get_or_insert(from);
                 break;
             };

@@ -173,7 +173,9 @@ impl Tagged {
             Some(message) => fit(&mut buffer, element, message)?,
             None => {
                 can_come(roster)?;
-                from.map(|rank| roster.peer(context, rank)).transpose()?;
+                if let Some(rank) = from.filter(|&rank| roster.contact(rank).is_none()) {
+                    roster.peer(context, rank)?;
+                }
             }
         }
         let id = self.add(Operation { stage: Stage::Posted(pattern, element), buffer, rank: from });

@@ -98,7 +98,10 @@ fn one_ranks_mistake_fails_a_collective_at_all() {
         let error = job.broadcast(endpoint, usize::from(job.rank() == 41), &mut [0]).unwrap_err();
         error.to_string()
     });
-    assert!(errors.iter().all(|error| error.contains("rank 41 called broadcast (root 1")), "{errors:?}");
+    assert!(
+        errors.iter().all(|error| error.contains("rank 41 called broadcast (root 1")),
+        "{errors:?}"
+    );
 }
 
 #[test]
