@@ -13,17 +13,17 @@ use super::BoxFuture;
 use super::caller::{Caller, DrainBy, Inheritance};
 use super::invocation::Invocation;
 use super::layers::Layers;
+use super::work::{Running, Starter, Work};
 use crate::rpc::answer::Answer;
 use crate::rpc::codec::Kind;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::list::{LIST, list};
 use crate::rpc::procedure::Procedure;
-use crate::rpc::server::{Admitted, ReplyHandle, Token, reply};
+use crate::rpc::server::{Admitted, Token, reply};
 use crate::rpc::turns::{Place, Places};
 use crate::rpc::window::MAX_ITEMS;
 use crate::rpc::wire::{self, AnswerCode};
 use crate::rpc::{CallInfo, Rpc};
-use crate::unwind::shielded;
 use crate::{Builder, Request};
 
 /// None of a connection's procedures starts while this many bytes of answers wait to be sent to it.
@@ -36,6 +36,7 @@ pub struct Service(Vec<Arc<Entry>>);
 struct Entry {
     procedure: &'static Procedure,
     start: Box<dyn Fn(Invocation, Caller) -> BoxFuture<Answer> + Send + Sync>,
+    is_quick: Arc<AtomicBool>,
 }
 
 /// What all procedures of a server share.
@@ -47,6 +48,7 @@ pub(super) struct Host {
     /// Whether a procedure begins in its handler, where it can answer with the request's reply. With several
     /// threads it does not: it might block its own, and must not take the endpoint with it.
     pub begins_in_handler: bool,
+    pub starter: Arc<Starter>,
 }
 
 impl Service {
@@ -62,7 +64,7 @@ impl Service {
         start: impl Fn(Invocation, Caller) -> F + Send + Sync + 'static,
     ) {
         let start = Box::new(move |invocation, caller| Box::pin(start(invocation, caller)) as _);
-        self.0.push(Arc::new(Entry { procedure, start }));
+        self.0.push(Arc::new(Entry { procedure, start, is_quick: Arc::new(true.into()) }));
     }
 
     /// The service that gives the list of `procedures`, which are known by the time of its first call.
@@ -142,53 +144,12 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         pending.enter(context, token, kept_bytes, deadline, observation, upload)
     });
     let handle = entered.expect("no handler runs while another has the layer's state");
-    host.runtime.spawn(finish(work, handle));
-}
-
-/// Runs a procedure until it has an answer, or its call has ended without it. It pauses while its
-/// client is far behind with the answers, as nothing else keeps many long results from coming at once.
-async fn finish(mut work: Work, mut handle: ReplyHandle) {
-    let token = &handle.token;
-    let answer = poll_fn(|context| {
-        token.window.watch(context.waker());
-        if token.is_over() {
-            return Poll::Ready(Answer::bare(AnswerCode::Cancelled));
-        }
-        let has_room = token.load.has_room(token.load.procedures_pause_at(), token);
-        token.is_paused.store(!has_room, Ordering::SeqCst);
-        if has_room { work.poll(context) } else { Poll::Pending }
-    });
-    let answer = answer.await;
-    drop(work);
-    handle.finish(answer);
-}
-
-/// A procedure's future, whose panics fail only its own call.
-struct Work {
-    future: Option<BoxFuture<Answer>>,
-    /// It is `None` if the future sees to that itself.
-    inheritance: Option<Inheritance>,
-    /// The procedure's name, if the server keeps metrics.
-    #[cfg(feature = "metrics")]
-    metered: Option<&'static str>,
-}
-
-impl Work {
-    fn poll(&mut self, context: &mut Context) -> Poll<Answer> {
-        let future = self.future.as_mut().expect("it is there until it is dropped");
-        #[cfg(feature = "metrics")]
-        let _timer = self.metered.map(crate::rpc::metrics::PollTimer::start);
-        let outcome = shielded(|| match &self.inheritance {
-            Some(inheritance) => inheritance.in_scope(|| future.as_mut().poll(context)),
-            None => future.as_mut().poll(context),
-        });
-        outcome.unwrap_or_else(|| Poll::Ready(Answer::bare(AnswerCode::Panicked)))
-    }
-}
-
-impl Drop for Work {
-    fn drop(&mut self) {
-        shielded(|| self.future = None);
+    let call =
+        Running { work, handle, is_quick: Arc::clone(&entry.is_quick), has_begun: begins_here };
+    if host.begins_in_handler || is_stream || has_upload {
+        call.spawn(&host.runtime);
+    } else {
+        host.starter.start(call, &host.runtime);
     }
 }
 

@@ -53,6 +53,7 @@ mod target;
 mod timer;
 #[cfg(feature = "tower")]
 pub mod tower;
+mod work;
 
 pub use call::Call;
 pub use caller::Caller;

@@ -251,6 +251,7 @@ impl ServerBuilder {
             layers: self.layers.build(),
             drain_by: Arc::new(watched.clone()),
             begins_in_handler: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
+            starter: Arc::default(),
             runtime,
         });
         let mut rpcs = Vec::new();

@@ -67,11 +67,14 @@ async fn a_procedure_that_blocks_in_place_holds_up_no_other() {
     for _ in 0..20 {
         gate.pass(false).await.unwrap();
     }
-    let blocked = tokio::spawn(gate.pass(true));
+    // These come in one batch, so those behind the first wait for the task that it blocks.
+    let batch =
+        tokio::spawn(futures_util::future::join_all([true, false, false].map(|it| gate.pass(it))));
+    super::until(|| probe.started.load(std::sync::atomic::Ordering::SeqCst) == 23).await;
     probe.until_running(1).await;
     connect(server.local_addr()).await.zeros(1).await.unwrap();
     probe.gate.add_permits(1);
-    assert!(blocked.await.unwrap().unwrap());
+    assert!(batch.await.unwrap().remove(0).unwrap());
 }
 
 #[cfg(feature = "tower")]
