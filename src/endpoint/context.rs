@@ -345,6 +345,11 @@ impl Context {
         self.peers.get(peer).map_or(0, |state| state.confirmed)
     }
 
+    /// Whether every request to every peer has been confirmed or returned.
+    pub fn is_settled(&self) -> bool {
+        self.peers.is_settled()
+    }
+
     /// How many requests this endpoint has accepted for sending, to all peers.
     pub fn requests_sent(&self) -> u64 {
         self.peers.requests_sent()

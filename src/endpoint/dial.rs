@@ -49,9 +49,9 @@ impl Context {
         self.dial(address, Some(server), None)
     }
 
-    /// As [`start_connect`](Self::start_connect), with a first request of one cell by which a layer says who is
-    /// calling. That is left out if the endpoint has this peer already, and never counts in
-    /// [`requests_sent`](Self::requests_sent).
+    /// As [`start_connect`](Self::start_connect), with a request of one cell by which a layer says who is
+    /// calling. That is a new connection's first request. On one that the endpoint has already, it goes ahead of all that is
+    /// [enqueued](Self::enqueue) later. It never counts in [`requests_sent`](Self::requests_sent).
     ///
     /// # Errors
     /// As for `start_connect`.

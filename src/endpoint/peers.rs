@@ -3,6 +3,7 @@
 //! The protocol has one too, under the engine's lock. This one lets a request be checked against
 //! its window and staged without taking that lock.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
 
 use elsa::FrozenMap;
@@ -42,13 +43,15 @@ pub(super) struct PeerState {
     staged: Staged,
 }
 
-/// The handler and the bytes of a connection's first request.
+/// The handler and the bytes of a request that says who is calling.
 pub(super) type Greeting = (u32, Vec<u8>);
 
 pub(super) struct Peers {
     slots: Vec<Option<PeerState>>,
     /// The peers that have been dialed, which takes no `&mut`, and have not been given their slots yet.
-    dialed: FrozenMap<Peer, Box<(PeerState, Option<Greeting>)>>,
+    dialed: FrozenMap<Peer, Box<PeerState>>,
+    /// The dials since the last adoption, in their order.
+    dials: RefCell<Vec<(Peer, Option<Greeting>)>>,
     /// How many greetings have been staged.
     greetings: u64,
     /// The window of a peer that the protocol has said nothing of yet.
@@ -74,6 +77,7 @@ impl Peers {
         Self {
             slots: Vec::new(),
             dialed: FrozenMap::new(),
+            dials: RefCell::default(),
             greetings: 0,
             first_window,
             staging: Staging::new(pool),
@@ -94,22 +98,34 @@ impl Peers {
     ) {
         if self.get(peer).is_none() {
             let state = PeerState::new(peer, address, max_message_bytes, self.first_window);
-            self.dialed.insert(peer, Box::new((state, greeting)));
+            self.dialed.insert(peer, Box::new(state));
+        } else if greeting.is_none() {
+            return;
         }
+        self.dials.borrow_mut().push((peer, greeting));
     }
 
     /// Gives the peers that have been dialed their slots, and stages their greetings.
-    #[cold]
+    #[inline(always)]
     pub fn adopt_dialed(&mut self) {
-        let mut all = Vec::from_iter(std::mem::take(self.dialed.as_mut()).into_values());
-        // A simulation must not depend on a hash.
-        all.sort_by_key(|each| each.0.peer);
-        for (state, greeting) in all.into_iter().map(|each| *each) {
-            let peer = state.peer;
-            let earlier = self.slot(peer).replace(state);
-            debug_assert!(earlier.is_none(), "a slot is reused only after its peer has departed");
-            if let Some((handler, bytes)) = greeting {
-                self.make_room_for_one(peer, bytes.len(), 0).expect("one cell always fits");
+        if !self.dials.get_mut().is_empty() {
+            self.adopt_each();
+        }
+    }
+
+    #[cold]
+    fn adopt_each(&mut self) {
+        for (peer, greeting) in self.dials.take() {
+            if let Some(state) = self.dialed.as_mut().remove(&peer) {
+                let earlier = self.slot(peer).replace(*state);
+                debug_assert!(
+                    earlier.is_none(),
+                    "a slot is reused only after its peer has departed"
+                );
+            }
+            if let Some((handler, bytes)) = greeting
+                && self.make_room_for_one(peer, bytes.len(), usize::MAX).is_ok()
+            {
                 self.stage_allowed(peer, handler, [&bytes[..]]);
                 self.greetings += 1;
             }
@@ -157,14 +173,12 @@ impl Peers {
 
     #[cold]
     fn get_dialed(&self, peer: Peer) -> Option<&PeerState> {
-        Some(&self.dialed.get(&peer)?.0)
+        self.dialed.get(&peer)
     }
 
     #[inline]
     pub fn get_mut(&mut self, peer: Peer) -> Option<&mut PeerState> {
-        if find(&mut self.slots, peer).is_none() {
-            self.adopt_dialed();
-        }
+        self.adopt_dialed();
         find(&mut self.slots, peer)
     }
 
@@ -231,9 +245,7 @@ impl Peers {
     /// staged.
     #[inline]
     pub fn make_room(&mut self, peer: Peer, bytes: usize, extra_cells: usize) -> Result<()> {
-        if find(&mut self.slots, peer).is_none() {
-            self.adopt_dialed();
-        }
+        self.adopt_dialed();
         let Some(state) = find(&mut self.slots, peer) else { return Err(self.gone(peer)) };
         if bytes > state.max_message_bytes {
             return Err(Error::TooLarge { bytes, limit: state.max_message_bytes });

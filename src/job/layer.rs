@@ -107,7 +107,10 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         if let Event::Disconnected(peer, cause) = event
             && let Some(rank) = layer.roster.rank_of(peer)
         {
-            layer.roster.contact(rank).inspect(|contact| contact.has_ended.set(true));
+            if let Some(contact) = layer.roster.contact(rank) {
+                let both = [contact.peer, contact.incoming.get()];
+                contact.has_ended.set(both.iter().all(|&it| context.check_peer(it).is_err()));
+            }
             layer.on_lost(context, rank, cause);
         }
     });
@@ -222,10 +225,16 @@ impl Layer {
 
     /// Describes the first waiting message that matches `pattern`. `from` is the job rank of the pattern's
     /// sender. Fails if no message waits and a sender has gone.
-    pub fn probe(&self, from: Option<usize>, pattern: Pattern) -> Result<Option<Envelope>> {
+    pub fn probe(
+        &self,
+        context: &Context,
+        from: Option<usize>,
+        pattern: Pattern,
+    ) -> Result<Option<Envelope>> {
         self.tagged.check()?;
         match self.tagged.probe(pattern) {
             None => {
+                from.map(|rank| self.roster.peer(context, rank)).transpose()?;
                 Self::check_senders(&self.roster, &self.teams, Senders::new(from, pattern.team))
                     .map(|()| None)
             }

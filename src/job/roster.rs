@@ -35,11 +35,12 @@ pub(super) enum Owner {
 pub(super) struct Contact {
     /// The connection that this rank's requests go on.
     pub peer: Peer,
-    /// The one that the other's come on. It differs only if their calls have crossed by different addresses.
+    /// The one that the other's come on. It differs if their calls have crossed by different addresses, or if the
+    /// other's had ended before this rank called.
     pub incoming: Cell<Peer>,
     /// How many contacts were made before it.
     pub number: usize,
-    /// Whether a connection has ended, so that all its requests have been handled.
+    /// Whether both have ended, so that all its requests have been handled.
     pub has_ended: Cell<bool>,
 }
 
@@ -118,7 +119,9 @@ impl Roster {
             let number = self.contacts_made.replace(self.contacts_made.get() + 1);
             Box::new(Contact { peer, incoming: peer.into(), number, has_ended: false.into() })
         };
-        slot.get_or_init(new).incoming.set(peer);
+        let contact = slot.get_or_init(new);
+        contact.incoming.set(peer);
+        contact.has_ended.set(false);
         let ranks = &mut *self.ranks.borrow_mut();
         ranks.resize(ranks.len().max(peer.index() + 1), None);
         ranks[peer.index()] = Some((peer, rank));
@@ -137,7 +140,7 @@ impl Roster {
         if self.lost.is_empty() && self.contact(rank).is_some() {
             return Ok(());
         }
-        self.unopened_peer(context, rank).map(drop)
+        self.peer(context, rank).and_then(|_| self.check(rank))
     }
 
     /// As [`Self::peer`], unless the rank has gone.
@@ -152,8 +155,10 @@ impl Roster {
     #[cold]
     fn unopened_peer(&self, context: &Context, rank: usize) -> Result<Peer> {
         let Some(&Contact { peer, .. }) = self.contact(rank) else {
-            self.check(rank)?;
-            return self.call(context, rank);
+            return match self.causes.get(&rank) {
+                Some(&cause) => Err(Error::RankLost { rank, cause }),
+                None => self.call(context, rank),
+            };
         };
         context.check_peer(peer).map(|()| peer).map_err(|error| Error::of_sending(rank, error))
     }
@@ -168,12 +173,12 @@ impl Roster {
         is_news
     }
 
-    /// Fails if no more can come from `rank`. Word of its loss may overtake its last messages, so a connection
-    /// to it has the last word.
+    /// Fails if no more can come from `rank`. Word of its loss may overtake its last messages, so only the end of
+    /// its connections counts.
     #[inline]
     pub fn check(&self, rank: usize) -> Result<()> {
         match self.causes.get(&rank) {
-            Some(&cause) if self.contact(rank).is_none_or(|it| it.has_ended.get()) => {
+            Some(&cause) if self.contact(rank).is_some_and(|it| it.has_ended.get()) => {
                 Err(Error::RankLost { rank, cause })
             }
             _ => Ok(()),

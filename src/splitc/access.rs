@@ -228,6 +228,8 @@ impl Memory {
     #[cold]
     fn add_target(self, endpoint: &mut Endpoint, rank: usize) -> Result<crate::Peer> {
         let peer = self.job(endpoint)?.peer(endpoint, rank)?;
+        // The index of a peer that has gone may be another's by now.
+        endpoint.check_peer(peer).map_err(|error| Error::of_sending(rank, error))?;
         endpoint[self.key].targets.add(rank, peer);
         Ok(peer)
     }

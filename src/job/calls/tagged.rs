@@ -141,8 +141,8 @@ impl Team {
         let (waiting, mut found) =
             (WaitSite::here("probe", Awaited::Rank(rank, pattern.tag)), None);
         watched(endpoint, self.key, waiting, |endpoint| {
-            wait(endpoint, self.key, |layer, _| {
-                found = layer.probe(rank, pattern)?;
+            wait(endpoint, self.key, |layer, context| {
+                found = layer.probe(context, rank, pattern)?;
                 Ok(found.is_some())
             })
         })?;
@@ -159,7 +159,7 @@ impl Team {
         let (rank, pattern) =
             self.pattern(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
         endpoint.poll_for(Duration::ZERO)?;
-        endpoint[self.key].probe(rank, pattern)
+        endpoint[self.key].probe(endpoint, rank, pattern)
     }
 
     /// The job rank of `from`, and the pattern.

@@ -276,13 +276,12 @@ impl Watch {
         let progress = self.progress(view, context);
         let is_still =
             progress == self.progress && self.still_ticks >= self.timeout_ticks().unwrap_or(0) / 2;
-        let is_settled = context.peers().all(|peer| context.unconfirmed(peer) == 0);
         let standing = Standing {
             sent: progress.1,
             awaited: awaited.map_or(NOBODY, |rank| rank as u32),
             survey,
             flags: (IS_QUIET * u16::from(is_still || words.is_empty()))
-                | (IS_THROUGH * u16::from(self.is_finishing && is_settled)),
+                | (IS_THROUGH * u16::from(self.is_finishing && context.is_settled())),
         };
         (standing, words)
     }

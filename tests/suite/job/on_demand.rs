@@ -157,3 +157,58 @@ fn a_job_has_room_for_all_its_ranks_whatever_the_limit_on_peers() {
     });
     ends.unwrap().into_iter().for_each(Result::unwrap);
 }
+
+#[test]
+fn a_connection_that_the_program_has_made_carries_the_jobs_messages_both_ways() {
+    let addresses = Mutex::new([None; 2]);
+    run(&lossy(5), 12, move |endpoint, job, _| {
+        let place = [5, 10].iter().position(|&rank| rank == job.rank());
+        place.inspect(|&place| addresses.lock().unwrap()[place] = Some(endpoint.local_addr()));
+        idle(endpoint, millis(10));
+        let [first, second] = *addresses.lock().unwrap();
+        if job.rank() == 5 {
+            endpoint.connect(second.unwrap()).unwrap();
+            job.send(endpoint, 10, 0, &[1_u8]).unwrap();
+        } else if job.rank() == 10 {
+            assert_eq!(job.receive::<u8>(endpoint, Match::Any, 0).unwrap().1.from, 5);
+            assert_eq!(endpoint.peer_addr(job.peer(endpoint, 5).unwrap()), first);
+        }
+        job.quiesce(endpoint).unwrap();
+    });
+}
+
+#[test]
+fn an_access_to_a_lost_rank_disturbs_none_to_the_rank_that_has_its_peers_place() {
+    use amcell::splitc::Memory;
+    let network = lossy(6);
+    let shared = Arc::clone(&network);
+    let body = move |mut endpoint: Endpoint, job: Job, memory: Memory| {
+        let region = memory.allocate::<u64>(&mut endpoint, 1).unwrap();
+        job.quiesce(&mut endpoint).unwrap();
+        match job.rank() {
+            0 => {
+                endpoint.poll_until(|context| job.check_ranks(context).is_err()).unwrap();
+                idle(&mut endpoint, millis(2000));
+                for _ in 0..2 {
+                    assert_eq!(memory.read(&mut endpoint, region.at(11, 0)).unwrap(), 0);
+                    assert!(memory.read(&mut endpoint, region.at(1, 0)).is_err());
+                }
+            }
+            1 => shared.sleep(millis(100)).map(|()| shared.kill(endpoint.local_addr())).unwrap(),
+            _ => idle(&mut endpoint, millis(10_000)),
+        }
+    };
+    Job::simulate(&network, 32, Memory::install, body).unwrap();
+}
+
+#[test]
+fn a_probe_notices_the_loss_of_its_sender_while_all_others_compute() {
+    run(&lossy(7), 12, |endpoint, job, network| match job.rank() {
+        5 => network.kill(endpoint.local_addr()),
+        10 => {
+            assert!(matches!(job.probe(endpoint, 5, 0), Err(Error::RankLost { rank: 5, .. })));
+            assert!(network.elapsed() < millis(5000));
+        }
+        _ => network.sleep(millis(20_000)).unwrap(),
+    });
+}
