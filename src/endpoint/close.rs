@@ -22,9 +22,9 @@ impl Endpoint {
     /// its channels, and fails if one of them does.
     ///
     /// # Errors
-    /// [`Error::Returned`] with any requests that were not confirmed. [`Error::Disconnected`] if
+    /// [`Returned`](crate::Error::Returned) with any requests that were not confirmed. [`Disconnected`](crate::Error::Disconnected) if
     /// the peer was lost, or left such requests to an [`on_returned`](crate::Builder::on_returned)
-    /// handler. [`Error::TimedOut`], and [`Error::Io`] if the socket is broken.
+    /// handler. [`TimedOut`](crate::Error::TimedOut), and [`Io`](crate::Error::Io) if the socket is broken.
     pub fn close(&mut self, peer: Peer) -> Result<()> {
         let mut all = self.engine.lock().protocol.with_channels(peer);
         all.retain(|&other| other == peer || self.peers.get(other).is_some());
@@ -41,8 +41,8 @@ impl Endpoint {
     /// error in itself: its event has the cause, and its requests are returned as usual.
     ///
     /// # Errors
-    /// [`Error::Returned`] with any requests that were not confirmed, [`Error::TimedOut`], and
-    /// [`Error::Io`] if the socket is broken.
+    /// [`Returned`](crate::Error::Returned) with any requests that were not confirmed, [`TimedOut`](crate::Error::TimedOut), and
+    /// [`Io`](crate::Error::Io) if the socket is broken.
     pub fn close_all(&mut self) -> Result<()> {
         let peers = self.all_peers();
         Closing::new(self, peers, None).wait(self)
