@@ -120,6 +120,11 @@ pub(super) struct Pmix {
 
 impl Pmix {
     pub fn open(deadline: Instant) -> Result<Self> {
+        // A static executable has no table of symbols. It could load the library, but would crash in it.
+        // SAFETY: it only looks a name up.
+        if unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"malloc".as_ptr()) }.is_null() {
+            return Err("PMIX_RANK is set, and a program that is linked statically cannot use PMIx; link it dynamically, or use MPICH's `mpiexec`".into());
+        }
         let functions = Functions::load().map_err(|error| {
             let cause = std::error::Error::source(&error).map_or(error.to_string(), |it| it.to_string());
             format!("PMIX_RANK is set, and {LIBRARY} cannot be loaded ({cause}); install libpmix, or name its folder in LD_LIBRARY_PATH")

@@ -242,6 +242,10 @@ async fn a_client_leaves_a_server_that_polls_and_answers_no_call() {
 
 #[tokio::test]
 async fn a_server_at_two_addresses_serves_a_balancing_client_at_both() {
+    // The portable calls do not say which address a datagram has come to, so there the two connections are one.
+    if !cfg!(target_os = "linux") || std::env::var("AMCELL_UDP").is_ok_and(|it| it == "portable") {
+        return;
+    }
     let server = desk(0, Duration::ZERO).bind("0.0.0.0:0").await.unwrap();
     let at = |host| SocketAddr::from(([127, 0, 0, host], server.local_addr().port()));
     let client = named(vec![at(1), at(2), server.local_addr()]).balance().connect().await.unwrap();
