@@ -10,7 +10,7 @@ use super::error::{Error, Result};
 use super::peers::Greeting;
 use super::resolve;
 use crate::cell::PAYLOAD_BYTES;
-use crate::key::PublicKey;
+use crate::key::{Key, PublicKey};
 use crate::peer::Peer;
 use crate::runtime::SharedEngine;
 use crate::wire::MAX_CHOICES;
@@ -33,7 +33,7 @@ impl Context {
     /// [`Error::Connect`] at the limit of peers, or [`Error::Io`] for an address that cannot be
     /// used.
     pub fn start_connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
-        self.dial(address, self.dialer.server_key, None)
+        self.dial(address, self.dialer.server_key, None, None)
     }
 
     /// As [`start_connect`](Self::start_connect), to a server that must have the public key `server`.
@@ -46,29 +46,33 @@ impl Context {
         address: impl ToSocketAddrs,
         server: PublicKey,
     ) -> Result<Peer> {
-        self.dial(address, Some(server), None)
+        self.dial(address, Some(server), None, None)
     }
 
     /// As [`start_connect`](Self::start_connect), with a request of one cell by which a layer says who is
     /// calling. That is a new connection's first request. On one that the endpoint has already, it goes ahead of all that is
     /// [enqueued](Self::enqueue) later. It never counts in [`requests_sent`](Self::requests_sent).
     ///
+    /// Where each endpoint has a [key](crate::Builder::key) of its own, `key` is that of the one that is called.
+    ///
     /// # Errors
     /// As for `start_connect`.
     pub fn start_connect_with_greeting<T: Pod>(
         &self,
         address: impl ToSocketAddrs,
+        key: Option<Key>,
         id: RequestId<T>,
         args: T,
     ) -> Result<Peer> {
         const { assert!(size_of::<T>() <= PAYLOAD_BYTES, "a greeting has one cell") };
-        self.dial(address, self.dialer.server_key, Some((id.number(), bytes_of(&args).into())))
+        self.dial(address, self.dialer.server_key, key, Some((id.number(), bytes_of(&args).into())))
     }
 
     fn dial(
         &self,
         address: impl ToSocketAddrs,
         server: Option<PublicKey>,
+        key: Option<Key>,
         greeting: Option<Greeting>,
     ) -> Result<Peer> {
         if self.dialer.has_identity != server.is_some() {
@@ -102,7 +106,7 @@ impl Context {
         let (address, now) = (routes[0].remote, engine.read_clock());
         let is_to_self =
             routes.iter().any(|route| is_own(engine.transport.local_addr(), route.remote));
-        let dialed = engine.protocol.dial(now, routes, is_to_self, server);
+        let dialed = engine.protocol.dial(now, routes, is_to_self, server, key.map(Key::into));
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit();
         self.peers.note_dialed(peer, address, self.dialer.max_message_bytes, greeting);

@@ -105,7 +105,7 @@ impl Roster {
     #[cold]
     fn call(&self, context: &Context, rank: usize) -> Result<Peer> {
         let (addresses, ranks) = (self.addresses(rank)?, [self.rank as u32, rank as u32]);
-        let peer = context.start_connect_with_greeting(&addresses[..], INTRODUCE, ranks)?;
+        let peer = context.start_connect_with_greeting(&addresses[..], None, INTRODUCE, ranks)?;
         self.introduce(rank, peer);
         Ok(peer)
     }

@@ -23,8 +23,8 @@ pub fn play(bytes: &[u8]) -> bool {
     };
     let Some(words) = words else { return false };
     words.iter().all(|theirs| {
-        let found = parse::addresses(theirs, &words[rank], &[[10, 0, 0, 1].into()]);
-        found.inspect(|all| assert!((1..=parse::MAX_ADDRESSES).contains(&all.len()))).is_ok()
+        let found = parse::whereabouts(theirs);
+        found.inspect(|(_, _, ips)| assert_eq!(ips.len(), theirs.matches(',').count())).is_ok()
     })
 }
 

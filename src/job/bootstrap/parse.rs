@@ -3,13 +3,10 @@
 //! This file uses only the standard library, so that the fuzzer can include it.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
 
 /// The error says why the job cannot be joined.
 pub(super) type Result<T> = std::result::Result<T, String>;
-
-/// As many addresses as one connection attempt tries.
-pub(super) const MAX_ADDRESSES: usize = 8;
 
 /// The fields of the launcher's answer to the PMI command `name`, if it is a success of the `expected`
 /// kind. Errors never quote a value, which may be the job's key.
@@ -47,34 +44,15 @@ pub(super) fn folder_words(file: &str, size: usize) -> Result<Vec<String>> {
     })
 }
 
-/// The addresses at which to call a rank. A rank's word is its host, a slash, and then its port and addresses
-/// with commas between.
-pub(super) fn addresses(theirs: &str, ours: &str, own_ips: &[IpAddr]) -> Result<Vec<SocketAddr>> {
-    let (host, offer) = theirs.split_once('/').unwrap_or_default();
-    let port = offer.split(',').next().and_then(|port| port.parse().ok());
-    let ips = if ours.split('/').next() == Some(host) {
-        vec![Ipv4Addr::LOCALHOST.into()]
-    } else {
-        // An address that both hosts have, as docker0 does, leads back here.
-        let ips = offer.split(',').filter_map(|part| part.parse().ok());
-        ips.filter(|ip| !own_ips.contains(ip)).take(MAX_ADDRESSES).collect()
+/// A rank's host, port and addresses. Its word has the host in hex, a slash, and then the rest with commas
+/// between.
+pub(super) fn whereabouts(word: &str) -> Result<(u64, u16, Vec<IpAddr>)> {
+    let read = || {
+        let (host, rest) = word.split_once('/')?;
+        let mut parts = rest.split(',');
+        let port = parts.next()?.parse().ok()?;
+        let ips = parts.map(|ip| ip.parse().ok()).collect::<Option<_>>()?;
+        Some((u64::from_str_radix(host, 16).ok()?, port, ips))
     };
-    let port = port.filter(|_| !ips.is_empty());
-    let port = port.ok_or("it has no address of its own; set AMCELL_INTERFACE")?;
-    Ok(ips.into_iter().map(|ip| SocketAddr::new(ip, port)).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn neighbours_use_loopback_and_shared_addresses_are_skipped() {
-        let own_ips = ["172.17.0.1", "10.0.0.1"].map(|ip| ip.parse().unwrap());
-        let chosen =
-            |theirs| format!("{:?}", addresses(theirs, "a/1,172.17.0.1,10.0.0.1", &own_ips));
-        assert_eq!(chosen("a/2,172.17.0.1,10.0.0.1"), "Ok([127.0.0.1:2])");
-        assert_eq!(chosen("b/3,172.17.0.1,10.0.0.2,fd00::2"), "Ok([10.0.0.2:3, [fd00::2]:3])");
-        assert!(chosen("b/3,172.17.0.1").contains("AMCELL_INTERFACE"));
-    }
+    read().ok_or_else(|| format!("{word:?} is no address"))
 }

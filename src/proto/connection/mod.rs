@@ -26,7 +26,7 @@ pub(super) use migration::Move;
 pub(super) use path::{Path, Ring};
 
 use super::Config;
-use super::handshake::Dial;
+use super::handshake::{Dial, Handshake};
 use super::link::{Checked, Link, Rejection};
 use crate::counters::Drops;
 use crate::key::PublicKey;
@@ -103,6 +103,8 @@ pub(super) struct Connection {
     was_dialed: bool,
     /// Who the peer is, or must be.
     identity: Option<Box<PublicKey>>,
+    /// What takes the place of the endpoint's handshake, if this side has called with the callee's own key.
+    own_handshake: Option<Box<Handshake>>,
     /// The Noise message of this side's welcome, until the connection opens.
     welcome: Option<Box<[u8]>>,
     /// When this side first sent its join or its welcome.
@@ -128,6 +130,7 @@ impl Connection {
             is_to_self: false,
             was_dialed: false,
             identity: None,
+            own_handshake: None,
             welcome: None,
             set_up_at: now,
             icmp_grace: config.icmp_grace,

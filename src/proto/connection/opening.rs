@@ -51,6 +51,14 @@ impl Connection {
         self.identity = identity.map(Box::new);
     }
 
+    pub fn own_handshake(&self) -> Option<&Handshake> {
+        self.own_handshake.as_deref()
+    }
+
+    pub fn set_own_handshake(&mut self, handshake: Option<Handshake>) {
+        self.own_handshake = handshake.map(Box::new);
+    }
+
     pub fn welcome(&self) -> Option<&[u8]> {
         self.welcome.as_deref()
     }
@@ -79,6 +87,7 @@ impl Connection {
         random: &mut Random,
     ) {
         let server = self.identity();
+        let handshake = self.own_handshake.as_deref().unwrap_or(handshake);
         let State::Dialing { dial, .. } = &mut self.state else { return };
         // What counts is where traffic will go, and not where the challenge says that it is from.
         let Some(route) = dial.route(challenge.choice) else { return };
@@ -106,10 +115,10 @@ impl Connection {
         theirs: Offer,
         message: &[u8],
     ) -> Option<(Route, Option<Session>)> {
-        // Two calls that cross have two key exchanges. If each side has answered the other's, both
-        // keep the one that the higher ID has begun.
-        let has_answered =
-            self.welcome.is_some() && self.remote_offer.is_some_and(|it| it.id == theirs.id);
+        // Two calls that cross can have two key exchanges, or two keys. If each side has answered the
+        // other's, both keep the one that the higher ID has begun.
+        let calls_differ = self.welcome.is_some() || self.own_handshake.is_some();
+        let has_answered = calls_differ && self.remote_offer.is_some_and(|it| it.id == theirs.id);
         let State::Dialing { dial, .. } = &mut self.state else { return None };
         if has_answered && self.local_offer.id < theirs.id {
             return None;
@@ -192,6 +201,7 @@ impl Connection {
             Vec::from_iter(attempts.map(|(route, it)| (route, it, dial.message_for(it))));
         let retry_at = dial.retry_at();
         for (route, setup, message) in attempts {
+            let handshake = self.own_handshake().unwrap_or(handshake);
             if let Err(fault) = handshake.send(&route, setup, &message, sink, counters) {
                 self.on_fault(now, route.remote, fault);
             }

@@ -10,6 +10,7 @@ use crate::time::{Nanos, SECOND};
 const PERIOD: Nanos = 16 * SECOND;
 
 /// Makes and checks an endpoint's cookies.
+#[derive(Clone)]
 pub(in crate::proto) struct Cookies {
     /// It never leaves the process.
     secret: Secret,

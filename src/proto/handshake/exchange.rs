@@ -15,11 +15,11 @@ const PSK_PURPOSE: &str = "amcell 2 handshake key";
 /// Each try of a welcome costs public-key operations, so a join that is sent allows only this many.
 const TRIES_PER_JOIN: u8 = 4;
 
-/// An endpoint's long-lived secrets.
-pub(super) struct Credentials {
-    /// The shared key has other uses, so Noise gets one that is derived from it.
-    psk: Option<Secret>,
-    identity: Option<Identity>,
+/// The long-lived secrets of one exchange.
+#[derive(Clone, Copy)]
+pub(super) struct Credentials<'a> {
+    pub key: Option<&'a Secret>,
+    pub identity: Option<&'a Identity>,
 }
 
 /// What an exchange has given one side.
@@ -29,11 +29,7 @@ pub(in crate::proto) struct Session {
     pub identity: Option<PublicKey>,
 }
 
-impl Credentials {
-    pub fn new(key: Option<&Secret>, identity: Option<Identity>) -> Self {
-        Self { psk: key.map(|key| Key::from_bytes(key.derive(PSK_PURPOSE, &[])).into()), identity }
-    }
-
+impl Credentials<'_> {
     /// `joining` is the caller's offer.
     fn start(
         &self,
@@ -42,11 +38,13 @@ impl Credentials {
         server: Option<PublicKey>,
         random: &mut Random,
     ) -> Option<Noise> {
+        // The shared key has other uses, so Noise gets one that is derived from it.
+        let psk = self.key.map(|key| Key::from_bytes(key.derive(PSK_PURPOSE, &[])).into());
         Noise::new(Start {
             is_initiator,
             prologue: &[PROLOGUE, &joining.to_bytes()].concat(),
-            psk: self.psk.as_ref(),
-            identity: self.identity.as_ref(),
+            psk: psk.as_ref(),
+            identity: self.identity,
             server,
             ephemeral: Secret::random(random)?,
         })

@@ -25,7 +25,7 @@ use std::net::SocketAddr;
 use super::link::{Keying, Link};
 use super::{Config, Random};
 use crate::counters::Counters;
-use crate::key::{PublicKey, Secret};
+use crate::key::{Identity, PublicKey, Secret};
 use crate::peer::Cause;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
@@ -35,11 +35,12 @@ use exchange::Credentials;
 use policy::agree;
 
 /// What an endpoint needs for the handshakes of all its connections.
+#[derive(Clone)]
 pub(super) struct Handshake {
     pub framing: Framing,
     pub policy: Policy,
     key: Option<Secret>,
-    credentials: Credentials,
+    identity: Option<Identity>,
     epoch_bits: u32,
     cookies: Cookies,
     door: u64,
@@ -82,10 +83,23 @@ pub(super) enum Verdict {
 impl Handshake {
     pub fn new(config: &Config, cookies: Cookies) -> Self {
         let Config { framing, policy, epoch_bits, door, .. } = *config;
-        let credentials = Credentials::new(config.key.as_ref(), config.identity.clone());
+        let identity = config.identity.clone();
         let key = config.key.clone();
         let is_in_group = config.member.is_some();
-        Self { framing, policy, key, credentials, epoch_bits, cookies, door, is_in_group }
+        Self { framing, policy, key, identity, epoch_bits, cookies, door, is_in_group }
+    }
+
+    /// The handshake for a call to an endpoint whose key is not this one's.
+    pub fn with_key(&self, key: Secret) -> Self {
+        Self { key: Some(key), ..self.clone() }
+    }
+
+    pub fn has_key(&self, key: &Secret) -> bool {
+        self.key.as_ref() == Some(key)
+    }
+
+    fn credentials(&self) -> Credentials<'_> {
+        Credentials { key: self.key.as_ref(), identity: self.identity.as_ref() }
     }
 
     /// The link for a connection to which the two sides have brought these offers. An encrypted one
@@ -105,12 +119,12 @@ impl Handshake {
         server: Option<PublicKey>,
         random: &mut Random,
     ) -> Option<Initiator> {
-        self.credentials.initiate(ours, server, random)
+        self.credentials().initiate(ours, server, random)
     }
 
     /// As [`Credentials::respond`].
     pub fn respond(&self, theirs: Offer, message: &[u8], random: &mut Random) -> Option<Responder> {
-        self.credentials.respond(theirs, message, random)
+        self.credentials().respond(theirs, message, random)
     }
 
     /// Judges `cell`, which came from `sender` and reads as `setup`.

@@ -3,6 +3,7 @@
 //! A list of clients is consulted here. A callback is the program's code, so such a caller waits as
 //! an [`Applicant`] until the program's thread has asked it, with the lock released.
 
+use super::Caller;
 use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::proto::Protocol;
@@ -112,7 +113,7 @@ impl Protocol {
             return self.strays.drops.unauthenticated += 1;
         };
         let slot = crossed.unwrap_or_else(|| self.add_connection(now, join.route, ours));
-        self.link(slot, [join.route; 2], join.offer, Some(session));
+        self.link(slot, [join.route; 2], join.offer, Some(session), Caller::They);
         self.mark_dirty(slot).connection.keep_rings(rings, join.offer, sink);
         self.mark_dirty(slot).connection.keep_welcome(message);
         self.repeat_welcome(join, sink);

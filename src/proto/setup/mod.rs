@@ -12,7 +12,7 @@ use super::channel::Channel;
 use super::connection::{Connection, End};
 use super::handshake::{Dial, Join, Session, Verdict};
 use super::recovery::INITIAL_WINDOW;
-use crate::key::PublicKey;
+use crate::key::{PublicKey, Secret};
 use crate::peer::{Cause, Peer};
 use crate::route::{DatagramSink, Route};
 use crate::time::Nanos;
@@ -25,19 +25,33 @@ const MAX_CONNECTIONS_PER_ADDRESS: usize = 4;
 /// Each join and each removal looks at all that its address has.
 pub(super) const MAX_SLOTS_PER_ADDRESS: usize = 256;
 
+/// Whose call a link comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    We,
+    They,
+}
+
 impl Protocol {
     /// Starts connecting to a host by any of `routes`, unless there is a connection already.
-    /// `is_to_self` says that one of the routes leads to this endpoint, and `server` who must answer.
+    /// `is_to_self` says that one of the routes leads to this endpoint, and `server` who must answer. A `key`
+    /// is the callee's, in place of this endpoint's.
     pub fn dial(
         &mut self,
         now: Nanos,
         routes: Vec<Route>,
         is_to_self: bool,
         server: Option<PublicKey>,
+        key: Option<Secret>,
     ) -> Result<Peer, Cause> {
+        let is_for_callee = |&slot: &usize| {
+            let known = self.table.connection(slot).own_handshake();
+            known.is_none_or(|known| key.as_ref().is_some_and(|key| known.has_key(key)))
+        };
         let existing = (routes.iter().flat_map(|route| self.table.live_at(route.remote)))
             .filter(|&slot| !self.table[slot].channel.is_closing())
             .filter(|&slot| self.table.connection(slot).identity() == server)
+            .filter(is_for_callee)
             .max_by_key(|&slot| self.table[slot].channel.peer());
         let slot = match existing {
             Some(slot) => slot,
@@ -52,8 +66,10 @@ impl Protocol {
         if existing.is_none() || self.table.connection(slot).is_accepted() {
             let addresses = routes.iter().map(|route| route.remote).collect();
             self.table.set_addresses(slot, addresses);
+            let handshake = key.map(|key| self.handshake.with_key(key));
             let connection = self.mark_dirty(slot).connection;
             connection.dial(Dial::new(now, routes), is_to_self);
+            connection.set_own_handshake(handshake);
             connection.set_identity(server);
         }
         Ok(peer)
@@ -105,7 +121,12 @@ impl Protocol {
         if let Some(refusal) = self.refuse_stranger(route, setup) {
             return Some(refusal);
         }
-        match self.handshake.judge(now, route.remote, &cells[0], setup) {
+        let answered = match setup {
+            Setup::Challenge { to, .. } | Setup::Welcome { to, .. } => self.table.with_id(to),
+            _ => None,
+        };
+        let own = answered.and_then(|slot| self.table.connection(slot).own_handshake());
+        match own.unwrap_or(&self.handshake).judge(now, route.remote, &cells[0], setup) {
             Verdict::Respond(response) => return Some(response),
             Verdict::Unauthenticated(response) => {
                 self.strays.drops.unauthenticated += 1;
@@ -122,6 +143,10 @@ impl Protocol {
                     None => self.on_malformed(),
                 }
             }
+            // This side's own call has opened the connection, and a welcome would give it another key.
+            Verdict::Join { offer, .. }
+                if (self.table.linked_to(offer))
+                    .is_some_and(|known| known.is_open() && known.own_handshake().is_some()) => {}
             Verdict::Join { offer, choice } => {
                 return Some(match self.on_join(now, route, offer) {
                     Some(ours) => Setup::Welcome { to: offer.id, offer: ours.answering(offer) },
@@ -140,7 +165,7 @@ impl Protocol {
                 let (called, session) =
                     connection.on_welcome(offer, &message.unwrap_or_default())?;
                 let routes = [Route { remote: called.remote, ..route }, route];
-                self.link(slot, routes, offer.with_rings(false), session);
+                self.link(slot, routes, offer.with_rings(false), session, Caller::We);
                 if offer.features.has_rings() {
                     self.table.channel_mut(slot).connection.use_called_rings();
                 }
@@ -210,7 +235,7 @@ impl Protocol {
         }
         let (crossed, ours) = self.place_for(route, None)?;
         let slot = crossed.unwrap_or_else(|| self.add_connection(now, route, ours));
-        self.link(slot, [route; 2], theirs, None);
+        self.link(slot, [route; 2], theirs, None, Caller::They);
         Some(self.mark_dirty(slot).connection.local_offer())
     }
 
@@ -240,6 +265,7 @@ impl Protocol {
         routes: [Route; 2],
         theirs: Offer,
         session: Option<Session>,
+        caller: Caller,
     ) {
         self.table.set_remote_id(slot, theirs.id);
         let connection = self.table.channel_mut(slot).connection;
@@ -250,7 +276,9 @@ impl Protocol {
             let is_own_peer = connection.is_to_self() && ours.id == theirs.id;
             if is_own_peer { [outgoing.clone(), outgoing] } else { [outgoing, incoming] }
         });
-        connection.set_link(self.handshake.negotiate(ours, theirs, secrets), routes, theirs);
+        let own = connection.own_handshake().filter(|_| caller == Caller::We);
+        let link = own.unwrap_or(&self.handshake).negotiate(ours, theirs, secrets);
+        connection.set_link(link, routes, theirs);
     }
 
     /// Opens a connection whose peer has shown that it holds our ID.

@@ -84,7 +84,7 @@ impl Side {
     }
 
     fn dial(&mut self, now: Nanos) -> Peer {
-        self.protocol.dial(now, vec![Route::to(remote())], false, None).unwrap()
+        self.protocol.dial(now, vec![Route::to(remote())], false, None, None).unwrap()
     }
 
     fn connection(&mut self) -> ChannelMut<'_> {

@@ -47,7 +47,7 @@ fn connect(have_rings: [bool; 2]) -> ([(Protocol, Neighbourly); 2], u64) {
         let protocol = Side::new(config.clone(), 100 * (side as u64 + 1)..).protocol;
         (protocol, Neighbourly { has_rings: have_rings[side], ..Neighbourly::default() })
     });
-    sides[0].0.dial(0, vec![Route::to(remote())], false, None).unwrap();
+    sides[0].0.dial(0, vec![Route::to(remote())], false, None, None).unwrap();
     let mut id = 0;
     for from in [0, 1, 0, 1, 0] {
         let (sender, sink) = &mut sides[from];

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use amcell::{Builder, Endpoint, Peer, RequestId};
+use amcell::{Builder, Endpoint, Key, Peer, RequestId};
 
 use crate::modes::Mode;
 use crate::rig::{ECHO, Log, NOTE, PATIENCE, Rig, logging, millis};
@@ -48,6 +48,38 @@ fn calls_that_cross_in_any_order_become_one_connection_even_if_a_side_has_no_doo
             assert!(endpoint[endpoint.find_state::<Log>().unwrap()].echoes == [&message[..]]);
             assert!(endpoint.peers().eq([peer]));
             assert!(endpoint.uses_shared_memory(peer) || !has_doors[1]);
+        }
+    }
+}
+
+/// The order of the polls decides whose call is answered first, and so whose key the connection gets.
+#[test]
+fn calls_that_cross_with_each_others_keys_become_one_connection() {
+    for seed in 0..120 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let keys = [1, 2].map(|byte| Key::from_bytes([byte; 32]));
+        let mut both = [0, 1].map(|side| {
+            let mut builder = logging().0;
+            builder.key(keys[side].clone()).encrypt(seed % 2 == 0).shared_memory(seed % 3 != 0);
+            builder.bind("127.0.0.1:0").unwrap()
+        });
+        let peers = [0, 1].map(|side| {
+            for _ in 0..rng.usize(..4) {
+                both[rng.usize(..2)].poll().unwrap();
+            }
+            let (address, key) = (both[1 - side].local_addr(), Some(keys[1 - side].clone()));
+            let peer = both[side].start_connect_with_greeting(address, key, NOTE, 7).unwrap();
+            both[side].try_request(peer, ECHO, b"hello").unwrap();
+            peer
+        });
+        let started = Instant::now();
+        while (0..2).any(|side| both[side].unconfirmed(peers[side]) > 0) {
+            assert!(started.elapsed() < PATIENCE, "seed {seed}");
+            both[rng.usize(..2)].poll().unwrap();
+        }
+        for (endpoint, peer) in both.iter().zip(peers) {
+            assert!(endpoint[endpoint.find_state::<Log>().unwrap()].echoes == [b"hello"]);
+            assert!(endpoint.peers().eq([peer]));
         }
     }
 }

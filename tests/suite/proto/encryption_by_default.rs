@@ -91,6 +91,31 @@ fn calls_that_cross_between_hosts_make_one_encrypted_connection() {
     }
 }
 
+#[test]
+fn endpoints_with_keys_of_their_own_admit_only_callers_that_have_those() {
+    for seed in crate::rig::seeds(0..100) {
+        let rig = Rig::simulated(seed, Faults::hostile());
+        let key = |side: usize| Key::from_bytes([side as u8; 32]);
+        let ends = [0, 1, 2].map(|side| {
+            let mut builder = logging().0;
+            builder.key(key(side)).encrypt(seed % 2 == 0);
+            builder.bind_simulated(rig.network(), format!("10.0.0.{}:1", side + 1)).unwrap()
+        });
+        let call = |side: usize, to: usize, key| {
+            ends[side]
+                .start_connect_with_greeting(ends[to].local_addr(), Some(key), NOTE, 1)
+                .unwrap()
+        };
+        let peers = [call(0, 1, key(1)), call(1, 0, key(0)), call(2, 0, key(1))];
+        let [other, mut ours, mut stranger] = ends;
+        let other = rig.serve(other);
+        ours.request(peers[1], NOTE, 2).and_then(|()| ours.wait_handled(peers[1])).unwrap();
+        let refused = stranger.wait().keep_returned().on(peers[2]).until(|_| false);
+        assert!(matches!(refused, Err(amcell::Error::Disconnected { cause: Cause::WrongKey, .. })));
+        assert!(other.stop().peers().eq([peers[0]]));
+    }
+}
+
 /// A hello or a challenge with no features is that of a build without encryption, or of a 0.2 with no key.
 #[test]
 fn a_peer_that_cannot_encrypt_is_refused_with_the_cure() {
