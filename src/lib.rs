@@ -34,6 +34,7 @@
 //! - [`rpc`], [`job`] and [`splitc`] are layers on that API: remote calls, parallel jobs with
 //!   collectives, and global memory. They can share one endpoint.
 //! - [`publish`] sends each message to many subscribers, of which none holds up the others.
+//! - [`transfer`] has long transfers and matching by tag, for those who build a layer.
 //! - [`sim`] is a seeded faulty network for tests.
 //! - [`cell`] is the 53-byte unit that everything travels in.
 
@@ -63,7 +64,7 @@ pub mod sim;
 pub mod splitc;
 mod thread;
 mod time;
-mod transfer;
+pub mod transfer;
 mod unwind;
 mod wire;
 

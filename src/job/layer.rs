@@ -7,9 +7,9 @@ use super::collective::{ABORT, AGREE, Header, PIECE, Teams};
 use super::error::{Error, Result};
 use super::loss::{self, LOST};
 use super::roster::{INTRODUCE, Owner, Roster};
-use super::tagged::{CREDIT, Envelope, OFFER, SHORT, Senders, Tagged};
+use super::tagged::{Envelope, Senders, Tagged, Wanted};
 use super::watch::{ANSWER, ASK, View, Watch};
-use crate::transfer::{self, Pattern, Transfers};
+use crate::transfer::{self, MAIL, Transfers};
 use crate::{Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
 
 /// In an abort, this stands for all tagged messages and transfers in place of a team.
@@ -70,14 +70,13 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         }
     });
 
-    for id in [SHORT, OFFER, CREDIT] {
+    for id in MAIL {
         builder.on_request_with(
             id,
             key,
             move |Layer { roster, tagged, .. }, mut request, bytes| {
-                if let Some(rank) = roster.rank_of(request.peer()) {
-                    tagged.on_request((roster, &mut request), rank, (id, bytes));
-                }
+                let peer = request.peer();
+                tagged.on_request((roster, &mut request), peer, (id, bytes));
                 if bytes.len() <= MAX_DEFERRED_BYTES {
                     request.confirm_later();
                 }
@@ -189,8 +188,7 @@ impl Layer {
         let is_among =
             |ids: &[RequestId<[u8]>]| ids.iter().any(|id| id.number() == returned.handler());
         let is_collective = is_among(&[AGREE, PIECE]);
-        let is_tagged =
-            is_among(&[SHORT, OFFER, CREDIT]) || transfer::has_handler(returned.handler());
+        let is_tagged = is_among(&MAIL) || transfer::has_handler(returned.handler());
         let team = Header::of(returned.bytes()).filter(|_| is_collective).map(|it| it.team);
         // The loss of a rank has its own event. Any other refusal leaves a gap that nothing fills, even
         // if the call that sent the message has returned.
@@ -223,20 +221,13 @@ impl Layer {
         lost.map_or(Ok(()), |&(rank, cause)| Err(Error::RankLost { rank, cause }))
     }
 
-    /// Describes the first waiting message that matches `pattern`. `from` is the job rank of the pattern's
-    /// sender. Fails if no message waits and a sender has gone.
-    pub fn probe(
-        &self,
-        context: &Context,
-        from: Option<usize>,
-        pattern: Pattern,
-    ) -> Result<Option<Envelope>> {
+    /// Describes the first waiting message that is `wanted`. Fails if none waits and a sender has gone.
+    pub fn probe(&mut self, context: &Context, wanted: Wanted) -> Result<Option<Envelope>> {
         self.tagged.check()?;
-        match self.tagged.probe(pattern) {
+        match self.tagged.probe(&self.roster, wanted) {
             None => {
-                from.map(|rank| self.roster.peer(context, rank)).transpose()?;
-                Self::check_senders(&self.roster, &self.teams, Senders::new(from, pattern.team))
-                    .map(|()| None)
+                wanted.rank.map(|rank| self.roster.peer(context, rank)).transpose()?;
+                Self::check_senders(&self.roster, &self.teams, wanted.senders()).map(|()| None)
             }
             found => Ok(found),
         }

@@ -31,6 +31,12 @@ pub(super) enum Owner {
     Tagged(u64),
 }
 
+impl From<u64> for Owner {
+    fn from(id: u64) -> Self {
+        Self::Tagged(id)
+    }
+}
+
 /// A rank that this one has called, or has been called by.
 pub(super) struct Contact {
     /// The connection that this rank's requests go on.
@@ -50,7 +56,8 @@ pub(super) struct Roster {
     look_up: Option<LookUp>,
     /// By rank.
     contacts: Box<[OnceCell<Box<Contact>>]>,
-    contacts_made: Cell<usize>,
+    /// The ranks of the contacts, by their numbers.
+    contacted: RefCell<Vec<usize>>,
     /// By [`Peer::index`].
     ranks: RefCell<Vec<Option<(Peer, usize)>>>,
     /// For each rank, the number of its host. Hosts are numbered in the order of their first ranks.
@@ -87,6 +94,12 @@ impl Roster {
         Some(self.contacts.get(rank)?.get()?)
     }
 
+    /// The rank of the contact with this number.
+    #[inline]
+    pub fn rank_of_contact(&self, number: usize) -> usize {
+        self.contacted.borrow()[number]
+    }
+
     pub fn addresses(&self, rank: usize) -> Result<Vec<SocketAddr>> {
         let look_up = self.look_up.as_ref().filter(|_| rank < self.size());
         let unknown = |why| std::io::Error::other(format!("cannot find rank {rank}: {why}"));
@@ -116,7 +129,8 @@ impl Roster {
             return;
         };
         let new = || {
-            let number = self.contacts_made.replace(self.contacts_made.get() + 1);
+            let number = self.contacted.borrow().len();
+            self.contacted.borrow_mut().push(rank);
             Box::new(Contact { peer, incoming: peer.into(), number, has_ended: false.into() })
         };
         let contact = slot.get_or_init(new);

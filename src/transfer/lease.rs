@@ -13,8 +13,9 @@ use crate::Borrowed;
 use crate::unwind::lock;
 
 /// How a transfer has ended.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The receiver has the bytes.
     Done,
     /// The receiver does not want the bytes.
     Declined,

@@ -1,102 +1,96 @@
 //! Finding the first receive for a message, and the first message for a receive.
+//!
+//! Patterns of one *shape* leave the same things open, so a message fits just one pattern of each shape. An
+//! index by pattern therefore takes one look-up for each shape that is in use, and MPI has four.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 
 use super::offer::Offer;
 use super::small_map::SmallMap;
+use crate::Peer;
 
-/// What starts a message or its offer.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Label {
-    pub team: u64,
-    pub from: u32,
-    pub tag: u32,
-    pub element: u32,
-    pub element_bytes: u32,
+/// So few waiting messages are searched in order.
+const MAX_UNINDEXED_MESSAGES: usize = 16;
+/// Each index of waiting messages takes memory, so patterns of further shapes are searched for in order too.
+const MAX_INDEXED_SHAPES: usize = 4;
+
+/// What starts a layer's message. With up to 28 bytes, an offer takes one cell.
+pub trait Label: Pod + Send {
+    /// What a receive must name exactly, such as a team.
+    fn group(&self) -> u64;
+
+    /// What a receive may name in part.
+    fn tag(&self) -> u64;
 }
 
-/// The messages that a receive takes. `None` stands for any.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Pattern {
-    pub team: u64,
-    pub from: Option<u32>,
-    pub tag: Option<u32>,
+/// The messages that a receive takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pattern {
+    /// The [group](Label::group) of their labels.
+    pub group: u64,
+    /// Their [sender](Message::sender), or `None` for any.
+    pub sender: Option<usize>,
+    /// Their [tag](Label::tag).
+    pub tag: u64,
+    /// The bits of the tag that do not matter.
+    pub ignored: u64,
 }
+
+/// Whether a pattern names a sender, and which bits it ignores.
+type Shape = (bool, u64);
 
 impl Pattern {
     #[inline]
-    fn takes(self, label: Label) -> bool {
-        self.team == label.team
-            && self.from.is_none_or(|from| from == label.from)
-            && self.tag.is_none_or(|tag| tag == label.tag)
+    fn shape(self) -> Shape {
+        (self.sender.is_some(), self.ignored)
+    }
+
+    /// The form in which it equals every pattern that takes the same messages.
+    #[inline]
+    fn normalized(self) -> Self {
+        Self { tag: self.tag & !self.ignored, ..self }
+    }
+
+    #[inline]
+    fn takes<L: Label, B>(self, message: &Message<L, B>) -> bool {
+        self.normalized() == message.pattern(self.shape())
     }
 }
 
-impl Label {
-    /// All the patterns that take it.
-    #[inline]
-    fn patterns(self) -> [Pattern; 4] {
-        let (team, from, tag) = (self.team, Some(self.from), Some(self.tag));
-        [(from, tag), (from, None), (None, tag), (None, None)].map(|(from, tag)| Pattern {
-            team,
-            from,
-            tag,
-        })
-    }
+/// A message that has come. `B` holds the bytes of a short one.
+#[derive(Debug)]
+pub struct Message<L, B = Vec<u8>> {
+    /// What its sender has said of it.
+    pub label: L,
+    /// Its sender's number in the layer.
+    pub sender: usize,
+    /// The connection that it has come by.
+    pub peer: Peer,
+    pub(super) content: Content<B>,
 }
 
-/// The serial numbers of receives or of messages, by pattern and then oldest first.
-#[derive(Default)]
-pub(crate) struct Index(SmallMap<(Pattern, u64), ()>);
-
-impl Index {
-    #[inline]
-    pub fn insert(&mut self, pattern: Pattern, serial: u64) {
-        self.0.insert((pattern, serial), ());
-    }
-
-    #[inline]
-    pub fn remove(&mut self, pattern: Pattern, serial: u64) {
-        let removed = self.0.remove(&(pattern, serial));
-        debug_assert!(removed.is_some(), "it was in the index");
-    }
-
-    #[inline]
-    fn first(&self, pattern: Pattern) -> Option<u64> {
-        self.0.first_key_from((pattern, 0)).filter(|it| it.0 == pattern).map(|it| it.1)
-    }
-
-    /// Takes out the oldest entry whose pattern matches `label`.
-    #[inline]
-    pub fn take_first_for(&mut self, label: Label) -> Option<u64> {
-        if self.0.is_inline() {
-            return self.0.remove_inline_if(|key| key.0.takes(label)).map(|key| key.1);
-        }
-        let (serial, pattern) =
-            label.patterns().into_iter().filter_map(|it| Some((self.first(it)?, it))).min()?;
-        self.remove(pattern, serial);
-        Some(serial)
-    }
-}
-
-/// A message, and its sender's number in the layer. `B` holds the bytes of a short one.
-pub(crate) struct Message<B> {
-    pub label: Label,
-    pub rank: usize,
-    pub content: Content<B>,
-}
-
-pub(crate) enum Content<B> {
+#[derive(Debug)]
+pub(super) enum Content<B> {
     Short(B),
     Offer(Offer),
 }
 
-impl<B: AsRef<[u8]>> Message<B> {
+impl<L: Label, B> Message<L, B> {
+    /// The pattern of this `shape` that takes it.
     #[inline]
-    pub fn bytes(&self) -> usize {
+    fn pattern(&self, (has_sender, ignored): Shape) -> Pattern {
+        let (group, tag) = (self.label.group(), self.label.tag() & !ignored);
+        Pattern { group, sender: has_sender.then_some(self.sender), tag, ignored }
+    }
+
+    /// How many bytes it has.
+    #[inline]
+    pub fn bytes(&self) -> usize
+    where
+        B: AsRef<[u8]>,
+    {
         match &self.content {
             Content::Short(bytes) => bytes.as_ref().len(),
             Content::Offer(offer) => offer.bytes,
@@ -104,40 +98,174 @@ impl<B: AsRef<[u8]>> Message<B> {
     }
 }
 
-/// The messages that have come before their receives.
+/// The IDs of the receives that wait for a message.
 #[derive(Default)]
-pub(crate) struct Unexpected {
-    messages: BTreeMap<u64, Message<Vec<u8>>>,
-    index: Index,
-    arrivals: u64,
+pub(super) struct Posted {
+    ids: SmallMap<(Pattern, u64), ()>,
+    /// How many of them have each shape.
+    shapes: SmallMap<Shape, usize>,
 }
 
-impl Unexpected {
-    pub fn push(&mut self, Message { label, rank, content }: Message<&[u8]>) {
+impl Posted {
+    #[inline]
+    pub fn insert(&mut self, pattern: Pattern, id: u64) {
+        self.ids.insert((pattern.normalized(), id), ());
+        *self.shapes.get_or_insert_with(pattern.shape(), || 0) += 1;
+    }
+
+    #[inline]
+    pub fn remove(&mut self, pattern: Pattern, id: u64) {
+        let removed = self.ids.remove(&(pattern.normalized(), id));
+        debug_assert!(removed.is_some(), "it was in the index");
+        match self.shapes.get_mut(&pattern.shape()) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.shapes.remove(&pattern.shape()),
+        }
+    }
+
+    /// The oldest that takes `message`.
+    #[inline]
+    pub fn first_for<L: Label, B>(&self, message: &Message<L, B>) -> Option<u64> {
+        if self.ids.is_inline() {
+            let (&(pattern, id), ()) = self.ids.inline()?;
+            return pattern.takes(message).then_some(id);
+        }
+        let first_of = |(&shape, _)| {
+            let wanted = message.pattern(shape);
+            let (pattern, id) = self.ids.first_key_from((wanted, 0))?;
+            (pattern == wanted).then_some(id)
+        };
+        self.shapes.iter().filter_map(first_of).min()
+    }
+}
+
+/// The messages that have come before their receives, by their serial numbers.
+pub(super) struct Unexpected<L> {
+    messages: BTreeMap<u64, Message<L>>,
+    arrivals: u64,
+    /// Each message is there under its pattern of each of the `shapes`.
+    index: BTreeSet<(Pattern, u64)>,
+    shapes: Vec<Shape>,
+}
+
+impl<L> Default for Unexpected<L> {
+    fn default() -> Self {
+        Self { messages: BTreeMap::new(), arrivals: 0, index: BTreeSet::new(), shapes: Vec::new() }
+    }
+}
+
+impl<L: Label> Unexpected<L> {
+    pub fn push(&mut self, Message { label, sender, peer, content }: Message<L, &[u8]>) {
         let content = match content {
             Content::Short(bytes) => Content::Short(bytes.to_vec()),
             Content::Offer(offer) => Content::Offer(offer),
         };
+        let message = Message { label, sender, peer, content };
         self.arrivals += 1;
-        self.messages.insert(self.arrivals, Message { label, rank, content });
-        label.patterns().into_iter().for_each(|it| self.index.insert(it, self.arrivals));
+        self.index.extend(self.shapes.iter().map(|&shape| (message.pattern(shape), self.arrivals)));
+        self.messages.insert(self.arrivals, message);
+    }
+
+    /// The serial number of the oldest that `pattern` takes.
+    #[inline]
+    fn find(&mut self, pattern: Pattern) -> Option<u64> {
+        let (&oldest, message) = self.messages.first_key_value()?;
+        if pattern.takes(message) { Some(oldest) } else { self.search(pattern) }
+    }
+
+    fn search(&mut self, pattern: Pattern) -> Option<u64> {
+        let shape = pattern.shape();
+        if !self.shapes.contains(&shape) {
+            let mut messages = self.messages.iter();
+            if messages.len() <= MAX_UNINDEXED_MESSAGES || self.shapes.len() == MAX_INDEXED_SHAPES {
+                return messages.find(|(_, it)| pattern.takes(it)).map(|(&serial, _)| serial);
+            }
+            self.index.extend(messages.map(|(&serial, message)| (message.pattern(shape), serial)));
+            self.shapes.push(shape);
+        }
+        let wanted = pattern.normalized();
+        self.index.range((wanted, 0)..=(wanted, u64::MAX)).next().map(|&(_, serial)| serial)
     }
 
     #[inline]
-    pub fn first(&self, pattern: Pattern) -> Option<&Message<Vec<u8>>> {
-        self.messages.get(&self.index.first(pattern)?)
+    pub fn first(&mut self, pattern: Pattern) -> Option<&Message<L>> {
+        self.find(pattern).map(|serial| &self.messages[&serial])
     }
 
     /// All of them, oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = &Message<Vec<u8>>> {
+    pub fn iter(&self) -> impl Iterator<Item = &Message<L>> {
         self.messages.values()
     }
 
     #[inline]
-    pub fn take_first(&mut self, pattern: Pattern) -> Option<Message<Vec<u8>>> {
-        let serial = self.index.first(pattern)?;
+    pub fn take_first(&mut self, pattern: Pattern) -> Option<Message<L>> {
+        let serial = self.find(pattern)?;
         let message = self.messages.remove(&serial).expect("the index has only waiting messages");
-        message.label.patterns().into_iter().for_each(|it| self.index.remove(it, serial));
+        for &shape in &self.shapes {
+            self.index.remove(&(message.pattern(shape), serial));
+        }
+        if self.messages.is_empty() {
+            debug_assert!(self.index.is_empty());
+            self.shapes.clear();
+        }
         Some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Label for [u64; 3] {
+        fn group(&self) -> u64 {
+            self[0]
+        }
+
+        fn tag(&self) -> u64 {
+            self[1]
+        }
+    }
+
+    #[test]
+    fn any_masks_match_as_a_search_in_order_does() {
+        let peer = Peer::new(Default::default(), 0);
+        for seed in 0..200 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+            let (mut receives, mut messages) = (Vec::new(), Vec::new());
+            let fits = |it: Pattern, ([group, tag, _], sender): ([u64; 3], usize)| {
+                it.group == group
+                    && it.sender.is_none_or(|wanted| wanted == sender)
+                    && (it.tag ^ tag) & !it.ignored == 0
+            };
+            for id in 0..600 {
+                let (group, tag, sender) = (rng.u64(..2), rng.u64(..16), rng.usize(..3));
+                // Messages and receives take turns to pile up.
+                if rng.u64(..10) < [2, 8][(id / 150 % 2) as usize] {
+                    let label = [group, tag, id];
+                    let message = Message { label, sender, peer, content: Content::Short(&[][..]) };
+                    let at = receives.iter().position(|&(it, _)| fits(it, (label, sender)));
+                    let taker = at.map(|at| receives.remove(at));
+                    assert_eq!(posted.first_for(&message), taker.map(|(_, id)| id));
+                    match taker {
+                        Some((pattern, id)) => posted.remove(pattern, id),
+                        None => {
+                            messages.push((label, sender));
+                            unexpected.push(message);
+                        }
+                    }
+                } else {
+                    let (sender, ignored) = (rng.bool().then_some(sender), rng.u64(..=seed % 16));
+                    let pattern = Pattern { group, sender, tag, ignored };
+                    let at = messages.iter().position(|&message| fits(pattern, message));
+                    let taken = unexpected.take_first(pattern).map(|it| (it.label, it.sender));
+                    assert_eq!(taken, at.map(|at| messages.remove(at)));
+                    if taken.is_none() {
+                        receives.push((pattern, id));
+                        posted.insert(pattern, id);
+                    }
+                }
+            }
+        }
     }
 }

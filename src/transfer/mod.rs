@@ -1,16 +1,16 @@
-//! Moving long blocks of bytes from a sender's own memory to their final place at a peer.
+//! Long transfers and tagged messages, for layers. Jobs and the libfabric provider are built on them.
 //!
-//! The sender makes an [`Offer`], which the layer above carries to the receiver in a message of its own.
-//! Nothing more moves until the receiver has a place for the bytes. A neighbour then reads them straight
-//! from the sender's process, if the system allows that. Any other receiver accepts the offer, and the bytes
-//! follow as requests that land in that place.
+//! A transfer moves a block of bytes from a sender's own memory to its final place at a peer. The sender makes
+//! an offer, and nothing more moves until the receiver has a place for the bytes. A neighbour then reads them
+//! straight from the sender's process, if the system allows that. Any other receiver accepts the offer, and
+//! the bytes follow as requests that land in that place. Either end can cancel at any time.
 //!
-//! Each end has a [`Lease`] on its memory, which gives the outcome. Dropping it cancels the transfer.
-//!
-//! A layer whose receives choose their messages by sender and tag pairs them up with [`matching`].
+//! A layer keeps its [`Transfers`] and a [`Mailbox`] in its state, and calls [`install`]. The mailbox pairs
+//! messages with the receives that choose them by sender and tag.
 
 mod direct;
 mod lease;
+mod mailbox;
 mod matching;
 mod offer;
 mod receiving;
@@ -18,9 +18,14 @@ mod sending;
 mod small_map;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
 
-pub(crate) use lease::{Lease, Memory, Outcome};
-pub(crate) use matching::{Content, Index, Label, Message, Pattern, Unexpected};
+use bytemuck::{Pod, Zeroable, bytes_of};
+
+pub use lease::Outcome;
+pub(crate) use lease::{Lease, Memory};
+pub use mailbox::{Buffer, MAIL, Mailbox};
+pub use matching::{Label, Message, Pattern};
 pub(crate) use offer::Offer;
 pub(crate) use small_map::SmallMap;
 
@@ -28,8 +33,17 @@ use sending::Outgoing;
 
 use crate::{Body, Builder, Context, Event, Failure, Peer, RequestId, State};
 
-/// An offer's ID, and what its receiver has decided.
-const VERDICT: RequestId<[u32; 2]> = RequestId::named("amcell.transfer.verdict");
+/// What the receiver of an offer has decided.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Verdict {
+    id: u32,
+    kind: u32,
+    /// How many of the bytes it wants, if it accepts.
+    bytes: u64,
+}
+
+const VERDICT: RequestId<Verdict> = RequestId::named("amcell.transfer.verdict");
 const ACCEPTED: u32 = 0;
 const TAKEN: u32 = 1;
 const DECLINED: u32 = 2;
@@ -42,7 +56,7 @@ const PIECE_BYTES: usize = 256_000;
 const MIN_SWEEP: usize = 64;
 
 /// The transfers of one layer. `O` says whom each belongs to there.
-pub(crate) struct Transfers<O> {
+pub struct Transfers<O> {
     /// The offers that have had no verdict, by their IDs.
     offered: BTreeMap<u32, End<O>>,
     last_id: u32,
@@ -72,6 +86,14 @@ struct Progress<O> {
     /// It is `None` for an offer that was accepted after it had been cancelled.
     end: Option<End<O>>,
     moved: usize,
+    /// How many bytes are to move in all.
+    bytes: usize,
+}
+
+impl<O> fmt::Debug for Transfers<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfers").finish_non_exhaustive()
+    }
 }
 
 impl<O> Default for Transfers<O> {
@@ -100,21 +122,23 @@ impl<O> End<O> {
 }
 
 /// The state of a layer that has transfers.
-pub(crate) trait Host: Send + 'static {
+pub trait Host: Send + 'static {
+    /// What a transfer belongs to.
     type Owner;
 
+    /// The layer's transfers.
     fn transfers(&mut self) -> &mut Transfers<Self::Owner>;
 
-    /// Is called when a transfer's lease has got its outcome.
+    /// Is called when a transfer has ended, unless this end has cancelled it.
     fn on_ended(&mut self, context: &mut Context, owner: Self::Owner);
 }
 
-/// Adds the handlers. The layer must itself see to [refused requests](Transfers::fail), as it has to tell the
-/// peer of those.
-pub(crate) fn install<H: Host>(builder: &mut Builder, key: State<H>) {
-    builder.on_request_with(VERDICT, key, |host, mut request, [id, verdict]| {
+/// Adds the handlers, which one layer of an endpoint can have. The layer must itself see to requests that are
+/// refused, as it has to tell the peer of those. One way is to disconnect it.
+pub fn install<H: Host>(builder: &mut Builder, key: State<H>) {
+    builder.on_request_with(VERDICT, key, |host, mut request, verdict| {
         let peer = request.peer();
-        host.transfers().on_verdict(&mut request, peer, id, verdict);
+        host.transfers().on_verdict(&mut request, peer, verdict);
         announce(host, &mut request);
         request.confirm_later();
     });
@@ -160,14 +184,15 @@ pub(crate) fn has_handler(handler: u32) -> bool {
     handler == VERDICT.number() || handler == DATA.number()
 }
 
-fn send_verdict(context: &mut Context, peer: Peer, offer: Offer, verdict: u32) {
+fn send_verdict(context: &mut Context, peer: Peer, offer: Offer, kind: u32, bytes: usize) {
+    let verdict = Verdict { id: offer.id, kind, bytes: bytes as u64 };
     // A peer that has gone has its own event.
-    _ = context.enqueue(peer, VERDICT, [bytemuck::bytes_of(&[offer.id, verdict])]);
+    _ = context.enqueue(peer, VERDICT, [bytes_of(&verdict)]);
 }
 
 /// Tells `peer` that its offer will never be fetched.
 pub(crate) fn decline(context: &mut Context, peer: Peer, offer: Offer) {
-    send_verdict(context, peer, offer, DECLINED);
+    send_verdict(context, peer, offer, DECLINED, 0);
 }
 
 impl<O> Transfers<O> {
@@ -195,7 +220,7 @@ impl<O> Transfers<O> {
 
     /// Fails all transfers, now and later. That is due at both ends once one of their requests has been
     /// refused, as later pieces could land in the wrong place.
-    pub fn fail(&mut self, context: &mut Context) {
+    pub(crate) fn fail(&mut self, context: &mut Context) {
         self.is_broken = true;
         self.fail_with(context, |_| true);
     }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned, try_pod_read_unaligned};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Offer {
     pub(super) id: u32,
     pub bytes: usize,
@@ -10,7 +10,7 @@ pub(crate) struct Offer {
 }
 
 /// Where a neighbour finds the bytes.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Source {
     pub process: u64,

@@ -7,8 +7,8 @@ use super::{
 use crate::{Context, Peer};
 
 impl<O> Transfers<O> {
-    /// Starts filling `memory` with the bytes that `peer` has offered, which must be as many.
-    pub fn fetch(
+    /// Starts filling `memory` with the bytes that `peer` has offered, which must be at least as many.
+    pub(crate) fn fetch(
         &mut self,
         context: &mut Context,
         peer: Peer,
@@ -16,12 +16,12 @@ impl<O> Transfers<O> {
         memory: Memory,
         owner: O,
     ) {
-        debug_assert_eq!(memory.len(), offer.bytes);
+        debug_assert!(memory.len() <= offer.bytes);
         let end = End { peer, memory, owner };
         if self.is_broken {
             self.finish_soon(context, end, Outcome::Failed);
-        } else if offer.bytes == 0 {
-            send_verdict(context, peer, offer, TAKEN);
+        } else if end.memory.len() == 0 {
+            send_verdict(context, peer, offer, TAKEN, 0);
             self.finish_soon(context, end, Outcome::Done);
         } else if offer.source.is_some()
             && context.uses_shared_memory(peer)
@@ -39,7 +39,7 @@ impl<O> Transfers<O> {
         let source = offer.source.expect("only an offer with a source is read");
         match end.memory.place().map(|place| direct::read(source, place)) {
             Some(true) => {
-                send_verdict(context, end.peer, offer, TAKEN);
+                send_verdict(context, end.peer, offer, TAKEN, 0);
                 end.finish(Outcome::Done, &mut self.ended);
             }
             Some(false) => {
@@ -54,14 +54,19 @@ impl<O> Transfers<O> {
         if context.check_peer(end.peer).is_err() {
             return self.finish_soon(context, end, Outcome::Failed);
         }
-        send_verdict(context, end.peer, offer, ACCEPTED);
-        self.incoming.entry(end.peer).or_default().push_back(Progress { end: Some(end), moved: 0 });
+        let (peer, bytes) = (end.peer, end.memory.len());
+        send_verdict(context, peer, offer, ACCEPTED, bytes);
+        self.incoming.entry(peer).or_default().push_back(Progress {
+            end: Some(end),
+            moved: 0,
+            bytes,
+        });
     }
 
     /// Where the next piece from `peer` goes.
     #[inline]
     pub(super) fn place(&mut self, peer: Peer) -> Option<&mut [u8]> {
-        let Progress { end, moved } = self.incoming.get_mut(&peer)?.front_mut()?;
+        let Progress { end, moved, .. } = self.incoming.get_mut(&peer)?.front_mut()?;
         let memory = &mut end.as_mut()?.memory;
         let left = memory.len() - *moved;
         if let Some(place) = memory.place() {
@@ -74,7 +79,7 @@ impl<O> Transfers<O> {
 
     pub(super) fn on_landed(&mut self, peer: Peer, bytes: usize) {
         let Some(incoming) = self.incoming.get_mut(&peer) else { return };
-        let Some(Progress { end, moved }) = incoming.front_mut() else { return };
+        let Some(Progress { end, moved, .. }) = incoming.front_mut() else { return };
         *moved += bytes;
         let Some(end) = end.take_if(|end| bytes == 0 || *moved == end.memory.len()) else { return };
         end.finish(if bytes == 0 { Outcome::Failed } else { Outcome::Done }, &mut self.ended);

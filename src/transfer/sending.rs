@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use super::{
-    ACCEPTED, DATA, End, MIN_SWEEP, Memory, Offer, Outcome, PIECE_BYTES, Progress, TAKEN, Transfers,
+    ACCEPTED, DATA, End, MIN_SWEEP, Memory, Offer, Outcome, PIECE_BYTES, Progress, TAKEN,
+    Transfers, Verdict,
 };
 use crate::{Context, Error, Peer};
 
@@ -16,7 +17,13 @@ pub(super) struct Outgoing<O> {
 
 impl<O> Transfers<O> {
     /// Starts a transfer from `memory`. The caller must get the offer to `peer`.
-    pub fn offer(&mut self, context: &mut Context, peer: Peer, memory: Memory, owner: O) -> Offer {
+    pub(crate) fn offer(
+        &mut self,
+        context: &mut Context,
+        peer: Peer,
+        memory: Memory,
+        owner: O,
+    ) -> Offer {
         if self.offered.len() >= self.sweep_at {
             self.offered.retain(|_, end| !end.memory.is_cancelled());
             self.sweep_at = MIN_SWEEP.max(2 * self.offered.len());
@@ -37,14 +44,17 @@ impl<O> Transfers<O> {
         offer
     }
 
-    pub(super) fn on_verdict(&mut self, context: &mut Context, peer: Peer, id: u32, verdict: u32) {
+    pub(super) fn on_verdict(&mut self, context: &mut Context, peer: Peer, verdict: Verdict) {
+        let id = verdict.id;
         let is_theirs = self.offered.get(&id).is_some_and(|end| end.peer == peer);
         let end = if is_theirs { self.offered.remove(&id) } else { None };
-        match (verdict, end) {
+        match (verdict.kind, end) {
             (ACCEPTED, end) => {
                 let empty = || Outgoing { unsent: VecDeque::new(), unconfirmed: VecDeque::new() };
                 let outgoing = self.outgoing.entry(peer).or_insert_with(empty);
-                outgoing.unsent.push_back(Progress { end, moved: 0 });
+                let offered = end.as_ref().map_or(0, |end| end.memory.len());
+                let bytes = verdict.bytes.min(offered as u64) as usize;
+                outgoing.unsent.push_back(Progress { end, moved: 0, bytes });
                 outgoing.advance(context, peer, &mut self.ended);
             }
             (TAKEN, Some(end)) => end.finish(Outcome::Done, &mut self.ended),
@@ -62,8 +72,8 @@ impl<O> Outgoing<O> {
         peer: Peer,
         ended: &mut Vec<O>,
     ) -> bool {
-        while let Some(Progress { end, moved }) = self.unsent.front_mut() {
-            let most = PIECE_BYTES.min(context.max_message_bytes(peer));
+        while let Some(Progress { end, moved, bytes }) = self.unsent.front_mut() {
+            let most = PIECE_BYTES.min(context.max_message_bytes(peer)).min(*bytes - *moved);
             let posted = end.as_ref().and_then(|end| {
                 end.memory.send(*moved, most, |piece| context.post_from(peer, DATA, piece))
             });
@@ -71,14 +81,14 @@ impl<O> Outgoing<O> {
                 Some(Err(Error::Full)) => break,
                 // The peer has gone, which has its own event.
                 Some(Err(_)) => return true,
-                Some(Ok(bytes)) => *moved += bytes,
+                Some(Ok(posted)) => *moved += posted,
                 None => {
                     _ = context.enqueue(peer, DATA, [&[][..]]);
                     self.unsent.pop_front();
                     continue;
                 }
             }
-            if let Some(end) = end.take_if(|end| *moved == end.memory.len()) {
+            if let Some(end) = end.take_if(|_| moved == bytes) {
                 self.unconfirmed.push_back(end);
                 self.unsent.pop_front();
             }

@@ -70,8 +70,8 @@ impl<K: Ord + Copy, V> SmallMap<K, V> {
     }
 
     #[inline]
-    pub fn remove_inline_if(&mut self, is_wanted: impl FnOnce(&K) -> bool) -> Option<K> {
-        self.lone.take_if(|(key, _)| is_wanted(key)).map(|(key, _)| key)
+    pub fn inline(&self) -> Option<(&K, &V)> {
+        self.lone.as_ref().map(|(key, value)| (key, value))
     }
 
     /// The least key that is not below `start`.
@@ -85,6 +85,6 @@ impl<K: Ord + Copy, V> SmallMap<K, V> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
-        self.lone.iter().map(|(key, value)| (key, value)).chain(&self.rest)
+        self.inline().into_iter().chain(&self.rest)
     }
 }

@@ -7,6 +7,7 @@ use crate::job::collective::{JOINING, Kind, Line, Members, Signature, Terms, WHO
 use crate::job::error::{Error, Result};
 use crate::job::layer::Layer;
 use crate::job::roster::{self, LookUp};
+use crate::job::tagged::Tagged;
 use crate::job::team::Team;
 use crate::job::watch::DEFAULT_HANG_TIMEOUT;
 use crate::{Endpoint, State};
@@ -31,6 +32,7 @@ impl Job {
     ) -> Result<Self> {
         endpoint[key].roster.start(rank, size, look_up);
         endpoint[key].roster.offers_memory = offers_memory;
+        endpoint[key].tagged = Tagged::new(size);
         let joining = Team { key, id: JOINING, rank, size };
         let (hosts, terms) = joining.lay_out(endpoint, host, timeout).map_err(|(other, error)| {
             let why = match error {

@@ -7,11 +7,10 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use crate::job::error::Result;
 use crate::job::layer::Layer;
 use crate::job::pending::{Pending, Source};
-use crate::job::tagged::{Buffer, ElementType, Envelope, Lent, Match, Senders};
+use crate::job::tagged::{Buffer, ElementType, Envelope, Label, Lent, Match, Wanted};
 use crate::job::team::Team;
 use crate::job::waiting::{send_all_to, wait, watched};
 use crate::job::watch::{Awaited, WaitSite};
-use crate::transfer::Pattern;
 use crate::{Endpoint, State};
 
 /// Tagged messages, as MPI's. A receive names a sender and a tag, or gives [`Match::Any`] for either. It takes
@@ -136,13 +135,13 @@ impl Team {
         from: impl Into<Match<usize>>,
         tag: impl Into<Match<u32>>,
     ) -> Result<Envelope> {
-        let (rank, pattern) =
-            self.pattern(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
+        let wanted =
+            self.wanted(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
         let (waiting, mut found) =
-            (WaitSite::here("probe", Awaited::Rank(rank, pattern.tag)), None);
+            (WaitSite::here("probe", Awaited::Rank(wanted.rank, wanted.tag)), None);
         watched(endpoint, self.key, waiting, |endpoint| {
             wait(endpoint, self.key, |layer, context| {
-                found = layer.probe(context, rank, pattern)?;
+                found = layer.probe(context, wanted)?;
                 Ok(found.is_some())
             })
         })?;
@@ -156,22 +155,16 @@ impl Team {
         from: impl Into<Match<usize>>,
         tag: impl Into<Match<u32>>,
     ) -> Result<Option<Envelope>> {
-        let (rank, pattern) =
-            self.pattern(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
+        let wanted =
+            self.wanted(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
         endpoint.poll_for(Duration::ZERO)?;
-        endpoint[self.key].probe(endpoint, rank, pattern)
+        endpoint.with_state(self.key, |layer, context| layer.probe(context, wanted))?
     }
 
-    /// The job rank of `from`, and the pattern.
     #[inline]
-    fn pattern(
-        self,
-        layer: &Layer,
-        from: Option<usize>,
-        tag: Option<u32>,
-    ) -> Result<(Option<usize>, Pattern)> {
+    fn wanted(self, layer: &Layer, from: Option<usize>, tag: Option<u32>) -> Result<Wanted> {
         let rank = from.map(|from| self.job_rank(layer, from)).transpose()?;
-        Ok((rank, Pattern { team: self.id, from: from.map(|from| from as u32), tag }))
+        Ok(Wanted { team: self.id, rank, tag })
     }
 
     #[inline]
@@ -182,9 +175,16 @@ impl Team {
         tag: u32,
         buffer: Buffer,
     ) -> Result<(usize, Option<u64>)> {
-        let pattern = Pattern { team: self.id, from: Some(self.rank as u32), tag: Some(tag) };
+        let element = ElementType::of::<T>();
+        let label = Label {
+            team: self.id,
+            from: self.rank as u32,
+            tag,
+            element: element.tag,
+            element_bytes: element.bytes,
+        };
         endpoint.with_state(self.key, |layer, context| {
-            let (rank, kind) = (self.job_rank(layer, to)?, (pattern, ElementType::of::<T>()));
+            let (rank, kind) = (self.job_rank(layer, to)?, (label, element));
             Ok((rank, layer.tagged.send((&mut layer.roster, context), rank, kind, buffer)?))
         })?
     }
@@ -198,12 +198,11 @@ impl Team {
         buffer: Buffer,
     ) -> Result<(Option<usize>, u64)> {
         endpoint.with_state(self.key, |layer, context| {
-            let (rank, pattern) = self.pattern(layer, from, tag)?;
+            let wanted = self.wanted(layer, from, tag)?;
             let Layer { tagged, roster, teams, .. } = layer;
-            let can_come =
-                |roster: &_| Layer::check_senders(roster, teams, Senders::new(rank, self.id));
-            let kind = (pattern, ElementType::of::<T>());
-            Ok((rank, tagged.receive((roster, context), rank, kind, buffer, can_come)?))
+            let can_come = |roster: &_| Layer::check_senders(roster, teams, wanted.senders());
+            let kind = (wanted, ElementType::of::<T>());
+            Ok((wanted.rank, tagged.receive((roster, context), kind, buffer, can_come)?))
         })?
     }
 }
@@ -268,7 +267,7 @@ impl<'a> Lending<'a> {
 fn finish(endpoint: &mut Endpoint, key: State<Layer>, lent: &mut Option<u64>) -> Result<Envelope> {
     let id = lent.expect("it has been started");
     wait(endpoint, key, |layer, _| Ok(layer.tagged.has_ended(id)))?;
-    let outcome = endpoint[key].tagged.take(id);
+    let outcome = endpoint[key].tagged.take_outcome(id);
     *lent = None;
     outcome.expect("only its caller takes it out")
 }

@@ -8,7 +8,6 @@ use bytemuck::Pod;
 use super::envelope::Envelope;
 use crate::job::delivery::Delivery;
 use crate::job::error::Result;
-use crate::transfer::Lease;
 
 pub(in crate::job) enum Buffer {
     Lent(Lent),
@@ -78,22 +77,6 @@ impl Buffer {
         delivery: Delivery<R>,
     ) -> Self {
         Self::Owned(Box::new(Vector(values, result, delivery)))
-    }
-
-    /// A lease on all the bytes for a send, or on the first `length` for a receive.
-    ///
-    /// # Safety
-    /// It must be dropped first, with the endpoint in hand, and the buffer must not be used until then.
-    pub(super) unsafe fn lease(&mut self, length: Option<usize>) -> Lease<'static> {
-        // SAFETY: the caller has promised that, and the bytes stay in place when a buffer moves.
-        unsafe {
-            match length {
-                None => Lease::readable(&*std::ptr::from_ref(self.bytes())),
-                Some(length) => {
-                    Lease::writable(&mut *std::ptr::from_mut(&mut self.bytes_mut()[..length]))
-                }
-            }
-        }
     }
 
     #[inline]

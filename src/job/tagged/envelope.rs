@@ -6,7 +6,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::job::element::tag_of;
 use crate::job::error::Error;
-use crate::transfer::{Label, Message};
+use crate::job::roster::Roster;
+use crate::transfer::{self, Message, Pattern};
 
 /// Which sender, or which tag, a receive wants. A plain number converts to [`Only`](Self::Only).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +29,56 @@ impl<T> Match<T> {
     #[inline]
     pub(in crate::job) fn only(self) -> Option<T> {
         if let Self::Only(only) = self { Some(only) } else { None }
+    }
+}
+
+/// What starts a message or its offer.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::job) struct Label {
+    pub team: u64,
+    pub from: u32,
+    pub tag: u32,
+    pub element: u32,
+    pub element_bytes: u32,
+}
+
+impl transfer::Label for Label {
+    #[inline]
+    fn group(&self) -> u64 {
+        self.team
+    }
+
+    #[inline]
+    fn tag(&self) -> u64 {
+        self.tag.into()
+    }
+}
+
+/// The messages that a receive or a probe takes. `None` stands for any.
+#[derive(Clone, Copy)]
+pub(in crate::job) struct Wanted {
+    pub team: u64,
+    /// The sender's rank in the job.
+    pub rank: Option<usize>,
+    pub tag: Option<u32>,
+}
+
+impl Wanted {
+    /// It is `None` for a rank that is no contact yet, from which nothing has come.
+    #[inline]
+    pub(super) fn pattern(self, roster: &Roster) -> Option<Pattern> {
+        let sender = match self.rank {
+            Some(rank) => Some(roster.contact(rank)?.number),
+            None => None,
+        };
+        let ignored = if self.tag.is_some() { 0 } else { u64::MAX };
+        Some(Pattern { group: self.team, sender, tag: self.tag.unwrap_or(0).into(), ignored })
+    }
+
+    #[inline]
+    pub fn senders(self) -> Senders {
+        self.rank.map_or(Senders::Team(self.team), Senders::Rank)
     }
 }
 
@@ -64,8 +115,9 @@ impl Unreceived {
     /// It sorts after any real one.
     pub const LAST: Self = Self { to: u32::MAX, from: u32::MAX, tag: u32::MAX };
 
-    pub fn at<B>(job_rank: usize, message: &Message<B>) -> Self {
-        Self { to: job_rank as u32, from: message.rank as u32, tag: message.label.tag }
+    pub fn at<B>(roster: &Roster, message: &Message<Label, B>) -> Self {
+        let from = roster.rank_of_contact(message.sender) as u32;
+        Self { to: roster.rank as u32, from, tag: message.label.tag }
     }
 }
 
@@ -97,11 +149,4 @@ pub(in crate::job) enum Senders {
     Rank(usize),
     /// All members of the team with this ID, for a receive from any.
     Team(u64),
-}
-
-impl Senders {
-    #[inline]
-    pub fn new(job_rank: Option<usize>, team: u64) -> Self {
-        job_rank.map_or(Self::Team(team), Self::Rank)
-    }
 }

@@ -80,16 +80,20 @@ impl Stage {
                 return ("amcell.job.piece", message);
             }
             4 | 5 => return ("amcell.job.agree", packed(self.message(&header, 0))),
-            6 => ("amcell.job.short", &label, 3),
+            6 => ("amcell.transfer.short", &label, 3),
             7 => {
                 return (
-                    "amcell.job.offer",
+                    "amcell.transfer.offer",
                     packed(self.message(&[0, 1, label[2], second, first.wrapping_mul(8)], 4)),
                 );
             }
-            8 => ("amcell.transfer.verdict", &[first & 0xFFFF_FFFF | second << 32], 0),
+            8 => ("amcell.transfer.verdict", &[first & 0xFFFF_FFFF | second << 32, self.word()], 0),
             9 => ("amcell.transfer.data", &[], 3),
-            10 => (["amcell.job.credit", "amcell.job.introduce"][first as usize % 2], &[second], 0),
+            10 => (
+                ["amcell.transfer.credit", "amcell.job.introduce"][first as usize % 2],
+                &[second],
+                0,
+            ),
             11 if first > 3 => ("amcell.job.abort", &[first.wrapping_add(second), second], 2),
             11 => return ("amcell.job.ask", cast_slice(&[first as u16, second as u16]).to_vec()),
             12 => ("amcell.splitc.acquire", &[0, first, second], 0),
@@ -259,8 +263,10 @@ fn a_rank_that_ignores_its_credit_fails_the_receives() {
         2,
         |_| {},
         |mut endpoint, job, ()| {
-            let (own, short) =
-                (job.peer(&endpoint, job.rank())?, RequestId::<[u8]>::named("amcell.job.short"));
+            let (own, short) = (
+                job.peer(&endpoint, job.rank())?,
+                RequestId::<[u8]>::named("amcell.transfer.short"),
+            );
             (0..80).try_for_each(|_| endpoint.request(own, short, &[0_u8; 16_000][..]))?;
             job.receive::<u8>(&mut endpoint, Match::Any, 1)
         },
