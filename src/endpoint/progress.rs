@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
@@ -18,6 +18,10 @@ use crate::logging::log_now;
 
 /// How long the thread keeps away after the program has used the endpoint.
 const REST: Duration = Duration::from_micros(200);
+/// A wake-up takes the core from the program for some microseconds. So while the program uses the endpoint at
+/// least this often, each rest is an eighth longer than the last, up to the second of these.
+const BUSY_INTERVAL: Duration = Duration::from_micros(20);
+const MAX_REST: Duration = Duration::from_micros(1500);
 /// After finding the endpoint taken this often in a row, it sleeps until that is given up.
 const MAX_MISSES: u32 = 5;
 
@@ -35,6 +39,8 @@ pub(super) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 pub(super) struct Bell {
     /// It is in a sleep that may not end by itself. Any use of the endpoint can change what it must watch.
     is_asleep: AtomicBool,
+    /// About how often the program has given the endpoint up.
+    uses: AtomicU32,
     ringing: UnixStream,
     hearing: UnixStream,
 }
@@ -44,12 +50,13 @@ impl Bell {
         let (ringing, hearing) = UnixStream::pair()?;
         ringing.set_nonblocking(true)?;
         hearing.set_nonblocking(true)?;
-        Ok(Self { is_asleep: false.into(), ringing, hearing })
+        Ok(Self { is_asleep: false.into(), uses: 0.into(), ringing, hearing })
     }
 
     /// Is called whenever a thread of the program's has given the endpoint up.
     #[inline]
     pub fn on_unlocked(&self) {
+        self.uses.store(self.uses.load(Relaxed).wrapping_add(1), Relaxed);
         fence(SeqCst);
         if self.is_asleep.load(Relaxed) && self.is_asleep.swap(false, SeqCst) {
             // This fails only if the socket is full, and the bell is then ringing anyway.
@@ -71,7 +78,7 @@ impl Bell {
                     self.is_asleep.store(false, SeqCst);
                     misses = 0;
                 }
-                std::thread::sleep(REST);
+                self.keep_away(slot);
                 continue;
             };
             let Some(endpoint) = guard.as_mut() else { return };
@@ -87,8 +94,27 @@ impl Bell {
             misses = 0;
             self.sleep(Some(descriptor), timeout);
             if !self.is_asleep.swap(false, SeqCst) {
-                std::thread::sleep(REST);
+                self.keep_away(slot);
             }
+        }
+    }
+
+    /// Rests, for as long as the program is busy with the endpoint. It polls between rests, in case the
+    /// program only sends.
+    fn keep_away(&self, slot: &Mutex<Option<Endpoint>>) {
+        let mut rest = REST;
+        loop {
+            let before = self.uses.load(Relaxed);
+            std::thread::sleep(rest);
+            if BUSY_INTERVAL * self.uses.load(Relaxed).wrapping_sub(before) < rest {
+                return;
+            }
+            if let Some(Some(endpoint)) = try_lock(slot).as_deref_mut()
+                && endpoint.dispatcher.step(&endpoint.engine, Spin::No).is_err()
+            {
+                return;
+            }
+            rest = MAX_REST.min(rest + rest / 8);
         }
     }
 

@@ -22,8 +22,8 @@ const FOLLOWER_SLEEP: Nanos = 10 * MILLISECOND;
 /// An endpoint that any thread can use, and that makes progress while none does.
 ///
 /// A thread [locks](Self::lock) it to send or to reach its state, and waits with
-/// [`EndpointGuard::wait_until`], which lets other threads in. About 0.2 ms after the last use, a thread
-/// of its own takes over and runs the handlers. So peers are served while the program computes.
+/// [`EndpointGuard::wait_until`], which lets other threads in. About 0.2 ms after the last use, or up
+/// to 3 ms after a long run of uses, a thread of its own takes over and runs the handlers. So peers are served while the program computes.
 ///
 /// ```
 /// # use amcell::{Endpoint, RequestId, SharedEndpoint};
