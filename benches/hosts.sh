@@ -70,6 +70,23 @@ set_up() {
     on "$1" ip link set lo up
 }
 
+# Writes "$scratch/remote", which stands in for ssh, and has Open MPI use it. No two hosts share a name, a home or
+# a folder for temporary files.
+make_remote_shell() {
+    cat >"$scratch/remote" <<EOF
+#!/bin/sh
+[ "\$1" = -x ] && shift
+host=\${1##*.}
+shift
+mkdir -p "$scratch/tmp-\$host"
+cd / && exec ip netns exec "$prefix-\$host" unshare --uts env -i PATH="\$PATH" TMPDIR="$scratch/tmp-\$host" HOME=/nowhere \\
+    sh -c "hostname host-\$host; \$*"
+EOF
+    chmod +x "$scratch/remote"
+    export OMPI_MCA_plm_rsh_agent=$scratch/remote OMPI_MCA_oob_tcp_if_include=10.77.0.0/24
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+}
+
 # Makes the hosts send separate datagrams. Otherwise a whole batch crosses, or is lost, as one.
 split_batches() {
     for host in $(seq "$host_count"); do on "$host" ethtool -K eth0 tx-udp-segmentation off >/dev/null; done

@@ -3,4 +3,6 @@
 #![cfg(target_os = "linux")]
 
 mod am;
+mod fabric;
+mod lock;
 mod shmem;

@@ -1,16 +1,7 @@
-/* What the tests share. Each is a program that exits with 0, on any number of PEs. */
+/* What the tests of OpenSHMEM share. Each is a program that exits with 0, on any number of PEs. */
 #include <shmem.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-#define CHECK(condition) \
-    do { \
-        if (!(condition)) { \
-            fprintf(stderr, "%s:%d: not so: %s\n", __FILE__, __LINE__, #condition); \
-            exit(1); \
-        } \
-    } while (0)
+#include "assertion.h"
 
 static int me, pes, next, previous;
 

@@ -1,5 +1,6 @@
 /* Times in MPI what `amcell bench collectives --size 8,1M` does, in the same way, for two ranks.
- * It prints a JSON object for each row. */
+ * It prints a JSON object for each row. Given a number, it only prints the mean microseconds of so many
+ * short all-reduces, as a median would hide the losses. */
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -68,6 +69,12 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int index = 0; index < 2 * LONG_COUNT; index++) from[index] = rank;
+    if (argc > 1) {
+        long calls = atol(argv[1]);
+        double time = round_of(ALL_REDUCE, 1, calls);
+        if (rank == 0) printf("%.2f\n", time * 1e6 / calls);
+        return MPI_Finalize();
+    }
     row(BARRIER, 0);
     row(ALL_REDUCE, 1);
     row(ALL_REDUCE, LONG_COUNT);

@@ -1,8 +1,8 @@
 //! Joining the job, and leaving it.
 
 use std::ffi::c_int;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use amcell::job::{Job, LauncherHold};
@@ -18,6 +18,7 @@ use super::memory::Memory;
 use super::messages::{self, Messages};
 use super::pe::Pe;
 use super::teams::{FOR_SHARED, Team, hash};
+use crate::lock::lock;
 
 /// A status, and then 0 to say that the job is to end with it, or 1 once all PEs know.
 const EXIT: RequestId<[c_int; 2]> = RequestId::named("amcell.shmem.exit");
@@ -29,10 +30,6 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 static DEPTH: Mutex<u64> = Mutex::new(0);
 /// A PE can be initialized again at any time, and its exit handlers can need the other PEs' addresses.
 static HOLD: Mutex<Option<LauncherHold>> = Mutex::new(None);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// It is also so in a child of `fork`, whose calls then say that it is no PE.
 pub fn is_initialized() -> bool {
