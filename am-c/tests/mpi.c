@@ -107,8 +107,11 @@ int main(int count, char **arguments) {
     send_and_receive_types();
     count_in_a_window();
     /* A capture must not show this. */
-    char text[] = "not for the path to read";
-    MPI_Bcast(text, sizeof text, MPI_CHAR, 0, MPI_COMM_WORLD);
+    char text[] = "a secret";
+    for (int round = 0; round < 20; round++) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        MPI_Bcast(text, sizeof text, MPI_CHAR, 0, MPI_COMM_WORLD);
+    }
     if (rank == 0) printf("ok on %d ranks\n", ranks);
     return MPI_Finalize();
 }

@@ -22,7 +22,7 @@ measure() {
     lost=$(dropped 2)
     # Each host would give its rank the first core.
     # shellcheck disable=SC2016 # Each rank's shell expands these.
-    on 1 "${@:2}" --host "$(seq -s , -f 10.77.0.%g "$ranks")" -n "$ranks" --bind-to none \
+    on 1 timeout 300 "${@:2}" --host "$(seq -s , -f 10.77.0.%g "$ranks")" -n "$ranks" --bind-to none \
         --mca mpi_yield_when_idle $((ranks > $(nproc))) \
         sh -c 'exec taskset -c $((OMPI_COMM_WORLD_RANK % $(nproc))) "$0" "$@"' "${program[@]}" </dev/null |
         grep -Eo '[0-9]+\.[0-9]+' | tail -n 1 >>"$scratch/$1"
@@ -32,7 +32,14 @@ median() { sort -g "$scratch/$1" | awk '{ all[NR] = $1 } END { print all[int((NR
 
 printf '%-6s %12s %12s %12s\n' loss plain encrypted TCP
 for percent in 0 1; do
-    if ((percent)); then split_batches && lose $percent; else drop; fi
+    if ((percent)); then
+        # Both protocols are to lose single packets, and not whole batches.
+        split_batches
+        for host in $(seq "$ranks"); do on "$host" ethtool -K eth0 tso off >/dev/null; done
+        lose $percent
+    else
+        drop
+    fi
     for _ in $(seq "${RUNS:-5}"); do
         AMCELL_ENCRYPT=0 measure "plain$percent" "$ours"
         measure "encrypted$percent" "$ours"

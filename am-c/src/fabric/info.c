@@ -5,7 +5,8 @@
 #define DIRECTIONS (FI_SEND | FI_RECV)
 #define PLACES (FI_LOCAL_COMM | FI_REMOTE_COMM)
 #define CAPS (KINDS | DIRECTIONS | PLACES | FI_DIRECTED_RECV)
-#define PROTOCOL (FI_PROV_SPECIFIC | 53)
+/* The high bit says that it is a provider's own. */
+#define PROTOCOL (1U << 31 | 53)
 /* The mailbox's limit, which sends and receives share. */
 #define MAX_OPERATIONS (1 << 20)
 /* Each endpoint takes a thread and several descriptors, which run out first. */
