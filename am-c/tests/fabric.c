@@ -188,13 +188,21 @@ static size_t heap_bytes(void) {
 }
 
 /* Nobody receives until the sender is refused. All then arrive, in order. */
-static void a_flood_takes_bounded_memory(struct end a, struct end b) {
-    size_t before = heap_bytes(), size = info->tx_attr->inject_size;
+static void a_flood_takes_bounded_memory(struct end a, struct end b, size_t size) {
+    size_t before = heap_bytes();
     uint64_t sent = 0;
     while (!fi_tinjectdata(a.ep, out, size, sent, b.address, 0)) CHECK(++sent < 100000);
     CHECK(sent > 10000 && heap_bytes() < before + (300 << 20));
     for (uint64_t count = 0; count < sent; count++) CHECK(!receive_with(b, size, 0, in, 0) && expect(b, in, 0).data == count);
     CHECK(!memcmp(in, out, size) && is_quiet(a));
+}
+
+static void receives_leave_room_for_sends(struct end b) {
+    struct end a = open_end(0);
+    for (size_t count = 0; count < info->rx_attr->size; count++) CHECK(!receive_with(a, 1, 0, in, 0));
+    CHECK(receive_with(a, 1, 0, in, 0) == -FI_EAGAIN);
+    CHECK(!fi_tinject(a.ep, out, 1, b.address, 0) && !receive_with(b, 1, 0, in, 0) && expect(b, in, 0).len == 1);
+    close_end(a);
 }
 
 /* The receiver makes no call until the sender has finished. */
@@ -235,6 +243,9 @@ static void threads_share_everything(struct end a, struct end b) {
     }
     CHECK(total == (uint64_t)THREADS * EACH * (EACH - 1) / 2);
     CHECK(!pthread_create(threads, NULL, wait_for_signal, &a) && !fi_cq_signal(a.cq) && !pthread_join(threads[0], NULL));
+    for (int index = 0; index < 2; index++) CHECK(!pthread_create(threads + index, NULL, wait_for_signal, &a));
+    usleep(500000);
+    CHECK(!fi_cq_signal(a.cq) && !pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
 }
 
 static void a_wrong_secret_is_refused(struct end b) {
@@ -320,7 +331,9 @@ int main(int count, char **arguments) {
     receives_choose_by_kind_sender_and_mask(a, b);
     messages_are_claimed_or_discarded_and_receives_cancelled(a, b);
     completions_come_as_asked(b);
-    a_flood_takes_bounded_memory(a, b);
+    a_flood_takes_bounded_memory(a, b, 8);
+    a_flood_takes_bounded_memory(a, b, info->tx_attr->inject_size);
+    receives_leave_room_for_sends(b);
     messages_move_with_no_call(a, b);
     threads_share_everything(a, b);
     a_wrong_secret_is_refused(b);

@@ -85,6 +85,30 @@ static void send_and_receive_types(void) {
     }
 }
 
+static void restart_and_truncate(void) {
+    int to = (rank + 1) % ranks, from = (rank + ranks - 1) % ranks, size;
+    static char room[4096];
+    void *detached;
+    MPI_Request send;
+    MPI_Buffer_attach(room, sizeof room);
+    MPI_Bsend_init(out, 4, MPI_INT, to, 0, MPI_COMM_WORLD, &send);
+    for (int round = 0; round < 3; round++) {
+        fill(4, round);
+        MPI_Start(&send);
+        MPI_Wait(&send, MPI_STATUS_IGNORE);
+        MPI_Recv(in, 4, MPI_INT, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        check(4, round, from);
+    }
+    MPI_Request_free(&send);
+    MPI_Buffer_detach(&detached, &size);
+
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    MPI_Issend(out, 4, MPI_INT, to, 0, MPI_COMM_WORLD, &send);
+    CHECK(MPI_Recv(in, 2, MPI_INT, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE) == MPI_ERR_TRUNCATE);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
+    MPI_Wait(&send, MPI_STATUS_IGNORE);
+}
+
 static void count_in_a_window(void) {
     int counter = 0, one = 1, old;
     MPI_Win window;
@@ -105,6 +129,7 @@ int main(int count, char **arguments) {
     for (int round = 0; round < ROUNDS; round++) pass_round(round);
     send_before_anyone_receives();
     send_and_receive_types();
+    restart_and_truncate();
     count_in_a_window();
     /* A capture must not show this. */
     char text[] = "a secret";

@@ -20,8 +20,8 @@ pub const MAIL: [RequestId<[u8]>; 3] = [SHORT, OFFER, CREDIT];
 
 /// What a short message that waits takes besides its bytes.
 const OVERHEAD_BYTES: usize = 256;
-/// How many sends and receives can be under way. This also bounds an endpoint's offers at each other.
-const MAX_OPERATIONS: usize = 1 << 20;
+/// How many sends can be under way, which bounds an endpoint's offers at each other.
+pub const MAX_OPERATIONS: usize = 1 << 20;
 
 /// A send or receive, with its memory and all else that its layer keeps for it.
 ///
@@ -101,10 +101,10 @@ impl<L: Label, B: Buffer> Mailbox<L, B> {
         }
     }
 
-    /// Whether 1,048,576 sends and receives are under way, so that the layer must start no more.
+    /// How many sends and receives are under way. The layer must start no more sends at [`MAX_OPERATIONS`].
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.operations.len() >= MAX_OPERATIONS
+    pub fn under_way(&self) -> usize {
+        self.operations.len()
     }
 
     #[inline]

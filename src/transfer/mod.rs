@@ -24,7 +24,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 
 pub use lease::Outcome;
 pub(crate) use lease::{Lease, Memory};
-pub use mailbox::{Buffer, MAIL, Mailbox};
+pub use mailbox::{Buffer, MAIL, MAX_OPERATIONS, Mailbox};
 pub use matching::{Label, Message, Pattern};
 pub(crate) use offer::Offer;
 pub(crate) use small_map::SmallMap;

@@ -17,8 +17,6 @@ pub const DELIVERY_COMPLETE: u64 = 1 << 28;
 pub const MATCH_COMPLETE: u64 = 1 << 31;
 pub const DISCARD: u64 = 1 << 58;
 pub const CLAIM: u64 = 1 << 59;
-/// The provider's own, which `core.h` explains.
-pub const ANSWER: u64 = 1 << 60;
 
 pub const ADDR_UNSPEC: u64 = u64::MAX;
 
@@ -31,7 +29,6 @@ pub const ETRUNC: c_int = 265;
 pub type Result<T = ()> = std::result::Result<T, c_int>;
 
 /// How C holds an object that ports share. It passes that back as a reference to the `Arc`.
-#[expect(clippy::redundant_allocation)]
 pub type Handle<T> = Box<std::sync::Arc<T>>;
 
 /// Runs the body of a C function, and returns its count or a negative code.

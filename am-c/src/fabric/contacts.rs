@@ -22,6 +22,8 @@ pub struct Contact {
     pub place: String,
     /// Whether the program has been told that a send is done which has then not been confirmed.
     pub has_unconfirmed: bool,
+    /// How many copies of sends wait for it.
+    pub copies: usize,
     /// Why it has gone. It is not called again, as messages between the two may be missing.
     pub loss: Option<Fault>,
 }
@@ -90,7 +92,14 @@ impl Contacts {
 
     fn add(&mut self, id: Id, peer: Peer, place: String) -> usize {
         let number = self.all.len();
-        self.all.push(Contact { peer, incoming: peer, place, has_unconfirmed: false, loss: None });
+        self.all.push(Contact {
+            peer,
+            incoming: peer,
+            place,
+            has_unconfirmed: false,
+            copies: 0,
+            loss: None,
+        });
         self.by_id.insert(id, number);
         if id == self.own {
             self.own_peer = Some(peer);

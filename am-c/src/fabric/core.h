@@ -32,9 +32,6 @@ struct request {
     void *context;
 };
 
-/* With this flag, a receive of a claimed message answers with an empty one, whose tag is the request's `data`. */
-#define ANSWER (1ULL << 60)
-
 struct vector *amcell_fabric_open_vector(void);
 void amcell_fabric_close_vector(struct vector *);
 ssize_t amcell_fabric_insert(struct vector *, const struct name *);
@@ -51,7 +48,8 @@ const char *amcell_fabric_reason(int reason);
 
 ssize_t amcell_fabric_source(const char *node, const char *service, struct name *);
 struct port *amcell_fabric_open(struct name *);
-ssize_t amcell_fabric_enable(struct port *, struct vector *, struct queue *sends, struct queue *receives);
+ssize_t amcell_fabric_enable(struct port *, struct vector *, struct queue *sends, struct queue *receives,
+                             bool is_open_mpis);
 ssize_t amcell_fabric_close(struct port *);
 ssize_t amcell_fabric_send(struct port *, const struct request *);
 ssize_t amcell_fabric_receive(struct port *, const struct request *);
@@ -106,9 +104,9 @@ int open_av(struct fid_domain *, struct fi_av_attr *, struct fid_av **, void *co
 int open_cq(struct fid_domain *, struct fi_cq_attr *, struct fid_cq **, void *context);
 int open_endpoint(struct fid_domain *, struct fi_info *, struct fid_ep **, void *context);
 
-/* Returns whether the code at `caller` is Open MPI 4's. Its table is filled only after it has opened its endpoint,
- * so it is mended when it inserts its first addresses. */
-bool meet_open_mpi(const void *caller);
+/* Returns 1 if an endpoint for `info` is Open MPI 4's, 0 if not, and -1 if it is an Open MPI's that cannot be mended.
+ * Its table is filled only after it has opened its endpoint, so it is mended when it inserts its first addresses. */
+int meet_open_mpi(const struct fi_info *info);
 void mend_open_mpi(void);
 
 #endif

@@ -35,7 +35,7 @@ static int enable(struct endpoint *ep) {
     if (!ep->av) return -FI_ENOAV;
     if ((ep->caps & FI_SEND && !ep->tx.cq) || (ep->caps & FI_RECV && !ep->rx.cq)) return -FI_ENOCQ;
     int outcome = amcell_fabric_enable(ep->port, ep->av->vector, ep->tx.cq ? ep->tx.cq->queue : NULL,
-                                       ep->rx.cq ? ep->rx.cq->queue : NULL);
+                                       ep->rx.cq ? ep->rx.cq->queue : NULL, ep->is_open_mpis);
     ep->is_enabled = !outcome;
     return outcome;
 }
@@ -95,6 +95,8 @@ int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep
     static struct fi_ops_rma rma_ops = {sizeof rma_ops, NO, NO, NO, NO, NO, NO, NO, NO, NO};
     static struct fi_ops_atomic atomic_ops = {sizeof atomic_ops, NO, NO, NO, NO, NO, NO, NO, NO, NO, NO, NO, NO, NO};
     if (!info || !is_offered(info)) return -FI_EINVAL;
+    int open_mpi = meet_open_mpi(info);
+    if (open_mpi < 0) return -FI_ENOSYS;
     struct endpoint *ep = new_object(sizeof *ep, domain, FI_CLASS_EP, &fid_ops, context);
     if (!ep) return -FI_ENOMEM;
     if (info->src_addr) memcpy(&ep->name, info->src_addr, sizeof ep->name);
@@ -103,7 +105,7 @@ int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep
         close_endpoint(&ep->object.fid);
         return -FI_EIO;
     }
-    ep->is_open_mpis = meet_open_mpi(__builtin_return_address(0));
+    ep->is_open_mpis = open_mpi;
     ep->caps = info->caps | (info->caps & (FI_SEND | FI_RECV) ? 0 : FI_SEND | FI_RECV);
     if (info->tx_attr) ep->tx.defaults = info->tx_attr->op_flags;
     if (info->rx_attr) ep->rx.defaults = info->rx_attr->op_flags;

@@ -7,7 +7,7 @@
 #define CAPS (KINDS | DIRECTIONS | PLACES | FI_DIRECTED_RECV)
 /* The high bit says that it is a provider's own. */
 #define PROTOCOL (1U << 31 | 53)
-/* The mailbox's limit, which sends and receives share. */
+/* As in Rust, for sends and for receives each. */
 #define MAX_OPERATIONS (1 << 20)
 /* Each endpoint takes a thread and several descriptors, which run out first. */
 #define MAX_OBJECTS (1 << 16)

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use amcell::transfer::{self, Buffer, MAIL, Mailbox, Message, Outcome, Transfers};
+use amcell::transfer::{self, Buffer, MAIL, MAX_OPERATIONS, Mailbox, Message, Outcome, Transfers};
 use amcell::{Builder, Cause, Context, Event, Failure, Peer, ReplyId, RequestId, Returned, State};
 use rustc_hash::FxHashMap;
 
 use super::abi::{
-    ANSWER, CLAIM, DELIVERY_COMPLETE, DISCARD, INJECT, MATCH_COMPLETE, MSG, PEEK, RECV, Result,
-    SEND, TAGGED, TRANSMIT_COMPLETE, complain,
+    CLAIM, DELIVERY_COMPLETE, DISCARD, INJECT, MATCH_COMPLETE, MSG, PEEK, RECV, Result, SEND,
+    TAGGED, TRANSMIT_COMPLETE, complain,
 };
 use super::contacts::{Contacts, INTRODUCE};
 use super::name::{Id, Name};
@@ -30,6 +30,11 @@ const FAVOURED_CONTACTS: usize = 32;
 /// Short messages that lack credit wait at their sender, as copies. Each counts so many bytes more.
 const MAX_COPIED_BYTES: usize = 256 << 20;
 const COPY_OVERHEAD_BYTES: usize = 512;
+/// The receiver keeps an offer of each copy, so there are at most so many for one.
+const MAX_COPIES: usize = 1 << 15;
+/// The bits by which Open MPI's tags ask for an acknowledgement, and give one.
+const SYNCHRONOUS: u64 = 1 << 32;
+const ACKNOWLEDGED: u64 = 1 << 33;
 /// The receipt for a message of up to this length waits for the next message in the other direction.
 const MAX_DEFERRED_BYTES: usize = 4 << 10;
 
@@ -49,6 +54,7 @@ pub struct Layer {
     /// Where sends and where receives complete.
     pub queues: [Option<Arc<Queue>>; 2],
     is_closing: bool,
+    pub is_open_mpis: bool,
 }
 
 impl transfer::Host for Layer {
@@ -87,7 +93,10 @@ pub fn install(builder: &mut Builder, contacts: Contacts) -> State<Layer> {
         copied_bytes: 0,
         queues: [None, None],
         is_closing: false,
+        is_open_mpis: false,
     });
+    // It comes first, so that a send which a departed peer has confirmed has ended before the others fail.
+    transfer::install(builder, key);
     builder.on_request_with(INTRODUCE, key, |layer, mut request, ids| {
         let peer = request.peer();
         match layer.contacts.introduce(&request, peer, ids) {
@@ -114,7 +123,6 @@ pub fn install(builder: &mut Builder, contacts: Contacts) -> State<Layer> {
             layer.on_disconnected(context, peer, cause);
         }
     });
-    transfer::install(builder, key);
     key
 }
 
@@ -138,6 +146,7 @@ impl Layer {
     fn finish(&mut self, operation: Operation) {
         if let Memory::Copied(bytes) = &operation.memory {
             self.copied_bytes -= bytes.len() + COPY_OVERHEAD_BYTES;
+            self.contacts.all[operation.contact.expect("a copy is for someone")].copies -= 1;
         }
         let is_wanted = match operation.report {
             Report::Always => true,
@@ -157,7 +166,9 @@ impl Layer {
     /// Fails unless an operation in this `direction` can start.
     #[inline]
     fn check_room(&self, direction: u64) -> Result {
-        let is_full = self.queue(direction).is_some_and(Queue::is_full) || self.mailbox.is_full();
+        let posted = self.posted.len();
+        let count = if direction == RECV { posted } else { self.mailbox.under_way() - posted };
+        let is_full = self.queue(direction).is_some_and(Queue::is_full) || count >= MAX_OPERATIONS;
         if is_full { Err(libc::EAGAIN) } else { Ok(()) }
     }
 
@@ -239,10 +250,12 @@ impl Layer {
             );
         }
         let cost = request.length + COPY_OVERHEAD_BYTES;
-        let can_copy = self.copied_bytes + cost <= MAX_COPIED_BYTES;
+        let can_copy = self.copied_bytes + cost <= MAX_COPIED_BYTES
+            && self.contacts.all[number].copies < MAX_COPIES;
         if can_copy && (is_short && !must_arrive || request.flags & INJECT != 0) {
             let copy = Memory::Copied(send.bytes().into());
             self.copied_bytes += cost;
+            self.contacts.all[number].copies += 1;
             if !must_arrive {
                 self.finish(Operation { memory: Memory::Lent(request.bytes, 0), ..send });
                 send.report = Report::Never;
@@ -279,12 +292,6 @@ impl Layer {
         if request.flags & (PEEK | CLAIM) == CLAIM {
             let message = self.claimed.remove(&request.context).ok_or(libc::EINVAL)?;
             self.take_in(context, request, receive, &message);
-            if request.flags & ANSWER != 0 {
-                let answer =
-                    Request { length: 0, tag: request.data, flags: TAGGED, context: 0, ..*request };
-                // This fails only if the sender has gone, which then waits for nothing.
-                _ = self.send_to(context, &answer, Ok(message.sender));
-            }
             return Ok(());
         }
         receive.contact = match from.map(|name| self.reach(context, name)).transpose() {
@@ -342,10 +349,29 @@ impl Layer {
             receive.memory = Memory::Lent(request.bytes, 0);
         }
         let id = self.mailbox.new_id();
+        self.accept(context, (id, receive), message, request.flags & CLAIM != 0);
+    }
+
+    #[inline]
+    fn accept(
+        &mut self,
+        context: &mut Context,
+        (id, receive): (u64, Operation),
+        message: &Message<Label, impl AsRef<[u8]>>,
+        is_claimed: bool,
+    ) {
+        let Entry { tag, error, .. } = receive.entry;
         if let Some(done) =
             self.mailbox.accept((&mut self.transfers, context), (id, receive), message)
         {
             self.finish(done);
+        }
+        // Open MPI 4 forgets to acknowledge these, and their senders would wait for ever.
+        if self.is_open_mpis && tag & SYNCHRONOUS != 0 && (is_claimed || error != 0) {
+            let tag = tag ^ SYNCHRONOUS ^ ACKNOWLEDGED;
+            let answer = Request { tag, flags: TAGGED, ..Request::default() };
+            // This fails only if the sender has gone.
+            _ = self.send_to(context, &answer, Ok(message.sender));
         }
     }
 
@@ -368,10 +394,7 @@ impl Layer {
         } else if let Some((id, mut receive)) = self.mailbox.take_receive(&message) {
             self.posted.remove(&(receive.entry.context, id));
             receive.assign(&message);
-            let transfers = &mut self.transfers;
-            if let Some(done) = self.mailbox.accept((transfers, context), (id, receive), &message) {
-                self.finish(done);
-            }
+            self.accept(context, (id, receive), &message, false);
         } else if !self.mailbox.keep(message) {
             let place = &self.contacts.all[number].place;
             complain(format_args!("the endpoint at {place} has sent more than its credit allows"));

@@ -1,10 +1,6 @@
 /* The many forms of sending and receiving, which all become a `struct request`. */
 #include "endpoint.h"
 
-/* The bits by which Open MPI's tags ask for an acknowledgement, and give one. */
-#define SYNCHRONOUS (1ULL << 32)
-#define ACKNOWLEDGED (1ULL << 33)
-
 static struct endpoint *endpoint_of(struct fid_ep *ep) {
     return object_of(ep);
 }
@@ -27,11 +23,6 @@ static ssize_t start_receive(struct fid_ep *fid, struct request request) {
     if (request.length && !request.bytes) return -FI_EINVAL;
     if (!(ep->caps & FI_DIRECTED_RECV)) request.address = FI_ADDR_UNSPEC;
     request.flags |= ep->rx.implied;
-    /* open_mpi.c says why. */
-    if (ep->is_open_mpis && (request.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM && request.tag & SYNCHRONOUS) {
-        request.flags |= ANSWER;
-        request.data = request.tag ^ SYNCHRONOUS ^ ACKNOWLEDGED;
-    }
     return amcell_fabric_receive(ep->port, &request);
 }
 

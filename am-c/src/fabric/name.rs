@@ -106,8 +106,8 @@ extern "C" fn amcell_fabric_source(
     service: *const c_char,
     source: &mut Name,
 ) -> isize {
-    // SAFETY: each is a string if it is not null.
     let text = |text: *const c_char| {
+        // SAFETY: it is a string if it is not null.
         (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
     };
     guard(|| {

@@ -1,12 +1,12 @@
-/* Open MPI 4 has three faults with any provider, which its own TCP lacks, and which would give a program wrong
+/* Open MPI 4 has faults with any provider, which its own TCP lacks, and which would give a program wrong
  * data or hang it:
  *
  * 1. Before 4.1.6, a persistent send of a contiguous type ignores the type's offset. Alltoall uses such sends.
  * 2. A matched receive into a type with gaps never unpacks its data.
- * 3. A matched receive never acknowledges a synchronous send. messages.c does that.
+ * 3. A persistent buffered send sends old data, or too much, when it is started again.
+ * 4. A receive that is matched or truncated never acknowledges a synchronous send. layer.rs does that.
  *
- * For the first two, calls in Open MPI's table of message functions are wrapped, so that they get plain bytes. */
-#define _GNU_SOURCE
+ * For the others, calls in Open MPI's table of message functions are wrapped. */
 #include <dlfcn.h>
 #include <limits.h>
 
@@ -26,7 +26,8 @@ struct table {
     int (*mrecv)(void *, size_t count, void *type, void **message, struct status *);
 };
 
-enum { MPI_ERR_COUNT = 2, MPI_ERR_NO_MEM = 39 };
+enum { MPI_ERR_COUNT = 2, MPI_ERR_NO_MEM = 39, MPI_ERR_UNSUPPORTED_OPERATION = 52 };
+enum { BUFFERED = 2, STANDARD = 4 };
 
 static struct table *table, original;
 static void *packed;
@@ -53,6 +54,15 @@ static bool is_plain(void *type, size_t count, ptrdiff_t *offset, size_t *bytes)
 static int isend_init(const void *from, size_t count, void *type, int to, int tag, int mode, void *comm, void **request) {
     ptrdiff_t offset, true_extent;
     size_t bytes;
+    if (mode == BUFFERED) {
+        /* A short standard send does not wait for its receive either. */
+        mode = STANDARD;
+        is_plain(type, count, &offset, &bytes);
+        if (bytes > MAX_INJECT_BYTES) {
+            fputs("amcell: Open MPI 4 gets MPI_Bsend_init of over 16 KiB wrong with libfabric; use MPI_Ibsend\n", stderr);
+            return MPI_ERR_UNSUPPORTED_OPERATION;
+        }
+    }
     true_extent_of(type, &offset, &true_extent);
     if (offset && is_plain(type, count, &offset, &bytes)) {
         return original.isend_init((const char *)from + offset, bytes, packed, to, tag, mode, comm, request);
@@ -104,10 +114,8 @@ static int imrecv(void *to, size_t count, void *type, void **message, void **req
 
 #define FIND(variable, name) ((variable) = dlsym(library, name))
 
-bool meet_open_mpi(const void *caller) {
-    Dl_info place;
-    if (!dladdr(caller, &place) || !strstr(place.dli_fname, "mca_mtl_ofi")) return false;
-    void *library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+static bool find_open_mpi(void) {
+    void *library = dlopen("libmpi.so.40", RTLD_LAZY | RTLD_NOLOAD);
     if (!library) return false;
     int (*get_version)(char *, int *), length;
     char version[8192] = "";
@@ -119,6 +127,15 @@ bool meet_open_mpi(const void *caller) {
                     FIND(complete_request, "PMPI_Grequest_complete") && FIND(table, "mca_pml");
     dlclose(library);
     return is_known;
+}
+
+int meet_open_mpi(const struct fi_info *info) {
+    /* Open MPI opens one endpoint, and asks for tagged messages alone. */
+    if (table || (info->caps & (FI_MSG | FI_TAGGED)) != FI_TAGGED) return 0;
+    if (info->fabric_attr && info->fabric_attr->api_version == FI_VERSION(1, 5) && find_open_mpi()) return 1;
+    if (!getenv("OMPI_MCA_mtl_ofi_provider_include")) return 0;
+    fputs("amcell: the program needs the shared library of Open MPI 4, libmpi.so.40\n", stderr);
+    return -1;
 }
 
 void mend_open_mpi(void) {

@@ -7,6 +7,7 @@ use super::abi::{COMPLETION, ETRUNC, MSG, REMOTE_CQ_DATA, TAGGED};
 use super::queue::Entry;
 
 /// What the program asks for. Its `flags` are libfabric's, and have either `MSG` or `TAGGED`.
+#[derive(Default)]
 #[repr(C)]
 pub struct Request {
     pub bytes: *mut u8,

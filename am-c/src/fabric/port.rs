@@ -109,10 +109,13 @@ extern "C" fn amcell_fabric_enable(
     vector: &Arc<Vector>,
     sends: Option<&Arc<Queue>>,
     receives: Option<&Arc<Queue>>,
+    is_open_mpis: bool,
 ) -> isize {
     guard(|| {
-        let queues = [sends.cloned(), receives.cloned()];
-        port.endpoint.lock().map_err(broken)?[port.layer].queues = queues;
+        let mut endpoint = port.endpoint.lock().map_err(broken)?;
+        endpoint[port.layer].queues = [sends.cloned(), receives.cloned()];
+        endpoint[port.layer].is_open_mpis = is_open_mpis;
+        drop(endpoint);
         sends.into_iter().chain(receives).for_each(|queue| queue.bind(&port.endpoint));
         port.vector.get_or_init(|| Arc::clone(vector));
         Ok(0)

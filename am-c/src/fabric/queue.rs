@@ -74,6 +74,8 @@ struct State {
     /// How many reads in a row have found nothing.
     idle_reads: u32,
     sleepers: usize,
+    /// How many signals there have been, and whether the last is still to end a wait.
+    signals: u64,
     is_signalled: bool,
 }
 
@@ -146,9 +148,13 @@ impl Queue {
     /// Waits for an entry, and returns false if a signal or the `timeout` comes first.
     fn wait(&self, since: Instant, timeout: Duration) -> Result<bool> {
         let mut state = self.refill()?;
+        let signals = state.signals;
         while state.entries.is_empty() {
             let waited = since.elapsed();
-            if std::mem::take(&mut state.is_signalled) || waited >= timeout {
+            if std::mem::take(&mut state.is_signalled)
+                || state.signals != signals
+                || waited >= timeout
+            {
                 return Ok(false);
             } else if waited < SPIN_TIME {
                 drop(state);
@@ -213,7 +219,9 @@ extern "C" fn amcell_fabric_read_error(queue: &Arc<Queue>, entry: &mut Entry) ->
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_fabric_signal(queue: &Arc<Queue>) {
-    lock(&queue.state).is_signalled = true;
+    let mut state = lock(&queue.state);
+    state.signals += 1;
+    state.is_signalled = true;
     queue.on_entry.notify_all();
 }
 

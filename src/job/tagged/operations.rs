@@ -6,7 +6,7 @@ use super::envelope::{ElementType, Envelope, Label, Senders, Unreceived, Wanted}
 use crate::job::element::name_of;
 use crate::job::error::{Error, Result};
 use crate::job::roster::Roster;
-use crate::transfer::{self, Mailbox, Message, Outcome, SmallMap};
+use crate::transfer::{self, MAX_OPERATIONS, Mailbox, Message, Outcome, SmallMap};
 use crate::{Context, Peer, RequestId};
 
 const MAX_SHORT_BYTES: usize = 16 << 10;
@@ -67,7 +67,7 @@ impl Tagged {
     pub fn check(&self) -> Result<()> {
         match &self.failure {
             Some(why) => Err(Error::Aborted(why.clone())),
-            None if self.mailbox.is_full() => Err(Error::TooManyPending),
+            None if self.mailbox.under_way() >= MAX_OPERATIONS => Err(Error::TooManyPending),
             None => Ok(()),
         }
     }
