@@ -14,7 +14,7 @@ out := $(CARGO_TARGET_DIR)/am-c
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # The names that the libraries export. Each name of OpenSHMEM also has a profiling form, with a p before it.
 standard := shmem_* shmalloc shmemalign shrealloc shfree start_pes _my_pe _num_pes
-public := amcell_* $(standard) $(standard:%=p%)
+public := amcell_* shmemx_* $(standard) $(standard:%=p%)
 system := -pthread -ldl -lm
 has_fabric := $(shell $(CC) $(FABRIC_CFLAGS) -fsyntax-only -include rdma/providers/fi_prov.h -xc /dev/null 2>/dev/null && echo yes)
 # Not every shell expands a ~ in an argument.

@@ -45,6 +45,8 @@ pub(crate) struct Mapping {
 
 // SAFETY: the mapping belongs to the process, not to a thread, and holds only atomics.
 unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Makes and maps zeroed memory whose size nobody can change.

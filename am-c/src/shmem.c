@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include "pshmem.h"
+#include "shmemx.h"
 
 /* These mirror the Rust types of the same names. */
 struct shape {
@@ -54,6 +55,9 @@ _Noreturn void amcell_shmem_global_exit(name_t, int status);
 size_t amcell_shmem_heap_bytes(name_t);
 void *amcell_shmem_allocate(name_t, size_t count, size_t size, size_t alignment, bool is_zeroed);
 void *amcell_shmem_resize(name_t, void *block, size_t bytes);
+void *amcell_shmem_allocate_pages(name_t, size_t);
+void amcell_shmem_free_pages(name_t, void *);
+void amcell_shmem_prepare_pages(name_t, const void *, size_t, bool is_written);
 bool amcell_shmem_is_same_build(name_t, int pe);
 bool amcell_shmem_is_symmetric(name_t, const void *, int pe);
 void *amcell_shmem_pointer(name_t, const void *, int pe);
@@ -403,3 +407,9 @@ DEFINE(void, shmem_clear_cache_line_inv, (void *dest)) {}
 DEFINE(void, shmem_set_cache_line_inv, (void *dest)) {}
 DEFINE(void, shmem_udcflush, (void)) {}
 DEFINE(void, shmem_udcflush_line, (void *dest)) {}
+
+void *shmemx_shared_malloc(size_t size) { return amcell_shmem_allocate_pages(__func__, size); }
+void shmemx_shared_free(void *pages) { amcell_shmem_free_pages(__func__, pages); }
+void shmemx_shared_prepare(const void *start, size_t size, int is_written) {
+    amcell_shmem_prepare_pages(__func__, start, size, is_written);
+}

@@ -16,6 +16,9 @@ pub trait Accesses: Send + 'static {
     /// one. The barrier calls again when the rank that was returned has answered a request, if not before.
     fn complete(&self, context: &mut Context, barrier: u64) -> Option<usize>;
 
+    /// Is called as a barrier returns, when every member has completed its accesses.
+    fn on_passed(&self, _context: &mut Context) {}
+
     /// Takes the error of an access that has failed, if the program has not been told of that yet.
     fn take_error(&self, context: &mut Context) -> Option<Error>;
 }
@@ -48,6 +51,11 @@ impl Outstanding {
             awaited = awaited.or(layer.complete(context, barrier));
         }
         awaited
+    }
+
+    #[inline]
+    pub fn on_passed(&self, context: &mut Context) {
+        self.layers.iter().for_each(|layer| layer.on_passed(context));
     }
 
     /// Fails if an access has, and the program has not been told.

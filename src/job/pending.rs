@@ -5,7 +5,7 @@ use std::fmt;
 use super::delivery::Delivery;
 use super::error::Result;
 use super::layer::Layer;
-use super::waiting::{fail_team, report_accesses, send_all_to, send_owed, wait, watched};
+use super::waiting::{end_barrier, fail_team, send_all_to, send_owed, wait, watched};
 use super::watch::{Awaited, WaitSite};
 use crate::{Context, Endpoint, State};
 
@@ -77,7 +77,7 @@ impl<R> Pending<R> {
                 )
                 .inspect_err(|error| fail_team(endpoint, key, team, error))?;
                 if is_barrier {
-                    report_accesses(endpoint, key)?;
+                    end_barrier(endpoint, key)?;
                 }
             }
             Source::Transfer { id, rank, tag, is_send } => {

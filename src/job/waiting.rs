@@ -81,6 +81,15 @@ pub(super) fn report_accesses(endpoint: &mut Endpoint, key: State<Layer>) -> Res
     endpoint.with_state(key, |layer, context| layer.roster.outstanding.report(context))?
 }
 
+/// Ends a barrier that has passed, and [reports accesses](report_accesses).
+#[inline]
+pub(super) fn end_barrier(endpoint: &mut Endpoint, key: State<Layer>) -> Result<()> {
+    endpoint.with_state(key, |layer, context| {
+        layer.roster.outstanding.on_passed(context);
+        layer.roster.outstanding.report(context)
+    })?
+}
+
 /// Fails a team at all of its ranks.
 #[cold]
 pub(super) fn fail_team(endpoint: &mut Endpoint, key: State<Layer>, team: u64, error: &Error) {

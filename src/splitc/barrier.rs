@@ -14,10 +14,20 @@ impl job::Accesses for Accesses {
     fn complete(&self, context: &mut Context, barrier: u64) -> Option<usize> {
         let shared = context.state_mut(self.0).ok()?;
         shared.epoch = shared.epoch.max(barrier);
-        if shared.awaited == 0 && shared.unfenced == 0 {
-            return None;
+        if shared.awaited > 0 || shared.unfenced > 0 {
+            let complete = |shared: &mut Shared, context: &mut _| shared.complete(context, barrier);
+            if let Some(awaited) = context.with_state(self.0, complete).ok()? {
+                return Some(awaited);
+            }
         }
-        context.with_state(self.0, |shared, context| shared.complete(context, barrier)).ok()?
+        context[self.0].release_pages();
+        None
+    }
+
+    fn on_passed(&self, context: &mut Context) {
+        if let Ok(shared) = context.state(self.0) {
+            shared.acquire_pages();
+        }
     }
 
     fn take_error(&self, context: &mut Context) -> Option<job::Error> {
@@ -35,6 +45,18 @@ impl job::Accesses for Accesses {
 }
 
 impl Shared {
+    #[inline]
+    pub(super) fn release_pages(&self) {
+        #[cfg(target_os = "linux")]
+        self.pager.iter().for_each(|pager| pager.release());
+    }
+
+    #[inline]
+    pub(super) fn acquire_pages(&self) {
+        #[cfg(target_os = "linux")]
+        self.pager.iter().for_each(|pager| pager.acquire());
+    }
+
     /// Pings the ranks whose accesses before `barrier` will give no reply. Returns a rank that has yet to
     /// answer such an access or its ping.
     fn complete(&mut self, context: &mut Context, barrier: u64) -> Option<usize> {

@@ -115,6 +115,17 @@ impl Memory {
         self.issue(endpoint, access)
     }
 
+    /// Brings this rank's writes to shared pages to their homes, as a layer's own unlock must first.
+    pub fn release_pages(self, context: &Context) {
+        context.state(self.key).into_iter().for_each(Shared::release_pages);
+    }
+
+    /// Has this rank see what others have [released](Self::release_pages), as a layer's own lock must once it
+    /// is held.
+    pub fn acquire_pages(self, context: &Context) {
+        context.state(self.key).into_iter().for_each(Shared::acquire_pages);
+    }
+
     /// Starts completing the accesses that have been made to `rank`. Returns `None` if all are done.
     #[inline]
     pub fn mark(self, endpoint: &mut Endpoint, rank: usize) -> Result<Option<Mark>> {

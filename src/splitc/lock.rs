@@ -103,7 +103,9 @@ impl Memory {
         self.await_until(endpoint, "lock", None, |_, context| {
             Ok(context[self.locks].held.contains(&lock)
                 || job.check_ranks(context).map(|()| false)?)
-        })
+        })?;
+        self.acquire_pages(endpoint);
+        Ok(())
     }
 
     /// Completes this rank's accesses, so that the next holder sees them, and releases `lock`.
@@ -114,6 +116,7 @@ impl Memory {
             return Err(Error::LockMisused);
         }
         let quiet = self.quiet(endpoint);
+        self.release_pages(endpoint);
         send(endpoint, job, lock.home, RELEASE, lock)?;
         self.await_until(endpoint, "unlock", Some(lock.home as usize), |_, context| {
             Ok(context[self.locks].successor.is_some()

@@ -32,6 +32,8 @@ mod foreign;
 mod heap;
 mod lock;
 mod operations;
+#[cfg(target_os = "linux")]
+mod pages;
 mod pointer;
 mod region;
 mod replicated;
@@ -45,6 +47,8 @@ pub use element::Element;
 pub use error::{Error, Result};
 pub use foreign::{Atomic, Mark};
 pub use lock::Lock;
+#[cfg(target_os = "linux")]
+pub use pages::{SharedCell, SharedPages};
 pub use pointer::GlobalPtr;
 pub use region::{Layout, Mapped, Region, Spread};
 pub use replicated::Replicated;

@@ -109,6 +109,11 @@ impl IndexMut<usize> for Targets {
 
 #[derive(Default)]
 pub(super) struct Shared {
+    /// It is there from the first shared pages that ranks cannot simply map.
+    #[cfg(target_os = "linux")]
+    pub pager: Option<std::sync::Arc<super::pages::Pager>>,
+    #[cfg(target_os = "linux")]
+    pub shared_allocations: u64,
     pub heap: Heap,
     pub job: Option<Job>,
     /// Whether there has ever been a mapped region.

@@ -13,7 +13,7 @@ const LAYERS: [(&str, &str); 5] = [
     ("rpc", "cell sim unwind"),
     ("transfer", "unwind"),
     ("job", "cell sim transfer unwind"),
-    ("splitc", "cell job mapping"),
+    ("splitc", "cell job mapping unwind"),
 ];
 
 /// Asserts that the code of `module` names no other module than those `allowed`.

@@ -35,6 +35,7 @@ extern "C" fn amcell_shmem_set_lock(call: Call, lock: *mut u8) {
         }
         served == ticket
     });
+    pe.acquire_pages(call);
 }
 
 /// Returns whether it has got the lock.
@@ -43,7 +44,9 @@ extern "C" fn amcell_shmem_try_lock(call: Call, lock: *mut u8) -> bool {
     let served = apply(call, lock, SERVED, FETCH, [0; 2]);
     let has_lock =
         apply(call, lock, NEXT, COMPARE_SWAP, [served.wrapping_add(1), served]) == served;
-    if !has_lock {
+    if has_lock {
+        Pe::get(call).acquire_pages(call);
+    } else {
         std::thread::yield_now();
     }
     has_lock
@@ -52,5 +55,6 @@ extern "C" fn amcell_shmem_try_lock(call: Call, lock: *mut u8) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_clear_lock(call: Call, lock: *mut u8) {
     Pe::get(call).quiet(call);
+    Pe::get(call).release_pages(call);
     apply(call, lock, SERVED, ADD, [1, 0]);
 }

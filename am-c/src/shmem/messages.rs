@@ -26,7 +26,7 @@ pub type Installed = (splitc::Memory, State<BTreeSet<usize>>);
 
 pub struct Messages {
     pub link: Link,
-    memory: splitc::Memory,
+    pub memory: splitc::Memory,
     views: Vec<Views>,
     listed: State<BTreeSet<usize>>,
     has_listed: AtomicBool,

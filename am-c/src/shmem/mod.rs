@@ -18,6 +18,7 @@ mod link;
 mod locks;
 mod memory;
 mod messages;
+mod pages;
 mod pe;
 mod size;
 mod start;

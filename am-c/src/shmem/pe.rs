@@ -11,6 +11,7 @@ use super::allocator::Allocator;
 use super::ending::Call;
 use super::memory::{HEAP, Memory, Place, Use};
 use super::messages::{Batch, Messages};
+use super::pages::Pages;
 use super::teams::Team;
 
 /// A box, or null. It outlasts `shmem_finalize`, as programs ask for their number after that.
@@ -20,6 +21,7 @@ pub struct Pe {
     pub job: Job,
     pub memory: Memory,
     pub messages: Messages,
+    pub pages: Pages,
     /// By rank: whether that PE runs this one's executable.
     pub is_same_build: Vec<bool>,
     pub allocator: Mutex<Allocator>,
@@ -66,6 +68,7 @@ impl Pe {
             let why = match self.memory.place_of(address.addr(), 1, Use::Read) {
                 None if address.is_null() => "are at a null pointer; if shmem_malloc gave that, raise SHMEM_SYMMETRIC_SIZE",
                 None if self.memory.heap().contains(&address.addr()) => "are in no block of the heap, or shmem_finalize has released that",
+                None if self.pages.with(address.addr(), |_, _| ()).is_some() => "are in shared pages, which belong to no one PE; read and write those directly, and keep locks, atomics and the results of collectives in symmetric memory",
                 None => "are not symmetric: use a global or static variable, or memory from shmem_malloc",
                 Some(_) => "are constant, or run past the end of symmetric memory",
             };

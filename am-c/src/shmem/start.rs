@@ -16,6 +16,7 @@ use super::ending::{Call, RANK, STATUS, exit, flush_output, leave};
 use super::heap::{self, Heaps};
 use super::memory::Memory;
 use super::messages::{self, Messages};
+use super::pages::Pages;
 use super::pe::Pe;
 use super::teams::{FOR_SHARED, Team, hash};
 use crate::lock::lock;
@@ -105,6 +106,7 @@ fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
         job,
         messages: Messages::new(endpoint, job, installed, &memory.segments)?,
         memory,
+        pages: Pages::default(),
         is_same_build: all.iter().map(|theirs| theirs.build == ours.build).collect(),
         allocator: Mutex::new(Allocator::new(bytes)),
         world: Team::new(*job, (0..job.size()).collect()),
@@ -161,6 +163,7 @@ extern "C" fn amcell_shmem_finalize(call: Call) {
     if left == 0 {
         // SAFETY: the endpoint has gone, and the standard forbids the program to use the heap again.
         unsafe { Pe::get(call).memory.heaps.release() };
+        Pe::get(call).pages.free_all();
     }
 }
 

@@ -7,7 +7,7 @@ use crate::job::collective::{Kind, Line, Signature};
 use crate::job::combine::Typed;
 use crate::job::error::Result;
 use crate::job::team::Team;
-use crate::job::waiting::report_accesses;
+use crate::job::waiting::end_barrier;
 
 /// Blocking collectives. A name that ends in `_into` fills a buffer of the caller's, in which the ranks'
 /// parts lie end to end. A name that begins with `start_` does not block.
@@ -26,7 +26,7 @@ impl Team {
     #[track_caller]
     pub fn barrier(self, endpoint: &mut Endpoint) -> Result<()> {
         self.run(endpoint, Signature::new::<()>(Kind::Barrier, 0, 0), Line::barrier)?;
-        report_accesses(endpoint, self.key)
+        end_barrier(endpoint, self.key)
     }
 
     /// Copies `root`'s `values` to all ranks.

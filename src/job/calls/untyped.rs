@@ -5,7 +5,7 @@ use crate::job::collective::{Kind, Line, Signature};
 use crate::job::combine::Combine;
 use crate::job::error::Result;
 use crate::job::team::Team;
-use crate::job::waiting::report_accesses;
+use crate::job::waiting::end_barrier;
 use crate::job::watch::{Awaited, WaitSite};
 
 /// A team's collectives, for bytes. Each works in place, and fails as the typed one of its name does.
@@ -31,7 +31,7 @@ impl Untyped {
     /// As [`Team::barrier`].
     pub fn barrier(self, endpoint: &mut impl Waiter) -> Result<()> {
         self.run(endpoint, Kind::Barrier, 0, 0, Line::barrier)?;
-        report_accesses(endpoint.endpoint(), self.team.key)
+        end_barrier(endpoint.endpoint(), self.team.key)
     }
 
     /// As [`Team::broadcast`]. The root's `bytes` are only read.

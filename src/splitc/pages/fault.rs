@@ -1,0 +1,138 @@
+//! The handler of SIGSEGV, which serves the faults in shared pages and passes all others on.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::mapping::forks;
+use crate::unwind::lock;
+
+/// This marks a signal that has been passed on, in case the program's handler passes it back.
+const PASSED_ON: c_int = 0x616D;
+
+pub(super) trait Server: Send + Sync {
+    /// Returns false if the fault of this `thread` is a true one.
+    fn serve(&self, thread: usize, address: usize) -> bool;
+}
+
+/// The end and the server of a range of addresses.
+type Watch = (usize, Weak<dyn Server>);
+
+/// By their starts.
+static WATCHED: Mutex<BTreeMap<usize, Watch>> = Mutex::new(BTreeMap::new());
+/// What the program wants done with a fault, and the count of forks when that was noted. It is never freed, as
+/// a handler may be reading it.
+static PREVIOUS: AtomicPtr<(libc::sigaction, u64)> = AtomicPtr::new(null_mut());
+
+pub(super) fn watch(bytes: Range<usize>, server: Weak<dyn Server>) {
+    let mut watched = lock(&WATCHED);
+    watched.retain(|_, (_, server)| server.strong_count() > 0);
+    watched.insert(bytes.start, (bytes.end, server));
+    drop(watched);
+    install();
+}
+
+pub(super) fn unwatch(start: usize) {
+    lock(&WATCHED).remove(&start);
+}
+
+/// Puts the handler first, unless it is already. The program may have installed one of its own since.
+pub(super) fn install() {
+    let _alone = lock(&WATCHED);
+    // SAFETY: all zeros is a valid `sigaction`, and the handler has the signature that `SA_SIGINFO` asks for.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGSEGV, null(), &mut action);
+        if action.sa_sigaction == on_signal as *const () as usize {
+            return;
+        }
+        PREVIOUS.store(Box::into_raw(Box::new((action, forks()))), SeqCst);
+        action.sa_sigaction = on_signal as *const () as usize;
+        // The program's handler may need its own stack, for an overflow. No other signal may come while a fault
+        // is served on a third, as the kernel would put it on top of this one.
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
+        libc::sigfillset(&mut action.sa_mask);
+        libc::sigaction(libc::SIGSEGV, &action, null_mut());
+    }
+}
+
+fn server_of(address: usize) -> Option<Arc<dyn Server>> {
+    let watched = lock(&WATCHED);
+    let (_, (end, server)) = watched.range(..=address).next_back()?;
+    if address < *end { server.upgrade() } else { None }
+}
+
+extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel, or a handler that passes the signal on, gives a valid `info` and `context` or none.
+    // `PREVIOUS` is set before this is installed.
+    unsafe {
+        let &(previous, generation) = &*PREVIOUS.load(SeqCst);
+        let errno = *libc::__errno_location();
+        // A child of `fork` has no shared pages, and may have their locks from a thread that it lacks.
+        let fault = info.as_ref().filter(|info| info.si_code > 0 && generation == forks());
+        let address = fault.map(|info| info.si_addr().addr());
+        let thread = libc::pthread_self() as usize;
+        let is_served =
+            address.is_some_and(|at| server_of(at).is_some_and(|it| it.serve(thread, at)));
+        *libc::__errno_location() = errno;
+        if !is_served {
+            pass_on(previous, signal, info, context);
+        }
+    }
+}
+
+/// Does what the kernel would have done with the `previous` action.
+///
+/// # Safety
+/// The other arguments must be those of a handler.
+unsafe fn pass_on(
+    previous: libc::sigaction,
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    // SAFETY: the caller has promised that, and the program's handler has the signature that its flags say.
+    unsafe {
+        let is_sent = info.as_ref().is_none_or(|info| info.si_code <= 0);
+        let has_come_back = info
+            .as_mut()
+            .is_some_and(|it| std::mem::replace(&mut it.si_errno, PASSED_ON) == PASSED_ON);
+        let handler = if has_come_back { libc::SIG_DFL } else { previous.sa_sigaction };
+        if handler == libc::SIG_IGN && is_sent {
+            return;
+        }
+        let has_handler = handler != libc::SIG_DFL && handler != libc::SIG_IGN;
+        if !has_handler || previous.sa_flags & libc::SA_RESETHAND != 0 {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        if !has_handler {
+            // A fault comes again by itself when this returns.
+            if is_sent {
+                libc::raise(signal);
+            }
+            return;
+        }
+        if let Some(context) = context.cast::<libc::ucontext_t>().as_ref() {
+            let mut mask = context.uc_sigmask;
+            if previous.sa_flags & libc::SA_NODEFER == 0 {
+                libc::sigaddset(&mut mask, signal);
+            }
+            for other in
+                (1..=libc::SIGRTMAX()).filter(|&it| libc::sigismember(&previous.sa_mask, it) == 1)
+            {
+                libc::sigaddset(&mut mask, other);
+            }
+            libc::pthread_sigmask(libc::SIG_SETMASK, &mask, null_mut());
+        }
+        if previous.sa_flags & libc::SA_SIGINFO == 0 {
+            std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal);
+        } else {
+            type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+            std::mem::transmute::<usize, Handler>(handler)(signal, info, context);
+        }
+    }
+}
