@@ -54,17 +54,24 @@ static void work(int me, int workers, char **arguments) {
 
     theirs = filled(me, SCAN);
     if (me == 0) {
+        char *fresh = malloc(SCAN);
         double start = seconds();
         long sum = 0;
         for (long at = 0; at < SCAN; at += 64) sum += theirs[at];
         double scanned = seconds();
         shmem_getmem(symmetric, symmetric, SCAN, 1);
-        printf("scan-MB/s %.0f %.0f\n", SCAN / 1e6 / (scanned - start), SCAN / 1e6 / (seconds() - scanned));
-        require(sum == SCAN / 64 && symmetric[SCAN - 1] == 1, "all has come");
+        double got = seconds();
+        shmem_getmem(fresh, symmetric, SCAN, 1);
+        printf("scan/get-to-new-memory-MB/s %.0f %.0f\n", SCAN / 1e6 / (scanned - start), SCAN / 1e6 / (seconds() - got));
+        printf("scan/get-MB/s %.0f %.0f\n", SCAN / 1e6 / (scanned - start), SCAN / 1e6 / (got - scanned));
+        require(sum == SCAN / 64 && symmetric[SCAN - 1] == 1 && fresh[SCAN - 1] == 1, "all has come");
+        free(fresh);
     }
     shmemx_shared_free(theirs - SCAN);
 
     for (long stride = 1; stride < 10000; stride *= 7919) {
+        /* A virtual machine can be far slower with memory that it has not used lately. */
+        touch(me, 120000, 1);
         double large = touch(me, 120000, stride), small = touch(me, 12000, stride);
         if (me == 0) printf("ten-times-%s-s %.3f %.3f\n", stride == 1 ? "in-order" : "scattered", large, small);
     }

@@ -152,7 +152,7 @@ impl<W: Waiter> Meeting<'_, W> {
         let mut start = || -> Result<_> {
             generated.map_err(|error| io::Error::other(error.to_string()))?;
             let (mut server, mut client) = (Endpoint::builder(), Endpoint::builder());
-            home::install(server.accept_connections(true), &table, size);
+            let lender = home::install(server.accept_connections(true), &table, size);
             let inbox = link::install(&mut client);
             let (server, client) = (bind(&mut server)?, bind(&mut client)?);
             let ours = &mut homes[rank];
@@ -168,7 +168,7 @@ impl<W: Waiter> Meeting<'_, W> {
             Ok((
                 client,
                 inbox,
-                Home::start(server)?,
+                Home::start(server, lender)?,
                 DefaultStack::new(STACK_BYTES)?,
                 cache_bytes()?,
             ))

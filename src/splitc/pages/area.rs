@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::view::{Level, View};
 use crate::mapping::Mapping;
@@ -53,6 +53,10 @@ impl Area {
     pub fn words(&self, pages: Range<usize>) -> &[AtomicU64] {
         let bytes = self.offsets(pages);
         &self.alias.words()[bytes.start / 8..bytes.end / 8]
+    }
+
+    pub fn read(&self, page: usize) -> impl Iterator<Item = u64> {
+        self.words(page..page + 1).iter().map(|word| word.load(Relaxed))
     }
 
     /// The `pages` of a home, to be copied into a reply at once.

@@ -4,11 +4,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::area::Area;
 use super::diff;
+use super::fault::Fault;
 use super::link::{Link, or_end_job};
 use super::table::{Copy, Pin, Table, runs};
 use super::view::Level;
@@ -46,11 +46,9 @@ impl Cache {
         Self { table, link, page_bytes, limit, resident, twins, last_idle_fault: None }
     }
 
-    /// Serves a fault of a `thread`. Returns false if no level would allow the access, as for a jump there.
-    ///
-    /// Not every CPU says whether the access was a write. So a fault raises its page by one level, and a write
-    /// to a page that is absent takes two.
-    pub fn on_fault(&mut self, thread: usize, page: usize) -> bool {
+    /// Serves a fault. Returns false if no level would allow the access, as for a jump there.
+    pub fn on_fault(&mut self, Fault { thread, address, is_write }: Fault) -> bool {
+        let page = address / self.page_bytes;
         let mut table = lock(&self.table);
         let Some(area) = table.area(page).cloned() else { return false };
         let (level, wanted) = match table.level(page) {
@@ -59,22 +57,21 @@ impl Cache {
                 let fault = Some((thread, page, table.changes));
                 return std::mem::replace(&mut self.last_idle_fault, fault) != fault;
             }
-            level if level < table.allowed(page) => {
-                or_end_job(table.open(page));
-                return true;
-            }
-            Level::Read => (Level::Write, Copy::Dirty),
-            Level::None => (Level::Read, Copy::Clean),
+            // If this is a write after all, it faults again.
+            Level::None if !is_write => (Level::Read, Copy::Clean),
+            _ => (Level::Write, Copy::Dirty),
         };
+        if table.allowed(page) >= level {
+            or_end_job(table.open(page));
+            return true;
+        }
         // A run of faults goes as far ahead as it has come. At home, that would make unchanged copies stale.
         let most = (MAX_AHEAD_BYTES / self.page_bytes).min(self.limit / 8);
         let first = area.pages.start.max(page.saturating_sub(most));
         let behind = table.copies(first..page).iter().rev().take_while(|&&it| it >= wanted).count();
-        let is_next =
-            |copy: Copy| (copy == Copy::Clean) == (level == Level::Write) && copy < wanted;
         let ahead = (page..area.pages.end).take(behind);
         let ahead =
-            ahead.take_while(|&it| !area.own.contains(&it) && is_next(*table.copy(it))).count();
+            ahead.take_while(|&it| !area.own.contains(&it) && *table.copy(it) < wanted).count();
         drop(table);
         self.provide(&area, page..page + ahead.max(1), level);
         true
@@ -100,8 +97,7 @@ impl Cache {
             if area.own.contains(&page) {
                 table.note_change(page, None);
             } else if std::mem::replace(table.copy(page), Copy::Dirty) == Copy::Clean {
-                let words = area.words(page..page + 1).iter().map(|word| word.load(Relaxed));
-                self.twins.insert(page, words.collect());
+                self.twins.insert(page, area.read(page).collect());
             }
         }
         pages.for_each(|page| or_end_job(table.open(page)));

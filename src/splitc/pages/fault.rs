@@ -14,9 +14,17 @@ use crate::unwind::lock;
 /// This marks a signal that has been passed on, in case the program's handler passes it back.
 const PASSED_ON: c_int = 0x616D;
 
+#[derive(Clone, Copy)]
+pub(super) struct Fault {
+    pub thread: usize,
+    pub address: usize,
+    /// Whether the CPU has said that it is a write. Not every one does.
+    pub is_write: bool,
+}
+
 pub(super) trait Server: Send + Sync {
-    /// Returns false if the fault of this `thread` is a true one.
-    fn serve(&self, thread: usize, address: usize) -> bool;
+    /// Returns false if the fault is a true one.
+    fn serve(&self, fault: Fault) -> bool;
 }
 
 /// The end and the server of a range of addresses.
@@ -66,6 +74,16 @@ fn server_of(address: usize) -> Option<Arc<dyn Server>> {
     if address < *end { server.upgrade() } else { None }
 }
 
+fn is_write(context: &libc::ucontext_t) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return context.uc_mcontext.gregs[libc::REG_ERR as usize] & 2 != 0;
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        _ = context;
+        false
+    }
+}
+
 extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel, or a handler that passes the signal on, gives a valid `info` and `context` or none.
     // `PREVIOUS` is set before this is installed.
@@ -74,10 +92,11 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
         let errno = *libc::__errno_location();
         // A child of `fork` has no shared pages, and may have their locks from a thread that it lacks.
         let fault = info.as_ref().filter(|info| info.si_code > 0 && generation == forks());
-        let address = fault.map(|info| info.si_addr().addr());
-        let thread = libc::pthread_self() as usize;
-        let is_served =
-            address.is_some_and(|at| server_of(at).is_some_and(|it| it.serve(thread, at)));
+        let is_served = fault.is_some_and(|info| {
+            let (address, thread) = (info.si_addr().addr(), libc::pthread_self() as usize);
+            let is_write = context.cast::<libc::ucontext_t>().as_ref().is_some_and(is_write);
+            server_of(address).is_some_and(|it| it.serve(Fault { thread, address, is_write }))
+        });
         *libc::__errno_location() = errno;
         if !is_served {
             pass_on(previous, signal, info, context);

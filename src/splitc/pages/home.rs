@@ -2,46 +2,94 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
-use bytemuck::bytes_of;
+use bytemuck::{bytes_of, cast_slice};
 
 use super::diff;
 use super::link::or_end_job;
 use super::table::Table;
 use super::wire::{ASK, CHANGES, FETCH, Fetch, MAX_FETCH_BYTES, MAX_STALE, PAGES, STALE};
 use crate::unwind::lock;
-use crate::{Builder, Endpoint};
+use crate::{Builder, Endpoint, Request, State};
 
 /// Ends the thread when it is dropped.
 pub(super) struct Home(Arc<AtomicBool>, Waker);
 
-/// Adds the handlers for a job of `size` ranks. A request that no rank would make ends its connection.
-pub(super) fn install(builder: &mut Builder, table: &Arc<Mutex<Table>>, size: usize) {
-    let key = builder.state(Arc::clone(table));
-    builder.on_request_with(FETCH, key, move |table, mut request, Fetch { rank, first, count }| {
+pub(super) struct Lender {
+    table: Arc<Mutex<Table>>,
+    /// A lone page is sent before it is write-protected, which takes longer than the rest of its fetch. This is
+    /// its number until then, and what was sent of it.
+    unprotected: Option<usize>,
+    sent: Vec<u64>,
+}
+
+impl Lender {
+    /// Locks the table, once no change can have gone unnoticed.
+    fn settle(&mut self) -> MutexGuard<'_, Table> {
+        let mut table = lock(&self.table);
+        if let Some(page) = self.unprotected.take()
+            && let Some(area) = table.area(page).cloned()
+        {
+            or_end_job(table.restrict([page]));
+            if !area.read(page).eq(self.sent.iter().copied()) {
+                table.note_change(page, None);
+            }
+        }
+        table
+    }
+
+    fn on_fetch(
+        &mut self,
+        mut request: Request<'_>,
+        Fetch { rank, first, count }: Fetch,
+        size: usize,
+    ) {
         let (peer, pages) = (request.peer(), first as usize..first.saturating_add(count) as usize);
-        let mut table = lock(table);
+        let mut table = self.settle();
         let area = table.area(pages.start).cloned().filter(|area| {
             let is_here = area.own.contains(&pages.start) && pages.end <= area.own.end;
             is_here
                 && rank < size as u64
-                && (count == 1 || area.bytes(pages.clone()).len() <= MAX_FETCH_BYTES)
+                && (count == 1 || size_of_val(area.words(pages.clone())) <= MAX_FETCH_BYTES)
         });
         let Some(area) = area else { return request.disconnect(peer) };
-        or_end_job(table.lend(pages.clone(), rank as usize));
-        request.reply_from(PAGES, [bytes_of(&first), area.bytes(pages)]);
+        table.lend(pages.clone(), rank as usize);
+        if count == 1 {
+            drop(table);
+            self.unprotected = Some(pages.start);
+            self.sent.clear();
+            self.sent.extend(area.read(pages.start));
+            request.reply_from(PAGES, [bytes_of(&first), cast_slice(&self.sent)]);
+        } else {
+            or_end_job(table.restrict(pages.clone()));
+            request.reply_from(PAGES, [bytes_of(&first), area.bytes(pages)]);
+        }
+    }
+}
+
+/// Adds the handlers for a job of `size` ranks. A request that no rank would make ends its connection.
+pub(super) fn install(
+    builder: &mut Builder,
+    table: &Arc<Mutex<Table>>,
+    size: usize,
+) -> State<Lender> {
+    let key =
+        builder.state(Lender { table: Arc::clone(table), unprotected: None, sent: Vec::new() });
+    builder.on_request_with(FETCH, key, move |lender, request, fetch| {
+        lender.on_fetch(request, fetch, size)
     });
-    builder.on_request_with(CHANGES, key, |table, mut request, message| {
-        if apply(&mut lock(table), message).is_none() {
+    builder.on_request_with(CHANGES, key, |lender, mut request, message| {
+        if apply(&mut lender.settle(), message).is_none() {
             let peer = request.peer();
             request.disconnect(peer);
         }
     });
-    builder.on_request_with(ASK, key, |table, request, rank| {
-        request.reply(STALE, &lock(table).take_stale(rank as usize, MAX_STALE));
+    builder.on_request_with(ASK, key, |lender, request, rank| {
+        request.reply(STALE, &lender.settle().take_stale(rank as usize, MAX_STALE));
     });
+    key
 }
 
 fn apply(table: &mut Table, message: &[u8]) -> Option<()> {
@@ -58,11 +106,16 @@ fn apply(table: &mut Table, message: &[u8]) -> Option<()> {
 }
 
 impl Home {
-    pub fn start(mut endpoint: Endpoint) -> io::Result<Self> {
+    pub fn start(mut endpoint: Endpoint, lender: State<Lender>) -> io::Result<Self> {
         let home = Self(Arc::default(), endpoint.waker());
         let has_ended = Arc::clone(&home.0);
         crate::spawn_thread("amcell-pages", move || {
-            or_end_job(endpoint.poll_until(|_| has_ended.load(SeqCst)));
+            or_end_job(endpoint.poll_until(|context| {
+                if context[lender].unprotected.is_some() {
+                    drop(context[lender].settle());
+                }
+                has_ended.load(SeqCst)
+            }));
         })?;
         Ok(home)
     }

@@ -7,7 +7,7 @@ use corosensei::stack::DefaultStack;
 
 use super::area::Area;
 use super::cache::Cache;
-use super::fault::{self, Server};
+use super::fault::{self, Fault, Server};
 use super::home::Home;
 use super::table::Table;
 use super::view::Level;
@@ -23,9 +23,9 @@ pub(in crate::splitc) struct Pager {
 }
 
 impl Server for Pager {
-    fn serve(&self, thread: usize, address: usize) -> bool {
+    fn serve(&self, fault: Fault) -> bool {
         let (cache, stack) = &mut *lock(&self.cache);
-        corosensei::on_stack(stack, || cache.on_fault(thread, address / self.page_bytes))
+        corosensei::on_stack(stack, || cache.on_fault(fault))
     }
 }
 

@@ -230,15 +230,15 @@ impl Table {
         Ok(())
     }
 
-    /// Notes that `rank` is about to get copies of these home `pages`.
-    pub fn lend(&mut self, pages: Range<usize>, rank: usize) -> io::Result<()> {
+    /// Notes that `rank` is about to get copies of these home `pages`, which must then be
+    /// [restricted](Self::restrict).
+    pub fn lend(&mut self, pages: Range<usize>, rank: usize) {
         self.ranks = self.ranks.max(rank + 1);
         let stale = self.stale.entry(rank).or_default();
         pages.clone().for_each(|page| _ = stale.remove(&page));
         let Region { area, readers, .. } = self.region_mut(pages.start);
         let lent = &mut readers[pages.start - area.own.start..][..pages.len()];
         lent.iter_mut().for_each(|readers| *readers |= 1 << (rank % 64));
-        self.restrict(pages)
     }
 
     /// Notes that a home page changes, which makes every copy stale but the `writer`'s.
