@@ -108,6 +108,11 @@ mod manual {
         global_memory "../docs/global-memory.md",
     }
 
+    #[cfg(target_os = "linux")]
+    pages! {
+        shared_pages "../docs/shared-pages.md",
+    }
+
     #[cfg(all(feature = "tower", feature = "tracing"))]
     pages! {
         async_services "../docs/async.md",
