@@ -15,6 +15,7 @@ thread_local! {
     static LINES: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
     /// Every poll looks at this, which costs less than a look at the list.
     static HAS_LINES: Cell<bool> = const { Cell::new(false) };
+    static IS_POSTPONED: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) struct Line {
@@ -70,7 +71,16 @@ pub(crate) fn flush() {
             shielded(|| log::log!(target: target, level, "{text}"));
         }
     }
-    if HAS_LINES.get() {
+    if HAS_LINES.get() && !IS_POSTPONED.get() {
         write_all();
     }
+}
+
+/// Runs `body`, whose lines wait for a later flush. It is for polls that may have interrupted the logger itself.
+#[cfg(target_os = "linux")]
+pub(crate) fn postponed<R>(body: impl FnOnce() -> R) -> R {
+    let before = IS_POSTPONED.replace(true);
+    let outcome = body();
+    IS_POSTPONED.set(before);
+    outcome
 }

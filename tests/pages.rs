@@ -208,6 +208,35 @@ fn a_rank_plays_its_part() -> Result<()> {
             job.barrier(endpoint_ref)?;
             (count / 2..count).for_each(|at| assert_eq!(pages[at * stride].get(), at as u64));
         }
+        "pinned" => {
+            // The writes make more runs inside the prepared range than the limit on those.
+            let (stride, count) = (8192, 17_000);
+            let pages = memory.allocate_shared::<u8>(endpoint_ref, 3 * stride * count)?;
+            if rank == 0 {
+                pages.prepare(2 * stride * count..3 * stride * count, false)?;
+                (2 * count..3 * count).for_each(|at| pages[at * stride].set(1));
+                assert_eq!(pages[0].get() + pages[stride * count * 7 / 4].get(), 0);
+                assert!(is_accessible(&pages[0]) && is_accessible(&pages[2 * stride * count]));
+            }
+        }
+        "logged" => {
+            /// It holds its lock while it formats a line.
+            struct Logger(std::sync::Mutex<String>);
+            impl log::Log for Logger {
+                fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+                    true
+                }
+                fn log(&self, record: &log::Record<'_>) {
+                    std::fmt::write(&mut *self.0.lock().unwrap(), *record.args()).unwrap();
+                }
+                fn flush(&self) {}
+            }
+            static LOGGER: Logger = Logger(std::sync::Mutex::new(String::new()));
+            log::set_logger(&LOGGER).map(|()| log::set_max_level(log::LevelFilter::Info)).unwrap();
+            let pages = memory.allocate_shared::<u64>(endpoint_ref, 2 * WORDS)?;
+            log::info!("it is {:?}", pages[(1 - rank) * WORDS]);
+            assert!(LOGGER.0.lock().unwrap().contains("it is 0"));
+        }
         "large" => {
             let pages = memory.allocate_shared::<u64>(endpoint_ref, 8 << 20)?;
             if rank == 0 {
@@ -308,6 +337,12 @@ fn only_pages_that_others_have_changed_are_dropped_and_runs_are_fetched_ahead() 
 #[test]
 fn scattered_pages_outnumber_the_mappings_that_a_process_may_have() {
     expect_success(2, "scattered", &[PAGED]);
+    expect_success(2, "pinned", &[PAGED]);
+}
+
+#[test]
+fn a_logger_can_fault() {
+    expect_success(2, "logged", &[PAGED]);
 }
 
 #[test]

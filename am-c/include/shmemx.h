@@ -17,7 +17,7 @@ void *shmemx_shared_malloc(size_t size);
 void shmemx_shared_free(void *pages);
 
 /* Lets a system call read a range of shared pages, and write it unless `is_written` is 0. Without this, the call may
- * fail with EFAULT. It holds until this PE's next barrier, sync or lock, and does nothing for other memory. */
+ * fail with EFAULT. It holds until this PE's next collective or lock, and does nothing for other memory. */
 void shmemx_shared_prepare(const void *start, size_t size, int is_written);
 
 #ifdef __cplusplus

@@ -132,9 +132,19 @@ static void fault(void) {
     *nowhere = 1;
 }
 
-/* The handler is installed after the pages have been allocated. */
-static void the_programs_handler_gets_only_true_faults(void) {
+static struct sigaction earlier;
+static volatile int passes;
+
+static void pass_on(int signal, siginfo_t *info, void *context) {
+    passes++;
+    earlier.sa_sigaction(signal, info, context);
+}
+
+/* Both handlers are installed after the pages have been allocated, and the second calls the one before it. */
+static void the_programs_handlers_get_only_true_faults(void) {
     CHECK(!sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = recover, .sa_flags = SA_SIGINFO}, NULL));
+    shmem_barrier_all();
+    CHECK(!sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = pass_on, .sa_flags = SA_SIGINFO}, &earlier));
     shmem_barrier_all();
     for (volatile int round = 0; round < 2; round++) {
         switch (sigsetjmp(recovery, 1)) {
@@ -144,8 +154,31 @@ static void the_programs_handler_gets_only_true_faults(void) {
         }
         bytes[next * EACH + 100000 + round * 70000] = 1;
     }
+    CHECK(passes == 2);
     signal(SIGSEGV, SIG_DFL);
     shmem_barrier_all();
+}
+
+static void *cancel_and_load(void *has_loaded) {
+    pthread_cancel(pthread_self());
+    *(int *)has_loaded = *(volatile char *)(bytes + next * EACH + 50000) == 5;
+    pthread_testcancel();
+    return NULL;
+}
+
+static void a_load_is_no_point_of_cancellation(void) {
+    int has_loaded = 0;
+    void *result;
+    pthread_t thread;
+    bytes[me * EACH + 50000] = 5;
+    shmem_barrier_all();
+    CHECK(!pthread_create(&thread, NULL, cancel_and_load, &has_loaded) && !pthread_join(thread, &result));
+    CHECK(has_loaded && result == PTHREAD_CANCELED);
+}
+
+/* As a reporter of crashes does. */
+static void restore(int signal) {
+    sigaction(signal, &earlier, NULL);
 }
 
 static void a_child_has_none(void) {
@@ -156,6 +189,11 @@ static void a_child_has_none(void) {
 }
 
 static void end(const char *how) {
+    if (!strcmp(how, "restore")) {
+        CHECK(!sigaction(SIGSEGV, &(struct sigaction){.sa_handler = restore}, &earlier));
+        shmem_barrier_all();
+        fault();
+    }
     if (!strcmp(how, "fault")) fault();
     if (!strcmp(how, "jump")) ((void (*)(void))(bytes + next * EACH))();
     if (!strcmp(how, "put")) shmem_char_p(bytes, 1, next);
@@ -175,7 +213,8 @@ int main(int count, char **arguments) {
     the_librarys_calls_take_them();
     system_calls_never_see_stale_bytes();
     a_home_serves_while_it_computes();
-    the_programs_handler_gets_only_true_faults();
+    the_programs_handlers_get_only_true_faults();
+    a_load_is_no_point_of_cancellation();
     a_child_has_none();
     shmem_finalize();
 }

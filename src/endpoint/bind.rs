@@ -191,7 +191,8 @@ impl Builder {
         let dialer = Dialer {
             engine: engine.clone(),
             is_in_group,
-            has_identity: spent.security.identity.is_some(),
+            security: spent.security,
+            shares_memory: spent.shared_memory,
             server_key: spent.server_key,
             max_message_bytes,
         };

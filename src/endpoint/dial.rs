@@ -5,10 +5,12 @@ use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use bytemuck::{Pod, bytes_of};
 
 use super::args::RequestId;
+use super::builder::Builder;
 use super::context::Context;
 use super::error::{Error, Result};
 use super::peers::Greeting;
 use super::resolve;
+use super::security::Security;
 use crate::cell::PAYLOAD_BYTES;
 use crate::key::{Key, PublicKey};
 use crate::peer::Peer;
@@ -19,13 +21,22 @@ pub(super) struct Dialer {
     pub engine: SharedEngine,
     /// Whether the endpoint shares its address with others.
     pub is_in_group: bool,
-    pub has_identity: bool,
     /// Who a server must be, unless a call says otherwise.
     pub server_key: Option<PublicKey>,
     pub max_message_bytes: usize,
+    /// What a [sibling](Context::sibling) gets.
+    pub security: Security,
+    pub shares_memory: bool,
 }
 
 impl Context {
+    /// A builder for a further endpoint of a layer's own. It has this one's key, and its settings for encryption
+    /// and shared memory.
+    pub fn sibling(&self) -> Builder {
+        let security = Security { identity: None, ..self.dialer.security.clone() };
+        Builder { security, shared_memory: self.dialer.shares_memory, ..Builder::default() }
+    }
+
     /// Starts to [connect](crate::Endpoint::connect), and returns without waiting for the peer. Requests queue
     /// until the connection opens, and come back if it cannot be made.
     ///
@@ -75,7 +86,7 @@ impl Context {
         key: Option<Key>,
         greeting: Option<Greeting>,
     ) -> Result<Peer> {
-        if self.dialer.has_identity != server.is_some() {
+        if self.dialer.security.identity.is_some() != server.is_some() {
             return Err(Error::Config(String::from(match server {
                 Some(_) => "only an endpoint that has an `identity` can name a server's public key",
                 None => {

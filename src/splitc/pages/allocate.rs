@@ -22,7 +22,7 @@ use crate::mapping::Mapping;
 use crate::splitc::Memory;
 use crate::splitc::error::{Error, Result};
 use crate::splitc::heap::type_tag;
-use crate::{Builder, Endpoint, Key, Locator, Waiter};
+use crate::{Builder, Locator, Waiter};
 
 const DEFAULT_CACHE_BYTES: usize = 1 << 30;
 const STACK_BYTES: usize = 1 << 20;
@@ -137,21 +137,13 @@ impl<W: Waiter> Meeting<'_, W> {
         let (rank, size, site) = (self.job.rank(), self.job.size(), Site::here());
         let page_bytes = self.greatest(rustix::param::page_size() as u64)? as usize;
         let is_one_host = self.is_same(site.host())?;
-        let mut key = [0_u64; 4];
-        let generated = if rank == 0 { getrandom::fill(bytes_of_mut(&mut key)) } else { Ok(()) };
-        let key = Key::from_bytes(bytemuck::cast(self.greatest(key)?));
+        let [mut server, mut client] = [(); 2].map(|()| self.waiter.endpoint().sibling());
         let bind = |builder: &mut Builder| {
-            builder
-                .key(key.clone())
-                .allow_more_peers(size as u32)
-                .outlast_stops()
-                .trust_neighbours();
+            builder.allow_more_peers(size as u32).outlast_stops().trust_neighbours();
             if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() }
         };
         let (table, mut homes) = (Arc::default(), vec![Whereabouts::zeroed(); size]);
         let mut start = || -> Result<_> {
-            generated.map_err(|error| io::Error::other(error.to_string()))?;
-            let (mut server, mut client) = (Endpoint::builder(), Endpoint::builder());
             let lender = home::install(server.accept_connections(true), &table, size);
             let inbox = link::install(&mut client);
             let (server, client) = (bind(&mut server)?, bind(&mut client)?);

@@ -59,11 +59,10 @@ impl Area {
         self.words(page..page + 1).iter().map(|word| word.load(Relaxed))
     }
 
-    /// The `pages` of a home, to be copied into a reply at once.
+    /// Home `pages` that are write-protected, to be copied into a reply while the table is locked.
     pub fn bytes(&self, pages: Range<usize>) -> &[u8] {
         let words = self.words(pages);
-        // SAFETY: they are write-protected, so only the kernel can be changing any, in a range that the program
-        // has prepared. Those bytes are then in a race, and their reader is told that its copy is stale.
+        // SAFETY: nothing can change them meanwhile.
         unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), size_of_val(words)) }
     }
 

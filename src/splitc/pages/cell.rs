@@ -104,7 +104,7 @@ impl<T> SharedPages<T> {
     /// Lets a system call read these `elements`, and write them if that is said. The kernel takes no fault on a
     /// program's behalf, so without this the call may fail with `EFAULT`.
     ///
-    /// It holds until this rank next calls a barrier or a lock, for the last 64 ranges, and for as many of those as
+    /// It holds until this rank next calls a collective or a lock, for the last 64 ranges, and for as many of those as
     /// fit a quarter of the cache.
     ///
     /// # Errors

@@ -5,14 +5,24 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::mapping::forks;
 use crate::unwind::lock;
 
-/// This marks a signal that has been passed on, in case the program's handler passes it back.
-const PASSED_ON: c_int = 0x616D;
+type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+/// Each install uses the next of these, which has an action of its own to pass true faults on to. So a handler of
+/// the program's that calls or restores the one before it gets to the right one.
+const ENTRIES: [Handler; 8] = [
+    enter::<0>, enter::<1>, enter::<2>, enter::<3>, enter::<4>, enter::<5>, enter::<6>, enter::<7>,
+];
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Fault {
@@ -32,9 +42,11 @@ type Watch = (usize, Weak<dyn Server>);
 
 /// By their starts.
 static WATCHED: Mutex<BTreeMap<usize, Watch>> = Mutex::new(BTreeMap::new());
-/// What the program wants done with a fault, and the count of forks when that was noted. It is never freed, as
-/// a handler may be reading it.
-static PREVIOUS: AtomicPtr<(libc::sigaction, u64)> = AtomicPtr::new(null_mut());
+/// For each entry, the action that it has replaced and the count of forks then. Those are never freed, as a
+/// handler may be reading them.
+static PREVIOUS: [AtomicPtr<(libc::sigaction, u64)>; ENTRIES.len()] =
+    [const { AtomicPtr::new(null_mut()) }; _];
+static INSTALLS: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) fn watch(bytes: Range<usize>, server: Weak<dyn Server>) {
     let mut watched = lock(&WATCHED);
@@ -55,11 +67,12 @@ pub(super) fn install() {
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGSEGV, null(), &mut action);
-        if action.sa_sigaction == on_signal as *const () as usize {
+        if ENTRIES.iter().any(|&entry| action.sa_sigaction == entry as usize) {
             return;
         }
-        PREVIOUS.store(Box::into_raw(Box::new((action, forks()))), SeqCst);
-        action.sa_sigaction = on_signal as *const () as usize;
+        let entry = INSTALLS.fetch_add(1, SeqCst) % ENTRIES.len();
+        PREVIOUS[entry].store(Box::into_raw(Box::new((action, forks()))), SeqCst);
+        action.sa_sigaction = ENTRIES[entry] as usize;
         // The program's handler may need its own stack, for an overflow. No other signal may come while a fault
         // is served on a third, as the kernel would put it on top of this one.
         action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
@@ -84,12 +97,22 @@ fn is_write(context: &libc::ucontext_t) -> bool {
     }
 }
 
-extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+extern "C" fn enter<const ENTRY: usize>(
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    on_signal(ENTRY, signal, info, context);
+}
+
+fn on_signal(entry: usize, signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel, or a handler that passes the signal on, gives a valid `info` and `context` or none.
     // `PREVIOUS` is set before this is installed.
     unsafe {
-        let &(previous, generation) = &*PREVIOUS.load(SeqCst);
-        let errno = *libc::__errno_location();
+        let &(previous, generation) = &*PREVIOUS[entry].load(SeqCst);
+        // A load or a store changes no `errno`, and is no point at which a thread is cancelled.
+        let (errno, mut cancel_state) = (*libc::__errno_location(), 0);
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
         // A child of `fork` has no shared pages, and may have their locks from a thread that it lacks.
         let fault = info.as_ref().filter(|info| info.si_code > 0 && generation == forks());
         let is_served = fault.is_some_and(|info| {
@@ -97,6 +120,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
             let is_write = context.cast::<libc::ucontext_t>().as_ref().is_some_and(is_write);
             server_of(address).is_some_and(|it| it.serve(Fault { thread, address, is_write }))
         });
+        pthread_setcancelstate(cancel_state, &mut 0);
         *libc::__errno_location() = errno;
         if !is_served {
             pass_on(previous, signal, info, context);
@@ -117,10 +141,12 @@ unsafe fn pass_on(
     // SAFETY: the caller has promised that, and the program's handler has the signature that its flags say.
     unsafe {
         let is_sent = info.as_ref().is_none_or(|info| info.si_code <= 0);
-        let has_come_back = info
-            .as_mut()
-            .is_some_and(|it| std::mem::replace(&mut it.si_errno, PASSED_ON) == PASSED_ON);
-        let handler = if has_come_back { libc::SIG_DFL } else { previous.sa_sigaction };
+        // After many installs, handlers that call each other can form a circle. The kernel leaves this field 0.
+        let passes = info.as_mut().map_or(0, |info| {
+            info.si_errno += 1;
+            info.si_errno as usize
+        });
+        let handler = if passes > ENTRIES.len() { libc::SIG_DFL } else { previous.sa_sigaction };
         if handler == libc::SIG_IGN && is_sent {
             return;
         }
@@ -150,7 +176,6 @@ unsafe fn pass_on(
         if previous.sa_flags & libc::SA_SIGINFO == 0 {
             std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal);
         } else {
-            type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
             std::mem::transmute::<usize, Handler>(handler)(signal, info, context);
         }
     }

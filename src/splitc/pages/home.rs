@@ -10,6 +10,7 @@ use bytemuck::{bytes_of, cast_slice};
 use super::diff;
 use super::link::or_end_job;
 use super::table::Table;
+use super::view::Level;
 use super::wire::{ASK, CHANGES, FETCH, Fetch, MAX_FETCH_BYTES, MAX_STALE, PAGES, STALE};
 use crate::unwind::lock;
 use crate::{Builder, Endpoint, Request, State};
@@ -64,7 +65,12 @@ impl Lender {
             request.reply_from(PAGES, [bytes_of(&first), cast_slice(&self.sent)]);
         } else {
             or_end_job(table.restrict(pages.clone()));
-            request.reply_from(PAGES, [bytes_of(&first), area.bytes(pages)]);
+            if pages.clone().all(|page| table.level(page) < Level::Write) {
+                return request.reply_from(PAGES, [bytes_of(&first), area.bytes(pages)]);
+            }
+            // Some are pinned, and may be changing.
+            let words = Vec::from_iter(pages.flat_map(|page| area.read(page)));
+            request.reply_from(PAGES, [bytes_of(&first), cast_slice(&words)]);
         }
     }
 }

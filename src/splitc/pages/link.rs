@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,9 +16,12 @@ use crate::{Args, Builder, Endpoint, Peer, RequestId, State};
 #[cold]
 pub(super) fn end_job(why: impl Display) -> ! {
     let line = format!("amcell: shared pages: {why}\n");
-    _ = io::stderr().write_all(line.as_bytes());
-    // SAFETY: it has no precondition. Exit handlers could touch the pages.
-    unsafe { libc::_exit(1) }
+    // SAFETY: the line has so many bytes. A thread that waits in a fault may have the lock on Rust's stderr, and
+    // exit handlers could touch the pages.
+    unsafe {
+        libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
+        libc::_exit(1)
+    }
 }
 
 pub(super) fn or_end_job<T>(outcome: Result<T, impl Display>) -> T {

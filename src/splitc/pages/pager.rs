@@ -11,6 +11,7 @@ use super::fault::{self, Fault, Server};
 use super::home::Home;
 use super::table::Table;
 use super::view::Level;
+use crate::logging::postponed;
 use crate::unwind::lock;
 
 pub(in crate::splitc) struct Pager {
@@ -25,11 +26,16 @@ pub(in crate::splitc) struct Pager {
 impl Server for Pager {
     fn serve(&self, fault: Fault) -> bool {
         let (cache, stack) = &mut *lock(&self.cache);
-        corosensei::on_stack(stack, || cache.on_fault(fault))
+        corosensei::on_stack(stack, || postponed(|| cache.on_fault(fault)))
     }
 }
 
 impl Pager {
+    /// A logger may be waiting for the cache, in a fault on what it is to write.
+    fn with_cache<R>(&self, body: impl FnOnce(&mut Cache) -> R) -> R {
+        postponed(|| body(&mut lock(&self.cache).0))
+    }
+
     /// Starts serving the faults in an `area`, unless memory is short.
     pub(super) fn insert(self: &Arc<Self>, area: Area) -> Option<()> {
         let bytes = area.pages.start * self.page_bytes..area.pages.end * self.page_bytes;
@@ -45,20 +51,20 @@ impl Pager {
     /// Forgets the region at these addresses.
     pub(super) fn remove(&self, bytes: Range<usize>) {
         fault::unwatch(bytes.start);
-        lock(&self.cache).0.remove(&self.pages(bytes));
+        self.with_cache(|cache| cache.remove(&self.pages(bytes)));
     }
 
     /// As [`Cache::pin`], for addresses.
     pub(super) fn pin(&self, bytes: Range<usize>, level: Level) -> bool {
-        lock(&self.cache).0.pin(self.pages(bytes), level)
+        self.with_cache(|cache| cache.pin(self.pages(bytes), level))
     }
 
     pub fn release(&self) {
-        lock(&self.cache).0.release();
+        self.with_cache(Cache::release);
     }
 
     pub fn acquire(&self) {
         fault::install();
-        lock(&self.cache).0.acquire();
+        self.with_cache(Cache::acquire);
     }
 }

@@ -178,9 +178,14 @@ impl Table {
         Ok(())
     }
 
-    /// Takes all access away, except to the pages that are pinned.
+    /// Takes all access away, except what the pins hold.
     fn drop_levels(&mut self) -> io::Result<()> {
         let mut kept = Vec::from_iter(self.pins.iter().map(|pin| pin.pages.clone()));
+        for pages in kept.clone() {
+            for run in runs(pages.filter(|&page| self.level(page) > self.pinned(page))) {
+                self.set_level(run, Level::Read)?;
+            }
+        }
         kept.sort_by_key(|pages| pages.start);
         for all in Vec::from_iter(self.regions.values().map(|region| region.area.pages.clone())) {
             let mut next = all.start;
