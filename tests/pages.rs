@@ -175,6 +175,13 @@ fn is_accessible<T: amcell::bytemuck::Pod>(cell: &SharedCell<T>) -> bool {
 
 #[test]
 fn a_rank_plays_its_part() -> Result<()> {
+    if std::env::var_os("AMCELL_TEST_SEED").is_none() {
+        // A fault that hangs would otherwise hold up all tests.
+        std::thread::spawn(|| {
+            std::thread::sleep(std::time::Duration::from_secs(300));
+            std::process::abort()
+        });
+    }
     let mut builder = Endpoint::builder();
     let memory = Memory::install(&mut builder);
     let (mut endpoint, job) = Job::join(builder)?;

@@ -12,8 +12,9 @@ use super::link::or_end_job;
 use super::table::Table;
 use super::view::Level;
 use super::wire::{ASK, CHANGES, FETCH, Fetch, MAX_FETCH_BYTES, MAX_STALE, PAGES, STALE};
+use crate::logging::postponed;
 use crate::unwind::lock;
-use crate::{Builder, Endpoint, Request, State};
+use crate::{Builder, Context, Endpoint, Request, State};
 
 /// Ends the thread when it is dropped.
 pub(super) struct Home(Arc<AtomicBool>, Waker);
@@ -116,12 +117,14 @@ impl Home {
         let home = Self(Arc::default(), endpoint.waker());
         let has_ended = Arc::clone(&home.0);
         crate::spawn_thread("amcell-pages", move || {
-            or_end_job(endpoint.poll_until(|context| {
+            let is_done = |context: &mut Context| {
                 if context[lender].unprotected.is_some() {
                     drop(context[lender].settle());
                 }
                 has_ended.load(SeqCst)
-            }));
+            };
+            // The logger may be in a fault, and waiting for a rank whose logger waits for this thread.
+            or_end_job(postponed(|| endpoint.poll_until(is_done)));
         })?;
         Ok(home)
     }
