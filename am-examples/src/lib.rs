@@ -1,8 +1,6 @@
 //! What several of the example programs share.
 
 pub mod calculator;
-pub mod name;
-pub mod tcp;
 
 use std::time::Duration;
 
