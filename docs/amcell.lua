@@ -65,6 +65,7 @@ local f = {
     probe = ProtoField.uint16("amcell.probe", "Probe"),
     echo = ProtoField.uint16("amcell.echo", "Answers probe"),
     closing = ProtoField.uint32("amcell.closing", "Closing after request cell"),
+    cause = ProtoField.uint8("amcell.cause", "Cause of leaving"),
     gone = ProtoField.uint32("amcell.gone", "Gone, running no request cell from"),
     island = ProtoField.bytes("amcell.island", "Received beyond a gap"),
     length = ProtoField.uint8("amcell.length", "Length indicator", base.DEC, nil, 0xFC),
@@ -99,7 +100,7 @@ end
 -- Adds the fields of a status whose flags are set: those of both kinds of link, and `others`. Each entry is
 -- the flags, the field, its first byte and its length.
 local function add_flagged(tree, cell, others)
-    local common = { { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 16, f.saw_duplicate, 6, 1 } }
+    local common = { { 1, f.probe, 7, 2 }, { 2, f.echo, 9, 2 }, { 8, f.cause, 7, 1 }, { 16, f.saw_duplicate, 6, 1 } }
     for _, entries in ipairs({ common, others }) do
         for _, entry in ipairs(entries) do
             if bit.band(cell(6, 1):uint(), entry[1]) ~= 0 then tree:add(entry[2], cell(entry[3], entry[4])) end

@@ -5,37 +5,13 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-static FORKS: AtomicU64 = AtomicU64::new(0);
-
-/// A count that is greater in a child of `fork` than in its parent, once there has been a mapping. The child
-/// inherits every mapping, and gets no copy of its memory.
-#[inline]
-pub(crate) fn forks() -> u64 {
-    FORKS.load(Ordering::Relaxed)
-}
-
-fn count_forks() -> io::Result<()> {
-    static IS_COUNTING: AtomicBool = AtomicBool::new(false);
-    extern "C" fn in_child() {
-        FORKS.fetch_add(1, Ordering::Relaxed);
-    }
-    // Two threads may both add the handler, which does no harm. A lock could be inherited while held.
-    if !IS_COUNTING.load(Ordering::Acquire) {
-        // SAFETY: the handler is a plain function that does not unwind.
-        let error = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        if error != 0 {
-            return Err(io::Error::from_raw_os_error(error));
-        }
-        IS_COUNTING.store(true, Ordering::Release);
-    }
-    Ok(())
-}
+use crate::fork::count_forks;
 
 /// The other process may write at any time, so the memory is only ever seen as atomics.
 pub(crate) struct Mapping {
@@ -124,6 +100,8 @@ impl Drop for Mapping {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::Ordering;
+
     use super::*;
 
     #[test]

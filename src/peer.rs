@@ -79,7 +79,9 @@ pub enum Cause {
     #[error("the network has no way to the peer, or a firewall rejects it")]
     Unreachable,
     /// Nothing was heard for the [peer timeout](crate::Builder::peer_timeout).
-    #[error("the peer was silent for the whole peer timeout")]
+    #[error(
+        "the peer was silent for the whole peer timeout; is it stopped, or does a firewall drop UDP?"
+    )]
     Silent,
     /// The program at the peer's address does not know this connection.
     #[error("the peer has restarted, or has given this connection up")]
@@ -159,6 +161,18 @@ pub enum Cause {
     /// [budget](crate::Builder::reply_budget_bytes) for those was used up.
     #[error("the peer took none of its replies for 10 s, while memory for them was short")]
     Stalled,
+    /// The peer has taken this side for lost, as it does after its [timeout](crate::Builder::peer_timeout).
+    #[error("the peer has given this side up; was this program stopped, or the network down?")]
+    GivenUp,
+    /// One side has ended the connection, as the other had fallen too far behind: as a
+    /// [subscriber](crate::publish), or in taking its replies.
+    #[error("the receiver had fallen too far behind, and was disconnected")]
+    TooSlow,
+    /// A [publisher](crate::publish) has ended the connection, as its subscriber could not handle a message.
+    #[error(
+        "the subscriber was disconnected, as a message failed there: its handler is missing, takes another size or panicked, or the message is over its limit"
+    )]
+    Unhandled,
     /// An async client has given a call up, to make it at another server. No connection ends for this.
     #[error("the peer's program has stopped polling")]
     NotPolling,

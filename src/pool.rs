@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 
 use crate::borrowed::Source;
-use crate::unwind::{lock, shielded};
+use crate::unwind::{lock, shielded, try_lock};
 
 /// The pool holds this much, and beyond that a few of the buffer that it is offered.
 const USUAL_BYTES: usize = 16 << 20;
@@ -163,7 +163,7 @@ impl Pool {
     /// Frees the buffers that have been idle for too long. The keeper calls this at each visit.
     pub fn on_visit(&self) {
         // If the program has the lock, the pool is in use.
-        let Ok(mut spares) = self.0.spares.try_lock() else { return };
+        let Some(mut spares) = try_lock(&self.0.spares) else { return };
         let Spares { classes, bytes, visits } = &mut *spares;
         *visits += 1;
         for class in classes {

@@ -55,21 +55,11 @@ pub(crate) enum Fault {
     Unreachable,
 }
 
-/// What a transport offers on one route.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Capabilities {
-    /// The most cells that may follow a link cell. Only a transport that never fragments a datagram
-    /// can find out whether a larger one than usual fits the path.
-    pub max_carried_cells: usize,
-}
-
 /// The sending half of a transport, which is all that the protocol sees of it.
 pub(crate) trait DatagramSink {
     /// Sends `cells` as datagrams of `per_datagram` cells, of which the last may be shorter. It
     /// never waits. The datagrams may still be lost, repeated, damaged or reordered.
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault>;
-
-    fn capabilities(&self, route: &Route) -> Capabilities;
 
     /// Brings new rings to the `door` of the endpoint at `route`, if that is on this host. Anyone may
     /// be behind the door, so nothing is written to them until a welcome says that the callee has them.

@@ -1,7 +1,7 @@
 //! Keeping a panic in the program's code from spreading into the library's.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 /// Runs the program's code, and returns `None` if it panics. The panic hook has reported that.
 #[inline]
@@ -17,9 +17,19 @@ fn discard(payload: Box<dyn std::any::Any + Send>) {
     }
 }
 
-/// Locks a mutex, and ignores poison. None of the program's code runs under the library's locks, so
-/// its panics cannot leave their contents half changed.
+/// Locks a mutex, and ignores poison. The program's code is [`shielded`] wherever the library is in the
+/// middle of a change, so its panics leave nothing half changed.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// As [`lock`], if the mutex is free.
+#[inline]
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }

@@ -1,14 +1,16 @@
 //! Plain data is little-endian, so the library must not build for a big-endian host.
 
+use std::fs::File;
 use std::process::Command;
 
 /// What the compiler says of the library when it is given these further `arguments`.
 ///
-/// It is given no dependencies, and so always fails, but only after it has expanded the macros.
+/// It is given only the crate's root, and so always fails, but only after it has expanded the macros.
 fn complaints(arguments: &[&str]) -> String {
     let output = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["src/lib.rs", "--edition=2024", "--crate-type=lib", "--emit=metadata"])
+        .current_dir(env!("CARGO_TARGET_TMPDIR"))
+        .stdin(File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/src/lib.rs")).unwrap())
+        .args(["-", "--edition=2024", "--crate-type=lib", "--emit=metadata"])
         .args(["--error-format=short", "--out-dir", env!("CARGO_TARGET_TMPDIR")])
         .args(arguments)
         .output()

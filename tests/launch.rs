@@ -359,6 +359,15 @@ fn output_is_passed_on_byte_for_byte_without_waiting_for_a_newline_or_to_files()
     let files = ["0.out", "1.out", "1.err"]
         .map(|it| std::fs::read_to_string(format!("{folder}/rank-{it}")).unwrap());
     assert_eq!(files, ["0", "1", "e"]);
+
+    #[cfg(target_os = "linux")]
+    {
+        std::fs::remove_file(format!("{folder}/rank-1.out")).unwrap();
+        std::os::unix::fs::symlink("/dev/full", format!("{folder}/rank-1.out")).unwrap();
+        let output = launcher.output().unwrap();
+        assert!(!output.status.success());
+        assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"));
+    }
     std::fs::remove_dir_all(folder).unwrap();
 }
 

@@ -266,6 +266,42 @@ fn a_client_and_its_forked_child_call_at_once_and_each_gets_its_own_results() {
 }
 
 #[test]
+fn a_handle_or_an_async_client_that_a_child_has_inherited_fails_its_calls() {
+    amcell::rpc::service! { trait Mirror for MirrorClient { fn echo(); } }
+    impl Mirror for () {
+        fn echo(&mut self, _: &mut Caller) {}
+    }
+    fn assert_forked(outcome: amcell::rpc::Result<()>) {
+        use amcell::rpc::Error::PeerLost;
+        assert!(matches!(outcome, Err(PeerLost { cause: Cause::Forked, .. })), "{outcome:?}");
+    }
+    in_own_process(|| {
+        let mut builder = echoing();
+        ().serve(&mut builder);
+        let address = serve(builder.bind("127.0.0.1:0").unwrap());
+        let mut builder = Endpoint::builder();
+        let rpc = Rpc::install(&mut builder);
+        let mut endpoint = builder.bind_any().unwrap();
+        let mirror = MirrorClient::new(rpc, endpoint.connect(address).unwrap());
+        let handle = amcell::rpc::Handle::spawn(endpoint).unwrap();
+        assert!(fork((), |()| assert_forked(mirror.echo().via(&handle).wait())).1());
+        mirror.echo().via(&handle).wait().unwrap();
+
+        #[cfg(feature = "tokio")]
+        {
+            amcell::rpc::aio::service! { trait Mirror for AsyncClient { async fn echo(); } }
+            let runtime =
+                || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            let parents = runtime();
+            let client = parents.block_on(amcell::rpc::aio::Client::connect(address)).unwrap();
+            let call = async || AsyncClient::new(client.clone()).echo().await;
+            assert!(fork((), |()| assert_forked(runtime().block_on(call()))).1());
+            parents.block_on(call()).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_request_that_came_before_a_fork_runs_only_in_the_parent() {
     in_own_process(|| {
         let mut builder = Endpoint::builder();
@@ -540,6 +576,27 @@ fn clients_beyond_what_a_server_can_share_memory_with_use_udp() {
         server.kill().and_then(|()| server.wait()).unwrap();
         assert!(shared.is_ok_and(|count| (1..20).contains(&count)));
     }
+}
+
+#[test]
+fn a_name_that_cannot_be_looked_up_for_lack_of_descriptors_says_so() {
+    in_own_process(|| {
+        let client = Endpoint::builder().bind_any().unwrap();
+        limit(Resource::Nofile, 0);
+        let error = client.start_connect("amcell.invalid:1").unwrap_err().to_string();
+        assert!(error.contains("Too many open files"), "{error}");
+    });
+}
+
+#[test]
+fn a_key_that_cannot_be_written_leaves_no_file() {
+    in_own_process(|| {
+        let path = std::env::temp_dir().join(format!("amcell-unwritten-{}", std::process::id()));
+        // SAFETY: it takes no pointer to a function.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        limit(Resource::Fsize, 0);
+        assert!(amcell::Key::generate().unwrap().save(&path).is_err() && !path.exists());
+    });
 }
 
 #[test]

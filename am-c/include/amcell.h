@@ -109,7 +109,8 @@ int amcell_rank_peer(amcell_endpoint endpoint, int rank, amcell_peer *peer);
 /* All ranks call this. It returns when every request of every rank has been handled. */
 int amcell_quiesce(amcell_endpoint endpoint);
 
-/* Frees the endpoint. It runs no handler, so call amcell_close first to learn whether all requests have run.
+/* Frees the endpoint, and fails if a request has not reached its peer, or has come back unread. It runs no handler,
+ * so call amcell_close first to learn whether all requests have run.
  * In a job, all ranks call this, and it quiesces first. */
 int amcell_destroy(amcell_endpoint endpoint);
 

@@ -10,7 +10,8 @@ extern "C" {
 
 /* Allocates shared pages: zeroed memory with one address at every PE, any byte of which any PE reads and writes
  * directly. Barriers, syncs and locks order those accesses as they would those of threads. All PEs call this
- * together, with the same size. It returns NULL at all of them if the size is 0 or the memory cannot be had. */
+ * together, with the same size. It returns NULL at all of them if the size is 0 or the memory cannot be had.
+ * A PE that lacks something else, such as a descriptor, says what and ends the job. */
 void *shmemx_shared_malloc(size_t size);
 
 /* Frees them. All PEs call this together. NULL is ignored. */

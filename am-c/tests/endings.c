@@ -37,6 +37,8 @@ int main(int argc, char **argv) {
         if (!strcmp(how, "overrun")) shmem_long_get(&local, &word, 1L << 40, 0);
         if (!strcmp(how, "rank")) shmem_long_atomic_inc(&word, pes);
         if (!strcmp(how, "free")) shmem_free(&word);
+        if (!strcmp(how, "unlock")) shmem_clear_lock(&word);
+        if (!strcmp(how, "garbage")) word = 1L << 40, shmem_set_lock(&word);
         if (!strcmp(how, "mismatch")) shmem_long_broadcast(SHMEM_TEAM_WORLD, &sum, &word, 1, 0);
         if (!strcmp(how, "return")) return 3;
         shmem_global_exit(atoi(how));

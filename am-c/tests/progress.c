@@ -4,7 +4,7 @@
 #include "check.h"
 
 enum { THREADS = 3, ROUNDS = 100 };
-static long counts[THREADS], total;
+static long counts[THREADS], total, lock, guarded;
 static shmem_team_t teams[THREADS];
 
 /* A token goes round, and nobody calls the library while waiting for it. */
@@ -25,6 +25,9 @@ static void *work(void *argument) {
     static long sums[THREADS];
     for (long round = 1; round <= ROUNDS; round++) {
         shmem_long_atomic_fetch_inc(&total, 0);
+        shmem_set_lock(&lock);
+        shmem_long_p(&guarded, shmem_long_g(&guarded, 0) + 1, 0);
+        shmem_clear_lock(&lock);
         shmem_long_atomic_set(&counts[thread], round, next);
         /* Each waits for what another thread of the previous PE sends. */
         shmem_long_wait_until(&counts[(thread + 1) % THREADS], SHMEM_CMP_GE, round);
@@ -47,5 +50,6 @@ int main(void) {
     for (int thread = 0; thread < THREADS; thread++) pthread_join(threads[thread], NULL);
     shmem_barrier_all();
     CHECK(shmem_long_g(&total, 0) == THREADS * ROUNDS * pes);
+    CHECK(shmem_long_g(&guarded, 0) == THREADS * ROUNDS * pes && lock == 0);
     shmem_finalize();
 }

@@ -10,8 +10,8 @@ use crate::wire::handler_number;
 
 /// What a message can carry: one plain-data value ([`Pod`]) or a slice of them, such as `[u8]`.
 ///
-/// Values travel as their bytes in memory, so both sides must agree on the type and on byte order.
-/// The receiver can check only their size.
+/// Values travel as their bytes in memory, so both sides must agree on the type. The receiver can
+/// check only their size.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not plain data, so a message cannot carry it",
     note = "derive `bytemuck::Pod` for it, send its bytes as `[u8]`, or use `amcell::rpc`, which takes any serde type"

@@ -21,8 +21,8 @@ use crate::proto::{Config, Member, Protocol};
 use crate::runtime::{Engine, Host, Idler, SharedEngine, System};
 use crate::sim::Network;
 use crate::time::nanos;
+use crate::wire::Framing;
 use crate::wire::cell::CELL_BYTES;
-use crate::wire::{Framing, MAX_CARRIED_CELLS};
 
 impl Builder {
     /// Binds a UDP socket at the first of the given addresses that works. Port 0 picks a free
@@ -37,7 +37,7 @@ impl Builder {
             return self.bind_simulated(&network, address);
         }
         let udp = self.bind_udp(address)?;
-        self.serve_on(udp)
+        self.assemble_alone(udp, self.accepts_connections.unwrap_or(true))
     }
 
     /// Takes a socket that is bound already, such as one from systemd. Its owner can keep it open from one
@@ -50,11 +50,11 @@ impl Builder {
     pub fn bind_socket(&mut self, socket: UdpSocket) -> Result<Endpoint> {
         self.validate()?;
         let udp = self.add_xdp(Udp::bind(Port::Socket(socket), self.receive_buffer_bytes)?)?;
-        self.serve_on(udp)
+        self.assemble_alone(udp, self.accepts_connections.unwrap_or(true))
     }
 
-    fn serve_on(&mut self, udp: Udp) -> Result<Endpoint> {
-        let accepts = self.accepts_connections.unwrap_or(true);
+    /// Makes an endpoint that is in no group.
+    fn assemble_alone(&mut self, udp: Udp, accepts: bool) -> Result<Endpoint> {
         let door = if accepts { new_door()? } else { 0 };
         self.assemble_on_host(udp, door, Arc::new(System::new()), None, accepts)
     }
@@ -65,15 +65,14 @@ impl Builder {
     /// # Errors
     /// As for [`bind`](Self::bind).
     pub fn bind_any(&mut self) -> Result<Endpoint> {
+        let accepts = self.accepts_connections.unwrap_or(self.clients.is_some());
         if let Some((network, host)) = self.simulation.take() {
-            return self.bind_simulated(&network, (host, 0));
+            return self.accept_connections(accepts).bind_simulated(&network, (host, 0));
         }
         let any = [Ipv6Addr::UNSPECIFIED.into(), IpAddr::from(Ipv4Addr::UNSPECIFIED)];
         let mut udp = self.bind_udp(&any.map(|ip| SocketAddr::new(ip, 0))[..])?;
-        let accepts = self.accepts_connections.unwrap_or(self.clients.is_some());
         udp.is_movable = !accepts && self.xdp.is_none();
-        let door = if accepts { new_door()? } else { 0 };
-        self.assemble_on_host(udp, door, Arc::new(System::new()), None, accepts)
+        self.assemble_alone(udp, accepts)
     }
 
     fn bind_udp(&self, address: impl ToSocketAddrs) -> Result<Udp> {
@@ -104,10 +103,10 @@ impl Builder {
             // Nothing leaves the process, so a test needs no feature that its program may lack.
             self.security.encrypts.get_or_insert(false);
         }
-        self.assemble(transport, 0, network.host(), None, true)
+        self.assemble(transport, 0, network.host(), None, self.accepts_connections.unwrap_or(true))
     }
 
-    /// Has every way to bind use a `host` of a simulated network. It is for amcell's own tests of async
+    /// Has `bind` and `bind_any` use a `host` of a simulated network. It is for amcell's own tests of async
     /// calls, which must keep tokio's clock in step with the network's.
     #[doc(hidden)]
     pub fn simulate(&mut self, network: Arc<Network>, host: IpAddr) -> &mut Self {
@@ -127,11 +126,11 @@ impl Builder {
         door: u64,
         host: Arc<dyn Host>,
         member: Option<Member>,
-        accepts_by_default: bool,
+        accepts: bool,
     ) -> Result<Endpoint> {
         let sharing = self.sharing(door)?;
         let door = sharing.map_or(0, |sharing| sharing.door);
-        self.assemble(on_host(udp, sharing), door, host, member, accepts_by_default)
+        self.assemble(on_host(udp, sharing), door, host, member, accepts)
     }
 
     /// Makes the endpoint. The builder is spent only once nothing can fail any more.
@@ -141,7 +140,7 @@ impl Builder {
         door: u64,
         host: Arc<dyn Host>,
         member: Option<Member>,
-        accepts_by_default: bool,
+        accepts: bool,
     ) -> Result<Endpoint> {
         let is_in_group = member.is_some();
         let window_cells =
@@ -157,11 +156,12 @@ impl Builder {
             epoch_bits: self.security.epoch_bits,
             member,
             door,
-            accepts_connections: self.accepts_connections.unwrap_or(accepts_by_default),
+            accepts_connections: accepts,
             window_cells,
             buffer_bytes: transport.buffer_bytes(),
             budget_cells: self.window_budget_bytes / CELL_BYTES,
-            max_carried_cells: (self.max_datagram_bytes / CELL_BYTES - 1).min(MAX_CARRIED_CELLS),
+            max_carried_cells: (self.max_datagram_bytes / CELL_BYTES - 1)
+                .min(transport.max_carried_cells()),
             icmp_grace: self.icmp_grace.map(nanos),
             max_message_bytes: self.max_message_bytes as u32,
             max_peers: self.max_peers + self.extra_peers,
@@ -202,7 +202,7 @@ impl Builder {
             spent.max_reassembly_bytes.unwrap_or((2 * max_message_bytes).max(256 << 20));
         let reassembler = Reassembler::new(max_message_bytes, max_total_bytes, pool);
         let dispatcher = Dispatcher::new(context, spent.handlers, reassembler, replies, admitter);
-        Ok(Endpoint { engine, dispatcher, idler, close_timeout })
+        Ok(Endpoint { engine, dispatcher, idler, close_timeout, has_left: false })
     }
 }
 

@@ -1,6 +1,7 @@
 //! An endpoint's settings, and the checks on them.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::dispatch::Handlers;
@@ -228,7 +229,7 @@ impl Builder {
         self
     }
 
-    /// How long [`Endpoint::close`](crate::Endpoint::close) waits for the peer. The default is 10 s.
+    /// How long a [close](crate::Endpoint::close) or a drop waits for its peers. The default is 10 s.
     pub fn close_timeout(&mut self, timeout: Duration) -> &mut Self {
         self.close_timeout = timeout;
         self
@@ -243,41 +244,43 @@ impl Builder {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let within = |name, value, least, most| {
-            (!(least..=most).contains(&value))
-                .then(|| format!("{name} is {value}; it must be from {least} to {most}"))
-        };
-        let reserved =
-            self.bare.into_iter().flat_map(<[_; 2]>::from).find(|circuit| circuit.vci < 32);
-        let mistake = (self.mistake.clone())
-            .or((self.window_cells)
-                .and_then(|cells| {
-                    within("window_cells", cells, MIN_WINDOW_CELLS, BASE_WINDOW_CELLS)
-                })
-                .map(|mistake| mistake + ", or be left unset to grow with the path"))
-            .or((self.max_datagram_bytes < 2 * CELL_BYTES).then(|| {
-                format!(
-                    "max_datagram_bytes is {}; it must be at least 106",
-                    self.max_datagram_bytes
-                )
-            }))
-            .or(within(
-                "max_message_bytes",
-                self.max_message_bytes,
-                PAYLOAD_BYTES,
-                MAX_MESSAGE_BYTES,
-            ))
-            .or(within("max_peers", self.max_peers, 1, u32::MAX as usize))
-            .or(reserved
-                .map(|circuit| format!("circuit {circuit} is reserved; use a VCI of 32 or more")))
-            .or(self.security_mistake().map(String::from))
-            .or((self.peer_timeout.flatten().filter(|timeout| *timeout < MIN_PEER_TIMEOUT)).map(
-                |timeout| {
-                    format!("peer_timeout is {timeout:?}; it must be at least {MIN_PEER_TIMEOUT:?}")
-                },
-            ));
-        mistake.map_or(Ok(()), |message| Err(Error::Config(message)))
+        let refuse = |why: String| Err(Error::Config(why));
+        if let Some(mistake) = &self.mistake {
+            return refuse(mistake.clone());
+        }
+        if let Some(cells) = self.window_cells {
+            check_range("window_cells", cells, MIN_WINDOW_CELLS..=BASE_WINDOW_CELLS)
+                .or_else(|why| refuse(why + ", or be left unset to grow with the path"))?;
+        }
+        let bytes = self.max_datagram_bytes;
+        if bytes < 2 * CELL_BYTES {
+            return refuse(format!("max_datagram_bytes is {bytes}; it must be at least 106"));
+        }
+        check_range("max_message_bytes", self.max_message_bytes, PAYLOAD_BYTES..=MAX_MESSAGE_BYTES)
+            .or_else(refuse)?;
+        check_range("max_peers", self.max_peers, 1..=u32::MAX as usize).or_else(refuse)?;
+        for circuit in self.bare.into_iter().flat_map(<[_; 2]>::from) {
+            if circuit.vci < 32 {
+                return refuse(format!("circuit {circuit} is reserved; use a VCI of 32 or more"));
+            }
+        }
+        if let Some(mistake) = self.security_mistake() {
+            return refuse(mistake.into());
+        }
+        match self.peer_timeout {
+            Some(Some(timeout)) if timeout < MIN_PEER_TIMEOUT => refuse(format!(
+                "peer_timeout is {timeout:?}; it must be at least {MIN_PEER_TIMEOUT:?}"
+            )),
+            _ => Ok(()),
+        }
     }
+}
+
+fn check_range(name: &str, value: usize, range: RangeInclusive<usize>) -> Result<(), String> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(format!("{name} is {value}; it must be from {} to {}", range.start(), range.end()))
 }
 
 impl fmt::Debug for Builder {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Endpoint;
 use super::closing::Closing;
-use super::error::Result;
+use super::error::{Error, Result};
 use crate::logging::log_now;
 use crate::peer::{Cause, Peer};
 use crate::proto::{Channel, ChannelMut};
@@ -22,9 +22,9 @@ impl Endpoint {
     /// its channels, and fails if one of them does.
     ///
     /// # Errors
-    /// [`Returned`](crate::Error::Returned) with any requests that were not confirmed. [`Disconnected`](crate::Error::Disconnected) if
+    /// [`Returned`](Error::Returned) with any requests that were not confirmed. [`Disconnected`](Error::Disconnected) if
     /// the peer was lost, or left such requests to an [`on_returned`](crate::Builder::on_returned)
-    /// handler. [`TimedOut`](crate::Error::TimedOut), and [`Io`](crate::Error::Io) if the socket is broken.
+    /// handler. [`TimedOut`](Error::TimedOut), and [`Io`](Error::Io) if the socket is broken.
     pub fn close(&mut self, peer: Peer) -> Result<()> {
         let mut all = self.engine.lock().protocol.with_channels(peer);
         all.retain(|&other| other == peer || self.peers.get(other).is_some());
@@ -41,8 +41,8 @@ impl Endpoint {
     /// error in itself: its event has the cause, and its requests are returned as usual.
     ///
     /// # Errors
-    /// [`Returned`](crate::Error::Returned) with any requests that were not confirmed, [`TimedOut`](crate::Error::TimedOut), and
-    /// [`Io`](crate::Error::Io) if the socket is broken.
+    /// [`Returned`](Error::Returned) with any requests that were not confirmed, [`TimedOut`](Error::TimedOut), and
+    /// [`Io`](Error::Io) if the socket is broken.
     pub fn close_all(&mut self) -> Result<()> {
         let peers = self.all_peers();
         Closing::new(self, peers, None).wait(self)
@@ -50,7 +50,8 @@ impl Endpoint {
 
     /// Starts to close every connection, for a program that is leaving and must not be held up. A peer that
     /// takes nothing for a second is disconnected: at any time if it has all that it was sent, and otherwise
-    /// once `grace` is over. With less than a second of `grace` that time is shorter, down to 0.25 s.
+    /// once `grace` is over. With less than a second of `grace` that time is shorter, down to 0.25 s. Any other
+    /// peer has until the end of `grace` or of the [close timeout](crate::Builder::close_timeout), whichever is later.
     pub fn start_leaving(&mut self, grace: Duration) -> Closing {
         let peers = self.all_peers();
         Closing::new(self, peers, Some(nanos(grace)))
@@ -74,7 +75,7 @@ impl Endpoint {
     /// Ends a connection or a channel at once, and runs no more of its requests. The next poll
     /// returns the unconfirmed requests, and announces the end.
     pub fn disconnect(&mut self, peer: Peer) {
-        self.dispatcher.context.disconnects.push(peer);
+        self.dispatcher.context.disconnects.push((peer, Cause::Closed));
         self.dispatcher.apply_disconnects(&mut self.engine.lock());
     }
 
@@ -95,6 +96,46 @@ impl Endpoint {
 
     fn channels(&self, is_wanted: impl Fn(&&Channel) -> bool) -> Vec<Peer> {
         self.engine.lock().protocol.channels().filter(is_wanted).map(Channel::peer).collect()
+    }
+
+    /// Drops the endpoint, and says whether that has lost requests. Like any drop it runs no handler, so a request
+    /// that has reached its peer may yet fail there.
+    ///
+    /// # Errors
+    /// [`Returned`](Error::Returned) with requests that had come back and were unread, [`Disconnected`](Error::Disconnected)
+    /// with a peer that has not received all requests, and [`Io`](Error::Io) if the socket is broken.
+    pub fn leave(mut self) -> Result<()> {
+        let delivered = self.deliver_and_disconnect();
+        self.report_returned(None).and(delivered)
+    }
+
+    fn deliver_and_disconnect(&mut self) -> Result<()> {
+        // After a fork the connections are still the parent's. Only this copy of the sockets is closed.
+        if self.engine.is_inherited() || std::mem::replace(&mut self.has_left, true) {
+            return Ok(());
+        }
+        self.dispatcher.apply_disconnects(&mut self.engine.lock());
+        let peers = self.all_peers();
+        self.dispatcher.on_closing(&peers);
+        self.flush();
+        let lingered =
+            self.linger().inspect_err(|error| log_now!(Debug, "cannot finish sending: {error}"));
+        let lacking = self.engine.lock().protocol.channels().find_map(|channel| {
+            let cause = channel.ended().unwrap_or(Cause::Silent);
+            channel
+                .has_undelivered_requests()
+                .then(|| Error::Disconnected { peer: channel.peer(), cause })
+        });
+        self.change_channels(&self.channels(|channel| channel.is_first()), |channel| {
+            channel.abandon(Cause::Closed)
+        });
+        for address in lingered?.into_iter().filter_map(|peer| self.peer_addr(peer)) {
+            log_now!(Warn, "dropped with messages that {address} has not received");
+        }
+        for state in self.peers.iter() {
+            log_now!(Info, "disconnected from {}: {}", state.address, Cause::Closed);
+        }
+        lacking.map_or(Ok(()), Err)
     }
 
     /// Runs the protocol, and no handler, until each peer has all that was sent or has stalled.
@@ -132,28 +173,6 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // After a fork the connections are still the parent's. Only this copy of the sockets is
-        // closed.
-        if self.engine.is_inherited() {
-            return;
-        }
-        self.dispatcher.apply_disconnects(&mut self.engine.lock());
-        self.dispatcher.on_closing(&Vec::from_iter(self.peers()));
-        self.flush();
-        let lingered = self.linger();
-        self.change_channels(&self.channels(|channel| channel.is_first()), |channel| {
-            channel.abandon(Cause::Closed)
-        });
-        match lingered {
-            Ok(lacking) => {
-                for address in lacking.into_iter().filter_map(|peer| self.peer_addr(peer)) {
-                    log_now!(Warn, "dropped with messages that {address} has not received");
-                }
-            }
-            Err(error) => log_now!(Debug, "cannot finish sending: {error}"),
-        }
-        for state in self.peers.iter() {
-            log_now!(Info, "disconnected from {}: {}", state.address, Cause::Closed);
-        }
+        _ = self.deliver_and_disconnect();
     }
 }

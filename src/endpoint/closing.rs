@@ -58,7 +58,7 @@ impl Closing {
             left: peers.iter().map(|&peer| Progress { peer, cells: None, since: now }).collect(),
             open: peers,
             polls: 0,
-            deadline: now + nanos(endpoint.close_timeout),
+            deadline: now + nanos(endpoint.close_timeout).max(grace.unwrap_or(0)),
             hurry,
             has_cut_short: false,
         }

@@ -2,8 +2,8 @@
 
 use std::net::ToSocketAddrs;
 
+use super::Endpoint;
 use super::error::{Error, Result};
-use super::{Endpoint, resolve};
 use crate::key::PublicKey;
 use crate::peer::Peer;
 use crate::proto::MAX_CHANNELS;
@@ -15,9 +15,9 @@ impl Endpoint {
     ///
     /// # Errors
     /// [`Error::Connect`] with the cause, or [`Error::Io`] for an address that cannot be used.
+    #[track_caller]
     pub fn connect(&mut self, address: impl ToSocketAddrs) -> Result<Peer> {
-        let addresses = resolve(address)?;
-        let peer = self.start_connect(&addresses[..])?;
+        let peer = self.start_connect(address)?;
         self.wait_open(peer)?;
         Ok(peer)
     }
@@ -27,6 +27,7 @@ impl Endpoint {
     /// # Errors
     /// As for `connect`, and [`Error::Config`] if this endpoint has no
     /// [identity](crate::Builder::identity).
+    #[track_caller]
     pub fn connect_with_server_key(
         &mut self,
         address: impl ToSocketAddrs,
@@ -37,6 +38,7 @@ impl Endpoint {
         Ok(peer)
     }
 
+    #[track_caller]
     fn wait_open(&mut self, peer: Peer) -> Result<()> {
         let address = self.peer_addr(peer).ok_or_else(|| self.peers.gone(peer))?;
         match self.wait().on(peer).keep_returned().until(|context| context.is_open(peer)) {
@@ -73,6 +75,7 @@ impl Endpoint {
     /// whether this side is at [`MAX_CHANNELS`](Self::MAX_CHANNELS) or at its limit of peers, or
     /// the connection is closing or is a bare one. If the peer is at its
     /// own limit of peers, the channel ends with that cause, and its requests come back.
+    #[track_caller]
     pub fn open_channel(&mut self, peer: Peer) -> Result<Peer> {
         self.wait_open(peer)?;
         let peers = &mut self.dispatcher.context.peers;

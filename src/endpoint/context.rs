@@ -18,7 +18,7 @@ use super::peers::Peers;
 use super::returned::{Names, Returned, UnreadReturns};
 use super::state::{Lent, State, States};
 use crate::key::PublicKey;
-use crate::peer::Peer;
+use crate::peer::{Cause, Peer};
 use crate::runtime::{Clock, Stops};
 use crate::time::{NEVER, Nanos};
 use crate::wire::cell::PAYLOAD_BYTES;
@@ -55,8 +55,8 @@ pub struct Context {
     pub(super) waiting_at: Option<&'static Location<'static>>,
     /// What layers have returned since the wake handlers last ran.
     pub(super) returned_by_layers: Vec<Returned>,
-    /// The peers that are to be disconnected when the running handler has returned.
-    pub(super) disconnects: Vec<Peer>,
+    /// The peers that are to be disconnected when the running handler has returned, and why.
+    pub(super) disconnects: Vec<(Peer, Cause)>,
     waker: Waker,
     unread: UnreadReturns,
 }
@@ -151,8 +151,15 @@ impl Context {
     /// [Disconnects](crate::Endpoint::disconnect) a peer when the running handler has returned, or else at the
     /// next poll. None of its further requests runs.
     pub fn disconnect(&mut self, peer: Peer) {
+        self.disconnect_for(peer, Cause::Closed);
+    }
+
+    /// As [`disconnect`](Self::disconnect), for a peer that must not take this for a clean close. This side's event
+    /// has the `cause`. So has the peer's, if that is [`TooSlow`](Cause::TooSlow) or
+    /// [`Unhandled`](Cause::Unhandled), and for others it has [`GivenUp`](Cause::GivenUp).
+    pub fn disconnect_for(&mut self, peer: Peer, cause: Cause) {
         if self.peers.get(peer).is_some() {
-            self.disconnects.push(peer);
+            self.disconnects.push((peer, cause));
             // This ends the current turn, which may be the peer's.
             self.answers.room = 0;
             self.waker.wake_by_ref();
@@ -370,6 +377,12 @@ impl Context {
     #[inline]
     pub fn is_open(&self, peer: Peer) -> bool {
         self.peers.get(peer).is_some_and(|state| state.is_open)
+    }
+
+    /// Whether `peer` has stopped answering, and has not been given up yet. Its process is then stopped, or the
+    /// network drops its datagrams. A program that only computes does answer.
+    pub fn is_silent(&self, peer: Peer) -> bool {
+        self.dialer.engine.lock().protocol.is_overdue(peer)
     }
 
     /// The endpoint's time: the real one, or that of its [simulated network](crate::sim).

@@ -14,6 +14,7 @@ use super::security::Security;
 use crate::cell::PAYLOAD_BYTES;
 use crate::key::{Key, PublicKey};
 use crate::peer::Peer;
+use crate::proto::Callee;
 use crate::runtime::SharedEngine;
 use crate::wire::MAX_CHOICES;
 
@@ -31,10 +32,17 @@ pub(super) struct Dialer {
 
 impl Context {
     /// A builder for a further endpoint of a layer's own. It has this one's key, and its settings for encryption
-    /// and shared memory.
+    /// and shared memory. If this one has an identity and no key, binding fails, as nothing would keep strangers out.
     pub fn sibling(&self) -> Builder {
-        let security = Security { identity: None, ..self.dialer.security.clone() };
-        Builder { security, shared_memory: self.dialer.shares_memory, ..Builder::default() }
+        let mut security = self.dialer.security.clone();
+        let is_unguarded = security.identity.take().is_some() && security.key.is_none();
+        let mistake = is_unguarded.then(|| "a sibling has no identity, so it needs a `key`".into());
+        Builder {
+            security,
+            mistake,
+            shared_memory: self.dialer.shares_memory,
+            ..Builder::default()
+        }
     }
 
     /// Starts to [connect](crate::Endpoint::connect), and returns without waiting for the peer. Requests queue
@@ -115,9 +123,11 @@ impl Context {
             return Err(error.into());
         }
         let (address, now) = (routes[0].remote, engine.read_clock());
-        let is_to_self =
+        let is_self =
             routes.iter().any(|route| is_own(engine.transport.local_addr(), route.remote));
-        let dialed = engine.protocol.dial(now, routes, is_to_self, server, key.map(Key::into));
+        let callee = Callee { routes, is_self, identity: server, key: key.map(Key::into) };
+        let ending = Vec::from_iter(self.disconnects.iter().map(|&(peer, _)| peer));
+        let dialed = engine.protocol.dial(now, callee, &ending);
         let peer = dialed.map_err(|cause| Error::Connect { address, cause })?;
         engine.transmit();
         self.peers.note_dialed(peer, address, self.dialer.max_message_bytes, greeting);

@@ -68,7 +68,9 @@ pub enum Error {
     TimedOut,
     /// A state key or a layer's handle is another endpoint's, or its value is already borrowed by
     /// the running handler.
-    #[error("the state belongs to another endpoint, or the running handler has it")]
+    #[error(
+        "the state or layer belongs to another endpoint, or the running handler has it; each endpoint needs its own, as from `Rpc::install`"
+    )]
     StateUnavailable,
 }
 

@@ -116,12 +116,13 @@ impl Endpoint {
         let members = Member::all(builders.len(), Key::generate()?.into());
         (builders.iter_mut().zip(sockets).zip(members))
             .map(|((builder, udp), member)| {
+                let accepts = builder.accepts_connections.unwrap_or(true);
                 builder.assemble_on_host(
                     udp,
                     member.own(door),
                     Arc::clone(&host),
                     Some(member),
-                    true,
+                    accepts,
                 )
             })
             .collect()

@@ -72,6 +72,7 @@ pub struct Endpoint {
     dispatcher: dispatch::Dispatcher,
     idler: Idler,
     close_timeout: Duration,
+    has_left: bool,
 }
 
 impl Endpoint {
@@ -151,6 +152,5 @@ fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
             ),
         )
     };
-    let addresses: Vec<_> = address.to_socket_addrs().map_err(explain)?.collect();
-    if addresses.is_empty() { Err(explain(io::ErrorKind::NotFound.into())) } else { Ok(addresses) }
+    crate::resolve::look_up(address).map_err(explain)
 }

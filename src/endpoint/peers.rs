@@ -373,7 +373,7 @@ impl PeerState {
         self.unconfirmed_cells() < self.window.saturating_add(extra_cells) || self.unconfirmed < 2
     }
 
-    /// How many of its unconfirmed cells lie beyond the window and `extra_cells`.
+    /// How many of its unconfirmed cells lie beyond the window.
     #[inline]
     pub fn excess_cells(&self) -> usize {
         self.unconfirmed_cells().saturating_sub(self.window)

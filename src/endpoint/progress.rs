@@ -5,9 +5,9 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
-use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::Endpoint;
 use crate::io::Spin;
 use crate::logging::log_now;
+use crate::unwind::try_lock;
 
 /// How long the thread keeps away after the program has used the endpoint.
 const REST: Duration = Duration::from_micros(200);
@@ -24,16 +25,6 @@ const BUSY_INTERVAL: Duration = Duration::from_micros(20);
 const MAX_REST: Duration = Duration::from_micros(1500);
 /// After finding the endpoint taken this often in a row, it sleeps until that is given up.
 const MAX_MISSES: u32 = 5;
-
-/// Locks a mutex if it is free, whether or not a thread has panicked with it.
-#[inline]
-pub(super) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    match mutex.try_lock() {
-        Ok(guard) => Some(guard),
-        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-        Err(TryLockError::WouldBlock) => None,
-    }
-}
 
 /// How the program's threads wake that thread.
 pub(super) struct Bell {

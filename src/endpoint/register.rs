@@ -163,8 +163,8 @@ impl Builder {
         self.check(key).on_wake(move |context| lend(context, key, &mut handler))
     }
 
-    /// Lets a layer send what it still holds for a peer, before [`close`](crate::Endpoint::close)
-    /// or `close_all` stops requests to it. They poll, and ask `handler` again, until it returns
+    /// Lets a layer send what it still holds for a peer, before [`close`](crate::Endpoint::close),
+    /// `close_all` or `start_leaving` stops requests to it. They poll, and ask `handler` again, until it returns
     /// true or the close times out. There can be any number of these.
     pub fn before_close(
         &mut self,

@@ -154,7 +154,9 @@ pub enum Failure {
     #[error("its reply stopped halfway for 10 s, while memory was short")]
     ReplyStalled,
     /// This endpoint has no handler with the reply's ID.
-    #[error("this endpoint has no handler for its reply; add one with `on_reply`")]
+    #[error(
+        "this endpoint has no handler for its reply; add one with `on_reply`, or `amcell_on_reply` in C"
+    )]
     UnknownReplyHandler,
     /// The reply does not have the size of its handler's type.
     #[error("the handler for its reply takes arguments of another size")]

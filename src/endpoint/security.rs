@@ -102,18 +102,16 @@ impl Builder {
     pub(super) fn security_mistake(&self) -> Option<&'static str> {
         let Security { key, identity, encrypts, .. } = &self.security;
         let is_encrypted = identity.is_some() || *encrypts == Some(true);
-        Some(if is_encrypted && self.bare.is_some() {
-            "a bare link has no room for a tag, so it cannot be encrypted"
+        if is_encrypted && self.bare.is_some() {
+            Some("a bare link has no room for a tag, so it cannot be encrypted")
         } else if key.is_some() && self.bare.is_some() {
-            "a bare link has no room for a key's tag; use one or the other"
+            Some("a bare link has no room for a key's tag; use one or the other")
         } else if is_encrypted && !cfg!(feature = "encryption") {
-            "`encrypt` needs amcell's feature `encryption`"
-        } else if identity.is_some() {
-            return None;
-        } else if self.clients.is_some() || self.server_key.is_some() {
-            "`clients` and `server_key` need an `identity`, which `Identity::generate` makes"
+            Some("`encrypt` needs amcell's feature `encryption`")
+        } else if identity.is_none() && (self.clients.is_some() || self.server_key.is_some()) {
+            Some("`clients` and `server_key` need an `identity`, which `Identity::generate` makes")
         } else {
-            return None;
-        })
+            None
+        }
     }
 }

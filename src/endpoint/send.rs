@@ -23,6 +23,7 @@ impl Endpoint {
     /// the request was not accepted. [`Error::Io`] means that the socket is broken, and the request
     /// may have been.
     #[inline]
+    #[track_caller]
     pub fn request<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -59,6 +60,7 @@ impl Endpoint {
     /// # Errors
     /// As for [`request`](Self::request).
     #[inline(always)]
+    #[track_caller]
     pub fn batch<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -75,6 +77,7 @@ impl Endpoint {
 
     #[cold]
     #[inline(never)]
+    #[track_caller]
     fn batch_when_room<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -93,6 +96,7 @@ impl Endpoint {
     /// As for [`request`](Self::request). The last item taken from `all` was then not accepted, and
     /// those before it were.
     #[inline]
+    #[track_caller]
     pub fn batch_all<'a, A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -124,6 +128,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`request`](Self::request).
+    #[track_caller]
     pub fn request_from<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -138,6 +143,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`request`](Self::request).
+    #[track_caller]
     pub fn batch_from<A: Args + ?Sized>(
         &mut self,
         peer: Peer,
@@ -166,6 +172,7 @@ impl Endpoint {
 
     /// Returns how many cells are now staged for the peer.
     #[inline(always)]
+    #[track_caller]
     pub(super) fn stage_when_room<A: ?Sized>(
         &mut self,
         peer: Peer,
@@ -182,6 +189,7 @@ impl Endpoint {
     }
 
     #[inline(never)]
+    #[track_caller]
     fn wait_for_room<A: ?Sized>(
         &mut self,
         peer: Peer,

@@ -11,10 +11,10 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::progress::{Bell, try_lock};
+use super::progress::Bell;
 use super::{Context, Endpoint, Error, Result};
 use crate::time::{MILLISECOND, NEVER, Nanos, nanos};
-use crate::unwind::lock;
+use crate::unwind::{lock, try_lock};
 
 /// A follower looks at its condition this often, as timers and lost peers can change that too.
 const FOLLOWER_SLEEP: Nanos = 10 * MILLISECOND;

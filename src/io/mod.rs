@@ -108,6 +108,10 @@ pub(crate) trait Transport: DatagramSink + Send {
     /// How many bytes from the network can wait to be read. The protocol divides that among the
     /// peers as credit.
     fn buffer_bytes(&self) -> usize;
+
+    /// The most cells that may follow a link cell. Only a transport that never fragments a datagram
+    /// can find out whether a larger one than usual fits the path.
+    fn max_carried_cells(&self) -> usize;
 }
 
 /// How an endpoint shares memory.

@@ -9,14 +9,11 @@ use super::loss::{self, LOST};
 use super::roster::{INTRODUCE, Owner, Roster};
 use super::tagged::{Envelope, Senders, Tagged, Wanted};
 use super::watch::{ANSWER, ASK, View, Watch};
-use crate::transfer::{self, MAIL, Transfers};
-use crate::{Builder, Cause, Context, Event, Failure, Peer, RequestId, Returned, State};
+use crate::transfer::{self, MAX_DEFERRED_BYTES, Mail, Transfers};
+use crate::{Builder, Cause, Context, Event, Failure, Peer, Returned, State};
 
 /// In an abort, this stands for all tagged messages and transfers in place of a team.
 const TAGGED: u64 = u64::MAX;
-
-/// The receipt for a message of up to this length waits for the next message in the other direction.
-const MAX_DEFERRED_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub(super) struct Layer {
@@ -57,7 +54,6 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         let (peer, header, length) = (request.peer(), Header::of(&message), message.len());
         _ = request
             .with_state(key, |layer, cx| layer.on_collective(peer, cx, header, Some(message)));
-        // A long piece is confirmed at once, because its sender needs the room in its window.
         if length <= MAX_DEFERRED_BYTES {
             request.confirm_later();
         }
@@ -70,19 +66,6 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         }
     });
 
-    for id in MAIL {
-        builder.on_request_with(
-            id,
-            key,
-            move |Layer { roster, tagged, .. }, mut request, bytes| {
-                let peer = request.peer();
-                tagged.on_request((roster, &mut request), peer, (id, bytes));
-                if bytes.len() <= MAX_DEFERRED_BYTES {
-                    request.confirm_later();
-                }
-            },
-        );
-    }
     transfer::install(builder, key);
 
     builder.on_request_with(ASK, key, |layer, request, question| {
@@ -130,6 +113,11 @@ impl transfer::Host for Layer {
             Owner::Team(id) => self.teams.progress(&mut self.roster, context, id),
             Owner::Tagged(id) => self.tagged.on_transfer_ended(&self.roster, context, id),
         }
+    }
+
+    #[inline]
+    fn on_mail(&mut self, context: &mut Context, mail: Mail<'_>) {
+        self.tagged.on_mail(&mut self.roster, context, mail);
     }
 }
 
@@ -185,10 +173,8 @@ impl Layer {
     }
 
     fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
-        let is_among =
-            |ids: &[RequestId<[u8]>]| ids.iter().any(|id| id.number() == returned.handler());
-        let is_collective = is_among(&[AGREE, PIECE]);
-        let is_tagged = is_among(&MAIL) || transfer::has_handler(returned.handler());
+        let is_collective = [AGREE.number(), PIECE.number()].contains(&returned.handler());
+        let is_tagged = transfer::has_handler(returned.handler());
         let team = Header::of(returned.bytes()).filter(|_| is_collective).map(|it| it.team);
         // The loss of a rank has its own event. Any other refusal leaves a gap that nothing fills, even
         // if the call that sent the message has returned.

@@ -9,7 +9,7 @@ use crate::{Cause, Context, RequestId};
 pub(super) const LOST: RequestId<[u8]> = RequestId::named("amcell.job.lost");
 
 /// The last stands for any other.
-const CAUSES: [Cause; 9] = [
+const CAUSES: [Cause; 10] = [
     Cause::Closed,
     Cause::Abandoned,
     Cause::PortClosed,
@@ -18,6 +18,7 @@ const CAUSES: [Cause; 9] = [
     Cause::Restarted,
     Cause::WrongKey,
     Cause::ProtocolViolation,
+    Cause::GivenUp,
     Cause::Refused,
 ];
 

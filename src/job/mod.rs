@@ -203,23 +203,19 @@ impl Job {
         watched(endpoint, self.key, waiting, |it| wait_in_context(it, self.key, is_done))
     }
 
-    /// Has hang reports say that this rank is in `call`, until this is called with `None`. It is for a layer
-    /// that waits on a [`SharedEndpoint`](crate::SharedEndpoint), and so cannot use
-    /// [`wait_until`](Self::wait_until).
-    pub fn set_waiting(self, context: &mut Context, call: Option<&'static str>) {
-        let Ok(Layer { watch, .. }) = context.state_mut(self.key) else { return };
-        match call {
-            Some(call) => watch.enter(WaitSite::in_layer(call, Awaited::Rank(None, None))),
-            None => watch.leave(),
+    /// Has hang reports say that this rank is in `call`, until [`stop_waiting`](Self::stop_waiting). It is for a
+    /// layer that waits on a [`SharedEndpoint`](crate::SharedEndpoint), and so cannot use
+    /// [`wait_until`](Self::wait_until). Several threads can be waiting at once.
+    pub fn start_waiting(self, context: &mut Context, call: &'static str) {
+        if let Ok(layer) = context.state_mut(self.key) {
+            layer.watch.add_call(call);
         }
     }
 
-    /// Has so many of this rank's latest `requests` not count as progress in hang reports, nor in
-    /// [`quiesce`](Self::quiesce). It is for a wait that asks another rank again and again.
-    pub fn discount_requests(self, context: &mut Context, requests: u64) {
-        let sent = context.requests_sent();
-        if let Ok(Layer { roster, .. }) = context.state_mut(self.key) {
-            roster.own_requests = roster.own_requests.saturating_add(requests).min(sent);
+    /// Ends a wait that [`start_waiting`](Self::start_waiting) has begun with this `call`.
+    pub fn stop_waiting(self, context: &mut Context, call: &'static str) {
+        if let Ok(layer) = context.state_mut(self.key) {
+            layer.watch.remove_call(call);
         }
     }
 

@@ -30,8 +30,12 @@ pub(super) fn load<T, E: Into<Box<dyn std::error::Error + Send + Sync>>>(
 pub(super) fn save(what: &str, path: &Path, parts: &[&str]) -> io::Result<()> {
     let file = std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
     let text = Zeroizing::new(parts.concat());
-    file.and_then(|mut file| file.write_all(text.as_bytes()))
-        .map_err(|error| about(what, path, &error))
+    let mut file = file.map_err(|error| about(what, path, &error))?;
+    file.write_all(text.as_bytes()).map_err(|error| {
+        // The stump would keep the next attempt from making the file.
+        _ = std::fs::remove_file(path);
+        about(what, path, &error)
+    })
 }
 
 /// The lines of `text` that are neither blank nor comments, each with its number.

@@ -31,6 +31,7 @@ pub(crate) use handshake::{Member, Policy, STEERING_BYTE};
 pub(crate) use lanes::{Messages, UnconfirmedRequest, UnconfirmedRequests};
 pub(crate) use receive::SetupResponse;
 pub(crate) use recovery::MAX_ACK_DELAY;
+pub(crate) use setup::Callee;
 pub(crate) use turn::{Opened, Turn, TurnInput};
 
 use crate::counters::Counters;
@@ -282,6 +283,11 @@ impl Protocol {
         let round_trip =
             self.table.connection(peer.index()).path().and_then(|path| path.pipe.round_trip());
         Some(Counters { round_trip: round_trip.map(Duration::from_nanos), ..counters })
+    }
+
+    /// Whether `peer` has let a check of its liveness go unanswered.
+    pub fn is_overdue(&self, peer: Peer) -> bool {
+        self.channel(peer).is_some() && self.table.connection(peer.index()).liveness.is_overdue()
     }
 
     /// How long `peer`, which is known, can take to answer a probe.

@@ -126,7 +126,7 @@ fn send_cells(
         return NEVER;
     }
     channel.advance_close();
-    channel.tune(now, outlet.sink.capabilities(channel.connection.route()), active_peers, budget);
+    channel.tune(now, active_peers, budget);
     channel.connection.ring().into_iter().for_each(|ring| ring.is_full = false);
     channel.wait_for_turn();
     while let Some((sender, cells)) =

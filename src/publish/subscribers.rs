@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 
 use super::subscriber::{Message, Subscriber};
-use crate::unwind::shielded;
-use crate::{Context, Error, Failure, Peer, RequestId, Result, Returned};
+use crate::logging::log_now;
+use crate::{Cause, Context, Failure, Peer, RequestId, Result, Returned};
 
 pub(super) struct Subscribers {
     id: RequestId<[u8]>,
@@ -47,24 +47,33 @@ impl Subscribers {
     }
 
     pub fn publish(&mut self, context: &mut Context, key: Option<u64>, bytes: &[u8]) -> Result<()> {
-        let mut limits = self.all.iter().map(|each| context.max_message_bytes(each.peer));
-        if let Some(limit) = limits.clone().next().filter(|_| limits.all(|it| it < bytes.len())) {
-            return Err(Error::TooLarge { bytes: bytes.len(), limit });
+        // A subscriber that is being lost has a limit of 0.
+        let limits = self.all.iter().map(|each| (each.peer, context.max_message_bytes(each.peer)));
+        let mut limits = limits.filter(|&(_, limit)| limit > 0).peekable();
+        if let Some(&(first, _)) = limits.peek()
+            && limits.all(|(_, limit)| limit < bytes.len())
+        {
+            // This fails, with the limit.
+            return context.enqueue(first, self.id, [bytes]);
         }
         let (message, mut failed) = (Message::new(key, bytes), Vec::new());
         for subscriber in &mut self.all {
             let was_waiting = subscriber.is_waiting();
             if subscriber.behind_bytes(context) > self.max_behind_bytes {
                 let limit = self.max_behind_bytes;
-                failed.push((subscriber.peer, format!("it is over {limit} bytes behind")));
+                failed.push((
+                    subscriber.peer,
+                    Cause::TooSlow,
+                    format!("it is over {limit} bytes behind"),
+                ));
             } else if let Err(error) = subscriber.offer(context, &message) {
-                failed.push((subscriber.peer, error.to_string()));
+                failed.push((subscriber.peer, Cause::Unhandled, error.to_string()));
             } else if subscriber.is_waiting() && !was_waiting {
                 self.waiting.insert(subscriber.peer);
             }
         }
-        for (peer, why) in failed {
-            self.disconnect(context, peer, why);
+        for (peer, cause, why) in failed {
+            self.disconnect(context, peer, cause, why);
         }
         Ok(())
     }
@@ -78,7 +87,7 @@ impl Subscribers {
             subscriber.is_waiting()
         });
         for (peer, error) in failed {
-            self.disconnect(context, peer, error);
+            self.disconnect(context, peer, Cause::Unhandled, error);
         }
     }
 
@@ -87,17 +96,18 @@ impl Subscribers {
         if self.waiting.remove(&peer)
             && let Err(error) = self.all[self.places[&peer]].send_held(context, true)
         {
-            self.disconnect(context, peer, error);
+            self.disconnect(context, peer, Cause::Unhandled, error);
         }
     }
 
-    /// Takes the topic's own messages.
+    /// Takes the topic's own messages. It takes those of any later topic with the same handler too, so the peer
+    /// need not be a subscriber here.
     pub fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
         let is_ours = returned.handler() == self.id.number();
-        if is_ours && self.places.contains_key(&returned.peer()) {
+        if is_ours {
             match returned.failure() {
                 Failure::Disconnected(_) => self.remove(returned.peer()),
-                failure => self.disconnect(context, returned.peer(), failure),
+                failure => self.disconnect(context, returned.peer(), Cause::Unhandled, failure),
             }
         }
         is_ours
@@ -105,13 +115,11 @@ impl Subscribers {
 
     /// Ends a subscriber that would miss a message, so that it knows.
     #[cold]
-    fn disconnect(&mut self, context: &mut Context, peer: Peer, why: impl Display) {
+    fn disconnect(&mut self, context: &mut Context, peer: Peer, cause: Cause, why: impl Display) {
         if let Some(address) = context.peer_addr(peer) {
-            shielded(|| {
-                log::warn!("disconnecting {address}, a subscriber to {}: {why}", self.name)
-            });
+            log_now!(Warn, "disconnecting {address}, a subscriber to {}: {why}", self.name);
         }
         self.remove(peer);
-        context.disconnect(peer);
+        context.disconnect_for(peer, cause);
     }
 }

@@ -48,7 +48,7 @@ pub enum Error {
         outcome: Outcome,
     },
     /// The endpoint behind a [`Handle`](super::Handle) or an async client has stopped.
-    #[error("the endpoint's thread has stopped")]
+    #[error("the endpoint's thread or task has stopped")]
     Stopped,
     /// The endpoint is not the client's, or could not send the call or wait for it.
     #[error(transparent)]
@@ -132,6 +132,16 @@ impl Refusal {
 }
 
 impl Error {
+    /// Fails in a child of the process that had this count of `forks`. The thread or task that would make a
+    /// call has stayed with the parent.
+    #[inline]
+    pub(super) fn check_process(forks: u64) -> Result<()> {
+        if crate::fork::forks() == forks {
+            return Ok(());
+        }
+        Err(Self::PeerLost { cause: Cause::Forked, outcome: Outcome::NotRun })
+    }
+
     /// Whether the procedure surely did not run, so that calling again cannot repeat its effect.
     pub fn is_safe_to_retry(&self) -> bool {
         match self {

@@ -162,7 +162,8 @@ impl Rpc {
     }
 
     /// A call that every endpoint with this layer answers when it polls, past all interceptors. It fails with
-    /// [`Error::Draining`] if the peer is shutting down.
+    /// [`Error::Draining`] if the peer is shutting down. It is for `amcell ping`.
+    #[doc(hidden)]
     pub fn ping(self, peer: Peer) -> Call<(), ()> {
         Call::ping(self, peer)
     }
@@ -194,10 +195,4 @@ impl Rpc {
 fn has_posted_all(context: &Context) -> bool {
     context.find_state().is_none_or(|key| client::Calls::has_posted_all(&context[key]))
         && context.find_state().is_none_or(|key| server::Pending::has_posted_all(&context[key]))
-}
-
-/// Logs a warning. If the program's logger panics, no call fails and no thread ends because of it.
-#[cold]
-fn warn(text: std::fmt::Arguments<'_>) {
-    crate::unwind::shielded(|| log::warn!(target: "amcell::rpc", "{text}"));
 }

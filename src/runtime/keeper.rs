@@ -40,7 +40,6 @@ static ROUND: Mutex<()> = Mutex::new(());
 pub(super) static BEATS: AtomicU64 = AtomicU64::new(0);
 /// At 0 the keeper sleeps until its next round. Each time that it wakes, it counts this down.
 static QUICK_BEATS_LEFT: AtomicU8 = AtomicU8::new(0);
-static FORKS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     /// Both locks, while this thread forks.
@@ -48,16 +47,10 @@ thread_local! {
         const { RefCell::new(None) };
 }
 
-/// How many forks lie between the first process that had an endpoint and this one. An endpoint that
-/// was made at another count has been inherited.
-#[inline(always)]
-pub(super) fn forks() -> u64 {
-    FORKS.load(Ordering::Relaxed)
-}
-
 pub(super) fn keep(endpoint: Weak<dyn BackgroundProgress>) -> io::Result<()> {
     let mut kept = lock(&KEPT);
     if !kept.has_fork_handlers {
+        crate::fork::count_forks()?;
         // SAFETY: the handlers are plain functions that do not unwind.
         match unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } {
             0 => kept.has_fork_handlers = true,
@@ -120,7 +113,6 @@ extern "C" fn in_parent() {
 
 /// The parent's keeper goes on with the parent's endpoints, so the child's must leave them alone.
 extern "C" fn in_child() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
     if let Ok(Some((_round, mut kept))) = HELD.try_with(RefCell::take) {
         kept.endpoints.clear();
     }

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use super::clock::Clock;
 use super::engine::Engine;
 use super::host::Host;
-use super::keeper::{BackgroundProgress, forks};
+use super::keeper::BackgroundProgress;
 use super::stops::Stops;
 use super::wake::WakeFlag;
+use crate::fork::forks;
 use crate::logging::log_later;
 use crate::pool::Pool;
-use crate::unwind::lock;
+use crate::unwind::{lock, try_lock};
 
 /// While this lives, none of the program's code may run: no handler, logger or destructor.
 pub(crate) type Locked<'a> = MutexGuard<'a, Engine>;
@@ -123,7 +124,7 @@ impl BackgroundProgress for KeptEngine {
     fn visit(&self) {
         self.pool.on_visit();
         // A program that sleeps in the endpoint holds the lock, and needs no help.
-        if let Ok(mut engine) = self.engine.try_lock() {
+        if let Some(mut engine) = try_lock(&self.engine) {
             engine.make_progress();
         }
         if !self.stops.on_visit(self.clock.now()) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::world::{PacketContent, Port, Simulation, WaitFor, World};
 use crate::io::{Arrival, Spin, Transport};
-use crate::route::{Capabilities, DatagramSink, Fault, Route};
+use crate::route::{DatagramSink, Fault, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos, nanos};
 use crate::wire::cell::Cell;
 use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
@@ -77,10 +77,6 @@ impl DatagramSink for SimSocket {
         }
         Ok(())
     }
-
-    fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { max_carried_cells: self.max_carried_cells }
-    }
 }
 
 impl Transport for SimSocket {
@@ -128,6 +124,10 @@ impl Transport for SimSocket {
 
     fn buffer_bytes(&self) -> usize {
         8 << 20
+    }
+
+    fn max_carried_cells(&self) -> usize {
+        self.max_carried_cells
     }
 
     fn waker(&self) -> Waker {

@@ -121,10 +121,12 @@ impl Memory {
         context: &mut Context,
         access: &Access<'_, T>,
     ) -> Option<T> {
-        (size_of::<T>() == 8
-            && matches!(access.shape, Shape::Contiguous(1))
-            && access.may_be_direct())
-        .then_some(())?;
+        if size_of::<T>() != 8
+            || !matches!(access.shape, Shape::Contiguous(1))
+            || !access.may_be_direct()
+        {
+            return None;
+        }
         let shared = context
             .state_mut(self.key)
             .ok()
@@ -243,6 +245,18 @@ impl Memory {
         }
     }
 
+    /// The batch would wait too, but a hang report could then not say for what.
+    #[cold]
+    fn wait_for_room(self, endpoint: &mut Endpoint, peer: crate::Peer) -> Result<()> {
+        const WHAT: &str = "an access to another rank's memory";
+        let job = self.job(endpoint)?;
+        job.start_waiting(endpoint, WHAT);
+        // The batch meets the same error.
+        _ = endpoint.wait().on(peer).keep_returned().until(|context| context.has_room(peer));
+        job.stop_waiting(endpoint, WHAT);
+        Ok(())
+    }
+
     #[inline]
     fn send(
         self,
@@ -253,6 +267,9 @@ impl Memory {
         wants_reply: bool,
         destination: Destination,
     ) -> Result<()> {
+        if !endpoint.has_room(peer) {
+            self.wait_for_room(endpoint, peer)?;
+        }
         // A batch runs handlers only before it takes the message, so the reply cannot come first.
         let batched = match values {
             [] => endpoint.batch(peer, ACCESS, head),

@@ -166,7 +166,9 @@ impl Heap {
     #[inline]
     pub fn place_of(&mut self, header: &AccessHeader) -> Option<&mut [u8]> {
         let is_put = header.action == Action::Put as u8 || header.action == Action::Store as u8;
-        (is_put && header.selection == CONTIGUOUS && header.count > 1).then_some(())?;
+        if !is_put || header.selection != CONTIGUOUS || header.count <= 1 {
+            return None;
+        }
         let part =
             self.parts.get_mut(&header.region).filter(|it| it.type_tag == header.type_tag)?;
         let start = usize::try_from(header.index).ok()?.checked_mul(part.element_bytes)?;

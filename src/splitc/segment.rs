@@ -44,11 +44,7 @@ pub(super) struct Process(u64);
 impl Process {
     #[inline]
     pub fn current() -> Self {
-        #[cfg(target_os = "linux")]
-        return Self(crate::mapping::forks());
-        // No segment is shared here.
-        #[cfg(not(target_os = "linux"))]
-        Self(0)
+        Self(crate::fork::forks())
     }
 }
 

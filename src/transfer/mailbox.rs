@@ -7,7 +7,7 @@ use bytemuck::{bytes_of, try_pod_read_unaligned};
 
 use super::matching::{Content, Label, Message, Pattern, Posted, Unexpected};
 use super::{Lease, Offer, Outcome, SmallMap, Transfers, decline};
-use crate::{Context, Peer, RequestId};
+use crate::{Context, Peer, RequestId, Returned};
 
 /// A label, and the bytes.
 const SHORT: RequestId<[u8]> = RequestId::named("amcell.transfer.short");
@@ -15,8 +15,21 @@ const SHORT: RequestId<[u8]> = RequestId::named("amcell.transfer.short");
 const OFFER: RequestId<[u8]> = RequestId::named("amcell.transfer.offer");
 /// How much more credit a sender gets.
 const CREDIT: RequestId<[u8]> = RequestId::named("amcell.transfer.credit");
-/// The requests that a layer must pass to [`Mailbox::read`].
-pub const MAIL: [RequestId<[u8]>; 3] = [SHORT, OFFER, CREDIT];
+pub(super) const MAIL: [RequestId<[u8]>; 3] = [SHORT, OFFER, CREDIT];
+
+/// A request for a layer's mailbox, which [`Mailbox::read`] takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Mail<'a> {
+    /// The connection that it has come by.
+    pub peer: Peer,
+    pub(super) id: RequestId<[u8]>,
+    pub(super) bytes: &'a [u8],
+}
+
+/// Whether a request that has come back had a message of a [`Mailbox`], or the offer of one.
+pub fn is_message(returned: &Returned) -> bool {
+    [SHORT.number(), OFFER.number()].contains(&returned.handler())
+}
 
 /// What a short message that waits takes besides its bytes.
 const OVERHEAD_BYTES: usize = 256;
@@ -26,7 +39,8 @@ pub const MAX_OPERATIONS: usize = 1 << 20;
 /// A send or receive, with its memory and all else that its layer keeps for it.
 ///
 /// # Safety
-/// The memory must stay in place when this moves, and nothing else may use it while a [`Mailbox`] has this.
+/// The memory must stay in place when this moves, and nothing else may use it while a [`Mailbox`] has this. That
+/// mailbox must be part of its endpoint's state, so that no poll can be filling the memory when it is given back.
 pub unsafe trait Buffer: Send {
     /// The bytes to send.
     fn bytes(&mut self) -> &[u8];
@@ -193,14 +207,10 @@ impl<L: Label, B: Buffer> Mailbox<L, B> {
         self.posted.insert(pattern, id);
     }
 
-    /// Takes in one of the [`MAIL`] requests, and returns its message if it has one.
+    /// Takes in a request from the endpoint numbered `sender`, and returns its message if it has one.
     #[inline]
-    pub fn read<'a>(
-        &mut self,
-        (sender, peer): (usize, Peer),
-        id: RequestId<[u8]>,
-        bytes: &'a [u8],
-    ) -> Option<Message<L, &'a [u8]>> {
+    pub fn read<'a>(&mut self, sender: usize, mail: Mail<'a>) -> Option<Message<L, &'a [u8]>> {
+        let Mail { peer, id, bytes } = mail;
         if id == CREDIT {
             let account = self.account(sender);
             account.available =
@@ -258,7 +268,7 @@ impl<L: Label, B: Buffer> Mailbox<L, B> {
                 Some(buffer)
             }
             &Content::Offer(offer) => {
-                // SAFETY: as in `offer`. The mailbox is in the endpoint's state, so no poll runs at the drop.
+                // SAFETY: as in `offer`. `Buffer` promises that no poll runs at the drop.
                 let lease =
                     unsafe { Lease::writable(&mut *std::ptr::from_mut(&mut room[..length])) };
                 transfers.fetch(context, message.peer, offer, lease.memory(), id.into());

@@ -24,11 +24,12 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 
 pub use lease::Outcome;
 pub(crate) use lease::{Lease, Memory};
-pub use mailbox::{Buffer, MAIL, MAX_OPERATIONS, Mailbox};
+pub use mailbox::{Buffer, MAX_OPERATIONS, Mail, Mailbox, is_message};
 pub use matching::{Label, Message, Pattern};
 pub(crate) use offer::Offer;
 pub(crate) use small_map::SmallMap;
 
+use mailbox::MAIL;
 use sending::Outgoing;
 
 use crate::{Body, Builder, Context, Event, Failure, Peer, RequestId, State};
@@ -50,6 +51,9 @@ const DECLINED: u32 = 2;
 /// The next bytes of the oldest accepted offer. With none, it says that the rest will not come.
 const DATA: RequestId<[u8]> = RequestId::named("amcell.transfer.data");
 
+/// The receipt for a request of up to this length waits for the next message in the other direction. A longer
+/// one is confirmed at once, because its sender needs the room in its window.
+pub const MAX_DEFERRED_BYTES: usize = 4 << 10;
 /// Other requests to the same peer wait behind a piece. It is a whole number of cells.
 const PIECE_BYTES: usize = 256_000;
 /// The fewest offers among which the cancelled ones are looked for.
@@ -131,11 +135,23 @@ pub trait Host: Send + 'static {
 
     /// Is called when a transfer has ended, unless this end has cancelled it.
     fn on_ended(&mut self, context: &mut Context, owner: Self::Owner);
+
+    /// Is called for each request that the layer's mailbox is to [read](Mailbox::read).
+    fn on_mail(&mut self, context: &mut Context, mail: Mail<'_>);
 }
 
 /// Adds the handlers, which one layer of an endpoint can have. The layer must itself see to requests that are
 /// refused, as it has to tell the peer of those. One way is to disconnect it.
 pub fn install<H: Host>(builder: &mut Builder, key: State<H>) {
+    for id in MAIL {
+        builder.on_request_with(id, key, move |host, mut request, bytes| {
+            let mail = Mail { peer: request.peer(), id, bytes };
+            host.on_mail(&mut request, mail);
+            if bytes.len() <= MAX_DEFERRED_BYTES {
+                request.confirm_later();
+            }
+        });
+    }
     builder.on_request_with(VERDICT, key, |host, mut request, verdict| {
         let peer = request.peer();
         host.transfers().on_verdict(&mut request, peer, verdict);
@@ -154,7 +170,7 @@ pub fn install<H: Host>(builder: &mut Builder, key: State<H>) {
         },
     );
     builder.intercept_returned_with(key, |host, context, returned| {
-        let is_lost = has_handler(returned.handler())
+        let is_lost = [VERDICT.number(), DATA.number()].contains(&returned.handler())
             && matches!(returned.failure(), Failure::Disconnected(_));
         if is_lost {
             host.transfers().fail_with(context, |peer| peer == returned.peer());
@@ -179,9 +195,11 @@ fn announce<H: Host>(host: &mut H, context: &mut Context) {
     }
 }
 
-/// Whether the requests to this `handler` are those of transfers.
+/// Whether the requests to this `handler` are those of transfers or of a mailbox.
 pub(crate) fn has_handler(handler: u32) -> bool {
-    handler == VERDICT.number() || handler == DATA.number()
+    handler == VERDICT.number()
+        || handler == DATA.number()
+        || MAIL.iter().any(|id| id.number() == handler)
 }
 
 fn send_verdict(context: &mut Context, peer: Peer, offer: Offer, kind: u32, bytes: usize) {

@@ -6,6 +6,7 @@ use super::{
     Acks, BARE, ENCRYPTED, FRAMED, Farewell, Features, Framing, Lane, LinkCell, Offer, PathCell,
     Receipt, SackRange, Setup, Status,
 };
+use crate::peer::Cause;
 
 /// Says what each cell of one or more whole datagrams means to amcell, in one line for each cell.
 ///
@@ -91,11 +92,12 @@ fn status(status: Status) -> String {
     parts.extend((status.duplicates > 0).then(|| format!("{} duplicates", status.duplicates)));
     parts.extend(status.farewell.map(|farewell| match farewell {
         Farewell::Closing(end) => format!("closing after request cell {end}"),
-        Farewell::Gone { not_run_from, end, has_cut_others } => {
+        Farewell::Gone { not_run_from, end, has_cut_others, cause } => {
             let after = end.map(|end| format!(" after request cell {end}")).unwrap_or_default();
             let cut =
                 if has_cut_others { ", with requests undelivered on other channels" } else { "" };
-            format!("gone{after}, running no request cell from {not_run_from}{cut}")
+            let why = if cause == Cause::Closed { String::new() } else { format!(" ({cause:?})") };
+            format!("gone{why}{after}, running no request cell from {not_run_from}{cut}")
         }
         Farewell::NoChannel => "has no such channel".into(),
     }));

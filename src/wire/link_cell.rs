@@ -112,8 +112,7 @@ impl LinkCell {
         if has_channel { u32::from_be_bytes(cell.field(CHANNEL_AT)) } else { 0 }
     }
 
-    /// The base of `lane` in a link cell. A bare cell has other bits there, which do no harm, as
-    /// its number has only the cell's own 14.
+    /// The base of `lane` in a link cell.
     #[inline(always)]
     pub(super) fn base_of(cell: &Cell, lane: Lane) -> Base {
         Base(u16::from_be_bytes(cell.field(THIRD_AT + LANE_BYTES * lane as usize)) >> 4)

@@ -21,7 +21,9 @@ pub(crate) fn cells_of_noise(message: &[u8]) -> impl Iterator<Item = Cell> {
 
 /// The message in `cells`, if they are such cells and no others.
 pub(crate) fn noise_in(cells: &[Cell]) -> Option<Vec<u8>> {
-    (1..=MAX_CELLS).contains(&cells.len()).then_some(())?;
+    if !(1..=MAX_CELLS).contains(&cells.len()) {
+        return None;
+    }
     Some(cells.iter().map(part_of_noise).collect::<Option<Vec<_>>>()?.concat())
 }
 

@@ -127,8 +127,12 @@ fn statuses() {
         follows_omission,
     };
     let with = |farewell| Status { farewell: Some(farewell), ..Status::default() };
-    let gone =
-        |end, has_cut_others| Farewell::Gone { not_run_from: 0xC1C2_C3C4, end, has_cut_others };
+    let gone = |end, has_cut_others| Farewell::Gone {
+        not_run_from: 0xC1C2_C3C4,
+        end,
+        has_cut_others,
+        cause: crate::peer::Cause::Closed,
+    };
     let asking = Status {
         probe: Some(0x0102),
         echo: Some(0x0304),

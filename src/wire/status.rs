@@ -9,6 +9,7 @@ use super::control::{BARE_STATUS, MORE_RANGES, STATUS};
 use super::format::Format;
 use super::lane::{Lane, PerLane};
 use super::link_cell::{Ack, Acks};
+use crate::peer::Cause;
 
 const PROBE: u8 = 1;
 const ECHO: u8 = 2;
@@ -21,6 +22,12 @@ const IN_RING: u8 = 128;
 
 const PROBE_AT: usize = 7;
 const ECHO_AT: usize = 9;
+/// A `gone` is no probe, and has its cause in that place.
+const CAUSE_AT: usize = PROBE_AT;
+
+/// What a `gone` can give as its cause, by their numbers. The second stands for any other.
+const CAUSES: [Cause; 5] =
+    [Cause::Closed, Cause::GivenUp, Cause::TooSlow, Cause::Unhandled, Cause::UnknownClient];
 
 /// Where a bare link has the other fields.
 mod bare {
@@ -74,8 +81,8 @@ pub(crate) enum Farewell {
     Closing(u32),
     /// It has left, and none of the peer's request cells from `not_run_from` on will run. A framed
     /// link also says where its own requests `end`, and on the first channel, whether it leaves requests
-    /// undelivered on others.
-    Gone { not_run_from: u32, end: Option<u32>, has_cut_others: bool },
+    /// undelivered on others. The `cause` is `Closed` unless it has given the peer up.
+    Gone { not_run_from: u32, end: Option<u32>, has_cut_others: bool, cause: Cause },
     /// It has no such channel. This answers a `Gone`, or refuses a channel that is being opened.
     NoChannel,
 }
@@ -108,11 +115,6 @@ impl Status {
         framed::RANGES_AT.len() + (cells.min(framed::MAX_CELLS) - 1) * framed::MORE_RANGES_AT.len()
     }
 
-    /// Whether a status with too many ranges keeps the highest as well as the lowest.
-    pub fn can_omit_middle(format: &Format) -> bool {
-        !format.is_bare()
-    }
-
     pub fn ranges_of(&self, lane: Lane) -> impl Iterator<Item = &SackRange> {
         self.ranges.iter().filter(move |range| range.length > 0 && range.lane == lane)
     }
@@ -120,7 +122,8 @@ impl Status {
     /// The first cell of `lane` that this status may be silent about for lack of room.
     pub fn horizon(&self, format: &Format, lane: Lane, received: u64) -> u64 {
         let lowest = || self.ranges_of(lane).take_while(|range| !range.follows_omission);
-        let is_whole = if Self::can_omit_middle(format) {
+        // With too many ranges, a framed status keeps the highest as well as the lowest.
+        let is_whole = if !format.is_bare() {
             self.ranges_of(lane).all(|range| !range.follows_omission)
         } else {
             self.ranges.len() < bare::RANGES_AT.len()
@@ -135,7 +138,7 @@ impl Status {
         let (farewell, end, not_run_from) = match self.farewell {
             None => (0, 0, 0),
             Some(Farewell::Closing(end)) => (CLOSING, end, 0),
-            Some(Farewell::Gone { not_run_from, end, has_cut_others }) => {
+            Some(Farewell::Gone { not_run_from, end, has_cut_others, .. }) => {
                 (GONE | if has_cut_others { CUT_OTHERS } else { 0 }, end.unwrap_or(0), not_run_from)
             }
             Some(Farewell::NoChannel) => (NO_CHANNEL, 0, 0),
@@ -148,6 +151,12 @@ impl Status {
         let mut cell = Cell::control(if format.is_bare() { BARE_STATUS } else { STATUS }, flags);
         cell.put(PROBE_AT, self.probe.unwrap_or(0).to_be_bytes());
         cell.put(ECHO_AT, self.echo.unwrap_or(0).to_be_bytes());
+        if let (None, Some(Farewell::Gone { cause, .. })) = (self.probe, self.farewell) {
+            cell.put(
+                CAUSE_AT,
+                [CAUSES.iter().position(|&known| known == cause).unwrap_or(1) as u8],
+            );
+        }
         if format.is_bare() {
             let acks = self.acks.unwrap_or_default();
             for (at, ack) in bare::ACKS_AT.into_iter().zip([acks.requests, acks.replies]) {
@@ -187,10 +196,12 @@ impl Status {
             is_in_ring: flags & IN_RING != 0,
             ..Self::default()
         };
+        let [code] = if flags & PROBE == 0 { cell.field(CAUSE_AT) } else { [0] };
+        let cause = *CAUSES.get(usize::from(code)).unwrap_or(&Cause::GivenUp);
         let (end, gone);
         if format.is_bare() {
             end = number(bare::END_AT);
-            gone = Farewell::Gone { not_run_from: end, end: None, has_cut_others: false };
+            gone = Farewell::Gone { not_run_from: end, end: None, has_cut_others: false, cause };
             let ack = |at| Ack { received: number(at), credit: half(at + 4).into() };
             let [requests, replies] = bare::ACKS_AT.map(ack);
             status.acks = Some(PerLane { requests, replies });
@@ -207,6 +218,7 @@ impl Status {
                 not_run_from: number(framed::GONE_AT),
                 end: Some(end),
                 has_cut_others: flags & CUT_OTHERS != 0,
+                cause,
             };
             status.duplicates = half(framed::DUPLICATES_AT);
             status.ranges.extend(wide_ranges(cell, &framed::RANGES_AT));
@@ -272,6 +284,7 @@ mod tests {
                     not_run_from: 1 << 31,
                     end: Some(77),
                     has_cut_others: true,
+                    cause: Cause::Closed,
                 }),
                 duplicates: 65_535,
                 ranges: (0..count).map(range).collect(),

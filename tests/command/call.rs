@@ -133,7 +133,7 @@ async fn procedures_are_listed_and_called_with_json_as_people_type_it() {
         (
             &["Shop.count", r#"["7"]"#],
             "",
-            "do not fit Shop.count(to: u64) -> stream u64: a value has the wrong type",
+            "do not fit Shop.count(to: u64) -> stream u64: in the argument `to`: a value has the wrong type",
         ),
         (&["Old.add", "[1, 2]"], "", "as MessagePack"),
         (&["Shop.divide", "{a: 1}"], "", "not JSON"),

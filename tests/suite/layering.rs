@@ -5,15 +5,15 @@ use std::path::Path;
 use crate::guarantees::read_all;
 
 /// Each may use only those before it.
-const CORE: &str = "time unwind thread logging locator mapping account borrowed pool peer key wire counters record route \
+const CORE: &str = "time unwind fork resolve thread logging locator mapping account borrowed pool peer key wire counters record route \
                     proto io runtime sim endpoint";
-/// All that a layer may use besides the crate's root. `unwind`, `logging` and `mapping` know nothing of endpoints.
+/// All that a layer may use besides the crate's root. `unwind`, `fork`, `logging`, `resolve` and `mapping` know nothing of endpoints.
 const LAYERS: [(&str, &str); 5] = [
-    ("publish", "cell unwind"),
-    ("rpc", "cell sim unwind"),
+    ("publish", "cell logging"),
+    ("rpc", "cell fork logging resolve sim unwind"),
     ("transfer", "unwind"),
     ("job", "cell sim transfer unwind"),
-    ("splitc", "cell job logging mapping unwind"),
+    ("splitc", "cell fork job logging mapping unwind"),
 ];
 
 /// Asserts that the code of `module` names no other module than those `allowed`.

@@ -8,7 +8,7 @@ use amcell::publish::Topic;
 use amcell::sim::Faults;
 use amcell::{Builder, Cause, Endpoint, Error, Event, RequestId, State};
 
-use crate::rig::{Log, PATIENCE, Rig, Server, idle, logging, millis, seeds};
+use crate::rig::{Log, NOTE, PATIENCE, Rig, Server, idle, logging, millis, seeds};
 
 /// A key, and the number of the message.
 const PRICE: RequestId<[u64; 2]> = RequestId::named("price");
@@ -107,7 +107,7 @@ fn each_subscriber_gets_every_message_or_is_disconnected_and_delays_no_other() {
     idle(&mut feed.endpoint, PATIENCE);
     let (read, causes) = slow.stop();
     assert!(numbers(&read).into_iter().eq(0..read.len() as u64) && read.len() < 10_000);
-    assert_eq!(causes, [Cause::Abandoned]);
+    assert_eq!(causes, [Cause::TooSlow]);
 }
 
 #[test]
@@ -204,4 +204,77 @@ fn a_subscriber_that_cannot_take_a_message_is_disconnected_and_fails_no_poll() {
     feed.poll_until(|context| context[log].events.iter().filter(is_end).count() == 2).unwrap();
     feed.close_all().unwrap();
     assert_eq!(whole.0.stop()[whole.1].echoes, [[7; 5000]]);
+}
+
+#[test]
+fn a_failed_message_ends_its_subscriber_though_another_topic_has_the_same_handler() {
+    let (rig, (mut builder, log)) = (Rig::perfect(), logging());
+    let [_first, second] = [(); 2].map(|()| Topic::install(&mut builder, PRICE, 1 << 20));
+    let (_deaf, mut feed, peer) = rig.pair(logging().0, builder);
+    second.subscribe(&mut feed, peer).unwrap();
+    second.publish(&mut feed, [1, 2]).unwrap();
+    idle(&mut feed, millis(100));
+    assert_eq!(feed[log].causes(), [Cause::Unhandled]);
+}
+
+#[test]
+fn a_drop_delivers_the_newest_value_to_a_subscriber_that_is_still_being_connected_to() {
+    let feed = Feed::new(Rig::perfect(), 1 << 20);
+    let mut builder = logging().0;
+    let last = builder.state(0);
+    builder.on_request_with(PRICE, last, |last, _, [_, price]| *last = price);
+    let reader = feed.rig.serve(feed.rig.bind(builder));
+    let Feed { rig, mut endpoint, topic, .. } = feed;
+    let peer = endpoint.start_connect(reader.address).unwrap();
+    topic.subscribe(&mut endpoint, peer).unwrap();
+    for price in 1..=50 {
+        topic.publish_newest(&mut endpoint, 7, [7, price]).unwrap();
+    }
+    drop(endpoint);
+    rig.network().sleep(millis(100)).unwrap();
+    assert_eq!(reader.stop()[last], 50);
+}
+
+#[test]
+fn publishing_succeeds_while_the_only_subscriber_is_being_lost() {
+    let (rig, (mut builder, _)) = (Rig::perfect(), logging());
+    let topic = Topic::install(&mut builder, PRICE, 1 << 20);
+    let outcomes = builder.state(Vec::new());
+    builder.on_returned_with(outcomes, move |outcomes, context, _| {
+        outcomes.push(topic.publish(context, [1, 2]).is_ok());
+    });
+    let (reader, mut feed, peer) = rig.pair(logging().0, builder);
+    topic.subscribe(&mut feed, peer).unwrap();
+    rig.network().kill(reader.address);
+    feed.post(peer, NOTE, 1).unwrap();
+    idle(&mut feed, PATIENCE);
+    assert_eq!(feed[outcomes], [true]);
+}
+
+#[test]
+fn a_subscriber_that_is_cut_off_never_takes_that_for_the_end_of_the_feed() {
+    for cause in [Cause::Unhandled, Cause::TooSlow, Cause::GivenUp] {
+        let Feed { rig, mut endpoint, topic, .. } = Feed::new(Rig::perfect(), 4000);
+        let mut builder = logging().0;
+        if cause != Cause::Unhandled {
+            builder.on_request(PRICE, |_, _| {}).peer_timeout(None);
+        }
+        let mut subscriber = rig.bind(builder);
+        let peer = endpoint.connect(subscriber.local_addr()).unwrap();
+        topic.subscribe(&mut endpoint, peer).unwrap();
+        idle(&mut subscriber, millis(10));
+        let (feed, address) = (subscriber.peers().next().unwrap(), subscriber.local_addr());
+        if cause == Cause::GivenUp {
+            rig.network().set_filter(move |from, _, _| from != address);
+        }
+        for key in 0..if cause == Cause::TooSlow { 1000 } else { 1 } {
+            topic.publish_newest(&mut endpoint, key, [key, 0]).unwrap();
+        }
+        let _feed = rig.serve(endpoint);
+        let ended = subscriber.wait_closed(feed);
+        assert!(
+            matches!(ended, Err(Error::Disconnected { cause: it, .. }) if it == cause),
+            "{ended:?}"
+        );
+    }
 }

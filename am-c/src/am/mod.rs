@@ -191,7 +191,11 @@ functions! {
 
     fn amcell_destroy(endpoint: EndpointHandle) {
         with(endpoint.0, |it| {
-            Ok(it.destroy(endpoint.0).zip(it.job).map_or(Ok(()), |(endpoint, job)| job.finish(endpoint))?)
+            match (it.destroy(endpoint.0), it.job) {
+                (Some(endpoint), Some(job)) => Ok(job.finish(endpoint)?),
+                (Some(endpoint), None) => Ok(endpoint.leave()?),
+                (None, _) => Ok(()),
+            }
         })?
     }
 }

@@ -1,5 +1,7 @@
 //! The endpoints that this one has called, or has been called by.
 
+use std::time::{Duration, Instant};
+
 use amcell::job::Site;
 use amcell::{Context, Peer, RequestId};
 use rustc_hash::FxHashMap;
@@ -13,6 +15,10 @@ pub const INTRODUCE: RequestId<[Id; 2]> = RequestId::named("amcell.fabric.introd
 /// A lost contact is remembered, so this limits all that an endpoint has in its life.
 pub const MAX_CONTACTS: usize = 1 << 20;
 
+/// A contact that is silent at this many looks in a row, this far apart, is named on stderr.
+const SILENT_LOOKS: u32 = 3;
+const LOOK_INTERVAL: Duration = Duration::from_secs(5);
+
 pub struct Contact {
     /// The connection that this endpoint's requests go on.
     pub peer: Peer,
@@ -24,6 +30,8 @@ pub struct Contact {
     pub has_unconfirmed: bool,
     /// How many copies of sends wait for it.
     pub copies: usize,
+    /// At how many looks in a row it has been silent.
+    silent_looks: u32,
     /// Why it has gone. It is not called again, as messages between the two may be missing.
     pub loss: Option<Fault>,
 }
@@ -37,6 +45,7 @@ pub struct Contacts {
     pub all: Vec<Contact>,
     by_id: FxHashMap<Id, usize>,
     by_peer: FxHashMap<Peer, usize>,
+    look_at: Instant,
 }
 
 impl Contacts {
@@ -48,6 +57,7 @@ impl Contacts {
             all: Vec::new(),
             by_id: <_>::default(),
             by_peer: <_>::default(),
+            look_at: Instant::now(),
         }
     }
 
@@ -98,6 +108,7 @@ impl Contacts {
             place,
             has_unconfirmed: false,
             copies: 0,
+            silent_looks: 0,
             loss: None,
         });
         self.by_id.insert(id, number);
@@ -128,6 +139,25 @@ impl Contacts {
             }
         }
         true
+    }
+
+    /// Names the contacts that have long been silent. Those are waited for while their hosts answer, as they may
+    /// be in a debugger, and MPI has no hang reports.
+    pub fn watch(&mut self, context: &mut Context) {
+        if context.now() >= self.look_at {
+            self.look_at = context.now() + LOOK_INTERVAL;
+            for contact in &mut self.all {
+                contact.silent_looks =
+                    if context.is_silent(contact.peer) { contact.silent_looks + 1 } else { 0 };
+                if contact.silent_looks == SILENT_LOOKS {
+                    let place = &contact.place;
+                    complain(format_args!(
+                        "waiting for the endpoint at {place}, which is silent; is it stopped, or does a firewall drop UDP?"
+                    ));
+                }
+            }
+        }
+        context.wake_at(self.look_at);
     }
 
     /// Forgets a connection that has ended, and returns whose it was.

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use amcell::transfer::{self, Buffer, MAIL, MAX_OPERATIONS, Mailbox, Message, Outcome, Transfers};
+use amcell::transfer::{
+    self, Buffer, MAX_DEFERRED_BYTES, MAX_OPERATIONS, Mail, Mailbox, Message, Outcome, Transfers,
+};
 use amcell::{Builder, Cause, Context, Event, Failure, Peer, ReplyId, RequestId, Returned, State};
 use rustc_hash::FxHashMap;
 
@@ -35,8 +37,6 @@ const MAX_COPIES: usize = 1 << 15;
 /// The bits by which Open MPI's tags ask for an acknowledgement, and give one.
 const SYNCHRONOUS: u64 = 1 << 32;
 const ACKNOWLEDGED: u64 = 1 << 33;
-/// The receipt for a message of up to this length waits for the next message in the other direction.
-const MAX_DEFERRED_BYTES: usize = 4 << 10;
 
 pub struct Layer {
     pub contacts: Contacts,
@@ -67,6 +67,9 @@ impl transfer::Host for Layer {
 
     fn on_ended(&mut self, context: &mut Context, id: u64) {
         let Some((operation, outcome)) = self.mailbox.take_ended(id) else { return };
+        if outcome == Outcome::Done {
+            return self.finish(operation);
+        }
         let contact = &self.contacts.all[operation.contact.expect("a transfer has another end")];
         let cause = match (context.check_peer(contact.peer), context.check_peer(contact.incoming)) {
             (Err(amcell::Error::Disconnected { cause, .. }), _)
@@ -74,9 +77,24 @@ impl transfer::Host for Layer {
             // Only an endpoint that is closing gives a transfer up.
             _ => Cause::Closed,
         };
-        match outcome {
-            Outcome::Done => self.finish(operation),
-            _ => self.fail(operation, contact.loss.unwrap_or_else(|| fault_of(cause))),
+        self.fail(operation, contact.loss.unwrap_or_else(|| fault_of(cause)));
+    }
+
+    #[inline]
+    fn on_mail(&mut self, context: &mut Context, mail: Mail<'_>) {
+        let peer = mail.peer;
+        let Some(number) = self.contacts.number_of(peer) else { return context.disconnect(peer) };
+        let Some(message) = self.mailbox.read(number, mail) else { return };
+        if self.is_closing {
+            message.decline(context);
+        } else if let Some((id, mut receive)) = self.mailbox.take_receive(&message) {
+            self.posted.remove(&(receive.entry.context, id));
+            receive.assign(&message);
+            self.accept(context, (id, receive), &message, false);
+        } else if !self.mailbox.keep(message) {
+            let place = &self.contacts.all[number].place;
+            complain(format_args!("the endpoint at {place} has sent more than its credit allows"));
+            context.disconnect(peer);
         }
     }
 }
@@ -104,19 +122,11 @@ pub fn install(builder: &mut Builder, contacts: Contacts) -> State<Layer> {
             false => request.disconnect(peer),
         }
     });
-    for id in MAIL {
-        builder.on_request_with(id, key, move |layer, mut request, bytes| {
-            let peer = request.peer();
-            layer.on_mail(&mut request, peer, id, bytes);
-            if bytes.len() <= MAX_DEFERRED_BYTES {
-                request.confirm_later();
-            }
-        });
-    }
     builder.on_request(ASK, |request, id| request.reply(ARRIVED, id));
     builder.on_reply_with(ARRIVED, key, |layer, _, id| {
         layer.asked.remove(&id).map(|send| layer.finish(send)).unwrap_or_default()
     });
+    builder.on_wake_with(key, |layer, context| layer.contacts.watch(context));
     builder.on_returned_with(key, |layer, context, returned| layer.on_returned(context, &returned));
     builder.on_event_with(key, |layer, context, event| {
         if let Event::Disconnected(peer, cause) = event {
@@ -385,27 +395,10 @@ impl Layer {
         self.fail(receive, Fault::new(libc::ECANCELED, "the receive was cancelled"));
     }
 
-    #[inline]
-    fn on_mail(&mut self, context: &mut Context, peer: Peer, id: RequestId<[u8]>, bytes: &[u8]) {
-        let Some(number) = self.contacts.number_of(peer) else { return context.disconnect(peer) };
-        let Some(message) = self.mailbox.read((number, peer), id, bytes) else { return };
-        if self.is_closing {
-            message.decline(context);
-        } else if let Some((id, mut receive)) = self.mailbox.take_receive(&message) {
-            self.posted.remove(&(receive.entry.context, id));
-            receive.assign(&message);
-            self.accept(context, (id, receive), &message, false);
-        } else if !self.mailbox.keep(message) {
-            let place = &self.contacts.all[number].place;
-            complain(format_args!("the endpoint at {place} has sent more than its credit allows"));
-            context.disconnect(peer);
-        }
-    }
-
     fn on_returned(&mut self, context: &mut Context, returned: &Returned) {
         let Some(number) = self.contacts.number_of(returned.peer()) else { return };
         let contact = &mut self.contacts.all[number];
-        contact.has_unconfirmed |= MAIL[..2].iter().any(|id| id.number() == returned.handler());
+        contact.has_unconfirmed |= transfer::is_message(returned);
         // A refusal leaves a gap that nothing fills.
         if !matches!(returned.failure(), Failure::Disconnected(_)) {
             let place = &contact.place;

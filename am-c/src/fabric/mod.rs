@@ -10,4 +10,5 @@ mod name;
 mod operation;
 mod port;
 mod queue;
+mod source;
 mod vector;

@@ -1,13 +1,10 @@
 //! An endpoint's name: where it is, and the secret that lets its holder connect.
 
-use std::ffi::{CStr, c_char};
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::{fmt, io};
 
 use amcell::Key;
 use bytemuck::{Pod, Zeroable};
-
-use super::abi::guard;
 
 /// It changes with the layout, and with the messages between endpoints.
 const VERSION: u8 = 1;
@@ -32,9 +29,13 @@ pub struct Name {
 pub type Id = [u8; 16];
 
 impl Name {
+    pub fn without_secret() -> Self {
+        Self { version: VERSION, ..Self::zeroed() }
+    }
+
     /// One with a new secret, and no place yet.
     pub fn generate() -> io::Result<Self> {
-        let mut name = Self { version: VERSION, ..Self::zeroed() };
+        let mut name = Self::without_secret();
         getrandom::fill(&mut name.secret).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(name)
     }
@@ -97,27 +98,6 @@ impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "port {} of {:?}", self.port(), self.ips())
     }
-}
-
-/// Makes the source address for a `node` and a `service`, either of which can be null. It is a name with no secret.
-#[unsafe(no_mangle)]
-extern "C" fn amcell_fabric_source(
-    node: *const c_char,
-    service: *const c_char,
-    source: &mut Name,
-) -> isize {
-    let text = |text: *const c_char| {
-        // SAFETY: it is a string if it is not null.
-        (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
-    };
-    guard(|| {
-        let port = text(service).map_or(Ok(0), |port| port.parse()).map_err(|_| libc::ENODATA)?;
-        let resolve = |node: &str| (node, port).to_socket_addrs().ok()?.next().map(|it| it.ip());
-        let ip = text(node).map(|node| resolve(&node).ok_or(libc::ENODATA)).transpose()?;
-        let ip = ip.filter(|ip| !ip.is_unspecified());
-        *source = Name { version: VERSION, ..Name::zeroed() }.at(NO_HOST, port, ip.as_slice());
-        Ok(0)
-    })
 }
 
 #[cfg(test)]

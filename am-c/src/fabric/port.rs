@@ -39,6 +39,8 @@ impl Port {
         let choices = if ips.is_empty() { &any[..] } else { &ips };
         let choices = Vec::from_iter(choices.iter().map(|&ip| SocketAddr::new(ip, source.port())));
         let endpoint = builder.bind(&choices[..])?;
+        // This starts the watch for silent contacts.
+        endpoint.waker().wake();
         let bound = endpoint.local_addr();
         let name = match ips.is_empty() {
             true => secret.at(site.host(), bound.port(), &site.offer(bound)?),

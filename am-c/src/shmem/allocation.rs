@@ -1,24 +1,19 @@
 //! The collective calls that deal out the symmetric heap.
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::{MutexGuard, PoisonError};
 
-use super::allocator::Allocator;
 use super::collectives::Collective;
 use super::ending::Call;
 use super::heap;
 use super::pe::Pe;
 use super::start::is_initialized;
+use crate::lock::lock;
 
 impl Pe {
-    fn allocator(&self) -> MutexGuard<'_, Allocator> {
-        self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The address of a new block of so many `bytes`, which this makes accessible.
     fn block_at(&self, call: Call, offset: Option<usize>, bytes: usize) -> *mut u8 {
         let Some(offset) = offset else { return null_mut() };
-        let _alone = self.allocator();
+        let _alone = lock(&self.allocator);
         call.check(
             self.memory
                 .heaps
@@ -44,7 +39,7 @@ extern "C" fn amcell_shmem_allocate(
         call.fail("shmem_finalize has been called");
     }
     let is_possible = alignment.is_power_of_two() && alignment <= heap::ALIGNMENT;
-    let offset = is_possible.then(|| pe.allocator().allocate(bytes, alignment)).flatten();
+    let offset = is_possible.then(|| lock(&pe.allocator).allocate(bytes, alignment)).flatten();
     let block = pe.block_at(call, offset, bytes);
     if is_zeroed && !block.is_null() {
         // SAFETY: it has just been allocated.
@@ -66,8 +61,8 @@ extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *
     }
     let offset = block.addr().wrapping_sub(pe.memory.heap().start);
     let resized = match bytes {
-        0 => pe.allocator().free(offset).map(|length| (length, None)),
-        _ => pe.allocator().resize(offset, bytes),
+        0 => lock(&pe.allocator).free(offset).map(|length| (length, None)),
+        _ => lock(&pe.allocator).resize(offset, bytes),
     };
     let (length, moved) = resized.unwrap_or_else(|| {
         call.fail(format_args!("{block:p} is no block of the symmetric heap, or has been freed"))

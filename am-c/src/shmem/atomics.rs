@@ -9,12 +9,12 @@ use bytemuck::{Pod, pod_read_unaligned};
 use super::memory::Use;
 
 // As in `shmem.c`.
-pub const FETCH: u32 = 0;
+const FETCH: u32 = 0;
 pub const SWAP: u32 = 1;
 pub const COMPARE_SWAP: u32 = 2;
 pub const ADD: u32 = 3;
 const AND: u32 = 4;
-const OR: u32 = 5;
+pub const OR: u32 = 5;
 
 /// Values are the first `width` bytes of their arrays.
 #[derive(Clone, Copy)]

@@ -44,6 +44,11 @@ impl Call {
         let call = self.name();
         let place = RANK.get().map(|rank| format!(" at PE {rank}")).unwrap_or_default();
         let _ = std::io::stderr().write_all(format!("{call}{place}: {why}\n").as_bytes());
+        // SAFETY: neither call takes a pointer to a function. A debugger stops even at a signal that is ignored.
+        unsafe {
+            libc::signal(libc::SIGTRAP, libc::SIG_IGN);
+            libc::raise(libc::SIGTRAP);
+        }
         leave(1)
     }
 

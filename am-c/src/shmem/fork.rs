@@ -6,11 +6,12 @@
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, Once};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use super::ending::Call;
+use crate::lock::lock;
 
 static SHARED_HEAPS: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
@@ -23,7 +24,7 @@ pub fn withhold(shared_heaps: Vec<Range<usize>>) -> io::Result<()> {
         // SAFETY: this changes nothing in this process.
         unsafe { madvise(start, heap.len(), Advice::LinuxDontFork)? };
     }
-    *SHARED_HEAPS.lock().unwrap_or_else(PoisonError::into_inner) = shared_heaps;
+    *lock(&SHARED_HEAPS) = shared_heaps;
     let mut error = 0;
     // SAFETY: the handler is a plain function that does not unwind.
     ONCE.call_once(|| error = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });

@@ -58,55 +58,34 @@ impl Link {
             Err(Error::TimedOut) => {}
             outcome => return check(call, outcome),
         }
-        self.job.set_waiting(endpoint, Some(call.name()));
+        self.job.start_waiting(endpoint, call.name());
         check(call, endpoint.wait_until(None, is_done));
-        self.job.set_waiting(endpoint, None);
+        self.job.stop_waiting(endpoint, call.name());
     }
 
     /// Waits for a change in memory, which another thread or a neighbour can make with no message.
     /// `is_done` must not use the endpoint.
     pub fn wait_for_memory(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        if is_done() || self.spin(call, || (0..LOOKS_PER_POLL).any(|_| is_done())) {
+        if is_done() {
             return;
         }
-        self.wait_named(call, || {
-            match self.lock(call).wait_until(Some(SLEEP_STEP), |_| is_done()) {
-                Err(Error::TimedOut) => false,
-                outcome => check(call, outcome.map(|()| true)),
-            }
-        });
-    }
-
-    /// Waits until `is_done`, which can use the endpoint, and lets other threads run meanwhile.
-    pub fn wait_by_asking(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        if is_done() || self.spin(call, &mut is_done) {
-            return;
-        }
-        self.wait_named(call, || {
-            leave_if_exiting();
-            std::thread::sleep(SLEEP_STEP / 5);
-            self.poll(call);
-            is_done()
-        });
-    }
-
-    /// Returns whether `is_done` has said so in time. It polls, as whoever holds this PE up may wait for it.
-    fn spin(&self, call: Call, mut is_done: impl FnMut() -> bool) -> bool {
         let since = Instant::now();
         while since.elapsed() < YIELD_TIME {
+            // Whoever holds this PE up may be waiting for it.
             self.poll(call);
-            if is_done() {
-                return true;
+            if (0..LOOKS_PER_POLL).any(|_| is_done()) {
+                return;
             }
             leave_if_exiting();
             amcell::give_way(since);
         }
-        false
-    }
-
-    fn wait_named(&self, call: Call, mut is_done: impl FnMut() -> bool) {
-        self.job.set_waiting(&mut self.lock(call), Some(call.name()));
-        while !is_done() {}
-        self.job.set_waiting(&mut self.lock(call), None);
+        self.job.start_waiting(&mut self.lock(call), call.name());
+        loop {
+            match self.lock(call).wait_until(Some(SLEEP_STEP), |_| is_done()) {
+                Err(Error::TimedOut) => {}
+                outcome => break check(call, outcome),
+            }
+        }
+        self.job.stop_waiting(&mut self.lock(call), call.name());
     }
 }

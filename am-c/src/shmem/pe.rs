@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicPtr, Ordering, fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use amcell::job::Job;
 
@@ -13,6 +13,7 @@ use super::memory::{HEAP, Memory, Place, Use};
 use super::messages::{Batch, Messages};
 use super::pages::Pages;
 use super::teams::Team;
+use crate::lock::lock;
 
 /// A box, or null. It outlasts `shmem_finalize`, as programs ask for their number after that.
 static PE: AtomicPtr<Pe> = AtomicPtr::new(std::ptr::null_mut());
@@ -59,7 +60,7 @@ impl Pe {
     }
 
     pub fn splits(&self) -> MutexGuard<'_, BTreeSet<usize>> {
-        self.splits.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.splits)
     }
 
     #[inline]

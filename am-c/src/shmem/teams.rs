@@ -4,10 +4,12 @@
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use amcell::job;
+
+use crate::lock::lock;
 
 /// `shmem_team_t` and `shmem_ctx_t`: null for none, one of these numbers, or the address of a box.
 pub type TeamHandle = *mut Team;
@@ -48,7 +50,9 @@ impl Team {
 
     /// The numbers of `size` members, from `start` on and `stride` apart, if it has those.
     pub fn strided(&self, start: c_int, stride: c_int, size: c_int) -> Option<Vec<usize>> {
-        (size == 1 || size > 1 && stride != 0).then_some(())?;
+        if size < 1 || size > 1 && stride == 0 {
+            return None;
+        }
         let member =
             |index| usize::try_from(i64::from(start) + i64::from(stride) * i64::from(index)).ok();
         (0..size).map(|index| member(index).filter(|&member| member < self.ranks.len())).collect()
@@ -59,18 +63,14 @@ impl Team {
         self.splits.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn contexts(&self) -> MutexGuard<'_, BTreeSet<usize>> {
-        self.contexts.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn create_context(&self, own_handle: TeamHandle) -> ContextHandle {
         let context = Box::into_raw(Box::new(own_handle));
-        self.contexts().insert(context.expose_provenance());
+        lock(&self.contexts).insert(context.expose_provenance());
         context
     }
 
     pub fn destroy_context(&self, context: ContextHandle) {
-        if self.contexts().remove(&context.addr()) {
+        if lock(&self.contexts).remove(&context.addr()) {
             // SAFETY: the set has only boxes from `create_context`.
             drop(unsafe { Box::from_raw(context) });
         }
@@ -79,7 +79,7 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        let contexts = self.contexts().clone();
+        let contexts = lock(&self.contexts).clone();
         contexts
             .into_iter()
             .for_each(|it| self.destroy_context(std::ptr::with_exposed_provenance_mut(it)));

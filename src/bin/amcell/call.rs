@@ -96,7 +96,14 @@ impl Call {
                 let found = found.ok_or_else(|| unknown(name, &all))?;
                 self.call(&client, name, Some(found)).await.map_err(|error| explain(error, found))
             }
-            Err(Error::UnknownProcedure) => self.call(&client, name, None).await,
+            Err(Error::UnknownProcedure) => {
+                self.call(&client, name, None).await.map_err(|error| match error.downcast_ref() {
+                    Some(Error::InvalidArguments { .. }) => {
+                        format!("{error}; the server offers no list, so say --stream or --upload if they apply").into()
+                    }
+                    _ => error,
+                })
+            }
             // The refusal may be why the call cannot be made, as when a token is wrong.
             Err(refusal @ Error::Refused { .. }) => {
                 self.call(&client, name, None).await.map_err(|error| match error.downcast_ref() {

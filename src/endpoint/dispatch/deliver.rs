@@ -117,7 +117,9 @@ impl Dispatcher {
                 (self.context.arrived_at, rest) = (arrived_at, &rest[..together.min(rest.len())]);
             }
             if first.kind() == Kind::Receipt {
-                (!is_mid_message).then_some(()).ok_or(Violation)?;
+                if is_mid_message {
+                    return Err(Violation);
+                }
                 cells.used[lane] += 1;
                 pace.count(1);
                 self.on_receipt(shared, delivery, first)?;

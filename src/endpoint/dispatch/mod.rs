@@ -29,7 +29,7 @@ use super::context::Context;
 use super::error::Result;
 use crate::io::Spin;
 use crate::logging;
-use crate::peer::{Cause, Peer};
+use crate::peer::Peer;
 use crate::proto::{Turn, TurnInput};
 use crate::runtime::{Engine, Intake, Locked, SharedEngine};
 use crate::time::{MILLISECOND, NEVER, Nanos};
@@ -211,11 +211,11 @@ impl Dispatcher {
     fn disconnect_each(&mut self, engine: &mut Engine) {
         self.context.peers.adopt_dialed();
         self.flush(engine);
-        for peer in std::mem::take(&mut self.context.disconnects) {
+        for (peer, cause) in std::mem::take(&mut self.context.disconnects) {
             let all = engine.protocol.with_channels(peer);
             for &each in &all {
                 if let Some(mut channel) = engine.protocol.channel_mut(each) {
-                    channel.abandon(Cause::Closed);
+                    channel.abandon(cause);
                 }
             }
             engine.read_clock();

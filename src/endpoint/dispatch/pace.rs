@@ -55,7 +55,9 @@ impl Pace {
     pub fn allowance(&mut self) -> Option<usize> {
         if self.done >= self.time_at || self.done > 0 && self.watch().has_moved() {
             self.beats = self.clock.beats().load(Ordering::Relaxed);
-            (self.clock.now() < self.stop_at).then_some(())?;
+            if self.clock.now() >= self.stop_at {
+                return None;
+            }
             self.time_at = self.done + self.done.min(MAX_UNTIMED);
             if self.done > MAX_UNWATCHED {
                 self.clock.beat_quickly();

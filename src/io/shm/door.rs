@@ -183,10 +183,22 @@ fn check(socket: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
+/// rustix's call for this cannot hold the process ID 0, which a peer in another PID namespace has.
+#[allow(unsafe_code)]
 fn is_same_user(socket: &UnixStream) -> bool {
-    let own = rustix::process::geteuid();
-    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == own)
-        && is_one_user(own.as_raw())
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `peer`.
+    let outcome = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut length,
+        )
+    };
+    outcome == 0 && peer.uid == rustix::process::geteuid().as_raw() && is_one_user(peer.uid)
 }
 
 /// Whether `id` stands for just one user. A user namespace shows every user that it does not map as the

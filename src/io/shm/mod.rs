@@ -24,7 +24,7 @@ use super::udp::Found;
 use super::{Arrival, Sharing, Spin, Transport, Udp};
 use crate::logging::log_later;
 use crate::record::{Label, RingId};
-use crate::route::{Capabilities, DatagramSink, Fault, Route};
+use crate::route::{DatagramSink, Fault, Route};
 use crate::time::{MILLISECOND, Nanos};
 use crate::wire::cell::Cell;
 use crate::wire::{Offer, Piece};
@@ -270,10 +270,6 @@ impl DatagramSink for SharedMemory {
         }
     }
 
-    fn capabilities(&self, route: &Route) -> Capabilities {
-        self.udp.capabilities(route)
-    }
-
     fn is_backed_up(&self) -> bool {
         self.udp.is_backed_up()
     }
@@ -369,5 +365,9 @@ impl Transport for SharedMemory {
 
     fn buffer_bytes(&self) -> usize {
         self.udp.buffer_bytes()
+    }
+
+    fn max_carried_cells(&self) -> usize {
+        self.udp.max_carried_cells()
     }
 }

@@ -1,6 +1,6 @@
 //! The table of an endpoint's neighbours, and which of their rings it watches.
 //!
-//! In a job every rank is connected to all, and talks to few. The rings of the rest lie dormant:
+//! An endpoint can have many neighbours, and mostly talks to few. The rings of the rest lie dormant:
 //! polls pass them over, their memory is given back, and the doorbell wakes them.
 
 use std::collections::HashMap;

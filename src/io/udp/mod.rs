@@ -33,7 +33,7 @@ use mio::{Events, Poll, Token};
 
 use super::{Arrival, READ_CELLS, Spin, Transport, readiness};
 use crate::logging::log_later;
-use crate::route::{Capabilities, DatagramSink, Fault, Knock, Route};
+use crate::route::{DatagramSink, Fault, Knock, Route};
 use crate::time::{MICROSECOND, NEVER, Nanos};
 use crate::wire::cell::{CELL_BYTES, Cell};
 use crate::wire::{ETHERNET_CELLS, MAX_CARRIED_CELLS};
@@ -325,12 +325,6 @@ impl DatagramSink for Udp {
         self.main.send(route, bytes, segment)
     }
 
-    fn capabilities(&self, _: &Route) -> Capabilities {
-        let max_carried_cells =
-            if self.main.never_fragments() { MAX_CARRIED_CELLS } else { ETHERNET_CELLS };
-        Capabilities { max_carried_cells }
-    }
-
     fn is_backed_up(&self) -> bool {
         self.main.unsent_bytes() > self.bound.send_buffer_bytes / 4
     }
@@ -338,15 +332,18 @@ impl DatagramSink for Udp {
     /// A TCP call has an answer whether it is taken or refused. An ICMP error would do too, but a host sends only
     /// one of those a second to each other host.
     fn knock(&self, remote: SocketAddr) -> Option<Knock> {
-        let call =
-            self.main.hears_faults().then(|| mio::net::TcpStream::connect(remote))?.map(Some);
-        let is_refusal = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-        let call = call.or_else(|error| is_refusal(error).then_some(None).ok_or(())).ok()?;
-        Some(Box::new(move || {
-            call.as_ref().is_none_or(|call| {
-                call.peer_addr().is_ok() || call.take_error().ok().flatten().is_some_and(is_refusal)
-            })
-        }))
+        if !self.main.hears_faults() {
+            return None;
+        }
+        let is_refusal = |error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        match mio::net::TcpStream::connect(remote) {
+            Ok(call) => Some(Box::new(move || {
+                call.peer_addr().is_ok()
+                    || matches!(call.take_error(), Ok(Some(error)) if is_refusal(&error))
+            })),
+            Err(error) if is_refusal(&error) => Some(Box::new(|| true)),
+            Err(_) => None,
+        }
     }
 }
 
@@ -421,7 +418,7 @@ impl Transport for Udp {
         self.found_in_nap = None;
         if self.is_movable {
             let address = SocketAddr::new(self.bound.address.ip(), 0);
-            *self = Self::bind(Port::Address(address), self.bound.receive_buffer_bytes)?;
+            *self = Self::bind(Port::Address(address), self.bound.wanted_receive_bytes)?;
             self.is_movable = true;
         }
         Ok(())
@@ -429,6 +426,10 @@ impl Transport for Udp {
 
     fn buffer_bytes(&self) -> usize {
         self.bound.receive_buffer_bytes
+    }
+
+    fn max_carried_cells(&self) -> usize {
+        if self.main.never_fragments() { MAX_CARRIED_CELLS } else { ETHERNET_CELLS }
     }
 }
 

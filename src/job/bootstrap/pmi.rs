@@ -38,7 +38,12 @@ fn duplicate(fd: usize) -> io::Result<Socket> {
 impl Pmi {
     pub fn open(deadline: Instant) -> Result<Self> {
         let (place, fd) = (place("PMI_RANK", "PMI_SIZE")?, number("PMI_FD")?);
-        let socket = duplicate(fd).map_err(|error| format!("PMI_FD is {fd}, which is not the launcher's socket ({error}); a wrapper may have closed it, and {CHILD}"))?;
+        let socket = duplicate(fd).map_err(|error| match error.raw_os_error() {
+            Some(libc::EMFILE) => format!("cannot talk to the launcher: {error}"),
+            _ => format!(
+                "PMI_FD is {fd}, which is not the launcher's socket ({error}); a wrapper may have closed it, and {CHILD}"
+            ),
+        })?;
         let mut pmi =
             Self { socket: BufReader::new(socket), place, deadline, store: String::new() };
         pmi.command("init pmi_version=1 pmi_subversion=1", "response_to_init")?;

@@ -41,9 +41,11 @@ impl Job {
             };
             let tried = endpoint[key].roster.addresses(other).map(|it| format!(" at {it:?}"));
             let tried = tried.unwrap_or_default();
-            Error::Join(format!(
-                "no connection to rank {other}{tried}: {why}; AMCELL_INTERFACE chooses the network"
-            ))
+            let advice = match tried.is_empty() {
+                true => "",
+                false => "; UDP must pass between the hosts, and AMCELL_INTERFACE chooses the network",
+            };
+            Error::Join(format!("no connection to rank {other}{tried}: {why}{advice}"))
         })?;
         let Layer { roster, teams, watch, .. } = &mut endpoint[key];
         (roster.hosts, roster.shares_memory) = (hosts.into(), terms.shares_memory);

@@ -12,6 +12,7 @@ mod moving;
 mod operation;
 mod reducing;
 mod running;
+mod runs;
 mod signature;
 mod teams;
 

@@ -81,8 +81,10 @@ impl<'a, T> Around<'a, T> {
 }
 
 pub(super) fn check_length(what: &str, given: usize, needed: usize) -> Result<()> {
-    let wrong = || Error::Mismatch(format!("{given} {what} were given where {needed} are needed"));
-    (given == needed).then_some(()).ok_or_else(wrong)
+    if given == needed {
+        return Ok(());
+    }
+    Err(Error::Mismatch(format!("{given} {what} were given where {needed} are needed")))
 }
 
 impl Line {

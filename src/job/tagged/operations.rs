@@ -3,11 +3,11 @@
 
 use super::buffer::Buffer;
 use super::envelope::{ElementType, Envelope, Label, Senders, Unreceived, Wanted};
+use crate::Context;
 use crate::job::element::name_of;
 use crate::job::error::{Error, Result};
 use crate::job::roster::Roster;
-use crate::transfer::{self, MAX_OPERATIONS, Mailbox, Message, Outcome, SmallMap};
-use crate::{Context, Peer, RequestId};
+use crate::transfer::{self, MAX_OPERATIONS, Mail, Mailbox, Message, Outcome, SmallMap};
 
 const MAX_SHORT_BYTES: usize = 16 << 10;
 
@@ -192,21 +192,14 @@ impl Tagged {
 
     /// Takes in one of the mailbox's requests.
     #[inline]
-    pub fn on_request(
-        &mut self,
-        (roster, context): (&mut Roster, &mut Context),
-        peer: Peer,
-        (id, bytes): (RequestId<[u8]>, &[u8]),
-    ) -> Option<()> {
-        let rank = roster.rank_of(peer)?;
-        let message = self.mailbox.read((roster.contact(rank)?.number, peer), id, bytes)?;
+    pub fn on_mail(&mut self, roster: &mut Roster, context: &mut Context, mail: Mail<'_>) {
+        let Some(rank) = roster.rank_of(mail.peer) else { return };
+        let number = roster.contact(rank).expect("it has a peer").number;
+        let Some(message) = self.mailbox.read(number, mail) else { return };
         // A receive that it does not fit fails, and the message is left for another.
         while let Some((id, mut receive)) = self.mailbox.take_receive(&message) {
             match fit(&mut receive.buffer, receive.element, &message) {
-                Ok(()) => {
-                    self.accept(roster, context, (id, receive), &message);
-                    return Some(());
-                }
+                Ok(()) => return self.accept(roster, context, (id, receive), &message),
                 Err(error) => self.end(id, receive.buffer, Err(error)),
             }
         }
@@ -216,7 +209,6 @@ impl Tagged {
         if self.failure.is_none() && !self.mailbox.keep(message) {
             self.fail(&format!("rank {rank} sent more than its credit allows"));
         }
-        Some(())
     }
 
     /// Notes that no more receives will start, and fails the sends that wait for one.

@@ -3,7 +3,7 @@
 //! A blocking call only records where it waits, which costs next to nothing. Twice a second, at a *tick*,
 //! each rank checks whether it has begun another wait or sent a request. A rank that has stood still for
 //! long enough *surveys* the others: it asks each where it is. Ranks that poll answer, and the rest are
-//! taken to be computing. Asking takes a connection, so it asks the nearest ranks below it first, and stops
+//! computing, or silent if not even their keepers do. Asking takes a connection, so it asks the nearest ranks below it first, and stops
 //! as soon as their answers show that it need not go on.
 
 mod report;
@@ -116,6 +116,8 @@ pub(super) struct Watch {
     /// All others are in `finish`, and nothing is on its way, so this rank's wait cannot end.
     pub is_stranded: bool,
     waiting: Option<WaitSite>,
+    /// The calls in which a layer's threads wait, oldest first.
+    calls: Vec<&'static str>,
     waits: u64,
     next_tick: Option<Instant>,
     /// The counts of waits and of requests at the last tick.
@@ -153,6 +155,23 @@ impl Watch {
         (self.waiting, self.is_stranded) = (None, false);
     }
 
+    pub fn add_call(&mut self, call: &'static str) {
+        self.calls.push(call);
+        self.waits += 1;
+    }
+
+    pub fn remove_call(&mut self, call: &'static str) {
+        if let Some(place) = self.calls.iter().rposition(|&known| known == call) {
+            self.calls.remove(place);
+        }
+    }
+
+    /// The wait that a report names.
+    fn site(&self) -> Option<WaitSite> {
+        let oldest = self.calls.first();
+        self.waiting.or(oldest.map(|call| WaitSite::in_layer(call, Awaited::Rank(None, None))))
+    }
+
     fn timeout_ticks(&self) -> Option<u32> {
         Some((self.timeout?.div_duration_f64(TICK).ceil() as u32).clamp(1, u32::MAX / 4))
     }
@@ -172,7 +191,7 @@ impl Watch {
 
     fn tick(&mut self, view: &mut View<'_>, context: &mut Context, now: Instant) {
         let progress = self.progress(view, context);
-        let is_waiting = self.waiting.is_some() || context.waiting_at().is_some();
+        let is_waiting = self.site().is_some() || context.waiting_at().is_some();
         if std::mem::replace(&mut self.progress, progress) == progress && is_waiting {
             self.still_ticks = self.still_ticks.saturating_add(1);
         } else {
@@ -262,7 +281,7 @@ impl Watch {
     }
 
     fn standing(&self, view: &View<'_>, context: &Context, survey: u16) -> (Standing, String) {
-        let (awaited, words) = match (self.waiting, context.waiting_at()) {
+        let (awaited, words) = match (self.site(), context.waiting_at()) {
             (Some(WaitSite { what, awaited, site }), _) => {
                 let (rank, tag) = match awaited {
                     Awaited::Team(id) => (view.teams.awaited(id), None),
@@ -352,8 +371,13 @@ impl Watch {
             Some((standing, words)) if !words.is_empty() => {
                 (&words[..], Some(standing.awaited as usize).filter(|_| standing.awaited != NOBODY))
             }
-            _ if view.roster.live_peer(context, rank).is_err() => ("gone", None),
-            _ => ("computing", None),
+            _ => match view.roster.live_peer(context, rank) {
+                Ok(peer) if context.is_silent(peer) => {
+                    ("silent; stopped, or UDP to it is dropped", None)
+                }
+                Ok(_) => ("computing", None),
+                Err(_) => ("gone", None),
+            },
         });
         let text = report::fold(&headline, lines);
         if purpose == TIMEOUT && std::mem::replace(&mut self.last_report, text.clone()) == text {

@@ -56,6 +56,10 @@ impl Channel {
             not_run_from,
             end: Some(self.lanes.send.requests.last() as u32),
             has_cut_others,
+            cause: match self.ended() {
+                Some(Cause::Stalled) => Cause::TooSlow,
+                cause => cause.unwrap_or(Cause::Closed),
+            },
         }
     }
 }
@@ -91,10 +95,12 @@ impl ChannelMut<'_> {
     pub(super) fn on_farewell(&mut self, farewell: Farewell, is_first_word: bool) {
         match farewell {
             Farewell::Closing(end) => self.on_closing(end),
-            Farewell::Gone { not_run_from, end, has_cut_others } => {
+            Farewell::Gone { not_run_from, end, has_cut_others, cause } => {
                 end.into_iter().for_each(|end| self.on_closing(end));
                 let front = self.channel.lanes.send.requests.front();
-                self.end_at(End::PeerLeft { has_cut_others }, widen(not_run_from, front, u32::MAX));
+                let cause =
+                    if has_cut_others && cause == Cause::Closed { Cause::Abandoned } else { cause };
+                self.end_at(End::PeerLeft(cause), widen(not_run_from, front, u32::MAX));
             }
             Farewell::NoChannel if is_first_word => self.end_at(End::Refused, 0),
             // The keeper may be here while a handler has some of the cells, so none are discarded.
@@ -187,15 +193,13 @@ impl ChannelMut<'_> {
         let unless_closed =
             |cause| if self.has_nothing_outstanding() { Cause::Closed } else { cause };
         let cause = match end {
-            End::PeerLeft { has_cut_others } if has_cut_others || self.channel.lacks_requests() => {
-                Cause::Abandoned
-            }
-            End::Agreed | End::PeerLeft { .. } => Cause::Closed,
+            End::PeerLeft(Cause::Closed) if self.channel.lacks_requests() => Cause::Abandoned,
+            End::Agreed => Cause::Closed,
             End::Refused => Cause::TooManyPeers,
             End::Lost(cause) => unless_closed(cause),
             End::Replaced => unless_closed(Cause::Restarted),
             End::Forked => Cause::Forked,
-            End::Abandoned(cause) => cause,
+            End::PeerLeft(cause) | End::Abandoned(cause) => cause,
         };
         let (channel, connection) = (&mut *self.channel, &mut *self.connection);
         channel.state = State::Ended { cause, not_run_from };
@@ -213,7 +217,7 @@ impl ChannelMut<'_> {
             && channel.lanes.receive.requests.is_idle();
         let farewell = match end {
             _ if connection.ended().is_some() => (!is_idle).then(|| channel.gone(false)),
-            End::PeerLeft { .. } => Some(Farewell::NoChannel),
+            End::PeerLeft(_) => Some(Farewell::NoChannel),
             End::Refused => None,
             _ => Some(channel.gone(false)),
         };
@@ -228,7 +232,7 @@ impl ChannelMut<'_> {
     pub(in crate::proto) fn say_farewell(&mut self, outlet: &mut Outlet<'_>) {
         let is_news = !matches!(
             self.connection.ended(),
-            Some(End::PeerLeft { .. } | End::Replaced | End::Forked)
+            Some(End::PeerLeft(_) | End::Replaced | End::Forked)
         );
         if let Some((path, _)) = self.connection.outlet().filter(|_| is_news) {
             // The `Gone` of a bare link does not say where our requests end. A peer that may lack some

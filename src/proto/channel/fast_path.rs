@@ -2,8 +2,8 @@
 //! several cells needs besides is in [`fast_long`](super::fast_long).
 //!
 //! Like TCP's header prediction, it takes only what is exactly as expected, and leaves all else to
-//! the general path in [`transfer`](super::transfer). It has no bookkeeping of its own. It calls
-//! the same steps, in an order that gets the next datagram out sooner:
+//! the general path in [`transfer`](super::transfer). It calls the same steps, in an order that
+//! gets the next datagram out sooner:
 //!
 //! - A cell that arrives goes to its handler without passing through the inbox.
 //! - A cell that is sent goes on the wire first, and into its lane afterwards.
@@ -11,6 +11,9 @@
 //!   steady exchange, that work is then done while the other side is busy.
 //!
 //! Until they are applied, the send lanes only look fuller than they are.
+//!
+//! The general path knows of one more thing here: [receipts that wait](ChannelMut::let_receipt_wait) are in
+//! the reply lane, and are no reason to send before they are due.
 
 use bytemuck::Zeroable;
 
@@ -120,7 +123,9 @@ impl ChannelMut<'_> {
         cell: &'a Cell,
     ) -> Option<Lone<'a>> {
         let lane = self.channel.lane_for_lone(cell)?;
-        self.channel.lanes.receive[lane].expects(label.number, 1).then_some(())?;
+        if !self.channel.lanes.receive[lane].expects(label.number, 1) {
+            return None;
+        }
         Some(self.accept_lone(now, lane, self.channel.widen_acks(label.acks), cell))
     }
 

@@ -130,7 +130,9 @@ impl Channel {
         let Some(first) = cells.first() else { return Some(0) };
         let lane = Lane::of(first)?;
         let is_one_lane = cells.iter().all(|cell| Lane::of(cell) == Some(lane));
-        (is_one_lane && self.lanes.receive[lane].expects(number, cells.len())).then_some(())?;
+        if !is_one_lane || !self.lanes.receive[lane].expects(number, cells.len()) {
+            return None;
+        }
         let continued = || cells.iter().take_while(|cell| cell.is_continued()).count();
         let short_cut = short_cut.filter(|_| self.may_assemble(lane, first.kind()));
         let taken = short_cut.map_or(0, |it| self.assemble_cells(lane, cells, continued(), it));

@@ -243,6 +243,11 @@ impl Channel {
         self.ended().is_some() || self.lanes.send.all(|lane| lane.is_delivered())
     }
 
+    /// Whether the peer is not known to have all of the requests, even if the channel has ended.
+    pub fn has_undelivered_requests(&self) -> bool {
+        !self.lanes.send.requests.is_delivered()
+    }
+
     /// How many cells of both lanes the peer has received.
     pub fn cells_delivered(&self) -> u64 {
         self.lanes.send.requests.received() + self.lanes.send.replies.received()

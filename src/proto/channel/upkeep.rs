@@ -3,7 +3,7 @@
 use super::{Channel, ChannelMut};
 use crate::proto::connection::End;
 use crate::proto::lanes::{ActivePeers, Budget};
-use crate::route::{Capabilities, DatagramSink};
+use crate::route::DatagramSink;
 use crate::time::{NEVER, Nanos, SECOND};
 
 /// How often the buffers of a channel that is in use are trimmed.
@@ -42,13 +42,11 @@ impl Channel {
 }
 
 impl ChannelMut<'_> {
-    /// Fits the credit, the windows and the datagrams to the transport and the path, before the
-    /// channel sends.
+    /// Fits the credit and the windows to the path, before the channel sends.
     #[inline]
     pub(in crate::proto) fn tune(
         &mut self,
         now: Nanos,
-        transport: Capabilities,
         active_peers: &ActivePeers,
         budget: &mut Budget,
     ) {
@@ -56,7 +54,6 @@ impl ChannelMut<'_> {
         let (channel, Some(path)) = (&mut *self.channel, self.connection.path_mut()) else {
             return;
         };
-        path.pipe.size.limit_to(transport.max_carried_cells);
         if is_neighbour {
             // It sends into no socket's buffer, and has no wire to fill.
             return channel.lanes.share.set_bytes(None);

@@ -188,7 +188,12 @@ impl Directory {
 mod tests {
     use super::*;
 
-    const GONE: Farewell = Farewell::Gone { not_run_from: 1, end: Some(2), has_cut_others: false };
+    const GONE: Farewell = Farewell::Gone {
+        not_run_from: 1,
+        end: Some(2),
+        has_cut_others: false,
+        cause: crate::peer::Cause::Closed,
+    };
 
     fn directory(ids: [u64; 2]) -> Directory {
         Directory::new(ids.map(|id| Offer { id, ..Offer::default() }))

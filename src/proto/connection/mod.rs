@@ -73,8 +73,9 @@ impl State {
 pub(super) enum End {
     /// Both sides have handled everything.
     Agreed,
-    /// The peer has said that it has gone, and whether that has cut requests off on other channels.
-    PeerLeft { has_cut_others: bool },
+    /// The peer has said that it has gone. The cause is `Closed` unless it has given this side up, or has cut
+    /// requests off on other channels.
+    PeerLeft(Cause),
     /// The peer has no room for the channel.
     Refused,
     /// The peer has been given up. Requests that have arrived still run.

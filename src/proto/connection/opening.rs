@@ -97,7 +97,8 @@ impl Connection {
         };
         let joining = challenge.applied_to(self.local_offer);
         if challenge.features.encrypts() && dial.initiator.is_none() {
-            dial.initiator = handshake.initiate(joining, server, random).map(Box::new);
+            dial.initiator =
+                handshake.credentials().initiate(joining, server, random).map(Box::new);
             if dial.initiator.is_none() {
                 return self.doubt(now, server.map_or(Cause::Unreachable, |_| Cause::WrongServer));
             }

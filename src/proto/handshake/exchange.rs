@@ -17,7 +17,7 @@ const TRIES_PER_JOIN: u8 = 4;
 
 /// The long-lived secrets of one exchange.
 #[derive(Clone, Copy)]
-pub(super) struct Credentials<'a> {
+pub(in crate::proto) struct Credentials<'a> {
     pub key: Option<&'a Secret>,
     pub identity: Option<&'a Identity>,
 }

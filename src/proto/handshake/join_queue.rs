@@ -60,7 +60,9 @@ impl JoinQueue {
     }
 
     pub fn pop(&mut self, now: Nanos) -> Option<(Join, Vec<u8>)> {
-        (self.due_at <= now).then_some(())?;
+        if now < self.due_at {
+            return None;
+        }
         let join = self.joins.pop_front();
         self.spent_until = self.spent_until.max(now) + INTERVAL;
         self.schedule();

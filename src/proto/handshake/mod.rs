@@ -22,10 +22,10 @@ pub(crate) use policy::Policy;
 
 use std::net::SocketAddr;
 
+use super::Config;
 use super::link::{Keying, Link};
-use super::{Config, Random};
 use crate::counters::Counters;
-use crate::key::{Identity, PublicKey, Secret};
+use crate::key::{Identity, Secret};
 use crate::peer::Cause;
 use crate::route::{DatagramSink, Fault, Route};
 use crate::time::Nanos;
@@ -98,7 +98,7 @@ impl Handshake {
         self.key.as_ref() == Some(key)
     }
 
-    fn credentials(&self) -> Credentials<'_> {
+    pub fn credentials(&self) -> Credentials<'_> {
         Credentials { key: self.key.as_ref(), identity: self.identity.as_ref() }
     }
 
@@ -110,21 +110,6 @@ impl Handshake {
             (None, key) => key.as_ref().map_or(Keying::None, Keying::Shared),
         };
         Link::new(self.framing, keying, [local.answering(remote), remote])
-    }
-
-    /// As [`Credentials::initiate`].
-    pub fn initiate(
-        &self,
-        ours: Offer,
-        server: Option<PublicKey>,
-        random: &mut Random,
-    ) -> Option<Initiator> {
-        self.credentials().initiate(ours, server, random)
-    }
-
-    /// As [`Credentials::respond`].
-    pub fn respond(&self, theirs: Offer, message: &[u8], random: &mut Random) -> Option<Responder> {
-        self.credentials().respond(theirs, message, random)
     }
 
     /// Judges `cell`, which came from `sender` and reads as `setup`.

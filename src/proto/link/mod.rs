@@ -1,7 +1,7 @@
 //! The link gives back what ATM had and UDP lacks: a datagram belongs to one connection, comes
 //! from its peer, and is never so late that its sequence numbers mislead.
 //!
-//! A connection's sizes and checks are its link's. Nothing above the link asks which kind it is.
+//! A connection's sizes and checks are its link's.
 
 mod cipher;
 mod protection;

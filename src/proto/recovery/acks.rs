@@ -135,7 +135,7 @@ fn choose(
     room: usize,
     format: &Format,
 ) {
-    if all.len() <= room || !Status::can_omit_middle(format) {
+    if all.len() <= room || format.is_bare() {
         return chosen.extend(all.take(room));
     }
     let lowest = room.div_ceil(4);

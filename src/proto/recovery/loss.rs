@@ -186,7 +186,7 @@ impl Recovery {
             // ever, if nothing else is being sent.
             Some(at) if at >= latest.sent_at => [u64::MAX; 2],
             // Each first copy was among the highest when it arrived, and so has been reported.
-            _ if Status::can_omit_middle(pipe.format) => [u64::MAX, horizon],
+            _ if !pipe.format.is_bare() => [u64::MAX, horizon],
             _ => [horizon; 2],
         };
         let (allowance, in_flight) = (pipe.reordering.window(), self.sent[lane].in_flight());

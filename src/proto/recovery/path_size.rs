@@ -60,14 +60,6 @@ impl PathSize {
         self.most
     }
 
-    /// Keeps the search to what the transport allows, which is never less than the usual size.
-    #[inline]
-    pub fn limit_to(&mut self, most: usize) {
-        if most < self.most {
-            *self = Self::new(most);
-        }
-    }
-
     /// Called when a burst of `cells` has been sent. Returns the size of a probe to send after it,
     /// whose answer can take `timeout`.
     #[inline]

@@ -53,7 +53,9 @@ impl Protocol {
     }
 
     fn read_join(&mut self, now: Nanos, join: Join, message: &[u8], sink: &mut dyn DatagramSink) {
-        let Some(responder) = self.handshake.respond(join.offer, message, &mut self.random) else {
+        let Some(responder) =
+            self.handshake.credentials().respond(join.offer, message, &mut self.random)
+        else {
             self.strays.drops.unauthenticated += 1;
             // With only a key, the join's tag has shown that the caller has the right one.
             if join.offer.features.identifies() {

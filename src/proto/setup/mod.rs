@@ -32,25 +32,30 @@ pub(super) enum Caller {
     They,
 }
 
+/// An endpoint that is to be called.
+pub(crate) struct Callee {
+    /// Any of these may lead to it.
+    pub routes: Vec<Route>,
+    /// Whether one of them leads to the caller itself.
+    pub is_self: bool,
+    /// Who must answer.
+    pub identity: Option<PublicKey>,
+    /// Its key, if that is not the caller's.
+    pub key: Option<Secret>,
+}
+
 impl Protocol {
-    /// Starts connecting to a host by any of `routes`, unless there is a connection already.
-    /// `is_to_self` says that one of the routes leads to this endpoint, and `server` who must answer. A `key`
-    /// is the callee's, in place of this endpoint's.
-    pub fn dial(
-        &mut self,
-        now: Nanos,
-        routes: Vec<Route>,
-        is_to_self: bool,
-        server: Option<PublicKey>,
-        key: Option<Secret>,
-    ) -> Result<Peer, Cause> {
+    /// Starts connecting to `callee`, unless there is a connection already that is not among those `ending`.
+    pub fn dial(&mut self, now: Nanos, callee: Callee, ending: &[Peer]) -> Result<Peer, Cause> {
+        let Callee { routes, is_self, identity, key } = callee;
         let is_for_callee = |&slot: &usize| {
             let known = self.table.connection(slot).own_handshake();
             known.is_none_or(|known| key.as_ref().is_some_and(|key| known.has_key(key)))
         };
         let existing = (routes.iter().flat_map(|route| self.table.live_at(route.remote)))
             .filter(|&slot| !self.table[slot].channel.is_closing())
-            .filter(|&slot| self.table.connection(slot).identity() == server)
+            .filter(|&slot| self.table.connection(slot).identity() == identity)
+            .filter(|&slot| !ending.contains(&self.table[slot].channel.peer()))
             .filter(is_for_callee)
             .max_by_key(|&slot| self.table[slot].channel.peer());
         let slot = match existing {
@@ -68,9 +73,9 @@ impl Protocol {
             self.table.set_addresses(slot, addresses);
             let handshake = key.map(|key| self.handshake.with_key(key));
             let connection = self.mark_dirty(slot).connection;
-            connection.dial(Dial::new(now, routes), is_to_self);
+            connection.dial(Dial::new(now, routes), is_self);
             connection.set_own_handshake(handshake);
-            connection.set_identity(server);
+            connection.set_identity(identity);
         }
         Ok(peer)
     }

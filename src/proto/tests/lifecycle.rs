@@ -164,7 +164,7 @@ fn a_sleep_sends_held_acknowledgements_and_visits_no_peer_whose_timer_is_right()
     let mut side = Side::new(config(), 100..);
     for port in 1..10 {
         let route = Route::to(([10, 0, 0, 2], port).into());
-        side.protocol.dial(0, vec![route], false, None, None).unwrap();
+        side.protocol.dial(0, callee(route), &[]).unwrap();
     }
     side.poll(0);
     side.protocol.hasten_acks(side.protocol.next_timer() - 1, MILLISECOND);

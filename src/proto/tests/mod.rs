@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use super::*;
 use crate::peer::Cause;
-use crate::route::{Capabilities, Fault, Route};
+use crate::route::{Fault, Route};
 use crate::time::{MICROSECOND, MILLISECOND, SECOND};
 use crate::wire::cell::{Cell, Kind, VirtualCircuit};
 use crate::wire::{Addressee, Offer, Receipt, Setup, push_message};
@@ -21,10 +21,10 @@ impl DatagramSink for Outbox {
         self.0.extend(cells.chunks(per_datagram).map(<[Cell]>::to_vec));
         Ok(())
     }
+}
 
-    fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { max_carried_cells: 26 }
-    }
+fn callee(route: Route) -> Callee {
+    Callee { routes: vec![route], is_self: false, identity: None, key: None }
 }
 
 /// A protocol, with a stand-in for the dispatcher that answers each request with a receipt.
@@ -84,7 +84,7 @@ impl Side {
     }
 
     fn dial(&mut self, now: Nanos) -> Peer {
-        self.protocol.dial(now, vec![Route::to(remote())], false, None, None).unwrap()
+        self.protocol.dial(now, callee(Route::to(remote())), &[]).unwrap()
     }
 
     fn connection(&mut self) -> ChannelMut<'_> {

@@ -22,10 +22,6 @@ impl DatagramSink for Neighbourly {
         Ok(())
     }
 
-    fn capabilities(&self, _: &Route) -> Capabilities {
-        Capabilities { max_carried_cells: 26 }
-    }
-
     fn call(&mut self, _: u64, _: &Route, _: Offer) -> Option<RingId> {
         self.has_rings.then_some(RING)
     }
@@ -47,7 +43,7 @@ fn connect(have_rings: [bool; 2]) -> ([(Protocol, Neighbourly); 2], u64) {
         let protocol = Side::new(config.clone(), 100 * (side as u64 + 1)..).protocol;
         (protocol, Neighbourly { has_rings: have_rings[side], ..Neighbourly::default() })
     });
-    sides[0].0.dial(0, vec![Route::to(remote())], false, None, None).unwrap();
+    sides[0].0.dial(0, callee(Route::to(remote())), &[]).unwrap();
     let mut id = 0;
     for from in [0, 1, 0, 1, 0] {
         let (sender, sink) = &mut sides[from];

@@ -1,6 +1,5 @@
 //! Pauses that double, and differ between clients so that they do not all come back at once.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 const FIRST: Duration = Duration::from_millis(10);
@@ -15,8 +14,7 @@ impl Backoff {
 
     /// The next pause, which is from half of the current length to all of it.
     pub fn next(&mut self) -> Duration {
-        let share = fastrand::Rng::with_seed(RandomState::new().hash_one(())).f64();
-        let pause = self.0.mul_f64(0.5 + share / 2.0);
+        let pause = self.0.mul_f64(0.5 + fastrand::f64() / 2.0);
         self.0 = (2 * self.0).min(LONGEST);
         pause
     }

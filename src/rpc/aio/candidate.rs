@@ -141,7 +141,15 @@ impl Candidate {
             self.fail(driver, Setback::of(&error), now);
         }
         if self.is_connecting() && now >= self.since + connect_timeout {
-            self.fail(driver, Setback::passing(format!("no answer in {connect_timeout:?}")), now);
+            let why = match self.state {
+                State::Greeting(..) => ", though it is there; its program does not poll",
+                _ => "",
+            };
+            self.fail(
+                driver,
+                Setback::passing(format!("no answer in {connect_timeout:?}{why}")),
+                now,
+            );
         }
         let (link, health) = match &mut self.state {
             State::Idle(_) => return None,

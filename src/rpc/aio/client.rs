@@ -58,6 +58,7 @@ pub(super) struct Shared {
     pub balances: bool,
     board: Arc<Switchboard>,
     errands: Errands,
+    forks: u64,
 }
 
 impl Client {
@@ -99,6 +100,9 @@ impl Client {
 
     /// The servers that it is connected to, among which are those that it is leaving.
     pub async fn peers(&self) -> Vec<PeerStatus> {
+        if Error::check_process(self.0.forks).is_err() {
+            return Vec::new();
+        }
         self.0.errands.run(PeerStatus::of_all).await.unwrap_or_default()
     }
 }
@@ -106,11 +110,13 @@ impl Client {
 impl Shared {
     /// A link to call on, other than those whose first channels are to be `passed_over`.
     pub fn current_link(&self, passed_over: &[Peer]) -> Option<Arc<Link>> {
+        Error::check_process(self.forks).ok()?;
         choose(&self.board.status.borrow().links, passed_over).cloned()
     }
 
     /// A link to call on, which is waited for if need be.
     pub async fn link(&self, retry_limit: &mut RetryLimit) -> Result<Arc<Link>> {
+        Error::check_process(self.forks)?;
         match self.current_link(&[]) {
             Some(link) => Ok(link),
             None => Box::pin(self.wait_for_link(self.give_up_at(retry_limit))).await,
@@ -308,6 +314,7 @@ impl ClientBuilder {
             balances: self.settings.balances,
             board: Arc::clone(&board),
             errands: driver.errands.clone(),
+            forks: crate::fork::forks(),
         };
         runtime.spawn(Dialer::new(driver, board, self.settings, self.targets).run());
         Ok(Client(Arc::new(shared)))

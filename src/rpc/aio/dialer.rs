@@ -17,6 +17,7 @@ use super::health::LOOK_INTERVAL;
 use super::link::{Alert, Link};
 use super::status::ClientState;
 use super::target::Target;
+use crate::logging::log_now;
 use crate::rpc::client::update;
 use crate::rpc::{Error, Result};
 
@@ -134,7 +135,7 @@ impl Dialer {
                 candidate.hang_up(&mut self.driver, Instant::now());
             }
             if let Err(error) = outcome.and(self.driver.close(CLOSE_GRACE).await) {
-                crate::rpc::warn(format_args!("a client has stopped: {error}"));
+                log_now!(Warn, "a client has stopped: {error}");
             }
         }
     }

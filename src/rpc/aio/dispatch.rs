@@ -138,12 +138,15 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         metered,
     };
     if begins_here && let Poll::Ready(answer) = work.poll(&mut Context::from_waker(Waker::noop())) {
+        token.end();
         return reply(request, rpc.pending, number, answer, &mut observation);
     }
     let entered = request.with_state(rpc.pending, |pending, context| {
         pending.enter(context, token, kept_bytes, deadline, observation, upload)
     });
-    let handle = entered.expect("no handler runs while another has the layer's state");
+    let mut handle = entered.expect("no handler runs while another has the layer's state");
+    // Only a runtime that shuts down drops it. The client must then find its server lost, and can go to another.
+    handle.answers_when_dropped = false;
     let call =
         Running { work, handle, is_quick: Arc::clone(&entry.is_quick), has_begun: begins_here };
     if host.begins_in_handler || is_stream || has_upload {

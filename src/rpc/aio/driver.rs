@@ -13,11 +13,12 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, Sleep};
 
 use super::spinner::Spinner;
+use crate::logging::log_now;
 use crate::rpc::client::{Note, update};
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::mailbox::Mailbox;
 use crate::rpc::server::Pending;
-use crate::rpc::{Result, Rpc, warn};
+use crate::rpc::{Result, Rpc};
 use crate::unwind::lock;
 use crate::{Endpoint, Error};
 
@@ -177,7 +178,7 @@ impl Driver {
             Ok(handled) => Ok((was_rung, handled)),
             Err(error @ Error::Io(_)) => Err(error.into()),
             Err(error) => {
-                warn(format_args!("{error}"));
+                log_now!(Warn, "{error}");
                 Ok((was_rung, 1))
             }
         }

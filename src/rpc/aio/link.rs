@@ -1,7 +1,5 @@
 //! What a client's calls share with its task: the connections that they can use, and how those have done.
 
-use std::cell::RefCell;
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,11 +16,6 @@ const GAIN: f32 = 1.0 / 8.0;
 /// Of two servers, neither is chosen more than 2 to this power times as often. So one that has been slow goes
 /// on being measured.
 const MAX_DOUBLINGS: f32 = 5.0;
-
-thread_local! {
-    static RANDOM: RefCell<fastrand::Rng> =
-        RefCell::new(fastrand::Rng::with_seed(RandomState::new().hash_one(())));
-}
 
 /// Has the client's task look at its servers.
 #[derive(Default)]
@@ -125,17 +118,15 @@ pub(super) fn choose<'a>(links: &'a [Arc<Link>], passed_over: &[Peer]) -> Option
     if let [only] = links {
         return Some(only).filter(is_usable);
     }
-    RANDOM.with_borrow_mut(|random| {
-        let (before, after) = links.split_at(random.usize(..=links.len().checked_sub(1)?));
-        let one = after.iter().chain(before).find(is_usable)?;
-        let others = || links.iter().filter(is_usable).filter(|link| !Arc::ptr_eq(link, one));
-        let Some(other) = others().nth(random.usize(..others().count().max(1))) else {
-            return Some(one);
-        };
-        let load = |link: &Link| ((link.awaited.load(Relaxed) + 1) as f32).log2();
-        let slower_by = one.log_time() - other.log_time();
-        let doublings = load(one) - load(other) + if slower_by.is_nan() { 0.0 } else { slower_by };
-        let odds_against = doublings.clamp(-MAX_DOUBLINGS, MAX_DOUBLINGS).exp2();
-        Some(if random.f32() * (1.0 + odds_against) < 1.0 { one } else { other })
-    })
+    let (before, after) = links.split_at(fastrand::usize(..=links.len().checked_sub(1)?));
+    let one = after.iter().chain(before).find(is_usable)?;
+    let others = || links.iter().filter(is_usable).filter(|link| !Arc::ptr_eq(link, one));
+    let Some(other) = others().nth(fastrand::usize(..others().count().max(1))) else {
+        return Some(one);
+    };
+    let load = |link: &Link| ((link.awaited.load(Relaxed) + 1) as f32).log2();
+    let slower_by = one.log_time() - other.log_time();
+    let doublings = load(one) - load(other) + if slower_by.is_nan() { 0.0 } else { slower_by };
+    let odds_against = doublings.clamp(-MAX_DOUBLINGS, MAX_DOUBLINGS).exp2();
+    Some(if fastrand::f32() * (1.0 + odds_against) < 1.0 { one } else { other })
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::runtime::RuntimeFlavor;
-use tokio::sync::{Barrier, watch};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
@@ -18,6 +18,7 @@ use super::driver::{Driver, Errands};
 use super::layers::LayerList;
 use super::spinner::DEFAULT_SPIN;
 use super::status::PeerStatus;
+use crate::logging::log_now;
 use crate::rpc::intercept::Interceptors;
 use crate::rpc::server::{DEFAULT_MAX_BYTES, DEFAULT_MAX_CALLS, Pending, PolledService};
 use crate::rpc::turns::Places;
@@ -270,8 +271,8 @@ impl ServerBuilder {
             let mistake = "a polled service would run without the server's tower layers, as it cannot wait for them; declare it with `aio::service!`, or use an interceptor";
             return Err(crate::Error::Config(mistake.into()).into());
         }
-        let (local_addr, all_drained) =
-            (endpoints[0].local_addr(), Arc::new(Barrier::new(self.endpoints)));
+        let local_addr = endpoints[0].local_addr();
+        let group = watch::Sender::new(());
         let (mut tasks, mut errands) = (Vec::new(), Vec::new());
         let (report, failure) = watch::channel(None);
         for (mut endpoint, rpc) in endpoints.into_iter().zip(rpcs) {
@@ -279,8 +280,8 @@ impl ServerBuilder {
             rpc.set_max_pending_bytes(&mut endpoint, self.max_pending_bytes)?;
             let driver = Driver::new(endpoint, rpc, self.spin, self.interceptors.clone())?;
             errands.push(driver.errands.clone());
-            let all_drained = Arc::clone(&all_drained);
-            tasks.push(tokio::spawn(serve(driver, watched.clone(), all_drained, report.clone())));
+            let member = (group.subscribe(), group.clone());
+            tasks.push(tokio::spawn(serve(driver, watched.clone(), member, report.clone())));
         }
         Ok(Server { local_addr, drain_by, tasks, errands, failure })
     }
@@ -300,16 +301,16 @@ impl ServerBuilder {
     }
 }
 
-/// The task of one endpoint.
+/// The task of one endpoint. The `group` has a receiver for each endpoint that has neither drained nor stopped.
 async fn serve(
     mut driver: Driver,
     mut drain_by: watch::Receiver<DrainBy>,
-    all_drained: Arc<Barrier>,
+    (undrained, group): (watch::Receiver<()>, watch::Sender<()>),
     failure: watch::Sender<Option<String>>,
 ) -> Result<()> {
     let told = async { drain_by.wait_for(Option::is_some).await.ok().and_then(|time| *time) };
     let deadline = driver.run_during(told).await.inspect_err(|error| {
-        crate::rpc::warn(format_args!("an endpoint of the server has stopped: {error}"));
+        log_now!(Warn, "an endpoint of the server has stopped: {error}");
         failure.send_replace(Some(format!("an endpoint of the server has stopped: {error}")));
     })?;
     let deadline = deadline.unwrap_or_else(Instant::now);
@@ -318,7 +319,8 @@ async fn serve(
     let drained = async {
         driver.run_until(|endpoint| endpoint[pending].is_drained()).await?;
         // A new client can reach any endpoint of the group, so each refuses calls until all are done.
-        driver.run_during(all_drained.wait()).await.map(drop)
+        drop(undrained);
+        driver.run_during(group.closed()).await
     };
     let drained = tokio::time::timeout_at(deadline, drained).await;
     let calls = driver.endpoint.with_state(pending, Pending::cut_all_short)?;

@@ -1,7 +1,7 @@
 //! A name or a resolver that a client has been given, and what it has last stood for.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -42,9 +42,7 @@ impl Target {
         let mut target = Self { key, ..Self::new(name.clone(), None) };
         match name.parse() {
             Ok(address) => target.addresses.push(address),
-            Err(_) => {
-                target.resolve = Some(Arc::new(move || name.to_socket_addrs().map(Vec::from_iter)))
-            }
+            Err(_) => target.resolve = Some(Arc::new(move || crate::resolve::look_up(&name))),
         }
         target
     }

@@ -33,6 +33,9 @@ pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Calls> {
     builder.before_close(move |context, peer| {
         update(key, context, |calls, context| calls.may_close(context, peer)).unwrap_or(true)
     });
+    builder.on_closing(move |context, peer| {
+        _ = update(key, context, |calls, context| calls.on_closing(context, peer));
+    });
     key
 }
 
@@ -88,10 +91,16 @@ impl Calls {
         let is_in_step = stream.is_some_and(|inbox| inbox.is_in_step(word));
         let is_expected = match (code, stream, &extras.upload) {
             (AnswerCode::End, ..) if is_in_step => return self.close(number, Ok(None)),
-            (AnswerCode::Accepted, Some(inbox), _) => (inbox.accept(), true).1,
+            (AnswerCode::Accepted, Some(inbox), _) => {
+                inbox.accept();
+                true
+            }
             (AnswerCode::Item, Some(inbox), _) => is_in_step && inbox.push(value),
             (AnswerCode::Credit, _, Some(upload)) => match word & ITEM_MASK {
-                0 => (upload.window.open(), true).1,
+                0 => {
+                    upload.window.open();
+                    true
+                }
                 items => upload.window.on_credit(items as usize),
             },
             _ => false,

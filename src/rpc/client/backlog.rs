@@ -39,12 +39,25 @@ impl<B: Keepable> Unsent<B> {
         if self.is_timed() && !(context.is_open(peer) && context.has_room(peer)) {
             return Err(crate::Error::Full);
         }
+        self.with_message(context, |context, parts| context.post_from(peer, self.id, parts))
+    }
+
+    /// Queues the call, however long it may then wait.
+    pub fn enqueue(&self, context: &mut Context, peer: Peer) -> crate::Result<()> {
+        self.with_message(context, |context, parts| context.enqueue(peer, self.id, parts))
+    }
+
+    fn with_message(
+        &self,
+        context: &mut Context,
+        send: impl FnOnce(&mut Context, [&[u8]; 3]) -> crate::Result<()>,
+    ) -> crate::Result<()> {
         let metadata = &self.metadata[..];
         let timeout = self.deadline.map(|at| at.saturating_duration_since(context.now()));
         let word = wire::timeout_word(timeout) | if metadata.is_empty() { 0 } else { HAS_METADATA };
         let header = wire::header(self.number, word);
         let header = if word == 0 { &header[..NUMBER_BYTES] } else { &header };
-        context.post_from(peer, self.id, [header, metadata, &self.arguments])
+        send(context, [header, metadata, &self.arguments])
     }
 
     /// Whether the call must wait in the backlog until it can leave at once, even if its caller would

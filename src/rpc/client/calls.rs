@@ -118,9 +118,10 @@ impl Calls {
         };
         let slot = &mut self.entry(number).extras().callback;
         *slot = Some(match slot.take() {
-            Some(earlier) => {
-                Box::new(|context| (shielded(|| earlier(context)), callback(context)).1)
-            }
+            Some(earlier) => Box::new(|context| {
+                shielded(|| earlier(context));
+                callback(context)
+            }),
             None => callback,
         });
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::remote::Remote;
 use super::timer::Timer;
 use crate::Endpoint;
+use crate::logging::log_now;
 use crate::rpc::mailbox::Mailbox;
-use crate::rpc::warn;
 use crate::unwind::shielded;
 
 /// How long a stopping thread goes on while calls still wait for room.
@@ -28,6 +28,7 @@ pub(super) struct HandleOwner {
     /// It is `None` if the endpoint has no RPC layer.
     pub remote: Option<Arc<Remote>>,
     pub timer: Timer,
+    pub forks: u64,
 }
 
 impl Drop for HandleOwner {
@@ -47,10 +48,10 @@ impl Driver {
             let has_work = |_: &mut _| self.0.tasks.has_items() || is_stopping();
             match endpoint.poll().and_then(|_| endpoint.poll_until(has_work)) {
                 Err(error @ crate::Error::Io(_)) => {
-                    shielded(|| log::error!("the endpoint has stopped: {error}"));
+                    log_now!(Error, "the endpoint has stopped: {error}");
                     return;
                 }
-                Err(error) => warn(format_args!("{error}")),
+                Err(error) => log_now!(Warn, "{error}"),
                 Ok(()) => {}
             }
             for task in self.0.tasks.take() {
@@ -58,10 +59,10 @@ impl Driver {
                 shielded(|| task(endpoint));
             }
         }
-        // A dropped endpoint delivers only what has been posted.
+        // A dropped endpoint takes no replies, so a peer would not get through more than a window of calls.
         let wait = endpoint.wait().keep_returned().timeout(STOP_TIME);
         if let Err(error) = wait.until(|context| crate::rpc::has_posted_all(context)) {
-            warn(format_args!("the endpoint stops with calls or answers unsent: {error}"));
+            log_now!(Warn, "the endpoint stops with calls or answers unsent: {error}");
         }
     }
 }

@@ -53,6 +53,7 @@ impl Handle {
             shared: Arc::default(),
             remote: endpoint.find_state().map(|key| Calls::remote(key, &endpoint)),
             timer: Timer::new(endpoint.clock()),
+            forks: crate::fork::forks(),
         };
         owner.shared.tasks.attach(|| endpoint.waker());
         let driver = Driver(Arc::clone(&owner.shared));
@@ -88,6 +89,7 @@ impl Handle {
     }
 
     fn check_room(&self) -> Result<()> {
+        Error::check_process(self.0.forks)?;
         if self.0.shared.tasks.len() < MAX_QUEUED_TASKS { Ok(()) } else { Err(Error::Busy) }
     }
 
@@ -162,6 +164,8 @@ impl<T: Send + 'static> Stream<T> {
     pub fn next_via(&mut self, handle: &Handle) -> Promise<Option<T>> {
         if !handle.0.remote.as_ref().is_some_and(|it| Arc::ptr_eq(it, &self.reader.remote)) {
             return handle.failed(crate::Error::StateUnavailable.into());
+        } else if let Err(error) = Error::check_process(handle.0.forks) {
+            return handle.failed(error);
         }
         let decode = self.decode;
         let read =

@@ -9,8 +9,8 @@ use crate::rpc::codec::Decoder;
 use crate::rpc::error::Result;
 use crate::{Context, Endpoint};
 
-/// The results of a `stream` procedure. The server stops when it is 64 items or 1 MiB ahead of the
-/// reader.
+/// The results of a `stream` procedure. The server stops when it is 1 MiB ahead of the reader, or 64
+/// items if it is polled and 1,024 if it is async.
 ///
 /// Dropping it cancels the call.
 #[must_use = "a dropped stream is cancelled"]

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::backlog::{Keepable, Unsent};
 use super::calls::Calls;
 use super::entry::Upload;
+use crate::rpc::codec::Encoded;
 use crate::rpc::error::{Error, Result};
 use crate::rpc::inbox::Inbox;
 use crate::rpc::intercept::{CallInfo, Observation, Time};
@@ -182,11 +183,26 @@ impl Calls {
 
     /// Posts as many of the calls that wait for `peer` as it has room for.
     pub(super) fn post_backlog(&mut self, context: &mut Context, peer: Peer) {
+        self.send_backlog(context, peer, Unsent::post);
+    }
+
+    /// Queues all calls for `peer`, as no later request could go to it.
+    pub(super) fn on_closing(&mut self, context: &mut Context, peer: Peer) {
+        self.read_notes(context);
+        self.send_backlog(context, peer, Unsent::enqueue);
+    }
+
+    fn send_backlog(
+        &mut self,
+        context: &mut Context,
+        peer: Peer,
+        send: fn(&Unsent<Encoded>, &mut Context, Peer) -> crate::Result<()>,
+    ) {
         while let Some((key, call)) = self.backlog.first(peer) {
             let number = call.number;
             let posted = match call.deadline {
                 Some(deadline) if deadline <= context.now() => Err(crate::Error::TimedOut),
-                _ => call.post(context, peer),
+                _ => send(call, context, peer),
             };
             match posted {
                 Ok(()) => {

@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use crate::Clock;
-use crate::rpc::warn;
+use crate::logging::log_now;
 use crate::unwind::{lock, shielded};
 
 /// A deadline, and a number that tells equal ones apart.
@@ -56,7 +56,7 @@ impl Timer {
         if !has_started {
             let shared = Arc::clone(&self.0);
             if let Err(error) = crate::spawn_thread("amcell-timer", move || shared.run()) {
-                warn(format_args!("timeouts will wait for the endpoint's thread: {error}"));
+                log_now!(Warn, "timeouts will wait for the endpoint's thread: {error}");
             }
         }
     }

@@ -55,8 +55,16 @@ impl<'de, S: SeqAccess<'de>> ArgumentReader<S> {
                 None => return default().ok_or_else(|| missing(name)),
             }
         }
-        self.values.next_element_seed(PhantomData)?.ok_or_else(|| missing(name))
+        match self.values.next_element_seed(PhantomData) {
+            Err(error) if self.has_names => Err(in_argument(name, error)),
+            outcome => outcome?.ok_or_else(|| missing(name)),
+        }
     }
+}
+
+#[cold]
+fn in_argument<E: Error>(name: &str, error: E) -> E {
+    E::custom(format_args!("in the argument `{name}`: {error}"))
 }
 
 #[cold]

@@ -25,6 +25,12 @@ const MAX_UNBACKED_ELEMENTS: usize = 1 << 20;
 const BASE_MEMORY_BYTES: usize = 64 << 20;
 const MEMORY_PER_BYTE: usize = 16;
 
+/// The memory that the value in `bytes` may take.
+#[inline(always)]
+pub(super) fn memory_for(bytes: &[u8]) -> usize {
+    bytes.len().saturating_mul(MEMORY_PER_BYTE).saturating_add(BASE_MEMORY_BYTES)
+}
+
 /// What the adapters of one value share.
 pub(super) struct Reading<'a> {
     /// Whether the encoding says what each value is.
@@ -54,11 +60,7 @@ impl<'a> Reading<'a> {
             is_described,
             stack: Stack::here(),
             elements_left: (bytes.len() + MAX_UNBACKED_ELEMENTS).into(),
-            memory_left: bytes
-                .len()
-                .saturating_mul(MEMORY_PER_BYTE)
-                .saturating_add(BASE_MEMORY_BYTES)
-                .into(),
+            memory_left: memory_for(bytes).into(),
             shapes,
             names: None,
             last_count: 0.into(),
@@ -356,10 +358,10 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Guard<'_, V> {
     /// JSON value has no blocks. All of those take a list.
     #[inline(always)]
     fn visit_borrowed_bytes<E: Error>(self, bytes: &'de [u8]) -> Result<V::Value, E> {
-        self.reading.pass(match self.role {
-            Role::Any => self.visitor.visit_seq(SeqDeserializer::new(bytes.iter().copied())),
-            _ => self.visitor.visit_borrowed_bytes(bytes),
-        })
+        if self.role == Role::Any {
+            return self.visit_seq(SeqDeserializer::new(bytes.iter().copied()));
+        }
+        self.reading.pass(self.visitor.visit_borrowed_bytes(bytes))
     }
 
     #[inline(always)]

@@ -221,6 +221,7 @@ impl Schema {
     #[inline(always)]
     fn decode<T: Serialize + DeserializeOwned>(&self, bytes: &[u8]) -> Result<T, Flaw> {
         self.decode_by(bytes, |mut input| input.read())
+            .map_err(|flaw| flaw.within(std::any::type_name::<T>()))
     }
 
     /// The value that `bytes` hold, if it is the one that was sent. `how` reads it from postcard's.

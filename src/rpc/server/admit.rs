@@ -31,13 +31,15 @@ impl Rpc {
         procedure: &'static Procedure,
         message: &[u8],
     ) -> Option<(Request<'a>, Admitted)> {
-        let (number, mut word, mut rest) = wire::split(message)?;
-        let (peer, mut metadata) = (request.peer(), Some(Metadata::new()));
-        if word & HAS_METADATA != 0 {
-            word &= !HAS_METADATA;
-            metadata = Metadata::decode(rest).map(|(metadata, after)| (rest = after, metadata).1);
-        }
-        let Some(metadata) = metadata else {
+        let (number, word, rest) = wire::split(message)?;
+        let peer = request.peer();
+        let decoded = if word & HAS_METADATA == 0 {
+            Some((Metadata::new(), rest))
+        } else {
+            Metadata::decode(rest)
+        };
+        let word = word & !HAS_METADATA;
+        let Some((metadata, rest)) = decoded else {
             let answer = Answer::invalid_arguments("the metadata cannot be read");
             reply(request, self.pending, number, answer, &mut Observation::default());
             return None;

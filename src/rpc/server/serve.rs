@@ -54,6 +54,7 @@ pub(in crate::rpc) fn install(builder: &mut Builder) -> State<Pending> {
     builder.before_close(move |context, peer| {
         context.with_state(key, |pending, context| pending.may_close(context, peer)).unwrap_or(true)
     });
+    builder.on_closing(move |context, _| _ = context.with_state(key, Pending::read_mailbox));
     key
 }
 

@@ -55,7 +55,7 @@ impl Token {
         self.is_over() || is_one_way(self.number())
     }
 
-    pub(super) fn end(&self) {
+    pub fn end(&self) {
         self.is_over.store(true, Ordering::SeqCst);
         self.window.wake();
     }
@@ -85,17 +85,19 @@ impl Token {
     }
 }
 
-/// The right to end a call, which is used exactly once, if only by being dropped.
+/// The right to end a call, which is used at most once.
 pub(in crate::rpc) struct ReplyHandle {
     pub token: Arc<Token>,
     /// Gone once the call has been finished.
     charge: Option<Charge>,
+    /// Whether a drop answers the call.
+    pub answers_when_dropped: bool,
 }
 
 impl ReplyHandle {
     /// The server keeps `kept_bytes` of the call's request.
     pub(super) fn new(token: Arc<Token>, kept_bytes: usize) -> Self {
-        Self { charge: Some(token.load.charge_call(kept_bytes)), token }
+        Self { charge: Some(token.load.charge_call(kept_bytes)), token, answers_when_dropped: true }
     }
 
     /// Gives the final answer, unless that has been done.
@@ -120,7 +122,7 @@ impl ReplyHandle {
 
 impl Drop for ReplyHandle {
     fn drop(&mut self) {
-        if !self.has_finished() {
+        if self.answers_when_dropped && !self.has_finished() {
             let is_panic = std::thread::panicking();
             self.finish(Answer::bare(if is_panic {
                 AnswerCode::Panicked

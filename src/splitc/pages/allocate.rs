@@ -32,11 +32,7 @@ const BLOCK_BYTES: usize = 64 << 10;
 const MAX_TRIES: usize = 16;
 
 /// Tells the ranks of a simulation, which share a process, from those of any other job.
-static PROCESS: LazyLock<u64> = LazyLock::new(random);
-
-fn random() -> u64 {
-    RandomState::new().hash_one(std::process::id())
-}
+static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
 /// Where a rank's home is.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -84,6 +80,10 @@ impl<W: Waiter> Meeting<'_, W> {
         self.greatest([word, !word]).map(|found| found[0] == !found[1])
     }
 
+    fn is_simulated(&mut self) -> Result<bool> {
+        Ok(self.job.size() > 1 && self.is_same(*PROCESS)?)
+    }
+
     /// Gives `ours` back, if every rank has one.
     fn if_all<T>(&mut self, ours: Option<T>) -> Result<Option<T>> {
         let is_missing = self.greatest(u64::from(ours.is_none()))? != 0;
@@ -98,9 +98,9 @@ impl<W: Waiter> Meeting<'_, W> {
 
     /// Maps each rank's `file` at one address. The first rank proposes them, far from where programs map others.
     fn map(&mut self, file: &File, bytes: usize) -> Result<View> {
-        let is_simulated = self.job.size() > 1 && self.is_same(*PROCESS)?;
+        let is_simulated = self.is_simulated()?;
         for _ in 0..MAX_TRIES {
-            let wanted = (1 << 45 | random() >> 20) as usize / BLOCK_BYTES * BLOCK_BYTES;
+            let wanted = fastrand::u64(1 << 45..3 << 44) as usize / BLOCK_BYTES * BLOCK_BYTES;
             let first =
                 (self.job.rank() == 0).then(|| View::map(file, bytes, wanted).ok()).flatten();
             let start = self.greatest(first.as_ref().map_or(0, |view| view.start as u64))? as usize;
@@ -119,7 +119,7 @@ impl<W: Waiter> Meeting<'_, W> {
     fn share_outright(&mut self, bytes: usize) -> Result<Option<View>> {
         let (job, endpoint) = (self.job, self.waiter.endpoint());
         let is_near = (0..job.size()).all(|it| it == job.rank() || job.is_neighbour(endpoint, it));
-        let is_possible = self.is_same(*PROCESS)? || is_near;
+        let is_possible = self.is_simulated()? || is_near;
         if self.if_all(is_possible.then_some(()))?.is_none() {
             return Ok(None);
         }

@@ -8,7 +8,7 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::mapping::forks;
+use crate::fork::forks;
 use crate::unwind::lock;
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);

@@ -7,21 +7,29 @@ use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::area::Area;
 use super::wire::{ASK, CHANGES, FETCH, Fetch, MAX_FETCH_BYTES, MAX_STALE, PAGES, STALE};
-use crate::{Args, Builder, Endpoint, Peer, RequestId, State};
+use crate::{Args, Builder, Endpoint, Error, Peer, RequestId, State};
+
+/// A home answers even while its rank computes, so a longer wait is worth a word. The job's own hang reports cannot
+/// see this wait.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Says why, and ends the process, which ends the job. A load or a store has no other way to fail.
 #[cold]
 pub(super) fn end_job(why: impl Display) -> ! {
-    let line = format!("amcell: shared pages: {why}\n");
-    // SAFETY: the line has so many bytes. A thread that waits in a fault may have the lock on Rust's stderr, and
-    // exit handlers could touch the pages.
-    unsafe {
-        libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
-        libc::_exit(1)
-    }
+    say(why);
+    // SAFETY: it has no precondition. Exit handlers could touch the pages.
+    unsafe { libc::_exit(1) }
+}
+
+/// A thread that waits in a fault may have the lock on Rust's stderr, so this does without.
+fn say(what: impl Display) {
+    let line = format!("amcell: shared pages: {what}\n");
+    // SAFETY: the line has so many bytes.
+    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }
 
 pub(super) fn or_end_job<T>(outcome: Result<T, impl Display>) -> T {
@@ -107,8 +115,21 @@ impl Link {
     /// Waits until all that has been sent has been handled.
     pub fn wait(&mut self) {
         while let Some(home) = self.busy.pop() {
-            let waited = self.endpoint.wait_handled(self.homes[&home]);
-            waited.unwrap_or_else(|error| self.lose(home, error));
+            self.wait_for(home).unwrap_or_else(|error| self.lose(home, error));
+        }
+    }
+
+    fn wait_for(&mut self, home: usize) -> crate::Result<()> {
+        let peer = self.homes[&home];
+        match self.endpoint.wait().on(peer).timeout(PATIENCE).until_handled() {
+            Err(Error::TimedOut) => {
+                let rank = self.rank;
+                say(format_args!(
+                    "rank {rank} has waited {PATIENCE:?} for rank {home}, and goes on; is that stopped, or does a firewall drop UDP?"
+                ));
+                self.endpoint.wait_handled(peer)
+            }
+            outcome => outcome,
         }
     }
 
@@ -155,11 +176,18 @@ impl Link {
     /// Asks the homes which copies are stale. Returns those, and the ranks of the homes that cannot say. A rank
     /// may leave after its last barrier, so that is no error until one of its pages is needed.
     pub fn ask(&mut self) -> (Vec<usize>, Vec<usize>) {
-        let mut asked = Vec::from_iter(self.homes.values().copied());
+        let mut asked = Vec::from_iter(self.homes.keys().copied());
         while !asked.is_empty() {
-            asked.iter().for_each(|&peer| _ = self.endpoint.batch(peer, ASK, self.rank));
-            or_end_job(self.endpoint.wait().until_handled());
-            asked = std::mem::take(&mut self.endpoint[self.inbox].unfinished);
+            for home in &asked {
+                _ = self.endpoint.batch(self.homes[home], ASK, self.rank);
+            }
+            for &home in &asked {
+                if let Err(error @ Error::Io(_)) = self.wait_for(home) {
+                    end_job(error);
+                }
+            }
+            let unfinished = std::mem::take(&mut self.endpoint[self.inbox].unfinished);
+            asked.retain(|home| unfinished.contains(&self.homes[home]));
         }
         let lost = self.homes.iter().filter(|(_, peer)| self.endpoint.check_peer(**peer).is_err());
         let lost = lost.map(|(&rank, _)| rank).collect();

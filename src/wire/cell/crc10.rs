@@ -45,7 +45,7 @@ static UNSHIFT: [u16; 1024] = {
 /// and with their CRC-10s. The numbers are ORed in, so a lone cell can keep its own with 0.
 #[inline(always)]
 pub(crate) fn copy_sealed(to: &mut [Cell], from: &[Cell], header: HeaderBytes, sequence: u16) {
-    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if let Some(width) = super::clmul::Width::best_for(from.len()) {
         return width.copy_sealed(to, from, header, sequence);
     }
@@ -72,7 +72,7 @@ pub(crate) fn seal_continued(
     header: HeaderBytes,
     sequence: u16,
 ) {
-    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if let Some(width) = super::clmul::Width::best_for(payloads.len()) {
         let blank = Cell::full(kind, handler, &[0; PAYLOAD_BYTES], false);
         return width.seal_continued(to, payloads, &blank, header, sequence);
@@ -102,7 +102,7 @@ pub(crate) fn seal_pair(
 /// As [`copy_sealed`], for cells that are made from `bodies` and the 6 bits of each of `lengths`.
 #[inline(always)]
 pub(crate) fn seal_bodies(to: &mut [Cell], bodies: &[Body], lengths: &[u8], header: HeaderBytes) {
-    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if let Some(width) = super::clmul::Width::best_for(bodies.len()) {
         return width.seal_bodies(to, bodies, lengths, header);
     }
@@ -112,7 +112,7 @@ pub(crate) fn seal_bodies(to: &mut [Cell], bodies: &[Body], lengths: &[u8], head
 /// Undoes [`seal_bodies`], and returns whether every CRC-10 is right.
 #[inline(always)]
 pub(crate) fn open_bodies(cells: &[Cell], bodies: &mut [Body], lengths: &mut [u8]) -> bool {
-    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if let Some(width) = super::clmul::Width::best_for(cells.len()) {
         return width.open_bodies(cells, bodies, lengths);
     }
@@ -130,7 +130,7 @@ fn open_bodies_by_table(cells: &[Cell], bodies: &mut [Body], lengths: &mut [u8])
 
 #[inline(always)]
 pub(crate) fn have_valid_crcs(cells: &[Cell]) -> bool {
-    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if let Some(width) = super::clmul::Width::best_for(cells.len()) {
         return width.check(cells);
     }
@@ -233,7 +233,7 @@ mod tests {
 
     /// Were the kernel not chosen, the other tests would pass on the table alone.
     #[test]
-    #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+    #[cfg(target_arch = "aarch64")]
     fn a_cpu_with_pmull_gets_the_vector_kernel() {
         let is_chosen = crate::wire::cell::clmul::Width::best_for(1).is_some();
         assert_eq!(is_chosen, std::arch::is_aarch64_feature_detected!("pmull"));
@@ -243,7 +243,7 @@ mod tests {
     fn every_path_agrees_with_the_crc_crate_for_any_number_of_cells() {
         agrees_with_the_crc_crate(1, copy_by_table, check_by_table);
         agrees_with_the_crc_crate(1, copy_sealed, have_valid_crcs);
-        #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         for least in [1, 2, 4] {
             if let Some(width) = crate::wire::cell::clmul::Width::best_for(least) {
                 let copy = |to: &mut _, from: &_, header, first| {

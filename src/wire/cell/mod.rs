@@ -18,7 +18,7 @@
 //! # Ok::<(), amcell::cell::CellError>(())
 //! ```
 
-#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod clmul;
 mod crc10;
 mod header;

@@ -4,7 +4,7 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
-use amcell::{Cause, Endpoint, Error, Outcome, RequestId};
+use amcell::{Cause, Context, Endpoint, Error, Outcome, RequestId};
 
 use crate::rig::{
     ECHO, NOTE, PATIENCE, Rig, builder, idle, logging, millis, on_every_rig, returned,
@@ -49,6 +49,44 @@ fn a_handler_can_disconnect_a_peer_whose_further_requests_then_never_run() {
 }
 
 #[test]
+fn a_connection_that_is_being_disconnected_is_not_given_out_again() {
+    on_every_rig(|rig| {
+        let (builder, log) = logging();
+        let (server, mut client, old) = rig.pair(builder, logging().0);
+        let context: &mut Context = &mut client;
+        context.disconnect(old);
+        let new = context.start_connect(server.address).unwrap();
+        context.post(new, NOTE, 7).unwrap();
+        client.wait_handled(new).unwrap();
+        assert!(client.check_peer(old).is_err());
+        assert_eq!(server.stop()[log].notes, [7]);
+    });
+}
+
+#[test]
+fn leaving_fails_only_if_a_request_has_not_arrived_or_has_come_back_unread() {
+    for case in ["arrives", "is silent", "is killed", "has come back"] {
+        let rig = Rig::perfect();
+        let (server, mut client, peer) = rig.pair(logging().0, logging().0);
+        match case {
+            "arrives" => {}
+            "is silent" => rig.network().set_isolated(server.address, true),
+            _ => rig.network().kill(server.address),
+        }
+        client.request(peer, NOTE, 1).unwrap();
+        if case == "has come back" {
+            idle(&mut client, PATIENCE);
+        }
+        match (case, client.leave()) {
+            ("arrives", Ok(())) | ("has come back", Err(Error::Returned(_))) => {}
+            ("is silent", Err(Error::Disconnected { cause: Cause::Silent, .. })) => {}
+            ("is killed", Err(Error::Disconnected { cause: Cause::PortClosed, .. })) => {}
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[test]
 fn a_send_with_a_timeout_is_accepted_or_says_that_it_was_not() {
     let rig = Rig::perfect();
     let (builder, log) = logging();
@@ -79,7 +117,7 @@ fn a_peer_that_has_stopped_holds_a_leaving_endpoint_only_for_what_it_lacks_and_w
         (false, 5000, 10_000, 1000..1200),
         (false, 0, 10_000, 250..300),
         (true, 5000, 10_000, 5000..5200),
-        (true, 5000, 2000, 2000..2010),
+        (true, 5000, 2000, 5000..5010),
     ] {
         let (rig, (mut builder, _)) = (Rig::perfect(), logging());
         builder.close_timeout(millis(timeout));

@@ -75,6 +75,33 @@ fn a_lock_that_is_held_across_a_barrier_is_reported() {
 }
 
 #[test]
+fn a_send_that_waits_for_its_window_is_reported_at_the_programs_line() {
+    let reports = reports(2, |it, job, _, network| {
+        if job.rank() == 1 {
+            return drop(network.sleep(millis(30_000)));
+        }
+        let peer = job.peer(it, 1).unwrap();
+        while it.batch(peer, RequestId::<u8>::named("note"), 0).is_ok() {} // window
+    });
+    assert_eq!(reports, [expected("  rank 0: in a poll @\n  rank 1: computing\n", &["window"])]);
+}
+
+#[test]
+fn an_access_that_waits_for_a_rank_which_is_cut_off_is_reported_with_that() {
+    let reports = reports(2, |it, job, memory, network| {
+        let region = memory.allocate::<u64>(it, 1).unwrap();
+        if job.rank() == 1 {
+            idle(it, millis(100));
+            network.set_isolated(it.local_addr(), true);
+            return drop(network.sleep(millis(61_000)));
+        }
+        while memory.put(it, region.at(1, 0), 7).is_ok() {}
+    });
+    let lines = "  rank 0: in an access to another rank's memory\n  rank 1: silent; stopped, or UDP to it is dropped\n";
+    assert_eq!(reports, [expected(lines, &[])]);
+}
+
+#[test]
 fn a_rank_that_computes_is_told_from_those_that_wait() {
     let reports = reports(4, |it, job, _, network| match job.rank() {
         0 => network.sleep(millis(70_000)).unwrap(),
@@ -83,6 +110,18 @@ fn a_rank_that_computes_is_told_from_those_that_wait() {
     });
     let lines = "  rank 0: computing\n  rank 1: in a poll @\n  ranks 2-3: in receive @\n";
     assert_eq!(reports, [expected(lines, &["polling", "receiving"])]);
+}
+
+#[test]
+fn a_threads_wait_is_still_reported_after_those_of_other_threads_have_ended() {
+    let reports = reports(2, |it, job, _, _| {
+        job.barrier(it).unwrap();
+        job.start_waiting(it, "a long wait");
+        job.start_waiting(it, "a short wait");
+        job.stop_waiting(it, "a short wait");
+        _ = it.poll_until(|context| job.check_ranks(context).is_err());
+    });
+    assert_eq!(reports, [expected("  ranks 0-1: in a long wait\n", &[])]);
 }
 
 #[test]

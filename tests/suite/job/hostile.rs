@@ -90,7 +90,8 @@ impl Stage {
             8 => ("amcell.transfer.verdict", &[first & 0xFFFF_FFFF | second << 32, self.word()], 0),
             9 => ("amcell.transfer.data", &[], 3),
             10 => (
-                ["amcell.transfer.credit", "amcell.job.introduce"][first as usize % 2],
+                ["amcell.transfer.credit", "amcell.job.introduce", "amcell.job.lost"]
+                    [first as usize % 3],
                 &[second],
                 0,
             ),

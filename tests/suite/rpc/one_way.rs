@@ -70,6 +70,26 @@ fn a_slow_server_makes_the_sender_wait_and_runs_every_call() {
 }
 
 #[test]
+fn a_drop_delivers_the_calls_and_answers_that_the_layer_still_holds() {
+    let rig = Rig::perfect();
+    let (mut server, _, state) = office(&rig);
+    let address = server.local_addr();
+    let server = rig.spawn(move || {
+        server.poll_until(|context| context[state].seen == [1, 2]).unwrap();
+        server[state].carried.pop_front().unwrap().respond(());
+    });
+    let (mut hasty, rpc, _) = office(&rig);
+    let post = PostClient::new(rpc, hasty.start_connect(address).unwrap());
+    post.stamp(1).timeout(millis(5000)).post_one_way(&mut hasty).unwrap();
+    drop(hasty);
+
+    let (mut client, rpc, _) = office(&rig);
+    let post = PostClient::new(rpc, client.connect(address).unwrap());
+    post.carry(2).timeout(millis(5000)).call(&mut client).unwrap();
+    server();
+}
+
+#[test]
 fn a_handler_is_told_when_it_has_posted_too_many() {
     let rig = Rig::perfect();
     let (server, _, office) = office(&rig);

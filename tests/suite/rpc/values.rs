@@ -204,6 +204,21 @@ fn a_short_message_cannot_grow_into_a_huge_value() {
     assert_refused(sparse, &["more memory"]);
 }
 
+#[cfg(feature = "msgpack")]
+#[test]
+fn nor_can_what_is_ignored_or_read_with_no_type() {
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Wide {
+        extra: Vec<[[[[(); 1]; 1]; 1]; 1]>,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Narrow {}
+    let wide = Wide { extra: vec![[[[[()]]]]; 1 << 20] };
+    assert_refused(sent!(MessagePack, wide, Wide => Narrow), &["more memory"]);
+    let block = sent!(MessagePack, vec![0; 5 << 20], Vec<u8> => serde_json::Value);
+    assert_refused(block.map(drop), &["more memory"]);
+}
+
 #[test]
 fn a_value_that_is_nested_too_deeply_fails_with_its_depth_at_either_end() {
     amcell::rpc::service! {

@@ -49,10 +49,8 @@ impl Hosts {
         Ok(hosts.map_err(|why| format!("cannot use the host file {}: {why}", path.display()))?)
     }
 
-    fn of_text(text: &str) -> Result<Self, String> {
-        let lines = text.split('\n').zip(1..).flat_map(|(line, number)| {
-            line.split('\r').map(move |line| (line.split('#').next().unwrap_or_default(), number))
-        });
+    pub fn of_text(text: &str) -> Result<Self, String> {
+        let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default()).zip(1..);
         let lines = lines.filter(|(line, _)| !line.trim().is_empty());
         Self::of(
             lines.map(|(line, number)| entry(line).map_err(|why| format!("line {number}: {why}"))),
@@ -131,7 +129,7 @@ mod tests {
 
     #[test]
     fn hosts_are_read_as_people_write_them() {
-        let file = "# rack 1\r\n\r\na:4 # big\r\n\tb  Slots = 2 max-slots=9\rc\nme@d max_slots=3\nc\ne slots=0";
+        let file = "# rack 1\r\n\r\na:4 # big\r\n\tb  Slots = 2 max-slots=9\nc\nme@d max_slots=3\nc\ne slots=0";
         assert_eq!(text(&Hosts::of_text(file).unwrap()), "a:4,b:2,c:2,me@d:3");
         assert_eq!(text(&Hosts::of_list("a, b:3,a,").unwrap()), "a:2,b:3");
         for (bad, why) in [

@@ -7,7 +7,7 @@
 
 mod family;
 mod front;
-mod hosts;
+pub mod hosts;
 mod output;
 pub mod pmi;
 mod remote;
@@ -15,7 +15,6 @@ mod supervisor;
 mod sys;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -170,7 +169,7 @@ impl Run {
         let (mut supervisor, mut output) = (Supervisor::new(group), Output::default());
         let notices = events.clone();
         let server = pmi::Server::new(ranks, move |it| _ = notices.send(Event::Pmi(it)));
-        // Each rank takes three descriptors here.
+        // Each rank takes three descriptors here, or five with its files.
         let descriptors = sys::set_descriptor_limit(libc::RLIM_INFINITY);
         for rank in 0..ranks {
             let mut command = self.command(rank, ranks)?;
@@ -216,17 +215,7 @@ impl Run {
             .envs(self.variables()?)
             .env("PMI_RANK", rank.to_string())
             .env("PMI_SIZE", ranks.to_string());
-        if self.is_interactive(rank) {
-            return Ok(command);
-        }
-        if let Some(folder) = &self.output {
-            let create = |ending| {
-                let path = folder.join(format!("rank-{rank}.{ending}"));
-                let file = std::fs::create_dir_all(folder).and_then(|()| File::create(&path));
-                file.map_err(|error| format!("cannot write {}: {error}", path.display()))
-            };
-            command.stdout(create("out")?).stderr(create("err")?);
-        } else {
+        if !self.is_interactive(rank) {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
         Ok(command)
@@ -240,6 +229,8 @@ impl Run {
         server: &pmi::Server,
         output: &mut Output,
     ) -> io::Result<i32> {
+        let files =
+            self.output.as_deref().map(|folder| output::create_files(folder, rank)).transpose()?;
         let (ours, theirs) = UnixStream::pair()?;
         // Only this thread starts processes, so no other rank can inherit the socket.
         socket2::SockRef::from(&theirs).set_cloexec(false)?;
@@ -254,7 +245,11 @@ impl Run {
         if let Some(streams) =
             terminal.or(child.stdout.take().map(Into::into)).zip(child.stderr.take())
         {
-            output.forward([streams.0, streams.1.into()], rank, self.tag)?;
+            let streams = [streams.0, streams.1.into()];
+            match files {
+                Some(files) => output.save(streams, rank, files)?,
+                None => output.forward(streams, rank, self.tag)?,
+            }
         }
         server.serve(rank, ours).map(|()| child.id() as i32)
     }

@@ -138,7 +138,9 @@ fn interface(netlink: &Netlink, index: u32, attributes: &[(u16, &[u8])]) -> io::
         netlink.ask::<16>(libc::RTM_GETLINK, bytemuck::cast([0, index, 0, 0]), attributes)?;
     let kind = link.get(libc::IFLA_LINKINFO).and_then(|it| netlink::find(it, libc::IFLA_INFO_KIND));
     let describe = || {
-        (link.header[2..4] == libc::ARPHRD_ETHER.to_ne_bytes()).then_some(())?;
+        if link.header[2..4] != libc::ARPHRD_ETHER.to_ne_bytes() {
+            return None;
+        }
         Some(Interface {
             index: number(&link.header[4..8])?,
             kind: kind.map_or_else(Vec::new, |kind| kind.strip_suffix(&[0]).unwrap_or(kind).into()),

@@ -204,10 +204,11 @@ fn assemble(interface: u32, port: u16, [addresses, sockets, flag]: [i32; 3]) -> 
     // Registers. The first two are also a call's arguments, and the third its result.
     let [first, second, result, third, frame, end, value, context, is_long, stack] =
         [1, 2, 0, 3, 2, 3, 4, 6, 7, 10];
-    let op = |opcode, to: u8, from: u8, offset, immediate| {
-        let registers =
-            if cfg!(target_endian = "little") { from << 4 | to } else { to << 4 | from };
-        Instruction { opcode, registers, offset, immediate }
+    let op = |opcode, to: u8, from: u8, offset, immediate| Instruction {
+        opcode,
+        registers: from << 4 | to,
+        offset,
+        immediate,
     };
     let wire = |number: u16| i32::from(number.to_be());
     let expect =

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use rmpv::ValueRef;
 
 use super::defaults::{Defaults, Place};
-use super::{bytes_of, names_and_values, text_of};
+use super::tree::{bytes_of, names_and_values, text_of};
 use crate::rpc::codec::Flaw;
 use crate::rpc::codec::names::TakenNames;
 

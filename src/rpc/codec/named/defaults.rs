@@ -11,7 +11,8 @@ use std::sync::{PoisonError, RwLock};
 
 use rmpv::ValueRef;
 
-use super::{Codec, bytes_of, names_and_values, parse, text_of};
+use super::Codec;
+use super::tree::{bytes_of, names_and_values, parse, text_of};
 use crate::rpc::codec::fingerprint::{EMPTY, mix, mix_bytes};
 use crate::rpc::codec::shapes::Shape;
 use crate::rpc::codec::{Flaw, Message};

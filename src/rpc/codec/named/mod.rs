@@ -5,12 +5,12 @@
 
 mod compare;
 mod defaults;
+mod tree;
 
-use rmpv::ValueRef;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::de::Reading;
+use super::de::{Reading, memory_for};
 use super::flaw::Stash;
 use super::names::TakenNames;
 use super::ser::{Notes, Writing};
@@ -85,9 +85,12 @@ impl Codec {
         let value = read(bytes, Some(&names))?;
         let kept = self.to_vec(&value)?;
         let comparison = Comparison::new(defaults, names, bytes.len());
+        let mut memory_left = memory_for(bytes);
+        let sent = tree::read(&mut &bytes[..], &mut memory_left)?;
+        let kept = tree::read(&mut &kept[..], &mut memory_left)?;
         match self.arguments {
-            Some(_) => comparison.of_arguments(&parse(bytes)?, &parse(&kept)?)?,
-            None => comparison.of_values(&parse(bytes)?, &parse(&kept)?)?,
+            Some(_) => comparison.of_arguments(&sent, &kept)?,
+            None => comparison.of_values(&sent, &kept)?,
         }
         Ok(value)
     }
@@ -127,24 +130,4 @@ fn read<T: DeserializeOwned>(bytes: &[u8], names: Option<&TakenNames>) -> Result
         }
         flaw
     })
-}
-
-/// The value that `bytes` start with, as a tree.
-fn parse(mut bytes: &[u8]) -> Result<ValueRef<'_>, Flaw> {
-    rmpv::decode::read_value_ref(&mut bytes).map_err(Flaw::other)
-}
-
-fn bytes_of(value: &ValueRef) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    rmpv::encode::write_value_ref(&mut bytes, value).expect("a vector takes any bytes");
-    bytes
-}
-
-fn text_of<'a>(value: &'a ValueRef) -> Option<&'a str> {
-    if let ValueRef::String(text) = value { text.as_str() } else { None }
-}
-
-/// The names and the values of a list of arguments, in turns. With no arguments, that is nil.
-fn names_and_values<'a>(arguments: &'a ValueRef<'a>) -> &'a [ValueRef<'a>] {
-    arguments.as_array().map_or(&[], Vec::as_slice)
 }

@@ -84,6 +84,21 @@ async fn a_servers_failure_can_be_awaited_and_a_drain_is_none() {
 }
 
 #[tokio::test]
+async fn a_call_that_is_answered_at_once_is_over_for_the_tasks_that_it_has_spawned() {
+    aio::service! { trait Starter for StarterClient { async fn start(); } }
+    impl Starter for Arc<std::sync::Mutex<Option<Caller>>> {
+        async fn start(&self, caller: Caller) {
+            *self.lock().unwrap() = Some(caller);
+        }
+    }
+    let kept = Arc::<std::sync::Mutex<Option<Caller>>>::default();
+    let server = Server::builder().serve(Starter::into_service(Arc::clone(&kept)));
+    let server = server.bind("127.0.0.1:0").await.unwrap();
+    StarterClient::new(Client::connect(server.local_addr()).await.unwrap()).start().await.unwrap();
+    assert!(kept.lock().unwrap().take().unwrap().is_cancelled());
+}
+
+#[tokio::test]
 async fn a_client_that_is_frozen_does_not_hold_up_a_drain() {
     let (builder, _) = lab();
     let server = builder.configure(|it| it.close_timeout(PATIENCE).peer_timeout(None));

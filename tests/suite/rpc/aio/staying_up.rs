@@ -103,10 +103,7 @@ async fn a_lost_server_has_only_idempotent_calls_repeated() {
     doomed.shutdown_background();
     let [once, again, marked] = calls;
     let lost = once.await.unwrap().unwrap_err();
-    assert!(
-        matches!(lost, Error::PeerLost { outcome: Outcome::MayHaveRun, .. } | Error::Abandoned),
-        "{lost}"
-    );
+    assert!(matches!(lost, Error::PeerLost { outcome: Outcome::MayHaveRun, .. }), "{lost}");
     assert!(again.await.unwrap().is_ok() && marked.await.unwrap().is_ok());
     assert_eq!(new.started.load(SeqCst), 2);
 }
