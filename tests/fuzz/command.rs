@@ -8,10 +8,12 @@ mod command {
     pub mod address;
     pub mod hostile;
     pub mod input;
+    pub mod json;
     pub mod protocol;
     pub mod spin;
     pub mod values;
     pub mod run {
+        pub mod hosts;
         pub mod pmi;
     }
     pub mod serve {

@@ -87,6 +87,22 @@ pub fn connect_failure(outcome: amcell::Result<Peer>) -> Cause {
     }
 }
 
+/// The result of `body`, unless anything on this thread has panicked meanwhile. The library catches a handler's
+/// panic, so only the hook sees all of them.
+pub fn without_panics<T>(body: impl FnOnce() -> T + std::panic::UnwindSafe) -> Option<T> {
+    thread_local!(static PANICS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    static HOOK: std::sync::Once = std::sync::Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICS.set(PANICS.get() + 1);
+            report(panic)
+        }));
+    });
+    let before = PANICS.get();
+    std::panic::catch_unwind(body).ok().filter(|_| PANICS.get() == before)
+}
+
 /// Polls for `time`.
 pub fn idle(endpoint: &mut Endpoint, time: Duration) {
     endpoint.poll_for(time).unwrap();

@@ -9,9 +9,10 @@ use amcell::sim::{Faults, Network};
 use amcell::{Endpoint, RequestId};
 
 use crate::protocol::{self, MAX_BYTES, Side, SideRequest, Tally};
+use crate::run::hosts::Hosts;
 use crate::run::pmi;
 use crate::serve::{handlers, waiting::ChosenWaiting};
-use crate::{address, input, values};
+use crate::{address, input, json, values};
 
 /// The limit for a dump's repeats, which is low so that a run stays short.
 const MAX_DUMP_BYTES: usize = 4096;
@@ -19,7 +20,7 @@ const MAX_DUMP_BYTES: usize = 4096;
 /// The first byte chooses a parser, and the rest is its input.
 pub fn play(bytes: &[u8]) {
     let Some((choice, bytes)) = bytes.split_first() else { return };
-    match choice % 8 {
+    match choice % 12 {
         0 => decode(bytes),
         1 => decode(spell(bytes, &DUMP_WORDS).as_bytes()),
         2 => dump_and_decode(bytes),
@@ -27,6 +28,10 @@ pub fn play(bytes: &[u8]) {
         4 => arguments(&spell(bytes, &ARGUMENT_WORDS)),
         5 => launch(spell(bytes, &PMI_WORDS).as_bytes()),
         6 => launch(bytes),
+        7 => hosts(&String::from_utf8_lossy(bytes)),
+        8 => hosts(&spell(bytes, &HOST_WORDS)),
+        9 => call(&spell(bytes, &JSON_WORDS)),
+        10 => print(bytes),
         _ => serve(bytes),
     }
 }
@@ -45,6 +50,15 @@ const ARGUMENT_WORDS: [&str; 20] = [
 const PMI_WORDS: [&str; 12] = [
     "\ncmd=init", "\ncmd=put", "\ncmd=get", "\ncmd=barrier_in", "\ncmd=get_maxes", "\ncmd=abort",
     "\ncmd=finalize", " key=a", " key=amcell-bystander", " value=", " cmd=get", "=",
+];
+#[rustfmt::skip]
+const HOST_WORDS: [&str; 14] = [
+    "a", "me@b.c", ":", " ", "\n", "\r\n", ",", "#", "slots", "max-slots", "=", "0", "4294967295", "-",
+];
+#[rustfmt::skip]
+const JSON_WORDS: [&str; 16] = [
+    "{", "}", "[", "]", ",", ":", "\"a\"", "\"b\"", "\"7\"", "1", "-1e999", "null", "\n", "a: u8", " = 1",
+    "b: Option<",
 ];
 
 /// Text in which most bytes stand for one of a parser's `words`, and the others for themselves.
@@ -93,6 +107,31 @@ fn arguments(text: &str) {
     let _ = values::circuits(text);
     let host = address::host_and_port(text).map_or("", |(host, _)| host);
     assert!(text.contains(host) || host == "127.0.0.1");
+}
+
+fn hosts(text: &str) {
+    for hosts in [Hosts::of_text(text), Hosts::of_list(text)].into_iter().flatten() {
+        assert!(hosts.0.iter().all(|(name, slots)| !name.starts_with('-') && *slots > 0));
+        assert_eq!(hosts.deal(1000).slots(), 1000);
+    }
+}
+
+/// The first line is what the user has typed, and the others are the arguments that the server declares.
+fn call(text: &str) {
+    let mut lines = text.lines();
+    let given = json::parse(lines.next().unwrap_or_default()).ok();
+    let declared = Vec::from_iter(lines.map(String::from));
+    if let Ok(mut arguments) = json::arguments(given, Some(&declared)) {
+        json::unquote_keys(&mut arguments);
+        assert!(arguments.as_array().is_none_or(|all| all.len() <= 2 * declared.len()));
+    }
+}
+
+/// Any result is printed as one line.
+fn print(mut bytes: &[u8]) {
+    if let Ok(value) = rmpv::decode::read_value_with_max_depth(&mut bytes, 256) {
+        assert!(!json::print(value).unwrap().contains('\n'));
+    }
 }
 
 /// A job of one rank, whose barriers never wait. Each line is answered until one fails the job.

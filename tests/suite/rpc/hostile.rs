@@ -1,7 +1,7 @@
 //! A connected peer that sends any RPC message, to an endpoint that both serves and makes calls.
 //!
-//! The seeded test and the fuzzer in `tests/fuzz` both run [`play`]. Async clients and servers read
-//! their messages with the same code, but for uploads, which `aio/streams.rs` abuses.
+//! The seeded test and the fuzzer in `tests/fuzz` both run [`play`]. `aio/hostile.rs` does the same for
+//! async clients and servers.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -150,7 +150,9 @@ impl Script<'_> {
 
     fn metadata(&mut self) -> Vec<u8> {
         let mut bytes = vec![2];
-        for text in [&b"traceparent"[..], &self.damaged(TRACE), b"key", b"value"] {
+        for text in
+            [&b"traceparent"[..], &self.damaged(TRACE), b"tracestate", &self.damaged(b"a=1,b=2")]
+        {
             bytes.extend((text.len() as u16).to_be_bytes());
             bytes.extend(text);
         }
@@ -159,7 +161,9 @@ impl Script<'_> {
 }
 
 fn message(number: u32, word: u32, rest: &[u8]) -> Vec<u8> {
-    [&number.to_be_bytes(), &word.to_be_bytes(), rest].concat()
+    // A plain call or result has no second word before its value.
+    let word = if word == 0 && rest.len() > 4 { &[][..] } else { &word.to_be_bytes() };
+    [&number.to_be_bytes(), word, rest].concat()
 }
 
 /// What the hostile peer has been sent.
@@ -375,16 +379,12 @@ pub fn play(script: &[u8]) -> (u32, usize) {
 
 #[test]
 fn no_script_breaks_a_client_or_a_server() {
-    // The library catches a handler's panic, so only the hook sees all of them.
-    thread_local!(static PANICS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| (PANICS.set(PANICS.get() + 1), report(panic)).1));
     let (seeds, mut codes, mut valid) = (crate::rig::seeds(0..1000), 0, 0);
     for seed in seeds.clone() {
         let mut script = vec![0; 400];
         fastrand::Rng::with_seed(seed).fill(&mut script);
-        let outcome = std::panic::catch_unwind(|| play(&script)).unwrap_or_default();
-        assert_eq!(PANICS.get(), 0, "script seed {seed}");
+        let outcome = crate::rig::without_panics(|| play(&script));
+        let outcome = outcome.unwrap_or_else(|| panic!("script seed {seed}"));
         (codes, valid) = (codes | outcome.0, valid + outcome.1);
     }
     // The scripts get as far as results, items, refusals, timeouts and cancellations.

@@ -3,6 +3,8 @@
 mod around;
 mod balance;
 mod calls;
+#[cfg(all(feature = "msgpack", feature = "tracing"))]
+mod hostile;
 mod inside;
 mod load;
 mod outcomes;
