@@ -21,7 +21,8 @@ impl Locator {
     /// # Errors
     /// If the system cannot say which file it is.
     pub fn of(file: &File) -> io::Result<Self> {
-        let (process, descriptor) = (std::process::id().into(), file.as_raw_fd() as u64);
+        let process = std::process::id().into();
+        let descriptor = file.as_raw_fd() as u64;
         Ok(Self { process, descriptor, inode: file.metadata()?.ino() })
     }
 

@@ -83,7 +83,8 @@ impl Mapping {
     /// then 0 in every process.
     pub fn give_back(&self, words: Range<usize>) {
         let words = &self.words()[words];
-        let (start, bytes) = (words.as_ptr().cast_mut(), size_of_val(words));
+        let start = words.as_ptr().cast_mut();
+        let bytes = size_of_val(words);
         if (start.addr() | bytes).is_multiple_of(rustix::param::page_size()) {
             // SAFETY: the pages stay mapped, and atomics may change under a shared reference.
             let _ = unsafe { rustix::mm::madvise(start.cast(), bytes, Advice::LinuxRemove) };

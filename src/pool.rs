@@ -143,8 +143,10 @@ impl Pool {
     }
 
     fn keep(&self, mut buffer: Vec<u8>) {
-        let (bytes, mut spares) = (buffer.capacity(), lock(&self.0.spares));
-        let (class, visits) = (class_of(bytes), spares.visits);
+        let bytes = buffer.capacity();
+        let mut spares = lock(&self.0.spares);
+        let class = class_of(bytes);
+        let visits = spares.visits;
         // Smaller ones make way. Otherwise those that a message outgrows for want of a large one
         // would fill the pool, and keep that out for good.
         while spares.bytes >= bytes.saturating_mul(LARGE_BUFFERS).max(USUAL_BYTES) {

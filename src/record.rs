@@ -67,7 +67,8 @@ impl<'a> SharedBytes<'a> {
     #[inline]
     pub fn split_at(self, middle: usize) -> (Self, Self) {
         assert!(middle <= self.length);
-        let (start, length) = (self.start.wrapping_add(middle), self.length - middle);
+        let start = self.start.wrapping_add(middle);
+        let length = self.length - middle;
         (Self { length: middle, ..self }, Self { start, length, ..self })
     }
 

@@ -26,7 +26,8 @@ const FAULTS: [libc::c_int; 7] = [
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     // A thread starts with its parent's mask, so blocking here leaves no moment in which it is
     // open.
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut blocked = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initializes `blocked` before it is read, and `before` is only written.
     let error = unsafe {
         libc::sigfillset(blocked.as_mut_ptr());

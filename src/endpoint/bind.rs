@@ -170,21 +170,22 @@ impl Builder {
             outlasts_stops: self.outlasts_stops && self.peer_timeout.is_none(),
             has_fast_path: self.has_fast_path,
         };
-        let (source, clock, pool) = (Arc::clone(&host), host.clock(), Pool::default());
+        let source = Arc::clone(&host);
+        let clock = host.clock();
+        let pool = Pool::default();
         let protocol = Protocol::new(config, Box::new(move || source.random()))
             .ok_or_else(|| io::Error::other("the system gives no random numbers"))?;
         let engine = Engine::new(protocol, transport, clock.clone());
-        let (waker, stops) = (engine.waker(), Arc::clone(&engine.stops));
+        let waker = engine.waker();
+        let stops = Arc::clone(&engine.stops);
         let engine = SharedEngine::new(engine, pool.clone(), host)?;
         logging::flush();
 
         let spent = self.spend();
         let Self { max_message_bytes, post_queue_cells, close_timeout, .. } = spent;
         let idler = Idler::new(spent.waiting, &clock);
-        let (peers, answers) = (
-            Peers::new(pool.clone(), spent.max_peers + spent.extra_peers, window_cells[0]),
-            Answers::new(pool.clone()),
-        );
+        let peers = Peers::new(pool.clone(), spent.max_peers + spent.extra_peers, window_cells[0]);
+        let answers = Answers::new(pool.clone());
         let admitter =
             spent.clients.map(|clients| Admitter { watch: clients.watch(waker.clone()), clients });
         let replies = ReplyBudget::new(spent.reply_budget_bytes, waker.clone());

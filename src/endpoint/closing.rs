@@ -135,7 +135,8 @@ impl Closing {
 
     /// The peers of the connections on which no channel is worth waiting for.
     fn find_stalled(&mut self, endpoint: &mut Endpoint, hurry: Hurry, now: Nanos) -> Vec<Peer> {
-        let (mut engine, mut awaited) = (endpoint.engine.lock(), HashSet::new());
+        let mut engine = endpoint.engine.lock();
+        let mut awaited = HashSet::new();
         engine.read_clock();
         engine.transmit();
         for Progress { peer, cells, since } in &mut self.left {

@@ -80,8 +80,9 @@ impl Endpoint {
         self.wait_open(peer)?;
         let peers = &mut self.dispatcher.context.peers;
         let state = peers.get(peer).ok_or_else(|| peers.gone(peer))?;
-        let (connection, address, limit) =
-            (state.connection, state.address, state.max_message_bytes);
+        let connection = state.connection;
+        let address = state.address;
+        let limit = state.max_message_bytes;
         let is_encrypted = state.is_encrypted;
         let uses_shared_memory = state.uses_shared_memory;
         let engine = &mut *self.engine.lock();

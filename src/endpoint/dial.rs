@@ -109,7 +109,8 @@ impl Context {
         }
         let addresses = resolve(address)?;
         let engine = &mut *self.dialer.engine.lock();
-        let (mut routes, mut obstacle) = (Vec::new(), None);
+        let mut routes = Vec::new();
+        let mut obstacle = None;
         for address in addresses {
             match engine.transport.route_to(address) {
                 Ok(route) if routes.len() < MAX_CHOICES && !routes.contains(&route) => {
@@ -122,7 +123,8 @@ impl Context {
         if let Some(error) = obstacle.filter(|_| routes.is_empty()) {
             return Err(error.into());
         }
-        let (address, now) = (routes[0].remote, engine.read_clock());
+        let address = routes[0].remote;
+        let now = engine.read_clock();
         let is_self =
             routes.iter().any(|route| is_own(engine.transport.local_addr(), route.remote));
         let callee = Callee { routes, is_self, identity: server, key: key.map(Key::into) };

@@ -327,7 +327,8 @@ impl Peers {
         self.requests_settled += requests as u64;
         debug_assert!(self.requests_settled <= self.requests_handed_over);
         if state.wants_room && requests > 0 {
-            (state.wants_room, self.has_new_room) = (false, true);
+            state.wants_room = false;
+            self.has_new_room = true;
         }
         Confirmation { requests, are_all, are_short, are_sound }
     }
@@ -336,7 +337,8 @@ impl Peers {
     #[inline(always)]
     pub fn set_backlog(&mut self, peer: Peer, backlog: Backlog) {
         if let Some(state) = self.get_mut(peer) {
-            (state.backlog, state.window) = (backlog.unconfirmed, backlog.window);
+            state.backlog = backlog.unconfirmed;
+            state.window = backlog.window;
         }
     }
 }

@@ -68,7 +68,8 @@ impl UnreadReturns {
 
     pub fn push(&mut self, returned: Returned) {
         self.handlers.insert(returned.handler);
-        (self.count, self.bytes) = (self.count + 1, self.bytes + returned.memory());
+        self.count += 1;
+        self.bytes += returned.memory();
         let unread = self.by_peer.entry(returned.peer).or_default();
         unread.bytes += returned.memory();
         unread.requests.push((self.count, returned));
@@ -195,7 +196,8 @@ impl Returned {
         failure: Failure,
         outcome: Outcome,
     ) -> Self {
-        let (handler, name) = (id.number(), id.name());
+        let handler = id.number();
+        let name = id.name();
         Self { peer, handler, name, bytes, failure, outcome, reason: None, is_from_layer: true }
     }
 

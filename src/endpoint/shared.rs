@@ -223,7 +223,8 @@ impl EndpointGuard<'_> {
         let _lead = Lead(&inner.has_leader);
         loop {
             let handled = arrivals(self);
-            let (mut is_done, mut has_polled) = (false, false);
+            let mut is_done = false;
+            let mut has_polled = false;
             self.has_news = true;
             self.drive(deadline, |endpoint, _| {
                 // With no poll between them, a stream of senders would keep all answers out.

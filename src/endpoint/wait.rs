@@ -226,7 +226,9 @@ impl Wait<'_> {
         id: RequestId<A>,
         args: A::Value<'_>,
     ) -> Result<()> {
-        let (endpoint, deadline, bytes) = (self.endpoint, self.deadline, A::as_bytes(&args));
+        let endpoint = self.endpoint;
+        let deadline = self.deadline;
+        let bytes = A::as_bytes(&args);
         endpoint.stage_when_room(peer, id, bytes, deadline)?;
         match endpoint.wait_sent_until(peer, deadline) {
             Err(Error::TimedOut) => Ok(()),

@@ -51,7 +51,9 @@ pub(super) fn install(builder: &mut Builder) -> State<Layer> {
         request.confirm_later();
     });
     builder.on_request_owned(PIECE, move |mut request, message| {
-        let (peer, header, length) = (request.peer(), Header::of(&message), message.len());
+        let peer = request.peer();
+        let header = Header::of(&message);
+        let length = message.len();
         _ = request
             .with_state(key, |layer, cx| layer.on_collective(peer, cx, header, Some(message)));
         if length <= MAX_DEFERRED_BYTES {

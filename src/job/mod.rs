@@ -115,7 +115,8 @@ impl Job {
     ) -> Result<Vec<R>> {
         let bind = |&host: &u16| {
             let mut builder = Endpoint::builder();
-            let (installed, key) = (install(&mut builder), layer::install(&mut builder));
+            let installed = install(&mut builder);
+            let key = layer::install(&mut builder);
             builder.allow_more_peers(2 * hosts.len() as u32);
             let address = SocketAddr::from((Ipv4Addr::from(0x0A00_0001 + u32::from(host)), 0));
             Ok((builder.bind_simulated(network, address)?, key, installed))
@@ -141,10 +142,8 @@ impl Job {
                 })
             },
         ));
-        let (joined, body) = (
-            joining.into_iter().map(|task| task.join()).collect::<Result<Vec<_>>>()?,
-            Arc::new(body),
-        );
+        let joined = joining.into_iter().map(|task| task.join()).collect::<Result<Vec<_>>>()?;
+        let body = Arc::new(body);
         let running = Vec::from_iter(joined.into_iter().map(|(endpoint, job, installed)| {
             let body = Arc::clone(&body);
             network.spawn(move || body(endpoint, job, installed))

@@ -79,7 +79,8 @@ pub(super) struct Roster {
 
 impl Roster {
     pub fn start(&mut self, rank: usize, size: usize, look_up: LookUp) {
-        (self.rank, self.look_up) = (rank, Some(look_up));
+        self.rank = rank;
+        self.look_up = Some(look_up);
         self.contacts = (0..size).map(|_| OnceCell::new()).collect();
         self.message_bytes = crate::cell::PAYLOAD_BYTES;
     }
@@ -117,7 +118,8 @@ impl Roster {
 
     #[cold]
     fn call(&self, context: &Context, rank: usize) -> Result<Peer> {
-        let (addresses, ranks) = (self.addresses(rank)?, [self.rank as u32, rank as u32]);
+        let addresses = self.addresses(rank)?;
+        let ranks = [self.rank as u32, rank as u32];
         let peer = context.start_connect_with_greeting(&addresses[..], None, INTRODUCE, ranks)?;
         self.introduce(rank, peer);
         Ok(peer)

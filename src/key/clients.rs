@@ -71,7 +71,8 @@ impl Clients {
     /// # Errors
     /// If the file cannot be read, or has a bad line. The message names the file and the line.
     pub fn load(path: impl AsRef<Path>) -> io::Result<Self> {
-        let (path, clients) = (path.as_ref(), Self::new());
+        let path = path.as_ref();
+        let clients = Self::new();
         clients.reload(path).map(|()| clients)
     }
 
@@ -193,7 +194,8 @@ pub struct ParseClientsError {
 
 impl fmt::Debug for Clients {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (listed, has_callback) = (lock(&self.0.keys).len(), self.0.callback.is_some());
+        let listed = lock(&self.0.keys).len();
+        let has_callback = self.0.callback.is_some();
         f.debug_struct("Clients")
             .field("listed", &listed)
             .field("has_callback", &has_callback)

@@ -12,7 +12,8 @@ use crate::wire::{FRAMED, Status};
 impl Protocol {
     /// Opens another channel on the connection of `peer`, which has opened.
     pub fn open_channel(&mut self, now: Nanos, peer: Peer) -> Result<Peer, Cause> {
-        let (first, has_room) = (self.table[peer.index()].first, self.has_room());
+        let first = self.table[peer.index()].first;
+        let has_room = self.has_room();
         let owner = self.table.channel_mut(first);
         let (format, _) = (owner.connection.terms())
             .filter(|_| !owner.channel.is_closing())
@@ -39,7 +40,8 @@ impl Protocol {
         let slot =
             self.table.insert_further(first, |peer| Channel::new(now, peer, number, &self.config));
         let entry = &mut self.table[slot];
-        (entry.is_known, entry.must_announce) = (true, true);
+        entry.is_known = true;
+        entry.must_announce = true;
         let is_closing = self.table[first].channel.is_closing();
         let mut channel = self.mark_dirty(slot);
         channel.connection.directory().add(number, slot);

@@ -298,7 +298,8 @@ impl Protocol {
     /// The counters of all channels, past and present.
     pub fn counters(&self) -> Counters {
         let mut total = self.strays;
-        let (mut sum, mut measured) = (Duration::ZERO, 0);
+        let mut sum = Duration::ZERO;
+        let mut measured = 0;
         for counters in self.channels().filter_map(|channel| self.peer_counters(channel.peer())) {
             total.add(&counters);
             sum += counters.round_trip.unwrap_or_default();

@@ -67,7 +67,8 @@ impl Table {
     /// Adds `connection`, with the first channel that `make` builds around a new handle. Returns
     /// their slot.
     pub fn insert(&mut self, connection: Connection, make: impl FnOnce(Peer) -> Channel) -> usize {
-        let (entry, remote) = (self.new_entry(None, make), connection.route().remote);
+        let entry = self.new_entry(None, make);
+        let remote = connection.route().remote;
         let slot = entry.first;
         self.by_id.insert(connection.local_offer().id, slot);
         let connection = ConnectionEntry { connection, addresses: Vec::new(), remote_id: None };
@@ -242,13 +243,15 @@ impl Table {
     }
 
     pub fn assert_invariants(&self, slot: usize) {
-        let (channel, connection) = (&self[slot].channel, self.connection(slot));
+        let channel = &self[slot].channel;
+        let connection = self.connection(slot);
         channel.assert_invariants();
         debug_assert!(
             !channel.is_first() || channel.ended().is_some() == connection.ended().is_some()
         );
         if let Some(path) = connection.path() {
-            let (own, all) = (channel.in_flight(), path.pipe.in_flight());
+            let own = channel.in_flight();
+            let all = path.pipe.in_flight();
             let is_alone = channel.is_first() && !connection.has_live_channels();
             debug_assert!(own == all || own < all && !is_alone, "{own} of {all} in flight");
         }

@@ -95,7 +95,8 @@ impl Protocol {
     #[inline(never)]
     fn pass_to_further(&mut self, slot: usize) {
         let first = self.table.channel_mut(slot);
-        let (end, is_closing) = (first.connection.ended(), first.channel.is_closing());
+        let end = first.connection.ended();
+        let is_closing = first.channel.is_closing();
         let Some(directory) = &mut first.connection.directory else { return };
         if end.is_some() || is_closing && !std::mem::replace(&mut directory.is_closing, true) {
             for slot in directory.live_slots() {
@@ -120,7 +121,8 @@ fn send_cells(
     active_peers: &ActivePeers,
     budget: &mut Budget,
 ) -> Nanos {
-    let (now, mut channel) = (outlet.now, table.channel_mut(slot));
+    let now = outlet.now;
+    let mut channel = table.channel_mut(slot);
     channel.apply_deferred();
     if !channel.connection.is_open() {
         return NEVER;

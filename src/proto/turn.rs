@@ -110,7 +110,8 @@ impl Protocol {
     /// further channel is announced only after its connection.
     #[cold]
     fn has_predecessor(&self, slot: usize) -> bool {
-        let (successor, first) = (&self.table[slot].channel, self.table[slot].first);
+        let successor = &self.table[slot].channel;
+        let first = self.table[slot].first;
         if slot != first {
             return self.table[first].must_announce;
         }
@@ -124,15 +125,18 @@ impl Protocol {
     #[inline]
     pub fn take_turn(&mut self) -> Option<Turn> {
         let slot = self.ready.pop()?;
-        let (is_over, entry) = (self.is_over(slot), &mut self.table[slot]);
+        let is_over = self.is_over(slot);
+        let entry = &mut self.table[slot];
         entry.is_in_turn = true;
         let peer = entry.channel.peer();
         if let Some(cause) = entry.channel.ended().filter(|_| is_over && !entry.must_announce) {
             return Some(Turn::End(peer, cause));
         }
-        let (reply_room, inboxes) = (entry.channel.reply_room(), entry.channel.lend_inboxes());
+        let reply_room = entry.channel.reply_room();
+        let inboxes = entry.channel.lend_inboxes();
         let (first_request, arrivals) = entry.channel.lend_arrivals();
-        let (is_new, has_moved) = (take(&mut entry.must_announce), take(&mut entry.has_moved));
+        let is_new = take(&mut entry.must_announce);
+        let has_moved = take(&mut entry.has_moved);
         let has_ended = entry.channel.ended().is_some();
         Some(Turn::Input(TurnInput {
             peer,
@@ -150,7 +154,8 @@ impl Protocol {
 
     #[cold]
     fn announce(&mut self, slot: usize) -> Opened {
-        let (connection, first) = (self.table.connection(slot), self.table[slot].first);
+        let connection = self.table.connection(slot);
+        let first = self.table[slot].first;
         let theirs =
             connection.remote_offer().expect("only a connection that has opened is announced");
         let opened = Opened {

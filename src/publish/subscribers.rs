@@ -56,7 +56,8 @@ impl Subscribers {
             // This fails, with the limit.
             return context.enqueue(first, self.id, [bytes]);
         }
-        let (message, mut failed) = (Message::new(key, bytes), Vec::new());
+        let message = Message::new(key, bytes);
+        let mut failed = Vec::new();
         for subscriber in &mut self.all {
             let was_waiting = subscriber.is_waiting();
             if subscriber.behind_bytes(context) > self.max_behind_bytes {

@@ -28,7 +28,8 @@ impl Metadata {
 
     /// Sets the value of `key`, in place of any that it had.
     pub fn insert(&mut self, key: impl Into<String>, value: impl Into<String>) {
-        let (key, value) = (key.into(), value.into());
+        let key = key.into();
+        let value = value.into();
         match self.0.iter_mut().find(|(known, _)| *known == key) {
             Some((_, old)) => *old = value,
             None => self.0.push((key, value)),
@@ -80,7 +81,8 @@ impl Metadata {
     pub(super) fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (&count, mut rest) =
             bytes.split_first().filter(|it| usize::from(*it.0) <= MAX_PAIRS)?;
-        let (mut metadata, mut room) = (Self::new(), MAX_BYTES);
+        let mut metadata = Self::new();
+        let mut room = MAX_BYTES;
         let mut text = || {
             let length = u16::from_be_bytes(rest.split_off(..2)?.try_into().ok()?).into();
             room = room.checked_sub(length)?;

@@ -46,7 +46,8 @@ pub(super) fn header(call: u32, word: u32) -> [u8; HEADER_BYTES] {
 pub(super) fn split(message: &[u8]) -> Option<(u32, u32, &[u8])> {
     let (header, value) = message.split_first_chunk()?;
     let header = u64::from_be_bytes(*header);
-    let (number, word) = ((header >> 32) as u32, header as u32);
+    let number = (header >> 32) as u32;
+    let word = header as u32;
     if word & IS_CHECK != 0 {
         return Some((number, 0, &message[NUMBER_BYTES..]));
     }

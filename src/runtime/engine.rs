@@ -188,7 +188,8 @@ impl Engine {
         mut last: Option<Read>,
         mut short_cut: Option<&mut ShortCut<'_>>,
     ) -> io::Result<bool> {
-        let (mut reads, mut cells) = (0, 0);
+        let mut reads = 0;
+        let mut cells = 0;
         loop {
             let Some(read) = last else {
                 self.reads_in_a_row = 0;
@@ -200,7 +201,8 @@ impl Engine {
                 self.protocol.send_response(response, &mut *self.transport);
             }
             self.reads_in_a_row = self.reads_in_a_row.saturating_add(1);
-            (reads, cells) = (reads + 1, cells + read.cells);
+            reads += 1;
+            cells += read.cells;
             // After a pause, handlers run at once, and not after a further read that finds nothing.
             let has_lone = short_cut.as_ref().is_some_and(|it| it.lone.is_some());
             if has_lone || self.reads_in_a_row == 1 && self.protocol.turns() > 0 {

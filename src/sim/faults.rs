@@ -186,7 +186,8 @@ impl FaultInjector {
             nanos.map(|nanos| nanos.min(Nanos::MAX as u128 / 4) as Nanos)
         };
         let busy_until = self.busy_until.entry(to).or_default();
-        let (wait, own) = (busy_until.saturating_sub(now), time(bytes + HEADER_BYTES)?);
+        let wait = busy_until.saturating_sub(now);
+        let own = time(bytes + HEADER_BYTES)?;
         // An idle link takes any packet, however small its queue is.
         (wait == 0 || wait + own <= time(queue_bytes)?).then(|| {
             *busy_until = now + wait + own;

@@ -135,7 +135,8 @@ impl Network {
         drop(world);
         let task =
             Task { simulation: Arc::clone(&self.simulation), index, outcome: Arc::default() };
-        let (simulation, outcome) = (Arc::clone(&self.simulation), Arc::clone(&task.outcome));
+        let simulation = Arc::clone(&self.simulation);
+        let outcome = Arc::clone(&task.outcome);
         let thread = std::thread::spawn(move || {
             TASK.set(index);
             drop(simulation.await_baton(simulation.world(), index));

@@ -68,7 +68,8 @@ impl DatagramSink for SimSocket {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
         let mut world = self.simulation.world();
         self.port(&mut world).ok_or(Fault::Dropped)?;
-        let (from, to) = (world.nat.public(self.address), route.remote);
+        let from = world.nat.public(self.address);
+        let to = route.remote;
         for datagram in cells.chunks(per_datagram) {
             let bytes = bytemuck::cast_slice(datagram);
             if world.passes(from, to, bytes) {

@@ -103,7 +103,8 @@ impl World {
     pub fn passes(&mut self, from: SocketAddr, to: SocketAddr, datagram: &[u8]) -> bool {
         let Some(passes) = &mut self.filter else { return true };
         catch_unwind(AssertUnwindSafe(|| passes(from, to, datagram))).unwrap_or_else(|panic| {
-            (self.filter, self.filter_panic) = (None, Some(panic));
+            self.filter = None;
+            self.filter_panic = Some(panic);
             true
         })
     }
@@ -224,7 +225,9 @@ impl Simulation {
     /// Hands over to the next task that can run, moving the clock on until there is one.
     pub fn pass_baton<'a>(&'a self, mut world: MutexGuard<'a, World>) -> MutexGuard<'a, World> {
         loop {
-            let (now, count, last) = (self.now(), world.tasks.len(), world.running);
+            let now = self.now();
+            let count = world.tasks.len();
+            let last = world.running;
             world.deliver_until(now);
             world.is_over |= now >= TIME_LIMIT;
             let mut others_first = (1..=count).map(|step| (last + step) % count);

@@ -83,7 +83,8 @@ impl Shape<'_> {
                 (INDEXED, 0, left)
             }
         };
-        (header.selection, header.count) = (selection, count as u32);
+        header.selection = selection;
+        header.count = count as u32;
         header.index += offset as u64;
     }
 }
@@ -132,7 +133,8 @@ impl Memory {
             .ok()
             .filter(|it| it.has_mapped && it.unpolled < POLL_AFTER)?;
         let segment = shared.segment(shared.check(access.at, 1).ok()?, access.at)?;
-        let (index, operand) = (access.at.index(), bytemuck::cast_slice(access.values));
+        let index = access.at.index();
+        let operand = bytemuck::cast_slice(access.values);
         let old = match access.action {
             Action::Get => segment.words()[index].load(SeqCst).to_ne_bytes(),
             action => segment
@@ -149,11 +151,13 @@ impl Memory {
         endpoint: &mut Endpoint,
         mut access: Access<'_, T>,
     ) -> Result<()> {
-        let (rank, count, size) = (access.at.rank(), access.shape.count(), size_of::<T>());
+        let rank = access.at.rank();
+        let count = access.shape.count();
+        let size = size_of::<T>();
         let shared = endpoint.state_mut(self.key)?;
         let part = shared.check(access.at, access.shape.extent())?;
-        let (type_tag, is_direct) =
-            (part.type_tag, access.may_be_direct() && shared.segment(part, access.at).is_some());
+        let type_tag = part.type_tag;
+        let is_direct = access.may_be_direct() && shared.segment(part, access.at).is_some();
         let is_local = shared.job.is_some_and(|job| job.rank() == rank);
         let mut message = std::mem::take(&mut shared.message);
         let peer = match shared.targets.get(rank) {
@@ -177,9 +181,11 @@ impl Memory {
         let operands = access.values.len() / count.max(1);
         let mut done = 0;
         while done < count {
-            let (action, index) = (access.action as u8, access.at.index() as u64);
-            let (number, wants_reply, region) =
-                (access.number, wants_reply.into(), access.at.region());
+            let action = access.action as u8;
+            let index = access.at.index() as u64;
+            let number = access.number;
+            let wants_reply = wants_reply.into();
+            let region = access.at.region();
             let mut header = AccessHeader {
                 action,
                 number,
@@ -202,7 +208,8 @@ impl Memory {
                 message.extend_from_slice(std::mem::take(&mut values));
             }
             if let Some(peer) = peer {
-                let (message, wants_reply) = ([&message, values], header.wants_reply == 1);
+                let message = [&message, values];
+                let wants_reply = header.wants_reply == 1;
                 self.send(endpoint, rank, peer, message, wants_reply, access.destination)?;
             } else {
                 let neighbour = Some(rank).filter(|_| !is_local);
@@ -344,7 +351,8 @@ impl Memory {
     pub(super) fn ping(self, endpoint: &mut Endpoint, rank: usize) -> Result<()> {
         let target = endpoint[self.key].targets.get(rank);
         let Some(target) = target.filter(|it| it.unfenced_since.is_some()) else { return Ok(()) };
-        let (plain, peer) = (Self { counter: PLAIN, ..self }, target.peer);
+        let plain = Self { counter: PLAIN, ..self };
+        let peer = target.peer;
         // Sending may poll, so a barrier must still find the accesses unfenced until it has returned.
         let sent =
             plain.send(endpoint, rank, peer, [bytes_of(&PING), &[]], true, Destination::Nowhere);

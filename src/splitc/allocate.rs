@@ -72,7 +72,8 @@ impl Memory {
         endpoint: &mut Endpoint,
         length: usize,
     ) -> Result<Replicated<T>> {
-        let (job, values) = (self.job(endpoint)?, bytemuck::try_zeroed_vec(length).ok());
+        let job = self.job(endpoint)?;
+        let values = bytemuck::try_zeroed_vec(length).ok();
         let ours = Replicate {
             terms: [length as u64, type_tag::<T>().into()],
             has_memory: values.is_some().into(),
@@ -99,8 +100,10 @@ impl Memory {
             Layout::Blocked => length.div_ceil(job.size()),
             Layout::BlockCyclic(block) => block.min(length),
         };
-        let (block, ranks) = (block.max(1), job.size());
-        let (blocks, rest) = (length / block, length % block);
+        let block = block.max(1);
+        let ranks = job.size();
+        let blocks = length / block;
+        let rest = length % block;
         let whole = blocks / ranks + usize::from(job.rank() < blocks % ranks);
         let own = whole * block + if job.rank() == blocks % ranks { rest } else { 0 };
         Ok(Spread {

@@ -209,7 +209,8 @@ impl Heap {
             return Ok(());
         }
         let part = self.parts.get_mut(&header.region).ok_or(AccessRefusal::Freed)?;
-        let (size, count) = (part.element_bytes, header.count as usize);
+        let size = part.element_bytes;
+        let count = header.count as usize;
         let (selection, values) = Selection::read(header, body).ok_or(AccessRefusal::OutOfRange)?;
         let operands = match action {
             Action::Get => 0,
@@ -232,8 +233,8 @@ impl Heap {
             return Err(AccessRefusal::OutOfRange);
         }
 
-        let (mut values, fetches) =
-            (values, !matches!(action, Action::Put | Action::Store | Action::Add));
+        let mut values = values;
+        let fetches = !matches!(action, Action::Put | Action::Store | Action::Add);
         let mut next_operand = |elements: usize| {
             values.split_off(..operands * elements * size).expect("they were counted")
         };
@@ -285,12 +286,14 @@ impl<'a> Selection<'a> {
     /// The selection, and the values after it.
     #[inline]
     fn read(header: &AccessHeader, body: &'a [u8]) -> Option<(Self, &'a [u8])> {
-        let (start, count) = (usize::try_from(header.index).ok()?, header.count as usize);
+        let start = usize::try_from(header.index).ok()?;
+        let count = header.count as usize;
         match header.selection {
             CONTIGUOUS => Some((Self::Contiguous { start, count }, body)),
             STRIDED => {
                 let (words, values) = body.split_at_checked(16)?;
-                let (block, step) = (word(&words[..8]), word(&words[8..]));
+                let block = word(&words[..8]);
+                let step = word(&words[8..]);
                 (count.checked_rem(block)? == 0)
                     .then(|| (Self::Strided { start, blocks: count / block, block, step }, values))
             }

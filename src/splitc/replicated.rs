@@ -22,7 +22,8 @@ pub struct Replicated<T> {
 
 impl<T: Pod> Replicated<T> {
     pub(super) fn new(job: Job, values: Vec<T>) -> Self {
-        let (even, rest) = (values.len() / job.size(), values.len() % job.size());
+        let even = values.len() / job.size();
+        let rest = values.len() % job.size();
         let counts = (0..job.size()).map(|rank| even + usize::from(rank < rest)).collect();
         Self { job, values, counts }
     }
@@ -39,10 +40,11 @@ impl<T: Pod> Replicated<T> {
     /// # Errors
     /// [`Error::InvalidArgument`] unless there is a count for each rank, and they cover the array.
     pub fn set_owners(&mut self, counts: &[usize]) -> Result<()> {
-        let (total, ranks) =
-            (counts.iter().copied().fold(0, usize::saturating_add), self.job.size());
+        let total = counts.iter().copied().fold(0, usize::saturating_add);
+        let ranks = self.job.size();
         if (counts.len(), total) != (ranks, self.len()) {
-            let (given, length) = (counts.len(), self.len());
+            let given = counts.len();
+            let length = self.len();
             return Err(Error::InvalidArgument(format!(
                 "{given} counts that add up to {total} were given for {ranks} ranks and {length} elements"
             )));

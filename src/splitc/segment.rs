@@ -98,7 +98,8 @@ impl Segment {
             return unsafe { start.copy_to(bytes.as_mut_ptr(), bytes.len()) };
         }
         let (head, rest) = bytes.split_at_mut((at.wrapping_neg() % 8).min(bytes.len()));
-        let ((middle, tail), words) = (rest.as_chunks_mut::<8>(), &self.words()[at.div_ceil(8)..]);
+        let (middle, tail) = rest.as_chunks_mut::<8>();
+        let words = &self.words()[at.div_ceil(8)..];
         if !head.is_empty() {
             head.copy_from_slice(
                 &self.words()[at / 8].load(Relaxed).to_ne_bytes()[at % 8..][..head.len()],
@@ -123,7 +124,8 @@ impl Segment {
             return unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) };
         }
         let (head, rest) = bytes.split_at((at.wrapping_neg() % 8).min(bytes.len()));
-        let ((middle, tail), words) = (rest.as_chunks::<8>(), &self.words()[at.div_ceil(8)..]);
+        let (middle, tail) = rest.as_chunks::<8>();
+        let words = &self.words()[at.div_ceil(8)..];
         fence(SeqCst);
         middle
             .iter()

@@ -246,7 +246,8 @@ impl Shared {
     /// messages.
     #[inline]
     pub fn segment<'a, T>(&self, part: &'a Part, pointer: GlobalPtr<T>) -> Option<&'a Segment> {
-        let (own, rank) = (part.segment.as_ref().filter(|_| part.is_writable)?, pointer.rank());
+        let own = part.segment.as_ref().filter(|_| part.is_writable)?;
+        let rank = pointer.rank();
         if self.job?.rank() == rank {
             return Some(own);
         }
@@ -350,7 +351,8 @@ impl Shared {
 
     #[inline]
     fn on_answer(&mut self, peer: Peer, was_awaited: bool, answer: Result<&[u8]>) {
-        let (mut counter, mut destination) = (PLAIN, Destination::Nowhere);
+        let mut counter = PLAIN;
+        let mut destination = Destination::Nowhere;
         if was_awaited
             && let Some(rank) = self.rank_of(peer)
             && let Some(awaited) = self.targets[rank].awaited.pop_front()

@@ -79,7 +79,8 @@ impl Memory {
         #[repr(C)]
         struct AllStoreSync(u8);
 
-        let (quiet, job) = (self.quiet(endpoint), self.job(endpoint)?);
+        let quiet = self.quiet(endpoint);
+        let job = self.job(endpoint)?;
         let met = job.all_reduce(endpoint, &mut [AllStoreSync(0)], |first, _| first);
         let done = quiet.and(met.map_err(Error::from));
         endpoint.state_mut(self.key)?.heap.stored_bytes = 0;
@@ -95,7 +96,8 @@ impl Memory {
         at: GlobalPtr<T>,
         mut condition: impl FnMut(T) -> bool,
     ) -> Result<T> {
-        let (job, mut value) = (self.job(endpoint)?, T::zeroed());
+        let job = self.job(endpoint)?;
+        let mut value = T::zeroed();
         job.wait_until(endpoint, "wait_until", None, |context| {
             let part = context[self.key].check_local(at, 1)?;
             part.read(at.index(), bytemuck::bytes_of_mut(&mut value));

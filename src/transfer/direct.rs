@@ -19,7 +19,8 @@ pub(super) fn read(source: Source, place: &mut [u8]) -> bool {
     let is_shifted = (1..SHIFT as u64).contains(&ahead);
     let mut address = source.address;
     place.chunks_mut(if is_shifted { MAX_SHIFTED_BYTES } else { MAX_BYTES }).all(|part| {
-        let (length, mut tail) = (part.len(), [0; SHIFT]);
+        let length = part.len();
+        let mut tail = [0; SHIFT];
         let shift = if is_shifted { SHIFT.min(length) } else { 0 };
         let is_read =
             read_into(Source { address, ..source }, &mut part[shift..], &mut tail[..shift]);
@@ -45,7 +46,8 @@ fn read_into(source: Source, first: &mut [u8], second: &mut [u8]) -> bool {
         iov_base: bytes.as_mut_ptr().cast(),
         iov_len: bytes.len(),
     };
-    let (length, mut ticket) = (first.len() + second.len(), [0; 8]);
+    let length = first.len() + second.len();
+    let mut ticket = [0; 8];
     let from = [theirs(source.address, length), theirs(source.ticket_address, ticket.len())];
     let to = [ours(first), ours(second), ours(&mut ticket)];
     // SAFETY: the kernel writes only to the slices in `to`, and checks the other addresses.
@@ -67,7 +69,8 @@ mod tests {
 
     #[test]
     fn bytes_are_read_only_while_they_are_on_offer() {
-        let (bytes, mut place) = (vec![7; 10_000], vec![0; 10_000]);
+        let bytes = vec![7; 10_000];
+        let mut place = vec![0; 10_000];
         // SAFETY: it is dropped below.
         let lease = unsafe { Lease::readable(&bytes) };
         let memory = lease.memory();

@@ -81,7 +81,8 @@ impl<L: Label, B> Message<L, B> {
     /// The pattern of this `shape` that takes it.
     #[inline]
     fn pattern(&self, (has_sender, ignored): Shape) -> Pattern {
-        let (group, tag) = (self.label.group(), self.label.tag() & !ignored);
+        let group = self.label.group();
+        let tag = self.label.tag() & !ignored;
         Pattern { group, sender: has_sender.then_some(self.sender), tag, ignored }
     }
 

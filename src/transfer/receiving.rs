@@ -54,7 +54,8 @@ impl<O> Transfers<O> {
         if context.check_peer(end.peer).is_err() {
             return self.finish_soon(context, end, Outcome::Failed);
         }
-        let (peer, bytes) = (end.peer, end.memory.len());
+        let peer = end.peer;
+        let bytes = end.memory.len();
         send_verdict(context, peer, offer, ACCEPTED, bytes);
         self.incoming.entry(peer).or_default().push_back(Progress {
             end: Some(end),

@@ -71,7 +71,8 @@ impl Burst {
         self.per_datagram = carried_per_datagram + self.link_cells;
         self.length = self.link_cells;
         self.datagram_end = self.per_datagram;
-        (self.carried, self.firsts) = (0, PerLane::default());
+        self.carried = 0;
+        self.firsts = PerLane::default();
         let datagrams = MAX_DATAGRAMS.min(BUFFER_CELLS / self.per_datagram);
         self.capacity = Self::FULL_CELLS.min(datagrams * carried_per_datagram);
         self.is_packed = false;
@@ -122,7 +123,8 @@ impl Burst {
         let mut start = 0;
         for datagram in self.buffer[..self.length].chunks_mut(self.per_datagram) {
             let end = if self.is_packed { start + datagram.len() - self.link_cells } else { 0 };
-            let (hidden, bits) = (&mut self.hidden[start..end], &mut self.bits[start..end]);
+            let hidden = &mut self.hidden[start..end];
+            let bits = &mut self.bits[start..end];
             seal(datagram, Packed { hidden, bits });
             start = end;
         }
@@ -158,7 +160,8 @@ impl Burst {
         self.firsts[lane].get_or_insert(first);
         debug_assert!(piece.cells() <= self.room() && self.reach(lane).start <= first);
         debug_assert!(first + piece.cells() as u64 <= self.reach(lane).end);
-        let (header, sequence) = (self.header, first as u16);
+        let header = self.header;
+        let sequence = first as u16;
         match piece {
             _ if self.is_packed => self.push_packed(piece, sequence),
             Piece::Cells(cells) => self.push_each(cells, sequence, |slots, cells, sequence| {
@@ -170,7 +173,8 @@ impl Burst {
 
     #[inline(never)]
     fn push_fragment(&mut self, fragment: Fragment<&[u8]>, sequence: u16) {
-        let (header, Fragment { kind, handler, .. }) = (self.header, fragment);
+        let header = self.header;
+        let Fragment { kind, handler, .. } = fragment;
         let (continued, last) = fragment.payloads();
         self.push_each(continued, sequence, |slots, payloads, sequence| {
             seal_continued(slots, payloads, (kind, handler), header, sequence)
@@ -198,7 +202,8 @@ impl Burst {
             let slots = self.claim(items.len());
             let (now, later) = items.split_at(slots.len());
             seal(slots, now, sequence);
-            (items, sequence) = (later, sequence.wrapping_add(now.len() as u16));
+            items = later;
+            sequence = sequence.wrapping_add(now.len() as u16);
         }
     }
 

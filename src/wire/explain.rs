@@ -30,7 +30,8 @@ pub fn explain_all(cells: impl IntoIterator<Item = Cell>) -> impl Iterator<Item 
 pub fn explain(cell: &Cell) -> String {
     let sequence = cell.sequence();
     let message = |kind| {
-        let (handler, bytes) = (cell.handler(), cell.payload().len());
+        let handler = cell.handler();
+        let bytes = cell.payload().len();
         let more = if cell.is_continued() { ", continued in the next cell" } else { "" };
         format!("{kind} {sequence} for handler {handler:#010x}, {bytes} bytes{more}")
     };
@@ -67,7 +68,8 @@ fn acks(acks: &Acks) -> String {
 }
 
 fn link_cell(LinkCell { version, to, position, lanes }: LinkCell) -> String {
-    let (acks, channel) = (acks(&lanes.acks), lanes.channel);
+    let acks = acks(&lanes.acks);
+    let channel = lanes.channel;
     let text = format!("link cell for connection {to:016x} at position {position}; {acks}");
     let [requests, replies] = Lane::BOTH.map(|lane| lanes.bases[lane].first());
     let (version, hidden) =

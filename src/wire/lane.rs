@@ -146,7 +146,8 @@ pub(crate) fn run_length(cells: &[Cell]) -> usize {
     // A full datagram is usually one run, which a loop of fixed length shows without branching.
     let mut length = 0;
     while let Some(full) = cells[length..].first_chunk::<ETHERNET_CELLS>() {
-        let (expected, mut differences) = (first + length as u16, 0);
+        let expected = first + length as u16;
+        let mut differences = 0;
         for (index, cell) in full.iter().enumerate() {
             differences |= cell.flow().wrapping_sub(index as u16) ^ expected;
         }

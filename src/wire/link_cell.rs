@@ -92,7 +92,8 @@ impl LinkCell {
         if version & !ENCRYPTED != FRAMED.version {
             return None;
         }
-        let (to, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
+        let to = word(cell, FIRST_AT);
+        let second = word(cell, SECOND_AT);
         // Each word ends with the lane's six bytes.
         let requests = unpack(word(cell, THIRD_AT - 2));
         let replies = unpack(word(cell, THIRD_AT + LANE_BYTES - 2));

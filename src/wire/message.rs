@@ -8,7 +8,8 @@ use super::cell::{Cell, Kind, PAYLOAD_BYTES};
 
 /// The handler ID that a name stands for: its 32-bit FNV-1a hash.
 pub(crate) const fn handler_number(name: &str) -> u32 {
-    let (mut hash, mut index) = (0x811C_9DC5_u32, 0);
+    let mut hash = 0x811C_9DC5_u32;
+    let mut index = 0;
     while index < name.len() {
         hash = (hash ^ name.as_bytes()[index] as u32).wrapping_mul(0x0100_0193);
         index += 1;

@@ -108,7 +108,8 @@ pub(crate) fn decrypt_cells(
     cipher: impl FnOnce(&mut [u8], &[u8]) -> bool,
 ) -> bool {
     HIDDEN.with_borrow_mut(|Bodies(hidden)| {
-        let (hidden, mut readable) = (&mut hidden[..cells.len()], Readable::new(link_cell));
+        let hidden = &mut hidden[..cells.len()];
+        let mut readable = Readable::new(link_cell);
         if !open_bodies(cells, hidden, readable.bits(cells.len()))
             || !cipher(hidden.as_flattened_mut(), readable.bytes(cells.len()))
         {

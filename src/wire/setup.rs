@@ -104,7 +104,8 @@ impl Offer {
 
     /// Bytes 6 and 15-34 of the join or the welcome that has this offer.
     pub fn to_bytes(self) -> Vec<u8> {
-        let (id, terms) = (self.id.to_be_bytes(), self.terms().to_be_bytes());
+        let id = self.id.to_be_bytes();
+        let terms = self.terms().to_be_bytes();
         [&[self.version][..], &id, &terms, &self.max_message_bytes.to_be_bytes()].concat()
     }
 
@@ -236,7 +237,8 @@ impl Setup {
     pub fn decode(cell: &Cell) -> Option<Self> {
         let (code, version) = cell.control_fields()?;
         let choice = code >> 3;
-        let (first, second) = (word(cell, FIRST_AT), word(cell, SECOND_AT));
+        let first = word(cell, FIRST_AT);
+        let second = word(cell, SECOND_AT);
         let max_message_bytes = u32::from_be_bytes(cell.field(THIRD_AT + 8));
         let offer = Offer::from_terms(second, version, word(cell, THIRD_AT), max_message_bytes);
         let is_known = (VERSION..=FRAMED.version).contains(&version);

@@ -88,8 +88,9 @@ impl Handler {
     ) -> Access<'a> {
         let books = &mut access.context()[self.books];
         books.handled += 1;
-        let (endpoint, peer, token) =
-            (self.endpoint, books.handle_of(peer), TOKENS.fetch_add(1, Ordering::Relaxed));
+        let endpoint = self.endpoint;
+        let peer = books.handle_of(peer);
+        let token = TOKENS.fetch_add(1, Ordering::Relaxed);
         let message = Message {
             endpoint,
             peer,

@@ -30,7 +30,8 @@ thread_local! {
 }
 
 pub fn create() -> u64 {
-    let (handle, mut builder) = (SERIAL.fetch_add(1, Ordering::Relaxed), Endpoint::builder());
+    let handle = SERIAL.fetch_add(1, Ordering::Relaxed);
+    let mut builder = Endpoint::builder();
     let books = builder.state(Books::default());
     let entry = Arc::new(Mutex::new(Entry {
         builder,
@@ -93,7 +94,8 @@ impl Entry {
     /// The endpoint, and the peer that `handle` stands for there.
     #[inline]
     pub fn peer(&mut self, handle: u64) -> Result<(&mut Endpoint, Peer)> {
-        let (books, endpoint) = (self.books, self.bound()?);
+        let books = self.books;
+        let endpoint = self.bound()?;
         let peer = endpoint[books].peer(handle)?;
         Ok((endpoint, peer))
     }

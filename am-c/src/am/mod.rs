@@ -116,9 +116,11 @@ functions! {
     }
 
     fn amcell_connect(endpoint: EndpointHandle, address: *const c_char, peer: *mut PeerHandle) {
-        let (address, place) = (text(address)?, out(peer)?);
+        let address = text(address)?;
+        let place = out(peer)?;
         place.write(with(endpoint.0, |it| {
-            let (books, endpoint) = (it.books, it.bound()?);
+            let books = it.books;
+            let endpoint = it.bound()?;
             let peer = endpoint.connect(address)?;
             Ok(Handle(endpoint[books].handle_of(peer)))
         })?);
@@ -131,7 +133,8 @@ functions! {
         bytes: *const c_void,
         length: usize,
     ) {
-        let (id, bytes) = (RequestId::new(handler), slice(bytes, length)?);
+        let id = RequestId::new(handler);
+        let bytes = slice(bytes, length)?;
         let send = |(endpoint, peer): (&mut amcell::Endpoint, _)| Ok(endpoint.request(peer, id, bytes)?);
         handlers::post(endpoint.0, peer.0, id, bytes).unwrap_or_else(|| with(endpoint.0, |it| send(it.peer(peer.0)?)))?
     }
@@ -146,8 +149,10 @@ functions! {
 
     fn amcell_wait(endpoint: EndpointHandle, milliseconds: c_int) {
         with(endpoint.0, |it| {
-            let (books, endpoint) = (it.books, it.bound()?);
-            let (before, mut wait) = (endpoint[books].handled, endpoint.wait());
+            let books = it.books;
+            let endpoint = it.bound()?;
+            let before = endpoint[books].handled;
+            let mut wait = endpoint.wait();
             if let Ok(milliseconds) = milliseconds.try_into() {
                 wait = wait.timeout(Duration::from_millis(milliseconds));
             }
@@ -164,7 +169,8 @@ functions! {
     }
 
     fn amcell_join(endpoint: EndpointHandle, rank: *mut c_int, size: *mut c_int) {
-        let (rank, size) = (out(rank)?, out(size)?);
+        let rank = out(rank)?;
+        let size = out(size)?;
         let job = with(endpoint.0, |it| {
             let builder = std::mem::take(it.unbound()?);
             // The handlers have gone with the builder, so nothing is left to try again with.
@@ -179,7 +185,8 @@ functions! {
     fn amcell_rank_peer(endpoint: EndpointHandle, rank: c_int, peer: *mut PeerHandle) {
         let rank = rank.try_into().map_err(|_| Code::Invalid.because("the rank is negative"))?;
         out(peer)?.write(with(endpoint.0, |it| {
-            let (books, (endpoint, job)) = (it.books, it.joined()?);
+            let books = it.books;
+            let (endpoint, job) = it.joined()?;
             let peer = job.peer(endpoint, rank)?;
             Ok(Handle(endpoint[books].handle_of(peer)))
         })?);

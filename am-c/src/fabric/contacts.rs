@@ -91,7 +91,8 @@ impl Contacts {
                 .addresses(host, name.port(), &name.ips())
                 .map_err(|it| unreachable(&it))?,
         };
-        let (key, greeting) = (Some(name.key()), [self.own, id]);
+        let key = Some(name.key());
+        let greeting = [self.own, id];
         let peer = context.start_connect_with_greeting(&addresses[..], key, INTRODUCE, greeting);
         let peer = peer.map_err(|error| unreachable(&error))?;
         if self.by_peer.contains_key(&peer) {

@@ -234,7 +234,8 @@ impl Layer {
                 return Ok(false);
             }
         };
-        let (peer, label) = (self.contacts.all[number].peer, request.label());
+        let peer = self.contacts.all[number].peer;
+        let label = request.label();
         send.contact = Some(number);
         let most = match context.uses_shared_memory(peer) {
             true => MAX_SHORT_BYTES_IN_SHARED_MEMORY,
@@ -428,7 +429,8 @@ impl Layer {
         let mut failed =
             Vec::from_iter(operations.filter(|(_, it)| it.contact == Some(number)).map(|it| it.0));
         failed.sort_unstable();
-        let (mut is_told, has_failed) = (false, !failed.is_empty());
+        let mut is_told = false;
+        let has_failed = !failed.is_empty();
         for id in failed {
             let operation = self.mailbox.remove(id).or_else(|| self.asked.remove(&id));
             let operation = operation.expect("it has just been listed");

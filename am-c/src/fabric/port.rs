@@ -28,14 +28,15 @@ pub struct Port {
 
 impl Port {
     fn open(source: &Name) -> std::result::Result<(Self, Name), Box<dyn Error>> {
-        let (site, mut builder) = (Site::here(), Endpoint::builder());
+        let site = Site::here();
+        let mut builder = Endpoint::builder();
         let secret = Name::generate()?;
         builder.key(secret.key()).outlast_stops();
         builder.allow_more_peers(MAX_CONTACTS as u32).trust_neighbours();
         site.use_xdp(&mut builder, "libfabric")?;
         let layer = layer::install(&mut builder, Contacts::new(site.clone(), secret.id()));
-        let (ips, any) =
-            (source.ips(), [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()]);
+        let ips = source.ips();
+        let any = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
         let choices = if ips.is_empty() { &any[..] } else { &ips };
         let choices = Vec::from_iter(choices.iter().map(|&ip| SocketAddr::new(ip, source.port())));
         let endpoint = builder.bind(&choices[..])?;
@@ -148,7 +149,8 @@ extern "C" fn amcell_fabric_receive(port: &Port, request: &Request) -> isize {
     guard(|| {
         let is_directed = request.address != ADDR_UNSPEC && request.flags & (PEEK | CLAIM) != CLAIM;
         let from = is_directed.then(|| port.vector().get(request.address)).transpose()?;
-        let (mut endpoint, from) = (port.endpoint.lock().map_err(broken)?, from.as_ref());
+        let mut endpoint = port.endpoint.lock().map_err(broken)?;
+        let from = from.as_ref();
         // A read does not poll while the queue has entries, and each peek leaves one.
         if request.flags & PEEK != 0
             && port.with_layer(&mut endpoint, |layer, context| layer.misses(context, request, from))

@@ -44,7 +44,8 @@ static REASONS: Mutex<Vec<CString>> = Mutex::new(Vec::new());
 impl Fault {
     #[cold]
     pub fn new(code: c_int, why: impl ToString) -> Self {
-        let (why, mut known) = (CString::new(why.to_string()).unwrap_or_default(), lock(&REASONS));
+        let why = CString::new(why.to_string()).unwrap_or_default();
+        let mut known = lock(&REASONS);
         let place = known.iter().position(|reason| *reason == why).unwrap_or_else(|| {
             known.push(why);
             known.len() - 1

@@ -234,10 +234,8 @@ extern "C" fn amcell_shmem_put_signal(
     let operation = *[SWAP, ADD].get(operation as usize).unwrap_or_else(|| {
         call.fail("the operation is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD")
     });
-    let (atomic, rank) = (
-        Atomic { operation, width: 8, value: value.to_ne_bytes(), condition: [0; 8] },
-        pe.rank(call, context, number),
-    );
+    let atomic = Atomic { operation, width: 8, value: value.to_ne_bytes(), condition: [0; 8] };
+    let rank = pe.rank(call, context, number);
     let place = pe.place_of_atomic(call, signal, &atomic);
     // The signal must not overtake the data, so it goes by message if that has.
     if pe.put(call, dest, source, *shape, rank) {
@@ -267,8 +265,9 @@ extern "C" fn amcell_shmem_pe_quiet(
     } else if numbers.is_null() {
         call.fail("the list of PEs is null");
     }
+    let pe = Pe::get(call);
     // SAFETY: the program vouches for its list.
-    let (pe, numbers) = (Pe::get(call), unsafe { std::slice::from_raw_parts(numbers, count) });
+    let numbers = unsafe { std::slice::from_raw_parts(numbers, count) };
     let ranks = BTreeSet::from_iter(numbers.iter().map(|&number| pe.rank(call, context, number)));
     pe.messages.complete(call, |rank| ranks.contains(&rank));
     fence(Ordering::SeqCst);

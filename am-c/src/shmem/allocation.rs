@@ -32,7 +32,8 @@ extern "C" fn amcell_shmem_allocate(
     alignment: usize,
     is_zeroed: bool,
 ) -> *mut u8 {
-    let (pe, bytes) = (Pe::get(call), count.saturating_mul(size));
+    let pe = Pe::get(call);
+    let bytes = count.saturating_mul(size);
     if bytes == 0 {
         return null_mut();
     } else if !is_initialized() {
@@ -67,10 +68,8 @@ extern "C" fn amcell_shmem_resize(call: Call, block: *mut u8, bytes: usize) -> *
     let (length, moved) = resized.unwrap_or_else(|| {
         call.fail(format_args!("{block:p} is no block of the symmetric heap, or has been freed"))
     });
-    let (all, moved) = (
-        Collective::new(pe, call, &pe.world, ("resize", bytes, offset)),
-        pe.block_at(call, moved, bytes),
-    );
+    let all = Collective::new(pe, call, &pe.world, ("resize", bytes, offset));
+    let moved = pe.block_at(call, moved, bytes);
     all.barrier();
     if !moved.is_null() && moved != block {
         // SAFETY: both are in the heap, and no PE uses either between the barriers.

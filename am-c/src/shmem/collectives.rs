@@ -107,7 +107,8 @@ impl<'a> Collective<'a> {
 
     /// Puts to each member what `part` gives for its number. All must be ready for that.
     fn exchange(&self, shape: Shape, part: impl Fn(usize) -> (*mut u8, *const u8)) {
-        let (own, size) = (self.team.of_job.rank(), self.team.ranks.len());
+        let own = self.team.of_job.rank();
+        let size = self.team.ranks.len();
         for member in (0..size).map(|distance| (own + distance) % size) {
             let (dest, source) = part(member);
             self.pe.put(self.call, dest, source, shape, self.team.ranks[member]);
@@ -119,13 +120,15 @@ impl<'a> Collective<'a> {
 impl Group {
     /// Returns 0, or -1 for no team.
     fn run(&self, call: Call, terms: impl Hash, body: impl FnOnce(&Collective)) -> c_int {
-        let (pe, active_set) = (Pe::get(call), (!self.is_team).then(|| self.active_set(call)));
+        let pe = Pe::get(call);
+        let active_set = (!self.is_team).then(|| self.active_set(call));
         let team = active_set.as_ref().or_else(|| pe.team(self.team));
         team.map(|team| body(&Collective::new(pe, call, team, terms))).map_or(-1, |()| 0)
     }
 
     fn active_set(&self, call: Call) -> Team {
-        let (pe, &Self { start, log_stride, size, .. }) = (Pe::get(call), self);
+        let pe = Pe::get(call);
+        let &Self { start, log_stride, size, .. } = self;
         let sync = pe.memory.place_of(self.sync.addr(), 1, Use::Read).unwrap_or_default();
         let ranks =
             (0..31).contains(&log_stride).then(|| pe.world.strided(start, 1 << log_stride, size));

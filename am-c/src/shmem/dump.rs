@@ -55,7 +55,8 @@ pub fn unwatch() {
 }
 
 extern "C" fn before_dump(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
-    let (start, file) = (START.load(SeqCst), FILE.load(SeqCst));
+    let start = START.load(SeqCst);
+    let file = FILE.load(SeqCst);
     let seek = |offset: usize, whence| {
         // SAFETY: it touches no memory.
         usize::try_from(unsafe { libc::lseek(file, offset as _, whence) }).ok()

@@ -100,7 +100,8 @@ extern "C" fn amcell_shmem_split(
     wanted_contexts: c_int,
     part: &mut std::mem::MaybeUninit<TeamHandle>,
 ) -> c_int {
-    let (pe, part) = (Pe::get(call), part.write(null_mut()));
+    let pe = Pe::get(call);
+    let part = part.write(null_mut());
     let Some(parent) = pe.team(parent) else { return -1 };
     let name = hash([FOR_SPLIT, parent.next_split(), start as u64]);
     Collective::new(pe, call, parent, "sync").sync();
@@ -124,8 +125,9 @@ extern "C" fn amcell_shmem_team_destroy(call: Call, team: TeamHandle) {
         WORLD | SHARED => call.fail("a predefined team cannot be destroyed"),
         address if !Pe::get(call).splits().remove(&address) => call.fail("there is no such team"),
         _ => {
+            let pe = Pe::get(call);
             // SAFETY: it is a box from a split, which the program uses no more.
-            let (pe, team) = (Pe::get(call), unsafe { Box::from_raw(team) });
+            let team = unsafe { Box::from_raw(team) };
             pe.quiet(call);
             if !is_exiting() {
                 team.of_job.release(&mut pe.messages.link.lock(call));

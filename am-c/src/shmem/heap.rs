@@ -70,7 +70,8 @@ impl Heaps {
         };
         // A file beyond this limit would raise SIGXFSZ, which kills. Neighbours then use messages.
         let is_too_large = getrlimit(Resource::Fsize).current.is_some_and(|it| it < bytes as u64);
-        let (is_shared, mut locator) = (has_neighbours && !is_too_large, Locator::default());
+        let is_shared = has_neighbours && !is_too_large;
+        let mut locator = Locator::default();
         if is_shared {
             let file = File::from(rustix::fs::memfd_create("amcell-heap", MemfdFlags::CLOEXEC)?);
             file.set_len(bytes as u64)?;
@@ -122,7 +123,8 @@ impl Heaps {
 
     /// Makes each heap accessible up to the offset `end`. Only one thread at a time may call this.
     pub fn grow(&self, end: usize) -> io::Result<()> {
-        let (old, new) = (self.usable(), end.next_multiple_of(STEP).min(self.own.len()));
+        let old = self.usable();
+        let new = end.next_multiple_of(STEP).min(self.own.len());
         if new <= old {
             return Ok(());
         }

@@ -97,7 +97,8 @@ impl Messages {
         if !self.has_listed.load(Ordering::Relaxed) || is_exiting() {
             return;
         }
-        let (mut endpoint, mut marks) = (self.link.lock(call), Vec::new());
+        let mut endpoint = self.link.lock(call);
+        let mut marks = Vec::new();
         let mut listed = std::mem::take(&mut endpoint[self.listed]);
         listed.retain(|&rank| {
             !is_chosen(rank)

@@ -72,7 +72,8 @@ fn install(builder: &mut Builder) {
 }
 
 fn join(call: Call) -> Result<(), Box<dyn std::error::Error>> {
-    let (bytes, mut builder) = (heap::size()?, Endpoint::builder());
+    let bytes = heap::size()?;
+    let mut builder = Endpoint::builder();
     let installed = messages::install(&mut builder);
     install(&mut builder);
     lock(&HOLD).get_or_insert_default();

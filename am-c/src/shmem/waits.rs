@@ -53,7 +53,8 @@ pub fn on_finding(address: usize, value: u64) {
 
 impl Watch {
     fn load(&self, first: *const u8, index: usize) -> i128 {
-        let (mut word, unused) = (0_u64, 64 - 8 * self.width);
+        let mut word = 0_u64;
+        let unused = 64 - 8 * self.width;
         // SAFETY: the variables have been checked, and the program vouches for the values.
         unsafe { copy(first.add(index * self.width), (&raw mut word).cast(), self.width) };
         let high = word << unused;
@@ -104,7 +105,8 @@ impl Watch {
 
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_watch(call: Call, watch: &Watch, is_blocking: bool) -> usize {
-    let (pe, nothing) = (Pe::get(call), if watch.kind == ANY { usize::MAX } else { 0 });
+    let pe = Pe::get(call);
+    let nothing = if watch.kind == ANY { usize::MAX } else { 0 };
     if !(1..=6).contains(&watch.comparison) {
         call.fail(format_args!("{} is none of the SHMEM_CMP constants", watch.comparison));
     } else if !(0..watch.count).any(|index| watch.is_included(&index)) {
@@ -112,7 +114,8 @@ extern "C" fn amcell_shmem_watch(call: Call, watch: &Watch, is_blocking: bool) -
     }
     pe.place(call, watch.variables, call.bytes(watch.count, watch.width), Use::Read);
     pe.messages.end_streak();
-    let (mut first, mut result) = (0, None);
+    let mut first = 0;
+    let mut result = None;
     let mut look = || {
         result = watch.look(&mut first);
         result.is_some()

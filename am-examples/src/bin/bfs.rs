@@ -43,7 +43,8 @@ fn main() -> Outcome {
     job.quiesce(&mut endpoint)?;
     let time = started.elapsed();
 
-    let (mut serial, mut frontier) = (vec![usize::MAX; VERTICES], VecDeque::from([(0, 0)]));
+    let mut serial = vec![usize::MAX; VERTICES];
+    let mut frontier = VecDeque::from([(0, 0)]);
     while let Some((vertex, depth)) = frontier.pop_front() {
         if depth < serial[vertex] {
             serial[vertex] = depth;

@@ -17,7 +17,8 @@ const DOWN: u32 = 1;
 /// Applies the five-point stencil to a `band` with a halo row at each end.
 fn apply(band: &[f64], product: &mut [f64]) {
     for (index, product) in product.iter_mut().enumerate() {
-        let (at, column) = (index + SIDE, index % SIDE);
+        let at = index + SIDE;
+        let column = index % SIDE;
         let left = if column > 0 { band[at - 1] } else { 0.0 };
         let right = if column + 1 < SIDE { band[at + 1] } else { 0.0 };
         *product = 4.0 * band[at] - left - right - band[at - SIDE] - band[at + SIDE];
@@ -25,7 +26,8 @@ fn apply(band: &[f64], product: &mut [f64]) {
 }
 
 fn fill_halos(endpoint: &mut Endpoint, job: Job, band: &mut [f64]) -> Result<()> {
-    let (rank, end) = (job.rank(), band.len() - SIDE);
+    let rank = job.rank();
+    let end = band.len() - SIDE;
     let above = rank.checked_sub(1).map(|other| (other, UP, SIDE, 0));
     let below = (rank + 1 < job.size()).then_some((rank + 1, DOWN, end - SIDE, end));
     let mut sends = Vec::new();
@@ -52,16 +54,20 @@ fn main() -> Outcome {
     let mut solution = memory.allocate_replicated::<f64>(&mut endpoint, SIDE * SIDE)?;
     let counts = (0..job.size()).map(|rank| share(SIDE, rank, job.size()).len() * SIDE);
     solution.set_owners(&Vec::from_iter(counts))?;
-    let (own, exact) = (solution.owned(), |index| (noise(index) % 1000) as f64);
+    let own = solution.owned();
+    let exact = |index| (noise(index) % 1000) as f64;
     let inner = SIDE..SIDE + own.len();
 
-    let (mut direction, mut residual) = (vec![0.0; own.len() + 2 * SIDE], vec![0.0; own.len()]);
+    let mut direction = vec![0.0; own.len() + 2 * SIDE];
+    let mut residual = vec![0.0; own.len()];
     direction[inner.clone()].copy_from_slice(&Vec::from_iter(own.clone().map(exact)));
     fill_halos(&mut endpoint, job, &mut direction)?;
     apply(&direction, &mut residual);
     direction[inner.clone()].copy_from_slice(&residual);
 
-    let (started, mut steps, mut product) = (Instant::now(), 0, residual.clone());
+    let started = Instant::now();
+    let mut steps = 0;
+    let mut product = residual.clone();
     let mut norm = job.all_reduce_one(&mut endpoint, dot(&residual, &residual), op::sum)?;
     while norm > 1e-14 && steps < 10 * SIDE {
         fill_halos(&mut endpoint, job, &mut direction)?;

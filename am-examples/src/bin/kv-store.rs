@@ -47,7 +47,8 @@ fn main() -> amcell::Result<()> {
     let mut client = builder.bind("127.0.0.1:0")?;
     let peer = client.connect(address)?;
 
-    let (mut model, mut expected) = (HashMap::new(), Vec::new());
+    let mut model = HashMap::new();
+    let mut expected = Vec::new();
     let started = Instant::now();
     for step in 0..OPERATIONS {
         let key = step * step % 1009;

@@ -12,8 +12,10 @@ const TOKEN: u32 = u32::MAX;
 
 fn main() -> Outcome {
     let (mut endpoint, job) = Job::join(Endpoint::builder())?;
-    let (rank, size) = (job.rank(), job.size());
-    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let rank = job.rank();
+    let size = job.size();
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
 
     let mut token =
         if rank == 0 { Vec::new() } else { job.receive(&mut endpoint, Match::Any, TOKEN)?.0 };
@@ -22,11 +24,13 @@ fn main() -> Outcome {
     let mut is_right = rank != 0
         || job.receive::<usize>(&mut endpoint, Match::Any, TOKEN)?.0.into_iter().eq(0..size);
 
-    let (started, mut sends) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut sends = Vec::new();
     for number in share(LETTERS, rank, size) {
         sends.push(job.start_send(&mut endpoint, next, number as u32, vec![noise(number)])?);
     }
-    let (expected, mut letter) = (Vec::from_iter(share(LETTERS, previous, size)), [0]);
+    let expected = Vec::from_iter(share(LETTERS, previous, size));
+    let mut letter = [0];
     for &number in expected.chunks(4).flat_map(|few| few.iter().rev()) {
         job.receive_into(&mut endpoint, previous, number as u32, &mut letter)?;
         is_right &= letter == [noise(number)];

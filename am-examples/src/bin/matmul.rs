@@ -20,7 +20,8 @@ fn entry(matrix: usize, row: usize, column: usize) -> f64 {
 
 /// The row and column of an index. Matrices are stored tile by tile.
 fn position(index: usize) -> (usize, usize) {
-    let (tile, within) = (index / TILE, index % TILE);
+    let tile = index / TILE;
+    let within = index % TILE;
     (tile / TILES * SIDE + within / SIDE, tile % TILES * SIDE + within % SIDE)
 }
 
@@ -55,7 +56,8 @@ fn main() -> Outcome {
     let mut c = vec![0.0; steps.len() / TILES * TILE];
     let prefetch = |endpoint: &mut Endpoint, step: usize| {
         let Some(&(tile, k)) = steps.get(step) else { return Ok(()) };
-        let (counter, into) = (counters[step % 2], buffers.here(step % 2 * 2 * TILE));
+        let counter = counters[step % 2];
+        let into = buffers.here(step % 2 * 2 * TILE);
         counter.get_slice(endpoint, into, a.at((tile - tile % TILES + k) * TILE), TILE)?;
         counter.get_slice(endpoint, into + TILE, b.at((k * TILES + tile % TILES) * TILE), TILE)
     };

@@ -68,7 +68,8 @@ fn main() -> rpc::Result<()> {
     let price_list = run_in_background(builder.bind("127.0.0.1:0")?);
 
     let mut builder = Endpoint::builder();
-    let (rpc, counter) = (Rpc::install(&mut builder), Counter { prices: None }.serve(&mut builder));
+    let rpc = Rpc::install(&mut builder);
+    let counter = Counter { prices: None }.serve(&mut builder);
     let mut shop = builder.bind("127.0.0.1:0")?;
     shop[counter].prices = Some(PricesClient::new(rpc, shop.connect(price_list)?));
     let shop = run_in_background(shop);

@@ -66,9 +66,11 @@ fn describe(out: &mut impl Write, cell: &Cell) -> io::Result<()> {
     let verdict = |found: u16, right: u16| {
         if found == right { "correct".into() } else { format!("incorrect, should be {right:#x}") }
     };
-    let (header, &[a, b, c, d, found_hec, ref body @ ..]) = (cell.header(), cell.as_bytes());
+    let header = cell.header();
+    let &[a, b, c, d, found_hec, ref body @ ..] = cell.as_bytes();
     let found_crc = u16::from_be_bytes([body[46] & 3, body[47]]);
-    let (vpi, vci) = (header.circuit.vpi, header.circuit.vci);
+    let vpi = header.circuit.vpi;
+    let vci = header.circuit.vci;
     writeln!(
         out,
         "  header   VPI {vpi}, VCI {vci}, GFC {}, PT {}, CLP {}",

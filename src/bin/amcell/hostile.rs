@@ -84,7 +84,8 @@ fn decode(file: &[u8]) {
 fn dump_and_decode(bytes: &[u8]) {
     // A dump is recognised by its first three rows.
     let bytes = [&[0; 53], &bytes[..bytes.len().min(1000)]].concat();
-    let (mut dump, mut previous) = (String::new(), &[][..]);
+    let mut dump = String::new();
+    let mut previous = &[][..];
     for (index, row) in bytes.chunks(16).enumerate() {
         if row != previous {
             write!(dump, "{:08x} ", 16 * index).unwrap();
@@ -136,12 +137,14 @@ fn print(mut bytes: &[u8]) {
 
 /// A job of one rank, whose barriers never wait. Each line is answered until one fails the job.
 fn launch(lines: &[u8]) {
-    let (failures, mut answers) = (Arc::new(Mutex::new(0)), Vec::new());
+    let failures = Arc::new(Mutex::new(0));
+    let mut answers = Vec::new();
     let counted = Arc::clone(&failures);
     let count =
         move |it| *counted.lock().unwrap() += u32::from(matches!(it, pmi::Notice::Failed(_)));
     pmi::Server::new(1, count).converse(0, lines, &mut answers);
-    let (answers, failures) = (String::from_utf8(answers).unwrap(), *failures.lock().unwrap());
+    let answers = String::from_utf8(answers).unwrap();
+    let failures = *failures.lock().unwrap();
     assert!(failures <= 1 && answers.lines().all(|line| line.starts_with("cmd=")));
     if failures == 0 {
         assert_eq!(answers.lines().count(), String::from_utf8_lossy(lines).lines().count());

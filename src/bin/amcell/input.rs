@@ -28,7 +28,8 @@ pub fn parse(bytes: Vec<u8>, max_bytes: usize) -> Result<Vec<u8>> {
 pub fn parse_text(text: &str, max_bytes: usize) -> Result<Vec<u8>> {
     let text = text.to_ascii_lowercase();
     let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
-    let (mut bytes, mut half) = (Vec::new(), None);
+    let mut bytes = Vec::new();
+    let mut half = None;
     if is_dump(lines.clone().map(|(_, line)| line)) {
         return parse_dump(lines, max_bytes);
     }
@@ -87,7 +88,10 @@ fn parse_dump<'a>(
     max_bytes: usize,
 ) -> Result<Vec<u8>> {
     // Where the dump and the last row begin. Several dumps can follow each other.
-    let (mut bytes, mut base, mut last, mut repeats) = (Vec::new(), 0, 0, false);
+    let mut bytes = Vec::new();
+    let mut base = 0;
+    let mut last = 0;
+    let mut repeats = false;
     for (number, line) in lines {
         if line == "*" {
             repeats = true;
@@ -96,7 +100,8 @@ fn parse_dump<'a>(
         let (offset, has_colon, rest) =
             split_row(line).ok_or_else(|| format!("line {number} of the dump has no offset"))?;
         base = if offset == 0 { bytes.len() } else { base };
-        let (start, row) = (base.saturating_add(offset), last..bytes.len());
+        let start = base.saturating_add(offset);
+        let row = last..bytes.len();
         while repeats && !row.is_empty() && bytes.len() < start && start <= max_bytes {
             bytes.extend_from_within(row.clone());
         }
@@ -111,7 +116,8 @@ fn parse_dump<'a>(
         if !has_colon && hex.find(' ') == Some(4) {
             return Err("this dump has 16-bit words in the host's order; use `hexdump -C`".into());
         }
-        (last, repeats) = (start, false);
+        last = start;
+        repeats = false;
         let mut half = None;
         parse_line(number, hex, &mut bytes, &mut half)?;
         if half.is_some() {

@@ -84,7 +84,8 @@ struct Pinger {
 impl Ping {
     pub fn run(self) -> Result<ExitCode> {
         let mut builder = self.client.builder()?;
-        let (rpc, echo) = (Rpc::install(&mut builder), builder.state(None));
+        let rpc = Rpc::install(&mut builder);
+        let echo = builder.state(None);
         builder.on_reply_with(ECHOED, echo, |echo, _, bytes| *echo = Some(Ok(bytes.to_vec())));
         builder.on_returned_with(echo, |echo, _, returned| *echo = Some(Err(returned.failure())));
         let (mut endpoint, server) = self.client.bind(builder)?;
@@ -138,7 +139,8 @@ impl Ping {
 impl Pinger {
     /// Returns what the last round trip has shown.
     fn ping(&mut self, options: &Ping) -> Result<Option<Health>> {
-        let (size, count) = (options.size, options.count.unwrap_or(u64::MAX));
+        let size = options.size;
+        let count = options.count.unwrap_or(u64::MAX);
         let address = self.endpoint.peer_addr(self.peer).ok_or("the server has gone")?;
         let way = if self.endpoint.uses_shared_memory(self.peer) { "shared memory" } else { "UDP" };
         writeln!(
@@ -146,7 +148,8 @@ impl Pinger {
             "PING {} ({address}): {size} data bytes, by {way}",
             options.client.server
         )?;
-        let (mut message, mut health) = (vec![0xA5; size], None);
+        let mut message = vec![0xA5; size];
+        let mut health = None;
         while self.sent < count && !self.interrupted.load(Ordering::Relaxed) {
             self.sent += 1;
             stamp(&mut message, self.sent);
@@ -157,9 +160,10 @@ impl Pinger {
                 break;
             }
             self.received += 1;
-            (self.least, self.most) = (self.least.min(micros), self.most.max(micros));
-            (self.sum, self.sum_of_squares) =
-                (self.sum + micros, self.sum_of_squares + micros * micros);
+            self.least = self.least.min(micros);
+            self.most = self.most.max(micros);
+            self.sum += micros;
+            self.sum_of_squares += micros * micros;
             let what = if self.echoes { format!("{size} bytes") } else { "answer".into() };
             let note = if found == Health::Draining { " draining" } else { "" };
             writeln!(
@@ -210,7 +214,8 @@ impl Pinger {
 
     fn await_answer(&mut self, mut has_come: impl FnMut(&mut Context) -> bool) -> Result<Waited> {
         let started = Instant::now();
-        let (mut datagrams, mut heard_at) = (0, started);
+        let mut datagrams = 0;
+        let mut heard_at = started;
         while !self.interrupted.load(Ordering::Relaxed) {
             let pause = INTERRUPT_CHECK.min(self.timeout.unwrap_or(Duration::MAX));
             match self.endpoint.wait().on(self.peer).timeout(pause).until(&mut has_come) {
@@ -256,7 +261,8 @@ impl Pinger {
     }
 
     fn summarize(&self, server: &str) -> io::Result<()> {
-        let (mut out, resent) = (io::stdout(), self.endpoint.counters().cells_retransmitted);
+        let mut out = io::stdout();
+        let resent = self.endpoint.counters().cells_retransmitted;
         writeln!(out, "\n--- {server} ping statistics ---")?;
         writeln!(
             out,

@@ -96,7 +96,8 @@ pub struct SideRequest {
 
 impl SideRequest {
     pub fn new(side: Side, message_bytes: usize, spin_time: Duration) -> Self {
-        let (millis, mut key) = (spin_time.as_millis().try_into().unwrap_or(u16::MAX), [0; 32]);
+        let millis = spin_time.as_millis().try_into().unwrap_or(u16::MAX);
+        let mut key = [0; 32];
         key[..2].copy_from_slice(&millis.to_be_bytes());
         Self { side: side as u32, message_bytes: message_bytes as u32, key }
     }

@@ -40,12 +40,15 @@ fn soak_size(text: &str) -> Result<usize, String> {
 impl Soak {
     pub fn run(self) -> Result {
         let mut builder = self.client.builder()?;
-        let (ours, theirs) = (builder.state(Tally::default()), builder.state(Tally::default()));
+        let ours = builder.state(Tally::default());
+        let theirs = builder.state(Tally::default());
         builder.on_reply_with(SOAKED, ours, |tally, _, message| tally.record(message));
         builder.on_reply_with(TALLY, theirs, |tally, _, reported| *tally = reported);
         let (mut endpoint, peer) = self.client.connect(builder)?;
 
-        let (started, mut sent, mut message) = (Instant::now(), 0, vec![0; self.size]);
+        let started = Instant::now();
+        let mut sent = 0;
+        let mut message = vec![0; self.size];
         let mut exchange = || {
             while sent < self.count {
                 fill_soak(&mut message, sent);
@@ -57,7 +60,8 @@ impl Soak {
         };
         let outcome = exchange();
 
-        let (ours, theirs) = (endpoint[ours], endpoint[theirs]);
+        let ours = endpoint[ours];
+        let theirs = endpoint[theirs];
         let faults = ours.faults_with(&theirs);
         let report = [
             ("sent", json!(sent)),

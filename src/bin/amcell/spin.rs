@@ -34,8 +34,8 @@ thread_local! {
 /// offering the core to others, and does so at once while both ends share one.
 #[inline]
 pub fn retry<T>(limit: Duration, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let (mut tries, mut started) =
-        (if SHARES_CORE.get() { TRIES_BEFORE_YIELDING } else { 0 }, None);
+    let mut tries = if SHARES_CORE.get() { TRIES_BEFORE_YIELDING } else { 0 };
+    let mut started = None;
     loop {
         match attempt() {
             Err(error)

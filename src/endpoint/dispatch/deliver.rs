@@ -47,7 +47,9 @@ impl Dispatcher {
         if let Some(opened @ Opened { address, max_message_bytes, connection, .. }) = cells.opened {
             let limit = max_message_bytes.min(self.reassembler.max_message_bytes());
             let state = self.context.peers.ensure(peer, address, limit);
-            (state.is_open, state.address, state.max_message_bytes) = (true, address, limit);
+            state.is_open = true;
+            state.address = address;
+            state.max_message_bytes = limit;
             state.connection = connection;
             state.is_encrypted = opened.is_encrypted;
             state.uses_shared_memory = opened.uses_shared_memory;
@@ -101,20 +103,22 @@ impl Dispatcher {
         if cells.inboxes[lane].is_empty() {
             return Ok(());
         }
-        let (peer, mut pace) = (cells.peer, Pace::new(&self.context.clock, stop_at));
+        let peer = cells.peer;
+        let mut pace = Pace::new(&self.context.clock, stop_at);
         while let rest @ [first, ..] = &cells.inboxes[lane][cells.used[lane]..]
             && (lane == Lane::Replies || self.context.answers.has_room())
             && let Some(mut most) = pace.allowance()
         {
-            let (is_mid_message, before) =
-                (self.reassembler.is_mid_message(peer, lane), delivery.messages);
+            let is_mid_message = self.reassembler.is_mid_message(peer, lane);
+            let before = delivery.messages;
             let mut rest = rest;
             if lane == Lane::Replies {
                 most = most.min(self.awaited(delivery)?);
             } else {
                 // The cells that are handled at once must share their time of arrival.
                 let (arrived_at, together) = cells.next_arrival();
-                (self.context.arrived_at, rest) = (arrived_at, &rest[..together.min(rest.len())]);
+                self.context.arrived_at = arrived_at;
+                rest = &rest[..together.min(rest.len())];
             }
             if first.kind() == Kind::Receipt {
                 if is_mid_message {
@@ -289,7 +293,8 @@ impl Dispatcher {
         delivery: &mut Delivery,
         failure: Failure,
     ) -> Result<(), Violation> {
-        let (peer, mut engine) = (delivery.peer, shared.lock());
+        let peer = delivery.peer;
+        let mut engine = shared.lock();
         let now = engine.read_clock();
         let request = engine.protocol.known_channel(peer).failed_request(now, delivery.confirmed);
         drop(engine);

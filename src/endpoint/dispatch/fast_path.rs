@@ -26,8 +26,8 @@ impl Dispatcher {
         messages: &mut usize,
     ) -> Locked<'a> {
         self.lone_messages += 1;
-        let (run, mut delivery) =
-            (Run::of_one(peer, cell.handler(), cell.payload()), Delivery::new(peer));
+        let run = Run::of_one(peer, cell.handler(), cell.payload());
+        let mut delivery = Delivery::new(peer);
         let lane = if cell.kind() == Kind::Request { Lane::Requests } else { Lane::Replies };
         let is_long = self.reassembler.is_mid_message(peer, lane);
         if lane == Lane::Requests {

@@ -147,7 +147,8 @@ impl Dispatcher {
         if is_woken || engine.take_wake_up() || self.context.peers.has_new_room {
             step.was_busy = true;
             drop(engine);
-            (self.context.alarm, self.context.peers.has_new_room) = (NEVER, false);
+            self.context.alarm = NEVER;
+            self.context.peers.has_new_room = false;
             self.handlers.wake(&mut self.context);
             self.handlers_run += 1;
             self.offer_back_for_layers();
@@ -262,7 +263,8 @@ impl Dispatcher {
                         );
                     }
                     drop(engine);
-                    let (peer, mut delivery) = (cells.peer, Delivery::new(cells.peer));
+                    let peer = cells.peer;
+                    let mut delivery = Delivery::new(cells.peer);
                     let stop_at = self.deadline_for(peer, stop_at);
                     let is_sound =
                         self.run_cells(shared, &mut cells, &mut delivery, stop_at).is_ok();
@@ -314,7 +316,8 @@ impl Dispatcher {
     ) {
         self.charge_replies(cells.peer);
         let Context { peers, answers, .. } = &mut self.context;
-        let (now, peer) = (engine.read_clock(), cells.peer);
+        let now = engine.read_clock();
+        let peer = cells.peer;
         self.holds_receipt = answers.can_wait() && !peers.has_staged();
         let has_output = peers.has_staged() || answers.len() > 0 && !self.holds_receipt;
         let answered = peers.confirm(peer, confirmed, is_sound);

@@ -88,7 +88,8 @@ impl Rationing {
         holding.bytes = holding.bytes - ration.bytes + bytes;
         ration.bytes = bytes;
 
-        let (held, half) = (holding.bytes, self.max_bytes / 2);
+        let held = holding.bytes;
+        let half = self.max_bytes / 2;
         let is_modest = holding.messages == 1;
         let has_right = ration.has_pass || held < half / self.by_connection.len();
         if total <= half || total < self.max_bytes && has_right {

@@ -188,8 +188,9 @@ impl Reassembler {
         cells: &[Cell],
     ) -> (usize, Option<Result<Message, Discard>>) {
         let full = cells.iter().take_while(|cell| cell.is_continued()).count();
-        let (payloads, owner, handler) =
-            (Payloads::Cells(&cells[..full]), (peer, lane), cells[0].handler());
+        let payloads = Payloads::Cells(&cells[..full]);
+        let owner = (peer, lane);
+        let handler = cells[0].handler();
         let Some(last) = cells.get(full) else {
             self.extend(owner, handler, payloads);
             return (full, None);
@@ -247,7 +248,8 @@ impl Reassembler {
         let message = self.partial(owner).expect("it has just been taken");
         let moved = message.bytes.drain(head_bytes..).len();
         message.landed += moved;
-        (self.total_bytes, self.latest) = (self.total_bytes - moved, Some(owner));
+        self.total_bytes -= moved;
+        self.latest = Some(owner);
     }
 
     /// Counts `bytes` that go straight to their place, or returns false if they must not.
@@ -299,8 +301,9 @@ impl Reassembler {
     #[inline]
     fn make_room(&mut self, owner: PeerLane, added: usize) -> Option<&mut Vec<u8>> {
         let Message { bytes, landed, .. } = self.partial(owner)?;
-        let (held, landed, has_room) =
-            (bytes.len(), *landed, bytes.capacity() - bytes.len() >= added);
+        let held = bytes.len();
+        let landed = *landed;
+        let has_room = bytes.capacity() - bytes.len() >= added;
         if landed + held + added > self.max_message_bytes {
             self.drop_message(owner, Progress::Discarding(Discard::TooLarge));
         } else if held + added > self.max_total_bytes {

@@ -121,8 +121,10 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn each(&mut self, kind: Kind, mut handle: impl FnMut(&[u8]) -> Option<bool>) -> Option<()> {
         let mut bytes = self.long.as_ref().map_or(self.first, |message| &message.bytes);
-        let (id, mut done) = (self.id, 0);
-        let (mut following, watch) = (self.following.iter(), self.watch);
+        let id = self.id;
+        let mut done = 0;
+        let mut following = self.following.iter();
+        let watch = self.watch;
         loop {
             let goes_on = handle(bytes)?;
             done += 1;

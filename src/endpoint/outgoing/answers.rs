@@ -82,7 +82,8 @@ impl Answers {
     #[inline(never)]
     pub fn reply_from(&mut self, handler: u32, payload: impl Payload) {
         self.close_silent_run();
-        let (length, limit) = (payload.length(), self.max_reply_bytes.max(PAYLOAD_BYTES));
+        let length = payload.length();
+        let limit = self.max_reply_bytes.max(PAYLOAD_BYTES);
         if length <= limit {
             return push_payload(&mut self.messages, (Kind::Reply, handler), payload, &self.pool);
         }

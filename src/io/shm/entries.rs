@@ -45,7 +45,8 @@ impl Tag {
 
     #[inline(always)]
     fn decode(tag: u64) -> Self {
-        let (kind, block) = (tag as u8, (tag >> 8) as u8);
+        let kind = tag as u8;
+        let block = (tag >> 8) as u8;
         Self { kind, block, length: (tag >> 16) as u16, number: (tag >> 32) as u16 }
     }
 }
@@ -138,7 +139,8 @@ impl Encoder {
                 (FRAGMENT, u64::from(handler) | (kind as u64) << 32 | u64::from(is_last) << 33)
             }
         };
-        let (bytes, number) = (piece.bytes(), label.number);
+        let bytes = piece.bytes();
+        let number = label.number;
         let (index, inline) = block.map_or((NO_BLOCK, bytes.len()), |(index, _)| (index, 0));
         let tag = Tag { kind, block: index, length: bytes.len() as u16, number };
         let fill = |words: &[AtomicU64]| {
@@ -187,8 +189,8 @@ impl Decoder {
         (ring, blocks): (Ring<'a>, Option<&'a Mapping>),
         buffer: &'a mut [Cell],
     ) -> Result<Decoded<'a>, Corrupt> {
-        let (Tag { kind, block, length, number }, words) =
-            (Tag::decode(entry.tag), entry.words(ring));
+        let Tag { kind, block, length, number } = Tag::decode(entry.tag);
+        let words = entry.words(ring);
         let (connection, channel) = self.address;
         let acks = decode_acks(words[0].load(Ordering::Relaxed));
         let record = |content| {
@@ -211,7 +213,8 @@ impl Decoder {
         if kind == FRAGMENT {
             let detail = words[1].load(Ordering::Relaxed);
             let kind = if detail >> 32 & 1 == 0 { Kind::Request } else { Kind::Reply };
-            let (handler, is_last) = (detail as u32, detail >> 33 & 1 == 1);
+            let handler = detail as u32;
+            let is_last = detail >> 33 & 1 == 1;
             return record(Content::Fragment(Fragment { kind, handler, bytes, is_last }));
         }
         let cells = &mut buffer[..bytes.len() / CELL_BYTES];

@@ -162,12 +162,14 @@ impl SharedMemory {
     /// Looks at up to `looks` rings in turn, and stops at the first that has an entry.
     #[inline(always)]
     fn read_rings(&mut self, looks: usize) -> Option<Entry> {
-        let (Neighbours { places, watched, .. }, mut turn) = (&mut self.neighbours, self.turn);
+        let Neighbours { places, watched, .. } = &mut self.neighbours;
+        let mut turn = self.turn;
         for _ in 0..looks {
             turn = if turn + 1 < watched.len() { turn + 1 } else { 0 };
             let place = watched[turn];
             if let Some(entry) = places[place].as_mut().and_then(Neighbour::next) {
-                (self.turn, self.lender) = (turn, Some(place));
+                self.turn = turn;
+                self.lender = Some(place);
                 return Some(entry);
             }
         }

@@ -39,7 +39,8 @@ impl<'a> Ring<'a> {
         let [first, slots @ .., last]: &[Line] = words.as_chunks().0 else {
             unreachable!("a ring is at least a page")
         };
-        let (read_position, [attention, reader_has_blocks, ..]) = (&first[0], last);
+        let read_position = &first[0];
+        let [attention, reader_has_blocks, ..] = last;
         Self { read_position, slots, attention, reader_has_blocks }
     }
 
@@ -89,7 +90,8 @@ impl Cursor {
         self.position += slots as u64;
         self.slot += slots;
         if self.slot == ring.slots.len() {
-            (self.slot, self.is_odd_lap) = (0, !self.is_odd_lap);
+            self.slot = 0;
+            self.is_odd_lap = !self.is_odd_lap;
         }
     }
 }
@@ -134,7 +136,8 @@ impl Writer {
         fill: impl FnOnce(&[AtomicU64]),
     ) -> bool {
         debug_assert!(tag != FILLER && tag >> 48 == 0 && words <= ring.max_entry_words());
-        let (slots, left) = (words.div_ceil(SLOT_WORDS), ring.slots.len() - self.next.slot);
+        let slots = words.div_ceil(SLOT_WORDS);
+        let left = ring.slots.len() - self.next.slot;
         let filler = if slots > left { left } else { 0 };
         // The slot after the entry must be free too, as it may have to be cleared.
         let end = self.next.position + (filler + slots + 1 + spare_slots) as u64;
@@ -205,7 +208,8 @@ impl Reader {
         // A filler ends at the first slot, where no other can begin.
         for _ in 0..2 {
             let Some(word) = self.first_word(ring) else { return Ok(None) };
-            let (slot, slots) = (self.next.slot, usize::from((word >> COUNT_SHIFT) as u8));
+            let slot = self.next.slot;
+            let slots = usize::from((word >> COUNT_SHIFT) as u8);
             if slots == 0 || slots > ring.slots.len() - slot {
                 break;
             }

@@ -143,7 +143,8 @@ fn set_largest(wanted: usize, mut try_set: impl FnMut(usize) -> bool) {
     if try_set(wanted) {
         return;
     }
-    let (mut accepted, mut refused) = (ASSUMED_BUFFER_BYTES, wanted);
+    let mut accepted = ASSUMED_BUFFER_BYTES;
+    let mut refused = wanted;
     while accepted + 1 < refused {
         let middle = accepted.midpoint(refused);
         *if try_set(middle) { &mut accepted } else { &mut refused } = middle;

@@ -104,8 +104,8 @@ impl Linux {
 
     /// A second socket on this one's port, at `local`.
     pub fn share_port(&self, local: SocketAddr, receive_buffer_bytes: usize) -> io::Result<Self> {
-        let (main, socket) =
-            (SockRef::from(&self.socket), super::bind::unbound(local, receive_buffer_bytes)?);
+        let main = SockRef::from(&self.socket);
+        let socket = super::bind::unbound(local, receive_buffer_bytes)?;
         // `SO_REUSEPORT` lets in only sockets of the same user, where `SO_REUSEADDR` would let in
         // anyone's. It is on for this one call, so that no other program of that user can join
         // later.
@@ -120,7 +120,8 @@ impl Linux {
 
     pub fn connect(&mut self, route: &Route) -> io::Result<()> {
         self.socket.connect(route.remote)?;
-        (self.only, self.has_been_empty) = (Some(*route), false);
+        self.only = Some(*route);
+        self.has_been_empty = false;
         Ok(())
     }
 
@@ -219,7 +220,8 @@ impl Linux {
         if self.has_peeked {
             // If an error comes in its place, the datagram is read again, as a harmless duplicate.
             let taken = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT);
-            (self.has_errors, self.has_peeked) = (self.has_errors || taken.is_err(), false);
+            self.has_errors = self.has_errors || taken.is_err();
+            self.has_peeked = false;
         }
         if self.has_errors || self.reads_local_address || self.list.is_some() {
             return self.receive_with_details(buffer, libc::MSG_DONTWAIT);
@@ -229,7 +231,8 @@ impl Linux {
         if let (Some(only), true) = (&self.only, self.has_been_empty) {
             return match rustix::net::recv(&self.socket, buffer, flags) {
                 Ok((bytes, _)) => {
-                    (self.has_peeked, self.origin) = (is_hurried, *only);
+                    self.has_peeked = is_hurried;
+                    self.origin = *only;
                     Ok(Some(Found::Bytes(bytes as u32)))
                 }
                 Err(error) => self.on_receive_error(error.into()),
@@ -300,7 +303,8 @@ impl Linux {
     #[inline(always)]
     fn on_receive_error(&mut self, error: io::Error) -> io::Result<Option<Found>> {
         if error.raw_os_error() == Some(libc::EAGAIN) {
-            (self.has_been_empty, self.unexplained_errors) = (true, 0);
+            self.has_been_empty = true;
+            self.unexplained_errors = 0;
             return Ok(None);
         }
         self.on_rare_error(error)

@@ -111,7 +111,8 @@ impl Udp {
         // The first socket is bound alone, so that this fails if another group has the port.
         let first = port.open(receive_buffers[0])?;
         let address = first.1.address;
-        let (mut all, mut members) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut members = Vec::new();
         for (socket, bound) in bind::form_group(first, &receive_buffers[1..], steering_byte)? {
             let copy = socket.try_clone()?;
             let udp = Self::new((socket, bound))?;
@@ -308,7 +309,8 @@ impl Udp {
 
 impl DatagramSink for Udp {
     fn send(&mut self, route: &Route, cells: &[Cell], per_datagram: usize) -> Result<(), Fault> {
-        let (bytes, segment) = (bytemuck::cast_slice(cells), per_datagram * CELL_BYTES);
+        let bytes = bytemuck::cast_slice(cells);
+        let segment = per_datagram * CELL_BYTES;
         #[cfg(all(feature = "xdp", target_os = "linux"))]
         if let Some(sent) = self.send_by_xdp(route, bytes, segment) {
             return sent;

@@ -16,7 +16,8 @@ impl Udp {
         let xdp = Xdp::open(name, &self.bound, self.main.reads_local_address())
             .map_err(|error| explain(name, &error))?;
         // A nap could watch only the UDP socket.
-        (self.xdp, self.can_nap) = (Some(Box::new(xdp)), Some(false));
+        self.xdp = Some(Box::new(xdp));
+        self.can_nap = Some(false);
         Ok(())
     }
 
@@ -35,7 +36,8 @@ impl Udp {
         }
         let is_udp_active =
             is_bulk || self.may_hold_more() || self.xdp().udp_schedule.is_active(now);
-        let (xdp, buffer) = (self.xdp.as_mut().expect(HAS_XDP), &mut self.buffer[..]);
+        let xdp = self.xdp.as_mut().expect(HAS_XDP);
+        let buffer = &mut self.buffer[..];
         if xdp.await_frame(if may_spin && !is_udp_active { SPIN_LOOKS } else { 1 })
             && let Some(bytes) = xdp.receive(bytemuck::cast_slice_mut(buffer), self.poll.registry())
         {

@@ -18,7 +18,8 @@ pub(super) fn number(name: &str) -> Result<usize> {
 
 /// The rank and the size that two variables give.
 pub(super) fn place(rank_name: &str, size_name: &str) -> Result<(usize, usize)> {
-    let (rank, size) = (number(rank_name)?, number(size_name)?);
+    let rank = number(rank_name)?;
+    let size = number(size_name)?;
     if rank >= size {
         Err(format!("{rank_name} is {rank} and {size_name} is {size}"))
     } else {

@@ -122,14 +122,16 @@ impl Folder {
         mut look: impl FnMut(&Self) -> Option<T>,
     ) -> Result<T> {
         self.rounds.push(round.into());
-        let (own, line) = (self.file(round, self.rank), self.line(word));
+        let own = self.file(round, self.rank);
+        let line = self.line(word);
         self.write(&own, &line)?;
         loop {
             if let Some(found) = look(self) {
                 return Ok(found);
             } else if Instant::now() >= self.deadline {
                 let missing = (0..self.size).find(|&rank| !self.file(round, rank).exists());
-                let (rank, path) = (missing.unwrap_or(0), self.path.display());
+                let rank = missing.unwrap_or(0);
+                let path = self.path.display();
                 return Err(format!("rank {rank} did not join {LATE}; can all hosts see {path}?"));
             } else if !own.exists() {
                 self.write(&own, &line)?;

@@ -8,7 +8,8 @@ use super::parse;
 /// all were found.
 pub fn play(bytes: &[u8]) -> bool {
     let Some((&choice, bytes)) = bytes.split_first() else { return false };
-    let (size, text) = (1 + usize::from(choice % 4), String::from_utf8_lossy(bytes));
+    let size = 1 + usize::from(choice % 4);
+    let text = String::from_utf8_lossy(bytes);
     let rank = usize::from(choice >> 2) % size;
     let words: Option<Vec<String>> = if choice < 128 {
         assert!(!parse::has_own_line(&text, rank, 1) || text.lines().count() > rank);

@@ -42,7 +42,8 @@ impl Launch {
 
     /// Binds an endpoint with the job's key, and tells the launcher where that is.
     pub fn bind(&self, mut builder: Builder) -> super::Result<(Endpoint, Start)> {
-        let (&Joining { rank, size, .. }, site) = (&self.joining, Site::here());
+        let &Joining { rank, size, .. } = &self.joining;
+        let site = Site::here();
         let host = site.host();
         let offers_memory =
             builder.allows_shared_memory().map_err(|it| Error::Join(it.to_string()))?;
@@ -71,7 +72,8 @@ impl Launch {
     /// Gives the builder the job's settings, and returns whether all ranks are on one host.
     fn configure(&self, builder: &mut Builder, site: &Site) -> Result<bool> {
         let host = format!("{:x}", site.host());
-        let (&Joining { rank, size, .. }, deadline) = (&self.joining, self.deadline);
+        let &Joining { rank, size, .. } = &self.joining;
+        let deadline = self.deadline;
         let is_here = |other| self.joining.get("host", other, deadline).map(|it| it == host);
         self.joining.share("host", &host, deadline)?;
         let mut verdict = String::new();

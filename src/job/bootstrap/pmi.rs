@@ -37,7 +37,8 @@ fn duplicate(fd: usize) -> io::Result<Socket> {
 
 impl Pmi {
     pub fn open(deadline: Instant) -> Result<Self> {
-        let (place, fd) = (place("PMI_RANK", "PMI_SIZE")?, number("PMI_FD")?);
+        let place = place("PMI_RANK", "PMI_SIZE")?;
+        let fd = number("PMI_FD")?;
         let socket = duplicate(fd).map_err(|error| match error.raw_os_error() {
             Some(libc::EMFILE) => format!("cannot talk to the launcher: {error}"),
             _ => format!(
@@ -86,7 +87,8 @@ impl Exchange for Pmi {
     fn share(&mut self, round: &str, word: &str, deadline: Instant) -> Result<()> {
         self.deadline = deadline;
         if !word.is_empty() {
-            let (store, rank) = (&self.store, self.place.0);
+            let store = &self.store;
+            let rank = self.place.0;
             self.command(
                 &format!("put kvsname={store} key=amcell-{round}-{rank} value={word}"),
                 "put_result",

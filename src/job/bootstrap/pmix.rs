@@ -156,7 +156,8 @@ impl Pmix {
         kind: u16,
         take: impl FnOnce(&Data) -> T,
     ) -> Result<T> {
-        let (process, mut value) = (Process { rank, ..self.own }, null_mut());
+        let process = Process { rank, ..self.own };
+        let mut value = null_mut();
         // SAFETY: on success the library gives a value from `malloc`, which is ours.
         unsafe {
             let status = (self.functions.get)(&process, key.as_ptr(), null(), 0, &mut value);
@@ -174,12 +175,14 @@ impl Exchange for Pmix {
     }
 
     fn share(&mut self, round: &str, word: &str, deadline: Instant) -> Result<()> {
-        let (functions, key, word) =
-            (self.functions, text(format!("amcell.{round}"))?, text(word.into())?);
+        let functions = self.functions;
+        let key = text(format!("amcell.{round}"))?;
+        let word = text(word.into())?;
         by_deadline(deadline, move || {
             let mut value = Value { kind: STRING, data: Data { text: word.as_ptr().cast_mut() } };
             // Without this, a host that has fetched a rank's earlier words would not fetch its later ones.
-            let (name, flag) = (b"pmix.collect", Value { kind: BOOL, data: Data { flag: true } });
+            let name = b"pmix.collect";
+            let flag = Value { kind: BOOL, data: Data { flag: true } };
             let mut collect = Info { key: [0; _], flags: 0, value: flag };
             collect.key[..name.len()].copy_from_slice(name);
             // SAFETY: the library only reads these, and copies what it keeps.

@@ -25,7 +25,8 @@ struct Session {
 
 impl Session {
     fn new(exchange: Box<dyn Exchange>) -> Arc<Mutex<Self>> {
-        let (exchange, process) = (Some(exchange), std::process::id());
+        let exchange = Some(exchange);
+        let process = std::process::id();
         Arc::new(Mutex::new(Self { exchange, process, joins: 0, is_in_job: false }))
     }
 

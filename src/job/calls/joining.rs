@@ -48,7 +48,8 @@ impl Job {
             Error::Join(format!("no connection to rank {other}{tried}: {why}{advice}"))
         })?;
         let Layer { roster, teams, watch, .. } = &mut endpoint[key];
-        (roster.hosts, roster.shares_memory) = (hosts.into(), terms.shares_memory);
+        roster.hosts = hosts.into();
+        roster.shares_memory = terms.shares_memory;
         roster.message_bytes =
             terms.message_bytes.clamp(crate::cell::PAYLOAD_BYTES, roster.message_bytes);
         teams.remove(JOINING);
@@ -66,7 +67,8 @@ impl Team {
         host: u64,
         timeout: Duration,
     ) -> Result<(Vec<u32>, Terms), (usize, Error)> {
-        let (Self { key, rank, size, .. }, started_at) = (self, endpoint.now());
+        let Self { key, rank, size, .. } = self;
+        let started_at = endpoint.now();
         let blame = |endpoint: &Endpoint, awaited: usize, error: Error| match endpoint[key]
             .roster
             .lost

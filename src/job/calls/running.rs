@@ -35,7 +35,8 @@ impl Team {
         signature: Signature,
         algorithm: impl AsyncFnOnce(&Line) -> Result<R>,
     ) -> Result<R> {
-        let (line, mut value) = (self.begin(waiter, signature, waiting)?, None);
+        let line = self.begin(waiter, signature, waiting)?;
+        let mut value = None;
         let mut algorithm = pin!(algorithm(&line));
         self.drive(waiter, waiting, &mut || {
             resume(algorithm.as_mut()).map_ok(|it| value = Some(it))
@@ -111,7 +112,8 @@ impl Team {
     /// As for any collective.
     #[track_caller]
     pub fn split(self, endpoint: &mut Endpoint, color: u64, order: i64) -> Result<Self> {
-        let (signature, ours) = (Signature::new::<()>(Kind::Split, 0, 0), [[color, order as u64]]);
+        let signature = Signature::new::<()>(Kind::Split, 0, 0);
+        let ours = [[color, order as u64]];
         let all = self.run(endpoint, signature, async |line| line.all_gather(&ours).await)?;
         let mut chosen: Vec<_> = (0..self.size).filter(|&rank| all[rank][0] == color).collect();
         chosen.sort_by_key(|&rank| all[rank][1] as i64);

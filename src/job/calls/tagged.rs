@@ -75,7 +75,8 @@ impl Team {
         (to, values): (impl Into<Option<usize>>, &[T]),
         (from, into): (impl Into<Option<usize>>, &mut [T]),
     ) -> Result<Option<Envelope>> {
-        let (to, layer) = (to.into(), endpoint.state(self.key)?);
+        let to = to.into();
+        let layer = endpoint.state(self.key)?;
         to.map(|to| self.job_rank(layer, to)).transpose()?;
         let mut lending = Lending { endpoint, key: self.key, ids: [None; 2] };
         let posted = from.into().map(|from| lending.post(self, Some(from), Some(tag), into));
@@ -118,7 +119,8 @@ impl Team {
         tag: impl Into<Match<u32>>,
         buffer: Vec<T>,
     ) -> Result<Pending<(Vec<T>, Envelope)>> {
-        let (from, tag) = (from.into().only(), tag.into().only());
+        let from = from.into().only();
+        let tag = tag.into().only();
         Pending::new(self.key, "receive", |delivery| {
             let buffer = Buffer::owned(buffer, |values, envelope| (values, envelope), delivery);
             let (rank, id) = self.begin_receive::<T>(endpoint, from, tag, buffer)?;
@@ -137,8 +139,8 @@ impl Team {
     ) -> Result<Envelope> {
         let wanted =
             self.wanted(endpoint.state(self.key)?, from.into().only(), tag.into().only())?;
-        let (waiting, mut found) =
-            (WaitSite::here("probe", Awaited::Rank(wanted.rank, wanted.tag)), None);
+        let waiting = WaitSite::here("probe", Awaited::Rank(wanted.rank, wanted.tag));
+        let mut found = None;
         watched(endpoint, self.key, waiting, |endpoint| {
             wait(endpoint, self.key, |layer, context| {
                 found = layer.probe(context, wanted)?;
@@ -184,7 +186,8 @@ impl Team {
             element_bytes: element.bytes,
         };
         endpoint.with_state(self.key, |layer, context| {
-            let (rank, kind) = (self.job_rank(layer, to)?, (label, element));
+            let rank = self.job_rank(layer, to)?;
+            let kind = (label, element);
             Ok((rank, layer.tagged.send((&mut layer.roster, context), rank, kind, buffer)?))
         })?
     }
@@ -225,7 +228,8 @@ impl<'a> Lending<'a> {
         let buffer = Buffer::Lent(unsafe { Lent::readable(cast_slice(values)) });
         let rank;
         (rank, self.ids[0]) = team.begin_send::<T>(self.endpoint, to, tag, buffer)?;
-        let (key, id) = (self.key, &mut self.ids[0]);
+        let key = self.key;
+        let id = &mut self.ids[0];
         watched(
             self.endpoint,
             key,
@@ -258,7 +262,8 @@ impl<'a> Lending<'a> {
     #[track_caller]
     #[inline]
     fn finish_receive(&mut self, awaited: Awaited) -> Result<Envelope> {
-        let (key, id) = (self.key, &mut self.ids[1]);
+        let key = self.key;
+        let id = &mut self.ids[1];
         watched(self.endpoint, key, WaitSite::here("receive", awaited), |it| finish(it, key, id))
     }
 }

@@ -126,7 +126,8 @@ impl Line {
         to: usize,
         values: &'a [T],
     ) -> impl Future<Output = ()> + use<T> {
-        let (bytes, slot) = (cast_slice(values), &mut *self.slot());
+        let bytes = cast_slice(values);
+        let slot = &mut *self.slot();
         debug_assert!(to < self.size && slot.step.is_none());
         if HEADER_BYTES + bytes.len() <= self.message_bytes {
             slot.outgoing.resize(HEADER_BYTES, 0);

@@ -44,7 +44,8 @@ impl Members {
     }
 
     fn new(roster: &Roster, job_ranks: Option<Box<[u32]>>, hosts: Arc<[u32]>, rank: usize) -> Self {
-        let (size, mut leaders) = (hosts.len(), Vec::new());
+        let size = hosts.len();
+        let mut leaders = Vec::new();
         for (member, &host) in (0..).zip(&*hosts) {
             if host as usize == leaders.len() {
                 leaders.push(member);

@@ -90,7 +90,8 @@ pub(super) fn check_length(what: &str, given: usize, needed: usize) -> Result<()
 impl Line {
     /// Checks that a buffer has a part of `count` values for each member.
     fn check_equal_parts(&self, what: &str, given: usize, count: usize) -> Result<()> {
-        let (size, needed) = (self.size, count.saturating_mul(self.size));
+        let size = self.size;
+        let needed = count.saturating_mul(self.size);
         (given == needed).then_some(()).ok_or_else(|| {
             Error::Mismatch(format!(
                 "{given} {what} were given where {needed} are needed, as this call takes {size} equal parts and this rank's has {count}"
@@ -170,7 +171,9 @@ impl Line {
         values: &mut [T],
     ) -> Result<()> {
         self.check_root(root)?;
-        let (bytes, all, hosts) = (cast_slice_mut::<T, u8>(values), self.all(), self.leaders.len());
+        let bytes = cast_slice_mut::<T, u8>(values);
+        let all = self.all();
+        let hosts = self.leaders.len();
         let length = bytes.len();
         if self.size > 4 && (hosts == 1 || hosts == self.size) && self.is_long(length, self.size) {
             // The root sends the bytes twice in all, and not once for each level of a tree.
@@ -183,13 +186,15 @@ impl Line {
             return self.share(all, bytes, start, Some(root)).await;
         }
         // The bytes reach each host once, and are spread there.
-        let (first, own) = (self.hosts[root] as usize, self.hosts[self.rank] as usize);
+        let first = self.hosts[root] as usize;
+        let own = self.hosts[self.rank] as usize;
         let leader = |host: usize| if host == first { root } else { self.leaders[host] as usize };
         if self.rank == leader(own) {
             let place = (own + hosts - first) % hosts;
             self.spread((place, hosts), |place| leader((first + place) % hosts), bytes).await?;
         }
-        let (here, count) = (&self.neighbours, self.neighbours.len());
+        let here = &self.neighbours;
+        let count = self.neighbours.len();
         let [top, ours] =
             [leader(own), self.rank].map(|it| here.partition_point(|&n| n < it as u32));
         self.spread(
@@ -206,7 +211,9 @@ impl Line {
         values: &mut [T],
         start: &impl Fn(usize) -> usize,
     ) -> Result<()> {
-        let (rank, size, total) = (self.rank, self.size, values.len());
+        let rank = self.rank;
+        let size = self.size;
+        let total = values.len();
         if size <= 3 || self.is_long(size_of_val(values), size) {
             return self.share(self.all(), values, start, None).await;
         }

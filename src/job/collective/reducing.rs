@@ -20,7 +20,8 @@ fn even_start(row: Row, bytes: usize, op: &impl Combine, place: usize) -> usize 
 }
 
 fn check_elements(bytes: &[u8], op: &impl Combine) -> Result<()> {
-    let (length, size) = (bytes.len(), op.element_bytes());
+    let length = bytes.len();
+    let size = op.element_bytes();
     if length.is_multiple_of(size) {
         return Ok(());
     }
@@ -44,7 +45,8 @@ impl Line {
     async fn combine_at_all(&self, row: Row, values: &mut [u8], op: &impl Combine) -> Result<()> {
         for distance in distances(row.count) {
             let left = row.place & !(2 * distance - 1);
-            let (right, offset) = (left + distance, row.place & (distance - 1));
+            let right = left + distance;
+            let offset = row.place & (distance - 1);
             // The right block can be short, and its members then answer several of the left.
             let width = distance.min(row.count.saturating_sub(right));
             if row.place >= right {
@@ -127,13 +129,15 @@ impl Line {
         op: impl Combine,
     ) -> Result<()> {
         check_elements(values, &op)?;
-        let (mut run, length) = (self.run, values.len());
+        let mut run = self.run;
+        let length = values.len();
         let runs = |run: usize| self.size.div_ceil(run);
         let is_long = self.is_long(size_of_val(values), runs(run));
         while !is_long && runs(run) > MAX_UNEVEN_ROW && !runs(run).is_power_of_two() {
             run *= 2;
         }
-        let (first, place) = (self.rank & !(run - 1), self.rank & (run - 1));
+        let first = self.rank & !(run - 1);
+        let place = self.rank & (run - 1);
         let own = Row { first, step: 1, count: run.min(self.size - first), place };
         if own.count > 1 {
             self.combine_at_first(own, values, &op).await?;
@@ -169,7 +173,8 @@ impl Line {
         op: impl Combine,
     ) -> Result<()> {
         self.check_root(root)?;
-        let (all, length) = (self.all(), values.len());
+        let all = self.all();
+        let length = values.len();
         if self.size > 2 && self.run == 1 && self.is_long(length, self.size) {
             let start = &|place| even_start(all, length, &op, place);
             let (own, others) = Around::split(values, part(start, self.rank));
@@ -205,7 +210,8 @@ impl Line {
         counts: &[usize],
         op: impl Fn(T, T) -> T,
     ) -> Result<Vec<T>> {
-        let (starts, op) = (self.starts(counts, values.len())?, Typed::new(op));
+        let starts = self.starts(counts, values.len())?;
+        let op = Typed::new(op);
         let start = &|place: usize| starts[place];
         if self.is_long(size_of_val(values), self.size) {
             let mut own = values[part(start, self.rank)].to_vec();

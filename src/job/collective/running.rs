@@ -226,7 +226,8 @@ impl Running {
         mail: &mut Mail,
         outbox: &mut Outbox<'_>,
     ) -> Result<Option<usize>> {
-        let (id, owner) = (outbox.id, Owner::Team(outbox.id));
+        let id = outbox.id;
+        let owner = Owner::Team(outbox.id);
         let Some(step) = slot.step.take() else { return Ok(None) };
         let (Step::Send(member)
         | Step::Offer(member, _)

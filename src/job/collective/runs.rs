@@ -9,10 +9,12 @@ pub(super) type Block = [u32; 3];
 
 /// The first of the `runs` has the terms, and so has the first block.
 pub(super) fn blocks_of(runs: &[Run]) -> Vec<Block> {
-    let (mut numbers, mut blocks) = (HashMap::new(), Vec::<Block>::new());
+    let mut numbers = HashMap::new();
+    let mut blocks = Vec::<Block>::new();
     for &[count, host] in &runs[1..] {
         let next = numbers.len() as u32;
-        let (count, number) = (count as u32, *numbers.entry(host).or_insert(next));
+        let count = count as u32;
+        let number = *numbers.entry(host).or_insert(next);
         match blocks.last_mut() {
             Some([each, hosts, first]) if *each == count && *first + *hosts == number => {
                 *hosts += 1
@@ -25,7 +27,8 @@ pub(super) fn blocks_of(runs: &[Run]) -> Vec<Block> {
 
 /// `None` unless the blocks have so many ranks, and number the hosts in the order of their first ranks.
 pub(super) fn hosts_of(blocks: &[Block], ranks: usize) -> Option<Vec<u32>> {
-    let (mut all, mut next) = (Vec::with_capacity(ranks), 0);
+    let mut all = Vec::with_capacity(ranks);
+    let mut next = 0;
     for &[each, hosts, first] in blocks {
         let count = (each as usize).checked_mul(hosts as usize)?;
         if first > next || !(1..=ranks - all.len()).contains(&count) {

@@ -70,7 +70,8 @@ pub(in crate::job) struct Signature {
 impl Signature {
     #[inline]
     pub fn new<T>(kind: Kind, root: usize, count: usize) -> Self {
-        let (root, element_name) = (root.try_into().unwrap_or(u32::MAX), Some(type_name::<T>()));
+        let root = root.try_into().unwrap_or(u32::MAX);
+        let element_name = Some(type_name::<T>());
         Self {
             kind,
             root,

@@ -217,7 +217,9 @@ impl Teams {
         let told = BTreeSet::from_iter(contacts.chain(audience_in(&line)));
         send_abort(roster, context, told, [id, team.finished], &why);
         *line.slot() = Slot::default();
-        let (line, finished, aborted) = (Some(line), team.finished, Some((team.finished, why)));
+        let line = Some(line);
+        let finished = team.finished;
+        let aborted = Some((team.finished, why));
         *team = TeamState { line, finished, aborted, has_failed: true, ..TeamState::default() };
         self.busy.remove(&id);
     }

@@ -116,7 +116,8 @@ impl Tagged {
             Some(message) => fit(&mut buffer, element, message)?,
             None => can_come(roster)?,
         }
-        let (id, envelope) = (self.mailbox.new_id(), Envelope { from: 0, tag: 0, count: 0 });
+        let id = self.mailbox.new_id();
+        let envelope = Envelope { from: 0, tag: 0, count: 0 };
         let receive = Operation { buffer, senders: wanted.senders(), element, envelope };
         match self.mailbox.take(pattern) {
             Some(message) => self.accept(roster, context, (id, receive), &message),

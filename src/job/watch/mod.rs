@@ -147,12 +147,14 @@ impl Watch {
 
     #[inline]
     pub fn enter(&mut self, waiting: WaitSite) {
-        (self.waiting, self.waits) = (Some(waiting), self.waits + 1);
+        self.waiting = Some(waiting);
+        self.waits += 1;
     }
 
     #[inline]
     pub fn leave(&mut self) {
-        (self.waiting, self.is_stranded) = (None, false);
+        self.waiting = None;
+        self.is_stranded = false;
     }
 
     pub fn add_call(&mut self, call: &'static str) {
@@ -206,7 +208,8 @@ impl Watch {
             return;
         }
         // Higher ranks wait longer, so that as a rule only one asks.
-        let (still, delay) = (self.still_ticks, (view.roster.rank + 1).ilog2());
+        let still = self.still_ticks;
+        let delay = (view.roster.rank + 1).ilog2();
         if self.has_new_signal() {
             self.begin(view, context, SIGNAL, None);
         } else if self.ticks_to_rest == 0
@@ -214,7 +217,7 @@ impl Watch {
         {
             self.ticks_to_rest = self.timeout_ticks().unwrap_or(0);
             self.begin(view, context, TIMEOUT, None);
-        } else if (still.is_power_of_two() || still > 0 && still % 16 == 0)
+        } else if (still.is_power_of_two() || still > 0 && still.is_multiple_of(16))
             && self.waiting.is_some()
             && !self.is_finishing
             && view.teams.is_expected_in(WHOLE_JOB, Kind::Quiesce)
@@ -238,7 +241,8 @@ impl Watch {
         debug_assert!(self.survey.is_none(), "a rank runs one survey at a time");
         self.surveys = self.surveys.wrapping_add(1);
         let own = (view.roster.rank, self.standing(view, context, self.surveys));
-        let (ends_at, answers) = (context.now(), [own].into());
+        let ends_at = context.now();
+        let answers = [own].into();
         self.survey =
             Some(Survey { purpose, asked: 0, ends_at, has_yielded: false, answers, sent_before });
         self.end_round(view, context);
@@ -248,7 +252,9 @@ impl Watch {
     fn end_round(&mut self, view: &mut View<'_>, context: &mut Context) {
         let has_stood_still = self.progress(view, context) == self.progress;
         let Some(mut survey) = self.survey.take().filter(|it| !it.has_yielded) else { return };
-        let (own, size, asked) = (view.roster.rank, view.roster.size(), survey.asked);
+        let own = view.roster.rank;
+        let size = view.roster.size();
+        let asked = survey.asked;
         let others_with =
             |flag| survey.answers.iter().filter(|it| *it.0 != own && it.1.0.has(flag)).count();
         let goes_on = match survey.purpose {

@@ -17,7 +17,8 @@ pub(super) fn fold<'a>(
     headline: &str,
     ranks: impl Iterator<Item = (&'a str, Option<usize>)>,
 ) -> String {
-    let (mut places, mut lines) = (HashMap::new(), Vec::<(_, Vec<_>, Vec<_>)>::new());
+    let mut places = HashMap::new();
+    let mut lines = Vec::<(_, Vec<_>, Vec<_>)>::new();
     for (rank, (words, awaited)) in ranks.enumerate() {
         let place = *places.entry((words, awaited.is_some())).or_insert_with(|| {
             lines.push((words, Vec::new(), Vec::new()));

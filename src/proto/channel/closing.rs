@@ -73,8 +73,8 @@ impl ChannelMut<'_> {
         if matches!(channel.state, State::Open) && self.connection.is_open() {
             let sent_before =
                 channel.lanes.send.requests.next() + channel.lanes.send.replies.next();
-            (channel.state, channel.wants_status) =
-                (State::Closing { peer_end: None, sent_before }, true);
+            channel.state = State::Closing { peer_end: None, sent_before };
+            channel.wants_status = true;
         }
     }
 
@@ -201,7 +201,8 @@ impl ChannelMut<'_> {
             End::Forked => Cause::Forked,
             End::PeerLeft(cause) | End::Abandoned(cause) => cause,
         };
-        let (channel, connection) = (&mut *self.channel, &mut *self.connection);
+        let channel = &mut *self.channel;
+        let connection = &mut *self.connection;
         channel.state = State::Ended { cause, not_run_from };
         if let Some((path, _)) = connection.outlet() {
             channel.recovery.give_up(&mut path.pipe);

@@ -88,7 +88,8 @@ impl Channel {
             && self.may_run_alone(lane, last);
         if is_lone {
             self.lanes.receive[lane].accept_as_lent();
-            (short_cut.may_end, short_cut.lone) = (false, Some((self.peer, *last)));
+            short_cut.may_end = false;
+            short_cut.lone = Some((self.peer, *last));
         }
         is_lone
     }
@@ -113,7 +114,8 @@ impl ChannelMut<'_> {
         else {
             return false;
         };
-        let (number, wanted) = (channel.lanes.send[lane].next(), piece.cells());
+        let number = channel.lanes.send[lane].next();
+        let wanted = piece.cells();
         let piece = piece.slice(0..wanted.min(channel.lanes.send[lane].unused_credit()));
         if let Some(ring) = &path.ring {
             let written =
@@ -130,7 +132,8 @@ impl ChannelMut<'_> {
         }
         burst.push_run(lane, Piece::slice(piece, 0..count), number);
         path.link.seal(burst, channel.number, channel.lane_fields().acks);
-        let (datagrams, per_datagram) = (burst.datagrams() as u64, burst.per_datagram());
+        let datagrams = burst.datagrams() as u64;
+        let per_datagram = burst.per_datagram();
         let outcome = sink.send(route, burst.cells(), per_datagram);
 
         let now = now();

@@ -103,7 +103,8 @@ impl ChannelMut<'_> {
         datagram: Datagram<'a>,
         active_peers: &mut ActivePeers,
     ) -> Option<Lone<'a>> {
-        let (channel, bases) = (&*self.channel, PerLane::from_fn(|lane| datagram.base(lane)));
+        let channel = &*self.channel;
+        let bases = PerLane::from_fn(|lane| datagram.base(lane));
         let choose = |cell: &Cell| {
             let lane = channel.lane_for_lone(cell)?;
             channel.lanes.receive[lane].is_next(cell, bases[lane]).then_some(lane)
@@ -161,7 +162,8 @@ impl ChannelMut<'_> {
     #[inline(always)]
     pub fn let_receipt_wait(&mut self, now: Nanos, receipt: &mut Messages) -> bool {
         let Channel { lanes, fast_path, state, .. } = &mut *self.channel;
-        let (next, back) = (lanes.send.replies.next(), lanes.send.replies.back());
+        let next = lanes.send.replies.next();
+        let back = lanes.send.replies.back();
         let may_wait = self.connection.ring().is_some()
             && matches!(state, State::Open)
             && back == next.max(fast_path.receipts_end)
@@ -225,7 +227,8 @@ impl ChannelMut<'_> {
         sink: &mut dyn DatagramSink,
         now: impl FnOnce() -> Nanos,
     ) -> bool {
-        let (may_send, channel) = (self.may_send_alone(lane), &mut *self.channel);
+        let may_send = self.may_send_alone(lane);
+        let channel = &mut *self.channel;
         let Some((path, route)) = self.connection.outlet() else { return false };
         if !may_send {
             return false;
@@ -235,7 +238,8 @@ impl ChannelMut<'_> {
         let Some(link) = path.link.framed().filter(|_| path.pipe.has_room_for(1)) else {
             return false;
         };
-        let (number, mut fields) = (channel.lanes.send[lane].next(), channel.lane_fields());
+        let number = channel.lanes.send[lane].next();
+        let mut fields = channel.lane_fields();
         fields.bases[lane] = Base::of(number);
         let mut datagram = [Cell::zeroed(); 2];
         link.seal_one(&mut datagram, cell, number, fields);
@@ -262,8 +266,8 @@ impl ChannelMut<'_> {
         let path = self.connection.path_mut().expect("deferred work does not end a connection");
         let channel = &mut *self.channel;
         queue(&mut channel.lanes.send[lane]);
-        let (cells, burst) =
-            (channel.lanes.send[lane].advance(sent), path.pipe.begin_burst(now, all, sent));
+        let cells = channel.lanes.send[lane].advance(sent);
+        let burst = path.pipe.begin_burst(now, all, sent);
         channel.recovery.on_sent(&mut path.pipe, lane, cells, burst, &mut channel.counters);
     }
 

@@ -82,9 +82,11 @@ impl ChannelMut<'_> {
     #[inline(always)]
     pub(super) fn note_write(&mut self, now: impl FnOnce() -> Nanos, outcome: Result<(), Fault>) {
         let Some(ring) = self.connection.ring() else { return };
-        let (channel, is_written) = (&mut *self.channel, outcome.is_ok());
+        let channel = &mut *self.channel;
+        let is_written = outcome.is_ok();
         ring.is_introduced |= is_written;
-        (ring.is_full, channel.owes_write) = (!is_written, !is_written);
+        ring.is_full = !is_written;
+        channel.owes_write = !is_written;
         channel.counters.send_calls += u64::from(is_written);
         channel.counters.datagrams_sent += u64::from(is_written);
         if let Err(fault) = outcome {
@@ -148,7 +150,8 @@ impl Channel {
         Fragment { kind, handler, mut bytes, is_last }: Fragment<SharedBytes<'_>>,
         short_cut: Option<&mut ShortCut<'_>>,
     ) -> Option<usize> {
-        let (lane, cells) = (Lane::of_kind(kind)?, bytes.len().div_ceil(PAYLOAD_BYTES));
+        let lane = Lane::of_kind(kind)?;
+        let cells = bytes.len().div_ceil(PAYLOAD_BYTES);
         let continued = cells.checked_sub(is_last.into())?;
         if continued * PAYLOAD_BYTES > bytes.len()
             || !self.lanes.receive[lane].expects(number, cells)
@@ -162,7 +165,8 @@ impl Channel {
             self.assemble(lane, handler, Payloads::Shared(payloads), short_cut);
         }
         while bytes.len() > 0 {
-            let (mut payload, mut cell) = ([0; PAYLOAD_BYTES], Cell::zeroed());
+            let mut payload = [0; PAYLOAD_BYTES];
+            let mut cell = Cell::zeroed();
             let part;
             (part, bytes) = bytes.split_at(bytes.len().min(PAYLOAD_BYTES));
             part.copy_to(&mut payload[..part.len()]);

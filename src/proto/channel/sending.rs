@@ -67,11 +67,13 @@ impl ChannelMut<'_> {
         most: usize,
         Outlet { now, burst, sink, .. }: &mut Outlet<'_>,
     ) {
-        let (now, farewell) = (*now, self.closing_farewell());
+        let now = *now;
+        let farewell = self.closing_farewell();
         let (channel, Some((path, route))) = (&mut *self.channel, self.connection.outlet()) else {
             return;
         };
-        let (has_link_cells, cells) = (path.link.has_link_cells(), path.pipe.size.cells());
+        let has_link_cells = path.link.has_link_cells();
+        let cells = path.pipe.size.cells();
         let has_report = channel.acks.has_report(&channel.lanes);
         let is_in_ring = path.ring.is_some();
         let has_status = is_in_ring
@@ -92,10 +94,12 @@ impl ChannelMut<'_> {
             status.encode(path.link.format(), |cell| burst.push_control(cell));
         }
         let control_cells = burst.carried();
-        let (lanes, counters) = (&mut channel.lanes.send, &mut channel.counters);
+        let lanes = &mut channel.lanes.send;
+        let counters = &mut channel.counters;
         channel.recovery.fill(now, &mut path.pipe, lanes, (burst, most), counters);
         path.link.seal(burst, channel.number, acks);
-        let (carried, datagrams) = (burst.carried(), burst.datagrams() as u64);
+        let carried = burst.carried();
+        let datagrams = burst.datagrams() as u64;
         let outcome = send(burst, route, *sink);
         if carried > control_cells {
             path.after_burst(now, carried);

@@ -46,7 +46,8 @@ impl ChannelMut<'_> {
         let Checked { lanes, position, mut cells, is_newest } = checked;
         // An overtaken datagram would make cells that have since arrived look lost.
         let is_current = position.is_none_or(|position| self.channel.advance_to(position));
-        let (acks, mut farewell) = (position.and(Some(lanes.acks)), None);
+        let acks = position.and(Some(lanes.acks));
+        let mut farewell = None;
         if cells.first().is_some_and(|cell| cell.kind() == Kind::Control) {
             (cells, farewell) = self.read_control(now, from, cells, acks, is_current);
         } else if let (Some(acks), true) = (acks, is_current) {
@@ -58,7 +59,8 @@ impl ChannelMut<'_> {
             self.apply_deferred();
         }
         let channel = &mut *self.channel;
-        let (had_gaps, is_first_word) = (channel.lanes.has_gaps(), channel.is_unheard);
+        let had_gaps = channel.lanes.has_gaps();
+        let is_first_word = channel.is_unheard;
         let duplicates = rest.len() - channel.lanes.accept(rest, lanes.bases);
         if duplicates > 0 {
             channel.counters.drops.duplicate += duplicates as u64;
@@ -132,7 +134,8 @@ impl ChannelMut<'_> {
         is_newest: bool,
         is_urgent: bool,
     ) {
-        let (channel, connection) = (&mut *self.channel, &mut *self.connection);
+        let channel = &mut *self.channel;
+        let connection = &mut *self.connection;
         channel.counters.datagrams_received += 1;
         channel.is_unheard = false;
         // An older datagram could be a replay, which shows nothing of the peer.

@@ -123,7 +123,8 @@ impl Directory {
 
     pub fn add(&mut self, number: u32, slot: usize) {
         let opener = self.opener(number);
-        (opener.live, opener.records) = (opener.live + 1, opener.records + 1);
+        opener.live += 1;
+        opener.records += 1;
         self.live.insert(number, slot);
         self.in_table.insert(slot);
     }
@@ -163,7 +164,8 @@ impl Directory {
                 self.owed.insert(number, gone);
                 self.last_repeated = number;
             }
-            (self.repeat_at, self.repeats) = (NEVER, (self.repeats + 1).min(16));
+            self.repeat_at = NEVER;
+            self.repeats = (self.repeats + 1).min(16);
         }
         let interval = (timeout.min(MAX_REPEAT_INTERVAL) << self.repeats).min(MAX_REPEAT_INTERVAL);
         self.repeat_at = if self.gone.is_empty() {

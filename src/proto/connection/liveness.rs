@@ -52,7 +52,10 @@ impl Liveness {
 
     #[inline]
     pub fn on_heard(&mut self, now: Nanos) {
-        (self.since, self.silence, self.checks, self.doubt) = (now, 0, 0, None);
+        self.since = now;
+        self.silence = 0;
+        self.checks = 0;
+        self.doubt = None;
     }
 
     /// Notes that the connection is in use, so that its loss should be noticed soon.
@@ -119,8 +122,10 @@ impl Liveness {
     /// Called at the deadline. Unless it gives the peer up, the caller sends it a probe.
     pub fn check(&mut self, now: Nanos, time_to_answer: Nanos) -> Result<(), Cause> {
         let counted = (now - self.since).min(self.interval() + MAX_TIMER_LAG);
-        (self.since, self.silence) = (now, self.silence + counted);
-        (self.checks, self.time_to_answer) = (self.checks + 1, time_to_answer);
+        self.since = now;
+        self.silence += counted;
+        self.checks += 1;
+        self.time_to_answer = time_to_answer;
         self.quiet_interval = self.quiet_interval.saturating_mul(2);
         match &mut self.doubt {
             Some((cause, 1)) => return Err(*cause),

@@ -81,10 +81,12 @@ impl Connection {
         checked: &Checked<'_>,
         random: &mut Random,
     ) -> bool {
-        let (is_usual, wait) = (from.remote == self.source.remote, self.time_to_answer());
+        let is_usual = from.remote == self.source.remote;
+        let wait = self.time_to_answer();
         if is_usual && checked.is_newest {
             // The peer may have begun to call another of this host's addresses.
-            (self.source.local, self.route.local) = (from.local, from.local);
+            self.source.local = from.local;
+            self.route.local = from.local;
         }
         // Records that are in a ring could not be sent again by another way.
         let can_move = !self.is_neighbour() && self.route.ring.or(from.ring).is_none();
@@ -152,8 +154,8 @@ impl Connection {
             return (now >= candidate.next_challenge_at()).then(|| {
                 let pause = path.pipe.probe_timeout() << candidate.challenges.min(16);
                 candidate.challenge_at = now + pause.min(MAX_CHALLENGE_PAUSE);
-                (candidate.challenges, candidate.allowance) =
-                    (candidate.challenges + 1, candidate.allowance - 1);
+                candidate.challenges += 1;
+                candidate.allowance -= 1;
                 Move::Challenge(candidate.route, PathCell::Challenge(candidate.token))
             });
         }
@@ -163,13 +165,15 @@ impl Connection {
             return None;
         }
         path.pipe.on_moved(now, route.remote.ip() == old.ip());
-        (self.route, self.source) = (route, route);
+        self.route = route;
+        self.source = route;
         self.liveness.on_heard(now);
         Some(Move::Followed)
     }
 
     /// Lets the system choose the source address, as the one in use may have left this host.
     pub fn forget_local_address(&mut self) {
-        (self.route.local, self.source.local) = (None, None);
+        self.route.local = None;
+        self.source.local = None;
     }
 }

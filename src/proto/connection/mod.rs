@@ -273,7 +273,8 @@ impl Connection {
     /// Called when the peer has been quiet for too long. Unless this gives the peer up, an open
     /// connection's first channel sends it a probe.
     pub fn check_liveness(&mut self, now: Nanos) -> Result<(), Cause> {
-        let (is_elsewhere, time_to_answer) = (self.has_candidate(), self.time_to_answer());
+        let is_elsewhere = self.has_candidate();
+        let time_to_answer = self.time_to_answer();
         self.liveness
             .check(now, time_to_answer)
             .map_err(|cause| if is_elsewhere { Cause::AddressChanged } else { cause })?;

@@ -75,7 +75,8 @@ impl Connection {
             State::Accepted(link) => Some(link),
             _ => unreachable!("only a new or an accepted connection is dialed"),
         };
-        (self.state, self.is_to_self) = (State::Dialing { dial, crossed }, is_to_self);
+        self.state = State::Dialing { dial, crossed };
+        self.is_to_self = is_to_self;
         self.was_dialed = true;
     }
 
@@ -129,7 +130,9 @@ impl Connection {
 
     /// Gives the connection the link that a join or a welcome from `source` has led to.
     pub fn set_link(&mut self, link: Link, [route, source]: [Route; 2], remote: Offer) {
-        (self.route, self.source, self.remote_offer) = (route, source, Some(remote));
+        self.route = route;
+        self.source = source;
+        self.remote_offer = Some(remote);
         self.welcome = None;
         match &mut self.state {
             State::New => {

@@ -117,7 +117,9 @@ impl Dial {
             if self.challenge.is_none() && challenge.door != 0 {
                 self.door = Some(challenge.door);
             }
-            (self.challenge, self.retry_at, self.interval) = (Some(challenge), now, FIRST_RETRY);
+            self.challenge = Some(challenge);
+            self.retry_at = now;
+            self.interval = FIRST_RETRY;
         }
         is_news
     }

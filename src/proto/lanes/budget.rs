@@ -30,12 +30,14 @@ impl Budget {
     /// Returns how many may be used from now on. Cells that are still `held` stay lent, so that
     /// nobody else is given their memory before it is free.
     pub(super) fn lend(&mut self, loan: &mut Loan, wanted: usize, held: usize) -> usize {
-        let (had, is_wanted) = (loan.cells as usize, wanted > 0);
-        self.borrowers = self.borrowers + usize::from(is_wanted) - usize::from(loan.is_wanted);
+        let had = loan.cells as usize;
+        let is_wanted = wanted > 0;
+        self.borrowers += usize::from(is_wanted) - usize::from(loan.is_wanted);
         let others = self.lent - had;
         let usable = wanted.min(self.total / self.borrowers.max(1)).min(self.total - others);
         let cells = usable.max(held.min(had));
-        (*loan, self.lent) = (Loan { cells: cells as u32, is_wanted }, others + cells);
+        *loan = Loan { cells: cells as u32, is_wanted };
+        self.lent = others + cells;
         debug_assert!(self.lent <= self.total);
         usable
     }

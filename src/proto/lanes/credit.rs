@@ -71,7 +71,9 @@ impl ActivePeers {
         let period = now / PERIOD;
         if self.period != period {
             let previous = if self.period + 1 == period { self.current } else { 0 };
-            (self.period, self.current, self.previous) = (period, 0, previous);
+            self.period = period;
+            self.current = 0;
+            self.previous = previous;
         }
         if activity.period != period {
             activity.period = period;
@@ -97,7 +99,8 @@ impl ActivePeers {
     /// Notes that a read has found nothing.
     #[inline]
     pub fn on_drained(&mut self, now: Nanos) {
-        (self.drained_at, self.undrained_bytes) = (now, 0);
+        self.drained_at = now;
+        self.undrained_bytes = 0;
     }
 
     #[inline]

@@ -85,7 +85,8 @@ impl EarlyCells {
             let stop = next.min(end);
             if run.end < stop {
                 run.pieces.extend(&cells[(run.end - start) as usize..(stop - start) as usize]);
-                (new, run.end) = (new + (stop - run.end) as usize, stop);
+                new += (stop - run.end) as usize;
+                run.end = stop;
             }
             let Some(later) = self.0.remove(&run.end) else { break };
             run.end = later.end;

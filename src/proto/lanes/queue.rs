@@ -85,7 +85,8 @@ impl Queue {
     /// not copied.
     #[inline(never)]
     pub fn append(&mut self, messages: &mut Messages) {
-        let (cells, mut added) = (&mut messages.cells, 0);
+        let cells = &mut messages.cells;
+        let mut added = 0;
         if messages.long_cells > 0 {
             for (place, long) in messages.long.drain(..) {
                 self.extend(&cells[std::mem::replace(&mut added, place)..place]);

@@ -49,13 +49,16 @@ impl ReceiveLane {
     /// Starts a lane whose sender has `credit` before any acknowledgement.
     pub(super) fn open(&mut self, format: &'static Format, credit: u16, window_cells: usize) {
         debug_assert!((credit.into()..=format.max_window_cells).contains(&window_cells));
-        (self.format, self.granted, self.window) = (format, credit.into(), window_cells as u64);
+        self.format = format;
+        self.granted = credit.into();
+        self.window = window_cells as u64;
     }
 
     pub(super) fn set_window(&mut self, cells: usize, on_wire: u64) {
         debug_assert!(cells <= self.format.max_window_cells);
         self.promised = self.promised.max(self.highest());
-        (self.window, self.on_wire) = (cells as u64, on_wire);
+        self.window = cells as u64;
+        self.on_wire = on_wire;
     }
 
     /// How many cells have arrived without a gap.
@@ -144,7 +147,8 @@ impl ReceiveLane {
     pub fn pass_through(&mut self, count: usize) {
         debug_assert!(self.is_drained() && count <= self.room());
         self.received += count as u64;
-        (self.consumed, self.is_mid_message) = (self.received, true);
+        self.consumed = self.received;
+        self.is_mid_message = true;
     }
 
     /// Takes the next cell, which goes straight to its handler and not into the inbox.
@@ -152,20 +156,22 @@ impl ReceiveLane {
     pub fn accept_as_lent(&mut self) {
         debug_assert!(self.is_drained());
         self.received += 1;
-        (self.lent, self.is_mid_message) = (1, false);
+        self.lent = 1;
+        self.is_mid_message = false;
     }
 
     #[cold]
     fn accept_out_of_order(&mut self, cells: &[Cell], base: Base) -> usize {
         // A run that starts among old cells may still reach new ones.
         let offset = base.offset(&cells[0], self.received, self.format);
-        let (old, ahead) = (offset.min(0).unsigned_abs(), offset.max(0).unsigned_abs());
+        let old = offset.min(0).unsigned_abs();
+        let ahead = offset.max(0).unsigned_abs();
         let cells = cells.get(old..).unwrap_or_default();
         let fitting = self.room().saturating_sub(ahead).min(cells.len());
         let new = self.early.insert(self.received + ahead as u64, &cells[..fitting]);
         if let Some((end, pieces)) = self.early.take(self.received) {
-            (self.received, self.is_mid_message) =
-                (end, pieces.last().is_some_and(Cell::is_continued));
+            self.received = end;
+            self.is_mid_message = pieces.last().is_some_and(Cell::is_continued);
             self.overflow.append(pieces);
             self.refill();
         }

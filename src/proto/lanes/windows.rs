@@ -64,13 +64,15 @@ struct Meter {
 impl Meter {
     /// A lane that `is_stalled` by a gap consumes nothing, and needs its window more than ever.
     fn update(&mut self, now: Nanos, consumed: u64, is_stalled: bool, load: PathLoad) -> u64 {
-        let (elapsed, period) = (now - self.since, load.round_trip.max(HOST_TIME));
+        let elapsed = now - self.since;
+        let period = load.round_trip.max(HOST_TIME);
         let cells = RECEIVE_HEADROOM * consumed.saturating_sub(self.consumed_before);
         let needed = cells.saturating_mul(load.wire_time) / elapsed.max(period);
         if elapsed >= period {
             let periods = if is_stalled { 0 } else { (elapsed / period).min(DECAY_PERIODS) };
             self.on_wire -= (self.on_wire * periods).div_ceil(DECAY_PERIODS);
-            (self.since, self.consumed_before) = (now, consumed);
+            self.since = now;
+            self.consumed_before = consumed;
         }
         self.on_wire = self.on_wire.max(needed).min(u32::MAX.into());
         self.on_wire
@@ -107,7 +109,8 @@ impl Lanes {
         };
         let PerLane { requests, replies } = &mut **tuning;
         for (lane, tuning) in [(Lane::Requests, requests), (Lane::Replies, replies)] {
-            let (receive, send) = (&mut self.receive[lane], &self.send[lane]);
+            let receive = &mut self.receive[lane];
+            let send = &self.send[lane];
             let on_wire = tuning.meter.update(now, receive.consumed(), receive.has_gaps(), load);
             let window = resize(&mut tuning.receive, on_wire as usize, receive.committed());
             let spared = on_wire.saturating_mul(load.wire_time.saturating_sub(load.unread_time));

@@ -61,7 +61,8 @@ impl Cipher {
         let Packed { hidden, bits } = packed;
         let mut readable = Readable::new(&link_cell.encode(Tag::default()));
         readable.bits(bits.len()).copy_from_slice(bits);
-        let (bytes, readable) = (hidden.as_flattened_mut(), readable.bytes(bits.len()));
+        let bytes = hidden.as_flattened_mut();
+        let readable = readable.bytes(bits.len());
         let tag = match is_long {
             true => Aegis128X2::<16>::new(key, &nonce).encrypt_in_place(bytes, readable),
             false => Aegis128L::<16>::new(key, &nonce).encrypt_in_place(bytes, readable),

@@ -56,8 +56,8 @@ pub(super) enum Rejection {
 impl Link {
     pub fn new(framing: Framing, keying: Keying<'_>, [local, remote]: [Offer; 2]) -> Self {
         let format = framing.format();
-        let (has_link_cells, is_encrypted) =
-            (framing.has_connection_ids(), matches!(keying, Keying::Exchanged(..)));
+        let has_link_cells = framing.has_connection_ids();
+        let is_encrypted = matches!(keying, Keying::Exchanged(..));
         assert_eq!(is_encrypted, remote.features.encrypts(), "a link has what was agreed");
         debug_assert!(
             has_link_cells || matches!(keying, Keying::None),
@@ -132,7 +132,8 @@ impl Link {
         if has_key { datagram.check_link_cell() } else { datagram.check() }
             .map_err(Rejection::Flaw)?;
         let Some(framed) = &mut self.framed else {
-            let (lanes, cells) = (LaneFields::default(), datagram.cells);
+            let lanes = LaneFields::default();
+            let cells = datagram.cells;
             return Ok(Checked { lanes, position: None, cells, is_newest: true });
         };
         let LinkCell { lanes, position, .. } = match framed.authenticate(datagram.cells) {

@@ -57,7 +57,8 @@ impl AckState {
     /// and no longer if it `is_urgent`.
     #[inline]
     pub fn on_cells(&mut self, now: Nanos, cells: usize, is_urgent: bool, hold_time: Nanos) {
-        (self.unacknowledged_cells, self.has_echoed) = (self.unacknowledged_cells + cells, false);
+        self.unacknowledged_cells += cells;
+        self.has_echoed = false;
         let delay = if is_urgent {
             0
         } else if self.unacknowledged_cells >= PROMPT_ACK_CELLS {
@@ -83,7 +84,8 @@ impl AckState {
     }
 
     pub fn on_duplicates(&mut self, cells: usize) {
-        (self.saw_duplicate, self.duplicates) = (true, self.duplicates.wrapping_add(cells as u16));
+        self.saw_duplicate = true;
+        self.duplicates = self.duplicates.wrapping_add(cells as u16);
     }
 
     pub fn on_probe(&mut self, number: u16) {
@@ -104,7 +106,8 @@ impl AckState {
     /// Notes that a datagram is about to acknowledge all that has arrived.
     #[inline]
     pub fn on_acknowledged(&mut self) {
-        (self.due_at, self.unacknowledged_cells) = (NEVER, 0);
+        self.due_at = NEVER;
+        self.unacknowledged_cells = 0;
     }
 
     /// The receiver's part of a status that is about to go out in a datagram of `cells`.

@@ -95,11 +95,15 @@ impl Recovery {
         newly_received: std::ops::Range<u64>,
         status: Option<&Status>,
     ) {
-        let (before, delivered) = (self.delivered[lane], &mut self.delivered[lane]);
-        let (mut cells, mut sent_at, mut overtaken_at) = (0, 0, NEVER);
+        let before = self.delivered[lane];
+        let delivered = &mut self.delivered[lane];
+        let mut cells = 0;
+        let mut sent_at = 0;
+        let mut overtaken_at = NEVER;
         let mut on_arrived = |range: &SentRange, was_lost: bool| {
             pipe.in_flight -= if was_lost { 0 } else { range.length() };
-            (cells, sent_at) = (cells + range.length(), sent_at.max(range.burst.at));
+            cells += range.length();
+            sent_at = sent_at.max(range.burst.at);
             let order = SendOrder { sent_at: range.burst.at, cell: range.cells.start };
             let is_expected = range.resends == 0 && !was_lost && order >= before.highest;
             if is_expected || on_late(now, pipe, range, was_lost, before.highest) {
@@ -189,7 +193,8 @@ impl Recovery {
             _ if !pipe.format.is_bare() => [u64::MAX, horizon],
             _ => [horizon; 2],
         };
-        let (allowance, in_flight) = (pipe.reordering.window(), self.sent[lane].in_flight());
+        let allowance = pipe.reordering.window();
+        let in_flight = self.sent[lane].in_flight();
         self.sent[lane].declare_lost(ends, |range| {
             let SentBurst { at, .. } = range.burst;
             let is_lost = SendOrder { sent_at: at + allowance, cell: range.cells.start } < latest;

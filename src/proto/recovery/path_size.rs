@@ -80,7 +80,8 @@ impl PathSize {
         let size = self.candidate();
         // A connection that has never had more than one datagram to send does not ask for more room.
         (now >= self.retry_at && (cells > self.cells || self.is_searching())).then(|| {
-            (self.probes, self.retry_at) = (self.probes + 1, now + timeout);
+            self.probes += 1;
+            self.retry_at = now + timeout;
             size
         })
     }
@@ -113,7 +114,8 @@ impl PathSize {
 
     /// Has the next size probed at once, or ends the search.
     fn go_on(&mut self, now: Nanos) {
-        (self.probes, self.retry_at) = (0, now);
+        self.probes = 0;
+        self.retry_at = now;
         if self.cells + 1 == self.too_large {
             (self.too_large, self.retry_at) = (self.most + 1, self.next_retry(now));
         }
@@ -132,7 +134,8 @@ impl PathSize {
     pub(super) fn on_delivered(&mut self, run: usize, burst_cells: usize) {
         let is_one_datagram = burst_cells <= self.cells;
         if (if is_one_datagram { burst_cells } else { run }) >= self.suspect_cells {
-            (self.losses, self.suspect_cells) = (0, usize::MAX);
+            self.losses = 0;
+            self.suspect_cells = usize::MAX;
         }
     }
 

@@ -116,7 +116,8 @@ impl Pipe {
         let is_due = self.cells_since_sample >= CELLS_PER_SAMPLE
             && now >= self.sampled_at + self.round_trip.smoothed().max(MIN_SAMPLE_INTERVAL);
         if is_due {
-            (self.sampled_at, self.cells_since_sample) = (now, 0);
+            self.sampled_at = now;
+            self.cells_since_sample = 0;
         }
         is_due
     }
@@ -124,14 +125,16 @@ impl Pipe {
     #[inline]
     pub(super) fn on_sample(&mut self, now: Nanos, sample: Nanos) {
         self.round_trip.record(sample);
-        (self.sampled_at, self.cells_since_sample) = (now, 0);
+        self.sampled_at = now;
+        self.cells_since_sample = 0;
     }
 
     /// The pacer's rate, unless the path is too short to be paced. It is more than one window in a
     /// round trip, so that the window stays the limit.
     #[inline]
     fn rate(&self) -> Option<Rate> {
-        let (window, time) = (self.congestion.window() as u64, self.round_trip.smoothed());
+        let window = self.congestion.window() as u64;
+        let time = self.round_trip.smoothed();
         let extra = if self.congestion.is_in_slow_start() { window } else { window / 4 };
         (time >= PACED_FROM).then_some(Rate { cells: window + extra, time })
     }
@@ -149,7 +152,8 @@ impl Pipe {
     /// sender that `is_alone` waits for room for a whole burst.
     #[inline]
     pub fn allowance(&self, now: Nanos, is_alone: bool) -> usize {
-        let (room, datagram) = (self.room().next_multiple_of(self.size.cells()), self.size.cells());
+        let room = self.room().next_multiple_of(self.size.cells());
+        let datagram = self.size.cells();
         let Some(rate) = self.rate() else { return room };
         let quantum = rate.quantum(datagram);
         if is_alone && room < quantum && self.in_flight > 0 {
@@ -215,7 +219,8 @@ impl Pipe {
             self.on_sample(now, sample);
         }
         if self.congestion.is_earned_by(sent_at) {
-            let (round_trip, segment) = (self.round_trip.smoothed(), self.size.cells());
+            let round_trip = self.round_trip.smoothed();
+            let segment = self.size.cells();
             self.congestion.on_acked(Acked {
                 now,
                 cells,
@@ -229,7 +234,8 @@ impl Pipe {
     }
 
     pub(super) fn on_lost(&mut self, now: Nanos, range: &SentRange) {
-        let (SentBurst { at, cells }, now) = (range.burst, now.max(self.stamp));
+        let SentBurst { at, cells } = range.burst;
+        let now = now.max(self.stamp);
         if self.congestion.on_lost(now, at, range.length(), self.size.cells()) {
             self.reordering.on_loss_event();
         }

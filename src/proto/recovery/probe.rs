@@ -52,7 +52,8 @@ impl Probes {
             self.unanswered.pop_front();
         }
         self.unanswered.push_back(at);
-        (self.is_wanted, self.last) = (false, self.last.wrapping_add(1));
+        self.is_wanted = false;
+        self.last = self.last.wrapping_add(1);
         self.last
     }
 
@@ -96,7 +97,8 @@ impl Probes {
     }
 
     pub fn on_timeout(&mut self, now: Nanos) {
-        (self.waiting_since, self.timed_out_at) = (PerLane::from_fn(|_| now), now);
+        self.waiting_since = PerLane::from_fn(|_| now);
+        self.timed_out_at = now;
         self.backoff = (self.backoff + 1).min(16);
     }
 

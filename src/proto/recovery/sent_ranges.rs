@@ -102,7 +102,8 @@ impl RangeMap {
         lost: &mut Self,
         is_lost: &mut impl FnMut(&SentRange) -> bool,
     ) {
-        let (mut from, mut passed) = (0, 0);
+        let mut from = 0;
+        let mut passed = 0;
         while let Some(range) = self.first_from(from).filter(|range| range.cells.start < end) {
             from = range.cells.end;
             if is_lost(&range) {

@@ -165,7 +165,8 @@ impl Protocol {
                 connection.on_challenge(now, challenge, &self.handshake, &mut self.random);
             }
             Verdict::Welcome { to, offer } => {
-                let (slot, message) = (self.dialing(to)?, wire::noise_in(&cells[1..]));
+                let slot = self.dialing(to)?;
+                let message = wire::noise_in(&cells[1..]);
                 let connection = self.table.channel_mut(slot).connection;
                 let (called, session) =
                     connection.on_welcome(offer, &message.unwrap_or_default())?;
@@ -291,7 +292,8 @@ impl Protocol {
     pub(super) fn open(&mut self, now: Nanos, slot: usize) {
         self.end_predecessors(now, slot);
         let entry = &mut self.table[slot];
-        (entry.is_known, entry.must_announce) = (true, true);
+        entry.is_known = true;
+        entry.must_announce = true;
         let mut first = self.table.channel_mut(slot);
         first.connection.open(now, &self.config);
         first.open();
@@ -318,11 +320,12 @@ impl Protocol {
     /// A new connection over the same route means that the peer has started afresh. One with another
     /// identity does not speak for the peer, which is then asked.
     fn end_predecessors(&mut self, now: Nanos, slot: usize) {
-        let (route, peer) = (*self.table.connection(slot).route(), self.table[slot].channel.peer());
+        let route = *self.table.connection(slot).route();
+        let peer = self.table[slot].channel.peer();
         let has_ids = self.handshake.framing.has_connection_ids();
         let is_replaced = |&other: &usize| {
-            let (known, known_peer) =
-                (self.table.connection(other), self.table[other].channel.peer());
+            let known = self.table.connection(other);
+            let known_peer = self.table[other].channel.peer();
             // One that was accepted earlier must not be opened later by a straggler.
             let is_older = known.is_open() || known.is_accepted() && known_peer < peer;
             // Without IDs, the cells of two connections at one address could not be told apart.

@@ -136,7 +136,8 @@ impl Attempts {
     ///
     /// A call's future is moved several times, so rare waits are boxed to keep it small.
     pub async fn run(mut self, mut next: Option<Arc<Link>>) -> Result<Attempt> {
-        let (client, mut backoff) = (Arc::clone(&self.client.0), Backoff::new());
+        let client = Arc::clone(&self.client.0);
+        let mut backoff = Backoff::new();
         if self.permit.is_none() {
             let (room, units) = self.room();
             self.permit = room.acquire_many_owned(units).await.ok();
@@ -201,7 +202,8 @@ impl Attempts {
     }
 
     fn start(&self, link: Arc<Link>) -> Attempt {
-        let (client, procedure) = (&self.client.0, self.procedure);
+        let client = &self.client.0;
+        let procedure = self.procedure;
         let is_movable = self.is_idempotent && self.upload.is_none() && self.moves < MAX_MOVES;
         let inbox = Arc::new(Inbox::new(is_movable));
         let reader = Reader { remote: Arc::clone(&client.remote), inbox };

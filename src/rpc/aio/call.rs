@@ -153,8 +153,8 @@ impl Draft {
         mut self,
         items: impl Stream<Item = T> + Send + 'static,
     ) -> Self {
-        let (mut items, schema) =
-            (Box::pin(items), self.attempts.procedure.arguments.of_upload::<T>());
+        let mut items = Box::pin(items);
+        let schema = self.attempts.procedure.arguments.of_upload::<T>();
         let encode =
             move |item: T| schema.to_vec(&item, HEADER_BYTES).map_err(Error::invalid_arguments);
         let items: Items =
@@ -198,7 +198,8 @@ impl Draft {
     fn set_off(&mut self) {
         self.is_awaited = true;
         let attempts = &mut self.attempts;
-        let (shared, has_upload) = (&attempts.client.0, attempts.upload.is_some());
+        let shared = &attempts.client.0;
+        let has_upload = attempts.upload.is_some();
         let timeout = self.timeout.or(shared.timeout);
         self.started_at = (timeout.is_some() || !shared.interceptors.is_empty()).then(super::now);
         let own = self.started_at.zip(timeout).and_then(|(now, timeout)| now.checked_add(timeout));

@@ -81,7 +81,8 @@ pub(super) enum State {
 
 impl Candidate {
     pub fn new(address: SocketAddr, now: Instant) -> Self {
-        let (state, backoff) = (State::Idle(now), Backoff::new());
+        let state = State::Idle(now);
+        let backoff = Backoff::new();
         Self { address, rank: None, state, since: now, last_turn: 0, setback: None, backoff }
     }
 

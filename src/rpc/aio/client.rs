@@ -124,7 +124,8 @@ impl Shared {
     }
 
     async fn wait_for_link(&self, give_up_at: Instant) -> Result<Arc<Link>> {
-        let (mut status, mut outcome) = (self.board.status.subscribe(), None);
+        let mut status = self.board.status.subscribe();
+        let mut outcome = None;
         let is_settled = |status: &Status| {
             let found = outcome.insert(outcome_of(status));
             !matches!(found, Err(Error::Unavailable { is_lasting: false, .. }))

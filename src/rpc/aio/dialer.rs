@@ -113,7 +113,8 @@ impl Dialer {
         settings: Settings,
         targets: Vec<Target>,
     ) -> Self {
-        let (candidates, wake_at) = (BTreeMap::new(), Instant::now());
+        let candidates = BTreeMap::new();
+        let wake_at = Instant::now();
         let mut dialer = Self { driver, board, settings, targets, candidates, turns: 0, wake_at };
         dialer.list_candidates(wake_at);
         dialer
@@ -151,7 +152,8 @@ impl Dialer {
     }
 
     fn tend(&mut self, now: Instant) {
-        let (alert, waker) = (&self.board.alert, Waker::from(Arc::clone(&self.board.alert)));
+        let alert = &self.board.alert;
+        let waker = Waker::from(Arc::clone(&self.board.alert));
         self.wake_at = now + YEARS;
         for candidate in self.candidates.values_mut() {
             let next = candidate.tend(&mut self.driver, now, self.settings.connect_timeout, alert);
@@ -269,7 +271,8 @@ impl Dialer {
                 State::Up(..) => Setback::of(&Error::Draining),
                 _ => candidate.setback.clone()?,
             };
-            let (name, address) = (&self.targets[target].name, candidate.address.to_string());
+            let name = &self.targets[target].name;
+            let address = candidate.address.to_string();
             setbacks.push((
                 if *name == address { address } else { format!("{name} at {address}") },
                 setback,

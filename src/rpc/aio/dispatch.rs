@@ -83,7 +83,8 @@ impl Service {
 
     pub(super) fn install(&self, builder: &mut Builder, rpc: Rpc, host: &Arc<Host>) {
         for entry in &self.0 {
-            let (entry, host) = (Arc::clone(entry), Arc::clone(host));
+            let entry = Arc::clone(entry);
+            let host = Arc::clone(host);
             rpc.add_procedure(builder, entry.procedure);
             builder.on_request_owned(entry.procedure.id, move |request, message| {
                 on_call(rpc, &entry, &host, request, message);
@@ -95,8 +96,9 @@ impl Service {
 fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>, message: Vec<u8>) {
     let Some((mut request, call)) = rpc.admit(request, entry.procedure, &message) else { return };
     let Admitted { number, mut info, mut observation, arguments_at } = call;
-    let (peer, deadline, Kind { is_stream, has_upload }) =
-        (request.peer(), info.deadline, entry.procedure.kind);
+    let peer = request.peer();
+    let deadline = info.deadline;
+    let Kind { is_stream, has_upload } = entry.procedure.kind;
     info.deadline = deadline.map(|at| super::now() + at.saturating_duration_since(request.now()));
     if has_upload && wire::is_one_way(number) {
         // Such a call outlives its caller, so it could wait for ever.
@@ -110,7 +112,8 @@ fn on_call(rpc: Rpc, entry: &Arc<Entry>, host: &Arc<Host>, request: Request<'_>,
         Ok(token) => token,
         Err(refusal) => return reply(request, rpc.pending, number, refusal, &mut observation),
     };
-    let (upload, kept_bytes) = (has_upload.then(Arc::<Inbox>::default), message.len());
+    let upload = has_upload.then(Arc::<Inbox>::default);
+    let kept_bytes = message.len();
     let run = Execution {
         entry: Arc::clone(entry),
         host: Arc::clone(host),
@@ -170,7 +173,8 @@ impl Execution {
     /// Runs the call inside the tower layers. A stream leaves them once it has begun, as an idle
     /// stream would otherwise keep its place in their limits for ever.
     async fn through_layers(mut self, info: CallInfo) -> Answer {
-        let (host, has_begun) = (Arc::clone(&self.host), Arc::<AtomicBool>::default());
+        let host = Arc::clone(&self.host);
+        let has_begun = Arc::<AtomicBool>::default();
         self.has_begun = Some(Arc::clone(&has_begun));
         let run = async move |info| {
             let mut rest = Box::pin(self.invoke(info));

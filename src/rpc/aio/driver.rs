@@ -154,7 +154,8 @@ impl Driver {
 
     /// Returns whether the bell had rung, and how many messages were handled.
     fn poll(&mut self) -> Result<(bool, usize)> {
-        let (endpoint, rpc) = (&mut self.endpoint, self.rpc);
+        let endpoint = &mut self.endpoint;
+        let rpc = self.rpc;
         let was_rung = self.bell.is_rung.swap(false, Ordering::SeqCst);
         if was_rung {
             // A poll would do this too, but only after a read.
@@ -185,7 +186,8 @@ impl Driver {
     }
 
     async fn give_way(&mut self) {
-        let (mut yielding, mut has_yielded) = (pin!(tokio::task::yield_now()), false);
+        let mut yielding = pin!(tokio::task::yield_now());
+        let mut has_yielded = false;
         poll_fn(|context| {
             let is_rung = self.bell.is_rung(context) & std::mem::replace(&mut has_yielded, true);
             if is_rung { Poll::Ready(()) } else { yielding.as_mut().poll(context) }
@@ -220,7 +222,8 @@ impl Driver {
     /// Closes the connections that the endpoint has now, and then its port. A peer that has stopped is waited
     /// for only within `grace`, and only if it lacks something.
     pub async fn close(mut self, grace: Duration) -> Result<()> {
-        let (mut closing, mut outcome) = (self.endpoint.start_leaving(grace), Ok(true));
+        let mut closing = self.endpoint.start_leaving(grace);
+        let mut outcome = Ok(true);
         let is_over = |endpoint: &mut Endpoint| {
             outcome = closing.advance(endpoint);
             !matches!(outcome, Ok(false))

@@ -94,7 +94,8 @@ impl Invocation {
         let mut items = std::pin::pin!(items);
         let mut watcher = watch::Receiver::clone(&drain_by);
         let mut drain = std::pin::pin!(async move { _ = watcher.wait_for(Option::is_some).await });
-        let (mut is_draining, mut held) = (false, None);
+        let mut is_draining = false;
+        let mut held = None;
         while !token.is_cancelled() {
             let next = poll_fn(|context| {
                 token.window.watch(context.waker());

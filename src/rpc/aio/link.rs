@@ -96,7 +96,8 @@ impl Link {
 
     /// Counts a call that `took` so long. Two threads may lose one of their samples, which does no harm.
     pub fn note_time(&self, took: Duration) {
-        let (mean, sample) = (self.log_time(), took.as_secs_f32().max(1e-6).log2());
+        let mean = self.log_time();
+        let sample = took.as_secs_f32().max(1e-6).log2();
         let mean = if mean.is_nan() { sample } else { mean + GAIN * (sample - mean) };
         self.log_time.store(mean.to_bits(), Relaxed);
     }

@@ -117,7 +117,8 @@ impl Server {
     /// take all of its answers. The server has stopped all the same.
     pub async fn drain(mut self, grace: Duration) -> Result<()> {
         self.drain_by.send_replace(Some(Instant::now() + grace.min(YEARS)));
-        let (mut outcome, mut calls) = (Ok(()), 0);
+        let mut outcome = Ok(());
+        let mut calls = 0;
         for task in &mut self.tasks {
             match task.await.unwrap_or(Err(Error::Stopped)) {
                 Err(Error::NotDrained { calls: more }) => calls += more,
@@ -242,7 +243,8 @@ impl ServerBuilder {
         bind: impl FnOnce(&mut dyn Iterator<Item = Builder>) -> crate::Result<Vec<Endpoint>>,
     ) -> Result<Server> {
         self.check().map_err(crate::Error::Config)?;
-        let (runtime, procedures) = (tokio::runtime::Handle::current(), Arc::new(OnceLock::new()));
+        let runtime = tokio::runtime::Handle::current();
+        let procedures = Arc::new(OnceLock::new());
         if self.offers_list {
             self.services.push(Service::listing(Arc::clone(&procedures)));
         }
@@ -273,7 +275,8 @@ impl ServerBuilder {
         }
         let local_addr = endpoints[0].local_addr();
         let group = watch::Sender::new(());
-        let (mut tasks, mut errands) = (Vec::new(), Vec::new());
+        let mut tasks = Vec::new();
+        let mut errands = Vec::new();
         let (report, failure) = watch::channel(None);
         for (mut endpoint, rpc) in endpoints.into_iter().zip(rpcs) {
             rpc.set_max_pending(&mut endpoint, self.max_pending)?;

@@ -48,7 +48,8 @@ impl Target {
     }
 
     pub fn new(name: String, resolve: Option<Resolve>) -> Self {
-        let (addresses, backoff) = (Vec::new(), Backoff::new());
+        let addresses = Vec::new();
+        let backoff = Backoff::new();
         Self {
             name,
             key: None,

@@ -95,7 +95,8 @@ impl LayerList {
         let call = tower::service_fn(async |Request { info, run }| {
             run(info).await.map_err(BoxError::from)
         });
-        let (has_layers, call) = (!self.0.is_empty(), Inner(BoxCloneSyncService::new(call)));
+        let has_layers = !self.0.is_empty();
+        let call = Inner(BoxCloneSyncService::new(call));
         Layers(has_layers.then(|| self.0.into_iter().rfold(call, |inner, wrap| wrap(inner))))
     }
 }

@@ -52,7 +52,8 @@ fn on_message(key: State<Calls>, peer: Peer, context: &mut Context, message: &[u
                 && entry.peer == peer =>
         {
             entry.set_result(value);
-            (entry.is_open, entry.has_ended) = (false, true);
+            entry.is_open = false;
+            entry.has_ended = true;
             calls.endings = calls.endings.wrapping_add(1);
         }
         _ => on_other_message(key, peer, context, message),
@@ -77,7 +78,8 @@ fn is_sent(entry: &Entry) -> bool {
 
 impl Calls {
     fn on_answer(&mut self, context: &mut Context, number: u32, word: u32, value: &[u8]) {
-        let (entry, code) = (self.entry(number), AnswerCode::of(word));
+        let entry = self.entry(number);
+        let code = AnswerCode::of(word);
         if wire::is_one_way(number) && !code.is_final() {
             let peer = entry.peer;
             return self.one_way.on_begun(peer, number);
@@ -118,7 +120,8 @@ impl Calls {
     }
 
     fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
-        let (handler, failure) = (returned.handler(), returned.failure());
+        let handler = returned.handler();
+        let failure = returned.failure();
         let number = wire::split(returned.bytes()).map_or(u32::MAX, |(number, ..)| number);
         let entry = self.table.get(number).filter(|it| is_sent(it) && it.peer == returned.peer());
         if entry.is_some_and(|entry| entry.procedure == handler) {

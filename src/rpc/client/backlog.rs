@@ -99,7 +99,8 @@ impl Backlog {
         if self.count >= MAX_CALLS || self.bytes >= MAX_BYTES {
             return Err(Error::Busy);
         }
-        (self.count, self.bytes) = (self.count + 1, self.bytes + call.bytes());
+        self.count += 1;
+        self.bytes += call.bytes();
         self.last_key += 1;
         let Unsent { number, id, deadline, metadata, arguments } = call;
         let call = Unsent { number, id, deadline, metadata, arguments: arguments.into() };
@@ -114,7 +115,8 @@ impl Backlog {
     pub fn remove(&mut self, peer: Peer, key: u64) {
         let calls = self.calls.get_mut(&peer).expect("a key is used once");
         let call = calls.remove(&key).expect("a key is used once");
-        (self.count, self.bytes) = (self.count - 1, self.bytes - call.bytes());
+        self.count -= 1;
+        self.bytes -= call.bytes();
         if calls.is_empty() {
             self.calls.remove(&peer);
         }

@@ -79,7 +79,8 @@ impl<A: Serialize> Plan<A> {
         let mut message = Message::new();
         self.encode(NUMBER_BYTES, &mut message)?;
         let may_wait = matches!(&sender, CallSender::Callback(context) if !context.has_room(peer));
-        let (Terms { key, procedure, .. }, context) = (&self.terms, sender.context());
+        let Terms { key, procedure, .. } = &self.terms;
+        let context = sender.context();
         let calls = context.state_mut(*key)?;
         if may_wait || !(self.terms.is_plain() && calls.is_plain()) {
             let number = self.terms.submit(&mut sender, peer, deadline, Taker::Ticket, &message)?;
@@ -88,7 +89,8 @@ impl<A: Serialize> Plan<A> {
         let Some(entry) = calls.table.open(peer, procedure.id.number()) else {
             return Err(Error::Busy);
         };
-        let (number, spare) = (entry.number, entry.spare_remote.take());
+        let number = entry.number;
+        let spare = entry.spare_remote.take();
         let remote = spare.unwrap_or_else(|| Calls::remote(*key, context));
         let message = message.numbered(number);
         let sent = match &mut sender {
@@ -109,7 +111,8 @@ impl<A: Serialize> Plan<A> {
     fn send_one_way(&self, mut sender: CallSender) -> Result<()> {
         let mut message = Message::new();
         self.encode(NUMBER_BYTES, &mut message)?;
-        let (peer, deadline) = (self.terms.peer, self.terms.deadline(sender.context()));
+        let peer = self.terms.peer;
+        let deadline = self.terms.deadline(sender.context());
         self.terms.submit(&mut sender, peer, deadline, Taker::Nobody, &message)?;
         if let CallSender::Endpoint(endpoint) = sender {
             endpoint.wait_sent(peer)?;
@@ -118,7 +121,8 @@ impl<A: Serialize> Plan<A> {
     }
 
     fn open_stream<T>(&self, mut sender: CallSender, decode: Decoder<T>) -> Result<Stream<T>> {
-        let (mut message, inbox) = (Message::new(), Arc::default());
+        let mut message = Message::new();
+        let inbox = Arc::default();
         self.encode(NUMBER_BYTES, &mut message)?;
         let deadline = self.terms.deadline(sender.context());
         let taker = Taker::Inbox(InboxTaker::new(&inbox, true));
@@ -154,10 +158,11 @@ impl Terms {
         if let CallSender::Endpoint(endpoint) = sender {
             wait_for_room(endpoint, key, peer, deadline, matches!(taker, Taker::Nobody))?;
         }
-        let (metadata, may_wait) =
-            (self.metadata.clone(), matches!(sender, CallSender::Callback(_)));
+        let metadata = self.metadata.clone();
+        let may_wait = matches!(sender, CallSender::Callback(_));
         let order = &mut Order { peer, procedure, metadata, deadline, taker, may_wait };
-        let (context, arguments) = (sender.context(), &message.bytes()[NUMBER_BYTES..]);
+        let context = sender.context();
+        let arguments = &message.bytes()[NUMBER_BYTES..];
         let number = context.with_state(key, |calls, cx| calls.submit(cx, order, arguments))??;
         if let (CallSender::Endpoint(endpoint), wire::LONG_BYTES..) = (sender, arguments.len()) {
             endpoint.flush();
@@ -261,7 +266,8 @@ impl<A: Serialize, R> Call<A, R> {
     ) where
         R: 'static,
     {
-        let (peer, deadline) = (self.0.terms.peer, self.0.terms.deadline(context));
+        let peer = self.0.terms.peer;
+        let deadline = self.0.terms.deadline(context);
         let ticket = self.ticket(CallSender::Callback(context), peer, deadline);
         match ticket.or_else(|error| self.failed(context, error)) {
             Ok(ticket) => ticket.then(context, callback),

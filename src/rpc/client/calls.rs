@@ -142,7 +142,8 @@ impl Calls {
     ) -> Option<R> {
         let entry = self.table.get_mut(number).filter(|it| it.has_ended && it.extras.is_none())?;
         let value = decode(entry.short_result()).ok()?;
-        (entry.is_held, entry.spare_remote) = (false, remote.take());
+        entry.is_held = false;
+        entry.spare_remote = remote.take();
         self.table.vacate(number);
         Some(value)
     }
@@ -153,7 +154,8 @@ impl Calls {
         let entry = self.entry(number);
         debug_assert!(entry.has_ended);
         let extras = entry.extras();
-        let (error, long) = (extras.error.take(), extras.long_result.take());
+        let error = extras.error.take();
+        let long = extras.long_result.take();
         let bytes = long.unwrap_or_else(|| entry.short_result().to_vec());
         self.release(number);
         error.map_or(Ok(()), Err)?;
@@ -181,7 +183,8 @@ impl Calls {
         if std::mem::replace(&mut entry.has_ended, true) {
             return;
         }
-        let (mut callback, mut deadline) = (None, None);
+        let mut callback = None;
+        let mut deadline = None;
         if let Some(extras) = &mut entry.extras {
             extras.observation.finish_with(verdict.as_ref().err());
             callback = extras.callback.take();
@@ -219,7 +222,8 @@ impl Calls {
     /// Has a one-way call come back if it has failed.
     fn end_one_way(&mut self, number: u32, error: Option<&Error>) {
         let entry = self.entry(number);
-        let (peer, was_sent) = (entry.peer, entry.extras().queued_as.is_none());
+        let peer = entry.peer;
+        let was_sent = entry.extras().queued_as.is_none();
         if let Some(returned) = self.one_way.end(peer, number, was_sent, error) {
             self.callbacks.push(Box::new(|context| context.return_request(returned)));
         }
@@ -254,7 +258,8 @@ impl Calls {
     pub fn move_from(&mut self, context: &mut Context, peer: Peer) {
         for number in self.table.open_calls(peer) {
             if self.entry(number).inbox.as_ref().is_some_and(|inbox| inbox.is_movable()) {
-                let (cause, outcome) = (crate::Cause::NotPolling, crate::Outcome::MayHaveRun);
+                let cause = crate::Cause::NotPolling;
+                let outcome = crate::Outcome::MayHaveRun;
                 self.abort(context, number, Error::PeerLost { cause, outcome });
             }
         }

@@ -127,7 +127,8 @@ impl<A: Serialize + Send + 'static, R: Send + 'static> Call<A, R> {
                 Ok(prepared) => prepared,
                 Err(error) => return handle.failed(error),
             };
-        let (key, deadline) = (reader.remote.key(), order.deadline);
+        let key = reader.remote.key();
+        let deadline = order.deadline;
         handle.0.shared.tasks.put(Box::new(move |endpoint| {
             _ = update(key, endpoint, |calls, context| {
                 calls.submit_to_inbox(context, order, message)

@@ -134,7 +134,9 @@ impl Calls {
         order: &Order,
         arguments: impl Keepable,
     ) -> Result<(u32, Option<u64>)> {
-        let (peer, id, metadata) = (order.peer, order.procedure.id, order.metadata.encode()?);
+        let peer = order.peer;
+        let id = order.procedure.id;
+        let metadata = order.metadata.encode()?;
         context.check_peer(peer).map_err(Error::of_unsent)?;
         let is_plain = order.deadline.is_none() && metadata.is_empty();
         let header_bytes = if is_plain { NUMBER_BYTES } else { HEADER_BYTES };
@@ -224,7 +226,8 @@ impl Calls {
         item: crate::rpc::answer::Answer,
     ) {
         let Some(entry) = self.entry_of(inbox).filter(|entry| !entry.has_ended) else { return };
-        let (peer, number) = (entry.peer, entry.number);
+        let peer = entry.peer;
+        let number = entry.number;
         let upload = entry.extras().upload.as_mut().expect("only such a call is given items");
         let message = item.numbered(number, upload.items_sent);
         upload.items_sent = upload.items_sent.wrapping_add(1);

@@ -67,9 +67,13 @@ impl CallTable {
             self.grow(peer);
         }
         let entry = self.entries.get_mut(self.free as usize)?;
-        (self.free, self.used) = (entry.next_free, self.used + 1);
-        (entry.peer, entry.procedure) = (peer, procedure);
-        (entry.is_open, entry.is_held, entry.has_ended) = (true, true, false);
+        self.free = entry.next_free;
+        self.used += 1;
+        entry.peer = peer;
+        entry.procedure = procedure;
+        entry.is_open = true;
+        entry.is_held = true;
+        entry.has_ended = false;
         if self.index.is_some() {
             add_to_index(&mut self.index, peer, entry.number);
         }
@@ -169,7 +173,9 @@ impl CallTable {
         let beyond = self.entries.drain(KEPT_PLACES..).filter(|entry| !entry.is_free());
         self.stragglers.extend(beyond.map(|entry| (place(entry.number), entry)));
         self.entries.shrink_to_fit();
-        (self.free, self.used, self.shrinks) = (NO_PLACE, 0, self.shrinks.wrapping_add(1));
+        self.free = NO_PLACE;
+        self.used = 0;
+        self.shrinks = self.shrinks.wrapping_add(1);
         for (place, entry) in self.entries.iter_mut().enumerate().rev() {
             if entry.is_free() {
                 entry.next_free = std::mem::replace(&mut self.free, place as u32);

@@ -83,7 +83,8 @@ impl<R> Ticket<R> {
     }
 
     fn take(mut self, context: &mut Context) -> Result<R> {
-        let (calls, number) = (context.state_mut(self.hold.key())?, self.hold.number);
+        let calls = context.state_mut(self.hold.key())?;
+        let number = self.hold.number;
         calls.take_plain(number, self.decode, &mut self.hold.remote).map(Ok).unwrap_or_else(|| {
             self.hold.remote = None;
             calls.take(number, self.decode)
@@ -108,7 +109,8 @@ impl<R> Ticket<R> {
     ) where
         R: 'static,
     {
-        let (key, number) = (self.hold.key(), self.hold.number);
+        let key = self.hold.key();
+        let number = self.hold.number;
         let callback = move |context: &mut Context| {
             let result = self.take(context);
             callback(context, result);
@@ -131,11 +133,13 @@ pub fn wait_any<R>(
     endpoint: &mut Endpoint,
     tickets: &mut Vec<Ticket<R>>,
 ) -> Option<(usize, Result<R>)> {
-    let (key, count) = (tickets.first()?.hold.key(), tickets.len());
+    let key = tickets.first()?.hold.key();
+    let count = tickets.len();
     if count > FEW_TICKETS {
         let_many_end(endpoint, key, tickets);
     }
-    let (mut index, mut searched_at) = (0, None);
+    let mut index = 0;
+    let mut searched_at = None;
     let waited = endpoint.wait().keep_returned().until(|context| {
         let endings = context.state(key).ok().map(|calls| calls.endings);
         if endings.is_some() && searched_at == endings {
@@ -159,7 +163,8 @@ pub fn wait_any<R>(
 /// as they come would be quadratic in the number of tickets.
 fn let_many_end<R>(endpoint: &mut Endpoint, key: State<Calls>, tickets: &[Ticket<R>]) {
     let endings = |context: &Context| context.state(key).map_or(0, |calls| calls.endings);
-    let (first, mut idle_polls) = (endings(endpoint), 0);
+    let first = endings(endpoint);
+    let mut idle_polls = 0;
     while idle_polls < 3
         && (endings(endpoint).wrapping_sub(first) as usize) < tickets.len() / 16
         && !tickets.iter().rev().take(16).any(|ticket| ticket.is_ready(endpoint))

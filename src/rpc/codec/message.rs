@@ -99,7 +99,8 @@ impl postcard::ser_flavors::Flavor for &mut Message {
     #[inline(always)]
     fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
         // Most are integers of a few bytes, for which a call to copy costs more than four stores.
-        let (length, room) = (self.length, self.short.get_mut(self.length..));
+        let length = self.length;
+        let room = self.short.get_mut(self.length..);
         match (bytes.len(), room.and_then(<[u8]>::first_chunk_mut::<4>)) {
             (count @ 1..=4, Some(room)) => {
                 for at in [0, count / 3, count * 2 / 3, count - 1] {

@@ -236,7 +236,8 @@ impl Pending {
     /// Replaces a late answer that the caller had no memory for by a short one, so that the call
     /// ends. Returns whether the returned request is this layer's.
     pub(super) fn on_returned(&mut self, context: &mut Context, returned: &Returned) -> bool {
-        let (peer, is_ours) = (returned.peer(), returned.handler() == LATE_ANSWER.number());
+        let peer = returned.peer();
+        let is_ours = returned.handler() == LATE_ANSWER.number();
         if let Some((number, word, _)) = wire::split(returned.bytes()).filter(|_| is_ours)
             && returned.failure() == Failure::Overloaded
             && returned.bytes().len() > HEADER_BYTES

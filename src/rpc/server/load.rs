@@ -145,8 +145,8 @@ impl Load {
     }
 
     fn has_bytes(&self, times: usize) -> bool {
-        let (own, limit) =
-            (self.counts.bytes(), self.server.max_bytes.load(SeqCst).saturating_mul(times));
+        let own = self.counts.bytes();
+        let limit = self.server.max_bytes.load(SeqCst).saturating_mul(times);
         let beyond_one_call =
             own.saturating_sub(times * (BYTES_OF_ONE_CALL + self.longest_message.load(SeqCst)));
         own >= limit

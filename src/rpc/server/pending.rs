@@ -161,7 +161,8 @@ impl Pending {
         } else if is_in_use || load.is_full() {
             return Err(Answer::bare(AnswerCode::Busy));
         }
-        let (load, window) = (Arc::clone(load), Window::new(max_items));
+        let load = Arc::clone(load);
+        let window = Window::new(max_items);
         Ok(Arc::new(Token {
             load,
             key,
@@ -192,7 +193,9 @@ impl Pending {
             context.wake_at(deadline);
         }
         let handle = ReplyHandle::new(Arc::clone(&token), kept_bytes);
-        let (items, source, is_in_feeds) = (0, None, false);
+        let items = 0;
+        let source = None;
+        let is_in_feeds = false;
         let call = PendingCall { token, deadline, observation, items, source, is_in_feeds, upload };
         let earlier = self.entries.insert(key, call);
         debug_assert!(earlier.is_none(), "`reserve` refuses a number that is in use");

@@ -50,7 +50,8 @@ impl<T: Serialize> Sink<T> {
     /// Sends all of `items` and ends the stream. They are drawn only as the caller reads, so the
     /// iterator may be endless.
     pub fn feed(mut self, items: impl IntoIterator<Item = T, IntoIter: Send + 'static>) {
-        let (mut items, schema) = (items.into_iter(), self.1);
+        let mut items = items.into_iter();
+        let schema = self.1;
         self.0.feed(Box::new(move || match items.next() {
             Some(item) => Answer::item(schema, &item),
             None => Answer::bare(AnswerCode::End),

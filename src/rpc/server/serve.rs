@@ -126,7 +126,8 @@ impl Rpc {
         run: impl Fn(&mut S, &mut Caller<'_>, A::Tuple) -> R + Send + 'static,
     ) {
         self.add_polled(builder, procedure());
-        let (mut answer, mut is_plain) = (Message::new(), None::<Arc<AtomicBool>>);
+        let mut answer = Message::new();
+        let mut is_plain = None::<Arc<AtomicBool>>;
         builder.on_request_with(procedure().id, key, move |service, mut request, message| {
             // `procedure` is a function so that the compiler sees its encoding as a constant here.
             let procedure = procedure();
@@ -146,7 +147,8 @@ impl Rpc {
                 Ok(arguments) => arguments,
                 Err(flaw) => return unobserved(request, Answer::invalid_arguments(flaw)),
             };
-            let (peer, context) = (request.peer(), &mut *request);
+            let peer = request.peer();
+            let context = &mut *request;
             let caller =
                 &mut Caller { context, rpc: self, peer, deadline: None, metadata: &NO_METADATA };
             let result = run(service, caller, arguments);
@@ -204,7 +206,8 @@ impl Rpc {
             else {
                 return;
             };
-            let (peer, number) = (request.peer(), call.number);
+            let peer = request.peer();
+            let number = call.number;
             let entered = request.with_state(self.pending, |pending, context| {
                 let token = pending.reserve(context, (peer, number), POLLED_ITEMS)?;
                 let observation = std::mem::take(&mut call.observation);
@@ -220,8 +223,8 @@ impl Rpc {
             if procedure.kind.is_stream || wire::is_one_way(number) {
                 handle.token.send(Answer::bare(AnswerCode::Accepted));
             }
-            let (caller, later) =
-                (&mut self.caller(&mut request, &call), Later(handle, &procedure.result));
+            let caller = &mut self.caller(&mut request, &call);
+            let later = Later(handle, &procedure.result);
             let run = || call.info.trace.in_scope(|| run(service, caller, arguments, later));
             // The responder reports a panic as it is dropped. A one-way caller may wait only until its
             // request is confirmed, so it is told with that.
@@ -250,7 +253,9 @@ impl Rpc {
     }
 
     fn caller<'a>(self, request: &'a mut Request<'_>, call: &'a Admitted) -> Caller<'a> {
-        let (peer, deadline, metadata) = (request.peer(), call.info.deadline, &call.info.metadata);
+        let peer = request.peer();
+        let deadline = call.info.deadline;
+        let metadata = &call.info.metadata;
         Caller { context: request, rpc: self, peer, deadline, metadata }
     }
 }

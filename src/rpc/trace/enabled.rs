@@ -67,7 +67,10 @@ impl Ids {
                 |part: &&str| part.len() == digits && part.bytes().all(|it| it.is_ascii_hexdigit());
             u128::from_str_radix(parts.next().filter(is_hex)?, 16).ok()
         };
-        let (version, trace, span, flags) = (next(2)?, next(32)?, next(16)? as u64, next(2)? as u8);
+        let version = next(2)?;
+        let trace = next(32)?;
+        let span = next(16)? as u64;
+        let flags = next(2)? as u8;
         (version != 0xFF && trace != 0 && span != 0).then_some(Self { trace, span, flags })
     }
 

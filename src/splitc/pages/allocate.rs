@@ -117,7 +117,8 @@ impl<W: Waiter> Meeting<'_, W> {
 
     /// Has all ranks map the first one's memory, if they can.
     fn share_outright(&mut self, bytes: usize) -> Result<Option<View>> {
-        let (job, endpoint) = (self.job, self.waiter.endpoint());
+        let job = self.job;
+        let endpoint = self.waiter.endpoint();
         let is_near = (0..job.size()).all(|it| it == job.rank() || job.is_neighbour(endpoint, it));
         let is_possible = self.is_simulated()? || is_near;
         if self.if_all(is_possible.then_some(()))?.is_none() {
@@ -134,7 +135,9 @@ impl<W: Waiter> Meeting<'_, W> {
 
     /// Binds this rank's two endpoints for pages, and tells all ranks where each home is.
     fn start_pager(&mut self) -> Result<Pager> {
-        let (rank, size, site) = (self.job.rank(), self.job.size(), Site::here());
+        let rank = self.job.rank();
+        let size = self.job.size();
+        let site = Site::here();
         let page_bytes = self.greatest(rustix::param::page_size() as u64)? as usize;
         let is_one_host = self.is_same(site.host())?;
         let [mut server, mut client] = [(); 2].map(|()| self.waiter.endpoint().sibling());
@@ -142,13 +145,16 @@ impl<W: Waiter> Meeting<'_, W> {
             builder.allow_more_peers(size as u32).outlast_stops().trust_neighbours();
             if is_one_host { builder.bind("127.0.0.1:0") } else { builder.bind_any() }
         };
-        let (table, mut homes) = (Arc::default(), vec![Whereabouts::zeroed(); size]);
+        let table = Arc::default();
+        let mut homes = vec![Whereabouts::zeroed(); size];
         let mut start = || -> Result<_> {
             let lender = home::install(server.accept_connections(true), &table, size);
             let inbox = link::install(&mut client);
-            let (server, client) = (bind(&mut server)?, bind(&mut client)?);
+            let server = bind(&mut server)?;
+            let client = bind(&mut client)?;
             let ours = &mut homes[rank];
-            (ours.host, ours.port) = (site.host(), server.local_addr().port().into());
+            ours.host = site.host();
+            ours.port = server.local_addr().port().into();
             let ips = if is_one_host { Vec::new() } else { site.offer(server.local_addr())? };
             for (place, ip) in ours.ips.iter_mut().zip(ips) {
                 *place = match ip {

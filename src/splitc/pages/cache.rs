@@ -42,7 +42,8 @@ impl Cache {
     ) -> Self {
         // One instruction can touch 32 pages, which must all fit.
         let limit = (limit_bytes / page_bytes).max(256);
-        let (resident, twins) = (VecDeque::new(), BTreeMap::new());
+        let resident = VecDeque::new();
+        let twins = BTreeMap::new();
         Self { table, link, page_bytes, limit, resident, twins, last_idle_fault: None }
     }
 
@@ -111,7 +112,8 @@ impl Cache {
             return;
         }
         // Many at once take fewer system calls.
-        let (table, mut oldest) = (lock(&self.table), Vec::new());
+        let table = lock(&self.table);
+        let mut oldest = Vec::new();
         for _ in 0..self.resident.len() {
             let page = self.resident.pop_front().expect("they have been counted");
             match table.pinned(page) {
@@ -148,7 +150,8 @@ impl Cache {
         dirty.iter().for_each(|&(page, _)| *table.copy(page) = Copy::Clean);
         or_end_job(table.restrict(dirty.iter().map(|&(page, _)| page)));
         drop(table);
-        let (mut message, mut last_home) = (self.link.start_changes(), 0);
+        let mut message = self.link.start_changes();
+        let mut last_home = 0;
         for (page, twin) in dirty {
             let area = lock(&self.table).area(page).cloned().expect("a freed region has no twins");
             if area.home_of(page) != last_home || message.len() >= CHANGES_BYTES {

@@ -116,8 +116,8 @@ impl<T> SharedPages<T> {
                 self.length
             )));
         };
-        let (start, level) =
-            (cells.as_ptr().addr(), if is_written { Level::Write } else { Level::Read });
+        let start = cells.as_ptr().addr();
+        let level = if is_written { Level::Write } else { Level::Read };
         match &self.pager {
             Some(pager)
                 if !cells.is_empty() && !pager.pin(start..start + size_of_val(cells), level) =>

@@ -111,12 +111,14 @@ fn on_signal(entry: usize, signal: c_int, info: *mut libc::siginfo_t, context: *
     unsafe {
         let &(previous, generation) = &*PREVIOUS[entry].load(SeqCst);
         // A load or a store changes no `errno`, and is no point at which a thread is cancelled.
-        let (errno, mut cancel_state) = (*libc::__errno_location(), 0);
+        let errno = *libc::__errno_location();
+        let mut cancel_state = 0;
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
         // A child of `fork` has no shared pages, and may have their locks from a thread that it lacks.
         let fault = info.as_ref().filter(|info| info.si_code > 0 && generation == forks());
         let is_served = fault.is_some_and(|info| {
-            let (address, thread) = (info.si_addr().addr(), libc::pthread_self() as usize);
+            let address = info.si_addr().addr();
+            let thread = libc::pthread_self() as usize;
             let is_write = context.cast::<libc::ucontext_t>().as_ref().is_some_and(is_write);
             server_of(address).is_some_and(|it| it.serve(Fault { thread, address, is_write }))
         });

@@ -48,7 +48,8 @@ impl Lender {
         Fetch { rank, first, count }: Fetch,
         size: usize,
     ) {
-        let (peer, pages) = (request.peer(), first as usize..first.saturating_add(count) as usize);
+        let peer = request.peer();
+        let pages = first as usize..first.saturating_add(count) as usize;
         let mut table = self.settle();
         let area = table.area(pages.start).cloned().filter(|area| {
             let is_here = area.own.contains(&pages.start) && pages.end <= area.own.end;

@@ -202,7 +202,8 @@ impl Table {
 
     /// Raises `page` to the level that it is allowed, with the neighbours that are due the same.
     pub fn open(&mut self, page: usize) -> io::Result<()> {
-        let (level, region) = (self.allowed(page), self.region(page));
+        let level = self.allowed(page);
+        let region = self.region(page);
         if region.level(page) >= level {
             return Ok(());
         }
@@ -217,7 +218,8 @@ impl Table {
     pub fn restrict(&mut self, pages: impl IntoIterator<Item = usize>) -> io::Result<()> {
         let mut pages = pages.into_iter().peekable();
         while let Some(first) = pages.next() {
-            let (level, region) = (self.allowed(first), self.region(first));
+            let level = self.allowed(first);
+            let region = self.region(first);
             if region.level(first) <= level {
                 continue;
             }

@@ -294,7 +294,8 @@ impl Cell {
 
     #[inline(always)]
     pub(crate) fn all_have_header<const N: usize>(cells: &[Self; N], header: HeaderBytes) -> bool {
-        let (expected, mut differences) = (header_word(header).to_be(), 0);
+        let expected = header_word(header).to_be();
+        let mut differences = 0;
         for cell in cells {
             differences |= u64::from_ne_bytes(cell.field(0)) ^ expected;
         }

@@ -32,7 +32,8 @@ pub fn run(is_over: &AtomicBool) -> Result<[Reading; 2]> {
         prices.subscribe(&mut request, peer).expect("its request is running");
     });
     let mut feed = builder.bind("127.0.0.1:0")?;
-    let (address, published) = (feed.local_addr(), Arc::new(AtomicU64::new(0)));
+    let address = feed.local_addr();
+    let published = Arc::new(AtomicU64::new(0));
     let readers = [Duration::ZERO, 100 * TICK].map(|pause| {
         let published = Arc::clone(&published);
         std::thread::spawn(move || subscribe(address, pause, published))

@@ -65,7 +65,8 @@ impl Process {
 
     /// Waits until it has answered a good many more calls.
     async fn under_load(&self) -> Result {
-        let (goal, since) = (self.answers() + 2000, Instant::now());
+        let goal = self.answers() + 2000;
+        let since = Instant::now();
         while self.answers() < goal {
             if since.elapsed() > 3 * TIMEOUT {
                 return Err("a server gets no calls".into());
@@ -76,8 +77,8 @@ impl Process {
     }
 
     async fn metrics(&self) -> Result<String> {
-        let (mut page, mut text) =
-            (tokio::net::TcpStream::connect(self.metrics_page).await?, String::new());
+        let mut page = tokio::net::TcpStream::connect(self.metrics_page).await?;
+        let mut text = String::new();
         page.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
         page.read_to_string(&mut text).await?;
         Ok(text)
@@ -86,7 +87,8 @@ impl Process {
 
 /// Asks for quotes until the end, and returns the longest that one took.
 async fn trade(exchange: ExchangeClient, stock: u64) -> Result<Duration> {
-    let (mut slowest, mut shares) = (Duration::ZERO, 0);
+    let mut slowest = Duration::ZERO;
+    let mut shares = 0;
     while !IS_OVER.load(SeqCst) {
         shares += 1;
         let started = Instant::now();
@@ -106,8 +108,8 @@ async fn rehearse() -> Result {
     let name: Arc<[_]> =
         sockets.iter().map(UdpSocket::local_addr).collect::<std::io::Result<_>>()?;
     let mut first = Process::start(&sockets[0]).await?;
-    let (mut second, third) =
-        (Process::start(&sockets[1]).await?, Process::start(&sockets[2]).await?);
+    let mut second = Process::start(&sockets[1]).await?;
+    let third = Process::start(&sockets[2]).await?;
     // Only the first socket is kept for a successor.
     let [kept, ..] = { sockets };
 

@@ -31,8 +31,8 @@ pub async fn run() -> Result {
     let socket = UdpSocket::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let recorder = PrometheusBuilder::new().install_recorder()?;
     let page = TcpListener::bind("127.0.0.1:0").await?;
-    let (mut stop, mut hang) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::user_defined1())?);
+    let mut stop = signal(SignalKind::terminate())?;
+    let mut hang = signal(SignalKind::user_defined1())?;
     let server =
         Server::builder().serve(Desk.into_service()).intercept(Metrics::new()).offer_list();
     let server = server.bind_socket(socket).await?;

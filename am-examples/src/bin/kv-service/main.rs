@@ -63,7 +63,8 @@ async fn main() -> Result<()> {
 
     let stranger = v1::KvClient::new(connect(&old, "let me in").await?);
     assert!(matches!(stranger.get("0/0".into()).await, Err(Error::Refused { .. })));
-    let (mut writers, mut watchers) = (JoinSet::new(), JoinSet::new());
+    let mut writers = JoinSet::new();
+    let mut watchers = JoinSet::new();
     for client in 0..CLIENTS {
         let kv = v1::KvClient::new(connect(&old, TOKEN).await?);
         for writer in 0..WRITERS_EACH {
@@ -98,7 +99,8 @@ async fn main() -> Result<()> {
     let mut writes_served = 0;
     for (version, metrics) in (1..).zip(metrics) {
         for (&name, tally) in metrics.tallies().iter() {
-            let (served, turned_away) = (tally.served, tally.turned_away);
+            let served = tally.served;
+            let turned_away = tally.turned_away;
             let mean = tally.time / served.max(1);
             println!(
                 "v{version} {name:<10}{served:>7} served in {mean:>9.2?} each,{turned_away:>4} turned away"

@@ -76,7 +76,8 @@ fn address(text: &str) -> io::Result<SocketAddr> {
 }
 
 fn run(Options { end, key_file, no_encrypt }: Options) -> Outcome {
-    let (mut builder, mut poll) = (Endpoint::builder(), Poll::new()?);
+    let mut builder = Endpoint::builder();
+    let mut poll = Poll::new()?;
     if let Some(path) = key_file {
         builder.key(Key::load(path)?).encrypt(true);
     }
@@ -110,7 +111,8 @@ fn run(Options { end, key_file, no_encrypt }: Options) -> Outcome {
         OTHER,
         Interest::READABLE,
     )?;
-    let (mut events, mut buffer) = (Events::with_capacity(1024), vec![0; READ_BYTES]);
+    let mut events = Events::with_capacity(1024);
+    let mut buffer = vec![0; READ_BYTES];
     loop {
         let accepted = entrance
             .as_mut()

@@ -25,7 +25,8 @@ impl Name {
     pub fn new(text: &str) -> io::Result<Self> {
         let name = Self { addresses: Arc::new(resolve(text)?.into()), fixed: text.parse().ok() };
         if name.fixed.is_none() {
-            let (text, addresses) = (text.to_owned(), Arc::downgrade(&name.addresses));
+            let text = text.to_owned();
+            let addresses = Arc::downgrade(&name.addresses);
             std::thread::Builder::new().spawn(move || {
                 loop {
                     std::thread::sleep(RESOLVE_INTERVAL);

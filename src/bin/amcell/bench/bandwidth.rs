@@ -37,8 +37,9 @@ impl Bandwidth {
             return Err("a size of 0 has no bandwidth".into());
         }
         self.plot.iter().try_for_each(|path| check_writable(path))?;
-        let (mut server, mut sizes, mut rows) =
-            (Server::start(&self.common)?, self.size.clone(), Vec::new());
+        let mut server = Server::start(&self.common)?;
+        let mut sizes = self.size.clone();
+        let mut rows = Vec::new();
         if sizes.is_empty() {
             sizes.extend(std::collections::BTreeSet::from(USUAL_SIZES));
         }

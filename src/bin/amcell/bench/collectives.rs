@@ -114,10 +114,14 @@ impl Rank {
     }
 
     fn move_floats(&mut self, count: usize) -> Result {
-        let (job, bytes) = (self.job, 8 * count);
-        let (rank, size, last) = (job.rank(), job.size(), count - 1);
+        let job = self.job;
+        let bytes = 8 * count;
+        let rank = job.rank();
+        let size = job.size();
+        let last = count - 1;
         // Zeros that were never written would all be one page, which is quicker to read than real data.
-        let (own, mut values) = (rank as f64, vec![1.0; count]);
+        let own = rank as f64;
+        let mut values = vec![1.0; count];
         self.time("broadcast", bytes, |endpoint| {
             values[last] = own + 1.0;
             Ok(job.broadcast(endpoint, 0, &mut values).map(|()| values[last] == 1.0)?)
@@ -129,14 +133,16 @@ impl Rank {
                 .all_reduce(endpoint, &mut values, op::sum)
                 .map(|()| values[last] == size as f64)?)
         })?;
-        let (parts, highest) = (vec![vec![own + 1.0; count]; size], size as f64);
+        let parts = vec![vec![own + 1.0; count]; size];
+        let highest = size as f64;
         self.time("all-gather", bytes, |it| {
             Ok(job.all_gather(it, &parts[0])?.last() == Some(&highest))
         })?;
         self.time("all-to-all", bytes, |it| {
             Ok(job.all_to_all(it, &parts)?[size - 1][last] == highest)
         })?;
-        let (all, mut into) = (parts.concat(), vec![0.0; count * size]);
+        let all = parts.concat();
+        let mut into = vec![0.0; count * size];
         self.time("all-to-all-into", bytes, |endpoint| {
             into[count * size - 1] = -1.0;
             Ok(job
@@ -158,7 +164,9 @@ impl Rank {
 
     /// Rank 0 accesses rank 1's part, while the others wait in the round's collective.
     fn access(&mut self, memory: Memory, words: Mapped<u64>) -> Result {
-        let (is_idle, there, mut sum) = (self.job.rank() > 0, words.at(1, 0), 0);
+        let is_idle = self.job.rank() > 0;
+        let there = words.at(1, 0);
+        let mut sum = 0;
         self.time("mapped-write", 8, |it| {
             Ok(is_idle || memory.write(it, there, 7).map(|()| true)?)
         })?;

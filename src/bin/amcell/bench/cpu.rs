@@ -34,7 +34,8 @@ pub struct CpuUse {
 impl CpuUse {
     /// Adds the cost of `turn`, which returns how many messages it has had delivered.
     pub fn add(&mut self, server: ServerClock, turn: impl FnOnce() -> Result<u64>) -> Result {
-        let (theirs, ours) = (server(), cpu_time());
+        let theirs = server();
+        let ours = cpu_time();
         let messages = turn()?;
         self.client.add(ours, cpu_time(), messages);
         if let Some((before, after)) = theirs.zip(server()) {

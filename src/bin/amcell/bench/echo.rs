@@ -138,9 +138,11 @@ fn await_echo(
 }
 
 pub fn udp(server: &mut Server, size: usize) -> Result<impl Trip + use<>> {
-    let (socket, retry) = (server.udp(Side::UdpRaw, 0)?, raw_retry(server));
+    let socket = server.udp(Side::UdpRaw, 0)?;
+    let retry = raw_retry(server);
     Ok(baseline(size, move |sent, echo| {
-        let (RawUdp(socket), start) = (&socket, &sent[..size.min(8)]);
+        let RawUdp(socket) = &socket;
+        let start = &sent[..size.min(8)];
         socket.send(sent)?;
         // An echo with another stamp is a late one, of a datagram that was sent twice.
         let receive = || match socket.recv(echo)? {
@@ -169,7 +171,8 @@ pub fn shared_memory(server: &mut Server, size: usize) -> Result<impl Trip + use
     /// A server that has not answered for this long has probably gone to sleep.
     const RING_AFTER: Duration = Duration::from_millis(1);
 
-    let (doorbell, mut place) = (server.udp(Side::ShmRaw, size)?, [0_u32; 2]);
+    let doorbell = server.udp(Side::ShmRaw, size)?;
+    let mut place = [0_u32; 2];
     let receive = || doorbell.0.recv(bytemuck::bytes_of_mut(&mut place)).map(drop);
     await_echo(RING_AFTER, receive, || doorbell.0.send(&[1]))?;
     let path = format!("/proc/{}/fd/{}", place[0], place[1]);

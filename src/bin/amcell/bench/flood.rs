@@ -122,7 +122,8 @@ impl Udp {
         if !server.path.is_quick {
             server.warn(format!("udp-raw has no congestion control, so it keeps only {RAW_WINDOW} requests on their way"));
         }
-        let (socket, retry) = (server.udp(Side::UdpRaw, 0)?, raw_retry(server));
+        let socket = server.udp(Side::UdpRaw, 0)?;
+        let retry = raw_retry(server);
         Ok(Self { socket, retry, sent: 0, awaited: 0, answered: 0 })
     }
 
@@ -178,8 +179,8 @@ impl Tcp {
         let stream =
             server.tcp(if batched { Side::TcpBatched } else { Side::TcpSpin }, MESSAGE_BYTES)?;
         let buffer = vec![0; LEAST_WINDOW as usize * MESSAGE_BYTES];
-        let (echoes, per_write) =
-            (Echoes { stream, buffer, held: 0, verified: 0 }, if batched { BATCH } else { 1 });
+        let echoes = Echoes { stream, buffer, held: 0, verified: 0 };
+        let per_write = if batched { BATCH } else { 1 };
         Ok(Self { echoes, per_write, window: window(server), batch: Vec::new(), sent: 0 })
     }
 }
@@ -259,7 +260,8 @@ impl Echoes {
         {
             return Err(WRONG_ECHO.into());
         }
-        (self.verified, self.held) = (self.verified + echoes.len() as u64, rest.len());
+        self.verified += echoes.len() as u64;
+        self.held = rest.len();
         self.buffer.copy_within(filled - self.held..filled, 0);
         Ok(())
     }

@@ -55,7 +55,8 @@ impl Latency {
     pub fn run(self) -> Result {
         self.plot.iter().try_for_each(|path| check_writable(path))?;
         self.hgrm.iter().try_for_each(|folder| check_writable(&folder.join("amcell.hgrm")))?;
-        let (mut server, format) = (Server::start(&self.common)?, &self.common.format);
+        let mut server = Server::start(&self.common)?;
+        let format = &self.common.format;
         let round_trip = server.path.round_trip;
         let interval =
             self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(1).div_f64(rate as f64));
@@ -63,8 +64,10 @@ impl Latency {
         let loaded_time =
             format.seconds(LOADED_SECONDS + (round_trip * LOADED_ROUND_TRIPS).as_secs_f64());
         let loaded_time = loaded_time.min(server.time_left() / 3);
-        let (count, mut rounds) = (self.count.unwrap_or(DEFAULT_COUNT), 0);
-        let (mut results, mut rows) = (Vec::new(), Vec::new());
+        let count = self.count.unwrap_or(DEFAULT_COUNT);
+        let mut rounds = 0;
+        let mut results = Vec::new();
+        let mut rows = Vec::new();
         for (done, &size) in self.size.iter().enumerate() {
             let trips = trips(&mut server, size, waiting);
             let left =

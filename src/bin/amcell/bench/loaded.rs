@@ -33,13 +33,15 @@ pub fn measure(server: &mut Server, size: usize, time: Duration) -> Result<Vec<(
     type Open = fn(&mut Server, usize) -> Result<Box<dyn Loaded>>;
     let mut rows = Vec::new();
     for (row, open) in [(Row::AmcellLoaded, amcell as Open), (Row::TcpLoaded, tcp)] {
-        let (name, started) = (row.name(), Instant::now());
+        let name = row.name();
+        let started = Instant::now();
         let Some(mut loaded) = server.attempt(row, size, |it| open(it, size)) else { continue };
         // Half of a row's time goes to filling the path's queue.
         while started.elapsed() < time / 4 {
             loaded.trip().map_err(|error| format!("{name}: {error}"))?;
         }
-        let (before, filled) = (loaded.bulk_messages(), Instant::now());
+        let before = loaded.bulk_messages();
+        let filled = Instant::now();
         let trip: Box<dyn Trip> = Box::new(|| loaded.trip());
         let timed =
             round_trips("under load", vec![(name, trip)], Plan::one_turn(time / 4), &mut || None)?;
@@ -72,13 +74,15 @@ fn amcell(server: &mut Server, size: usize) -> Result<Box<dyn Loaded>> {
         builder.on_reply_with(ECHOED, echo, |echo, _, bytes| bytes.clone_into(echo));
         (stream::install(builder, is_on_loopback), echo)
     })?;
-    let (peers, batch) = ([peer, endpoint.open_channel(peer)?], Batch::new(BULK_MESSAGE_BYTES));
+    let peers = [peer, endpoint.open_channel(peer)?];
+    let batch = Batch::new(BULK_MESSAGE_BYTES);
     Ok(Box::new(Amcell { endpoint, peers, is_spoiled, echo, message: Message::new(size), batch }))
 }
 
 impl Loaded for Amcell {
     fn trip(&mut self) -> Result {
-        let (endpoint, [calls, bulk]) = (&mut self.endpoint, self.peers);
+        let endpoint = &mut self.endpoint;
+        let [calls, bulk] = self.peers;
         endpoint.try_request(calls, ECHO, &self.message.bytes)?;
         while endpoint.unconfirmed(calls) > 0 {
             if endpoint.has_room(bulk) {
@@ -112,8 +116,8 @@ struct Tcp {
 fn tcp(server: &mut Server, size: usize) -> Result<Box<dyn Loaded>> {
     // The server answers the calls on a thread that blocks. If that thread spun, the scheduler would
     // make it wait longer behind the thread that reads the bulk.
-    let (calls, bulk) =
-        (server.tcp(Side::TcpBlocking, size)?, stream::Tcp::new(server, BULK_MESSAGE_BYTES)?);
+    let calls = server.tcp(Side::TcpBlocking, size)?;
+    let bulk = stream::Tcp::new(server, BULK_MESSAGE_BYTES)?;
     calls.set_nonblocking(true)?;
     Ok(Box::new(Tcp { calls, bulk, message: Message::new(size), echo: vec![0; size] }))
 }

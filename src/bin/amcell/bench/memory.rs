@@ -62,8 +62,8 @@ impl MemoryBench {
         let (mut endpoint, job) = Job::join(builder)?;
         let cpus = Cpus::allowed();
         cpus.pin(job.rank());
-        let (data, orders) =
-            (memory.allocate(&mut endpoint, ELEMENTS)?, memory.allocate(&mut endpoint, 1)?);
+        let data = memory.allocate(&mut endpoint, ELEMENTS)?;
+        let orders = memory.allocate(&mut endpoint, 1)?;
         let rank = Rank {
             echoes: Numbered { peer: job.peer(&endpoint, 1)?, verified, sent: 0 }.into(),
             endpoint: endpoint.into(),
@@ -88,14 +88,16 @@ impl MemoryBench {
 
     fn lead(&self, rank: &Rank) -> Result<Report> {
         let &Rank { memory, data, ref echoes, .. } = rank;
-        let (there, endpoint) = (data.at(1, 0), || rank.endpoint.borrow_mut());
+        let there = data.at(1, 0);
+        let endpoint = || rank.endpoint.borrow_mut();
         let expect = |is_right: bool| if is_right { Ok(()) } else { Err(WRONG_ECHO.into()) };
         let mut sum = 0;
         let trips: Vec<(_, Box<dyn Trip>)> = vec![
             (
                 "amcell-udp",
                 Box::new(|| {
-                    let (endpoint, echoes) = (&mut *endpoint(), &mut *echoes.borrow_mut());
+                    let endpoint = &mut *endpoint();
+                    let echoes = &mut *echoes.borrow_mut();
                     echoes.send(endpoint, 1).and_then(|()| echoes.drain(endpoint)).map(drop)
                 }),
             ),
@@ -168,7 +170,8 @@ impl Rank {
     }
 
     fn follow(&self) -> Result {
-        let (endpoint, mut entered) = (&mut *self.endpoint.borrow_mut(), 0);
+        let endpoint = &mut *self.endpoint.borrow_mut();
+        let mut entered = 0;
         while self.memory.wait_until(endpoint, self.orders.here(0), |order| order > entered)?
             != LEAVE
         {
@@ -209,7 +212,8 @@ impl<F: Fn(&mut Endpoint, usize) -> splitc::Result<()>> Flood for Accesses<'_, F
     }
 
     fn drain(&mut self) -> Result<u64> {
-        let (Rank { memory, data, .. }, mut values) = (self.rank, [0; ELEMENTS]);
+        let Rank { memory, data, .. } = self.rank;
+        let mut values = [0; ELEMENTS];
         let endpoint = &mut *self.rank.endpoint.borrow_mut();
         memory.sync(endpoint)?;
         memory.read_slice(endpoint, data.at(1, 0), &mut values)?;

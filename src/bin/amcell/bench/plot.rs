@@ -145,9 +145,11 @@ impl Chart {
 
     /// The x ticks whose labels do not overlap. They are chosen from the right, so the last is kept.
     fn spaced_x_ticks(&self) -> Vec<(f64, &str)> {
-        let (mut ticks, mut free_until) = (Vec::new(), f64::MAX);
+        let mut ticks = Vec::new();
+        let mut free_until = f64::MAX;
         for (x, label) in self.x_ticks.iter().rev() {
-            let (x, reach) = (self.x_at(*x), (label.len() + 1) as f64 * CHARACTER_WIDTH / 2.0);
+            let x = self.x_at(*x);
+            let reach = (label.len() + 1) as f64 * CHARACTER_WIDTH / 2.0;
             if x + reach <= free_until {
                 ticks.push((x, label.as_str()));
                 free_until = x - reach;
@@ -168,7 +170,8 @@ impl Chart {
 
     fn draw(&self, svg: &mut String) -> fmt::Result {
         let y_ticks = self.y_ticks();
-        let (low, high) = (y_ticks[0], y_ticks[y_ticks.len() - 1]);
+        let low = y_ticks[0];
+        let high = y_ticks[y_ticks.len() - 1];
         let y_at = |y: f64| BOTTOM + (TOP - BOTTOM) * scale(y.clamp(low, high), low, high);
         let centred = r#"text-anchor="middle""#;
 
@@ -177,7 +180,8 @@ impl Chart {
         text(svg, (LEFT + RIGHT) / 2.0, BOTTOM + 42.0, centred, self.x_label)?;
         for &tick in &y_ticks {
             let (size, unit) = self.units.iter().rfind(|it| it.0 <= tick).unwrap_or(&self.units[0]);
-            let (y, label) = (y_at(tick), format!("{} {unit}", tick / size));
+            let y = y_at(tick);
+            let label = format!("{} {unit}", tick / size);
             // A tall axis names only the powers of ten.
             let is_named = y_ticks.len() <= 8 || label.starts_with('1');
             let grey = if is_named { "#ddd" } else { "#f3f3f3" };
@@ -200,7 +204,8 @@ impl Chart {
             let points = Vec::from_iter(points.iter().map(|&(x, y)| (self.x_at(x), y_at(y))));
             let path =
                 Vec::from_iter(points.iter().map(|(x, y)| format!("{x:.1} {y:.1}"))).join("L");
-            let (x, y) = (RIGHT + 20.0, TOP + 8.0 + spacing * index as f64);
+            let x = RIGHT + 20.0;
+            let y = TOP + 8.0 + spacing * index as f64;
             writeln!(
                 svg,
                 r#"<path d="M{path}M{x} {y:.1}h26" fill="none" stroke="{colour}" stroke-width="{width}" stroke-dasharray="{dashes}"/>"#

@@ -53,7 +53,8 @@ pub fn in_rounds(
     time: Duration,
     server: ServerClock,
 ) -> Result<Vec<Rate>> {
-    let (turn, started) = (time / floods.len().max(1) as u32 / (ROUNDS + 1), Instant::now());
+    let turn = time / floods.len().max(1) as u32 / (ROUNDS + 1);
+    let started = Instant::now();
     let new_row = |(name, flood)| (name, flood, 0, Vec::new(), CpuUse::default());
     let mut rows = Vec::from_iter(floods.into_iter().map(new_row));
     let limit = time * 3 / 2 + Duration::from_millis(500);
@@ -87,16 +88,20 @@ pub fn sustained(
     server: ServerClock,
 ) -> Result<Option<Rate>> {
     // Each moment at which more was found to have arrived, with the count.
-    let (mut marks, mut cpu) = (vec![(Instant::now(), 0)], CpuUse::default());
+    let mut marks = vec![(Instant::now(), 0)];
+    let mut cpu = CpuUse::default();
     let take_turn = || {
-        let (mut now, mut sampled_at, mut count) = (marks[0].0, marks[0].0, 0);
+        let mut now = marks[0].0;
+        let mut sampled_at = marks[0].0;
+        let mut count = 0;
         while now < end && !is_interrupted() {
             flood.push()?;
             now = Instant::now();
             if now - sampled_at >= SAMPLE_INTERVAL {
                 let delivered = flood.delivered()?;
                 marks.extend((delivered > count).then_some((now, delivered)));
-                (sampled_at, count) = (now, delivered);
+                sampled_at = now;
+                count = delivered;
             }
         }
         drop(flood);
@@ -109,7 +114,8 @@ pub fn sustained(
         }
         _ => None,
     };
-    let (start, length) = (marks[0].0, marks[marks.len() - 1].0 - marks[0].0);
+    let start = marks[0].0;
+    let length = marks[marks.len() - 1].0 - marks[0].0;
     let [half, later, last_quarter] =
         [4, 5, 6].map(|it| marks.partition_point(|mark| mark.0 < start + length * it / 8));
     let quarters = rate(&marks[half..=last_quarter]).zip(rate(&marks[last_quarter..]));

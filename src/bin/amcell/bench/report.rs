@@ -76,8 +76,8 @@ impl Circumstances {
     /// Prints a line for each set of rows that were skipped at the same sizes for the same reason,
     /// and a line for each warning.
     fn print_notes(&self, out: &mut impl Write) -> io::Result<()> {
-        let (mut sizes, mut names) =
-            (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut sizes = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut names = BTreeMap::<_, Vec<_>>::new();
         for Skipped { name, size, reason } in &self.skipped {
             sizes.entry((reason, *name)).or_default().insert(size);
         }
@@ -131,8 +131,8 @@ impl Report {
 
     pub fn print(&self, format: &Format, circumstances: &Circumstances) -> Result {
         show_progress("");
-        let (mut out, Circumstances { machine, path, skipped, warnings }) =
-            (io::stdout().lock(), circumstances);
+        let mut out = io::stdout().lock();
+        let Circumstances { machine, path, skipped, warnings } = circumstances;
         if let Some(first) = skipped.first().filter(|_| self.rows.is_empty() && !is_interrupted()) {
             return Err(
                 format!("no row could be measured; {}: {}", first.name, first.reason).into()

@@ -63,7 +63,8 @@ impl RpcBench {
 
 fn blocking(server: &mut Server) -> Result<impl Trip + use<>> {
     let (mut endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
-    let (calculator, mut number) = (CalculatorClient::new(rpc, peer), 0);
+    let calculator = CalculatorClient::new(rpc, peer);
+    let mut number = 0;
     Ok(move || {
         number += 1;
         if calculator.add(number, 7).call(&mut endpoint)? == number + 7 {
@@ -85,7 +86,8 @@ struct Pipelined {
 impl Pipelined {
     fn new(server: &mut Server) -> Result<Self> {
         let (endpoint, peer, rpc) = server.connect(Way::Udp, Rpc::install)?;
-        let (calculator, window) = (CalculatorClient::new(rpc, peer), flood::window(server));
+        let calculator = CalculatorClient::new(rpc, peer);
+        let window = flood::window(server);
         Ok(Self { tickets: VecDeque::new(), endpoint, calculator, window, verified: 0 })
     }
 

@@ -53,13 +53,14 @@ fn in_rounds(
     mut rows: Vec<Entry>,
     seconds: f64,
 ) -> Result<Vec<(usize, Rate)>> {
-    let (each, mut measured) =
-        (server.format().seconds(seconds / rows.len().max(1) as f64), Vec::new());
+    let each = server.format().seconds(seconds / rows.len().max(1) as f64);
+    let mut measured = Vec::new();
     while let Some(&Entry { size, .. }) = rows.first().filter(|_| !is_interrupted()) {
         let alike = rows.drain(..rows.iter().take_while(|row| row.size == size).count());
         let open = |Entry { row, open, .. }| Some((row.name(), server.set_up(row, size, open)?));
         let floods = Vec::from_iter(alike.filter_map(open));
-        let (label, time) = (format!("{size} bytes"), each * floods.len() as u32);
+        let label = format!("{size} bytes");
+        let time = each * floods.len() as u32;
         let rates = rates::in_rounds(&label, floods, time, &mut || server.cpu_time())?;
         measured.extend(rates.into_iter().map(|rate| (size, rate)));
     }
@@ -68,9 +69,10 @@ fn in_rounds(
 
 fn in_long_turns(server: &mut Server, rows: Vec<Entry>) -> Result<Vec<(usize, Rate)>> {
     let quicker = if server.format().quick { QUICKER } else { 1 };
-    let (round_trip, time) = (server.path.round_trip, server.time_left() / quicker / quicker);
-    let (least, end) =
-        (LEAST_TURN.max(round_trip * TURN_ROUND_TRIPS) / quicker, Instant::now() + time);
+    let round_trip = server.path.round_trip;
+    let time = server.time_left() / quicker / quicker;
+    let least = LEAST_TURN.max(round_trip * TURN_ROUND_TRIPS) / quicker;
+    let end = Instant::now() + time;
     let mut rows = Vec::from_iter(rows.into_iter().enumerate());
     rows.sort_by_key(|(_, it)| it.tier);
     // Rows of one tier are compared with each other, so they stay or go together.
@@ -78,7 +80,8 @@ fn in_long_turns(server: &mut Server, rows: Vec<Entry>) -> Result<Vec<(usize, Ra
     for (_, entry) in rows.extract_if(.., |(_, it)| cut.is_some_and(|cut| it.tier >= cut)) {
         server.skip(entry.row, entry.size, "this path leaves no time for it");
     }
-    let (count, mut measured) = (rows.len(), Vec::new());
+    let count = rows.len();
+    let mut measured = Vec::new();
     for (done, (place, Entry { row, size, open, .. })) in rows.into_iter().enumerate() {
         if is_interrupted() {
             break;
@@ -86,7 +89,8 @@ fn in_long_turns(server: &mut Server, rows: Vec<Entry>) -> Result<Vec<(usize, Ra
         let name = row.name();
         show_progress(&format!("row {} of {count}: {name}, {size} bytes", done + 1));
         let share = end.saturating_duration_since(Instant::now()) / (count - done) as u32;
-        let (turn, started) = (share.max(least / 2).min(least * 10), Instant::now());
+        let turn = share.max(least / 2).min(least * 10);
+        let started = Instant::now();
         let Some(flood) = server.set_up(row, size, open) else { continue };
         // Connecting has used some of the turn, and disconnecting will, but half of it is kept.
         let end = (started + turn)

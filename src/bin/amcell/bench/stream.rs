@@ -125,7 +125,8 @@ impl Tcp {
     fn begin_checkpoint(&mut self) {
         self.batch.messages += 1;
         self.unanswered.push_back(self.batch.messages);
-        (self.is_in_checkpoint, self.unwritten) = (true, self.checkpoint.len());
+        self.is_in_checkpoint = true;
+        self.unwritten = self.checkpoint.len();
     }
 
     /// Makes one write, which may fail for want of room.
@@ -136,7 +137,8 @@ impl Tcp {
                 self.begin_checkpoint();
             } else {
                 _ = self.batch.next();
-                (self.is_in_checkpoint, self.unwritten) = (false, self.batch.bytes.len());
+                self.is_in_checkpoint = false;
+                self.unwritten = self.batch.bytes.len();
             }
         }
         let bytes = if self.is_in_checkpoint { &self.checkpoint } else { &self.batch.bytes };

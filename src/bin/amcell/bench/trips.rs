@@ -129,7 +129,8 @@ pub fn round_trips(
 ) -> Result<Vec<Timed>> {
     let empty = Histogram::new_with_max(3_600_000_000_000, 3)?;
     let timed = |&(name, _): &(_, _)| Timed { name, times: empty.clone(), cpu: CpuUse::default() };
-    let (mut rows, started) = (Vec::from_iter(trips.iter().map(timed)), Instant::now());
+    let mut rows = Vec::from_iter(trips.iter().map(timed));
+    let started = Instant::now();
     let rounds = plan.rounds(rows.len());
     let time = plan.time.map(|time| time / rounds / rows.len().max(1) as u32);
     // Starting and ending a turn take some of its time.
@@ -153,7 +154,8 @@ pub fn round_trips(
 
 /// Warms up, and times one turn. Returns how many trips it has made, the warm-up included.
 fn time_turn(trip: &mut dyn Trip, plan: Plan, times: &mut Histogram<u64>) -> Result<u64> {
-    let (warming, mut trips) = (Instant::now(), 0);
+    let warming = Instant::now();
+    let mut trips = 0;
     trip.set_active(true)?;
     while trips == 0 || trips < WARM_UP_TRIPS && warming.elapsed() < WARM_UP_TIME {
         trip.trip()?;

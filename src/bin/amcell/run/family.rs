@@ -13,7 +13,8 @@ pub fn descendants() -> Vec<i32> {
         let [state, parent, _, session] = fields[..] else { return None };
         Some((parent.parse::<i32>().ok()?, session.parse::<i32>().ok()?)).filter(|_| state != "Z")
     };
-    let (mut children, session) = (HashMap::<_, Vec<i32>>::new(), read("self").map(|it| it.1));
+    let mut children = HashMap::<_, Vec<i32>>::new();
+    let session = read("self").map(|it| it.1);
     for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         if let Ok(id) = name.parse()
@@ -22,7 +23,8 @@ pub fn descendants() -> Vec<i32> {
             children.entry(parent).or_default().push(id);
         }
     }
-    let (mut found, mut visited) = (vec![std::process::id() as i32], 0);
+    let mut found = vec![std::process::id() as i32];
+    let mut visited = 0;
     while let Some(parent) = found.get(visited) {
         found.extend(children.remove(parent).unwrap_or_default());
         visited += 1;
@@ -35,7 +37,8 @@ pub fn is_dying(id: i32) -> bool {
     /// `PF_EXITING` and `PF_DUMPCORE`, in the kernel's flags for a task.
     const FLAGS: u32 = 0x4 | 0x200;
     let read = |name| std::fs::read(format!("/proc/{id}/{name}")).unwrap_or_default();
-    let (stat, status) = (read("stat"), read("status"));
+    let stat = read("stat");
+    let status = read("status");
     let stat = String::from_utf8_lossy(&stat);
     let flags = stat.rsplit_once(") ").and_then(|it| it.1.split(' ').nth(6)?.parse::<u32>().ok());
     // The flags are those of the first thread, which need not be the one that dumps.

@@ -27,8 +27,8 @@ pub fn passed_on() -> Vec<i32> {
 /// Tells the `supervisor` of each signal: its number, and whether the terminal has sent it. The
 /// `inherited` processes are not the job's.
 pub fn stand_in_for(supervisor: i32, mut line: UnixStream, inherited: &[i32]) -> Result<ExitCode> {
-    let (mut signals, received) =
-        (SignalsInfo::<WithRawSiginfo>::new(passed_on())?, Arc::new(AtomicU64::new(0)));
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on())?;
+    let received = Arc::new(AtomicU64::new(0));
     let noted = Arc::clone(&received);
     std::thread::Builder::new().spawn(move || {
         for info in signals.forever() {

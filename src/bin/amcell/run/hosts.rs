@@ -15,7 +15,8 @@ pub struct Hosts(pub Vec<(String, u64)>);
 impl Hosts {
     /// A host that is named again has the slots of both mentions.
     fn of(entries: impl Iterator<Item = Result<(String, u64), String>>) -> Result<Self, String> {
-        let (mut hosts, mut places) = (Vec::new(), HashMap::new());
+        let mut hosts = Vec::new();
+        let mut places = HashMap::new();
         for entry in entries {
             let (name, slots) = entry?;
             let place = *places.entry(name.clone()).or_insert_with(|| {
@@ -79,10 +80,12 @@ impl Hosts {
 
     /// Gives each host its number of `ranks`. Slots are filled in order, and again if there are too few.
     pub fn deal(mut self, ranks: u64) -> Self {
-        let (rounds, mut rest) = (ranks / self.slots(), ranks % self.slots());
+        let rounds = ranks / self.slots();
+        let mut rest = ranks % self.slots();
         for (_, slots) in &mut self.0 {
             let extra = rest.min(*slots);
-            (*slots, rest) = (rounds * *slots + extra, rest - extra);
+            *slots = rounds * *slots + extra;
+            rest -= extra;
         }
         self.0.retain(|host| host.1 > 0);
         self

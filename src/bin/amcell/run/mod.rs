@@ -154,7 +154,8 @@ impl Run {
     }
 
     fn supervise(self, ranks: usize, front: UnixStream) -> Result<ExitCode> {
-        let (group, ignores_ttou) = (sys::group_of(0), sys::is_ignored(libc::SIGTTOU));
+        let group = sys::group_of(0);
+        let ignores_ttou = sys::is_ignored(libc::SIGTTOU);
         // A signal may be sent to every process at once. The supervisor must survive it, and must not
         // pass it on as well as the front does, so it gets handlers that do nothing.
         for signal in front::passed_on() {
@@ -166,7 +167,8 @@ impl Run {
         sys::adopt_orphans();
 
         let (events, inbox) = mpsc::channel();
-        let (mut supervisor, mut output) = (Supervisor::new(group), Output::default());
+        let mut supervisor = Supervisor::new(group);
+        let mut output = Output::default();
         let notices = events.clone();
         let server = pmi::Server::new(ranks, move |it| _ = notices.send(Event::Pmi(it)));
         // Each rank takes three descriptors here, or five with its files.

@@ -47,7 +47,9 @@ struct Sink<W> {
 
 impl<W: Write> Sink<W> {
     fn copy(&mut self, mut from: File) -> io::Result<()> {
-        let (mut buffer, mut held, mut since) = (vec![0; 64 << 10], Vec::new(), Instant::now());
+        let mut buffer = vec![0; 64 << 10];
+        let mut held = Vec::new();
+        let mut since = Instant::now();
         loop {
             let left = HOLD_TIME.saturating_sub(since.elapsed());
             let is_overdue = left.is_zero() || held.len() > MAX_HELD_BYTES;
@@ -79,7 +81,8 @@ impl<W: Write> Sink<W> {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let (mut written, mut tagged) = (lock(&self.written), Vec::new());
+        let mut written = lock(&self.written);
+        let mut tagged = Vec::new();
         let open_line = &mut written.open_lines[self.stream];
         for line in bytes.split_inclusive(|&it| it == b'\n').take_while(|_| self.is_tagged) {
             if *open_line != Some(self.rank) {
@@ -114,7 +117,8 @@ impl Output {
         rank: usize,
         is_tagged: bool,
     ) -> io::Result<()> {
-        let ([stdout, stderr], written) = (streams.map(File::from), || Arc::clone(&self.written));
+        let [stdout, stderr] = streams.map(File::from);
+        let written = || Arc::clone(&self.written);
         let mut out = Sink { to: io::stdout(), stream: 0, rank, is_tagged, written: written() };
         let mut err = Sink { to: io::stderr(), stream: 1, rank, is_tagged, written: written() };
         self.threads.push(std::thread::Builder::new().spawn(move || out.copy(stdout))?);
@@ -135,7 +139,8 @@ impl Output {
 
     /// Waits until all output has been passed on, however slowly it is being read.
     pub fn finish(self) -> io::Result<()> {
-        let (mut seen, mut silent_naps) = (0, 0);
+        let mut seen = 0;
+        let mut silent_naps = 0;
         while !self.threads.iter().all(JoinHandle::is_finished) && silent_naps < SILENT_NAPS {
             std::thread::sleep(Duration::from_millis(1));
             // A write holds the lock, so waiting for a slow reader does not count as silence.

@@ -47,12 +47,14 @@ pub fn shared_memory(
 
     use crate::mailbox::Mailbox;
 
-    let (doorbell, file) = (UdpSocket::bind(address)?, Mailbox::create(size)?);
+    let doorbell = UdpSocket::bind(address)?;
+    let file = Mailbox::create(size)?;
     doorbell.set_read_timeout(Some(TIMEOUT))?;
-    let (port, mut mailbox) = (doorbell.local_addr()?.port(), Mailbox::open(&file, size, 1)?);
+    let port = doorbell.local_addr()?.port();
+    let mut mailbox = Mailbox::open(&file, size, 1)?;
     let serve = move || {
-        let (mut message, place) =
-            (Buffer::zeroed(size), [std::process::id(), file.as_raw_fd() as u32]);
+        let mut message = Buffer::zeroed(size);
+        let place = [std::process::id(), file.as_raw_fd() as u32];
         while let (1.., from) = doorbell.recv_from(&mut [0])? {
             check_client(from, client)?;
             doorbell.send_to(bytemuck::bytes_of(&place), from)?;
@@ -99,7 +101,8 @@ pub fn tcp_on_main_port(mut stream: TcpStream) -> Result {
 }
 
 fn serve_stream(mut stream: &TcpStream, side: Side, wanted: SideRequest) -> io::Result<()> {
-    let (size, spin_time) = (wanted.size().max(1), wanted.spin_time());
+    let size = wanted.size().max(1);
+    let spin_time = wanted.spin_time();
     spin::tune(stream, side != Side::TcpBlocking)?;
     // Small messages are read many at a time, as any sensible server would.
     let mut buffer = Buffer::zeroed(size * ((256 << 10) / size).max(1));

@@ -50,8 +50,8 @@ impl Serve {
         handlers::answer_benchmarks(&mut builder);
         handlers::answer_soak(&mut builder);
         let sides = sides::install(&mut builder, self.link.security.is_protected());
-        let (waiting, about) =
-            (ChosenWaiting::install(&mut builder), builder.state(About::default()));
+        let waiting = ChosenWaiting::install(&mut builder);
+        let about = builder.state(About::default());
         builder.on_request_with(GET_ABOUT, about, move |about, mut request, ()| {
             waiting.rest(&mut request);
             request.reply(ABOUT, About { cpu_ns: host::cpu_time().as_nanos() as u64, ..*about });

@@ -108,7 +108,8 @@ fn endpoint(address: SocketAddr, side: Side, key: [u8; 32]) -> Result<baselines:
     if side == Side::Keyed {
         builder.key(Key::from_bytes(key));
     }
-    let (events, waiting) = (builder.state(0), ChosenWaiting::install(&mut builder));
+    let events = builder.state(0);
+    let waiting = ChosenWaiting::install(&mut builder);
     builder.on_event_with(events, |events, _, _: Event| *events += 1);
     let mut endpoint = builder.bind(address)?;
     let port = endpoint.local_addr().port();

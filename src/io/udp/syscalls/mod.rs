@@ -30,7 +30,8 @@ pub(super) fn set_option(
 }
 
 fn set_any_option<T>(fd: BorrowedFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
-    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    let pointer = std::ptr::from_ref(value).cast();
+    let length = size_of::<T>() as libc::socklen_t;
     // SAFETY: the pointer and length describe `value`, which outlives the call and is only read.
     check(unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, pointer, length) } as isize)
         .map(drop)

@@ -37,11 +37,12 @@ impl Room {
     fn header(&mut self) -> libc::msghdr {
         // SAFETY: a `msghdr` is integers and pointers, for which zero is valid.
         let mut header: libc::msghdr = unsafe { zeroed() };
-        (header.msg_name, header.msg_namelen) =
-            ((&raw mut self.name).cast(), size_of_val(&self.name) as _);
-        (header.msg_iov, header.msg_iovlen) = (&raw mut self.data, 1);
-        (header.msg_control, header.msg_controllen) =
-            ((&raw mut self.control).cast(), size_of::<Control>() as _);
+        header.msg_name = (&raw mut self.name).cast();
+        header.msg_namelen = size_of_val(&self.name) as _;
+        header.msg_iov = &raw mut self.data;
+        header.msg_iovlen = 1;
+        header.msg_control = (&raw mut self.control).cast();
+        header.msg_controllen = size_of::<Control>() as _;
         header
     }
 }
@@ -69,7 +70,8 @@ pub fn receive_many<const BYTES: usize, const COUNT: usize>(
     // SAFETY: each header describes three live buffers by their true lengths, and the first
     // `count` are then filled.
     unsafe {
-        let (list, no_timeout) = (headers.as_mut_ptr(), std::ptr::null_mut());
+        let list = headers.as_mut_ptr();
+        let no_timeout = std::ptr::null_mut();
         let count = check(libc::recvmmsg(
             fd.as_raw_fd(),
             list,

@@ -26,7 +26,8 @@ impl Envelope {
         // SAFETY: a `msghdr` is integers and pointers, for which zero is valid.
         let mut header: libc::msghdr = unsafe { zeroed() };
         if let Some(to) = &self.to {
-            (header.msg_name, header.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
+            header.msg_name = to.as_ptr().cast_mut().cast();
+            header.msg_namelen = to.len();
         }
         let mut used = 0;
         match self.from {
@@ -48,7 +49,8 @@ impl Envelope {
         if let Some(segment) = segment {
             put(control, &mut used, (libc::SOL_UDP, libc::UDP_SEGMENT), segment);
         }
-        (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), used as _);
+        header.msg_control = control.as_mut_ptr().cast();
+        header.msg_controllen = used as _;
         header
     }
 }
@@ -79,9 +81,11 @@ pub fn send(
     bytes: &[u8],
     segment: Option<u16>,
 ) -> io::Result<()> {
-    let (mut control, mut data) = (Control::default(), vector(bytes));
+    let mut control = Control::default();
+    let mut data = vector(bytes);
     let mut header = envelope.header(&mut control, segment);
-    (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
+    header.msg_iov = &raw mut data;
+    header.msg_iovlen = 1;
     // SAFETY: all that the header points to is alive, and is only read.
     check(unsafe { libc::sendmsg(fd.as_raw_fd(), &raw const header, libc::MSG_DONTWAIT) }).map(drop)
 }
@@ -102,7 +106,8 @@ pub fn send_many(
         headers.iter_mut().zip(&mut vectors).zip(bytes.chunks(segment))
     {
         *data = vector(datagram);
-        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (ptr::from_mut(data), 1);
+        header.msg_hdr.msg_iov = ptr::from_mut(data);
+        header.msg_hdr.msg_iovlen = 1;
         count += 1;
     }
     // SAFETY: the first `count` headers are complete, and all that they point to is alive.

@@ -32,9 +32,11 @@ impl Headers {
     /// Writes the frame for `payload`, and returns its length. `None` means that it does not fit.
     #[inline]
     pub fn write(&self, payload: &[u8], mut room: &mut [u8]) -> Option<usize> {
-        let ([source, destination], [from, to]) = (self.link_addresses, self.addresses);
+        let [source, destination] = self.link_addresses;
+        let [from, to] = self.addresses;
         let ether_type = if from.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
-        let (before, length) = (room.len(), u16::try_from(UdpHeader::LEN + payload.len()).ok()?);
+        let before = room.len();
+        let length = u16::try_from(UdpHeader::LEN + payload.len()).ok()?;
         room.write_all(&Ethernet2Header { source, destination, ether_type }.to_bytes()).ok()?;
         let udp = match (from.ip(), to.ip()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
@@ -66,8 +68,8 @@ impl Headers {
 /// The source, the destination and the payload of `frame`, if the kernel would accept it as a datagram.
 #[inline]
 pub(super) fn parse(frame: &[u8]) -> Option<([SocketAddr; 2], &[u8])> {
-    let (link, packet) =
-        (Ethernet2HeaderSlice::from_slice(frame).ok()?, &frame[ETHERNET_HEADER_BYTES..]);
+    let link = Ethernet2HeaderSlice::from_slice(frame).ok()?;
+    let packet = &frame[ETHERNET_HEADER_BYTES..];
     let (from, to, addresses, body): (IpAddr, IpAddr, _, _) = match link.ether_type() {
         EtherType::IPV4 => {
             let ip = Ipv4HeaderSlice::from_slice(packet).ok()?;

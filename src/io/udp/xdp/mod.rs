@@ -96,7 +96,8 @@ impl Xdp {
 
     /// Has the program take the frames for the addresses that the interface and the socket share.
     fn update_addresses(&mut self) -> io::Result<()> {
-        let (bound, index) = (self.bound.ip(), Some(self.next_hops.interface.index));
+        let bound = self.bound.ip();
+        let index = Some(self.next_hops.interface.index);
         let is_served = |ip: &IpAddr| match bound.is_unspecified() {
             true => self.is_dual_stack || ip.is_ipv6() == bound.is_ipv6(),
             false => *ip == bound,
@@ -179,7 +180,8 @@ impl Xdp {
     #[inline(always)]
     pub fn receive(&mut self, buffer: &mut [u8], registry: &Registry) -> Option<usize> {
         let socket = self.queues.read(registry);
-        let (mut filled, mut first) = (0, None);
+        let mut filled = 0;
+        let mut first = None;
         while let Some(frame) = socket.peek() {
             let is_ours = |[from, to]: &[SocketAddr; 2]| {
                 self.addresses.contains(&to.ip()) && !self.addresses.contains(&from.ip())
@@ -230,7 +232,8 @@ impl Xdp {
             self.udp_schedule.on_traffic(self.now);
             return None;
         };
-        let (socket, mut datagrams) = (self.queues.outgoing(), bytes.chunks(segment));
+        let socket = self.queues.outgoing();
+        let mut datagrams = bytes.chunks(segment);
         let are_queued = datagrams.all(|it| socket.queue(|room| hop.headers.write(it, room)));
         self.transmit();
         Some(if are_queued && !self.is_down { Ok(()) } else { Err(Fault::Dropped) })

@@ -34,7 +34,8 @@ impl Netlink {
             message.extend(*value);
             message.resize(message.len().next_multiple_of(4), 0);
         }
-        let (length, flags) = (message.len() as u32, libc::NLM_F_REQUEST as u16);
+        let length = message.len() as u32;
+        let flags = libc::NLM_F_REQUEST as u16;
         message[..4].copy_from_slice(&length.to_ne_bytes());
         message[4..8].copy_from_slice([kind, flags].map(u16::to_ne_bytes).as_flattened());
         rustix::net::send(&self.0, &message, SendFlags::empty())?;

@@ -94,9 +94,12 @@ impl NextHops {
         let (family, bits) =
             if remote.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
         let local = local.or(Some(self.bound.ip()).filter(|ip| !ip.is_unspecified()));
-        let (to, from, index) = (octets(remote.ip()), local.map(octets), self.interface.index);
+        let to = octets(remote.ip());
+        let from = local.map(octets);
+        let index = self.interface.index;
         let scope = if let SocketAddr::V6(remote) = remote { remote.scope_id() } else { 0 };
-        let (mut header, scope) = ([0; 12], scope.to_ne_bytes());
+        let mut header = [0; 12];
+        let scope = scope.to_ne_bytes();
         header[..3].copy_from_slice(&[family as u8, bits, from.as_ref().map_or(0, |_| bits)]);
         let mut question = vec![(libc::RTA_DST, &to[..]), (libc::RTA_OIF, &scope)];
         let ports = [self.bound.port(), remote.port()].map(u16::to_be_bytes);

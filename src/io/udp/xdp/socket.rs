@@ -245,7 +245,8 @@ impl XdpSocket {
     /// it is done with. An error means that the interface is down or has gone.
     #[inline(always)]
     pub fn transmit(&mut self) -> Result<(), Errno> {
-        let (mut left, mut outcome) = (self.transmit.unconsumed(), Ok(()));
+        let mut left = self.transmit.unconsumed();
+        let mut outcome = Ok(());
         while left > 0 {
             match rustix::net::send(&self.fd, &[], SendFlags::DONTWAIT) {
                 // A call takes a few dozen at most, and stops at one that the driver drops.

@@ -61,7 +61,8 @@ impl Cubic {
 
 impl State {
     fn avoid_congestion(&mut self, acked: Acked) {
-        let (window, segment) = (self.window, acked.segment as f64);
+        let window = self.window;
+        let segment = acked.segment as f64;
         let seconds = |time: Nanos| time as f64 / SECOND as f64;
         self.plateau = self.plateau.max(if self.epoch.is_none() { window } else { 0.0 });
         let epoch = self.epoch.get_or_insert_with(|| Epoch {

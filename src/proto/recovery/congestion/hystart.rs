@@ -53,12 +53,14 @@ impl HyStart {
         if let Some(sample) = sample {
             self.min_recent = self.min_recent.min(sample);
             self.min_ever = self.min_ever.min(sample);
-            (self.min_this_round, self.samples) =
-                (self.min_this_round.min(sample), self.samples + 1);
+            self.min_this_round = self.min_this_round.min(sample);
+            self.samples += 1;
         }
         if self.samples >= RTT_SAMPLES {
-            let (this, last) = (self.min_recent, self.min_last_round);
-            (self.samples, self.min_recent) = (0, NEVER);
+            let this = self.min_recent;
+            let last = self.min_last_round;
+            self.samples = 0;
+            self.min_recent = NEVER;
             let threshold = (last / MIN_RTT_DIVISOR).clamp(MIN_RTT_THRESHOLD, MAX_RTT_THRESHOLD);
             self.conservative = match self.conservative {
                 None => (this >= last.saturating_add(threshold)).then_some((this, 0)),

@@ -133,7 +133,8 @@ impl Congestion {
     pub fn on_lost(&mut self, now: Nanos, sent_at: Nanos, cells: usize, segment: usize) -> bool {
         let is_first = sent_at > self.recovery_start;
         if is_first {
-            (self.recovery_start, self.event) = (now, Some(Event { lost: 0, found: [0; 3] }));
+            self.recovery_start = now;
+            self.event = Some(Event { lost: 0, found: [0; 3] });
         }
         if let Some(event) = &mut self.event {
             event.lost += cells;
@@ -145,7 +146,8 @@ impl Congestion {
 
     /// Has the loss of cells that were sent until `now` not count.
     pub fn excuse_until(&mut self, now: Nanos) {
-        (self.recovery_start, self.event) = (now, None);
+        self.recovery_start = now;
+        self.event = None;
     }
 
     /// Whether cells have been taken for lost, and have not all been found.
@@ -160,7 +162,8 @@ impl Congestion {
         // A cell that was resent in vain may be found in both of the last two ways.
         let [before_resend, too_soon, twice] = event.found;
         if before_resend + too_soon.max(twice) >= event.lost {
-            (self.event, self.recovery_start) = (None, 0);
+            self.event = None;
+            self.recovery_start = 0;
             self.update(|controller| controller.undo());
         }
     }

@@ -8,7 +8,8 @@ use crate::wire::cell::crc10::POLYNOMIAL;
 
 /// x^`exponent` modulo the polynomial.
 const fn power(exponent: u32) -> u64 {
-    let (mut value, mut step) = (1, 0);
+    let mut value = 1;
+    let mut step = 0;
     while step < exponent {
         value = (value << 1) ^ ((value >> 9) * POLYNOMIAL as u64);
         step += 1;
@@ -22,7 +23,9 @@ pub const WEIGHTS: [[u64; 2]; 3] =
 
 /// The polynomial's inverse modulo x^64, and the polynomial.
 pub const REDUCERS: [u64; 2] = {
-    let (mut inverse, mut rest, mut bit) = (0, 1_u64, 0);
+    let mut inverse = 0;
+    let mut rest = 1_u64;
+    let mut bit = 0;
     while bit < 64 {
         if rest >> bit & 1 == 1 {
             inverse |= 1 << bit;

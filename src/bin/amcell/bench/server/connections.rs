@@ -98,7 +98,8 @@ impl Server {
 
     /// Whether a datagram to a port other than the main one gets through, and back.
     pub(super) fn echoes_on_a_further_port(&mut self) -> Result<bool> {
-        let (RawUdp(socket), tries) = (&self.udp(Side::UdpRaw, 0)?, 8);
+        let RawUdp(socket) = &self.udp(Side::UdpRaw, 0)?;
+        let tries = 8;
         socket.set_nonblocking(false)?;
         socket.set_read_timeout(Some(self.path.answer_timeout() / tries))?;
         Ok((0..tries).any(|_| socket.send(&[1]).and_then(|_| socket.recv(&mut [0])).is_ok()))

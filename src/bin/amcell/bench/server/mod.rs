@@ -53,7 +53,8 @@ pub struct Server {
 impl Server {
     /// Connects to the chosen server, or starts one on another of the allowed CPUs.
     pub fn start(common: &Common) -> Result<Self> {
-        let (cpus, started) = (Cpus::allowed(), Instant::now());
+        let cpus = Cpus::allowed();
+        let started = Instant::now();
         let (child, addresses) = match &common.to {
             Some(address) => (None, resolve(address)?),
             None if common.security.is_authenticated() => {
@@ -66,7 +67,8 @@ impl Server {
             bind_towards(std::mem::take(common.builder()?.xdp(interface)), &addresses)?;
         }
         let mut builder = common.builder()?;
-        let (side, about) = (builder.state(None), builder.state(About::default()));
+        let side = builder.state(None);
+        let about = builder.state(About::default());
         builder.on_reply_with(SIDE_PORT, side, |side, _, port| *side = Some(Ok(port)));
         builder.on_reply_with(SIDE_REFUSED, side, |side, _, reason| {
             *side =
