@@ -124,3 +124,8 @@ serve() {
     server=$!
     await 5 grep -q '^listening on' "$scratch/serve.out"
 }
+
+stop_server() {
+    kill "$server"
+    wait "$server" || true
+}

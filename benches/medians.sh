@@ -5,8 +5,8 @@
 #
 # Each ratio to another row is taken within a run, and then its median over the runs.
 set -euo pipefail
-for _ in $(seq "${RUNS:-5}"); do "$1" bench "${@:2}" --json; done | jq -rs '
-    def median: sort | .[length / 2 | floor];
+for _ in $(seq "${RUNS:-5}"); do "$1" bench "${@:2}" --json; done | jq -L "$(dirname "$0")" -rs '
+    include "median";
     def rounded: if . < 100 then (. * 1000 | round) / 1000 else round end;
     map(.rows as $rows | $rows[] | . as $row | {name, size, figures: (
         {p50_ns, p99_ns, per_second, bytes_per_second}

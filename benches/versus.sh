@@ -41,8 +41,8 @@ for benchmark in "${benchmarks[@]}"; do
             "$scratch/$side" bench "${words[@]}" --json | jq --arg side "$side" '.rows[] + {$side}'
         done
     done >"$scratch/rows"
-    jq -rs '
-        def median: sort | (.[(length - 1) / 2 | floor] + .[length / 2 | floor]) / 2;
+    jq -L "$(dirname "$0")" -rs '
+        include "median";
         group_by([.name, .size])[] as $rows
         | ("p50_ns", "p99_ns", "per_second", "bytes_per_second") as $figure
         | [("old", "new") as $side | [$rows[] | select(.side == $side)[$figure] | values]]

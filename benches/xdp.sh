@@ -24,7 +24,7 @@ for run in $(seq "${RUNS:-5}"); do
     done
 done
 printf '%-8s %-5s %-21s %12s %s\n' "" link row "ns, or /s" "/ udp-raw on the bare link"
-jq -rs 'def median(f): map(f) | sort | .[length / 2 | floor];
+jq -L "$(dirname "$0")" -rs 'include "median";
     group_by(.run, .benchmark) | map((.[] | select(.name == "udp-raw" and .link == "bare").figure) as $raw | .[] | .ratio = .figure / $raw)
     | group_by(.benchmark, .link, .name)[] | [.[0].benchmark, .[0].link, .[0].name, median(.figure), median(.ratio)] | @tsv' \
     "$scratch/rows" | awk '{ printf "%-8s %-5s %-21s %12d %8.2f\n", $1, $2, $3, $4, $5 }'

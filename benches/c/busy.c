@@ -2,16 +2,11 @@
 #include <shmem.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
+
+#include "timing.h"
 
 /* An atomic on a static variable goes by message, and one on the heap does not. */
 static long counter, *token;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
 
 static void step(const char *work, long number) {
     const int me = shmem_my_pe(), next = (me + 1) % shmem_n_pes();

@@ -24,5 +24,5 @@ trip() {
     wait $id || true
 }
 for _ in $(seq $((9 * ${RUNS:-5}))); do echo "[$(trip "$scratch/echo"), $(trip "$rust")]"; done |
-    jq -rs 'def median(f): map(f) | sort | .[length / 2 | floor];
+    jq -L .. -rs 'include "median";
         "round trip: C \(median(.[0])) ns, Rust \(median(.[1])) ns, ratio in pairs \(median(.[0] / .[1]))"'

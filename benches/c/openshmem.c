@@ -2,19 +2,14 @@
 #include <shmem.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
+
+#include "timing.h"
 
 enum { ROUNDS = 11 };
 enum work { PUT, GET, FETCH_ADD, BARRIER, BROADCAST, ALL_REDUCE };
 static const char *const NAMES[] = {"mapped-write", "mapped-read", "mapped-fetch-add", "barrier", "broadcast", "all-reduce"};
 static uint64_t *words;
 static double *values;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
 
 static double round_of(enum work work, size_t bytes, long calls) {
     static double time;
@@ -33,8 +28,6 @@ static double round_of(enum work work, size_t bytes, long calls) {
     shmem_double_max_reduce(SHMEM_TEAM_WORLD, &time, &time, 1);
     return time;
 }
-
-static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 static void measure(enum work work, size_t bytes) {
     long calls = 2;

@@ -3,12 +3,9 @@
 #include <string.h>
 
 #include "../../am-c/examples/workers.h"
+#include "timing.h"
 
 enum { PAGE = 4096, READS = 5000, SCAN = 256 << 20 };
-
-static int by_value(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
 
 /* Returns PE 1's half of new shared pages, which it has filled. */
 static char *filled(int me, size_t bytes) {

@@ -5,6 +5,7 @@
 set -euo pipefail
 export PATH="$1/bin:$PATH"
 cd "$(dirname "$0")"
+benches=$PWD/..
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 flags=(-O3 -Wall -Wextra -Werror)
@@ -22,7 +23,7 @@ for _ in $(seq "${RUNS:-5}"); do
     echo "jacobi-udp/halos-ms $(figure over_udp ./jacobi 4096 100) $(figure over_udp ./halos 4096 100)"
     echo "jacobi-one-host/threads-ms $(figure oshrun -n 2 ./jacobi 4096 100) $(figure ./jacobi-threads 4096 100)"
     echo "barnes-hut-udp/threads-s $(figure over_udp ./barnes-hut 50000) $(figure ./barnes-hut-threads 50000)"
-done | jq -Rrs 'def median(f): map(f) | sort | .[length / 2 | floor];
+done | jq -L "$benches" -Rrs 'include "median";
     split("\n")[:-1] | map(split(" ") | [.[0], (.[1, 2] | tonumber)]) | group_by(.[0])[]
     | [.[0][0], median(.[1]), median(.[2]), median(.[1] / .[2])] | @tsv' |
     awk -F'\t' '{ printf "%-28s %10.3f %10.3f %8.2f\n", $1, $2, $3, $4 }'

@@ -6,19 +6,23 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use amcell::publish::Topic;
 use amcell::rpc::aio::{self, Caller, Client, Incoming, Server, Stream};
 use amcell::{Builder, Endpoint, Event, Key, Peer, ReplyId, RequestId, Waiting, rpc};
 use futures_util::stream;
 
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(4);
-pub const COUNTED: [&str; 5] = ["requests", "replies", "calls", "failed calls", "lost connections"];
+pub const COUNTED: [&str; 6] =
+    ["requests", "replies", "calls", "published", "failed calls", "lost connections"];
 /// The counts before this one must go on rising.
-pub const FIRST_FAILURE: usize = 3;
-pub static COUNTS: [AtomicU64; 5] = [const { AtomicU64::new(0) }; 5];
+pub const FIRST_FAILURE: usize = 4;
+pub static COUNTS: [AtomicU64; 6] = [const { AtomicU64::new(0) }; 6];
 
 /// Each word of a request is its number on its channel, and the reply has the same words.
 const ECHO: RequestId<[u64]> = RequestId::named("echo");
 const ECHOED: ReplyId<[u64]> = ReplyId::named("echoed");
+/// Each word is the message's number in its topic. Only the odd ones can be replaced.
+const NEWS: RequestId<[u64]> = RequestId::named("news");
 const TASKS: usize = 4;
 
 fn count(name: &str) {
@@ -42,8 +46,21 @@ fn add_handlers(builder: &mut Builder) {
         *next += 1;
     }
     let next = builder.state(HashMap::new());
-    builder.on_request_with(ECHO, next, |next, request, words| {
-        check(next, request.peer(), words);
+    let news = Topic::install(builder, NEWS, 1 << 20);
+    let mut published = 0;
+    builder.on_request_with(ECHO, next, move |next, mut request, words| {
+        let peer = request.peer();
+        check(next, peer, words);
+        if words[0] == 0 {
+            news.subscribe(&mut request, peer).expect("its request is running");
+        }
+        published += 1;
+        let message = &[published; 200][..words.len().min(200)];
+        let outcome = match published % 2 {
+            0 => news.publish(&mut request, message),
+            _ => news.publish_newest(&mut request, published % 8, message),
+        };
+        outcome.expect("every subscriber takes so much");
         request.reply(ECHOED, words);
         count("requests");
     });
@@ -51,9 +68,23 @@ fn add_handlers(builder: &mut Builder) {
         check(next, reply.peer(), words);
         count("replies");
     });
-    builder.on_event_with(next, |next, _, event| {
+    let last_even = builder.state(HashMap::new());
+    builder.on_request_with(NEWS, last_even, |last_even, request, words| {
+        assert!(words.iter().all(|&word| word == words[0]));
+        if words[0] % 2 == 0 {
+            let last = last_even.insert(request.peer(), words[0]);
+            assert!(
+                last.is_none_or(|last| last + 2 == words[0]),
+                "{last:?} is followed by {}",
+                words[0]
+            );
+        }
+        count("published");
+    });
+    builder.on_event_with(next, move |next, context, event| {
         if let Event::Disconnected(peer, _) = event {
             next.remove(&peer);
+            context[last_even].remove(&peer);
         }
     });
 }
@@ -92,9 +123,9 @@ pub async fn server() -> rpc::Result<Server> {
     let server =
         Server::builder().serve(Worker(Default::default()).into_service()).configure(|it| {
             add_handlers(it);
-            configure(it).shared_memory(true)
+            configure(it)
         });
-    server.bind("127.0.0.1:0").await
+    server.endpoints(2).bind("127.0.0.1:0").await
 }
 
 /// Sends for ever on a connection and on channels that come and go, and connects again after a loss.

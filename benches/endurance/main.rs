@@ -1,7 +1,7 @@
 //! Mixed load with faults, for as long as is asked, watching memory and descriptors:
 //! `cargo bench --bench endurance --features tokio -- SECONDS`. The default is an hour.
 //!
-//! One encrypted server has handlers and an async service. Two lasting clients, one polled and one
+//! One encrypted server, a group of two endpoints, has handlers, a topic and an async service. Two lasting clients, one polled and one
 //! async, reach it through [faulty relays](relay). Short-lived processes call it directly, by UDP or
 //! shared memory, and are killed. The run fails if any message is wrong, out of order or run twice, or
 //! if the least that the process holds in the last third is well above that in the second.

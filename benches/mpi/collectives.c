@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "../c/timing.h"
+
 enum { ROUNDS = 11, LONG_COUNT = 1 << 17 };
 enum work { BARRIER, ALL_REDUCE, ALL_TO_ALL, SEND, PUT, GET, FETCH_ADD };
 static const char *const NAMES[] = {"barrier",      "all-reduce",  "all-to-all",      "send",
@@ -49,10 +51,6 @@ static double round_of(enum work work, int count, long calls) {
     time = MPI_Wtime() - time;
     MPI_Allreduce(MPI_IN_PLACE, &time, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return time;
-}
-
-static int by_value(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
 static void row(enum work work, int count) {

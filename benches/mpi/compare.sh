@@ -33,7 +33,7 @@ compare() {
                 '. as $mpi | $ours[0][] | select((.name | rtrimstr("-into")) == $mpi.name and .size == $mpi.size) | .mpi_ns = $mpi.p50_ns'
     done >"$scratch/rows"
     printf '%-20s %8s %12s %12s %8s\n' "$1" bytes "amcell, us" "MPI, us" ratio
-    jq -rs 'def median(f): map(f) | sort | .[length / 2 | floor];
+    jq -L "$(dirname "$0")/.." -rs 'include "median";
         group_by(.name, .size)[]
         | [.[0].name, .[0].size, median(.p50_ns) / 1000, median(.mpi_ns) / 1000, median(.p50_ns / .mpi_ns)] | @tsv' \
         "$scratch/rows" | awk -F'\t' '{ printf "%-20s %8d %12.3f %12.3f %8.2f\n", $1, $2, $3, $4, $5 }'

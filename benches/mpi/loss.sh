@@ -7,6 +7,7 @@
 #   [RUNS=5] [RANKS=2] [CALLS=20000] benches/mpi/loss.sh PREFIX/bin/amcell-mpirun [PROGRAM ARGUMENTS...]
 # shellcheck source=benches/hosts.sh
 source "$(dirname "$0")/../hosts.sh"
+benches=$(realpath "$(dirname "$0")/..")
 ours=$(realpath "$1")
 program=("${@:2}")
 if (($# == 1)); then
@@ -28,7 +29,7 @@ measure() {
         grep -Eo '[0-9]+\.[0-9]+' | tail -n 1 >>"$scratch/$1"
     ((percent == 0)) || test "$(dropped 2)" -gt "$lost"
 }
-median() { sort -g "$scratch/$1" | awk '{ all[NR] = $1 } END { print all[int((NR + 1) / 2)] }'; }
+median() { jq -L "$benches" -s 'include "median"; median' "$scratch/$1"; }
 
 printf '%-6s %12s %12s %12s\n' loss plain encrypted TCP
 for percent in 0 1; do

@@ -15,11 +15,12 @@ pairs() {
     local title=$1 first=()
     shift
     while [ "$1" != -- ]; do first+=("$1") && shift; done
-    for _ in $(seq "${RUNS:-5}"); do { "${first[@]}" && "${@:2}"; } | jq -cs .; done | jq -rs --arg title "$title" '
-        def median: sort | .[length / 2 | floor] * 100 | round / 100;
+    for _ in $(seq "${RUNS:-5}"); do { "${first[@]}" && "${@:2}"; } | jq -cs .; done | jq -L "$(dirname "$0")/.." -rs --arg title "$title" '
+        include "median";
+        def rounded: median * 100 | round / 100;
         . as $runs | (.[0][1] | to_entries[] | select(.value | type == "number").key) as $key
-        | "\($title): \($key) \($runs | map(.[0][$key]) | median) and \($runs | map(.[1][$key]) | median), ratio \(
-            $runs | map(.[0][$key] / .[1][$key]) | median)"'
+        | "\($title): \($key) \($runs | map(.[0][$key]) | rounded) and \($runs | map(.[1][$key]) | rounded), ratio \(
+            $runs | map(.[0][$key] / .[1][$key]) | rounded)"'
 }
 
 for subscribers in 1 10 200; do
