@@ -34,7 +34,6 @@
 //! - [`rpc`], [`job`] and [`splitc`] are layers on that API: remote calls, parallel jobs with
 //!   collectives, and global memory. They can share one endpoint.
 //! - [`publish`] sends each message to many subscribers, of which none holds up the others.
-//! - [`transfer`] has long transfers and matching by tag, for those who build a layer.
 //! - [`sim`] is a seeded faulty network for tests.
 //! - [`cell`] is the 53-byte unit that everything travels in.
 
@@ -66,6 +65,7 @@ pub mod sim;
 pub mod splitc;
 mod thread;
 mod time;
+#[doc(hidden)]
 pub mod transfer;
 mod unwind;
 mod wire;
@@ -85,6 +85,7 @@ pub use key::{
 pub use locator::Locator;
 pub use peer::{Cause, Peer};
 pub use runtime::Waiting;
+#[doc(hidden)]
 pub use runtime::give_way;
 pub use thread::spawn_thread;
 pub use wire::{cell, explain, explain_all};

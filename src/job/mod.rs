@@ -38,7 +38,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use accesses::Accesses;
-pub use bootstrap::{LauncherHold, Site};
+#[doc(hidden)]
+pub use bootstrap::LauncherHold;
+pub use bootstrap::Site;
 pub use calls::Untyped;
 pub use combine::Combine;
 pub use error::{Error, Result};

@@ -1,4 +1,4 @@
-//! Global memory for a layer of another language: memory that was allocated elsewhere, results that land
+//! What OpenSHMEM needs of global memory, which is no part of the API: memory that was allocated elsewhere, results that land
 //! at any address, and waits that let other threads in.
 #![allow(unsafe_code)]
 
@@ -45,6 +45,7 @@ pub struct Mark {
     answers: u64,
 }
 
+#[doc(hidden)]
 impl Memory {
     /// Makes a region of the program's own `elements`, with no collective. All ranks must expose and allocate
     /// in one order, and meet before the first access. Each part is taken to be as long as this one.

@@ -45,6 +45,7 @@ mod wire;
 pub use access::Stride;
 pub use element::Element;
 pub use error::{Error, Result};
+#[doc(hidden)]
 pub use foreign::{Atomic, Mark};
 pub use lock::Lock;
 #[cfg(target_os = "linux")]

@@ -1,4 +1,5 @@
-//! Long transfers and tagged messages, for layers. Jobs and the libfabric provider are built on them.
+//! Long transfers and tagged messages. Jobs and the libfabric provider are built on them. An endpoint has
+//! room for only one such layer, so this is no part of the API.
 //!
 //! A transfer moves a block of bytes from a sender's own memory to its final place at a peer. The sender makes
 //! an offer, and nothing more moves until the receiver has a place for the bytes. A neighbour then reads them

@@ -91,6 +91,7 @@ impl Site {
     ///
     /// # Errors
     /// If it is set, and amcell lacks the feature `xdp`.
+    #[doc(hidden)]
     pub fn use_xdp(&self, builder: &mut Builder, name: &str) -> io::Result<()> {
         let interface = variable("AMCELL_XDP").filter(|_| claim(name));
         interface.map_or(Ok(()), |interface| use_xdp(builder, interface.trim()))

@@ -127,6 +127,7 @@ impl Team {
     /// # Errors
     /// [`Error::NoSuchRank`], and [`Error::Mismatch`] if the list lacks this rank, has a rank twice, or
     /// differs from the list that the name has.
+    #[doc(hidden)]
     pub fn part(self, context: &mut Context, name: u64, members: &[usize]) -> Result<Self> {
         self.make_part(context, [u64::MAX, name], members)
     }
