@@ -32,7 +32,8 @@ impl Budget {
     pub(super) fn lend(&mut self, loan: &mut Loan, wanted: usize, held: usize) -> usize {
         let had = loan.cells as usize;
         let is_wanted = wanted > 0;
-        self.borrowers += usize::from(is_wanted) - usize::from(loan.is_wanted);
+        self.borrowers += usize::from(is_wanted);
+        self.borrowers -= usize::from(loan.is_wanted);
         let others = self.lent - had;
         let usable = wanted.min(self.total / self.borrowers.max(1)).min(self.total - others);
         let cells = usable.max(held.min(had));
