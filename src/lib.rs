@@ -56,6 +56,7 @@ mod peer;
 mod pool;
 mod proto;
 pub mod publish;
+mod random;
 mod record;
 mod resolve;
 mod route;

@@ -106,6 +106,9 @@ impl Endpoint {
     /// with a peer that has not received all requests, and [`Io`](Error::Io) if the socket is broken.
     pub fn leave(mut self) -> Result<()> {
         let delivered = self.deliver_and_disconnect();
+        for returned in std::mem::take(&mut self.returned_by_layers) {
+            self.keep_returned(returned);
+        }
         self.report_returned(None).and(delivered)
     }
 
@@ -117,6 +120,8 @@ impl Endpoint {
         self.dispatcher.apply_disconnects(&mut self.engine.lock());
         let peers = self.all_peers();
         self.dispatcher.on_closing(&peers);
+        // A layer may have found that a peer would miss something.
+        self.dispatcher.apply_disconnects(&mut self.engine.lock());
         self.flush();
         let lingered =
             self.linger().inspect_err(|error| log_now!(Debug, "cannot finish sending: {error}"));

@@ -155,8 +155,8 @@ impl Context {
     }
 
     /// As [`disconnect`](Self::disconnect), for a peer that must not take this for a clean close. This side's event
-    /// has the `cause`. So has the peer's, if that is [`TooSlow`](Cause::TooSlow) or
-    /// [`Unhandled`](Cause::Unhandled), and for others it has [`GivenUp`](Cause::GivenUp).
+    /// has the `cause`. The peer's has [`TooSlow`](Cause::TooSlow) or [`Unhandled`](Cause::Unhandled) too, and
+    /// [`GivenUp`](Cause::GivenUp) for most others.
     pub fn disconnect_for(&mut self, peer: Peer, cause: Cause) {
         if self.peers.get(peer).is_some() {
             self.disconnects.push((peer, cause));

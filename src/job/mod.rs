@@ -205,18 +205,18 @@ impl Job {
     }
 
     /// Has hang reports say that this rank is in `call`, until [`stop_waiting`](Self::stop_waiting). It is for a
-    /// layer that waits on a [`SharedEndpoint`](crate::SharedEndpoint), and so cannot use
-    /// [`wait_until`](Self::wait_until). Several threads can be waiting at once.
+    /// layer that cannot use [`wait_until`](Self::wait_until), as on a [`SharedEndpoint`](crate::SharedEndpoint).
+    /// Several threads can be waiting at once.
     pub fn start_waiting(self, context: &mut Context, call: &'static str) {
         if let Ok(layer) = context.state_mut(self.key) {
-            layer.watch.add_call(call);
+            layer.watch.enter(WaitSite::in_layer(call, Awaited::Rank(None, None)));
         }
     }
 
     /// Ends a wait that [`start_waiting`](Self::start_waiting) has begun with this `call`.
     pub fn stop_waiting(self, context: &mut Context, call: &'static str) {
         if let Ok(layer) = context.state_mut(self.key) {
-            layer.watch.remove_call(call);
+            layer.watch.leave(WaitSite::in_layer(call, Awaited::Rank(None, None)));
         }
     }
 

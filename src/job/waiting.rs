@@ -13,10 +13,19 @@ pub(super) fn watched<W: Waiter, R, E: From<Error>>(
     waiting: WaitSite,
     body: impl FnOnce(&mut W) -> Result<R, E>,
 ) -> Result<R, E> {
+    /// Ends the wait even if `body` panics.
+    struct Entered<'a, W: Waiter>(&'a mut W, State<Layer>, WaitSite);
+    impl<W: Waiter> Drop for Entered<'_, W> {
+        #[inline]
+        fn drop(&mut self) {
+            if let Ok(layer) = self.0.endpoint().state_mut(self.1) {
+                layer.watch.leave(self.2);
+            }
+        }
+    }
     waiter.endpoint().state_mut(key).map_err(Error::from)?.watch.enter(waiting);
-    let outcome = body(waiter);
-    waiter.endpoint()[key].watch.leave();
-    outcome
+    let entered = Entered(waiter, key, waiting);
+    body(entered.0)
 }
 
 /// Polls until `is_done` says so or fails, or until nobody is left who could end the wait.
@@ -95,7 +104,6 @@ pub(super) fn end_barrier(endpoint: &mut Endpoint, key: State<Layer>) -> Result<
 pub(super) fn fail_team(endpoint: &mut Endpoint, key: State<Layer>, team: u64, error: &Error) {
     // With another endpoint there is no team to fail.
     let _ = endpoint.with_state(key, |layer, context| {
-        layer.watch.leave();
         layer.teams.fail(&mut layer.roster, context, team, error);
     });
     endpoint.flush();

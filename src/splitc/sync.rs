@@ -129,7 +129,10 @@ impl Memory {
             let _stop = Stop(is_done, endpoint.waker());
             // A broken socket fails the program's next call too.
             scope.spawn(move || {
-                endpoint.wait().keep_returned().until(|_| is_done.load(Ordering::SeqCst)).is_ok()
+                // With a timeout, it is no wait to a hang report.
+                let wait =
+                    endpoint.wait().keep_returned().timeout(Duration::from_secs(u32::MAX.into()));
+                wait.until(|_| is_done.load(Ordering::SeqCst)).is_ok()
             });
             work()
         })

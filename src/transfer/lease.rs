@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -115,7 +114,7 @@ impl Memory {
     /// Lets a neighbour read the memory.
     pub(super) fn source(&self) -> Source {
         let state = lock(&self.0.state);
-        let ticket = RandomState::new().hash_one(0) | 1;
+        let ticket = crate::random::rng().u64(1..);
         self.0.ticket.store(if state.bytes.is_some() { ticket } else { 0 }, Ordering::Release);
         Source {
             process: std::process::id().into(),

@@ -48,7 +48,7 @@ fn output_is_passed_on_byte_for_byte_without_waiting_for_a_newline_or_to_files()
         std::os::unix::fs::symlink("/dev/full", format!("{folder}/rank-1.out")).unwrap();
         let output = launcher.output().unwrap();
         assert!(!output.status.success());
-        assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("rank-1.out: No space left"));
     }
     std::fs::remove_dir_all(folder).unwrap();
 }

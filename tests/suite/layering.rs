@@ -4,16 +4,18 @@ use std::path::Path;
 
 use crate::guarantees::read_all;
 
+/// These know nothing of endpoints, and any layer may use them.
+const UTILITIES: &str = "unwind fork random resolve logging mapping";
 /// Each may use only those before it.
-const CORE: &str = "time unwind fork resolve thread logging locator mapping account borrowed pool peer key wire counters record route \
-                    proto io runtime sim endpoint";
-/// All that a layer may use besides the crate's root. `unwind`, `fork`, `logging`, `resolve` and `mapping` know nothing of endpoints.
+const CORE: &str = "time unwind fork random resolve thread logging locator mapping account borrowed pool peer key wire \
+                    counters record route proto io runtime sim endpoint";
+/// All that a layer may use besides those and the crate's root.
 const LAYERS: [(&str, &str); 5] = [
-    ("publish", "cell logging"),
-    ("rpc", "cell fork logging resolve sim unwind"),
-    ("transfer", "unwind"),
-    ("job", "cell sim transfer unwind"),
-    ("splitc", "cell fork job logging mapping unwind"),
+    ("publish", "cell"),
+    ("rpc", "cell sim"),
+    ("transfer", "cell"),
+    ("job", "cell sim transfer"),
+    ("splitc", "cell job"),
 ];
 
 /// Asserts that the code of `module` names no other module than those `allowed`.
@@ -42,5 +44,7 @@ fn check(module: &str, allowed: &[&str]) {
 fn the_core_depends_one_way_and_the_layers_use_only_the_public_api() {
     let core = Vec::from_iter(CORE.split(' '));
     core.iter().enumerate().for_each(|(index, module)| check(module, &core[..index]));
-    LAYERS.iter().for_each(|(layer, allowed)| check(layer, &Vec::from_iter(allowed.split(' '))));
+    for (layer, allowed) in LAYERS {
+        check(layer, &Vec::from_iter(allowed.split(' ').chain(UTILITIES.split(' '))));
+    }
 }

@@ -83,7 +83,9 @@ impl transfer::Host for Layer {
     #[inline]
     fn on_mail(&mut self, context: &mut Context, mail: Mail<'_>) {
         let peer = mail.peer;
-        let Some(number) = self.contacts.number_of(peer) else { return context.disconnect(peer) };
+        let Some(number) = self.contacts.number_of(peer) else {
+            return context.disconnect_for(peer, Cause::ProtocolViolation);
+        };
         let Some(message) = self.mailbox.read(number, mail) else { return };
         if self.is_closing {
             message.decline(context);
@@ -94,7 +96,7 @@ impl transfer::Host for Layer {
         } else if !self.mailbox.keep(message) {
             let place = &self.contacts.all[number].place;
             complain(format_args!("the endpoint at {place} has sent more than its credit allows"));
-            context.disconnect(peer);
+            context.disconnect_for(peer, Cause::ProtocolViolation);
         }
     }
 }
@@ -119,7 +121,7 @@ pub fn install(builder: &mut Builder, contacts: Contacts) -> State<Layer> {
         let peer = request.peer();
         match layer.contacts.introduce(&request, peer, ids) {
             true => layer.favour(&mut request),
-            false => request.disconnect(peer),
+            false => request.disconnect_for(peer, Cause::ProtocolViolation),
         }
     });
     builder.on_request(ASK, |request, id| request.reply(ARRIVED, id));
@@ -140,7 +142,7 @@ fn fault_of(cause: Cause) -> Fault {
     let code = match cause {
         Cause::Silent => libc::ETIMEDOUT,
         Cause::Unreachable => libc::EHOSTUNREACH,
-        Cause::Closed | Cause::Abandoned | Cause::Restarted => libc::ECONNRESET,
+        Cause::Closed | Cause::Abandoned | Cause::Restarted | Cause::GivenUp => libc::ECONNRESET,
         _ => libc::ECONNREFUSED,
     };
     Fault::new(code, cause)
@@ -407,7 +409,7 @@ impl Layer {
                 "the endpoint at {place} refused a message: {}",
                 returned.failure()
             ));
-            context.disconnect(returned.peer());
+            context.disconnect_for(returned.peer(), Cause::ProtocolViolation);
         }
     }
 
@@ -421,7 +423,7 @@ impl Layer {
                 return;
             }
             self.contacts.on_ended(other);
-            context.disconnect(other);
+            context.disconnect_for(other, cause);
         }
         let fault = fault_of(cause);
         let operations =

@@ -19,7 +19,7 @@ const PLACE: usize = 4;
 
 /// A thread of this PE holds the lock or is in its queue. Other threads wait for that place.
 const IS_TAKEN: u32 = 1 << 31;
-/// The PE in front has passed the lock on.
+/// That thread has the lock. The PE in front sets this, if there is one.
 const IS_GRANTED: u32 = 1 << 30;
 const NEXT: u32 = IS_GRANTED - 1;
 
@@ -34,7 +34,7 @@ impl Lock {
     fn at(call: Call, address: *mut u8) -> Self {
         let pe = Pe::get(call);
         pe.place(call, address, size_of::<u64>(), Use::Write);
-        if !address.cast::<u32>().is_aligned() {
+        if !address.cast::<u64>().is_aligned() {
             call.fail(format_args!("{address:p} is not aligned to 8 bytes"));
         }
         // SAFETY: it is symmetric and aligned, and the program leaves a lock's bytes alone.
@@ -92,6 +92,8 @@ extern "C" fn amcell_shmem_set_lock(call: Call, address: *mut u8) {
     if in_front != 0 {
         lock.apply(lock.rank_named(in_front), PLACE, OR, lock.own_name(), 0);
         lock.wait_for(IS_GRANTED);
+    } else {
+        lock.place.fetch_or(IS_GRANTED, SeqCst);
     }
     lock.pe.acquire_pages(call);
 }
@@ -102,6 +104,7 @@ extern "C" fn amcell_shmem_try_lock(call: Call, address: *mut u8) -> bool {
     let lock = Lock::at(call, address);
     if lock.try_take_place() {
         if lock.apply(0, LAST, COMPARE_SWAP, lock.own_name(), 0) == 0 {
+            lock.place.fetch_or(IS_GRANTED, SeqCst);
             lock.pe.acquire_pages(call);
             return true;
         }
@@ -114,7 +117,7 @@ extern "C" fn amcell_shmem_try_lock(call: Call, address: *mut u8) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn amcell_shmem_clear_lock(call: Call, address: *mut u8) {
     let lock = Lock::at(call, address);
-    if lock.place.load(SeqCst) & IS_TAKEN == 0 {
+    if lock.place.load(SeqCst) & IS_GRANTED == 0 {
         call.fail(format_args!("this PE does not hold the lock at {address:p}"));
     }
     lock.pe.quiet(call);

@@ -302,11 +302,6 @@ impl Line {
         Ok(())
     }
 
-    fn check_parts(&self, given: usize) -> Result<()> {
-        let wrong = || Error::Mismatch(format!("{given} parts were given for {} ranks", self.size));
-        if given == self.size { Ok(()) } else { Err(wrong()) }
-    }
-
     pub(in crate::job) async fn gather<T: Pod>(
         &self,
         root: usize,
@@ -344,7 +339,7 @@ impl Line {
         if self.rank != root {
             return self.receive(root).await;
         }
-        self.check_parts(parts.len())?;
+        check_length("parts", parts.len(), self.size)?;
         self.finish(self.deal(|other| &parts[other][..]).await).await;
         Ok(parts[root].clone())
     }
@@ -367,7 +362,7 @@ impl Line {
     }
 
     pub(in crate::job) async fn all_to_all<T: Pod>(&self, parts: &[Vec<T>]) -> Result<Vec<Vec<T>>> {
-        self.check_parts(parts.len())?;
+        check_length("parts", parts.len(), self.size)?;
         self.collect(self.deal(|other| &parts[other][..]).await, &parts[self.rank]).await
     }
 

@@ -33,14 +33,14 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 const FIRST_ASKED: usize = 8;
 
 /// The call that a rank is blocked in, and the line of the program that made it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct WaitSite {
     what: &'static str,
     awaited: Awaited,
     site: Option<&'static Location<'static>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Awaited {
     /// Whoever holds up this team's collective.
     Team(u64),
@@ -115,9 +115,9 @@ pub(super) struct Watch {
     pub is_finishing: bool,
     /// All others are in `finish`, and nothing is on its way, so this rank's wait cannot end.
     pub is_stranded: bool,
+    /// The latest wait that is under way, and those that other threads have begun before it.
     waiting: Option<WaitSite>,
-    /// The calls in which a layer's threads wait, oldest first.
-    calls: Vec<&'static str>,
+    earlier: Vec<WaitSite>,
     waits: u64,
     next_tick: Option<Instant>,
     /// The counts of waits and of requests at the last tick.
@@ -147,31 +147,28 @@ impl Watch {
 
     #[inline]
     pub fn enter(&mut self, waiting: WaitSite) {
-        self.waiting = Some(waiting);
+        if let Some(earlier) = self.waiting.replace(waiting) {
+            self.earlier.push(earlier);
+        }
         self.waits += 1;
     }
 
     #[inline]
-    pub fn leave(&mut self) {
-        self.waiting = None;
+    pub fn leave(&mut self, waiting: WaitSite) {
         self.is_stranded = false;
-    }
-
-    pub fn add_call(&mut self, call: &'static str) {
-        self.calls.push(call);
-        self.waits += 1;
-    }
-
-    pub fn remove_call(&mut self, call: &'static str) {
-        if let Some(place) = self.calls.iter().rposition(|&known| known == call) {
-            self.calls.remove(place);
+        if self.earlier.is_empty() {
+            self.waiting = None;
+        } else {
+            self.leave_one_of_many(waiting);
         }
     }
 
-    /// The wait that a report names.
-    fn site(&self) -> Option<WaitSite> {
-        let oldest = self.calls.first();
-        self.waiting.or(oldest.map(|call| WaitSite::in_layer(call, Awaited::Rank(None, None))))
+    #[cold]
+    fn leave_one_of_many(&mut self, waiting: WaitSite) {
+        match self.earlier.iter().position(|&earlier| earlier == waiting) {
+            Some(place) => _ = self.earlier.remove(place),
+            None => self.waiting = self.earlier.pop(),
+        }
     }
 
     fn timeout_ticks(&self) -> Option<u32> {
@@ -193,7 +190,7 @@ impl Watch {
 
     fn tick(&mut self, view: &mut View<'_>, context: &mut Context, now: Instant) {
         let progress = self.progress(view, context);
-        let is_waiting = self.site().is_some() || context.waiting_at().is_some();
+        let is_waiting = self.waiting.is_some() || context.waiting_at().is_some();
         if std::mem::replace(&mut self.progress, progress) == progress && is_waiting {
             self.still_ticks = self.still_ticks.saturating_add(1);
         } else {
@@ -287,17 +284,21 @@ impl Watch {
     }
 
     fn standing(&self, view: &View<'_>, context: &Context, survey: u16) -> (Standing, String) {
-        let (awaited, words) = match (self.site(), context.waiting_at()) {
-            (Some(WaitSite { what, awaited, site }), _) => {
-                let (rank, tag) = match awaited {
-                    Awaited::Team(id) => (view.teams.awaited(id), None),
-                    Awaited::Rank(rank, tag) => (rank, tag),
-                };
-                (rank, report::place(if self.is_finishing { "finish" } else { what }, tag, site))
-            }
-            (None, Some(site)) => (None, report::place("a poll", None, Some(site))),
-            (None, None) => (None, String::new()),
-        };
+        let (awaited, words) =
+            match (self.earlier.first().copied().or(self.waiting), context.waiting_at()) {
+                (Some(WaitSite { what, awaited, site }), _) => {
+                    let (rank, tag) = match awaited {
+                        Awaited::Team(id) => (view.teams.awaited(id), None),
+                        Awaited::Rank(rank, tag) => (rank, tag),
+                    };
+                    (
+                        rank,
+                        report::place(if self.is_finishing { "finish" } else { what }, tag, site),
+                    )
+                }
+                (None, Some(site)) => (None, report::place("a poll", None, Some(site))),
+                (None, None) => (None, String::new()),
+            };
         let progress = self.progress(view, context);
         let is_still =
             progress == self.progress && self.still_ticks >= self.timeout_ticks().unwrap_or(0) / 2;

@@ -248,7 +248,8 @@ impl Channel {
 
     /// Whether the peer is not known to have all of the requests, even if the channel has ended.
     pub fn has_undelivered_requests(&self) -> bool {
-        !self.lanes.send.requests.is_delivered()
+        // Some can lie past the end of a lane that has been closed.
+        self.lanes.send.requests.received() < self.lanes.send.requests.back()
     }
 
     /// How many cells of both lanes the peer has received.

@@ -14,7 +14,7 @@ impl Backoff {
 
     /// The next pause, which is from half of the current length to all of it.
     pub fn next(&mut self) -> Duration {
-        let pause = self.0.mul_f64(0.5 + fastrand::f64() / 2.0);
+        let pause = self.0.mul_f64(0.5 + crate::random::rng().f64() / 2.0);
         self.0 = (2 * self.0).min(LONGEST);
         pause
     }

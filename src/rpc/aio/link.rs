@@ -119,15 +119,16 @@ pub(super) fn choose<'a>(links: &'a [Arc<Link>], passed_over: &[Peer]) -> Option
     if let [only] = links {
         return Some(only).filter(is_usable);
     }
-    let (before, after) = links.split_at(fastrand::usize(..=links.len().checked_sub(1)?));
+    let mut random = crate::random::rng();
+    let (before, after) = links.split_at(random.usize(..=links.len().checked_sub(1)?));
     let one = after.iter().chain(before).find(is_usable)?;
     let others = || links.iter().filter(is_usable).filter(|link| !Arc::ptr_eq(link, one));
-    let Some(other) = others().nth(fastrand::usize(..others().count().max(1))) else {
+    let Some(other) = others().nth(random.usize(..others().count().max(1))) else {
         return Some(one);
     };
     let load = |link: &Link| ((link.awaited.load(Relaxed) + 1) as f32).log2();
     let slower_by = one.log_time() - other.log_time();
     let doublings = load(one) - load(other) + if slower_by.is_nan() { 0.0 } else { slower_by };
     let odds_against = doublings.clamp(-MAX_DOUBLINGS, MAX_DOUBLINGS).exp2();
-    Some(if fastrand::f32() * (1.0 + odds_against) < 1.0 { one } else { other })
+    Some(if random.f32() * (1.0 + odds_against) < 1.0 { one } else { other })
 }

@@ -1,7 +1,6 @@
 //! Spans for calls, joined across hosts by the W3C's `traceparent`.
 
 use std::cell::RefCell;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,8 +54,6 @@ struct Parent {
 thread_local! {
     /// That of the procedure that is running on this thread.
     static CURRENT: RefCell<Option<Parent>> = const { RefCell::new(None) };
-    static RANDOM: RefCell<fastrand::Rng> =
-        RefCell::new(fastrand::Rng::with_seed(RandomState::new().hash_one(())));
 }
 
 impl Ids {
@@ -76,10 +73,11 @@ impl Ids {
 
     /// A new span under `parent`, or the first of a new trace.
     fn under(parent: Option<Self>) -> Self {
-        RANDOM.with_borrow_mut(|random| Self {
+        let mut random = crate::random::rng();
+        Self {
             span: random.u64(1..),
             ..parent.unwrap_or_else(|| Self { trace: random.u128(1..), span: 0, flags: 1 })
-        })
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! The collectives that allocate and free shared pages.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::marker::PhantomData;
 use std::net::{IpAddr, Ipv6Addr};
@@ -19,6 +18,7 @@ use super::pager::Pager;
 use super::view::{self, Level, View};
 use crate::job::{self, Combine, Job, Site};
 use crate::mapping::Mapping;
+use crate::random::rng;
 use crate::splitc::Memory;
 use crate::splitc::error::{Error, Result};
 use crate::splitc::heap::type_tag;
@@ -32,7 +32,7 @@ const BLOCK_BYTES: usize = 64 << 10;
 const MAX_TRIES: usize = 16;
 
 /// Tells the ranks of a simulation, which share a process, from those of any other job.
-static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+static PROCESS: LazyLock<u64> = LazyLock::new(|| rng().u64(..) ^ u64::from(std::process::id()));
 
 /// Where a rank's home is.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -100,7 +100,7 @@ impl<W: Waiter> Meeting<'_, W> {
     fn map(&mut self, file: &File, bytes: usize) -> Result<View> {
         let is_simulated = self.is_simulated()?;
         for _ in 0..MAX_TRIES {
-            let wanted = fastrand::u64(1 << 45..3 << 44) as usize / BLOCK_BYTES * BLOCK_BYTES;
+            let wanted = rng().u64(1 << 45..3 << 44) as usize / BLOCK_BYTES * BLOCK_BYTES;
             let first =
                 (self.job.rank() == 0).then(|| View::map(file, bytes, wanted).ok()).flatten();
             let start = self.greatest(first.as_ref().map_or(0, |view| view.start as u64))? as usize;

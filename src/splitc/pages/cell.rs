@@ -24,7 +24,7 @@ pub struct SharedPages<T> {
     pub(super) view: Arc<View>,
     /// There is none if all ranks map the same memory.
     pub(super) pager: Option<Arc<Pager>>,
-    /// How many allocations came before it.
+    /// Its place among the allocations, from 1 on.
     pub(super) number: u64,
     pub(super) length: usize,
     pub(super) element: PhantomData<fn(T) -> T>,

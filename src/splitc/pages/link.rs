@@ -107,9 +107,11 @@ impl Link {
         if self.busy.last() != Some(&home) {
             self.busy.push(home);
         }
-        self.endpoint
-            .batch(self.homes[&home], id, args)
-            .unwrap_or_else(|error| self.lose(home, error));
+        let peer = self.homes[&home];
+        // The batch would wait for room too, but without a word.
+        let has_room = if self.endpoint.has_room(peer) { Ok(()) } else { self.wait_for(home) };
+        let sent = has_room.and_then(|()| self.endpoint.batch(peer, id, args));
+        sent.unwrap_or_else(|error| self.lose(home, error));
     }
 
     /// Waits until all that has been sent has been handled.

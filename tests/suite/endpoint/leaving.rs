@@ -36,7 +36,9 @@ fn a_handler_can_disconnect_a_peer_whose_further_requests_then_never_run() {
                     back.extend(requests);
                 }
             }
-            let server = server.stop();
+            let mut server = server.stop();
+            // The poll after the one that disconnected announces the end.
+            server.poll().unwrap();
             assert_eq!(
                 (&server[log].notes[..], server[log].causes()),
                 (&[0, 1, 2, 3][..], vec![Cause::Closed])
@@ -65,15 +67,21 @@ fn a_connection_that_is_being_disconnected_is_not_given_out_again() {
 
 #[test]
 fn leaving_fails_only_if_a_request_has_not_arrived_or_has_come_back_unread() {
-    for case in ["arrives", "is silent", "is killed", "has come back"] {
+    for case in ["arrives", "is silent", "is killed", "has come back", "has left"] {
         let rig = Rig::perfect();
         let (server, mut client, peer) = rig.pair(logging().0, logging().0);
+        client.request(peer, NOTE, 0).unwrap();
+        client.wait_handled(peer).unwrap();
         match case {
             "arrives" => {}
             "is silent" => rig.network().set_isolated(server.address, true),
+            "has left" => {
+                drop(server.stop());
+                rig.network().sleep(millis(100)).unwrap();
+            }
             _ => rig.network().kill(server.address),
         }
-        client.request(peer, NOTE, 1).unwrap();
+        client.batch(peer, NOTE, 1).unwrap();
         if case == "has come back" {
             idle(&mut client, PATIENCE);
         }
@@ -81,6 +89,7 @@ fn leaving_fails_only_if_a_request_has_not_arrived_or_has_come_back_unread() {
             ("arrives", Ok(())) | ("has come back", Err(Error::Returned(_))) => {}
             ("is silent", Err(Error::Disconnected { cause: Cause::Silent, .. })) => {}
             ("is killed", Err(Error::Disconnected { cause: Cause::PortClosed, .. })) => {}
+            ("has left", Err(Error::Disconnected { cause: Cause::Closed, .. })) => {}
             other => panic!("{other:?}"),
         }
     }

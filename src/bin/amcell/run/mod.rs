@@ -231,8 +231,8 @@ impl Run {
         server: &pmi::Server,
         output: &mut Output,
     ) -> io::Result<i32> {
-        let files =
-            self.output.as_deref().map(|folder| output::create_files(folder, rank)).transpose()?;
+        let folder = self.output.as_deref().filter(|_| !self.is_interactive(rank));
+        let files = folder.map(|folder| output::create_files(folder, rank)).transpose()?;
         let (ours, theirs) = UnixStream::pair()?;
         // Only this thread starts processes, so no other rank can inherit the socket.
         socket2::SockRef::from(&theirs).set_cloexec(false)?;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -98,15 +98,17 @@ impl<W: Write> Sink<W> {
 }
 
 /// Makes the files in `folder` for a rank's stdout and stderr.
-pub fn create_files(folder: &Path, rank: usize) -> io::Result<[File; 2]> {
+pub fn create_files(folder: &Path, rank: usize) -> io::Result<[(PathBuf, File); 2]> {
     let create = |ending| {
         let path = folder.join(format!("rank-{rank}.{ending}"));
         let file = std::fs::create_dir_all(folder).and_then(|()| File::create(&path));
-        file.map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
-        })
+        file.map_err(|error| about(&path, &error)).map(|file| (path, file))
     };
     Ok([create("out")?, create("err")?])
+}
+
+fn about(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
 }
 
 impl Output {
@@ -128,11 +130,17 @@ impl Output {
 
     /// Writes a rank's stdout and stderr to its `files`. It could do that itself, but could then not say that
     /// their disk is full.
-    pub fn save(&mut self, streams: [OwnedFd; 2], rank: usize, files: [File; 2]) -> io::Result<()> {
-        for (stream, (from, to)) in streams.into_iter().zip(files).enumerate() {
+    pub fn save(
+        &mut self,
+        streams: [OwnedFd; 2],
+        rank: usize,
+        files: [(PathBuf, File); 2],
+    ) -> io::Result<()> {
+        for (stream, (from, (path, to))) in streams.into_iter().zip(files).enumerate() {
             let mut sink =
                 Sink { to, stream, rank, is_tagged: false, written: Arc::clone(&self.written) };
-            self.threads.push(std::thread::Builder::new().spawn(move || sink.copy(from.into()))?);
+            let copy = move || sink.copy(from.into()).map_err(|error| about(&path, &error));
+            self.threads.push(std::thread::Builder::new().spawn(copy)?);
         }
         Ok(())
     }
