@@ -89,6 +89,7 @@ pub fn connect_failure(outcome: amcell::Result<Peer>) -> Cause {
 
 /// The result of `body`, unless anything on this thread has panicked meanwhile. The library catches a handler's
 /// panic, so only the hook sees all of them.
+#[cfg(all(feature = "msgpack", feature = "tracing"))]
 pub fn without_panics<T>(body: impl FnOnce() -> T + std::panic::UnwindSafe) -> Option<T> {
     thread_local!(static PANICS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
     static HOOK: std::sync::Once = std::sync::Once::new();
