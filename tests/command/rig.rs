@@ -76,7 +76,6 @@ pub fn serve(options: &str) -> (Process, String) {
 // The numbers of the side servers that a benchmark can ask `amcell serve` for.
 pub const UDP_RAW_SIDE: u32 = 0;
 pub const TCP_BLOCKING_SIDE: u32 = 2;
-pub const SHARED_MEMORY_SIDE: u32 = 6;
 
 /// A client that asks for side servers, as a benchmark does.
 pub struct SideClient {

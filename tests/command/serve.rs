@@ -128,26 +128,6 @@ fn a_soak_whose_server_is_killed_fails_with_its_counts() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
-fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
-    use amcell::{Cause, Endpoint, Error};
-
-    let (server, address) = serve("");
-    let mut builder = Endpoint::builder();
-    builder.shared_memory(true).peer_timeout(None);
-    let mut sides = SideClient::connect(builder, &address);
-    let (port, client) = (sides.open(SHARED_MEMORY_SIDE), &mut sides.endpoint);
-    let neighbour = client.connect(("127.0.0.1", port)).unwrap();
-    let rings = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:amcell");
-    assert!(client.uses_shared_memory(neighbour) && rings());
-    drop(server);
-    let lost = client.wait().on(neighbour).timeout(Duration::from_secs(60)).until(|_| false);
-    assert!(matches!(lost, Err(Error::Disconnected { cause: Cause::PortClosed, .. })), "{lost:?}");
-    let _ = client.wait().on(sides.server).timeout(Duration::from_secs(60)).until(|_| false);
-    assert!(!rings());
-}
-
-#[test]
 fn a_process_that_was_stopped_does_not_blame_its_peer() {
     let (_server, address) = serve("--peer-timeout never");
     let mut ping = Process(

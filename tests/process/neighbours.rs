@@ -1,10 +1,15 @@
 //! Shared memory between processes.
 
+use std::collections::HashMap;
+
 use super::*;
+
+/// The case with which a test is run again as its own server.
+const SERVER: usize = usize::MAX;
 
 /// Runs the current test again, where it must call [`serve_for_parent`].
 fn start_server() -> (std::process::Child, SocketAddr) {
-    let mut server = again(0).stdout(Stdio::piped()).spawn().unwrap();
+    let mut server = again(SERVER).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(server.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
     let address = lines.find_map(|line| line.strip_prefix("serving at ")?.parse().ok()).unwrap();
     (server, address)
@@ -196,6 +201,113 @@ fn connections_that_end_leave_no_shared_memory_and_no_descriptor() {
         // The server's sleeps may have become naps, which keep one more descriptor.
         while held()[0] > 0 || held()[1] > before[1] + 1 {
             client.poll_for(Duration::from_millis(10)).unwrap();
+        }
+    });
+}
+
+/// The size of each piece of shared memory that this process has mapped, by its inode.
+fn shared_memory() -> HashMap<u64, usize> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let piece = |line: &str| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        let (start, end) = fields[0].split_once('-').unwrap();
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        (fields[4].parse().unwrap(), end - start)
+    };
+    maps.lines().filter(|line| line.contains("memfd:amcell")).map(piece).collect()
+}
+
+#[test]
+fn a_killed_neighbour_is_noticed_and_leaves_no_shared_memory_behind() {
+    if current_case() == Some(SERVER) {
+        return serve_for_parent();
+    }
+    in_own_process(|| {
+        let (mut server, address) = start_server();
+        let mut client = echoing().shared_memory(true).peer_timeout(None).bind_any().unwrap();
+        let neighbour = client.connect(address).unwrap();
+        let has_shared = client.uses_shared_memory(neighbour) && !shared_memory().is_empty();
+        server.kill().unwrap();
+        server.wait().unwrap();
+        assert!(has_shared);
+        let lost = client.wait().on(neighbour).until(|_| false);
+        assert!(
+            matches!(lost, Err(Error::Disconnected { cause: Cause::PortClosed, .. })),
+            "{lost:?}"
+        );
+        assert_eq!(shared_memory(), HashMap::new());
+    });
+}
+
+/// Polls all of `endpoints` in turn on this thread, until none waits for an answer.
+fn settle(endpoints: &mut [Endpoint]) {
+    let is_waiting = |it: &Endpoint| it.peers().any(|peer| it.unconfirmed(peer) > 0);
+    while {
+        endpoints.iter_mut().for_each(|endpoint| _ = endpoint.poll().unwrap());
+        endpoints.iter().any(is_waiting)
+    } {}
+}
+
+type Echoes = Vec<Vec<u8>>;
+
+/// So many endpoints, each of which has sent a long message to every other.
+fn all_to_all(ranks: usize) -> Vec<Endpoint> {
+    let mut all = Vec::from_iter((0..ranks).map(|_| {
+        let mut builder = Endpoint::builder();
+        let echoes = builder.state(Echoes::new());
+        builder.shared_memory(true).peer_timeout(None).trust_neighbours();
+        builder.on_request(ECHO, |request, bytes| request.reply(ECHOED, bytes));
+        builder.on_reply_with(ECHOED, echoes, |echoes, _, bytes| echoes.push(bytes.to_vec()));
+        builder.bind("127.0.0.1:0").unwrap()
+    }));
+    for (caller, called) in (0..ranks).flat_map(|caller| (0..caller).map(move |to| (caller, to))) {
+        let address = all[called].local_addr();
+        let peer = all[caller].start_connect(address).unwrap();
+        all[caller].try_request(peer, ECHO, &[1; 30_000]).unwrap();
+        // Until the connection opens, it is not among the peers that `settle` waits for.
+        while all[caller].unconfirmed(peer) > 0 {
+            settle(&mut all);
+        }
+        assert!(all[caller].uses_shared_memory(peer));
+    }
+    all
+}
+
+/// How many pairs of rings in this process hold memory.
+fn rings_in_memory() -> usize {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let held = maps.split("memfd:amcell").skip(1).filter(|piece| {
+        let kilobytes =
+            |name| piece.split_whitespace().skip_while(|it| *it != name).nth(1).unwrap();
+        ["8", "32"].contains(&kilobytes("Size:")) && kilobytes("Rss:") != "0"
+    });
+    // Both ends have each pair mapped.
+    held.count() / 2
+}
+
+#[test]
+fn twenty_four_ranks_share_little_and_give_back_the_rings_that_they_do_not_use() {
+    in_own_process(|| {
+        let mut all = all_to_all(24);
+        let bytes: usize = shared_memory().values().sum();
+        println!("24 ranks share {:.1} MiB", bytes as f64 / f64::from(1 << 20));
+        assert!((24 << 20..60 << 20).contains(&bytes), "{bytes} bytes");
+
+        // Of the 276 pairs, each rank goes on watching eight.
+        while rings_in_memory() > 24 * 8 {
+            settle(&mut all);
+        }
+        for endpoint in &mut all {
+            for peer in Vec::from_iter(endpoint.peers()) {
+                endpoint.try_request(peer, ECHO, &[2; 3000]).unwrap();
+            }
+        }
+        settle(&mut all);
+        for (rank, endpoint) in all.iter().enumerate() {
+            let echoes = &endpoint[endpoint.find_state::<Echoes>().unwrap()];
+            assert!(
+                echoes[rank..] == [[2; 3000]; 23] && endpoint.counters().cells_retransmitted == 0
+            );
         }
     });
 }

@@ -1,9 +1,8 @@
 //! What rings and blocks add: calls can cross, rings can be full, and the ranks of a job share their blocks.
 
-use std::collections::HashMap;
 use std::time::Instant;
 
-use amcell::{Builder, Endpoint, Key, Peer, RequestId};
+use amcell::{Builder, Endpoint, Key, RequestId};
 
 use crate::modes::Mode;
 use crate::rig::{ECHO, Log, NOTE, PATIENCE, Rig, logging, millis};
@@ -123,72 +122,6 @@ fn messages_that_find_the_ring_full_wait_and_keep_their_order() {
     assert!(both[0].uses_shared_memory(peer));
     settle(&mut both);
     assert!(both[1][log].notes.iter().copied().eq(0..1000));
-}
-
-/// The size of each piece of shared memory that this process has mapped, by its inode.
-fn shared_memory() -> HashMap<u64, usize> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let piece = |line: &str| {
-        let fields = Vec::from_iter(line.split_whitespace());
-        let (start, end) = fields[0].split_once('-').unwrap();
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
-        (fields[4].parse().unwrap(), end - start)
-    };
-    maps.lines().filter(|line| line.contains("memfd:amcell")).map(piece).collect()
-}
-
-/// So many endpoints, each of which has sent a long message to every other.
-fn all_to_all(ranks: usize) -> Vec<Endpoint> {
-    let mut all = Vec::from_iter((0..ranks).map(|_| Rig::SharedMemory.bind(trusting(logging().0))));
-    for (caller, called) in (0..ranks).flat_map(|caller| (0..caller).map(move |to| (caller, to))) {
-        let address = all[called].local_addr();
-        let peer: Peer = all[caller].start_connect(address).unwrap();
-        all[caller].try_request(peer, ECHO, &[1; 30_000]).unwrap();
-        // Until the connection opens, it is not among the peers that `settle` waits for.
-        while all[caller].unconfirmed(peer) > 0 {
-            settle(&mut all);
-        }
-        assert!(all[caller].uses_shared_memory(peer));
-    }
-    all
-}
-
-/// How many pairs of rings in this process hold memory.
-fn rings_in_memory() -> usize {
-    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-    let held = maps.split("memfd:amcell").skip(1).filter(|piece| {
-        let kilobytes =
-            |name| piece.split_whitespace().skip_while(|it| *it != name).nth(1).unwrap();
-        ["8", "32"].contains(&kilobytes("Size:")) && kilobytes("Rss:") != "0"
-    });
-    // Both ends have each pair mapped.
-    held.count() / 2
-}
-
-// Other tests' memory is counted too, which can only make this stricter.
-#[test]
-fn twenty_four_ranks_share_little_and_give_back_the_rings_that_they_do_not_use() {
-    let (before, mut all, after) = (shared_memory(), all_to_all(24), shared_memory());
-    let bytes: usize = after.iter().filter(|it| !before.contains_key(it.0)).map(|it| it.1).sum();
-    println!("24 ranks share {:.1} MiB", bytes as f64 / f64::from(1 << 20));
-    assert!((24 << 20..60 << 20).contains(&bytes), "{bytes} bytes");
-
-    // Of the 276 pairs, each rank goes on watching eight.
-    let started = Instant::now();
-    while rings_in_memory() > 24 * 8 + 20 {
-        assert!(started.elapsed() < PATIENCE, "{} hold memory", rings_in_memory());
-        settle(&mut all);
-    }
-    for endpoint in &mut all {
-        for peer in Vec::from_iter(endpoint.peers()) {
-            endpoint.try_request(peer, ECHO, &[2; 3000]).unwrap();
-        }
-    }
-    settle(&mut all);
-    for (rank, endpoint) in all.iter().enumerate() {
-        let echoes = &endpoint[endpoint.find_state::<Log>().unwrap()].echoes;
-        assert!(echoes[rank..] == [[2; 3000]; 23] && endpoint.counters().cells_retransmitted == 0);
-    }
 }
 
 #[test]
