@@ -2,8 +2,10 @@
 
 use std::sync::Mutex;
 
+use amcell::Builder;
 use amcell::rpc::aio::{ClientBuilder, ClientState};
 use amcell::rpc::{CallInfo, Error, Refusal};
+use amcell::sim::{Faults, Network};
 use tokio::task::JoinSet;
 
 use super::*;
@@ -55,15 +57,25 @@ async fn until_connected_to(client: &Client, mut addresses: Vec<SocketAddr>) {
 }
 
 /// The percentages of the calls of 60 clients that servers get which take these times.
-async fn shares(times: [u64; 3]) -> [usize; 3] {
+async fn shares(network: &Arc<Network>, times: [u64; 3]) -> [usize; 3] {
+    fn on(network: &Arc<Network>) -> impl Fn(&mut Builder) -> &mut Builder + use<> {
+        let network = Arc::clone(network);
+        move |builder| {
+            builder
+                .simulate(Arc::clone(&network), [127, 0, 0, 1].into())
+                .close_timeout(Duration::ZERO)
+        }
+    }
     let mut servers = Vec::new();
     for (number, time) in times.into_iter().enumerate() {
-        servers.push(open(desk(number, millis(time))).await);
+        servers.push(
+            open(desk(number, millis(time)).spin(Duration::ZERO).configure(on(network))).await,
+        );
     }
     let addresses = Vec::from_iter(servers.iter().map(Server::local_addr));
     let (mut tasks, mut clients) = (JoinSet::new(), Vec::new());
     for _ in 0..60 {
-        let client = named(addresses.clone()).balance().configure(|it| it.shared_memory(false));
+        let client = named(addresses.clone()).balance().spin(Duration::ZERO).configure(on(network));
         clients.push(client.connect().await.unwrap());
         until_connected_to(&clients[clients.len() - 1], addresses.clone()).await;
     }
@@ -80,9 +92,21 @@ async fn shares(times: [u64; 3]) -> [usize; 3] {
     [0, 1, 2].map(|number| 100 * told.iter().filter(|&&it| it == number).count() / told.len())
 }
 
-#[tokio::test]
+// Time is simulated, as a busy machine would slow all three servers alike.
+#[tokio::test(start_paused = true)]
 async fn equal_servers_get_equal_shares_and_a_slow_one_gets_few() {
-    let (equal, unequal) = (shares([10; 3]).await, shares([20, 200, 20]).await);
+    let network = Arc::new(Network::new(1, Faults::none()));
+    let both = async { (shares(&network, [10; 3]).await, shares(&network, [20, 200, 20]).await) };
+    let tick = async {
+        while network.elapsed() < PATIENCE {
+            network.sleep(millis(1)).unwrap();
+            tokio::time::sleep(millis(1)).await;
+        }
+    };
+    let (equal, unequal) = tokio::select! {
+        shares = both => shares,
+        () = tick => panic!("a call hangs"),
+    };
     println!("shares: {equal:?} and {unequal:?}");
     assert!(equal.iter().all(|share| (25..=42).contains(share)), "{equal:?}");
     assert!((1..15).contains(&unequal[1]), "{unequal:?}");
