@@ -15,6 +15,8 @@ use crate::Result;
 
 pub const ROUNDS: u32 = 9;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
+/// Reading the server's clock is a short message, after which batches make way for this long.
+const YIELD_TIME: Duration = Duration::from_millis(2);
 /// A rate that gains this much from one quarter of a turn to the next has not settled.
 const RISING: f64 = 1.3;
 
@@ -63,6 +65,7 @@ pub fn in_rounds(
             show_progress(&format!("{label}: round {round} of {ROUNDS}, {name}"));
             std::thread::sleep(PAUSE);
             let take_turn = || {
+                std::thread::sleep(YIELD_TIME);
                 let started = Instant::now();
                 while flood.push().map(|()| started.elapsed() < turn)? {}
                 let count = flood.drain()? - *done;
