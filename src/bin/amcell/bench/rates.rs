@@ -15,7 +15,8 @@ use crate::Result;
 
 pub const ROUNDS: u32 = 9;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
-/// Reading the server's clock is a short message, after which batches make way for this long.
+/// Reading the server's clock is a short message, after which batches make way for this long. It
+/// repeats a private constant of the library, in `proto/lanes/credit.rs`.
 const YIELD_TIME: Duration = Duration::from_millis(2);
 /// A rate that gains this much from one quarter of a turn to the next has not settled.
 const RISING: f64 = 1.3;
